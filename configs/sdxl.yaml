@@ -1,0 +1,28 @@
+# A LoRA for Stable Diffusion XL: one subject or style, from some tens or hundreds of images.
+# Put the images in ./data, each with its caption in a .txt file of the same name.
+output_dir: runs/sdxl-lora
+model:
+  path: stabilityai/stable-diffusion-xl-base-1.0
+  variant: fp16              # half the download, and the base is held in 16 bits anyway
+data:
+  resolution: 1024
+  bucket_step: 64
+  sources:
+    - path: data
+      # caption: a photo of sks dog    # for images that have none
+method: lora
+lora:
+  rank: 16
+  alpha: 16
+  targets: [to_q, to_k, to_v, to_out.0, ff.net.0.proj, ff.net.2]
+train:
+  steps: 1500
+  batch_size: 2
+  global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than two busy
+optimizer:
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 75
+checkpoint:
+  every: 250
+  keep: 3

@@ -1,0 +1,51 @@
+import os
+
+# Before torch is imported: one thread, so that this process and the ranks that it starts round alike.
+os.environ |= {
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.projects import CAPTIONS, SIZES, Project, photo
+from trainer.demo.model import build_tiny_sdxl
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A random SDXL that predicts the noise, as the real one does."""
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    pipeline = build_tiny_sdxl(words=["photo"])
+    pipeline.scheduler.register_to_config(prediction_type="epsilon")
+    pipeline.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Eleven images with five captions, in buckets of five, five and one."""
+    folder = tmp_path_factory.mktemp("photos")
+    (folder / "more").mkdir()
+    for number, size in enumerate(SIZES):
+        file = folder / ("more" if number % 3 == 0 else "") / f"{number:02}.{'png' if number % 2 else 'jpg'}"
+        photo(number, size).save(file)
+        file.with_suffix(".txt").write_text(CAPTIONS[number % len(CAPTIONS)])
+    return folder
+
+
+@pytest.fixture
+def project(tmp_path, model, photos):
+    """A config, with its own copy of the photos."""
+    return Project(tmp_path, model, shutil.copytree(photos, tmp_path / "photos"))

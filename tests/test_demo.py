@@ -1,0 +1,70 @@
+"""The demo, from a copy installed outside the checkout."""
+
+import shutil
+import sys
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from diffusers import DiffusionPipeline
+from PIL import Image
+
+from tests.processes import ROOT, Job
+from trainer.demo.shapes import COLOURS, SHAPES
+
+
+def run(*command, **options):
+    with Job(command, **options) as job:
+        return job.finish(deadline=600)
+
+
+def pip(*arguments):
+    run(sys.executable, "-m", "pip", *arguments, "--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir")
+
+
+@pytest.fixture(scope="module")
+def installs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installs")
+    source = folder / "source"
+    for name in ("trainer", "configs"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false")
+    for command in (["init"], ["add", "."], ["commit", "-m", "Copy"]):
+        run(*git, *command, cwd=source)
+
+    pip("wheel", source, "--wheel-dir", folder)
+    pip("install", *folder.glob("*.whl"), "--target", folder / "wheel", "--no-compile")
+    pip("install", f"git+{source.as_uri()}", "--target", folder / "git", "--no-compile")
+    shutil.rmtree(source)
+    return folder / "wheel", folder / "git"
+
+
+def test_a_wheel_and_a_git_url_install_the_same_files(installs):
+    wheel, git = (
+        {f.relative_to(at): f.read_bytes() for f in at.glob("trainer/**/*.*") if f.is_file() and f.suffix != ".pyc"}
+        for at in installs
+    )
+    assert wheel == git
+    assert {file.name for file in ROOT.glob("configs/*.yaml")} <= {file.name for file in wheel}
+
+
+def test_the_demo_learns_the_prompted_colours(installs, tmp_path):
+    installed = {"PYTHONPATH": str(installs[0]), "OMP_NUM_THREADS": "2"}
+    assert str(installs[0]) in run(sys.executable, "-c", "import trainer; print(trainer)", env=installed).log
+    run(installs[0] / "bin/steadytune", "run", "--config", "demo.yaml", env=installed, cwd=tmp_path)
+    assert Image.open(tmp_path / "runs/demo/samples/grid.png").width > 600
+
+    cases = list(product(COLOURS, SHAPES, range(5)))
+    images = DiffusionPipeline.from_pretrained(tmp_path / "runs/demo/export/pipeline")(
+        [f"a {colour} {shape}" for colour, shape, _ in cases],
+        num_inference_steps=20,
+        guidance_scale=1,
+        generator=torch.Generator().manual_seed(123),
+    ).images
+    palette = COLOURS | {"white": (255, 255, 255)}
+    centres = [np.asarray(image)[14:20, 13:19].mean((0, 1)) for image in images]
+    seen = [min(palette, key=lambda name: np.linalg.norm(centre - palette[name])) for centre in centres]
+    assert np.mean([colour == case[0] for colour, case in zip(seen, cases, strict=True)]) >= 0.9

@@ -1,0 +1,166 @@
+"""What a step computes."""
+
+import logging
+import math
+from collections import Counter
+
+import pytest
+import torch
+from diffusers import UNet2DConditionModel
+from torch.overrides import TorchFunctionMode
+
+from tests.projects import assert_identical_runs, distance, edit_weights, metrics, saved
+from trainer import RunError, UsageError, activity
+from trainer.cluster.launcher import LauncherChoices
+from trainer.config.schema import OptimizerConfig
+from trainer.training import loop
+from trainer.training.optimizer import learning_rate
+from trainer.training.tuning import bytes_to_train, should_compile
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Every training pass of a run in this process: the denoiser and its batch."""
+    seen, compute_loss = [], loop.compute_loss
+
+    def record(family, denoiser, batch):
+        if batch.plan.step:
+            seen.append((denoiser, batch))
+        return compute_loss(family, denoiser, batch)
+
+    monkeypatch.setattr(loop, "compute_loss", record)
+    return seen
+
+
+def test_a_run_equals_a_plain_loop_over_the_same_samples(project, passes):
+    project.train("method=full", "train.steps=3", "train.max_grad_norm=0.05")
+
+    unet = UNet2DConditionModel.from_pretrained(project.model / "unet")
+    weights = {f"unet.{name}": parameter for name, parameter in unet.named_parameters()}
+    start = {name: weight.detach().clone() for name, weight in weights.items()}
+    optimizer = torch.optim.AdamW(unet.parameters())
+    for line, lr in zip(metrics(project.output), (5e-4, 1e-3, 1e-3), strict=True):
+        errors = []
+        for batch in (batch for _, batch in passes if batch.plan.step == line["step"]):
+            conditions = {"text_embeds": batch.text["pooled"], "time_ids": batch.views[:, :6].float()}
+            prediction = unet(batch.noisy, batch.timesteps, batch.text["sequence"], added_cond_kwargs=conditions).sample
+            errors += [torch.nn.functional.mse_loss(*pair) for pair in zip(prediction, batch.target, strict=True)]
+        loss = torch.stack(errors).mean()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(unet.parameters(), 0.05)
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()
+        assert (line["loss"], line["grad_norm"], line["lr"]) == pytest.approx((loss.item(), norm.item(), lr), 1e-4)
+    assert distance(saved(project.output, 3), weights) < 1e-3 * distance(start, weights)
+
+
+def test_each_epoch_uses_every_image_with_fresh_noise(project, passes):
+    project.train("train.epochs=2", "train.batch_size=4", "train.global_batch_size=4", "data.sources.0.repeats=2")
+    uses = Counter(sample for _, batch in passes for sample in batch.plan.samples)
+    assert uses == dict.fromkeys(range(11), 4)
+    noises = [noise for _, batch in passes for noise in batch.target]
+    assert len({noise.sum().item() for noise in noises}) == 44
+    assert torch.cat([noise.flatten() for noise in noises]).std() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0.5, 1, 1, 0.853553, 0.5, 0.146447]),
+    ],
+)
+def test_schedules(schedule, rates):
+    config = OptimizerConfig(lr=1, schedule=schedule, warmup_steps=2)
+    assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(rates, abs=1e-6)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_mixed_precision_keeps_trained_weights_in_fp32(project, passes, method, precision, dtype):
+    settings = (f"method={method}", "train.steps=3", "train.global_batch_size=2")
+    mixed = metrics(project.train(*settings, f"train.precision={precision}"))
+    dtypes = {(parameter.requires_grad, parameter.dtype) for parameter in passes[0][0].parameters()}
+    assert dtypes == {(True, torch.float32)} | ({(False, dtype)} if method == "lora" else set())
+    exact = metrics(project.train(*settings, into="fp32"))
+    assert mixed[0]["loss"] != exact[0]["loss"]
+    assert mixed[0]["loss"] == pytest.approx(exact[0]["loss"], rel=0.02)
+    assert mixed[0]["grad_norm"] == pytest.approx(exact[0]["grad_norm"], rel=0.1)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_step_whose_loss_is_not_finite_changes_nothing(project, monkeypatch, caplog, precision):
+    compute_loss = loop.compute_loss
+
+    def spoil_step_3(family, denoiser, batch):
+        return compute_loss(family, denoiser, batch) * (math.nan if batch.plan.step == 3 and batch.plan.is_last else 1)
+
+    monkeypatch.setattr(loop, "compute_loss", spoil_step_3)
+    output = project.train("checkpoint.every=1", "train.steps=4", f"train.precision={precision}")
+    for group in ("weights", "optimizer"):
+        assert distance(saved(output, 2, group), saved(output, 3, group)) == 0
+        assert 0 < distance(saved(output, 3, group), saved(output, 4, group)) < math.inf
+    assert [line["loss"] is None for line in metrics(output)] == [False, False, True, False]
+    assert "Step 3 changed nothing: its loss is not finite" in caplog.text
+
+
+def test_a_run_that_has_diverged_stops_and_exports_nothing(project):
+    model, override = project.own_model()
+    edit_weights(model / "unet", lambda tensors: tensors["conv_out.bias"].fill_(math.inf))
+    with pytest.raises(RunError, match="not finite in 3 steps in a row"):
+        project.train(override)
+    assert not (project.output / "export").exists()
+    assert all(tensor.isfinite().all() for tensor in saved(project.output, 2).values())
+
+
+def test_nothing_is_read_back_from_the_device_between_log_steps(project):
+    read_at_steps = set()
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, _types, args=(), kwargs=None):
+            reads = ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__")
+            if getattr(function, "__name__", "") in reads and activity.current().name == "training":
+                read_at_steps.add(activity.current().done)
+            return function(*args, **kwargs or {})
+
+    with Watch():
+        project.train("train.log_every=3", "checkpoint.every=100")
+    assert read_at_steps == {3, 6}
+    assert [line["step"] for line in metrics(project.output)] == [3, 6]
+
+
+def test_gradient_checkpointing_comes_on_only_when_memory_is_short(project, passes, monkeypatch):
+    roomy = project.train()
+    assert not passes[-1][0].is_gradient_checkpointing
+    assert passes[-1][0].conv_in.weight.is_contiguous(memory_format=torch.channels_last)
+    monkeypatch.setattr(loop, "free_bytes", lambda *_: 1_000_000)
+    tight = project.train(into="tight")
+    assert passes[-1][0].is_gradient_checkpointing
+    assert_identical_runs(roomy, tight, 6)
+
+
+def test_the_memory_estimate_counts_what_autograd_keeps():
+    layers = torch.nn.Sequential(torch.nn.Linear(100, 300, bias=False), torch.nn.Tanh())
+    estimate = bytes_to_train(layers, lambda: layers(torch.ones(1, 100)), batch_size=8)
+    assert estimate == (100 + 300) * 4 * 8 * 1.25 + 100 * 300 * 12
+
+
+def test_compile_auto_leaves_short_runs_alone():
+    plain = LauncherChoices.from_environment({})
+    inductor = LauncherChoices.from_environment({"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"})
+    assert [should_compile("auto", plain, length) for length in (999, 1000)] == [False, True]
+    assert should_compile("auto", inductor, 1)
+    assert not should_compile(False, inductor, 5000)
+
+
+def test_a_lora_target_that_matches_nothing_is_refused(project):
+    with pytest.raises(UsageError, match="`to_qq` does not name"):
+        project.train("lora.targets=[to_k, to_qq]")
+
+
+def test_short_micro_batches_are_said_once(project, caplog):
+    caplog.set_level(logging.INFO, "trainer")
+    project.train()
+    assert caplog.text.count("3 of 7 micro-batches are short") == 1

@@ -1,0 +1,128 @@
+"""The number of ranks changes speed alone, and no rank waits for ever."""
+
+from contextlib import ExitStack
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.processes import launch, start_bare_ranks
+from tests.projects import assert_identical_runs, distance, metrics, saved, sets
+from trainer import UsageError
+from trainer.cluster.launcher import LauncherChoices
+from trainer.cluster.topology import Topology
+
+
+def starting_weights(project, method):
+    if method == "full":
+        base = load_file(project.model / "unet/diffusion_pytorch_model.safetensors")
+        return {f"unet.{name}": tensor for name, tensor in base.items()}
+    return saved(project.train("optimizer.lr=1e-30", "train.steps=1", into="untrained"), 1)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_one_two_and_three_ranks_end_with_the_same_weights(project, method):
+    # Four micro-batches a step and seven an epoch: they neither divide by three ranks nor end with an epoch.
+    settings = (f"method={method}", "train.max_grad_norm=0.01")
+    alone = project.train(*settings)
+    change = distance(saved(alone, 6), starting_weights(project, method))
+    assert min(line["grad_norm"] for line in metrics(alone)) > 0.01, "clipping should be at work"
+
+    for ranks, launcher in ((2, "accelerate"), (3, "torchrun")):
+        output = project.folder / f"ranks-{ranks}"
+        own_cache = sets(*settings, f"output_dir={output}", "cache.path=")
+        job = launch(project.file, *own_cache, "--json", ranks=ranks, launcher=launcher)
+        assert f"{ranks} ranks on 1 host" in job.log
+        assert "strategy ddp" in job.log
+        assert (job.result["preprocess"]["images_encoded"], job.result["preprocess"]["captions_encoded"]) == (11, 5)
+        assert len(list(output.glob("cache/shards/*/*"))) == 2 * ranks, "each rank encodes images and captions"
+        assert distance(saved(output, 6), saved(alone, 6)) < 1e-3 * change
+        assert [line["lr"] for line in metrics(output)] == [line["lr"] for line in metrics(alone)]
+        assert [line["loss"] for line in metrics(output)] == pytest.approx([m["loss"] for m in metrics(alone)], 1e-4)
+
+
+def test_cold_and_warm_cache_give_identical_weights(project):
+    launch(project.file)
+    assert project.encodes() == (0, 0)
+    assert_identical_runs(project.output, project.train(into="warm"), 6)
+
+
+def test_ranks_outwait_preprocessing_three_times_longer_than_the_timeout(project):
+    limits = sets("cache.encode_on=rank0", "distributed.timeout=5", "distributed.heartbeat_timeout=5")
+    job = launch(project.file, *limits, "--json", ranks=2, fault="slow_encoding:0:15 raise_in_encoding:1:1")
+    assert job.result["step"] == 6
+
+
+def test_under_a_launcher_the_others_say_that_rank_0_died(project):
+    job = launch(project.file, *sets("cache.encode_on=rank0"), ranks=2, fault="kill_in_encoding:0:2", status=1)
+    assert "[rank 1] Error: Rank 0 on" in job.log
+    assert "died" in job.log
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("kill_in_encoding:0:1", ["Rank 0 on", "died", "while encoding images"]),
+        ("freeze_in_encoding:1:1", ["Rank 1 on", "went silent for 4 s while encoding images"]),
+        ("raise_in_encoding:1:1", ["Rank 1 on", "ZeroDivisionError: planted"]),
+        ("slow_encoding:0:1000", ["Rank 0 on", "no progress for 15 s", "while encoding images"]),
+    ],
+)
+def test_with_no_launcher_the_other_rank_exits_and_names_the_culprit(project, fault, words):
+    limits = sets("distributed.heartbeat_timeout=4", "distributed.stall_timeout=15")
+    with ExitStack() as stack:
+        ranks = start_bare_ranks(stack, project.file, *limits, ranks=2, fault=fault)
+        survivor = ranks[1 - int(fault.split(":")[1])].finish(status=1, deadline=90)
+        assert all(word in survivor.log for word in words), survivor.log
+        assert "Traceback" not in survivor.log
+
+
+def test_a_mistake_that_the_leader_finds_ends_every_rank_with_status_2(project):
+    with ExitStack() as stack:
+        for rank in start_bare_ranks(stack, project.file, *sets("data.sources.0.path=nowhere"), ranks=2):
+            assert "nowhere does not exist" in rank.finish(status=2).log
+
+
+def test_check_phase_lists_the_ranks(project):
+    job = launch(project.file, "--phase", "check", "--json", "--local_rank=0", ranks=2)
+    assert [rank["rank"] for rank in job.result["ranks"]] == [0, 1]
+    assert not project.cache.exists()
+
+
+def test_the_device_comes_from_the_local_rank():
+    second_node = {"WORLD_SIZE": "16", "RANK": "15", "LOCAL_RANK": "7", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
+    topology = Topology.from_environment(second_node)
+    assert topology.device(visible_gpus=8) == torch.device("cuda", 7)
+    with pytest.raises(UsageError, match=r"Rank 15 needs GPU 7 .* only 7 GPUs"):
+        topology.device(visible_gpus=7)
+
+
+def test_the_launchers_defaults_are_not_choices():
+    defaults = {
+        "ACCELERATE_MIXED_PRECISION": "no",
+        "ACCELERATE_DYNAMO_BACKEND": "NO",
+        "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "1",
+        "ACCELERATE_USE_CPU": "False",
+    }
+    assert LauncherChoices.from_environment(defaults) == LauncherChoices.from_environment({})
+    assert LauncherChoices.from_environment(defaults | {"MASTER_ADDR": "127.0.0.1"}).dropped_ranks
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("ACCELERATE_MIXED_PRECISION", "bf16", "train.precision is fp32, but the launcher's mixed_precision is bf16"),
+        ("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "3", "global_batch_size is 8, .* makes it 6"),
+        ("ACCELERATE_USE_FSDP", "true", "asks for FSDP"),
+    ],
+)
+def test_a_conflict_with_the_launcher_names_both_sides(project, monkeypatch, variable, value, message):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(UsageError, match=message):
+        project.train("train.precision=fp32")
+
+
+def test_the_launchers_accumulation_equals_a_global_batch_size(project, monkeypatch):
+    derived = project.train()
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
+    assert_identical_runs(derived, project.train("train.global_batch_size=", into="launched"), 6)

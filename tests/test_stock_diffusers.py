@@ -1,0 +1,148 @@
+"""The stock pipeline defines what is correct."""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from diffusers import DDPMScheduler, DiffusionPipeline, UNet2DConditionModel
+from PIL import Image
+from safetensors.torch import load_file
+
+from tests.processes import launch
+from tests.projects import photo, saved, sets
+from trainer.cache.reader import CacheReader
+from trainer.families import open_family
+from trainer.families.objectives import Diffusion
+
+
+@contextmanager
+def unet_calls():
+    calls = []
+
+    def record(module, args, kwargs, _output):
+        if isinstance(module, UNet2DConditionModel):
+            calls.append((module, args, kwargs))
+
+    with torch.nn.modules.module.register_module_forward_hook(record, with_kwargs=True):
+        yield calls
+
+
+def stock(path):
+    pipeline = DiffusionPipeline.from_pretrained(path)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+@torch.no_grad()
+def replay(unet, call):
+    return unet(*call[1], **call[2])[0]
+
+
+def test_denoiser_inputs_equal_the_pipelines(project):
+    shutil.rmtree(project.photos)
+    project.photos.mkdir()
+    photo(0, (1283, 600)).save(project.photos / "wide.png")
+    (project.photos / "wide.txt").write_text("a photo of a dog")
+    launch(project.file, "--phase", "preprocess")
+    with unet_calls() as ours:
+        project.train("train.steps=1", "train.global_batch_size=2", preprocess=False)
+
+    # 1283 x 600 is scaled to 51 x 24, and 40 columns are kept.
+    geometry = {"height": 24, "width": 40, "original_size": (600, 1283), "crops_coords_top_left": (0, 5)}
+    with unet_calls() as theirs:
+        stock(project.model)("a photo of a dog", num_inference_steps=1, output_type="latent", **geometry)
+
+    (_, our_args, our_kwargs), (_, their_args, their_kwargs) = ours[-1], theirs[0]
+    expected = {"encoder_hidden_states": their_kwargs["encoder_hidden_states"], **their_kwargs["added_cond_kwargs"]}
+    actual = {"encoder_hidden_states": our_kwargs["encoder_hidden_states"], **our_kwargs["added_cond_kwargs"]}
+    torch.testing.assert_close(actual, {name: both[1:] for name, both in expected.items()}, rtol=0, atol=0)
+    assert our_args[0].shape == their_args[0][1:].shape
+    assert {name for name, value in their_kwargs.items() if value is not None} == set(our_kwargs)
+
+    unconditional = CacheReader(project.manifest()).unconditional()
+    assert torch.equal(unconditional["sequence"], expected["encoder_hidden_states"][0])
+    assert torch.equal(unconditional["pooled"], expected["text_embeds"][0])
+
+
+def test_unconditional_embedding_follows_the_checkpoint(project):
+    model, override = project.own_model()
+    index = json.loads((model / "model_index.json").read_text())
+    (model / "model_index.json").write_text(json.dumps(index | {"force_zeros_for_empty_prompt": False}))
+    project.preprocess(override)
+    with unet_calls() as calls:
+        stock(model)("a dog", num_inference_steps=1, output_type="latent")
+    ours = CacheReader(project.manifest()).unconditional()["sequence"]
+    assert ours.any()
+    assert torch.equal(ours, calls[0][2]["encoder_hidden_states"][0])
+
+
+@pytest.mark.parametrize("statistics", [{}, {"latents_mean": [1, -2, 0, 3], "latents_std": [2, 1, 0.5, 4]}])
+def test_latents_are_what_the_pipeline_decodes(project, statistics, monkeypatch):
+    model, override = project.own_model()
+    config = json.loads((model / "vae/config.json").read_text())
+    (model / "vae/config.json").write_text(json.dumps(config | statistics))
+    project.preprocess(override)
+    latent = project.samples()["01.png"][1].latent
+
+    pipeline, decoded = stock(model), []
+    image = Image.open(project.photos / "01.png").resize((32, 32), Image.Resampling.LANCZOS)
+    posterior = pipeline.vae.encode(pipeline.image_processor.preprocess(image)).latent_dist
+    monkeypatch.setattr(pipeline.vae, "decode", lambda z, **_: (decoded.append(z) or torch.zeros(1, 3, 32, 32),))
+    one_deviation_up = {"latents": (latent["mean"] + latent["std"])[None]}
+    pipeline("", num_inference_steps=1, callback_on_step_end=lambda *_: dict(one_deviation_up))
+    torch.testing.assert_close(decoded[0], posterior.mean + posterior.std, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
+def test_noising_and_targets_equal_the_schedulers(project, prediction):
+    objective = open_family(project.config(f"model.prediction_type={prediction}").model).objective()
+    scheduler = DDPMScheduler.from_pretrained(project.model / "scheduler")
+    clean, noise = torch.randn(2, 3, 4, 5, 6, generator=torch.Generator().manual_seed(0))
+    noisy, timesteps, target = objective(clean, noise, torch.tensor([0, 0.5, 1 - 2**-23]))
+    assert timesteps.tolist() == [0, 500, 999]
+    torch.testing.assert_close(noisy, scheduler.add_noise(clean, noise, timesteps))
+    velocity = scheduler.get_velocity(clean, noise, timesteps)
+    torch.testing.assert_close(target, noise if prediction == "epsilon" else velocity)
+
+
+def test_a_scheduler_of_another_kind_is_refused():
+    with pytest.raises(Exception, match="EDMEulerScheduler"):
+        Diffusion({"_class_name": "EDMEulerScheduler", "sigma_data": 0.5}, "auto")
+
+
+def test_both_lora_files_give_the_trained_output(project):
+    settings = ("optimizer.lr=0.02", "lora.targets=[to_q, to_k, to_v, to_out.0, ff.net.0.proj, ff.net.2, conv1]")
+    launch(project.file, *sets(*settings), launcher="accelerate")
+    with unet_calls() as calls:
+        project.train(*settings, into="watched")
+    trained = replay(calls[-1][0], calls[-1])
+    assert not np.allclose(replay(stock(project.model).unet, calls[-1]), trained, atol=0.01)
+
+    for name in ("pytorch_lora_weights.safetensors", "lora.comfy.safetensors"):
+        pipeline = stock(project.model)
+        pipeline.load_lora_weights(project.output / "export", weight_name=name)
+        torch.testing.assert_close(replay(pipeline.unet, calls[-1]), trained, rtol=0, atol=1e-5)
+
+    # As a dictionary, a file loses its header; and ComfyUI reads alpha from a tensor.
+    pipeline = stock(project.model)
+    pipeline.load_lora_weights(load_file(project.output / "export/pytorch_lora_weights.safetensors"))
+    torch.testing.assert_close(replay(pipeline.unet, calls[-1]), trained, rtol=0, atol=1e-5)
+    comfy = load_file(project.output / "export/lora.comfy.safetensors")
+    assert comfy["lora_unet_mid_block_attentions_0_transformer_blocks_0_attn1_to_q.alpha"] == 8
+
+
+def test_full_export_loads_with_the_trained_weights_and_objective(project):
+    model, override = project.own_model()
+    for file in model.glob("*/*.safetensors"):
+        file.rename(file.with_suffix(".fp16.safetensors"))
+    project.train(override, "method=full", "train.steps=2", "model.prediction_type=v_prediction")
+
+    pipeline = stock(project.output / "export/pipeline")
+    exported = {f"unet.{name}": tensor for name, tensor in pipeline.unet.state_dict().items()}
+    torch.testing.assert_close(exported, saved(project.output, 2), rtol=0, atol=0)
+    assert not torch.equal(pipeline.unet.conv_in.weight, stock(project.model).unet.conv_in.weight)
+    assert pipeline.scheduler.config.prediction_type == "v_prediction"
+    assert pipeline("a dog", num_inference_steps=2).images[0].size == (32, 32)

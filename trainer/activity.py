@@ -1,0 +1,65 @@
+"""What this process is doing now. Progress displays and the watchdog read it from their own threads."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Phase:
+    name: str
+    total: int | None = None
+    done: int = 0
+    done_at_start: int = 0
+    shared: bool = False
+    """Other ranks work towards the same total."""
+    done_by_peers: int = 0
+    note: str = ""
+    waiting: bool = False
+    """Waiting for another rank, which is never this rank's fault."""
+    started: float = field(default_factory=time.monotonic)
+    last_progress: float = field(default_factory=time.monotonic)
+
+    @property
+    def done_by_all(self) -> int:
+        return self.done + self.done_by_peers
+
+    def advance(self, amount: int = 1) -> None:
+        self.done += amount
+        self.last_progress = time.monotonic()
+
+    def seconds_left(self) -> float | None:
+        fresh = self.done_by_all - self.done_at_start
+        if self.total is None or fresh <= 0:
+            return None
+        return (time.monotonic() - self.started) / fresh * max(self.total - self.done_by_all, 0)
+
+
+_phases = [Phase("starting")]
+
+
+def current() -> Phase:
+    return _phases[-1]
+
+
+@contextmanager
+def phase(name: str, total: int | None = None, *, done: int = 0, shared: bool = False) -> Iterator[Phase]:
+    """Declare work that may take long. It counts as stuck only when it stops advancing."""
+    _phases.append(Phase(name, total, done, done_at_start=done, shared=shared))
+    try:
+        yield current()
+    finally:
+        _phases.pop()
+        current().advance(0)
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    waiter = current()
+    waiter.waiting = True
+    try:
+        yield
+    finally:
+        waiter.advance(0)
+        waiter.waiting = False

@@ -1,0 +1,1 @@
+"""The cache: the whole contract between preprocessing and training. docs/formats.md describes its files."""

@@ -1,0 +1,198 @@
+"""Running the VAE and the text encoders over one rank's share, into shards."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer import activity
+from trainer.cache.keys import Precisions
+from trainer.cache.layout import Cache
+from trainer.cache.shards import ShardWriter
+from trainer.cluster.memory import is_out_of_memory, release_memory
+from trainer.concurrency import map_ahead
+from trainer.config import Config
+from trainer.data.buckets import View
+from trainer.data.images import render
+from trainer.data.sources import Container, Member, read_members
+from trainer.digests import digest_bytes
+from trainer.errors import RunError
+from trainer.families.base import DTYPES, Family, Tensors
+
+log = logging.getLogger(__name__)
+
+Input = TypeVar("Input")
+
+_CAPTIONS_IN_A_BATCH = 32
+
+
+class WantedLatent(NamedTuple):
+    key: str
+    member: str
+    digest: str
+    view: View
+
+
+class ImageJob(NamedTuple):
+    container: Container
+    wanted: list[WantedLatent]
+
+
+class CaptionJob(NamedTuple):
+    key: str
+    caption: str | None
+    """None for the unconditional embedding."""
+
+
+@dataclass
+class Outcome:
+    shards: list[str] = field(default_factory=list)
+    encoded: int = 0
+    truncated: int = 0
+    damaged: dict[str, str] = field(default_factory=dict)
+    """Why, by key, for images that will never decode."""
+    failed: dict[str, str] = field(default_factory=dict)
+    """Why, by key, for what is worth trying again next time."""
+
+
+class Encoder:
+    def __init__(self, config: Config, family: Family, device: torch.device, threads: int) -> None:
+        self._config, self._family, self._device, self._threads = config, family, device, threads
+        self._precisions = Precisions.of(config, family)
+
+    def encode_images(self, jobs: list[ImageJob]) -> Outcome:
+        dtype = DTYPES[self._precisions.vae]
+
+        @cache
+        def vae() -> Any:
+            return self._family.load("vae", dtype).to(self._device, memory_format=torch.channels_last)
+
+        def encode(images: list[Tensor]) -> Tensors:
+            pixels = torch.stack(images).to(self._device).permute(0, 3, 1, 2)  # already channels-last
+            return self._family.encode_images(vae(), (pixels / 127.5 - 1).to(dtype))
+
+        with self._storing(self._precisions.stored_latents) as store:
+            batches = _Batches(encode, store, self._config.cache.batch_size)
+            ahead = self._threads + 2 * self._config.cache.batch_size
+            for wanted, pixels in map_ahead(self._decode, self._members(jobs), threads=self._threads, ahead=ahead):
+                if isinstance(pixels, Tensor):
+                    batches.add(wanted.key, pixels, group=pixels.shape)
+                else:
+                    reasons = store.outcome.damaged if isinstance(pixels, ValueError) else store.outcome.failed
+                    reasons[wanted.key] = str(pixels)
+                    activity.current().advance()
+            batches.flush()
+        vae.cache_clear()
+        release_memory()
+        return store.outcome
+
+    def encode_captions(self, jobs: list[CaptionJob]) -> Outcome:
+        pipeline = self._family.load_text_pipeline(DTYPES[self._precisions.text_encoder], self._device)
+        captions = [job.caption for job in jobs if job.caption is not None]
+        with self._storing(self._precisions.stored_text) as store:
+            store.outcome.truncated = self._family.count_truncated(pipeline, captions) if captions else 0
+            batches = _Batches(partial(self._family.encode_text, pipeline), store, _CAPTIONS_IN_A_BATCH)
+            for job in jobs:
+                if job.caption is None:
+                    store.add([job.key], self._family.encode_unconditional(pipeline))
+                else:
+                    batches.add(job.key, job.caption)
+            batches.flush()
+        del pipeline, batches
+        release_memory()
+        return store.outcome
+
+    @contextmanager
+    def _storing(self, precision: str) -> Iterator["_Store"]:
+        writer = ShardWriter(Cache.of(self._config), int(self._config.cache.shard_mb * 1e6))
+        store = _Store(writer, DTYPES[precision])
+        try:
+            with torch.inference_mode():
+                yield store
+        finally:  # also when interrupted: what has been encoded is kept
+            store.outcome.shards = writer.close()
+
+    def _members(self, jobs: list[ImageJob]) -> Iterator[tuple[WantedLatent, Member]]:
+        for job in jobs:
+            by_member: dict[str, list[WantedLatent]] = {}
+            for wanted in job.wanted:
+                by_member.setdefault(wanted.member, []).append(wanted)
+            for member in read_members(job.container, self._config):
+                activity.current().advance(0)
+                yield from ((wanted, member) for wanted in by_member.pop(member.name, []))
+                if not by_member:
+                    break
+
+    def _decode(self, item: tuple[WantedLatent, Member]) -> tuple[WantedLatent, Tensor | OSError | ValueError]:
+        wanted, member = item
+        try:
+            data = member.read_image()
+            if digest_bytes(data) != wanted.digest:  # else new pixels would be stored under the old key
+                raise OSError("it changed while the cache was being filled")
+            return wanted, torch.from_numpy(np.array(render(data, wanted.view, self._config.data.background)))
+        except (OSError, ValueError) as error:
+            return wanted, error
+
+
+@dataclass
+class _Store:
+    writer: ShardWriter
+    dtype: torch.dtype
+    outcome: Outcome = field(default_factory=Outcome)
+
+    def add(self, keys: list[str], batch: Tensors) -> None:
+        # Checked after the cast, which can overflow too.
+        batch = {name: (t.to(self.dtype) if t.is_floating_point() else t).cpu() for name, t in batch.items()}
+        for row, key in enumerate(keys):
+            tensors = {name: tensor[row] for name, tensor in batch.items()}
+            if all(tensor.isfinite().all() for tensor in tensors.values()):
+                self.writer.add(key, tensors)
+                self.outcome.encoded += 1
+            else:
+                self.outcome.failed[key] = (
+                    "its encoding is not finite; check the model's weights and the cache's dtypes"
+                )
+        activity.current().advance(len(keys))
+
+
+class _Batches(Generic[Input]):
+    """Gathers inputs of one shape into batches, which shrink if the device runs out of memory."""
+
+    def __init__(self, encode: Callable[[list[Input]], Tensors], store: _Store, size: int) -> None:
+        self._encode, self._store, self._size = encode, store, size
+        self._groups: dict[object, list[tuple[str, Input]]] = {}
+
+    def add(self, key: str, item: Input, group: object = None) -> None:
+        waiting = self._groups.setdefault(group, [])
+        waiting.append((key, item))
+        if len(waiting) >= self._size:
+            self._run(self._groups.pop(group))
+
+    def flush(self) -> None:
+        while self._groups:
+            self._run(self._groups.popitem()[1])
+
+    def _run(self, waiting: list[tuple[str, Input]]) -> None:
+        while waiting:
+            batch = waiting[: self._size]
+            try:
+                self._store.add([key for key, _ in batch], self._encode([item for _, item in batch]))
+                waiting = waiting[len(batch) :]
+                continue
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            if len(batch) == 1:
+                raise RunError(
+                    f"Out of memory while {activity.current().name}, even one at a time. Lower data.resolution, or set "
+                    "cache.vae_dtype and cache.text_encoder_dtype to bf16. What has been encoded is kept."
+                )
+            self._size = len(batch) // 2
+            log.warning("Out of memory while %s. Going on with batches of %d.", activity.current().name, self._size)
+            release_memory()

@@ -1,0 +1,74 @@
+"""Whether a cache that was filled elsewhere is the one that this config means."""
+
+from collections.abc import Iterator
+
+from trainer.cache.index import FileIndex
+from trainer.cache.inventory import list_shards
+from trainer.cache.keys import fingerprint_text, fingerprint_vae
+from trainer.cache.layout import Cache, id_in
+from trainer.cache.manifest import Manifest, newest_manifest
+from trainer.cache.planning import describe_sources
+from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.families import Family
+from trainer.families.fingerprints import digest_config
+from trainer.text import count
+
+
+def require_manifest(config: Config) -> Manifest:
+    cache, name = Cache.of(config), config.cache.name
+    if manifest := newest_manifest(cache, name):
+        return manifest
+    if others := [file.path.removesuffix(".json") for file in cache.names.files() if id_in(file.path) != name]:
+        found = f"has no data set `{name}` (cache.name), only {', '.join(others)}"
+    else:
+        found = "is incomplete: preprocessing has not finished" if list_shards(cache) else "is empty or absent"
+    raise UsageError(f"The cache {cache} {found}. Run --phase preprocess first.")
+
+
+def check_fitness(manifest: Manifest, config: Config, family: Family) -> None:
+    if differences := list(_differences(manifest, config, family)):
+        raise UsageError(
+            "\n  ".join([f"The cache {manifest.cache} was made for something else:", *differences])
+            + "\nRun --phase preprocess with this config. It encodes only what the cache lacks."
+        )
+    present = list_shards(manifest.cache)
+    lacking = [
+        info.shard for info in manifest.shards() if info.shard not in present or present[info.shard].size != info.size
+    ]
+    if lacking:
+        raise UsageError(
+            f"The cache {manifest.cache} is incomplete: {count(len(lacking), 'shard')} missing or cut short, "
+            f"such as {manifest.cache.shard(lacking[0])}. Finish copying it, or run --phase preprocess."
+        )
+
+
+def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator[str]:
+    recipe, files, data = manifest.marker.recipe, family.files, config.data
+    if recipe.encoders.family != family.name:
+        yield f"the family {recipe.encoders.family}, but model.path is {family.name}"
+        return
+
+    has_vae_config = files.has("vae/config.json")
+    asked = {
+        key: getattr(data, key) for key in {"bucket_step", "max_aspect_ratio", "background"} & data.model_fields_set
+    }
+    if resolution := data.resolution or (has_vae_config and family.native_resolution):
+        asked["resolution"] = resolution
+    if data.sources:
+        asked["sources"] = describe_sources(config)
+    for key, value in sorted(asked.items()):
+        if getattr(recipe, key) != value:
+            yield f"data.{key} {getattr(recipe, key)}, but this config has {value}"
+
+    # Weights are compared where they happen to be at hand. Training never downloads them.
+    index = FileIndex.of_models(manifest.cache)
+    if has_vae_config and digest_config(files.config("vae")) != recipe.encoders.vae_config:
+        yield f"a VAE with another config than that of {config.model.path}"
+    elif files.is_downloaded("vae") and fingerprint_vae(family, index) != recipe.encoders.vae:
+        yield f"a VAE with other weights than those of {config.model.path}"
+    if (
+        all(map(files.is_downloaded, family.text_components))
+        and fingerprint_text(family, index) != recipe.encoders.text
+    ):
+        yield f"other text encoders than those of {config.model.path}"

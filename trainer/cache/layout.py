@@ -1,0 +1,57 @@
+"""Where each of a cache's files lies."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.storage import Location, locate
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Location
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(locate(config.cache_path, config.storage_options))
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    @property
+    def shards(self) -> Location:
+        return self.root / "shards"
+
+    def shard(self, shard_id: str) -> Location:
+        # Object stores limit the request rate for each prefix.
+        return self.shards / f"{shard_id[:2]}/{shard_id}.safetensors"
+
+    @property
+    def manifests(self) -> Location:
+        return self.root / "manifests"
+
+    @property
+    def names(self) -> Location:
+        return self.root / "names"
+
+    @property
+    def index(self) -> Location:
+        return self.root / "index"
+
+    @property
+    def suspects(self) -> Location:
+        return self.root / "suspects"
+
+
+def id_in(path: str) -> str:
+    return path.rpartition("/")[2].partition(".")[0]
+
+
+def check_format(version: int, file: Location) -> None:
+    if version > FORMAT:
+        raise UsageError(
+            f"{file} has cache format {version}, and this release reads up to {FORMAT}. Upgrade SteadyTune."
+        )

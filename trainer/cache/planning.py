@@ -1,0 +1,143 @@
+"""From what the sources hold to the samples of a data set."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trainer import activity
+from trainer.cache.index import Record
+from trainer.cache.keys import Encoders
+from trainer.cache.manifest import Recipe
+from trainer.config import Config
+from trainer.data.buckets import Buckets, View
+from trainer.data.captions import clean_caption
+from trainer.data.sources import Container, Listing, list_source
+from trainer.errors import UsageError
+from trainer.families import Family
+from trainer.results import Skipped
+from trainer.storage import locate
+from trainer.text import count, name_some
+
+log = logging.getLogger(__name__)
+
+_SKIPS_SHOWN = 20
+
+
+class Picture(NamedTuple):
+    """A usable image, fitted into its bucket."""
+
+    container: Container
+    record: Record
+    view: View
+    caption: str | None
+    repeats: int
+
+    @property
+    def source(self) -> str:
+        return _source_name(self.container, self.record)
+
+
+@dataclass
+class Plan:
+    pictures: list[Picture] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+class Shapes(NamedTuple):
+    resolution: int
+    bucket_step: int
+    max_aspect_ratio: float
+
+
+def choose_shapes(config: Config, family: Family) -> Shapes:
+    data, multiple = config.data, family.side_multiple
+    resolution = data.resolution or family.native_resolution
+    step = data.bucket_step
+    if step > resolution and "bucket_step" not in data.model_fields_set:
+        step = multiple
+    if step % multiple or step > resolution:
+        raise UsageError(
+            f"data.bucket_step is {step}. It should be a multiple of {multiple} for this model, "
+            f"and at most data.resolution ({resolution})."
+        )
+    return Shapes(resolution, step, data.max_aspect_ratio)
+
+
+def describe_sources(config: Config) -> list[dict[str, object]]:
+    return [
+        source.model_dump(exclude_defaults=True) | {"path": str(locate(source.path, config.storage_options))}
+        for source in config.data.sources
+    ]
+
+
+def write_recipe(config: Config, shapes: Shapes, encoders: Encoders) -> Recipe:
+    return Recipe(
+        encoders=encoders, background=config.data.background, sources=describe_sources(config), **shapes._asdict()
+    )
+
+
+def list_sources(config: Config) -> Listing:
+    whole = Listing()
+    with activity.phase("listing the sources"):
+        for index in range(len(config.data.sources)):
+            listing = list_source(config, index)
+            whole.containers += listing.containers
+            whole.skipped += listing.skipped
+            whole.other_files += listing.other_files
+    return whole
+
+
+def plan_pictures(config: Config, shapes: Shapes, listing: Listing, records: dict[Container, list[Record]]) -> Plan:
+    buckets, plan = Buckets(*shapes), Plan(skipped=list(listing.skipped))
+    defaults = [source.caption and (clean_caption(source.caption) or "") for source in config.data.sources]
+    for container in listing.containers:
+        repeats = config.data.sources[container.source].repeats
+        for record in records[container]:
+            if record.problem:
+                plan.skipped.append(Skipped(_source_name(container, record), record.problem))
+            else:
+                view = buckets.fit(record.height, record.width)
+                plan.pictures.append(
+                    Picture(container, record, view, record.caption or defaults[container.source], repeats)
+                )
+    return plan
+
+
+def check_captions(plan: Plan, listing: Listing) -> None:
+    bare = [picture.source for picture in plan.pictures if picture.caption is None]
+    if bare and len(bare) == len(plan.pictures):
+        raise UsageError(
+            f"No image has a caption. Found {name_some(bare, 3)}, and beside them {name_some(listing.other_files)}.\n"
+            "Put each caption in a .txt file named like its image, or give them all one:\n"
+            "  --set data.sources.0.caption='a photo of sks dog'"
+        )
+    if bare:
+        log.warning("No caption for %s, trained with an empty one: %s.", count(len(bare), "image"), name_some(bare, 3))
+
+
+def check_skips(config: Config, usable: int, skipped: list[Skipped]) -> None:
+    total = usable + len(skipped)
+    if usable == 0 or len(skipped) > total * config.data.max_skipped:
+        raise UsageError(
+            f"{len(skipped):,} of {count(total, 'image')} cannot be used, "
+            f"and data.max_skipped allows {config.data.max_skipped:.0%}:{_list_skips(skipped)}"
+        )
+
+
+def report(plan: Plan) -> None:
+    if plan.skipped:
+        log.warning("Skipped %s:%s", count(len(plan.skipped), "image"), _list_skips(plan.skipped))
+    small = [p.source for p in plan.pictures if p.view.scaled_size[0] > p.view.original_height]
+    if small:
+        log.warning("Enlarged %s to fill the bucket: %s.", count(len(small), "image"), name_some(small, 3))
+
+
+def _list_skips(skipped: list[Skipped]) -> str:
+    lines = [f"{item.source}: {item.reason}" for item in sorted(skipped)[:_SKIPS_SHOWN]]
+    if len(skipped) > _SKIPS_SHOWN:
+        lines.append(f"and {len(skipped) - _SKIPS_SHOWN:,} more; `--phase preprocess --json` lists all")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _source_name(container: Container, record: Record) -> str:
+    return f"{container.path}/{record.member}" if record.member else container.path

@@ -1,0 +1,81 @@
+"""Reading a manifest's samples, by number, with every tensor checked."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from trainer.cache.manifest import Manifest
+from trainer.cache.shards import DamagedShard, Entry, mark_suspect
+from trainer.data.buckets import View
+from trainer.families.base import Tensors
+from trainer.storage import StorageError
+
+_CAPTIONS_KEPT = 32  # many data sets have a few captions for all their images
+
+
+class CachedSample(NamedTuple):
+    latent: Tensors
+    text: Tensors
+    view: View
+
+
+class CacheReader:
+    """Holds the manifest as Arrow columns, so that a million samples cost no Python objects."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self._samples, self._entries = manifest.table("samples"), manifest.table("entries")
+        self.parallel_reads = manifest.cache.root.parallel_reads
+        self._pool = ThreadPoolExecutor(self.parallel_reads)
+        self._read_text = lru_cache(_CAPTIONS_KEPT)(self._read_entry)
+
+    @property
+    def repeats(self) -> NDArray[np.int32]:
+        return self._samples["repeats"].to_numpy()
+
+    @property
+    def shapes(self) -> NDArray[np.int32]:
+        """Each sample's bucket, as a row of height and width."""
+        first_views = pc.list_element(self._samples["views"], 0)
+        return np.stack([pc.struct_field(first_views, side).to_numpy() for side in ("height", "width")], axis=1)
+
+    def read(self, numbers: list[int]) -> list[CachedSample]:
+        rows = [_row(self._samples, number) for number in numbers]
+        latents = [self._pool.submit(self._read_entry, row["views"][0]["entry"]) for row in rows]
+        texts = {entry: self._pool.submit(self._read_text, entry) for entry in {row["captions"][0] for row in rows}}
+        return [
+            CachedSample(
+                latent.result(), texts[row["captions"][0]].result(), View(*(row["views"][0][f] for f in View._fields))
+            )
+            for row, latent in zip(rows, latents, strict=True)
+        ]
+
+    def unconditional(self) -> Tensors:
+        return self._read_text(self.manifest.marker.unconditional)
+
+    def _read_entry(self, number: int) -> Tensors:
+        entry = Entry(**_row(self._entries, number))
+        shard = self.manifest.cache.shard(entry.shard)
+        try:
+            if max(map(sum, zip(entry.offsets, entry.sizes, strict=True))) - min(entry.offsets) == sum(entry.sizes):
+                start = min(entry.offsets)  # neighbours, as tensors of one dtype are: one request fetches them
+                pieces = entry.pieces_in(shard.read_range(start, sum(entry.sizes)), start)
+            else:
+                pieces = list(map(shard.read_range, entry.offsets, entry.sizes))
+        except FileNotFoundError:
+            raise DamagedShard(f"{shard} is missing. Run --phase preprocess to encode what it held.") from None
+        if not entry.is_intact(pieces):
+            with suppress(StorageError):  # a cluster may mount the cache read-only
+                mark_suspect(self.manifest.cache, entry.shard)
+            raise DamagedShard(f"{shard} is damaged: an entry fails its checksum. Run --phase preprocess to repair it.")
+        return entry.tensors(pieces)
+
+
+def _row(table: pa.Table, number: int) -> dict:
+    return table.slice(number, 1).to_pylist()[0]

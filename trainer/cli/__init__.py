@@ -1,0 +1,19 @@
+"""The `steadytune` command: parse, call, print."""
+
+import os
+from collections.abc import Sequence
+
+from trainer.cli.commands import app
+
+# The libraries' own bars and notices would break into ours, once for each rank.
+_QUIET_LIBRARIES = {
+    "DIFFUSERS_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    app(arguments, prog_name="steadytune")

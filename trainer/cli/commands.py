@@ -1,0 +1,51 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` and a wrong config answer at once."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+import trainer
+from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command, is_one_of_several_ranks, print_json
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class Phase(StrEnum):
+    ALL = "all"
+    PREPROCESS = "preprocess"
+    TRAIN = "train"
+    CHECK = "check"
+
+
+@app.callback()
+def steadytune() -> None:
+    """Fine-tune diffusion models, from one GPU to many nodes."""
+
+
+@app.command()
+def run(
+    config_file: ConfigOption,
+    overrides: SetOption = None,
+    phase: Annotated[Phase, typer.Option(help="Run only this phase.")] = Phase.ALL,
+    as_json: JsonOption = False,
+    _local_rank: Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=True)] = 0,  # from `deepspeed`
+) -> None:
+    """Encode what the cache lacks, train, and export. The same command again resumes."""
+    result: object
+    with command(as_json=as_json):
+        config = trainer.load_config(config_file, overrides or ())
+        if phase in (Phase.ALL, Phase.PREPROCESS) and not config.demo and not is_one_of_several_ranks():
+            from trainer.data.sources import check_sources_exist
+
+            check_sources_exist(config)  # the run does so too, but only after seconds of imports
+        if phase is Phase.CHECK:
+            from trainer.run import check
+
+            result = check(config)
+        elif phase is Phase.PREPROCESS:
+            result = trainer.preprocess(config)
+        else:
+            result = trainer.train(config, preprocess=phase is Phase.ALL)
+    if as_json:
+        print_json(result)

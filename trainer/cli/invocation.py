@@ -1,0 +1,51 @@
+"""What every command shares: its options, its exit status and its JSON line."""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from trainer.errors import Interrupted, SteadyTuneError
+from trainer.report.console import reporting_to_console
+
+log = logging.getLogger(__name__)
+
+ConfigOption = Annotated[
+    str, typer.Option("--config", metavar="FILE", help="A YAML file, or the name of a shipped one.")
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as train.steps=20. Repeats."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="End standard output with one JSON object.")]
+
+
+def _rank() -> int:
+    return int(os.environ.get("RANK", 0)) if is_one_of_several_ranks() else 0
+
+
+def is_one_of_several_ranks() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+@contextmanager
+def command(*, as_json: bool = False) -> Iterator[None]:
+    """Shows progress while the block runs, and turns an expected failure into a message and an exit status."""
+    with reporting_to_console(_rank()):
+        try:
+            yield
+        except (SteadyTuneError, Interrupted) as error:
+            log.log(logging.WARNING if error.exit_status > 128 else logging.ERROR, "%s", error)
+            if as_json:
+                print_json({"error": str(error), "exit_status": error.exit_status})
+            raise typer.Exit(error.exit_status) from None
+
+
+def print_json(result: Any) -> None:
+    if _rank() == 0:
+        print(json.dumps(result, default=dataclasses.asdict), flush=True)

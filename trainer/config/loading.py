@@ -1,0 +1,102 @@
+"""Finding a config file, applying overrides, and writing it back."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from trainer.config.mistakes import describe_mistakes
+from trainer.config.parsing import parse_yaml
+from trainer.config.schema import Config
+from trainer.errors import UsageError
+from trainer.text import decode_text
+
+MAX_BYTES = 1 << 20
+_ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
+
+
+def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
+    """Read a YAML file, or a shipped config by its bare name. Overrides look like `"train.steps=20"`."""
+    file = _find(Path(path).expanduser())
+    values = parse_yaml(_read(file), str(file)) or {}
+    if not isinstance(values, dict):
+        raise UsageError(f"{file} should hold lines of `key: value`.")
+    for override in overrides:
+        _apply(values, override)
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise UsageError(describe_mistakes(error, str(file))) from None
+
+
+def plain_config(config: Config) -> dict[str, Any]:
+    """JSON values that are safe to store: without `storage_options`, where credentials live."""
+    return config.model_dump(mode="json", exclude={"storage_options"})
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(plain_config(config), sort_keys=False, allow_unicode=True)
+
+
+def _shipped_configs() -> Path:
+    package = Path(__file__).parents[1]
+    in_wheel = package / "configs"
+    return in_wheel if in_wheel.is_dir() else package.parent / "configs"
+
+
+def _find(path: Path) -> Path:
+    shipped = _shipped_configs()
+    folders = [Path(), shipped] if len(path.parts) == 1 else [Path()]
+    for candidate in (folder / f"{path}{suffix}" for folder in folders for suffix in ("", ".yaml")):
+        if candidate.exists() and not candidate.is_dir():
+            return candidate
+    names = ", ".join(sorted(file.name for file in shipped.glob("*.yaml")))
+    raise UsageError(f"There is no config file {path}. The shipped ones are {names}.")
+
+
+def _read(file: Path) -> str:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError("a config may have at most 1 MiB")
+        return decode_text(data)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {file}: {error}.") from None
+
+
+def _apply(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    if not (equals and key):
+        raise UsageError("--set takes KEY=VALUE, such as --set train.steps=20.")
+    *parents, last = path = tuple(key.split("."))
+    holder: Any = values
+    for part, next_part in zip(parents, path[1:], strict=True):
+        slot = _slot(holder, part, key)
+        if holder[slot] is None:
+            holder[slot] = [] if next_part.isdecimal() else {}
+        elif isinstance(slot, int) and isinstance(holder[slot], str):  # a source given as a bare path
+            holder[slot] = {"path": holder[slot]}
+        holder = holder[slot]
+    value = parse_yaml(text, f"--set {key}", under=path)
+    holder[_slot(holder, last, key)] = value
+    if key in _ALTERNATIVES and value is not None:
+        holder.pop(_ALTERNATIVES[key], None)
+
+
+def _slot(holder: object, part: str, key: str) -> str | int:
+    """The key or index that `part` names in `holder`, created if it is new."""
+    if isinstance(holder, dict):
+        holder.setdefault(part, None)
+        return part
+    if not isinstance(holder, list):
+        raise UsageError(f"--set {key}: what comes before `{part}` is a single value, not a section.")
+    if not part.isdecimal() or int(part) > len(holder):
+        raise UsageError(f"--set {key}: `{part}` should be a position in the list, from 0 to {len(holder)}.")
+    if int(part) == len(holder):
+        holder.append(None)
+    return int(part)

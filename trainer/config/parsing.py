@@ -1,0 +1,76 @@
+"""YAML to plain values, leaving it to the schema to say what type each has.
+
+YAML's own guesses are traps: `1e-4` is text, `caption: no` is false and `name: 010` is 8. So scalars stay text,
+except under `storage_options`, which has no schema.
+"""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import yaml
+
+from trainer.errors import UsageError
+
+MAX_VALUES = 100_000  # aliases can make a small file stand for a huge one
+
+
+def parse_yaml(text: str, origin: str, under: tuple[str, ...] = ()) -> Any:
+    try:
+        loader = yaml.SafeLoader(text)
+        root = loader.get_single_node()
+        return None if root is None else _plain(loader, root, under, count())
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{origin}{line}: {error.problem}.{_hint(error)}") from None
+    except yaml.YAMLError as error:
+        raise UsageError(f"{origin} is not YAML: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{origin} is nested too deeply.") from None
+
+
+def _plain(loader: yaml.SafeLoader, node: yaml.Node, path: tuple[str, ...], visits: Iterator[int]) -> Any:
+    if next(visits) > MAX_VALUES:
+        raise _problem(f"the file holds more than {MAX_VALUES:,} values", node)
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(loader, item, path, visits) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        return _mapping(loader, node, path, visits)
+    if node.tag.endswith(":null") or path[:1] == ("storage_options",):
+        return loader.construct_object(node)
+    return node.value
+
+
+def _mapping(
+    loader: yaml.SafeLoader, node: yaml.MappingNode, path: tuple[str, ...], visits: Iterator[int]
+) -> dict[str, Any]:
+    inherited: dict[str, Any] = {}
+    own: dict[str, Any] = {}
+    for key, child in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise _problem("a key must be a plain name; put text with braces in quotes", key)
+        if key.value in own:
+            raise _problem(f"{'.'.join((*path, key.value))} is set twice", key)
+        if key.tag.endswith(":merge"):
+            for parent in child.value if isinstance(child, yaml.SequenceNode) else [child]:
+                if not isinstance(parent, yaml.MappingNode):
+                    raise _problem("only a mapping can be merged with <<", key)
+                inherited = _plain(loader, parent, path, visits) | inherited
+        else:
+            own[key.value] = _plain(loader, child, (*path, key.value), visits)
+    return inherited | own
+
+
+def _problem(problem: str, node: yaml.Node) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
+
+def _hint(error: yaml.MarkedYAMLError) -> str:
+    problem = error.problem or ""
+    if "'\\t'" in problem:
+        return " YAML allows no tabs: use spaces."
+    if "mapping values are not allowed" in problem:
+        return " Check the indentation, and put text that has a colon in quotes."
+    if "escape" in problem:
+        return " Put text that has backslashes in single quotes."
+    return ""

@@ -1,0 +1,230 @@
+"""Every key, with its type, default and meaning."""
+
+from typing import Annotated, Any, Literal, Self
+
+from PIL import ImageColor
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+DEFAULT_STEPS = 1000
+
+
+def _switch(value: object) -> object:
+    try:
+        return value if value == "auto" else TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError("should be auto, true or false") from None
+
+
+def _colour(value: str) -> str:
+    try:
+        ImageColor.getrgb(value)
+    except ValueError:
+        raise ValueError("should be a colour such as white or '#808080'") from None
+    return value
+
+
+Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]
+Colour = Annotated[str, AfterValidator(_colour)]
+Text = Annotated[str, Field(min_length=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, hide_input_in_errors=True
+    )
+
+
+class ModelConfig(Section):
+    path: Text
+    """A hub id or a diffusers folder. The family is detected."""
+    revision: Text | None = None
+    """A branch, tag or commit on the hub."""
+    variant: Text | None = None
+    """Prefer these weight files, such as `fp16`."""
+    prediction_type: Literal["auto", "epsilon", "v_prediction"] = "auto"
+    """What the denoiser predicts. `auto` follows the model's scheduler."""
+
+
+class SourceConfig(Section):
+    path: Text
+    """A folder of images."""
+    caption: str | None = None
+    """The caption of images that have none."""
+    repeats: Annotated[int, Field(ge=1, le=100_000)] = 1
+    """How often an epoch uses each image."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_a_bare_path(cls, value: object) -> object:
+        return {"path": value} if isinstance(value, str) else value
+
+
+class DataConfig(Section):
+    sources: list[SourceConfig] = []
+    """Where the images are. Required, except with `--phase train`."""
+    resolution: Annotated[int, Field(ge=8, le=8192)] | None = None
+    """Buckets have about this many pixels squared. Default: the model's own."""
+    bucket_step: PositiveInt = 64
+    """Bucket sides are multiples of this."""
+    max_aspect_ratio: Annotated[float, Field(ge=1, le=16)] = 4.0
+    """The longest bucket. Longer images are cropped to it."""
+    background: Colour = "white"
+    """Shows through transparent pixels."""
+    max_skipped: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """Stop when more than this share of the images is unusable."""
+
+
+class CacheConfig(Section):
+    path: Text | None = None
+    """Default: `<output_dir>/cache`."""
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")] = "default"
+    """Which data set, when several share a cache."""
+    encode_on: Literal["all", "rank0"] = "all"
+    """The ranks that read and encode."""
+    batch_size: PositiveInt = 4
+    """Images in one call of the VAE."""
+    dtype: Literal["auto", Precision] = "auto"
+    """How entries are stored. `auto` is the family's choice: fp32 for SDXL."""
+    vae_dtype: Literal["fp32", "bf16"] = "fp32"
+    """The VAE's precision. fp16 is not offered, because SDXL's VAE overflows in it."""
+    text_encoder_dtype: Literal["auto", Precision] = "auto"
+    """The text encoders' precision. `auto` is the family's choice: fp32 for SDXL."""
+    shard_mb: Annotated[float, Field(gt=0, le=2048)] = 64
+    """A shard is written when it reaches this size, or is a minute old."""
+
+
+class LoraConfig(Section):
+    rank: Annotated[int, Field(ge=1, le=4096)] = 16
+    """The adapters' inner width."""
+    alpha: PositiveFloat | None = None
+    """The adapters are scaled by alpha / rank. Default: the rank."""
+    targets: Annotated[list[Text], Field(min_length=1)] | None = None
+    """Endings of the names of the layers to adapt. Default: the family's attention projections."""
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    """Optimizer steps. Default: 1000, unless `epochs` is set."""
+    epochs: PositiveInt | None = None
+    """Passes over the data, instead of `steps`."""
+    batch_size: PositiveInt = 4
+    """Images in one micro-batch."""
+    global_batch_size: PositiveInt | None = None
+    """Images in one step; a multiple of `batch_size`. Default: `batch_size` x ranks, or the checkpoint's."""
+    precision: Literal["auto", Precision] = "auto"
+    """`auto` follows the launcher, then takes bf16 on recent GPUs, fp16 on older ones and fp32 on CPU."""
+    compile: Switch = "auto"
+    """Compile the repeated blocks. `auto` does from 1000 micro-batches a rank, or if the launcher asks."""
+    gradient_checkpointing: Switch = "auto"
+    """Recompute activations to save memory. `auto` does when they would not fit."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Clip the gradient to this norm. 0 turns clipping off."""
+    log_every: PositiveInt = 10
+    """Steps between lines of `metrics.jsonl`."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("has both steps and epochs; keep one")
+        if self.global_batch_size and self.global_batch_size % self.batch_size:
+            raise ValueError(
+                f"has global_batch_size {self.global_batch_size}, "
+                f"which is not a multiple of batch_size {self.batch_size}"
+            )
+        return self
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw"] = "adamw"
+    """The optimizer."""
+    lr: PositiveFloat = 1e-4
+    """The peak learning rate. It is never scaled by the number of ranks."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Optimizer steps over which the rate rises to `lr`."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """Decay of Adam's moments."""
+    eps: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Decoupled weight decay."""
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt = 500
+    """Steps between checkpoints. The last step is always saved."""
+    keep: PositiveInt = 3
+    """How many of the newest to keep."""
+    allow_data_change: bool = False
+    """Resume although the data set is not the one that the checkpoint was trained on."""
+
+
+class ExportConfig(Section):
+    dtype: Precision = "fp32"
+    """The precision of exported weights."""
+
+
+class DistributedConfig(Section):
+    strategy: Literal["auto", "ddp"] = "auto"
+    """How ranks share the model. `auto` follows the launcher's config."""
+    timeout: PositiveFloat = 600
+    """Seconds that a collective may take."""
+    stall_timeout: PositiveFloat = 1800
+    """Seconds that a long phase may go without progress."""
+    heartbeat_timeout: PositiveFloat = 60
+    """Seconds that a rank may be silent."""
+
+
+class Config(Section):
+    output_dir: Text
+    """Where the run writes."""
+    seed: NonNegativeInt = 0
+    """Fixes the adapters' start, the batch order and the noise."""
+    method: Literal["lora", "full"] = "lora"
+    """Train adapters, or the whole denoiser."""
+    demo: bool = False
+    """Create a tiny model at `model.path` and shapes at the first source if they are absent, and draw samples."""
+    storage_options: Annotated[dict[str, Any], Field(repr=False)] = {}
+    """Passed to fsspec for URLs."""
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    cache: CacheConfig = CacheConfig()
+    lora: LoraConfig = LoraConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    export: ExportConfig = ExportConfig()
+    distributed: DistributedConfig = DistributedConfig()
+
+    @field_validator(
+        "storage_options", "model", "data", "cache", "lora", "train", "optimizer", "checkpoint", "export",
+        "distributed", mode="before",
+    )  # fmt: skip
+    @classmethod
+    def _accept_an_empty_section(cls, value: object) -> object:
+        return {} if value is None else value
+
+    @property
+    def cache_path(self) -> str:
+        return self.cache.path or f"{self.output_dir.rstrip('/')}/cache"

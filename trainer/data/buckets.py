@@ -1,0 +1,47 @@
+"""Aspect buckets, and how an image is fitted into one."""
+
+import math
+from bisect import bisect_left
+from typing import NamedTuple
+
+
+class View(NamedTuple):
+    """An image scaled to cover a bucket, then cropped. The crop is in the scaled image's pixels, as SDXL expects."""
+
+    original_height: int
+    original_width: int
+    crop_top: int
+    crop_left: int
+    height: int
+    width: int
+    flipped: bool = False
+
+    @property
+    def scaled_size(self) -> tuple[int, int]:
+        scale = max(self.height / self.original_height, self.width / self.original_width)
+        return round(self.original_height * scale), round(self.original_width * scale)
+
+
+class Buckets:
+    """The largest shapes of at most `resolution` squared pixels, with sides that are multiples of `step`."""
+
+    def __init__(self, resolution: int, step: int, max_aspect_ratio: float) -> None:
+        square = resolution // step * step
+        shapes = {(square, square)}
+        for short in range(step, square + 1, step):
+            long = resolution**2 // short // step * step
+            is_largest = (short + step) * long > resolution**2
+            if is_largest and long <= short * max_aspect_ratio:
+                shapes |= {(short, long), (long, short)}
+        self.shapes = sorted(shapes, key=lambda shape: shape[0] / shape[1])
+        self._log_aspects = [math.log(height / width) for height, width in self.shapes]
+
+    def fit(self, height: int, width: int) -> View:
+        """The centred crop into the bucket that cuts off least."""
+        log_aspect = math.log(height / width)
+        above = bisect_left(self._log_aspects, log_aspect)
+        neighbours = range(max(above - 1, 0), min(above + 1, len(self.shapes)))
+        nearest = min(neighbours, key=lambda index: abs(self._log_aspects[index] - log_aspect))
+        view = View(height, width, 0, 0, *self.shapes[nearest])
+        scaled_height, scaled_width = view.scaled_size
+        return view._replace(crop_top=(scaled_height - view.height) // 2, crop_left=(scaled_width - view.width) // 2)

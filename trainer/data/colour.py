@@ -1,0 +1,64 @@
+"""Any of Pillow's modes to opaque 8-bit sRGB."""
+
+import io
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image, ImageCms, ImageColor
+
+_DEEP_GREY = ("I", "I;16", "I;16B", "I;16L", "F")
+
+
+def to_srgb(image: Image.Image, background: str) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode in _DEEP_GREY:
+        image = _grey_to_8_bits(image)
+    elif _has_deep_colour_key(image):
+        image.info["transparency"] = tuple(channel >> 8 for channel in image.info["transparency"])
+    is_grey = image.mode in ("1", "L", "LA")
+    alpha = None
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+    if image.mode not in ("CMYK", "LAB"):
+        image = _in_mode(image, "L" if is_grey else "RGB")
+    transform = _transform_to_srgb(profile, image.mode) if profile else None
+    colours = transform.apply(image) if transform else _in_mode(image, "RGB")
+    if alpha is None:
+        return colours
+    return Image.composite(colours, Image.new("RGB", colours.size, ImageColor.getrgb(background)[:3]), alpha)
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _grey_to_8_bits(image: Image.Image) -> Image.Image:
+    # Pillow's own conversion clips at 255, which turns nearly every 16-bit image white.
+    values = np.asarray(image)
+    if image.mode == "F":
+        white = next((level for level in (1, 255) if values.max() <= level * 1.01), 65535)
+    else:
+        white = 65535 if values.max() <= 65535 else 2**31 - 1
+    grey = Image.fromarray((values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if (key := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray(values != key))
+    return grey
+
+
+def _has_deep_colour_key(image: Image.Image) -> bool:
+    """Pillow cuts a 16-bit PNG's pixels to 8 bits, but not the colour that stands for transparent."""
+    key = image.info.get("transparency")
+    return image.mode == "RGB" and isinstance(key, tuple) and max(key) > 255
+
+
+@lru_cache(maxsize=32)
+def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if mode == "RGB" and ImageCms.getProfileDescription(source).startswith("sRGB IEC61966-2.1"):
+            return None
+        flags = ImageCms.Flags.NOCACHE  # lets threads share the transform
+        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
+    except (OSError, ImageCms.PyCMSError):  # viewers too ignore a profile that is damaged or for another mode
+        return None

@@ -1,0 +1,161 @@
+"""Decoding an image file into the upright, cropped pixels that a viewer would show."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import PIL
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from trainer.data.buckets import View
+from trainer.data.colour import to_srgb
+
+PIXELS_VERSION = 1
+"""Part of every latent's key. Raise it when the same file would give other pixels."""
+
+MAX_PIXELS = 16384**2
+MAX_IMAGE_BYTES = 1 << 30
+
+_EXTENSIONS_BY_FORMAT = {
+    "JPEG": "jpg jpeg jpe jfif mpo",
+    "PNG": "png apng",
+    "WEBP": "webp",
+    "AVIF": "avif",
+    "HEIF": "heic heif hif",
+    "GIF": "gif",
+    "BMP": "bmp",
+    "TIFF": "tif tiff",
+    "JPEG2000": "jp2 j2k",
+    "PPM": "ppm pgm pbm pnm",
+    "QOI": "qoi",
+    "TGA": "tga",
+    "JXL": "jxl",  # Pillow may lack it; listed so that such files are reported instead of passed over
+}
+IMAGE_EXTENSIONS = frozenset(" ".join(_EXTENSIONS_BY_FORMAT.values()).split())
+
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)
+_FAR_EDGE_TO_LEFT, _FAR_EDGE_TO_TOP = (2, 3, 6, 7), (3, 4, 7, 8)
+
+
+class BadImage(ValueError):
+    """The file cannot be used. The message says why."""
+
+
+class ImageFacts(NamedTuple):
+    height: int
+    width: int
+    transparent: bool
+
+
+def measure(data: bytes) -> ImageFacts:
+    """The upright size, from the header alone."""
+    with _opened(data) as image:
+        width, height = image.size[::-1] if _orientation(image, data) in _SIDEWAYS else image.size
+        return ImageFacts(height, width, image.has_transparency_data)
+
+
+def render(data: bytes, view: View, background: str) -> Image.Image:
+    """Exactly the RGB pixels that the VAE gets."""
+    scaled_height, scaled_width = view.scaled_size
+    with _opened(data) as image:
+        orientation = _orientation(image, data)
+        sideways = orientation in _SIDEWAYS
+        # JPEG can decode at 1/2, 1/4 or 1/8 of its size, much faster. Twice the target keeps the result sharp.
+        wanted = (2 * scaled_height, 2 * scaled_width) if sideways else (2 * scaled_width, 2 * scaled_height)
+        draft = image.draft(None, wanted) if image.format in ("JPEG", "MPO") else None
+        picture = to_srgb(image, background)
+        width, height = draft[1][2:] if draft else picture.size
+        if orientation in _TO_UPRIGHT:
+            picture = picture.transpose(_TO_UPRIGHT[orientation])
+        if sideways:
+            width, height = height, width
+        # A reduced JPEG is rounded up to whole pixels, so its last row and column reach past the image.
+        origin_x = picture.width - width if orientation in _FAR_EDGE_TO_LEFT else 0
+        origin_y = picture.height - height if orientation in _FAR_EDGE_TO_TOP else 0
+        box = (
+            origin_x + width * view.crop_left / scaled_width,
+            origin_y + height * view.crop_top / scaled_height,
+            origin_x + width * (view.crop_left + view.width) / scaled_width,
+            origin_y + height * (view.crop_top + view.height) / scaled_height,
+        )
+        picture = picture.resize((view.width, view.height), Image.Resampling.LANCZOS, box)
+    return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if view.flipped else picture
+
+
+def check_file_size(size: int) -> None:
+    if size > MAX_IMAGE_BYTES:
+        raise BadImage(f"the file is over the limit of {MAX_IMAGE_BYTES >> 30} GiB")
+
+
+@cache
+def decoder_signature() -> str:
+    """Changes when a file that could not be read might have become readable."""
+    return f"{PIXELS_VERSION} {PIL.__version__} {' '.join(_formats())}"
+
+
+@cache
+def _formats() -> list[str]:
+    # An explicit list, because Pillow would hand some formats to outside programs.
+    if find_spec("pillow_heif"):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    Image.init()
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    return [name for name in _EXTENSIONS_BY_FORMAT if name in Image.OPEN]
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+    try:
+        image = Image.open(io.BytesIO(data), formats=_formats())
+        if image.width * image.height > MAX_PIXELS:
+            raise BadImage(too_large)
+        yield image
+    except (BadImage, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise BadImage(too_large) from None
+    except UnidentifiedImageError:
+        raise BadImage(_why_unidentified(data)) from None
+    except Exception as error:  # Pillow's decoders raise every kind of error on a damaged file
+        raise BadImage(f"the image is damaged: {error}") from None
+
+
+def _why_unidentified(data: bytes) -> str:
+    if not data:
+        return "the file is empty"
+    if data[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1") and "HEIF" not in _formats():
+        return 'it is HEIC, which needs `pip install pillow-heif` (the extra "heic")'
+    if data.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; run `git lfs pull`"
+    if data.lstrip()[:1] == b"<":
+        return "it is a web page or other markup, not an image"
+    return "it is not an image in a supported format"
+
+
+def _orientation(image: Image.Image, data: bytes) -> int:
+    if image.format == "TIFF":  # Pillow turns these upright by itself
+        return 1
+    # To look for EXIF in a PNG, Pillow decodes the whole image. Searching the bytes is far cheaper.
+    if image.format == "PNG" and not any(sign in data for sign in (b"eXIf", b"type exif", b"tiff:Orientation")):
+        return 1
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, TypeError, ValueError):  # viewers show an image with damaged EXIF as it is stored
+        return 1

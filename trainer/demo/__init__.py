@@ -1,0 +1,49 @@
+"""The demo's inputs and its picture. What lies between them is an ordinary run."""
+
+import logging
+from pathlib import Path
+
+import diffusers
+import torch
+
+from trainer.config import Config
+from trainer.demo.grid import draw_grid
+from trainer.demo.model import build_tiny_sdxl, fit_vae
+from trainer.demo.shapes import COLOURS, SHAPES, write_shapes
+from trainer.errors import UsageError
+from trainer.storage import LocalLocation
+
+__all__ = ["create_inputs", "draw_samples"]
+
+log = logging.getLogger(__name__)
+
+
+def create_inputs(config: Config) -> None:
+    if not config.data.sources:
+        raise UsageError("demo: true needs data.sources.0.path, to write its shapes to.")
+    data, model = (LocalLocation(Path(path).expanduser()) for path in (config.data.sources[0].path, config.model.path))
+    if not data.exists():
+        log.info("Drawing captioned shapes in %s", data)
+        with data.staged() as folder:
+            write_shapes(folder.path)
+    if not model.exists():
+        log.info("Building a tiny SDXL in %s", model)
+        with model.staged() as folder, torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            pipeline = build_tiny_sdxl(words=[*COLOURS, *SHAPES])
+            fit_vae(pipeline.vae)
+            pipeline.save_pretrained(folder.path)
+
+
+def draw_samples(config: Config, output: LocalLocation, device: torch.device) -> str:
+    """Sample the export with the stock pipeline, as a user would."""
+    diffusers.utils.logging.disable_progress_bar()
+    is_full = config.method == "full"
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(
+        output.path / "export/pipeline" if is_full else config.model.path
+    )
+    if not is_full:
+        pipeline.load_lora_weights(output.path / "export/pytorch_lora_weights.safetensors")
+    file = output / "samples/grid.png"
+    file.write(draw_grid(pipeline.to(device)))
+    return str(file)

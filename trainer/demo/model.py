@@ -1,0 +1,112 @@
+"""An SDXL pipeline small enough to train on a laptop's CPU."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+
+from trainer import activity
+from trainer.demo.shapes import COLOURS, SHAPES, SIZE, draw_shape
+
+_TEXT_WIDTH = 32
+_VAE_STEPS, _VAE_BATCH = 300, 8
+
+
+def build_tiny_sdxl(words: Iterable[str]) -> Any:
+    """Random weights in the real architecture. The tokenizer knows every byte, and has merges for `words`."""
+    tokenizer = _build_tokenizer(words)
+    text_config = transformers.CLIPTextConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=_TEXT_WIDTH,
+        intermediate_size=2 * _TEXT_WIDTH,
+        projection_dim=_TEXT_WIDTH,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    vae = diffusers.AutoencoderKL(
+        block_out_channels=(16, 16, 16),
+        down_block_types=("DownEncoderBlock2D",) * 3,
+        up_block_types=("UpDecoderBlock2D",) * 3,
+        norm_num_groups=4,
+        sample_size=SIZE,
+    )
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=SIZE // 4,
+        block_out_channels=(32, 64),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        layers_per_block=1,
+        norm_num_groups=8,
+        attention_head_dim=(2, 4),
+        use_linear_projection=True,
+        cross_attention_dim=2 * _TEXT_WIDTH,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=8,
+        projection_class_embeddings_input_dim=6 * 8 + _TEXT_WIDTH,
+    )
+    scheduler = diffusers.EulerDiscreteScheduler(
+        beta_start=0.00085,
+        beta_end=0.012,
+        beta_schedule="scaled_linear",
+        prediction_type="v_prediction",
+        timestep_spacing="trailing",
+    )
+    return diffusers.StableDiffusionXLPipeline(
+        vae=vae,
+        text_encoder=transformers.CLIPTextModel(text_config),
+        text_encoder_2=transformers.CLIPTextModelWithProjection(text_config),
+        tokenizer=tokenizer,
+        tokenizer_2=tokenizer,
+        unet=unet,
+        scheduler=scheduler,
+    )
+
+
+def fit_vae(vae: Any) -> None:
+    """Teach the VAE to reproduce shapes, and scale its latents to unit variance, as a real one's are."""
+    chance = random.Random(1)
+
+    def shapes(number: int) -> torch.Tensor:
+        images = [draw_shape(chance.choice(list(COLOURS)), chance.choice(SHAPES), chance) for _ in range(number)]
+        return torch.from_numpy(np.array(images)).permute(0, 3, 1, 2) / 127.5 - 1
+
+    optimizer = torch.optim.Adam(vae.parameters(), lr=3e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _VAE_STEPS)
+    with activity.phase("fitting the demo's VAE", _VAE_STEPS) as phase:
+        for _ in range(_VAE_STEPS):
+            pixels = shapes(_VAE_BATCH)
+            posterior = vae.encode(pixels).latent_dist
+            error = (vae.decode(posterior.sample()).sample - pixels).square().mean()
+            (error + 1e-6 * posterior.kl().mean()).backward()
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            phase.advance()
+    with torch.no_grad():
+        vae.register_to_config(scaling_factor=1 / vae.encode(shapes(64)).latent_dist.sample().std().item())
+
+
+def _build_tokenizer(words: Iterable[str]) -> Any:
+    alphabet = sorted(ByteLevel.alphabet())
+    merges: list[tuple[str, str]] = []
+    for word in words:
+        pieces = [*word[:-1], f"{word[-1]}</w>"]
+        merges += [("".join(pieces[:end]), pieces[end]) for end in range(1, len(pieces))]
+    merges = list(dict.fromkeys(merges))
+    tokens = [
+        *alphabet,
+        *(f"{letter}</w>" for letter in alphabet),
+        *map("".join, merges),
+        "<|startoftext|>",
+        "<|endoftext|>",
+    ]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    return transformers.CLIPTokenizer(vocab=vocabulary, merges=merges, model_max_length=77)

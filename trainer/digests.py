@@ -1,0 +1,15 @@
+"""Content hashes. They are stored in caches and checkpoints, so they must never change."""
+
+import hashlib
+import json
+
+LENGTH = 32  # hex digits of SHA-256 that are kept
+
+
+def digest_bytes(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:LENGTH]
+
+
+def digest_values(*values: object) -> str:
+    """Hash JSON values, whatever the order of their mappings' keys."""
+    return digest_bytes(json.dumps(values, sort_keys=True, separators=(",", ":")).encode())

@@ -1,0 +1,111 @@
+"""What a family must say about itself, and the defaults that most share."""
+
+import importlib
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import diffusers
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from trainer import activity
+from trainer.config.schema import ModelConfig, Precision
+from trainer.errors import UsageError
+from trainer.families.files import ModelFiles
+from trainer.families.objectives import Diffusion, Objective
+
+Tensors = dict[str, Tensor]
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Family(ABC):
+    name: ClassVar[str]
+    pipeline_class: ClassVar[str]
+    lora_targets: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0")
+    denoiser: ClassVar[str] = "unet"
+    text_precision: ClassVar[Precision] = "fp32"
+    text_version: ClassVar[int] = 1
+    """Part of every caption's key. Raise it when `encode_text` would give other tensors."""
+
+    def __init__(self, files: ModelFiles, config: ModelConfig) -> None:
+        self.files, self._config = files, config
+
+    @abstractmethod
+    def encode_text(self, pipeline: Any, captions: list[str]) -> Tensors:
+        """The tensors that the stock pipeline's `__call__` makes of these prompts, one row each."""
+
+    @abstractmethod
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Tensors, views: Tensor) -> Tensor:
+        """Call the denoiser as the stock pipeline does. `views` has a row of `View`'s fields for each sample."""
+
+    def encode_unconditional(self, pipeline: Any) -> Tensors:
+        """What the stock pipeline guides away from when it has no negative prompt."""
+        return self.encode_text(pipeline, [""])
+
+    def count_truncated(self, pipeline: Any, captions: list[str]) -> int:
+        tokenizer = pipeline.tokenizer
+        return sum(len(ids) > tokenizer.model_max_length for ids in tokenizer(captions, verbose=False).input_ids)
+
+    def encode_images(self, vae: Any, pixels: Tensor) -> Tensors:
+        """The posterior's mean and deviation, in the denoiser's units, of pixels in [-1, 1]."""
+        posterior = vae.encode(pixels).latent_dist
+        mean, std, config = posterior.mean.float(), posterior.std.float(), vae.config
+        if config.latents_mean is not None and config.latents_std is not None:
+            centre, spread = (mean.new_tensor(x).view(-1, 1, 1) for x in (config.latents_mean, config.latents_std))
+            mean, std = (mean - centre) / spread, std / spread
+        return {"mean": mean * config.scaling_factor, "std": std * config.scaling_factor}
+
+    def objective(self) -> Objective:
+        return Diffusion(self.files.config("scheduler", "scheduler_config.json"), self._config.prediction_type)
+
+    @property
+    def text_components(self) -> list[str]:
+        return sorted(name for name in self.files.components if name.startswith(("text_encoder", "tokenizer")))
+
+    @property
+    def text_settings(self) -> dict[str, Any]:
+        """The pipeline's own options, which can change the text tensors."""
+        return {key: value for key, value in self.files.index.items() if key == "force_zeros_for_empty_prompt"}
+
+    @property
+    def side_multiple(self) -> int:
+        return int(2 ** (len(self.files.config("vae")["block_out_channels"]) - 1))
+
+    @property
+    def native_resolution(self) -> int:
+        return int(self.files.config(self.denoiser)["sample_size"]) * self.side_multiple
+
+    def load(self, component: str, dtype: torch.dtype) -> Any:
+        library, class_name = self.files.index[component]
+        if library not in ("diffusers", "transformers"):
+            raise UsageError(
+                f"model.path: its {component} comes from `{library}`, and a model's own code is never run."
+            )
+        component_class = getattr(importlib.import_module(library), class_name)
+        folder = self.files.fetch(component)[0].parent
+        with activity.phase(f"loading {component}"):
+            try:
+                if not issubclass(component_class, nn.Module):
+                    return component_class.from_pretrained(folder)
+                model, report = component_class.from_pretrained(
+                    folder,
+                    variant=self.files.variant(component),
+                    dtype=dtype,
+                    use_safetensors=True,
+                    output_loading_info=True,
+                )
+            except (OSError, SafetensorError, ValueError) as error:
+                raise UsageError(f"Cannot load {folder}. Is its download complete? {error}") from None
+        if missing := sorted(report["missing_keys"]):
+            raise UsageError(f"The weights in {folder} lack {len(missing)} tensors, such as {missing[0]}.")
+        return model.requires_grad_(False)
+
+    def load_text_pipeline(self, dtype: torch.dtype, device: torch.device) -> Any:
+        """The stock pipeline with nothing in it but its tokenizers and text encoders."""
+        parts = dict.fromkeys(self.files.components) | {name: self.load(name, dtype) for name in self.text_components}
+        for part in parts.values():
+            if isinstance(part, nn.Module):
+                part.to(device)
+        return getattr(diffusers, self.pipeline_class)(**parts, **self.text_settings)

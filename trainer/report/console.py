@@ -1,0 +1,96 @@
+"""Messages and progress on standard error: bars on a terminal, plain lines anywhere else."""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from trainer import activity
+
+log = logging.getLogger(__name__)
+
+SHOWN_BY_BAR = {"shown_by_bar": True}
+"""Marks a log record that a terminal does not need."""
+
+_QUIET_SECONDS = 15  # without a terminal, a line of progress follows this much silence
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """File names and captions must not be able to drive the terminal."""
+    text = text.encode(errors="backslashreplace").decode()
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def describe_time_left(phase: activity.Phase) -> str:
+    seconds = phase.seconds_left()
+    return "" if seconds is None else f"  {timedelta(seconds=round(seconds))} left"
+
+
+@contextmanager
+def reporting_to_console(rank: int) -> Iterator[None]:
+    """Rank 0 tells the story. The others speak only of trouble."""
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    draws_bars = rank == 0 and console.is_interactive
+    handler = _Handler(console, f"[rank {rank}] " if rank else "", draws_bars)
+    logger = logging.getLogger("trainer")
+    with ExitStack() as stack:
+        logger.addHandler(handler)
+        logger.setLevel(logging.WARNING if rank else logging.INFO)
+        stack.callback(logger.removeHandler, handler)
+        if draws_bars:
+            stack.enter_context(Live(console=console, get_renderable=_draw_bar, transient=True, redirect_stdout=False))
+        elif rank == 0:
+            finished = threading.Event()
+            threading.Thread(target=_write_progress_lines, args=(handler, finished), daemon=True).start()
+            stack.callback(finished.set)
+        yield
+
+
+class _Handler(logging.Handler):
+    def __init__(self, console: Console, prefix: str, draws_bars: bool) -> None:
+        super().__init__()
+        self._console, self._prefix, self._draws_bars = console, prefix, draws_bars
+        self.last_spoke = time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._draws_bars and getattr(record, "shown_by_bar", False):
+            return
+        label, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
+            record.levelno, ("", "")
+        )
+        self._console.print(Text.assemble(self._prefix, (label, style), printable(self.format(record))), soft_wrap=True)
+        self.last_spoke = time.monotonic()
+
+
+def _describe_count(phase: activity.Phase) -> str:
+    if not phase.total:
+        return f"{timedelta(seconds=round(time.monotonic() - phase.started))} so far"
+    return f"{phase.done_by_all:,}/{phase.total:,}  {phase.note}".rstrip() + describe_time_left(phase)
+
+
+def _title(phase: activity.Phase) -> str:
+    return phase.name[0].upper() + phase.name[1:]
+
+
+def _draw_bar() -> RenderableType:
+    phase = activity.current()
+    row = Table.grid(padding=(0, 2))
+    bar = ProgressBar(total=phase.total or None, completed=phase.done_by_all, width=20)
+    row.add_row(Text(_title(phase)), bar, Text(_describe_count(phase)))
+    return row
+
+
+def _write_progress_lines(handler: _Handler, finished: threading.Event) -> None:
+    while not finished.wait(1):
+        if time.monotonic() - handler.last_spoke > _QUIET_SECONDS:
+            log.info("%s  %s", _title(activity.current()), _describe_count(activity.current()))

@@ -1,0 +1,31 @@
+"""What the phases return. `--json` prints these fields."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, order=True)
+class Skipped:
+    """An input that is not trained on."""
+
+    source: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class PreprocessResult:
+    samples: int
+    """Usable images, before repeats."""
+    images_encoded: int
+    captions_encoded: int
+    skipped: list[Skipped]
+    manifest: str | None
+    """The committed manifest's id."""
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    step: int
+    resumed_from: int | None
+    checkpoint: str
+    exports: list[str]
+    preprocess: PreprocessResult | None

@@ -1,0 +1,73 @@
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import BinaryIO, NamedTuple, Self
+
+from trainer.errors import RunError
+
+
+class StorageError(RunError):
+    """The storage refused or did not answer. A file that is merely absent raises FileNotFoundError instead."""
+
+
+class FileInfo(NamedTuple):
+    path: str
+    """Relative to the listed folder, with forward slashes."""
+    size: int
+    stamp: str
+    """Changes whenever the content does."""
+    modified: float
+
+
+class Location(ABC):
+    """A file or folder. Its `str` is safe to print."""
+
+    parallel_reads: int
+    """How many reads to keep in flight."""
+
+    @abstractmethod
+    def __truediv__(self, relative: str) -> Self: ...
+
+    @property
+    @abstractmethod
+    def address(self) -> str:
+        """The same text from any working folder."""
+
+    @abstractmethod
+    def info(self) -> FileInfo | None:
+        """None unless this is a file."""
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def files(self) -> list[FileInfo]:
+        """Every file below this folder, sorted, except hidden ones. Empty if there is no such folder."""
+
+    @abstractmethod
+    def open(self) -> BinaryIO: ...
+
+    @abstractmethod
+    def read(self) -> bytes: ...
+
+    @abstractmethod
+    def read_range(self, start: int, size: int) -> bytes:
+        """Shorter than `size` where the file ends first."""
+
+    @abstractmethod
+    def write(self, data: bytes) -> None:
+        """Create or replace the file, durably. No reader ever sees a part of it."""
+
+    @abstractmethod
+    def append(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Remove the file or folder, if it exists."""
+
+    @abstractmethod
+    def staged(self) -> AbstractContextManager[Self]:
+        """A folder to fill, which replaces this one if the block succeeds."""
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"

@@ -1,0 +1,1 @@
+"""From a complete cache to checkpoints."""

@@ -1,0 +1,120 @@
+"""Which samples each step trains on: a pure function of the seed, the step and the manifest."""
+
+import math
+from enum import IntEnum
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.errors import UsageError
+
+ORDER_VERSION = 1
+"""Recorded in checkpoints. Raise it when a step would get other samples or other noise."""
+
+MAX_EPOCH_SAMPLES = 200_000_000
+
+
+class _Stream(IntEnum):
+    SAMPLES = 0
+    MICRO_BATCHES = 1
+    NOISE = 2
+
+
+class MicroBatch(NamedTuple):
+    step: int
+    samples: list[int]
+    first_slot: int
+    """Where in the step's global batch it begins."""
+    step_samples: int
+    """The real samples of the whole step, on all ranks."""
+    is_filler: bool = False
+    """Has no weight. It only keeps this rank's count of forward passes equal to the others'."""
+    is_last: bool = True
+
+
+class BatchOrder:
+    """Each epoch cuts every shuffled bucket into micro-batches and shuffles those. Steps run on across epochs."""
+
+    def __init__(
+        self,
+        shapes: NDArray[np.int32],
+        repeats: NDArray[np.int32],
+        *,
+        seed: int,
+        batch_size: int,
+        global_batch_size: int,
+    ) -> None:
+        if (total := int(repeats.sum(dtype=np.int64))) > MAX_EPOCH_SAMPLES:
+            raise UsageError(
+                f"An epoch has {total:,} samples, over the limit of {MAX_EPOCH_SAMPLES:,}. Lower `repeats`."
+            )
+        self.seed, self.batch_size = seed, batch_size
+        self.micro_batches_per_step = global_batch_size // batch_size
+        bucket_of = np.unique(shapes[:, 0].astype(np.int64) << 32 | shapes[:, 1], return_inverse=True)[1]
+        by_bucket = np.argsort(bucket_of, kind="stable").astype(np.int32)
+        self._slots = np.repeat(by_bucket, repeats[by_bucket])
+        ends = np.cumsum(np.bincount(bucket_of[self._slots])).tolist()
+        self._buckets = list(zip([0, *ends[:-1]], ends, strict=True))
+        self._starts = np.concatenate([*(np.arange(start, end, batch_size) for start, end in self._buckets), [total]])
+        self.micro_batches_per_epoch = len(self._starts) - 1
+        self._shapes = shapes
+        self._epoch = lru_cache(2)(self._shuffle)
+
+    @property
+    def short_micro_batches(self) -> int:
+        """In each epoch. A bucket's last one takes what is left."""
+        return int((np.diff(self._starts) < self.batch_size).sum())
+
+    def steps_for(self, epochs: int) -> int:
+        return math.ceil(epochs * self.micro_batches_per_epoch / self.micro_batches_per_step)
+
+    def global_batch(self, step: int) -> list[list[int]]:
+        first = (step - 1) * self.micro_batches_per_step
+        return [self._micro_batch(number) for number in range(first, first + self.micro_batches_per_step)]
+
+    def share(self, step: int, rank: int, ranks: int) -> list[MicroBatch]:
+        """One rank's part of a step. Every rank gets equally many micro-batches."""
+        batches = self.global_batch(step)
+        step_samples = sum(map(len, batches))
+        numbers = range(rank, math.ceil(len(batches) / ranks) * ranks, ranks)
+        return [
+            MicroBatch(
+                step,
+                batches[number] if number < len(batches) else batches[0][:1],
+                first_slot=number * self.batch_size,
+                step_samples=step_samples,
+                is_filler=number >= len(batches),
+                is_last=number == numbers[-1],
+            )
+            for number in numbers
+        ]
+
+    def rehearsals(self) -> list[MicroBatch]:
+        """A weightless micro-batch from each bucket, the largest first."""
+        batches = [self._slots[start : min(start + self.batch_size, end)].tolist() for start, end in self._buckets]
+        batches.sort(key=lambda samples: -len(samples) * int(self._shapes[samples[0]].prod()))
+        return [MicroBatch(0, samples, first_slot=0, step_samples=1, is_filler=True) for samples in batches]
+
+    def randomness(self, step: int, slot: int) -> np.random.Generator:
+        """All that is random about one sample of one step."""
+        return np.random.Generator(self._bits(_Stream.NOISE, step, slot))
+
+    def _micro_batch(self, number: int) -> list[int]:
+        epoch, position = divmod(number, self.micro_batches_per_epoch)
+        slots, micro_batches = self._epoch(epoch)
+        chosen = micro_batches[position]
+        return slots[self._starts[chosen] : self._starts[chosen + 1]].tolist()
+
+    def _shuffle(self, epoch: int) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
+        # Sorting raw bits, because NumPy keeps those the same across its releases, but not `permutation`.
+        def permutation(bits: np.random.PCG64, length: int) -> NDArray[np.intp]:
+            return np.argsort(bits.random_raw(length), kind="stable")
+
+        bits = self._bits(_Stream.SAMPLES, epoch)
+        slots = np.concatenate([self._slots[start:end][permutation(bits, end - start)] for start, end in self._buckets])
+        return slots, permutation(self._bits(_Stream.MICRO_BATCHES, epoch), self.micro_batches_per_epoch)
+
+    def _bits(self, stream: _Stream, *position: int) -> np.random.PCG64:
+        return np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=(stream, *position)))

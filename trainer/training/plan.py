@@ -1,0 +1,138 @@
+"""Settling everything that the config left open. The leader does it once, so all ranks agree."""
+
+import logging
+import math
+from typing import Any
+
+from pydantic import BaseModel
+
+from trainer.cache.fitness import check_fitness, require_manifest
+from trainer.cache.layout import Cache
+from trainer.cache.manifest import Manifest, open_manifest
+from trainer.cache.reader import CacheReader
+from trainer.cluster.engine import choose_precision, choose_strategy
+from trainer.cluster.launcher import LauncherChoices
+from trainer.cluster.team import Team
+from trainer.config import Config, plain_config
+from trainer.config.schema import DEFAULT_STEPS, Precision
+from trainer.errors import UsageError
+from trainer.families import Family
+from trainer.families.fingerprints import digest_file_samples, fingerprint
+from trainer.results import PreprocessResult
+from trainer.training.checkpoints import Checkpoint, Checkpoints, Provenance
+from trainer.training.order import ORDER_VERSION, BatchOrder
+from trainer.training.resuming import check_resumable
+from trainer.training.tuning import should_compile
+
+log = logging.getLogger(__name__)
+
+
+class RunPlan(BaseModel):
+    provenance: Provenance
+    resume_from: int | None
+
+    @property
+    def config(self) -> Config:
+        """With no `auto` left in it, except for gradient checkpointing, which depends on each device's memory."""
+        return Config.model_validate(self.provenance.config)
+
+    @property
+    def steps(self) -> int:
+        return int(self.provenance.config["train"]["steps"])
+
+    @property
+    def precision(self) -> Precision:
+        return self.provenance.config["train"]["precision"]
+
+    def batch_order(self, reader: CacheReader) -> BatchOrder:
+        return _batch_order(reader, self.config, self.provenance.config["train"]["global_batch_size"])
+
+
+def plan_run(
+    config: Config, family: Family, team: Team, checkpoints: Checkpoints, filled: PreprocessResult | None
+) -> RunPlan:
+    launcher = LauncherChoices.from_environment()
+    checkpoint = checkpoints.newest_intact()
+    manifest = _choose_manifest(config, family, checkpoint, filled.manifest if filled else None)
+    recipe, train = manifest.marker.recipe, config.train
+
+    global_batch_size = _choose_global_batch_size(config, launcher, team.size, checkpoint)
+    steps = train.steps or DEFAULT_STEPS
+    if train.epochs:
+        steps = _batch_order(CacheReader(manifest), config, global_batch_size).steps_for(train.epochs)
+    accumulation = math.ceil(global_batch_size / train.batch_size / team.size)
+
+    settled: dict[str, dict[str, Any]] = {
+        "model": {"prediction_type": family.objective().name},
+        "data": recipe.model_dump(include={"resolution", "bucket_step", "max_aspect_ratio", "background"}),
+        "lora": {
+            "alpha": float(config.lora.alpha or config.lora.rank),
+            "targets": sorted(config.lora.targets or family.lora_targets),
+        },
+        "train": {
+            "steps": steps,
+            "epochs": None,
+            "global_batch_size": global_batch_size,
+            "precision": choose_precision(train.precision, launcher, team.device),
+            "compile": should_compile(train.compile, launcher, steps * accumulation),
+        },
+        "distributed": {"strategy": choose_strategy(launcher)},
+    }
+    provenance = Provenance(
+        family=family.name,
+        denoiser=fingerprint(family.files, [family.denoiser], digest_file_samples),
+        manifest=manifest.id,
+        dataset=manifest.marker.dataset,
+        samples=manifest.marker.samples,
+        order_version=ORDER_VERSION,
+        config={key: value | settled[key] if key in settled else value for key, value in plain_config(config).items()},
+    )
+    if checkpoint:
+        check_resumable(checkpoint, provenance, allow_data_change=config.checkpoint.allow_data_change)
+    return RunPlan(provenance=provenance, resume_from=checkpoint.marker.step if checkpoint else None)
+
+
+def _batch_order(reader: CacheReader, config: Config, global_batch_size: int) -> BatchOrder:
+    sizes = {"batch_size": config.train.batch_size, "global_batch_size": global_batch_size}
+    return BatchOrder(reader.shapes, reader.repeats, seed=config.seed, **sizes)
+
+
+def _choose_manifest(config: Config, family: Family, checkpoint: Checkpoint | None, filled: str | None) -> Manifest:
+    cache = Cache.of(config)
+    if filled and (manifest := open_manifest(cache, filled)):
+        return manifest
+    manifest = require_manifest(config)
+    trained_on = checkpoint.marker.provenance if checkpoint and not config.checkpoint.allow_data_change else None
+    if (
+        trained_on
+        and trained_on.dataset != manifest.marker.dataset
+        and (own := open_manifest(cache, trained_on.manifest))
+    ):
+        log.warning(
+            "The cache has newer data, but this run keeps the data it began with. "
+            "To switch, add --set checkpoint.allow_data_change=true."
+        )
+        manifest = own
+    check_fitness(manifest, config, family)
+    return manifest
+
+
+def _choose_global_batch_size(
+    config: Config, launcher: LauncherChoices, ranks: int, checkpoint: Checkpoint | None
+) -> int:
+    batch_size, asked = config.train.batch_size, config.train.global_batch_size
+    launched = batch_size * ranks * (launcher.accumulation_steps or 1)
+    if asked and launcher.accumulation_steps and asked != launched:
+        raise UsageError(
+            f"train.global_batch_size is {asked}, but the launcher's gradient_accumulation_steps of "
+            f"{launcher.accumulation_steps} makes it {launched}. Remove the launcher's: accumulation is derived."
+        )
+    if asked or not checkpoint:
+        return asked or launched
+    kept: int = checkpoint.marker.provenance.config["train"]["global_batch_size"]
+    if kept % batch_size:
+        raise UsageError(
+            f"{checkpoint.folder} has a global batch size of {kept}, which is not a multiple of "
+            f"train.batch_size {batch_size}. Change that, or set train.global_batch_size."
+        )
+    return kept

@@ -1,0 +1,56 @@
+"""Whether a run may continue from a checkpoint, and what has changed since."""
+
+import logging
+from typing import Any
+
+from trainer.errors import UsageError
+from trainer.training.checkpoints import Checkpoint, Provenance
+
+log = logging.getLogger(__name__)
+
+_ADAPTER_SHAPE = ("lora.rank", "lora.alpha", "lora.targets")
+_AFFECTS_TRAINING = ("seed", "model.prediction_type", "train.", "optimizer.")
+_HARMLESS = ("train.log_every", "train.gradient_checkpointing")
+
+
+def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_change: bool) -> None:
+    then = checkpoint.marker.provenance
+    before, after = _flatten(then.config), _flatten(now.config)
+    changes = {
+        key: f"{key} was {before[key]}, and is now {after[key]}"
+        for key in after
+        if before.get(key, after[key]) != after[key]
+    }
+
+    def refuse(reason: str, remedy: str = "Restore that") -> UsageError:
+        return UsageError(f"Cannot resume from {checkpoint.folder}: {reason}. {remedy}, or choose a new output_dir.")
+
+    if (then.family, then.denoiser) != (now.family, now.denoiser):
+        raise refuse(
+            f"it was trained on the weights then at {before['model.path']}, and those at {after['model.path']} differ",
+            "Use that model",
+        )
+    for key in ("method", *(_ADAPTER_SHAPE if after["method"] == "lora" else ())):
+        if key in changes:
+            raise refuse(changes[key])
+    if checkpoint.marker.step > after["train.steps"]:
+        raise refuse(f"it is past the run's last step, {after['train.steps']}", "Raise train.steps")
+    if then.dataset != now.dataset:
+        change = (
+            f"the images, captions or their encoding have changed ({then.samples:,} samples then, {now.samples:,} now)"
+        )
+        if not allow_data_change:
+            raise refuse(change, "Add --set checkpoint.allow_data_change=true to go on with the new data")
+        log.warning("Since the checkpoint, %s.", change)
+    if then.order_version != now.order_version:
+        log.warning("This release orders batches differently from the checkpoint's, so the resume is not exact.")
+    for key, change in changes.items():
+        if key.startswith(_AFFECTS_TRAINING) and key not in _HARMLESS:
+            log.warning("Changed since the checkpoint: %s.", change)
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
