@@ -88,9 +88,22 @@ def raise_in_encoding(batch):
     on_encoding(fail)
 
 
-if __name__ == "__main__":
-    for fault in os.environ["FAULT"].split():
+def run(arguments):
+    for fault in os.environ.get("FAULT", "").split():
         name, rank, number = fault.split(":")
         if rank == os.environ.get("RANK", "0"):
             globals()[name](int(number))
-    main(["run", *sys.argv[1:]])
+    main(arguments)
+
+
+def run_forked(arguments, environment, folder, stdout, stderr):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    for descriptor, file in ((1, stdout), (2, stderr)):
+        os.dup2(os.open(file, os.O_WRONLY), descriptor)
+    run(arguments)
+
+
+if __name__ == "__main__":
+    run(["run", *sys.argv[1:]])

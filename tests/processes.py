@@ -1,20 +1,26 @@
 """Real processes, each with a deadline, and none left behind."""
 
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from tests import faults
+
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 DEADLINE = 240
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["trainer.run", "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl"])
 
 
 def free_port():
@@ -31,14 +37,12 @@ class Job:
         self._stdout, self._stderr = (Path(self._files.name, name) for name in ("stdout", "stderr"))
         self._family = set()
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
-            self.process = subprocess.Popen(
-                list(map(str, command)),
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                env=os.environ | (env or {}),
-                cwd=cwd or self._files.name,
+            self.process = self._start(
+                list(map(str, command)), os.environ | (env or {}), cwd or self._files.name, stdout, stderr
             )
+
+    def _start(self, command, env, cwd, stdout, stderr):
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, env=env, cwd=cwd)
 
     def __enter__(self):
         return self
@@ -77,7 +81,7 @@ class Job:
         for process in self._family:
             with suppress(psutil.Error):
                 process.kill()
-        self.process.wait()
+        self.finish(status=None)
 
     def _notice_children(self):
         if self.status is None:
@@ -85,34 +89,54 @@ class Job:
                 self._family |= set(psutil.Process(self.process.pid).children(recursive=True))
 
 
-def launcher_command(launcher, ranks):
-    if launcher == "python":
-        return [sys.executable]
-    if launcher == "torchrun":
-        return [BIN / "torchrun", "--nproc_per_node", ranks, "--master_addr", "127.0.0.1", "--master_port", free_port()]
-    several = ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()] if ranks > 1 else []
-    return [BIN / "accelerate", "launch", "--num_processes", ranks, *several]
+class ForkedJob(Job):
+    """A `steadytune` command in a process of its own, forked after the imports, which take most of a short run."""
+
+    def _start(self, command, env, cwd, stdout, stderr):
+        process = _FORKS.Process(target=faults.run_forked, args=(command, env, str(cwd), stdout.name, stderr.name))
+        process.start()
+        return process
+
+    @property
+    def status(self):
+        return self.process.exitcode
 
 
-def start(config, *arguments, ranks=1, launcher=None, fault=None, env=None):
-    """`train.py`, or with a `fault` the same program with that fault of tests/faults.py built in."""
+def launch(config, *arguments, launcher, ranks=1, status=0, fault="", env=None):
+    """`train.py` under a real launcher. With a `fault`, the same program with that fault of tests/faults.py in it."""
+    port = ["127.0.0.1", free_port()]
+    several = ["--multi_gpu", "--main_process_ip", port[0], "--main_process_port", port[1]] if ranks > 1 else []
+    command = {
+        "python": [sys.executable],
+        "torchrun": [BIN / "torchrun", "--nproc_per_node", ranks, "--master_addr", port[0], "--master_port", port[1]],
+        "accelerate": [BIN / "accelerate", "launch", "--num_processes", ranks, *several],
+    }[launcher]
     script = ROOT / ("tests/faults.py" if fault else "train.py")
-    command = launcher_command(launcher or ("torchrun" if ranks > 1 else "python"), ranks)
-    return Job([*command, script, "--config", config, *arguments], {"FAULT": fault or ""} | (env or {}))
-
-
-def launch(config, *arguments, status=0, **options):
-    with start(config, *arguments, **options) as job:
+    with Job([*command, script, "--config", config, *arguments], {"FAULT": fault} | (env or {})) as job:
         return job.finish(status)
 
 
-def start_bare_ranks(stack, config, *arguments, ranks, fault=None):
+@contextmanager
+def started_ranks(config, *arguments, ranks=1, fault="", env=None):
     """Ranks with no launcher above them, so that nothing but SteadyTune itself can end one."""
     shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    environments = (shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks))
-    return [stack.enter_context(start(config, *arguments, fault=fault, env=env)) for env in environments]
+    with ExitStack() as stack:
+        jobs = []
+        for rank in map(str, range(ranks)):
+            place = shared | {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {}
+            command = ["run", "--config", config, *arguments]
+            jobs.append(stack.enter_context(ForkedJob(command, {"FAULT": fault} | place | (env or {}))))
+        yield jobs
+
+
+def run_ranks(config, *arguments, status=0, **options):
+    """Wait for every rank, and return the first."""
+    with started_ranks(config, *arguments, **options) as jobs:
+        for job in jobs:
+            job.finish(status)
+        return jobs[0]
 
 
 def steadytune(*arguments, status=0, cwd=None, env=None):
-    with Job([BIN / "steadytune", *arguments], env, cwd) as job:
+    with ForkedJob(arguments, env, cwd) as job:
         return job.finish(status)

@@ -4,13 +4,13 @@ import shutil
 
 import pytest
 
-from tests.processes import launch
+from tests.processes import launch, run_ranks
 from tests.projects import assert_identical_runs, distance, metrics, saved, sets
 
 
 def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):
     settings = sets("train.compile=true", "train.gradient_checkpointing=true")
-    job = launch(project.file, *settings, env={"TORCH_LOGS": "recompiles"})
+    job = launch(project.file, *settings, launcher="python", env={"TORCH_LOGS": "recompiles"})
     assert "padded with weightless copies" in job.log
     assert "Recompiling" not in job.log.partition("Step 1/6")[2]
 
@@ -20,12 +20,12 @@ def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):
     assert [m["loss"] for m in metrics(project.output)] == pytest.approx([m["loss"] for m in metrics(eager)], 1e-5)
 
     resumed = shutil.copytree(project.output, project.folder / "resumed", ignore=shutil.ignore_patterns("step-[46]"))
-    assert launch(project.file, *settings, *sets(f"output_dir={resumed}"), "--json").result["resumed_from"] == 2
+    assert run_ranks(project.file, *settings, *sets(f"output_dir={resumed}"), "--json").result["resumed_from"] == 2
     assert_identical_runs(project.output, resumed, 6)
 
 
 def test_without_a_compiler_auto_says_so_and_trains(project):
     broken = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(project.folder / "inductor")}
-    job = launch(project.file, env=broken | {"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"})
+    job = launch(project.file, launcher="python", env=broken | {"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"})
     assert "Compiling failed, so training runs uncompiled" in job.log
     assert len(metrics(project.output)) == 6

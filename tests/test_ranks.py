@@ -1,12 +1,12 @@
 """The number of ranks changes speed alone, and no rank waits for ever."""
 
-from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.processes import launch, start_bare_ranks
+from tests.processes import launch, run_ranks, started_ranks
 from tests.projects import assert_identical_runs, distance, metrics, saved, sets
 from trainer import UsageError
 from trainer.cluster.launcher import LauncherChoices
@@ -20,18 +20,19 @@ def starting_weights(project, method):
     return saved(project.train("optimizer.lr=1e-30", "train.steps=1", into="untrained"), 1)
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
-def test_one_two_and_three_ranks_end_with_the_same_weights(project, method):
+@pytest.mark.parametrize(("method", "launchers"), [("lora", {2: "accelerate"}), ("full", {3: "torchrun"})])
+def test_one_two_and_three_ranks_end_with_the_same_weights(project, method, launchers):
     # Four micro-batches a step and seven an epoch: they neither divide by three ranks nor end with an epoch.
-    settings = (f"method={method}", "train.max_grad_norm=0.01")
+    settings = (f"method={method}", "train.max_grad_norm=0.001")
     alone = project.train(*settings)
     change = distance(saved(alone, 6), starting_weights(project, method))
-    assert min(line["grad_norm"] for line in metrics(alone)) > 0.01, "clipping should be at work"
+    assert min(line["grad_norm"] for line in metrics(alone)) > 0.001, "clipping should be at work"
 
-    for ranks, launcher in ((2, "accelerate"), (3, "torchrun")):
+    for ranks in (2, 3):
         output = project.folder / f"ranks-{ranks}"
         own_cache = sets(*settings, f"output_dir={output}", "cache.path=")
-        job = launch(project.file, *own_cache, "--json", ranks=ranks, launcher=launcher)
+        run = partial(launch, launcher=launchers[ranks]) if ranks in launchers else run_ranks
+        job = run(project.file, *own_cache, "--json", ranks=ranks)
         assert f"{ranks} ranks on 1 host" in job.log
         assert "strategy ddp" in job.log
         assert (job.result["preprocess"]["images_encoded"], job.result["preprocess"]["captions_encoded"]) == (11, 5)
@@ -42,19 +43,26 @@ def test_one_two_and_three_ranks_end_with_the_same_weights(project, method):
 
 
 def test_cold_and_warm_cache_give_identical_weights(project):
-    launch(project.file)
+    run_ranks(project.file)
     assert project.encodes() == (0, 0)
     assert_identical_runs(project.output, project.train(into="warm"), 6)
 
 
 def test_ranks_outwait_preprocessing_three_times_longer_than_the_timeout(project):
-    limits = sets("cache.encode_on=rank0", "distributed.timeout=5", "distributed.heartbeat_timeout=5")
-    job = launch(project.file, *limits, "--json", ranks=2, fault="slow_encoding:0:15 raise_in_encoding:1:1")
+    limits = sets("cache.encode_on=rank0", "distributed.timeout=4", "distributed.heartbeat_timeout=4")
+    job = run_ranks(project.file, *limits, "--json", ranks=2, fault="slow_encoding:0:12 raise_in_encoding:1:1")
     assert job.result["step"] == 6
 
 
 def test_under_a_launcher_the_others_say_that_rank_0_died(project):
-    job = launch(project.file, *sets("cache.encode_on=rank0"), ranks=2, fault="kill_in_encoding:0:2", status=1)
+    job = launch(
+        project.file,
+        *sets("cache.encode_on=rank0"),
+        launcher="torchrun",
+        ranks=2,
+        fault="kill_in_encoding:0:2",
+        status=1,
+    )
     assert "[rank 1] Error: Rank 0 on" in job.log
     assert "died" in job.log
 
@@ -65,26 +73,25 @@ def test_under_a_launcher_the_others_say_that_rank_0_died(project):
         ("kill_in_encoding:0:1", ["Rank 0 on", "died", "while encoding images"]),
         ("freeze_in_encoding:1:1", ["Rank 1 on", "went silent for 4 s while encoding images"]),
         ("raise_in_encoding:1:1", ["Rank 1 on", "ZeroDivisionError: planted"]),
-        ("slow_encoding:0:1000", ["Rank 0 on", "no progress for 15 s", "while encoding images"]),
+        ("slow_encoding:0:1000", ["Rank 0 on", "no progress for 6 s", "while encoding images"]),
     ],
 )
 def test_with_no_launcher_the_other_rank_exits_and_names_the_culprit(project, fault, words):
-    limits = sets("distributed.heartbeat_timeout=4", "distributed.stall_timeout=15")
-    with ExitStack() as stack:
-        ranks = start_bare_ranks(stack, project.file, *limits, ranks=2, fault=fault)
+    limits = sets("distributed.heartbeat_timeout=4", "distributed.stall_timeout=6")
+    with started_ranks(project.file, *limits, ranks=2, fault=fault) as ranks:
         survivor = ranks[1 - int(fault.split(":")[1])].finish(status=1, deadline=90)
         assert all(word in survivor.log for word in words), survivor.log
         assert "Traceback" not in survivor.log
 
 
 def test_a_mistake_that_the_leader_finds_ends_every_rank_with_status_2(project):
-    with ExitStack() as stack:
-        for rank in start_bare_ranks(stack, project.file, *sets("data.sources.0.path=nowhere"), ranks=2):
+    with started_ranks(project.file, *sets("data.sources.0.path=nowhere"), ranks=2) as ranks:
+        for rank in ranks:
             assert "nowhere does not exist" in rank.finish(status=2).log
 
 
 def test_check_phase_lists_the_ranks(project):
-    job = launch(project.file, "--phase", "check", "--json", "--local_rank=0", ranks=2)
+    job = run_ranks(project.file, "--phase", "check", "--json", "--local_rank=0", ranks=2)
     assert [rank["rank"] for rank in job.result["ranks"]] == [0, 1]
     assert not project.cache.exists()
 

@@ -1,13 +1,13 @@
 """The same command again continues as if nothing had happened."""
 
 import json
+import re
 import signal
-from contextlib import ExitStack
 
 import pytest
 
 import trainer
-from tests.processes import launch, start_bare_ranks
+from tests.processes import run_ranks, started_ranks
 from tests.projects import assert_identical_runs, distance, edit_weights, flip_byte, metrics, photo, saved, sets
 from trainer import UsageError
 from trainer.training import output as output_module
@@ -21,12 +21,12 @@ def checkpoints(output):
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_kills_in_mid_epoch_and_mid_save_change_nothing(project, method):
     command = (project.file, *sets(f"method={method}"))
-    launch(*command, fault="kill_at_step:0:4", status=-signal.SIGKILL)
+    run_ranks(*command, fault="kill_at_step:0:4", status=-signal.SIGKILL)
     assert [line["step"] for line in metrics(project.output)] == [1, 2, 3]
-    launch(*command, fault="kill_in_save:0:2", status=-signal.SIGKILL)
+    run_ranks(*command, fault="kill_in_save:0:2", status=-signal.SIGKILL)
     assert checkpoints(project.output) == ["step-2", "step-4"]
     assert list(project.output.glob("checkpoints/.*/weights-*")), "the kill should have left half a checkpoint"
-    assert launch(*command, "--json").result["resumed_from"] == 4
+    assert run_ranks(*command, "--json").result["resumed_from"] == 4
 
     assert_identical_runs(project.output, project.train(f"method={method}", into="unbroken"), 6)
     assert not list(project.output.glob("checkpoints/.*"))
@@ -34,14 +34,15 @@ def test_kills_in_mid_epoch_and_mid_save_change_nothing(project, method):
 
 def test_three_ranks_resume_bit_for_bit_after_a_kill_and_after_a_signal(project):
     full = sets("method=full", "train.global_batch_size=6")
-    launch(project.file, *full, *sets(f"output_dir={project.folder / 'unbroken'}"), ranks=3)
+    run_ranks(project.file, *full, *sets(f"output_dir={project.folder / 'unbroken'}"), ranks=3)
 
-    killed = launch(project.file, *full, ranks=3, fault="kill_at_step:1:4", status=1)
-    assert "Rank 1 on" in killed.log
-    with ExitStack() as stack:
-        for rank in start_bare_ranks(stack, project.file, *full, ranks=3, fault="terminate_at_step:2:3"):
+    with started_ranks(project.file, *full, ranks=3, fault="kill_at_step:1:4") as ranks:
+        for survivor in (ranks[0], ranks[2]):
+            assert re.search(r"Rank 1 on \S+ died", survivor.finish(status=1).log)
+    with started_ranks(project.file, *full, ranks=3, fault="terminate_at_step:2:3") as ranks:
+        for rank in ranks:
             assert "Step 3 is saved" in rank.finish(status=128 + signal.SIGTERM).log
-    assert launch(project.file, *full, "--json", ranks=3).result["resumed_from"] == 3
+    assert run_ranks(project.file, *full, "--json", ranks=3).result["resumed_from"] == 3
     assert_identical_runs(project.output, project.folder / "unbroken", 6)
 
 

@@ -11,7 +11,7 @@ from diffusers import DDPMScheduler, DiffusionPipeline, UNet2DConditionModel
 from PIL import Image
 from safetensors.torch import load_file
 
-from tests.processes import launch
+from tests.processes import launch, run_ranks
 from tests.projects import photo, saved, sets
 from trainer.cache.reader import CacheReader
 from trainer.families import open_family
@@ -46,7 +46,7 @@ def test_denoiser_inputs_equal_the_pipelines(project):
     project.photos.mkdir()
     photo(0, (1283, 600)).save(project.photos / "wide.png")
     (project.photos / "wide.txt").write_text("a photo of a dog")
-    launch(project.file, "--phase", "preprocess")
+    run_ranks(project.file, "--phase", "preprocess")
     with unet_calls() as ours:
         project.train("train.steps=1", "train.global_batch_size=2", preprocess=False)
 
