@@ -51,6 +51,7 @@ class Watchdog:
         self._heard = {
             member.rank: (Heartbeat(number=0, phase="starting", done=0), time.monotonic()) for member in self._members
         }
+        activity.current().advance(0)  # a program may have done other things for hours since the import
         self._accusation: Verdict | None = None
         self._finishing = False
         self._wake, self._decided, self._stopped = threading.Event(), threading.Event(), threading.Event()
