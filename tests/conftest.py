@@ -8,6 +8,7 @@ os.environ |= {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "DIFFUSERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "false",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 
@@ -18,6 +19,7 @@ import torch
 from hypothesis import settings
 
 from tests.projects import CAPTIONS, SIZES, Project, photo
+from tests.s3 import Bucket, S3Server
 from trainer.demo.model import build_tiny_sdxl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -45,6 +47,17 @@ def photos(tmp_path_factory):
         photo(number, size).save(file)
         file.with_suffix(".txt").write_text(CAPTIONS[number % len(CAPTIONS)])
     return folder
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3):
+    return Bucket(s3)
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """A small run to vary, and ways to look at what it wrote."""
 
+import io
 import json
 import shutil
+import tarfile
 
 import numpy as np
 import torch
@@ -21,6 +23,42 @@ CAPTIONS = ["a photo of a dog", "a cat", "une théière, bleue", "a photo of a v
 def photo(seed, size=(64, 64)):
     coarse = np.random.default_rng(seed).integers(256, size=(4, 4, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def pairs(folder):
+    """Each image's file and caption."""
+    return [(f, f.with_suffix(".txt").read_text()) for f in sorted(folder.rglob("*")) if f.suffix in (".jpg", ".png")]
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_tar(file, members):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(file, "w:gz" if file.suffix == ".gz" else "w", format=tarfile.GNU_FORMAT) as tar:
+        for name, content in members:
+            data = content.encode() if isinstance(content, str) else content
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return file
+
+
+def tar_members(some_pairs):
+    return [
+        member
+        for number, (file, caption) in enumerate(some_pairs)
+        for member in ((f"{number:03}{file.suffix}", file.read_bytes()), (f"{number:03}.txt", caption))
+    ]
 
 
 class Project:
@@ -58,6 +96,21 @@ class Project:
     def manifest(self, *overrides):
         config = self.config(*overrides)
         return newest_manifest(Cache.of(config), config.cache.name)
+
+    def captions(self, *overrides):
+        """Preprocess, and give each sample's caption by its source, less the project's folder."""
+        self.preprocess(*overrides)
+        texts = self.manifest(*overrides).table("texts").to_pylist()
+        return {t["source"].removeprefix(f"{self.folder}/").removeprefix("photos/"): t["captions"][0] for t in texts}
+
+    def identity(self, *overrides):
+        self.preprocess(*overrides)
+        return self.manifest(*overrides).marker.dataset
+
+    def empty_photos(self):
+        shutil.rmtree(self.photos)
+        self.photos.mkdir()
+        return self.photos
 
     def samples(self, *overrides):
         """Each sample's caption and tensors, by its file's name."""

@@ -24,11 +24,11 @@ __all__ = [
 ]
 
 
-def preprocess(config: Config) -> PreprocessResult:
-    """Encode what the cache lacks, as `--phase preprocess` does."""
+def preprocess(config: Config, *, shard: str | None = None) -> PreprocessResult:
+    """Encode what the cache lacks, as `--phase preprocess` does. `shard` is as `--shard`, such as `"3/8"`."""
     from trainer import run
 
-    return run.preprocess(config)
+    return run.preprocess(config, shard)
 
 
 def train(config: Config, *, preprocess: bool = True) -> TrainResult:

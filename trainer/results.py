@@ -19,7 +19,7 @@ class PreprocessResult:
     captions_encoded: int
     skipped: list[Skipped]
     manifest: str | None
-    """The committed manifest's id."""
+    """The committed manifest's id. None for a job of `--shard` that was not the last."""
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 """The phases of a run, in order."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import torch
 
 from trainer import demo
 from trainer.cache.builder import fill_cache
+from trainer.cache.claims import record_claim
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import open_manifest
+from trainer.cache.mirror import Mirror
+from trainer.cache.parts import JobPart
 from trainer.cache.reader import CacheReader
 from trainer.cluster.engine import choose_precision, choose_strategy, start_engine
 from trainer.cluster.launcher import LauncherChoices
@@ -22,6 +25,7 @@ from trainer.export import export
 from trainer.families import Family, open_family
 from trainer.report.metrics import MetricsLog
 from trainer.results import PreprocessResult, TrainResult
+from trainer.storage import StorageError
 from trainer.training.loop import Loop
 from trainer.training.output import Output
 from trainer.training.plan import RunPlan, plan_run
@@ -29,10 +33,11 @@ from trainer.training.plan import RunPlan, plan_run
 log = logging.getLogger(__name__)
 
 
-def preprocess(config: Config) -> PreprocessResult:
+def preprocess(config: Config, shard: str | None) -> PreprocessResult:
+    part = JobPart.parse(shard) if shard is not None else None
     with assemble(config.distributed) as team:
         team.lead(lambda: _find_inputs(config))
-        return fill_cache(config, open_family(config.model), team)
+        return fill_cache(config, open_family(config.model), team, part)
 
 
 def train(config: Config, *, preprocess: bool) -> TrainResult:
@@ -85,10 +90,13 @@ def _train(config: Config, plan: RunPlan, family: Family, team: Team, output: Ou
         raise UsageError(f"The cache {Cache.of(config)} is not visible here. Put it on storage that all hosts share.")
     metrics = None
     if team.leads:
+        with suppress(StorageError):  # a cluster may only be allowed to read the cache
+            record_claim(config, "train", manifest.id)
         (output.root / "config.yaml").write(dump_config(plan.config).encode())
         metrics = MetricsLog(output.root / "metrics.jsonl", plan.resume_from or 0)
     with start_engine(team, config, plan.precision) as engine:
-        loop = Loop(plan, family, team, engine, CacheReader(manifest), output.checkpoints)
+        reader = CacheReader(manifest, Mirror.of(config.cache, manifest))
+        loop = Loop(plan, family, team, engine, reader, output.checkpoints)
         loop.run(metrics, must_compile=config.train.compile is True)
 
 

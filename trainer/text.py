@@ -38,6 +38,14 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def size(number_of_bytes: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if number_of_bytes < 999.5:
+            return f"{number_of_bytes:.3g} {unit}"
+        number_of_bytes /= 1000
+    return f"{number_of_bytes:,.2f} TB"
+
+
 def name_some(names: list[str], most: int = 6) -> str:
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest if names else "nothing else"

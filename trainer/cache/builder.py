@@ -1,39 +1,45 @@
 """Filling the cache. The leader lists, plans and commits; every rank of the crew hashes and encodes a share."""
 
 import logging
-from itertools import groupby
+from functools import cached_property
 
 from trainer import activity
 from trainer.cache import planning
-from trainer.cache.encoding import CaptionJob, Encoder, ImageJob, Outcome, WantedLatent
+from trainer.cache.claims import record_claim
+from trainer.cache.encoding import CaptionJob, Encoder, Outcome
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.inventory import Inventory
 from trainer.cache.keys import Encoders
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import Sample, commit_manifest
+from trainer.cache.manifest import Recipe, Sample, commit_manifest
+from trainer.cache.parts import JobPart, Roll
+from trainer.cache.pixels import reading_threads
 from trainer.cache.planning import Picture, Plan
 from trainer.cache.scanning import Scanner
 from trainer.cluster.crew import Crew
 from trainer.cluster.team import Team
-from trainer.concurrency import usable_cores
 from trainer.config import Config
-from trainer.data.sources import Container
+from trainer.data.sources import Container, Listing
+from trainer.digests import digest_values
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.results import PreprocessResult, Skipped
-from trainer.text import count
+from trainer.text import count, name_some
 
 log = logging.getLogger(__name__)
 
-_MAX_DECODING_THREADS = 16
 
-
-def fill_cache(config: Config, family: Family, team: Team) -> PreprocessResult:
+def fill_cache(config: Config, family: Family, team: Team, part: JobPart | None = None) -> PreprocessResult:
     leader_only = config.cache.encode_on == "rank0"
-    threads = min(max(usable_cores() // (1 if leader_only else team.ranks_on_this_host), 2), _MAX_DECODING_THREADS)
+    threads = reading_threads(config, 1 if leader_only else team.ranks_on_this_host)
     scanner, encoder = Scanner(config, threads), Encoder(config, family, team.device, threads)
     crew = Crew(team, [scanner.scan, encoder.encode_images, encoder.encode_captions], leader_only=leader_only)
-    return crew.work(lambda: _Builder(config, family, crew, scanner, encoder).build(), PreprocessResult)
+
+    def lead() -> PreprocessResult:
+        builder = _Builder(config, family, crew, scanner, encoder)
+        return builder.build_part(part) if part else builder.build()
+
+    return crew.work(lead, PreprocessResult)
 
 
 class _Builder:
@@ -41,56 +47,91 @@ class _Builder:
         self._config, self._family, self._crew = config, family, crew
         self._scanner, self._encoder = scanner, encoder
         self._cache = Cache.of(config)
-        self._index = FileIndex.of_images(self._cache)
+        self._shapes = planning.choose_shapes(config, family)
+        self._images_encoded = self._captions_encoded = 0
 
     def build(self) -> PreprocessResult:
         config = self._config
-        shapes = planning.choose_shapes(config, self._family)
         listing = planning.list_sources(config)
-        records = self._scanner.scan_changed(listing.containers, self._index, self._crew)
-        plan = planning.plan_pictures(config, shapes, listing, records)
+        plan, records = self._plan(listing)
         planning.check_skips(config, len(plan.pictures), plan.skipped)
-        planning.check_captions(plan, listing)
-
-        encoders = self._fingerprint_encoders()
-        samples = [self._sample(picture, encoders) for picture in plan.pictures]
-        captions: dict[str, str | None] = {encoders.text_key(None): None} | {s.text_key: s.caption for s in samples}
-        inventory = Inventory(self._cache, config.cache.name, {s.latent_key for s in samples} | set(captions))
-
-        images = self._encode_images(plan, samples, inventory)
-        self._remember_damage(plan, samples, records, images.damaged)
-        needed = {encoders.text_key(None)} | {s.text_key for s in samples if s.latent_key in inventory.entries}
-        texts = self._encode_captions({key: captions[key] for key in needed}, inventory)
-        samples = _drop_failures(plan, samples, inventory, images, texts)
+        planning.check_captions(config, plan, listing)
+        samples, inventory = self._encode(plan, records)
         planning.check_skips(config, len(samples), plan.skipped)
-        if encoders.text_key(None) in texts.failed:
-            raise UsageError(f"The empty prompt cannot be used: {texts.failed[encoders.text_key(None)]}.")
         planning.report(plan)
 
         with activity.phase("writing the manifest"):
-            recipe = planning.write_recipe(config, shapes, encoders)
+            inventory.check_still_there()
             manifest = commit_manifest(
-                self._cache, config.cache.name, recipe, samples, plan.skipped, inventory.entries, inventory.shards
+                self._cache, config.cache.name, self._recipe, samples, plan.skipped, inventory.entries, inventory.shards
             )
-        result = PreprocessResult(len(samples), images.encoded, texts.encoded, sorted(plan.skipped), manifest.id)
-        log.info(
-            "Cache %s: %s in %s; encoded %s and %s",
-            self._cache,
-            count(len(samples), "sample"),
-            count(len({(s.view.height, s.view.width) for s in samples}), "bucket"),
-            count(images.encoded, "image"),
-            count(texts.encoded, "caption"),
-        )
+            record_claim(config, "preprocess", manifest.id)
+        buckets = count(len({(s.view.height, s.view.width) for s in samples}), "bucket")
+        log.info("Cache %s: %s in %s; %s", self._cache, count(len(samples), "sample"), buckets, self._work_done)
+        return self._result(samples, plan, manifest.id)
+
+    def build_part(self, part: JobPart) -> PreprocessResult:
+        """Encode one job's images. The last job to finish goes on to commit, which by then costs a listing."""
+        config = self._config
+        what = digest_values(config.cache.name, self._recipe.model_dump(), part.total)
+        roll = Roll(self._cache.parts / what, part)
+        roll.begin()
+        containers = planning.list_sources(config).containers
+        plan, records = self._plan(Listing(part.of_files(containers)))
+        plan.pictures = part.of_images(plan.pictures, files=len(containers))
+        samples, _ = self._encode(plan, records)
+        if unfinished := roll.finish():
+            others = name_some([f"{number or part.total}/{part.total}" for number in unfinished])
+            log.info("This job has %s. The last of %s to finish commits the manifest.", self._work_done, others)
+            return self._result(samples, plan, None)
+        result = self.build()
+        roll.clear()
         return result
 
-    def _fingerprint_encoders(self) -> Encoders:
+    def _plan(self, listing: Listing) -> tuple[Plan, dict[Container, list[Record]]]:
+        self._index = FileIndex.of_images(self._cache)
+        records = self._scanner.scan_changed(listing.containers, self._index, self._crew)
+        return planning.plan_pictures(self._config, self._shapes, listing, records), records
+
+    def _encode(self, plan: Plan, records: dict[Container, list[Record]]) -> tuple[list[Sample], Inventory]:
+        """Returns the samples that are now in the cache. The others move to the plan's skips."""
+        unconditional = self._encoders.text_key(None)
+        samples = list(map(self._sample, plan.pictures))
+        captions: dict[str, str | None] = {unconditional: None} | {s.text_key: s.caption for s in samples}
+        inventory = Inventory(self._config, {s.latent_key for s in samples} | set(captions))
+
+        images = self._encode_images(plan, samples, inventory)
+        self._remember_damage(plan, samples, records, images.damaged)
+        needed = {unconditional} | {s.text_key for s in samples if s.latent_key in inventory.entries}
+        texts = self._encode_captions({key: captions[key] for key in needed}, inventory)
+        if unconditional in texts.failed:
+            raise UsageError(f"The empty prompt cannot be used: {texts.failed[unconditional]}.")
+        self._images_encoded += images.encoded
+        self._captions_encoded += texts.encoded
+        return _drop_failures(plan, samples, inventory, images, texts), inventory
+
+    def _result(self, samples: list[Sample], plan: Plan, manifest: str | None) -> PreprocessResult:
+        return PreprocessResult(
+            len(samples), self._images_encoded, self._captions_encoded, sorted(plan.skipped), manifest
+        )
+
+    @property
+    def _work_done(self) -> str:
+        return f"encoded {count(self._images_encoded, 'image')} and {count(self._captions_encoded, 'caption')}"
+
+    @property
+    def _recipe(self) -> Recipe:
+        return planning.write_recipe(self._config, self._shapes, self._encoders)
+
+    @cached_property
+    def _encoders(self) -> Encoders:
         index = FileIndex.of_models(self._cache)
         encoders = Encoders.of(self._config, self._family, index)
         index.save()
         return encoders
 
-    def _sample(self, picture: Picture, encoders: Encoders) -> Sample:
-        record, caption = picture.record, picture.caption or ""
+    def _sample(self, picture: Picture) -> Sample:
+        record, caption, encoders = picture.record, picture.caption or "", self._encoders
         background = self._config.data.background if record.transparent else None
         latent_key = encoders.latent_key(record.digest, picture.view, background)
         return Sample(latent_key, encoders.text_key(caption), picture.repeats, picture.view, caption, picture.source)
@@ -100,10 +141,7 @@ class _Builder:
         for picture, sample in zip(plan.pictures, samples, strict=True):
             if sample.latent_key not in inventory.entries:
                 missing.setdefault(sample.latent_key, picture)
-        jobs = [
-            ImageJob(container, [WantedLatent(key, p.record.member, p.record.digest, p.view) for key, p in group])
-            for container, group in groupby(missing.items(), key=lambda item: item[1].container)
-        ]
+        jobs = [picture.job(key) for key, picture in missing.items()]
         with activity.phase("encoding images", len(missing), shared=True):
             return self._collect(self._crew.share_out(self._encoder.encode_images, jobs), inventory)
 

@@ -9,19 +9,15 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from PIL import Image
 
 from trainer import activity
 from trainer.cache.keys import Precisions
 from trainer.cache.layout import Cache
+from trainer.cache.pixels import ImageJob, render_all
 from trainer.cache.shards import ShardWriter
 from trainer.cluster.memory import is_out_of_memory, release_memory
-from trainer.concurrency import map_ahead
 from trainer.config import Config
-from trainer.data.buckets import View
-from trainer.data.images import render
-from trainer.data.sources import Container, Member, read_members
-from trainer.digests import digest_bytes
 from trainer.errors import RunError
 from trainer.families.base import DTYPES, Family, Tensors
 
@@ -30,18 +26,6 @@ log = logging.getLogger(__name__)
 Input = TypeVar("Input")
 
 _CAPTIONS_IN_A_BATCH = 32
-
-
-class WantedLatent(NamedTuple):
-    key: str
-    member: str
-    digest: str
-    view: View
-
-
-class ImageJob(NamedTuple):
-    container: Container
-    wanted: list[WantedLatent]
 
 
 class CaptionJob(NamedTuple):
@@ -73,19 +57,19 @@ class Encoder:
         def vae() -> Any:
             return self._family.load("vae", dtype).to(self._device, memory_format=torch.channels_last)
 
-        def encode(images: list[Tensor]) -> Tensors:
-            pixels = torch.stack(images).to(self._device).permute(0, 3, 1, 2)  # already channels-last
+        def encode(images: list[Image.Image]) -> Tensors:
+            pixels = torch.from_numpy(np.array(images)).to(self._device).permute(0, 3, 1, 2)  # already channels-last
             return self._family.encode_images(vae(), (pixels / 127.5 - 1).to(dtype))
 
         with self._storing(self._precisions.stored_latents) as store:
             batches = _Batches(encode, store, self._config.cache.batch_size)
             ahead = self._threads + 2 * self._config.cache.batch_size
-            for wanted, pixels in map_ahead(self._decode, self._members(jobs), threads=self._threads, ahead=ahead):
-                if isinstance(pixels, Tensor):
-                    batches.add(wanted.key, pixels, group=pixels.shape)
+            for job, image in render_all(jobs, self._config, threads=self._threads, ahead=ahead):
+                if isinstance(image, Image.Image):
+                    batches.add(job.key, image, group=image.size)
                 else:
-                    reasons = store.outcome.damaged if isinstance(pixels, ValueError) else store.outcome.failed
-                    reasons[wanted.key] = str(pixels)
+                    reasons = store.outcome.damaged if isinstance(image, ValueError) else store.outcome.failed
+                    reasons[job.key] = str(image)
                     activity.current().advance()
             batches.flush()
         vae.cache_clear()
@@ -117,27 +101,6 @@ class Encoder:
                 yield store
         finally:  # also when interrupted: what has been encoded is kept
             store.outcome.shards = writer.close()
-
-    def _members(self, jobs: list[ImageJob]) -> Iterator[tuple[WantedLatent, Member]]:
-        for job in jobs:
-            by_member: dict[str, list[WantedLatent]] = {}
-            for wanted in job.wanted:
-                by_member.setdefault(wanted.member, []).append(wanted)
-            for member in read_members(job.container, self._config):
-                activity.current().advance(0)
-                yield from ((wanted, member) for wanted in by_member.pop(member.name, []))
-                if not by_member:
-                    break
-
-    def _decode(self, item: tuple[WantedLatent, Member]) -> tuple[WantedLatent, Tensor | OSError | ValueError]:
-        wanted, member = item
-        try:
-            data = member.read_image()
-            if digest_bytes(data) != wanted.digest:  # else new pixels would be stored under the old key
-                raise OSError("it changed while the cache was being filled")
-            return wanted, torch.from_numpy(np.array(render(data, wanted.view, self._config.data.background)))
-        except (OSError, ValueError) as error:
-            return wanted, error
 
 
 @dataclass

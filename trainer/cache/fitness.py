@@ -1,18 +1,22 @@
 """Whether a cache that was filled elsewhere is the one that this config means."""
 
+import logging
 from collections.abc import Iterator
 
+from trainer.cache.claims import claimed_under
 from trainer.cache.index import FileIndex
 from trainer.cache.inventory import list_shards
 from trainer.cache.keys import fingerprint_text, fingerprint_vae
 from trainer.cache.layout import Cache, id_in
-from trainer.cache.manifest import Manifest, newest_manifest
+from trainer.cache.manifest import Manifest, newest_manifest, open_manifest
 from trainer.cache.planning import describe_sources
 from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.fingerprints import digest_config
 from trainer.text import count
+
+log = logging.getLogger(__name__)
 
 
 def require_manifest(config: Config) -> Manifest:
@@ -24,6 +28,23 @@ def require_manifest(config: Config) -> Manifest:
     else:
         found = "is incomplete: preprocessing has not finished" if list_shards(cache) else "is empty or absent"
     raise UsageError(f"The cache {cache} {found}. Run --phase preprocess first.")
+
+
+def find_fitting_manifest(config: Config, family: Family) -> Manifest:
+    """The newest under `cache.name`. If another config has made that one, the newest that suits this config."""
+    newest = require_manifest(config)
+    if not any(_differences(newest, config, family)):
+        return newest
+    for manifest_id in claimed_under(newest.cache, config.cache.name):
+        manifest = open_manifest(newest.cache, manifest_id)
+        if manifest and not any(_differences(manifest, config, family)):
+            log.warning(
+                "The newest data set `%s` was made for another config, so an earlier one is used. "
+                "Give each config a cache.name of its own.",
+                config.cache.name,
+            )
+            return manifest
+    return newest
 
 
 def check_fitness(manifest: Manifest, config: Config, family: Family) -> None:

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from trainer.cache.layout import FORMAT, Cache
 from trainer.cache.tables import rows_of_table, table_from_bytes, table_of_rows, table_to_bytes
+from trainer.concurrency import map_ahead
 from trainer.digests import digest_values
 from trainer.families.fingerprints import digest_whole_file
 from trainer.storage import LocalLocation, Location
@@ -56,8 +57,8 @@ class FileIndex:
         self._files: dict[str, tuple[str, list[Record]]] = {}
         self._unsaved: set[str] = set()
         self._segments = [file.path for file in folder.files()]
-        for segment in self._segments:
-            self._read_segment(folder / segment)
+        for found in map_ahead(_read_segment, map(folder.__truediv__, self._segments), threads=folder.parallel_reads):
+            self._files |= found
 
     @classmethod
     def of_images(cls, cache: Cache) -> "FileIndex":
@@ -98,16 +99,17 @@ class FileIndex:
         self._segments = [name] if merged else [*self._segments, name]
         self._unsaved.clear()
 
-    def _read_segment(self, segment: Location) -> None:
-        found: dict[str, tuple[str, list[Record]]] = {}
-        with suppress(FileNotFoundError):  # another job has merged it
-            data = segment.read()
-            try:
-                rows = rows_of_table(table_from_bytes(data, _SCHEMA.names))
-            except (OSError, ValueError, pa.ArrowException):
-                log.warning("%s is damaged. The files that it described will be read again.", segment)
-                segment.remove()
-                return
-            for file, stamp, *record in rows:
-                found.setdefault(file, (stamp, []))[1].append(Record(*record))
-        self._files |= found
+
+def _read_segment(segment: Location) -> dict[str, tuple[str, list[Record]]]:
+    found: dict[str, tuple[str, list[Record]]] = {}
+    with suppress(FileNotFoundError):  # another job has merged it
+        data = segment.read()
+        try:
+            rows = rows_of_table(table_from_bytes(data, _SCHEMA.names))
+        except (OSError, ValueError, pa.ArrowException):
+            log.warning("%s is damaged. The files that it described will be read again.", segment)
+            segment.remove()
+            return {}
+        for file, stamp, *record in rows:
+            found.setdefault(file, (stamp, []))[1].append(Record(*record))
+    return found

@@ -4,10 +4,13 @@ import logging
 from collections.abc import Collection, Iterable
 
 from trainer import activity
+from trainer.cache.claims import own_claim
 from trainer.cache.layout import Cache, id_in
-from trainer.cache.manifest import DamagedManifest, ShardInfo, newest_manifest
+from trainer.cache.manifest import DamagedManifest, ShardInfo, newest_manifest, open_manifest
 from trainer.cache.shards import DamagedShard, Entry, find_damage, mark_suspect, read_entries
 from trainer.concurrency import map_ahead
+from trainer.config import Config
+from trainer.errors import RunError
 from trainer.text import count
 
 log = logging.getLogger(__name__)
@@ -21,13 +24,14 @@ def list_shards(cache: Cache) -> dict[str, ShardInfo]:
 class Inventory:
     """Shards are found by listing, so those of a killed run or of another job count too."""
 
-    def __init__(self, cache: Cache, name: str, wanted: Collection[str]) -> None:
+    def __init__(self, config: Config, wanted: Collection[str]) -> None:
+        cache = Cache.of(config)
         self._cache, self._wanted = cache, wanted
         self.entries: dict[str, Entry] = {}
         self.shards = list_shards(cache)
         self._suspects = {file.path for file in cache.suspects.files()}
         self._reported: set[str] = set()
-        self._adopt_manifest(name)
+        self._adopt_manifest(config)
         if len(self.entries) < len(wanted):
             self._read_headers(self.shards)
 
@@ -36,10 +40,18 @@ class Inventory:
             self.shards = list_shards(self._cache)
             self._read_headers(shard for shard in written if shard in self.shards)
 
-    def _adopt_manifest(self, name: str) -> None:
+    def check_still_there(self) -> None:
+        if pruned := {entry.shard for entry in self.entries.values()} - set(list_shards(self._cache)):
+            raise RunError(
+                f"{count(len(pruned), 'shard')} of {self._cache} vanished while it was being filled, perhaps by "
+                "`cache prune`. Run the same command again."
+            )
+
+    def _adopt_manifest(self, config: Config) -> None:
         """Its entries win over other copies, so that a resumed run trains on the very same bytes."""
+        name, own = config.cache.name, own_claim(config, "preprocess")
         try:
-            manifest = newest_manifest(self._cache, name)
+            manifest = (own and open_manifest(self._cache, own)) or newest_manifest(self._cache, name)
             recorded, entries = (manifest.shards(), manifest.entries()) if manifest else ([], {})
         except DamagedManifest:
             log.warning("The manifest `%s` of %s is damaged, and is rebuilt from the shards.", name, self._cache)

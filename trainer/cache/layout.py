@@ -5,7 +5,7 @@ from typing import Self
 
 from trainer.config import Config
 from trainer.errors import UsageError
-from trainer.storage import Location, locate
+from trainer.storage import Location
 
 FORMAT = 1
 
@@ -16,7 +16,7 @@ class Cache:
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(locate(config.cache_path, config.storage_options))
+        return cls(config.locate(config.cache_path))
 
     def __str__(self) -> str:
         return str(self.root)
@@ -36,6 +36,14 @@ class Cache:
     @property
     def names(self) -> Location:
         return self.root / "names"
+
+    @property
+    def claims(self) -> Location:
+        return self.root / "claims"
+
+    @property
+    def parts(self) -> Location:
+        return self.root / "parts"
 
     @property
     def index(self) -> Location:

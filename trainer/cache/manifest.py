@@ -171,13 +171,13 @@ def commit_manifest(
     marker_bytes = marker.model_dump_json(indent=2).encode()
     manifest_id = digest_bytes(marker_bytes)
     for table, data in files.items():
-        _write_unless_equal(cache.manifests / manifest_id / f"{table}.parquet", data)
-    _write_unless_equal(cache.manifests / manifest_id / MARKER, marker_bytes)
-    _write_unless_equal(cache.names / f"{name}.json", json.dumps({"format": FORMAT, "manifest": manifest_id}).encode())
+        write_unless_equal(cache.manifests / manifest_id / f"{table}.parquet", data)
+    write_unless_equal(cache.manifests / manifest_id / MARKER, marker_bytes)
+    write_unless_equal(cache.names / f"{name}.json", json.dumps({"format": FORMAT, "manifest": manifest_id}).encode())
     return Manifest(cache, manifest_id, marker)
 
 
-def _write_unless_equal(file: Location, data: bytes) -> None:
+def write_unless_equal(file: Location, data: bytes) -> None:
     if not (file.info() and file.read() == data):
         file.write(data)
 

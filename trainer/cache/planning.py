@@ -1,6 +1,7 @@
 """From what the sources hold to the samples of a data set."""
 
 import logging
+import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,14 +9,15 @@ from trainer import activity
 from trainer.cache.index import Record
 from trainer.cache.keys import Encoders
 from trainer.cache.manifest import Recipe
+from trainer.cache.pixels import ImageJob
 from trainer.config import Config
 from trainer.data.buckets import Buckets, View
 from trainer.data.captions import clean_caption
-from trainer.data.sources import Container, Listing, list_source
+from trainer.data.sources import Container, Listing, list_source, name_neighbours
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.results import Skipped
-from trainer.storage import locate
+from trainer.storage import is_url, without_secrets
 from trainer.text import count, name_some
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,10 @@ class Picture(NamedTuple):
 
     @property
     def source(self) -> str:
-        return _source_name(self.container, self.record)
+        return self.container.name(self.record.member)
+
+    def job(self, key: str) -> ImageJob:
+        return ImageJob(key, self.container, self.record.member, self.record.digest, self.view)
 
 
 @dataclass
@@ -65,8 +70,7 @@ def choose_shapes(config: Config, family: Family) -> Shapes:
 
 def describe_sources(config: Config) -> list[dict[str, object]]:
     return [
-        source.model_dump(exclude_defaults=True) | {"path": str(locate(source.path, config.storage_options))}
-        for source in config.data.sources
+        source.model_dump(exclude_defaults=True) | {"path": _plain_path(source.path)} for source in config.data.sources
     ]
 
 
@@ -91,23 +95,26 @@ def plan_pictures(config: Config, shapes: Shapes, listing: Listing, records: dic
     buckets, plan = Buckets(*shapes), Plan(skipped=list(listing.skipped))
     defaults = [source.caption and (clean_caption(source.caption) or "") for source in config.data.sources]
     for container in listing.containers:
-        repeats = config.data.sources[container.source].repeats
+        index = container.root.source
+        repeats = config.data.sources[index].repeats * container.repeats
         for record in records[container]:
             if record.problem:
-                plan.skipped.append(Skipped(_source_name(container, record), record.problem))
+                plan.skipped.append(Skipped(container.name(record.member), record.problem))
             else:
-                view = buckets.fit(record.height, record.width)
+                caption = container.caption or record.caption or defaults[index]
+                caption = container.fallback_caption if caption is None else caption
                 plan.pictures.append(
-                    Picture(container, record, view, record.caption or defaults[container.source], repeats)
+                    Picture(container, record, buckets.fit(record.height, record.width), caption, repeats)
                 )
     return plan
 
 
-def check_captions(plan: Plan, listing: Listing) -> None:
+def check_captions(config: Config, plan: Plan, listing: Listing) -> None:
     bare = [picture.source for picture in plan.pictures if picture.caption is None]
     if bare and len(bare) == len(plan.pictures):
+        others = name_some(name_neighbours(listing, config))
         raise UsageError(
-            f"No image has a caption. Found {name_some(bare, 3)}, and beside them {name_some(listing.other_files)}.\n"
+            f"No image has a caption. Found {name_some(bare, 3)}, and beside them {others}.\n"
             "Put each caption in a .txt file named like its image, or give them all one:\n"
             "  --set data.sources.0.caption='a photo of sks dog'"
         )
@@ -139,5 +146,5 @@ def _list_skips(skipped: list[Skipped]) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _source_name(container: Container, record: Record) -> str:
-    return f"{container.path}/{record.member}" if record.member else container.path
+def _plain_path(path: str) -> str:
+    return without_secrets(path).rstrip("/") if is_url(path) else os.path.normpath(path)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainer.cache.manifest import Manifest
+from trainer.cache.mirror import Mirror
 from trainer.cache.shards import DamagedShard, Entry, mark_suspect
 from trainer.data.buckets import View
 from trainer.families.base import Tensors
@@ -28,8 +29,8 @@ class CachedSample(NamedTuple):
 class CacheReader:
     """Holds the manifest as Arrow columns, so that a million samples cost no Python objects."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self.manifest = manifest
+    def __init__(self, manifest: Manifest, mirror: Mirror | None = None) -> None:
+        self.manifest, self._mirror = manifest, mirror
         self._samples, self._entries = manifest.table("samples"), manifest.table("entries")
         self.parallel_reads = manifest.cache.root.parallel_reads
         self._pool = ThreadPoolExecutor(self.parallel_reads)
@@ -44,6 +45,12 @@ class CacheReader:
         """Each sample's bucket, as a row of height and width."""
         first_views = pc.list_element(self._samples["views"], 0)
         return np.stack([pc.struct_field(first_views, side).to_numpy() for side in ("height", "width")], axis=1)
+
+    def latent_and_text_bytes(self) -> tuple[int, int]:
+        latents = pc.struct_field(pc.list_flatten(self._samples["views"]), "entry")
+        sizes = self._entries["sizes"]
+        latent_bytes = pc.sum(pc.list_flatten(sizes.take(pc.unique(latents)))).as_py()
+        return latent_bytes, pc.sum(pc.list_flatten(sizes)).as_py() - latent_bytes
 
     def read(self, numbers: list[int]) -> list[CachedSample]:
         rows = [_row(self._samples, number) for number in numbers]
@@ -61,6 +68,13 @@ class CacheReader:
 
     def _read_entry(self, number: int) -> Tensors:
         entry = Entry(**_row(self._entries, number))
+        if self._mirror is None:
+            return entry.tensors(self._fetch(entry))
+        if (pieces := self._mirror.get(entry)) is None:
+            self._mirror.put(entry, pieces := self._fetch(entry))
+        return entry.tensors(pieces)
+
+    def _fetch(self, entry: Entry) -> list[bytes]:
         shard = self.manifest.cache.shard(entry.shard)
         try:
             if max(map(sum, zip(entry.offsets, entry.sizes, strict=True))) - min(entry.offsets) == sum(entry.sizes):
@@ -74,7 +88,7 @@ class CacheReader:
             with suppress(StorageError):  # a cluster may mount the cache read-only
                 mark_suspect(self.manifest.cache, entry.shard)
             raise DamagedShard(f"{shard} is damaged: an entry fails its checksum. Run --phase preprocess to repair it.")
-        return entry.tensors(pieces)
+        return pieces
 
 
 def _row(table: pa.Table, number: int) -> dict:

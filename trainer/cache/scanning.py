@@ -1,6 +1,7 @@
 """Finding out what the sources hold: each image's hash, size and caption."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trainer import activity
@@ -9,18 +10,25 @@ from trainer.cluster.crew import Crew
 from trainer.concurrency import map_ahead
 from trainer.config import Config
 from trainer.data.images import decoder_signature, measure
-from trainer.data.sources import Container, Member, read_members
+from trainer.data.sources import CaptionPart, Container, Part, read_parts
 from trainer.digests import digest_bytes, digest_values
-from trainer.storage import locate
 
 _ROUND_BYTES = 4 << 30  # that each rank reads between two saves of the index
 
 
-class Scanned(NamedTuple):
+@dataclass
+class Scanned:
     container: Container
-    records: list[Record]
+    records: list[Record] = field(default_factory=list)
     is_lasting: bool = True
-    """False after an I/O error, which may be gone next time though the stamp is the same."""
+    """False if the same stamp may give other records next time, as after an I/O error."""
+
+
+class _Reading(NamedTuple):
+    container: Container
+    is_caption: bool
+    record: Record
+    is_lasting: bool = True
 
 
 class Scanner:
@@ -29,22 +37,30 @@ class Scanner:
 
     def scan(self, containers: list[Container]) -> list[Scanned]:
         """The task that ranks share."""
-        records: dict[Container, list[Record]] = {container: [] for container in containers}
-        unreadable: set[Container] = set()
-        for container, record, is_lasting in map_ahead(_record, self._members(containers), threads=self._threads):
-            records[container].append(record)
-            if not is_lasting:
-                unreadable.add(container)
-        return [Scanned(container, found, container not in unreadable) for container, found in records.items()]
+        results = {container: Scanned(container) for container in containers}
+        captions: dict[tuple[Container, str], Record] = {}
+        for container, is_caption, record, is_lasting in map_ahead(
+            _read, self._parts(containers), threads=self._threads
+        ):
+            results[container].is_lasting &= is_lasting
+            if is_caption:
+                captions[container, record.member] = record
+            else:
+                results[container].records.append(record)
+        for container, scanned in results.items():
+            scanned.records = [_captioned(r, captions.get((container, r.member))) for r in scanned.records]
+        return list(results.values())
 
-    def scan_changed(self, containers: list[Container], index: FileIndex, crew: Crew) -> dict[Container, list[Record]]:
+    def scan_changed(
+        self, containers: list[Container], index: FileIndex, crew: Crew | None
+    ) -> dict[Container, list[Record]]:
         """On the leader: every container's records, reading only those that the index does not know."""
         known = {c: index.recall(self._file(c), c.stamp, _stamp_of_failure(c)) for c in containers}
         records = {container: found for container, found in known.items() if found is not None}
         changed = [container for container in known if container not in records]
         with activity.phase("reading files", len(changed), shared=True):
-            for batch in _rounds(changed, _ROUND_BYTES * crew.size):
-                for share in crew.share_out(self.scan, batch):
+            for batch in _rounds(changed, _ROUND_BYTES * (crew.size if crew else 1)):
+                for share in crew.share_out(self.scan, batch) if crew else [self.scan(batch)]:
                     for scanned in share:
                         records[scanned.container] = scanned.records
                         if scanned.is_lasting:
@@ -57,31 +73,43 @@ class Scanner:
         index.remember(self._file(container), _stamp_of_failure(container) if failed else container.stamp, records)
 
     def _file(self, container: Container) -> str:
-        return digest_values(locate(container.path, self._config.storage_options).address)
+        address = "/".join(filter(None, (container.root.address, container.path)))
+        if container.kind == "image":
+            return digest_values(address)
+        source = self._config.data.sources[container.root.source]
+        return digest_values(address, source.image_column, source.caption_column)
 
-    def _members(self, containers: list[Container]) -> Iterator[tuple[Container, Member]]:
+    def _parts(self, containers: list[Container]) -> Iterator[tuple[Container, Part]]:
         phase = activity.current()
         for container in containers:
-            for member in read_members(container, self._config):
-                yield container, member
+            for part in read_parts(container, self._config):
+                yield container, part
                 phase.advance(0)
             phase.advance()
 
 
-def _record(item: tuple[Container, Member]) -> tuple[Container, Record, bool]:
-    container, member = item
+def _read(item: tuple[Container, Part]) -> _Reading:
+    container, part = item
+    is_caption, is_covered = isinstance(part, CaptionPart), isinstance(part, CaptionPart) or part.is_covered
     try:
-        data = member.read_image()
-        facts = measure(data)
-        try:
-            caption = member.read_caption()
-        except ValueError as error:
-            raise ValueError(f"its caption cannot be used: {error}") from None
+        if isinstance(part, CaptionPart):
+            record = Record(part.member, caption=part.read())
+        else:
+            data = part.read()
+            record = Record(part.member, digest_bytes(data), *measure(data))
     except ValueError as error:
-        return container, Record(member.name, problem=str(error)), True
+        record = Record(part.member, problem=str(error))
     except OSError as error:
-        return container, Record(member.name, problem=f"it cannot be read: {error}"), False
-    return container, Record(member.name, digest_bytes(data), *facts, caption), True
+        return _Reading(container, is_caption, Record(part.member, problem=f"it cannot be read: {error}"), False)
+    return _Reading(container, is_caption, record, is_covered)
+
+
+def _captioned(image: Record, caption: Record | None) -> Record:
+    if caption is None or image.problem:
+        return image
+    if caption.problem:
+        return Record(image.member, problem=f"its caption cannot be used: {caption.problem}")
+    return image._replace(caption=caption.caption)
 
 
 def _stamp_of_failure(container: Container) -> str:

@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 import trainer
+from trainer.cli import caching, inspecting
 from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command, is_one_of_several_ranks, print_json
+from trainer.errors import UsageError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -28,6 +30,9 @@ def run(
     config_file: ConfigOption,
     overrides: SetOption = None,
     phase: Annotated[Phase, typer.Option(help="Run only this phase.")] = Phase.ALL,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="With --phase preprocess: be job I of N independent ones.")
+    ] = None,
     as_json: JsonOption = False,
     _local_rank: Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=True)] = 0,  # from `deepspeed`
 ) -> None:
@@ -35,6 +40,8 @@ def run(
     result: object
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
+        if shard is not None and phase is not Phase.PREPROCESS:
+            raise UsageError("--shard splits preprocessing, so it needs --phase preprocess.")
         if phase in (Phase.ALL, Phase.PREPROCESS) and not config.demo and not is_one_of_several_ranks():
             from trainer.data.sources import check_sources_exist
 
@@ -44,8 +51,12 @@ def run(
 
             result = check(config)
         elif phase is Phase.PREPROCESS:
-            result = trainer.preprocess(config)
+            result = trainer.preprocess(config, shard=shard)
         else:
             result = trainer.train(config, preprocess=phase is Phase.ALL)
     if as_json:
         print_json(result)
+
+
+app.add_typer(inspecting.app)
+app.add_typer(caching.app, name="cache")

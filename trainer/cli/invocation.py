@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from trainer.errors import Interrupted, SteadyTuneError
-from trainer.report.console import reporting_to_console
+from trainer.report.console import printable, reporting_to_console
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,10 @@ def command(*, as_json: bool = False) -> Iterator[None]:
             if as_json:
                 print_json({"error": str(error), "exit_status": error.exit_status})
             raise typer.Exit(error.exit_status) from None
+
+
+def say(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n", flush=True)
 
 
 def print_json(result: Any) -> None:

@@ -40,7 +40,11 @@ class Crew:
         if self.size == 1 or len(items) < 2:
             return [task(items)] if items else []
         items_codec, result_codec = _codecs(task)
-        shares = [items[rank :: self.size] for rank in range(self.size)]
+        # Runs of neighbours, which often lie in one file.
+        shares = [
+            items[len(items) * rank // self.size : len(items) * (rank + 1) // self.size] for rank in range(self.size)
+        ]
+        shares.sort(key=len, reverse=True)  # the leader's is never empty
         heading = f"{self._tasks.index(task)}\n{activity.current().name}\n".encode()
         self._team.scatter([heading + items_codec.dump_json(share) for share in shares])
         own = task(shares[0])

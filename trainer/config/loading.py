@@ -12,6 +12,7 @@ from trainer.config.mistakes import describe_mistakes
 from trainer.config.parsing import parse_yaml
 from trainer.config.schema import Config
 from trainer.errors import UsageError
+from trainer.storage import without_secrets
 from trainer.text import decode_text
 
 MAX_BYTES = 1 << 20
@@ -33,8 +34,12 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
 
 
 def plain_config(config: Config) -> dict[str, Any]:
-    """JSON values that are safe to store: without `storage_options`, where credentials live."""
-    return config.model_dump(mode="json", exclude={"storage_options"})
+    """JSON values that are safe to store: without `storage_options`, and with no credentials in a URL."""
+    values = config.model_dump(mode="json", exclude={"storage_options"})
+    values["output_dir"] = without_secrets(config.output_dir)
+    for section in (values["model"], values["cache"], *values["data"]["sources"]):
+        section["path"] = section["path"] and without_secrets(section["path"])
+    return values
 
 
 def dump_config(config: Config) -> str:

@@ -13,6 +13,7 @@ import yaml
 from trainer.errors import UsageError
 
 MAX_VALUES = 100_000  # aliases can make a small file stand for a huge one
+_CREDENTIALS = ("key", "secret", "token", "username", "password")  # text, even when they are all digits
 
 
 def parse_yaml(text: str, origin: str, under: tuple[str, ...] = ()) -> Any:
@@ -36,7 +37,7 @@ def _plain(loader: yaml.SafeLoader, node: yaml.Node, path: tuple[str, ...], visi
         return [_plain(loader, item, path, visits) for item in node.value]
     if isinstance(node, yaml.MappingNode):
         return _mapping(loader, node, path, visits)
-    if node.tag.endswith(":null") or path[:1] == ("storage_options",):
+    if node.tag.endswith(":null") or (path[:1] == ("storage_options",) and path[-1] not in _CREDENTIALS):
         return loader.construct_object(node)
     return node.value
 

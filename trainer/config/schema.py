@@ -19,6 +19,8 @@ from pydantic import (
     model_validator,
 )
 
+from trainer.storage import Location, locate
+
 DEFAULT_STEPS = 1000
 
 
@@ -63,11 +65,23 @@ class ModelConfig(Section):
 
 class SourceConfig(Section):
     path: Text
-    """A folder of images."""
+    """A folder, tar shards or Parquet files (with `*` or braces), a hub data set, or a URL. The kind is detected."""
     caption: str | None = None
     """The caption of images that have none."""
     repeats: Annotated[int, Field(ge=1, le=100_000)] = 1
     """How often an epoch uses each image."""
+    folder_repeats: bool = True
+    """Take kohya's folder names, such as `10_sks dog`, as further repeats and a fallback caption."""
+    image_column: Text | None = None
+    """The column of images, or of file names in a metadata file. Default: detected."""
+    caption_column: Text | None = None
+    """The column of captions, or their key in a shard's JSON. Default: detected."""
+    split: Text | None = None
+    """The split of a data set. Default: `train` if there is one."""
+    subset: Text | None = None
+    """The subset of a hub data set that has several."""
+    revision: Text | None = None
+    """A branch, tag or commit of a hub data set."""
 
     @model_validator(mode="before")
     @classmethod
@@ -92,7 +106,7 @@ class DataConfig(Section):
 
 class CacheConfig(Section):
     path: Text | None = None
-    """Default: `<output_dir>/cache`."""
+    """A folder or a URL. Default: `<output_dir>/cache`."""
     name: Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")] = "default"
     """Which data set, when several share a cache."""
     encode_on: Literal["all", "rank0"] = "all"
@@ -107,6 +121,17 @@ class CacheConfig(Section):
     """The text encoders' precision. `auto` is the family's choice: fp32 for SDXL."""
     shard_mb: Annotated[float, Field(gt=0, le=2048)] = 64
     """A shard is written when it reaches this size, or is a minute old."""
+    mirror: Text | None = None
+    """A local folder that keeps what training has read, so that later epochs need not fetch it."""
+    mirror_gb: PositiveFloat = 50
+    """The most that the mirror holds, for all ranks of a host together."""
+
+
+class StorageConfig(Section):
+    timeout: PositiveFloat = 30
+    """Seconds that a call to a URL may take, plus one for each MB, before it is tried again."""
+    patience: PositiveFloat = 300
+    """Seconds that a call is tried for before the run stops."""
 
 
 class LoraConfig(Section):
@@ -206,10 +231,11 @@ class Config(Section):
     demo: bool = False
     """Create a tiny model at `model.path` and shapes at the first source if they are absent, and draw samples."""
     storage_options: Annotated[dict[str, Any], Field(repr=False)] = {}
-    """Passed to fsspec for URLs."""
+    """Passed to fsspec for URLs. Those under a key such as `s3://photos` apply only below it."""
     model: ModelConfig
     data: DataConfig = DataConfig()
     cache: CacheConfig = CacheConfig()
+    storage: StorageConfig = StorageConfig()
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -218,13 +244,23 @@ class Config(Section):
     distributed: DistributedConfig = DistributedConfig()
 
     @field_validator(
-        "storage_options", "model", "data", "cache", "lora", "train", "optimizer", "checkpoint", "export",
-        "distributed", mode="before",
+        "storage_options", "model", "data", "cache", "storage", "lora", "train", "optimizer", "checkpoint",
+        "export", "distributed", mode="before",
     )  # fmt: skip
     @classmethod
     def _accept_an_empty_section(cls, value: object) -> object:
         return {} if value is None else value
 
+    @field_validator("storage_options")
+    @classmethod
+    def _check_prefixes(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if not all(isinstance(value, dict) for key, value in options.items() if "://" in key):
+            raise ValueError("should have a section of options under each URL")
+        return options
+
     @property
     def cache_path(self) -> str:
         return self.cache.path or f"{self.output_dir.rstrip('/')}/cache"
+
+    def locate(self, path: str) -> Location:
+        return locate(path, self.storage_options, timeout=self.storage.timeout, patience=self.storage.patience)

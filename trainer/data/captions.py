@@ -13,6 +13,18 @@ def clean_caption(text: str) -> str | None:
     return unicodedata.normalize("NFC", " ".join(text.split())) or None
 
 
+def caption_in(cell: object) -> str:
+    """The text of a table's cell or a JSON value. Of several captions, the first."""
+    if isinstance(cell, list):
+        return caption_in(cell[0]) if cell else ""
+    if isinstance(cell, bytes):
+        return decode_text(cell)
+    if isinstance(cell, dict):
+        raise ValueError(f"a caption should be text, not an object with the keys {', '.join(map(str, cell))[:80]}")
+    is_absent = cell is None or cell != cell  # pandas writes NaN for an empty cell
+    return "" if is_absent else str(cell).encode(errors="replace").decode()
+
+
 def read_caption(data: bytes) -> str | None:
     _check_size(len(data))
     return clean_caption(decode_text(data))

@@ -40,6 +40,10 @@ class Family(ABC):
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Tensors, views: Tensor) -> Tensor:
         """Call the denoiser as the stock pipeline does. `views` has a row of `View`'s fields for each sample."""
 
+    @abstractmethod
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of one row of `encode_text`, from the configs alone."""
+
     def encode_unconditional(self, pipeline: Any) -> Tensors:
         """What the stock pipeline guides away from when it has no negative prompt."""
         return self.encode_text(pipeline, [""])
@@ -77,13 +81,15 @@ class Family(ABC):
     def native_resolution(self) -> int:
         return int(self.files.config(self.denoiser)["sample_size"]) * self.side_multiple
 
+    def latent_shape(self, height: int, width: int) -> tuple[int, ...]:
+        return self.files.config("vae")["latent_channels"], height // self.side_multiple, width // self.side_multiple
+
+    def build_without_weights(self, component: str) -> Any:
+        with torch.device("meta"):
+            return self._class_of(component).from_config(self.files.config(component))
+
     def load(self, component: str, dtype: torch.dtype) -> Any:
-        library, class_name = self.files.index[component]
-        if library not in ("diffusers", "transformers"):
-            raise UsageError(
-                f"model.path: its {component} comes from `{library}`, and a model's own code is never run."
-            )
-        component_class = getattr(importlib.import_module(library), class_name)
+        component_class = self._class_of(component)
         folder = self.files.fetch(component)[0].parent
         with activity.phase(f"loading {component}"):
             try:
@@ -109,3 +115,11 @@ class Family(ABC):
             if isinstance(part, nn.Module):
                 part.to(device)
         return getattr(diffusers, self.pipeline_class)(**parts, **self.text_settings)
+
+    def _class_of(self, component: str) -> Any:
+        library, class_name = self.files.index[component]
+        if library not in ("diffusers", "transformers"):
+            raise UsageError(
+                f"model.path: its {component} comes from `{library}`, and a model's own code is never run."
+            )
+        return getattr(importlib.import_module(library), class_name)

@@ -16,6 +16,11 @@ class SDXL(Family):
         sequence, _, pooled, _ = pipeline.encode_prompt(captions, do_classifier_free_guidance=False)
         return {"sequence": sequence, "pooled": pooled}
 
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        unet = self.files.config("unet")
+        pooled = unet["projection_class_embeddings_input_dim"] - 6 * unet["addition_time_embed_dim"]
+        return {"sequence": (77, unet["cross_attention_dim"]), "pooled": (pooled,)}
+
     def encode_unconditional(self, pipeline: Any) -> Tensors:
         # Zeros or the encoded empty string, as the checkpoint's `force_zeros_for_empty_prompt` says.
         _, sequence, _, pooled = pipeline.encode_prompt([""], do_classifier_free_guidance=True)

@@ -9,6 +9,12 @@ class StorageError(RunError):
     """The storage refused or did not answer. A file that is merely absent raises FileNotFoundError instead."""
 
 
+class StorageRefusal(StorageError):
+    """Trying again would not help: the URL or the credentials are wrong."""
+
+    exit_status = 2
+
+
 class FileInfo(NamedTuple):
     path: str
     """Relative to the listed folder, with forward slashes."""

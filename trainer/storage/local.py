@@ -1,4 +1,5 @@
 import errno
+import math
 import os
 import shutil
 import stat
@@ -28,7 +29,7 @@ class LocalLocation(Location):
 
     @property
     def address(self) -> str:
-        return str(self.path.absolute())
+        return os.path.normpath(self.path.absolute())
 
     def info(self) -> FileInfo | None:
         try:
@@ -95,10 +96,12 @@ class LocalLocation(Location):
                 shutil.rmtree(unfinished, ignore_errors=True)
             _sync(self.path.parent)
 
-    def remove_unfinished(self) -> None:
-        """Clear away what killed writers left directly in this folder. Only for a folder that nobody is writing."""
+    def remove_unfinished(self, before: float = math.inf) -> None:
+        """Clear away what killed writers left directly in this folder. Nobody may still be writing it."""
         for leftover in self.path.glob(f".*{_UNFINISHED}"):
-            type(self)(leftover).remove()
+            with suppress(FileNotFoundError):
+                if leftover.stat().st_mtime < before:
+                    type(self)(leftover).remove()
 
     def _unfinished_twin(self) -> Path:
         return self.path.with_name(f".{uuid.uuid4().hex}{_UNFINISHED}")

@@ -15,12 +15,15 @@ _ADAPTER = "default"
 
 
 def load_denoiser(family: Family, config: Config, dtype: torch.dtype, device: torch.device) -> Any:
-    if config.method == "full":
-        denoiser = family.load(family.denoiser, torch.float32).requires_grad_(True)
-    else:
-        denoiser = family.load(family.denoiser, dtype)
+    denoiser = family.load(family.denoiser, torch.float32 if config.method == "full" else dtype)
+    return make_trainable(denoiser, family, config).to(device, memory_format=torch.channels_last)
+
+
+def make_trainable(denoiser: nn.Module, family: Family, config: Config) -> Any:
+    denoiser.requires_grad_(config.method == "full")
+    if config.method == "lora":
         _add_lora(denoiser, config, list(config.lora.targets or family.lora_targets))
-    return denoiser.to(device, memory_format=torch.channels_last).train()
+    return denoiser.train()
 
 
 def trainable_parameters(family: Family, denoiser: nn.Module) -> dict[str, nn.Parameter]:

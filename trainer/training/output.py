@@ -10,7 +10,7 @@ from typing import IO, Self
 
 from trainer.config import Config
 from trainer.errors import UsageError
-from trainer.storage import LocalLocation, locate
+from trainer.storage import LocalLocation
 from trainer.training.checkpoints import Checkpoints
 
 _PATIENCE_SECONDS = 10  # the ranks of a killed job take a moment to go
@@ -22,7 +22,7 @@ class Output:
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        root = locate(config.output_dir, config.storage_options)
+        root = config.locate(config.output_dir)
         if not isinstance(root, LocalLocation):
             raise UsageError("output_dir must be a folder. Only cache.path and the sources can be URLs.")
         return cls(root)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trainer.cache.fitness import check_fitness, require_manifest
+from trainer.cache.fitness import check_fitness, find_fitting_manifest
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Manifest, open_manifest
 from trainer.cache.reader import CacheReader
@@ -101,7 +101,7 @@ def _choose_manifest(config: Config, family: Family, checkpoint: Checkpoint | No
     cache = Cache.of(config)
     if filled and (manifest := open_manifest(cache, filled)):
         return manifest
-    manifest = require_manifest(config)
+    manifest = find_fitting_manifest(config, family)
     trained_on = checkpoint.marker.provenance if checkpoint and not config.checkpoint.allow_data_change else None
     if (
         trained_on

@@ -1,32 +1,75 @@
 """What every kind of source has in common: files that hold one image or many."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from trainer.results import Skipped
+from trainer.storage import FileInfo, Location
+
+Kind = Literal["image", "tar", "table"]
+
+CAPTION_COLUMNS = ("text", "caption", "captions", "prompt", "description", "txt", "tags")
+
+
+class Root(NamedTuple):
+    """The folder that a source's files lie in."""
+
+    source: int
+    """Its position in `data.sources`."""
+    path: str
+    """May hold credentials."""
+    label: str
+    """For messages."""
+    address: str
+    """Under which the index remembers its files."""
 
 
 @dataclass(frozen=True, slots=True)
 class Container:
     """A file that holds images. It is found by listing alone, and is read only if its stamp is new."""
 
-    kind: Literal["image"]
-    source: int
-    """Its position in `data.sources`."""
+    kind: Kind
+    root: Root
     path: str
     stamp: str
     size: int
     sidecar: str | None = None
     """The path of its caption file."""
+    caption: str | None = None
+    """From a metadata file. It wins over a sidecar."""
+    fallback_caption: str | None = None
+    repeats: int = 1
+
+    def name(self, member: str = "") -> str:
+        return "/".join(filter(None, (self.root.label, self.path, member)))
 
 
-class Member(NamedTuple):
-    """One image of a container. Both callables may run on any thread, and raise ValueError for a bad input."""
+class Found(NamedTuple):
+    """A source's files."""
 
-    name: str
-    read_image: Callable[[], bytes]
-    read_caption: Callable[[], str | None]
+    root: Root
+    location: Location
+    files: list[FileInfo]
+
+
+class ImagePart(NamedTuple):
+    """One image of a container. `read` may run on any thread, and raises ValueError for a bad input."""
+
+    member: str
+    read: Callable[[], bytes]
+    is_covered: bool = True
+    """By the container's stamp. If not, it is read again by every run."""
+
+
+class CaptionPart(NamedTuple):
+    """The caption of the image `member`, which may come before or after it."""
+
+    member: str
+    read: Callable[[], str | None]
+
+
+Part = ImagePart | CaptionPart
 
 
 @dataclass
@@ -40,3 +83,23 @@ class Listing:
 def extension(name: str) -> str:
     _, dot, suffix = name.rpartition("/")[2].rpartition(".")
     return suffix.lower() if dot else ""
+
+
+def find_column(columns: Iterable[str], chosen: str | None, usual: Iterable[str]) -> str | None:
+    """The column that the user has chosen, or else the first of the usual ones, in any case."""
+    exact = list(columns)
+    if chosen in exact:
+        return chosen
+    loose = {_loosely(column): column for column in reversed(exact)}
+    return next((loose[name] for name in map(_loosely, [chosen] if chosen else usual) if name in loose), None)
+
+
+def problem(member: str, reason: str) -> ImagePart:
+    def refuse() -> bytes:
+        raise ValueError(reason)
+
+    return ImagePart(member, refuse)
+
+
+def _loosely(column: str) -> str:
+    return "".join(filter(str.isalnum, column.casefold()))

@@ -1,66 +1,116 @@
-"""Image files, with captions in files beside them."""
+"""Image files, with captions in files beside them, in metadata files, or in kohya's folder names."""
 
-import unicodedata
+import logging
+import posixpath
+import re
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 
-from trainer.data.captions import MAX_CAPTION_BYTES, read_caption
+from trainer.config.schema import SourceConfig
+from trainer.data.captions import MAX_CAPTION_BYTES, clean_caption, read_caption
 from trainer.data.images import IMAGE_EXTENSIONS, check_file_size
-from trainer.data.sources.base import Container, Listing, Member, extension
+from trainer.data.sources.base import CaptionPart, Container, Found, ImagePart, Listing, Part, extension
+from trainer.data.sources.metadata import is_metadata, read_metadata
+from trainer.data.sources.sidecars import Names, Sidecars
+from trainer.errors import UsageError
 from trainer.results import Skipped
-from trainer.storage import FileInfo, Location
+from trainer.storage import Location
+from trainer.text import count, name_some
 
-SIDECAR_EXTENSIONS = ("txt", "caption")
+log = logging.getLogger(__name__)
+
+# At most three digits and no leading zero, so that `2024_holiday` and `01_cats` stay ordinary names.
+_KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
 
 
-def list_images(root: str, files: list[FileInfo], source: int) -> Listing:
-    listing = Listing()
-    sidecars = _Sidecars(files)
-    used = set()
-    for file in files:
-        if extension(file.path) not in IMAGE_EXTENSIONS:
+def list_images(found: Found, source: SourceConfig) -> Listing:
+    listing, root = Listing(), found.root
+    files = {file.path: file for file in found.files}
+    images = [path for path in files if extension(path) in IMAGE_EXTENSIONS]
+    captions, sidecars = _captions_from_metadata(found, source, images, listing), Sidecars(files)
+    kohya = _kohya_folders(found, source, images)
+    used = set(images)
+    for path in images:
+        if (printable := path.encode(errors="replace").decode()) != path:
+            listing.skipped.append(Skipped(f"{root.label}/{printable}", "its name is not UTF-8; rename it"))
             continue
-        used.add(file.path)
-        if (printable := file.path.encode(errors="replace").decode()) != file.path:
-            listing.skipped.append(Skipped(f"{root}/{printable}", "its name is not UTF-8; rename it"))
-        elif sidecar := sidecars.of(file.path):
-            used.add(sidecar.path)
-            stamp = f"{file.stamp} {extension(sidecar.path)} {sidecar.stamp}"
-            listing.containers.append(
-                Container("image", source, f"{root}/{file.path}", stamp, file.size, f"{root}/{sidecar.path}")
-            )
-        else:
-            listing.containers.append(Container("image", source, f"{root}/{file.path}", file.stamp, file.size))
-    listing.other_files = [file.path for file in files if file.path not in used]
+        try:
+            caption = clean_caption(captions.get(path, ""))
+        except ValueError as error:
+            listing.skipped.append(Skipped(f"{root.label}/{path}", f"its caption cannot be used: {error}"))
+            continue
+        stamp, size, sidecar = files[path].stamp, files[path].size, None if caption else sidecars.of(path)
+        if sidecar:
+            used.add(sidecar)
+            stamp = f"{stamp} {extension(sidecar)} {files[sidecar].stamp}"
+        repeats, fallback = kohya.get(_top_folder(path)) or kohya.get("", (1, None))
+        listing.containers.append(Container("image", root, path, stamp, size, sidecar, caption, fallback, repeats))
+    listing.other_files = [path for path in files if path not in used]
     return listing
 
 
-def read_image_file(container: Container, image: Location, sidecar: Location | None) -> Iterator[Member]:
+def read_image_file(container: Container, folder: Location) -> Iterator[Part]:
     def read_image() -> bytes:
         check_file_size(container.size)
-        return image.read()
+        return (folder / container.path).read()
 
-    yield Member(
-        "", read_image, lambda: read_caption(sidecar.read_range(0, MAX_CAPTION_BYTES + 1)) if sidecar else None
-    )
-
-
-class _Sidecars:
-    """For `a.jpg`, the first of `a.jpg.txt`, `a.txt` and `a.txt.txt` (Windows hides the extension that it adds)."""
-
-    def __init__(self, files: list[FileInfo]) -> None:
-        texts = [file for file in files if extension(file.path) in SIDECAR_EXTENSIONS]
-        self._exact = {file.path: file for file in texts}
-        self._loose = {_loosely(file.path): file for file in texts}
-
-    def of(self, image: str) -> FileInfo | None:
-        stem = image.rpartition(".")[0]
-        for name in (f"{base}.{suffix}" for suffix in SIDECAR_EXTENSIONS for base in (image, stem, f"{stem}.txt")):
-            if found := self._exact.get(name) or self._loose.get(_loosely(name)):
-                return found
-        return None
+    yield ImagePart("", read_image)
+    if sidecar := container.sidecar:
+        yield CaptionPart("", lambda: read_caption((folder / sidecar).read_range(0, MAX_CAPTION_BYTES + 1)))
 
 
-def _loosely(path: str) -> str:
-    # Files that have been through macOS or Windows may differ in how accents are composed, and in case.
-    folder, _, name = unicodedata.normalize("NFC", path).rpartition("/")
-    return f"{folder}/{name.casefold()}"
+def _captions_from_metadata(found: Found, source: SourceConfig, images: list[str], listing: Listing) -> dict[str, str]:
+    tables = [file.path for file in found.files if is_metadata(file.path)]
+    if not tables:
+        return {}
+    captions: dict[str, str] = {}
+    names, repeated = Names(images), []
+    for table in tables:
+        folder, rows = posixpath.dirname(table), read_metadata(found.location / table, source)
+        absent = []
+        for name, caption in rows:
+            if (image := _find_image(names, name, folder, found.location)) is None:
+                absent.append(name)
+            elif caption.strip() and captions.setdefault(image, caption) != caption:
+                repeated.append(image)
+        if absent and len(absent) == len(rows):
+            raise UsageError(
+                f"{found.location / table} names no image that exists. It has {name_some(absent, 3)}, which should be "
+                f"relative to its own folder. The images are {name_some(images, 3)}."
+            )
+        reason = f"{table} names it, but there is no such image"
+        listing.skipped += [Skipped(f"{found.root.label}/{posixpath.join(folder, name)}", reason) for name in absent]
+    if repeated:
+        log.warning(
+            "The metadata in %s has a second caption for %s, which is not used: %s.",
+            *(found.root.label, count(len(repeated), "image"), name_some(repeated, 3)),
+        )
+    return captions
+
+
+def _find_image(names: Names, name: str, folder: str, root: Location) -> str | None:
+    for spelling in (name, name.strip().replace("\\", "/")):
+        path = posixpath.normpath(posixpath.join(folder, spelling)).removeprefix(f"{root.address}/")
+        if image := names.find(path):
+            return image
+    return None
+
+
+def _kohya_folders(found: Found, source: SourceConfig, images: list[str]) -> dict[str, tuple[int, str | None]]:
+    """Repeats and caption by top folder. The empty name stands for a source that is itself such a folder."""
+    if not source.folder_repeats:
+        return {}
+    names = {folder: folder for folder in sorted(set(map(_top_folder, images))) if _KOHYA_FOLDER.fullmatch(folder)}
+    if not names and "repeats" not in source.model_fields_set:
+        names = {"": PurePosixPath(found.location.address).name}
+    matches = {folder: match for folder, name in names.items() if (match := _KOHYA_FOLDER.fullmatch(name))}
+    if matches:
+        log.info(
+            "Taking repeats from the names %s. If they are not kohya's, set data.sources.%d.folder_repeats=false.",
+            *(name_some([match[0] for match in matches.values()]), found.root.source),
+        )
+    return {folder: (int(match[1]), clean_caption(match[2])) for folder, match in matches.items()}
+
+
+def _top_folder(path: str) -> str:
+    return path.partition("/")[0] if "/" in path else ""

@@ -1,0 +1,80 @@
+"""As much of the Hugging Face hub's HTTP interface as its clients need, serving folders on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, repositories, home):
+        """`repositories` gives the folder of each `owner/name`. The owner `gated` refuses access."""
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.repositories, self.downloads = repositories, []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.environment = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(home), "HF_TOKEN": ""}
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+def _hash(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url = urlsplit(self.path)
+        match = re.fullmatch(
+            r"/(?:api/)?(?:models/|datasets/)?([^/]+/[^/]+)/?(\w+(?:-info)?)?/?([^/]*)/?(.*)", url.path
+        )
+        name, action, path = (match[1], match[2], unquote(match[4])) if match else ("", "", "")
+        if name.startswith("gated/"):
+            return self._send(403, {"X-Error-Code": "GatedRepo"})
+        if name not in self.server.repositories:
+            return self._send(404, {"X-Error-Code": "RepoNotFound"})
+        root = self.server.repositories[name]
+        files = {str(file.relative_to(root)): file.read_bytes() for file in sorted(root.rglob("*")) if file.is_file()}
+        commit = _hash(b"".join(files.values()))
+        if action in (None, "revision"):
+            return self._json({"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]})
+        if action == "tree" and (root / path).is_dir():
+            is_recursive = parse_qs(url.query).get("recursive", [""])[0].lower() == "true"
+            below = (str(item.relative_to(root)) for item in (root / path).glob("**/*" if is_recursive else "*"))
+            return self._json([_entry(item, files.get(item)) for item in sorted(below)])
+        if action != "resolve" or path not in files:
+            return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        data, headers = files[path], {"ETag": f'"{_hash(files[path])}"', "X-Repo-Commit": commit}
+        if self.command == "GET":
+            self.server.downloads.append(path)
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self._send(206, headers, data[int(span[1]) : int(span[2]) + 1])
+        return self._send(200, headers, data)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+    def _json(self, value):
+        self._send(200, {"Content-Type": "application/json"}, json.dumps(value).encode())
+
+    def _send(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+def _entry(path, data):
+    kind = "directory" if data is None else "file"
+    return {"type": kind, "path": path, "size": len(data or b""), "oid": _hash(data or path.encode())}

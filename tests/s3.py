@@ -1,0 +1,170 @@
+"""A real S3 server on loopback: SeaweedFS where it is installed, else moto."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import tempfile
+import threading
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import s3fs
+
+from tests.processes import BIN, Job, free_port
+
+KEY, SECRET = "dummy-access-key", "dummy-secret-7f3a9c"
+WEED = shutil.which("weed", path=f"{BIN.parent / 'seaweedfs/bin'}{os.pathsep}{os.environ['PATH']}")
+
+
+class S3Server:
+    def __init__(self, host="127.0.0.1"):
+        self.host, self.port = host, free_port()
+        self._folder = tempfile.TemporaryDirectory()
+        self._command = (
+            self._weed_command(Path(self._folder.name)) if WEED else [BIN / "moto_server", "-H", host, "-p", self.port]
+        )
+        self.client = s3fs.S3FileSystem(**self.options(), use_listings_cache=False, skip_instance_cache=True)
+
+    def __enter__(self):
+        self._start()
+        return self
+
+    def __exit__(self, *_):
+        self._job.kill()
+        self._folder.cleanup()
+
+    def options(self, port=None):
+        return {"endpoint_url": f"http://{self.host}:{port or self.port}", "key": KEY, "secret": SECRET}
+
+    @contextmanager
+    def frozen(self):
+        self._job.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._job.process.send_signal(signal.SIGCONT)
+
+    @contextmanager
+    def stopped(self):
+        """Ended and started again. moto keeps its objects in memory, so it is only frozen."""
+        if not WEED:
+            with self.frozen():
+                yield
+            return
+        self._job.kill()
+        try:
+            yield
+        finally:
+            self._start()
+
+    def _start(self):
+        self._job = Job(self._command)
+        try:
+            self._job.wait_until(self._takes_writes, deadline=90)
+        except BaseException:
+            self._job.kill()
+            raise
+
+    def _takes_writes(self):
+        with suppress(Exception):
+            self.client.makedirs("ready", exist_ok=True)
+            self.client.pipe_file("ready/probe", b"x" * 4096)
+            return True
+        return False
+
+    def _weed_command(self, folder):
+        rights = ["Admin", "Read", "Write", "List"]
+        user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": rights}
+        (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+        services = ("master.port", "volume.port", "filer.port")
+        ports = set()
+        while len(ports) < 7:
+            ports |= {free_port()} - {self.port}
+        flags = {
+            "dir": folder,
+            "ip": self.host,
+            "ip.bind": self.host,
+            "master.telemetry": "false",
+            "master.volumeSizeLimitMB": 256,
+            "volume.max": 400,
+            "s3": "true",
+            "s3.port": self.port,
+            "s3.port.iceberg": 0,
+            "s3.config": folder / "s3.json",
+            "filer.localSocket": folder / "filer.sock",
+            "s3.localSocket": folder / "s3.sock",
+            **dict(zip([*services, *(f"{name}.grpc" for name in (*services, "s3.port"))], ports, strict=True)),
+        }
+        return [WEED, "server", *(f"-{name}={value}" for name, value in flags.items())]
+
+
+class Bucket:
+    """A fresh prefix. SeaweedFS takes seconds to open each new bucket, so all tests share one."""
+
+    def __init__(self, server):
+        self.server, self.client = server, server.client
+        self.url = f"s3://ready/{uuid.uuid4().hex}"
+
+    def access(self, port=None):
+        return f"storage_options={json.dumps(self.server.options(port))}"
+
+    def upload(self, folder, name):
+        self.client.pipe({f"{self.url}/{name}/{f.relative_to(folder)}": f.read_bytes() for f in folder.rglob("*.*")})
+        return f"{self.url}/{name}"
+
+    def files(self, pattern):
+        return self.client.glob(f"{self.url}/{pattern}")
+
+
+class Relay:
+    """Stands before the server, delays each request, and counts what comes back."""
+
+    def __init__(self, server, delay=0.0):
+        self._server, self._delay = server, delay
+        self.port, self.requests, self.downloaded = free_port(), [], 0
+
+    def __enter__(self):
+        self._loop = asyncio.new_event_loop()
+        self._listener = self._loop.run_until_complete(asyncio.start_server(self._relay, "127.0.0.1", self.port))
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result(10)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(10)
+        self._loop.close()
+
+    async def _close(self):
+        self._listener.close()
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _relay(self, from_client, to_client):
+        with ExitStack() as stack, suppress(OSError, asyncio.CancelledError):
+            stack.callback(to_client.close)
+            from_server, to_server = await asyncio.open_connection(self._server.host, self._server.port)
+            stack.callback(to_server.close)
+            await asyncio.gather(self._ask(from_client, to_server), self._answer(from_server, to_client))
+
+    async def _ask(self, reader, writer):
+        while data := await reader.read(1 << 20):
+            if data.startswith((b"GET /", b"HEAD /", b"PUT /", b"POST /", b"DELETE /")):
+                self.requests.append(data.partition(b" HTTP/")[0].decode())
+                await asyncio.sleep(self._delay)
+            writer.write(data)
+            await writer.drain()
+        writer.close()
+
+    async def _answer(self, reader, writer):
+        while data := await reader.read(1 << 20):
+            self.downloaded += len(data)
+            writer.write(data)
+            await writer.drain()
+        writer.close()

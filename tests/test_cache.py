@@ -1,0 +1,168 @@
+"""The cache encodes exactly what has changed, and stands on its own."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.projects import assert_identical_runs, edit_weights, encoded, photo
+from trainer import UsageError
+from trainer.cache.keys import Encoders, Precisions
+from trainer.data.buckets import View
+from trainer.families import Family
+from trainer.storage import LocalLocation
+
+ENCODERS = Encoders("sdxl", "config", "vae", "text", Precisions("fp32", "fp32", "fp32", "fp32"))
+
+
+def nudge(tensors):
+    next(iter(tensors.values())).view(-1)[0] += 0.01
+
+
+def test_each_change_costs_exactly_its_own_encodes(project):
+    assert project.encodes() == (11, 5)
+    before = project.samples()
+
+    replaced = project.photos / "01.png"
+    replaced.write_bytes(encoded(photo(1), compress_level=0))
+    project.preprocess()
+    status = replaced.stat()
+    replaced.write_bytes(encoded(photo(99), compress_level=0))
+    os.utime(replaced, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert replaced.stat().st_size == status.st_size
+    assert project.encodes() == (1, 0), "replaced in place, with the same name, size and time"
+    assert not torch.equal(project.samples()["01.png"][1].latent["mean"], before["01.png"][1].latent["mean"])
+
+    (project.photos / "02.txt").write_text("a teapot")
+    assert project.encodes() == (0, 1)
+    assert project.samples()["02.jpg"][0] == "a teapot"
+
+    photo(100).save(project.photos / "new.png")
+    (project.photos / "new.txt").write_text("berries")
+    assert project.encodes() == (1, 0)
+
+    identity = project.identity()
+    for suffix in (".jpg", ".txt"):
+        (project.photos / f"04{suffix}").rename(project.photos / f"more/renamed{suffix}")
+    moved = f"data.sources.0.path={project.photos.rename(project.folder / 'moved')}"
+    assert project.encodes(moved, "optimizer.lr=0.5", "train.precision=bf16", "data.background=black") == (0, 0)
+    assert project.identity(moved) == identity
+
+    model, other = project.own_model()
+    assert project.encodes(moved, other) == (0, 0)
+    edit_weights(model / "vae", nudge)
+    assert project.encodes(moved, other) == (12, 0)
+    edit_weights(model / "text_encoder_2", nudge)
+    assert project.encodes(moved, other) == (0, 6)
+    assert project.encodes(moved, other, "cache.vae_dtype=bf16") == (12, 0)
+
+
+def test_an_unchanged_data_set_costs_a_listing(project, monkeypatch):
+    (project.photos / "broken.jpg").write_bytes(encoded(photo(0), "JPEG")[:-300])
+    first = project.preprocess()
+    project.preprocess("data.resolution=16", "output_dir=elsewhere")
+    opened = []
+    for method in ("open", "read"):
+        original = getattr(LocalLocation, method)
+        monkeypatch.setattr(LocalLocation, method, lambda self, call=original: opened.append(str(self)) or call(self))
+    monkeypatch.setattr(Family, "load", lambda *_: pytest.fail("an encoder was loaded"))
+    monkeypatch.setattr("trainer.cache.index.digest_whole_file", lambda _: pytest.fail("weights were hashed"))
+    again = project.preprocess()
+    assert (again.manifest, again.skipped) == (first.manifest, first.skipped)
+    assert opened
+    assert not [name for name in opened if "photos" in name or "shards/" in name]
+
+
+def test_a_moved_cache_trains_without_sources_vae_or_text_encoders(project):
+    whole = project.train(into="whole")
+    model, bare = project.own_model()
+    for name in ("vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"):
+        shutil.rmtree(model / name)
+    shutil.rmtree(project.photos)
+    moved = f"cache.path={shutil.copytree(project.cache, project.folder / 'copy')}"
+    shutil.rmtree(project.cache)
+    assert_identical_runs(whole, project.train(bare, moved, preprocess=False), 6)
+    assert_identical_runs(whole, project.train(bare, moved, "data=", into="no-data", preprocess=False), 6)
+
+
+def test_training_refuses_a_cache_that_is_incomplete_or_made_for_something_else(project):
+    def refusal(*overrides):
+        with pytest.raises(UsageError) as error:
+            project.train(*overrides, preprocess=False)
+        return str(error.value)
+
+    assert "is empty or absent" in refusal()
+    project.preprocess()
+    assert "data.resolution 32, but this config has 16" in refusal("data.resolution=16")
+    assert "data.sources" in refusal("data.sources.0.path=other")
+    assert "no data set `other` (cache.name), only default" in refusal("cache.name=other")
+    model, other = project.own_model()
+    edit_weights(model / "text_encoder", nudge)
+    edit_weights(model / "vae", nudge)
+    assert "a VAE with other weights" in refusal(other)
+    assert "other text encoders" in refusal(other)
+    shard = next(project.cache.glob("shards/*/*"))
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert f"1 shard missing or cut short, such as {shard}" in refusal()
+    shutil.rmtree(project.cache / "names")
+    assert "preprocessing has not finished" in refusal()
+
+
+def test_configs_share_one_cache_with_or_without_names_of_their_own(project, caplog):
+    project.preprocess()
+    assert project.encodes("data.resolution=16", "output_dir=small") == (11, 0)
+    assert project.encodes("cache.name=part", f"data.sources.0.path={project.photos / 'more'}", "output_dir=part") == (
+        0,
+        0,
+    )
+    assert project.manifest("cache.name=part").marker.samples == 4
+    first = project.train(preprocess=False)
+    assert "made for another config, so an earlier one is used" in caplog.text
+    assert_identical_runs(first, project.train(into="again"), 6)
+
+
+def test_a_latent_that_is_not_finite_is_never_stored(project, monkeypatch):
+    encode_images = Family.encode_images
+
+    def overflow_on_tall_images(self, vae, pixels):
+        latents = encode_images(self, vae, pixels)
+        return latents | {"mean": latents["mean"] * (1e30 if pixels.shape[2] > pixels.shape[3] else 1)}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Family, "encode_images", overflow_on_tall_images)
+        result = project.preprocess("cache.dtype=fp16")
+    assert [(item.source[-6:], "not finite" in item.reason) for item in result.skipped] == [("10.jpg", True)]
+    assert project.encodes("cache.dtype=fp16") == (1, 0)
+
+
+def test_the_vae_stays_in_fp32_when_everything_else_is_fp16(project, monkeypatch):
+    seen, encode_images = set(), Family.encode_images
+    monkeypatch.setattr(
+        Family, "encode_images", lambda self, vae, pixels: seen.add(vae.dtype) or encode_images(self, vae, pixels)
+    )
+    model, own = project.own_model()
+    edit_weights(model / "vae", lambda tensors: tensors.update({name: t.half() for name, t in tensors.items()}))
+    project.train(own, "train.precision=fp16", "cache.dtype=fp16", "train.steps=1")
+    assert seen == {torch.float32}
+    with pytest.raises(UsageError, match=r"cache\.vae_dtype should be 'fp32' or 'bf16'"):
+        project.config("cache.vae_dtype=fp16")
+
+
+def test_keys_are_pinned():
+    """Were they to change, every released cache would be encoded again."""
+    assert ENCODERS.latent_key("digest", View(600, 800, 0, 3, 24, 32), "white") == "75e449660665bac99cc14d583de0c683"
+    assert ENCODERS.text_key("une théière") == "3f2ea83735acd94ed4e0c72b34663ba2"
+
+
+latent_inputs = st.tuples(
+    st.text("01", max_size=2), st.builds(View, *[st.integers(0, 1)] * 6), st.sampled_from([None, "white", "black"])
+)
+
+
+@given(latent_inputs, latent_inputs, st.none() | st.text(max_size=2), st.none() | st.text(max_size=2))
+def test_keys_are_equal_only_for_equal_inputs(first, second, caption, other_caption):
+    assert (ENCODERS.latent_key(*first) == ENCODERS.latent_key(*second)) == (first == second)
+    assert (ENCODERS.text_key(caption) == ENCODERS.text_key(other_caption)) == (caption == other_caption)

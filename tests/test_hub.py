@@ -1,0 +1,78 @@
+"""Models and data sets by hub id, through the real clients."""
+
+import shutil
+import sys
+
+import pytest
+
+from tests.hub import Hub
+from tests.processes import Job
+from tests.projects import assert_identical_runs, pairs
+from tests.tables import dataset_of
+
+# The clients read their endpoint when they are imported, so all of it happens in one fresh process.
+SCRIPT = """
+import sys, trainer
+for line in sys.argv[2:]:
+    try:
+        result = trainer.train(trainer.load_config(sys.argv[1], line.split()))
+        print("done", result.preprocess.samples, result.preprocess.images_encoded)
+    except trainer.UsageError as error:
+        print("refused", error)
+"""
+
+
+def attempts(project, hub, *overrides):
+    with Job([sys.executable, "-c", SCRIPT, project.file, *overrides], hub.environment) as job:
+        return [line for line in job.finish().log.splitlines() if line.startswith(("done", "refused"))]
+
+
+@pytest.fixture
+def hub(project):
+    model, _ = project.own_model()
+    for weights in list(model.glob("*/*.safetensors")):
+        shutil.copy(weights, weights.with_suffix(".fp16.safetensors"))
+        weights.with_suffix(".bin").write_bytes(b"a pickle")
+    (model / "everything.safetensors").write_bytes(b"a single-file checkpoint")
+
+    data, photos = project.folder / "repository", pairs(project.photos)
+    for name, rows in {
+        "train-00000-of-00002": photos[:4],
+        "train-00001-of-00002": photos[4:],
+        "test-00000-of-00001": photos[:2],
+    }.items():
+        dataset_of(rows).to_parquet(data / f"data/{name}.parquet")
+    with Hub({"someone/model": model, "someone/photos": data}, project.folder / "hf") as server:
+        yield server
+
+
+def test_a_model_and_a_data_set_from_the_hub_train_as_local_ones_do(project, hub):
+    both = "model.path=someone/model model.variant=fp16 data.sources.0.path=someone/photos"
+    lines = attempts(
+        project,
+        hub,
+        both,
+        f"{both} data.sources.0.split=test output_dir=test",
+        f"{both} data.sources.0.split=validation",
+        "data.sources.0.path=someone/absent",
+        "model.path=someone/absent",
+        "model.path=gated/model",
+    )
+    assert lines[:2] == ["done 11 11", "done 2 0"]
+    assert "has no split `validation`, only train, test" in lines[2]
+    assert "someone/absent is not a folder here, and the hub did not provide it as a data set" in lines[3]
+    assert "model.path: someone/absent is not a folder here" in lines[4]
+    assert "is gated" in lines[5]
+    assert_identical_runs(project.output, project.train(into="local"), 6)
+
+    weights = [name for name in hub.downloads if name.endswith((".safetensors", ".bin"))]
+    assert len(weights) == 4
+    assert all(".fp16." in name for name in weights)
+
+
+def test_a_new_commit_of_a_data_set_costs_only_its_changed_files(project, hub):
+    assert attempts(project, hub, "data.sources.0.path=someone/photos") == ["done 11 11"]
+    (hub.repositories["someone/photos"] / "README.md").write_text("Photos")
+    hub.downloads.clear()
+    assert attempts(project, hub, "data.sources.0.path=someone/photos") == ["done 11 0"]
+    assert not [name for name in hub.downloads if name.endswith("00001-of-00002.parquet")]

@@ -1,0 +1,77 @@
+"""`cache info`, `cache verify` and `cache prune`."""
+
+from typing import Annotated
+
+import typer
+
+import trainer
+from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command, print_json, say
+from trainer.text import count, size
+
+app = typer.Typer(no_args_is_help=True, help="Look after the cache.")
+
+
+@app.command()
+def info(config_file: ConfigOption, overrides: SetOption = None, as_json: JsonOption = False) -> None:
+    """List the cache's data sets, and who relies on each."""
+    with command(as_json=as_json):
+        config = trainer.load_config(config_file, overrides or ())
+        from trainer.cache.upkeep import describe_cache
+
+        cache = describe_cache(config)
+    say(f"{cache.path}: {size(cache.bytes)} in {count(cache.shards, 'shard')}, {size(cache.unused_bytes)} unused")
+    for data in cache.data_sets:
+        say(
+            f"{', '.join(data.names) or '(earlier data)'}: {count(data.samples, 'sample')} for {data.family} at "
+            f"{data.resolution} px, {data.skipped:,} skipped, {size(data.bytes)}, manifest {data.manifest}",
+            *(f"  used by {run}" for run in data.runs),
+        )
+    if as_json:
+        print_json(cache)
+
+
+@app.command()
+def verify(config_file: ConfigOption, overrides: SetOption = None, as_json: JsonOption = False) -> None:
+    """Check every entry of this config's data set against its checksum."""
+    with command(as_json=as_json):
+        config = trainer.load_config(config_file, overrides or ())
+        from trainer.cache.upkeep import verify_cache
+
+        result = verify_cache(config)
+    if result.damaged:
+        say(
+            *(f"{damage.file}: {damage.problem}" for damage in result.damaged),
+            f"Damaged: {len(result.damaged):,} of {count(result.shards, 'shard')}. --phase preprocess repairs that.",
+        )
+    else:
+        say(f"Intact: {size(result.bytes)} in {count(result.shards, 'shard')}")
+    if as_json:
+        print_json(result)
+    raise typer.Exit(1 if result.damaged else 0)
+
+
+@app.command()
+def prune(
+    config_file: ConfigOption,
+    overrides: SetOption = None,
+    forget: Annotated[
+        list[str] | None, typer.Option(metavar="NAME|OUTPUT_DIR", help="Give up this data set or run first. Repeats.")
+    ] = None,
+    min_age: Annotated[
+        float, typer.Option(min=0, metavar="HOURS", help="Keep younger shards that no manifest has named yet.")
+    ] = 24,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove the shards and manifests that no data set and no run relies on."""
+    with command(as_json=as_json):
+        config = trainer.load_config(config_file, overrides or ())
+        from trainer.cache.upkeep import prune_cache
+
+        result = prune_cache(config, forget=forget or (), min_age_hours=min_age, dry_run=dry_run)
+    removed = f"{count(result.manifests, 'manifest')} and {count(result.shards, 'shard')}, {size(result.bytes)}"
+    say(f"Would remove {removed}" if dry_run else f"Removed {removed}")
+    if result.kept_recent_shards:
+        say(f"Kept {count(result.kept_recent_shards, 'recent shard')} that a running preprocess may need (--min-age).")
+    if as_json:
+        print_json(result)

@@ -1,0 +1,96 @@
+"""`init`, `plan` and `preview`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import trainer
+from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command, print_json, say
+from trainer.text import count, size
+
+if TYPE_CHECKING:
+    from trainer.inspection.forecast import Forecast
+
+app = typer.Typer()
+
+
+@app.command()
+def init(
+    model: Annotated[str, typer.Option(help="A hub id or a diffusers folder.")],
+    data: Annotated[str, typer.Option(help="A folder, tar shards, Parquet files, a hub data set or a URL.")],
+    caption: Annotated[str | None, typer.Option(help="The caption of images that have none.")] = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it.")] = Path("steadytune.yaml"),
+    as_json: JsonOption = False,
+) -> None:
+    """Write a commented config for a model and its data."""
+    with command(as_json=as_json):
+        from trainer.inspection.starter import write_starter
+
+        write_starter(model, data, caption, out)
+    say(f"Wrote {out}. `steadytune plan` shows what it amounts to, and `steadytune run` trains it.")
+    if as_json:
+        print_json({"config": str(out)})
+
+
+@app.command()
+def plan(
+    config_file: ConfigOption,
+    overrides: SetOption = None,
+    ranks: Annotated[int, typer.Option(min=1, help="GPUs to plan for, if the config has no global batch size.")] = 1,
+    as_json: JsonOption = False,
+) -> None:
+    """Show buckets, steps, cache size and memory, without training."""
+    with command(as_json=as_json):
+        config = trainer.load_config(config_file, overrides or ())
+        if config.data.sources:
+            _check_sources_exist(config)
+        from trainer.inspection.forecast import forecast
+
+        result = forecast(config, ranks)
+    _say_forecast(result)
+    if as_json:
+        print_json(result)
+
+
+@app.command()
+def preview(
+    config_file: ConfigOption,
+    out: Annotated[str, typer.Option(metavar="DIR", help="Gets samples.jsonl and a PNG for each sample.")],
+    overrides: SetOption = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only this many, spread over the data.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write each image and caption exactly as the encoders get it."""
+    with command(as_json=as_json):
+        config = trainer.load_config(config_file, overrides or ())
+        _check_sources_exist(config)
+        from trainer.inspection.preview import write_preview
+
+        result = write_preview(config, out, limit)
+    say(f"Wrote {count(result.samples, 'sample')} to {result.index}")
+    if as_json:
+        print_json(result)
+
+
+def _check_sources_exist(config: trainer.Config) -> None:
+    from trainer.data.sources import check_sources_exist
+
+    check_sources_exist(config)
+
+
+def _say_forecast(run: "Forecast") -> None:
+    memory = run.memory
+    fixed = memory.weight_bytes + memory.optimizer_bytes
+    say(
+        f"Data     {count(run.samples, 'image')}, {run.samples_per_epoch:,} with repeats; {len(run.skipped):,} skipped",
+        "Buckets  height x width   images",
+        *(f"         {b.height:>6} x {b.width:<5} {b.samples:>8,}" for b in run.buckets),
+        f"Steps    {run.steps:,} of up to {count(run.global_batch_size, 'image')}: {run.epochs:,.1f} epochs",
+        f"Cache    {size(run.latent_bytes + run.text_bytes)}: latents {size(run.latent_bytes)}, "
+        f"captions {size(run.text_bytes)}",
+        f"Memory   about {size(fixed + memory.activation_bytes)} a device, for {run.family} in {memory.precision}",
+        f"         weights {size(memory.weight_bytes)}, of which {memory.trained_weights:,} are trained",
+        f"         gradients and optimizer {size(memory.optimizer_bytes)}",
+        f"         activations {size(memory.activation_bytes)}, most of which gradient checkpointing saves",
+    )

@@ -1,0 +1,147 @@
+"""From a source's `path` to its files: patterns, hub ids and splits."""
+
+import json
+import logging
+import posixpath
+import re
+from fnmatch import fnmatchcase
+from itertools import islice
+
+from braceexpand import braceexpand
+
+from trainer.concurrency import map_ahead
+from trainer.config import Config
+from trainer.data.images import IMAGE_EXTENSIONS
+from trainer.data.sources.base import Found, Root, extension
+from trainer.data.sources.hub import is_hub_id, resolve_hub_id
+from trainer.data.sources.metadata import is_metadata
+from trainer.data.sources.sidecars import TEXT_EXTENSIONS
+from trainer.errors import UsageError
+from trainer.storage import FileInfo, Location, is_url, without_secrets
+from trainer.text import count, name_some
+
+log = logging.getLogger(__name__)
+
+MAX_EXPANDED_NAMES = 1_000_000
+
+
+def split_pattern(config: Config, path: str) -> tuple[str, str]:
+    """The folder before the first `*` or brace, and the rest. A path that exists as it is spelt has no pattern."""
+    wildcard = re.search(r"[*{]" if is_url(path) else r"[*?[{]", path)
+    if wildcard is None or (not is_url(path) and config.locate(path).exists()):
+        return path, ""
+    cut = path.rfind("/", 0, wildcard.start())
+    return path[:cut] or "/" if cut >= 0 else ".", path[cut + 1 :].rstrip("/")
+
+
+def find_files(config: Config, index: int) -> Found:
+    source = config.data.sources[index]
+    if is_hub_id(source.path):
+        url, names = resolve_hub_id(source)
+        location = config.locate(url)
+        # The address leaves out the commit, so that a new one costs only the files that it changed.
+        root = Root(index, url, source.path, f"hf://datasets/{source.path}")
+        return Found(root, location, [file for file in location.files() if file.path in names or _is_caption(file)])
+
+    folder, pattern = split_pattern(config, source.path)
+    location = config.locate(folder)
+    root = Root(index, folder, without_secrets(folder).rstrip("/"), location.address)
+    if pattern:
+        files = _matching(location, pattern, f"data.sources.{index}.path")
+    elif info := location.info():
+        if extension(info.path) in IMAGE_EXTENSIONS or is_metadata(info.path):
+            raise UsageError(f"data.sources.{index}.path is the file {location}. Give the folder that holds it.")
+        return Found(root, location, [info._replace(path="")])
+    else:
+        files = location.files()
+    return Found(root, location, _of_saved_dataset(location, _without_own_files(config, location, files)))
+
+
+def of_split(found: Found, files: list[FileInfo], split: str | None) -> list[FileInfo]:
+    """The files with the split's name as a word in their path. By default those of `train`, or else all."""
+    word = re.compile(rf"(?<![a-z]){re.escape(split or 'train')}(?![a-z])", re.IGNORECASE)
+    chosen = [file for file in files if word.search(file.path)]
+    if split and not chosen:
+        raise UsageError(
+            f"{found.root.label} has no split `{split}`. Its files are {name_some([file.path for file in files])}."
+        )
+    if not split and chosen and len(chosen) < len(files):
+        rest = [file.path for file in files if not word.search(file.path)]
+        log.info("Using the split `train` of %s, which leaves out %s.", found.root.label, name_some(rest, 3))
+    return chosen or files
+
+
+def _is_caption(file: FileInfo) -> bool:
+    return extension(file.path) in TEXT_EXTENSIONS
+
+
+def _matching(folder: Location, pattern: str, key: str) -> list[FileInfo]:
+    too_many = UsageError(f"{key}: {pattern} stands for more than the limit of {MAX_EXPANDED_NAMES:,} names.")
+    spans = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)  # the library builds each range whole before it yields
+    if any(abs(int(last) - int(first)) > MAX_EXPANDED_NAMES for first, last in spans):
+        raise too_many
+    try:
+        names = list(islice(braceexpand(pattern, escape=False), MAX_EXPANDED_NAMES + 1))
+    except ValueError:
+        raise UsageError(f"{key}: the braces in {pattern} do not match.") from None
+    if len(names) > MAX_EXPANDED_NAMES:
+        raise too_many
+
+    globs = [name.split("/") for name in names if re.search(r"[*?[]", name)]
+    plain = {name for name in names if not re.search(r"[*?[]", name)}
+    if str(folder).startswith(("http://", "https://")):  # a web server cannot be listed
+        infos = map_ahead(lambda name: (name, (folder / name).info()), sorted(plain), threads=folder.parallel_reads)
+        listed = [info._replace(path=name) for name, info in infos if info]
+    else:
+        listed = folder.files()
+
+    unseen, matches = set(plain), set()
+    for file in listed:
+        parts = file.path.split("/")
+        named = plain.intersection("/".join(parts[:end]) for end in range(1, len(parts) + 1))
+        unseen -= named
+        if named or any(_fits(parts, glob) for glob in globs):
+            matches.add(file.path)
+    if unseen:
+        raise UsageError(
+            f"{key}: {folder} lacks {count(len(unseen), 'name')} of {pattern}: {name_some(sorted(unseen))}."
+        )
+    if not matches:
+        raise UsageError(f"{key}: nothing matches {pattern} in {folder}, among {name_some([f.path for f in listed])}.")
+    return [file for file in listed if file.path in matches or _is_caption(file)]
+
+
+def _fits(parts: list[str], glob: list[str]) -> bool:
+    """Whether the path, or a folder above it, matches. `**` stands for any number of folders."""
+    if not glob or not parts:
+        return not glob
+    if glob[0] == "**":
+        return any(_fits(parts[start:], glob[1:]) for start in range(len(parts)))
+    return fnmatchcase(parts[0], glob[0]) and _fits(parts[1:], glob[1:])
+
+
+def _without_own_files(config: Config, folder: Location, files: list[FileInfo]) -> list[FileInfo]:
+    """A run's samples and its cache may lie inside a source, and are not data."""
+    prefix = f"{folder.address.rstrip('/')}/"
+    own = (config.locate(path).address for path in (config.output_dir, config.cache_path))
+    inside = tuple(f"{address.removeprefix(prefix)}/" for address in own if address.startswith(prefix))
+    return [file for file in files if not file.path.startswith(inside)]
+
+
+def _of_saved_dataset(folder: Location, files: list[FileInfo]) -> list[FileInfo]:
+    """`save_to_disk` lists its files in state.json. Others beside them are left from `map` and `filter`."""
+    present, unlisted = {file.path for file in files}, set()
+    for state in (path for path in present if posixpath.basename(path) == "state.json"):
+        beside = posixpath.dirname(state)
+        arrows = {path for path in present if extension(path) == "arrow" and posixpath.dirname(path) == beside}
+        if not arrows:
+            continue
+        try:
+            entries = json.loads((folder / state).read())["_data_files"]
+            listed = {posixpath.join(beside, entry["filename"]) for entry in entries}
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"{folder / state} is damaged. Save the data set again.") from None
+        if absent := sorted(listed - present):
+            raise UsageError(f"The data set in {folder} is incomplete: it lacks {name_some(absent)}.")
+        unlisted |= arrows - listed
+    return [file for file in files if file.path not in unlisted]

@@ -1,0 +1,108 @@
+"""Parquet and Arrow files with an image in each row, as Hugging Face `datasets` writes them."""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import accumulate
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainer.config.schema import SourceConfig
+from trainer.data.captions import caption_in, clean_caption
+from trainer.data.images import check_file_size
+from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, extension, find_column, problem
+from trainer.errors import UsageError
+from trainer.storage import LocalLocation, Location
+from trainer.text import name_some
+
+_IMAGE_COLUMNS = ("image", "img", "jpg", "png", "webp", "image_bytes", "photo", "picture")
+_ROWS_IN_A_BATCH = 16
+_BUFFER_BYTES = 1 << 20  # without it, a whole row group is held in memory
+
+
+def read_table(file: IO[bytes], at: Location, source: SourceConfig, only: Collection[str] | None) -> Iterator[Part]:
+    """With `only`, just those images, and row groups that hold none of them are not read."""
+    rows = None if only is None else {int(member.removeprefix("row-")) for member in only}
+    batches = _parquet_batches if extension(str(at)) == "parquet" else _arrow_batches
+    number = 0
+    try:
+        for number, batch in batches(file, at, source, rows):
+            for row, (image, *caption) in enumerate(zip(*(c.to_pylist() for c in batch.columns), strict=True), number):
+                if rows is None or row in rows:
+                    yield _image_part(f"row-{row}", image, at)
+                if rows is None and caption:
+                    yield CaptionPart(f"row-{row}", partial(_caption, caption[0]))
+    except (OSError, pa.ArrowException) as error:
+        if getattr(error, "errno", None):  # the disk's own failure, which may pass
+            raise
+        yield problem("", f"the file is damaged or cut short from row {number} on: {error}")
+
+
+def _parquet_batches(
+    file: IO[bytes], at: Location, source: SourceConfig, rows: set[int] | None
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    parquet = pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+    columns = _choose_columns(parquet.schema_arrow, at, source)
+    sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
+    for group, (size, first) in enumerate(zip(sizes, accumulate(sizes, initial=0), strict=False)):
+        if rows is None or not rows.isdisjoint(range(first, first + size)):
+            for batch in parquet.iter_batches(_ROWS_IN_A_BATCH, [group], columns, use_threads=False):
+                yield first, batch.select(columns)
+                first += batch.num_rows
+
+
+def _arrow_batches(
+    file: IO[bytes], at: Location, source: SourceConfig, _rows: set[int] | None
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    reader = pa.ipc.open_stream(file)
+    columns, first = _choose_columns(reader.schema, at, source), 0
+    for batch in reader:
+        for start in range(0, batch.num_rows, _ROWS_IN_A_BATCH):
+            yield first + start, batch.select(columns).slice(start, _ROWS_IN_A_BATCH)
+        first += batch.num_rows
+
+
+def _choose_columns(schema: pa.Schema, at: Location, source: SourceConfig) -> list[str]:
+    """The images' column, then the captions' if there is one."""
+    typed = [field.name for field in schema if _holds_images(field.type)]
+    images = find_column(schema.names, source.image_column, (*_IMAGE_COLUMNS, *(typed if len(typed) == 1 else ())))
+    captions = find_column(schema.names, source.caption_column, CAPTION_COLUMNS)
+
+    def refuse(wanted: str, key: str) -> UsageError:
+        found = name_some([f"`{name}`" for name in schema.names], 12)
+        return UsageError(f"{at} has no column `{wanted}`, only {found}. Name the right one in the source's `{key}`.")
+
+    if images is None:
+        raise refuse(source.image_column or "image", "image_column")
+    if captions is None and (source.caption_column or source.caption is None):
+        raise refuse(source.caption_column or "text", "caption_column")
+    return [images, captions] if captions else [images]
+
+
+def _holds_images(kind: pa.DataType) -> bool:
+    is_feature = pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
+    return is_feature or pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+
+def _image_part(member: str, cell: Any, table: Location) -> ImagePart:
+    value = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
+    if isinstance(value, bytes):
+        return ImagePart(member, partial(bytes, value))
+    if not isinstance(value, str):
+        return problem(member, "the row holds no image")
+    # `to_parquet` writes paths in place of images that were loaded from files. Only a local table is trusted with them.
+    if "://" in value or not isinstance(table, LocalLocation):
+        return problem(member, "the row holds a link or a path, not the image itself")
+    return ImagePart(member, partial(_read_file, LocalLocation(table.path.parent) / value), is_covered=False)
+
+
+def _read_file(image: Location) -> bytes:
+    if (info := image.info()) is None:
+        raise FileNotFoundError(f"{image} does not exist")
+    check_file_size(info.size)
+    return image.read()
+
+
+def _caption(cell: Any) -> str | None:
+    return clean_caption(caption_in(cell))

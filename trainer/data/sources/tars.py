@@ -1,0 +1,159 @@
+"""WebDataset shards, streamed. Members are only ever taken as bytes, and are paired by name in any order."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import posixpath
+import re
+import tarfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import IO, Any
+
+from trainer.config.schema import SourceConfig
+from trainer.data.captions import MAX_CAPTION_BYTES, caption_in, clean_caption, read_caption
+from trainer.data.images import IMAGE_EXTENSIONS, MAX_IMAGE_BYTES
+from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, extension, find_column, problem
+from trainer.data.sources.sidecars import TEXT_EXTENSIONS, Sidecars
+from trainer.extras import import_extra
+from trainer.storage.base import is_hidden
+from trainer.text import decode_text
+
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"BZh91AY&SY": bz2.open,
+    b"\xfd7zXZ\x00": lzma.open,
+}
+_CAPTION_EXTENSIONS = (*TEXT_EXTENSIONS, "json")
+_MAX_JSON_BYTES = 64 * MAX_CAPTION_BYTES
+
+_Caption = str | ValueError | None
+
+
+def read_tar(file: IO[bytes], source: SourceConfig, only: Collection[str] | None) -> Iterator[Part]:
+    """The images as they come, then their captions. With `only`, just those images."""
+    images: list[str] = []
+    captions: dict[str, list[_Caption]] = {}
+
+    def is_wanted(name: str) -> bool:
+        return name in only if only is not None else extension(name) in {*IMAGE_EXTENSIONS, *_CAPTION_EXTENSIONS}
+
+    try:
+        for name, data in _members(file, is_wanted):
+            if extension(name) in IMAGE_EXTENSIONS:
+                images.append(name)
+                yield ImagePart(name, partial(bytes, data))
+            else:
+                captions.setdefault(_as_stored(name), []).append(_caption_or_error(name, data, source))
+        if not images:
+            yield problem("", "it holds no images")
+    except (EOFError, gzip.BadGzipFile, lzma.LZMAError, tarfile.TarError, zlib.error) as error:
+        place = f"after {images[-1]}" if images else "at its start"
+        yield problem("", f"the shard is damaged or cut short {place}: {str(error).partition(' @ ')[0]}")
+
+    sidecars = Sidecars(captions, ("json",) if source.caption_column not in (None, "txt") else _CAPTION_EXTENSIONS)
+    sharing: dict[str, list[str]] = {}
+    for image in images:
+        if sidecar := sidecars.of(_as_stored(image)):
+            sharing.setdefault(sidecar, []).append(image)
+    for sidecar, its_images in sharing.items():
+        for image, caption in zip(its_images, _one_each(sidecar, captions[sidecar], len(its_images)), strict=True):
+            yield CaptionPart(image, partial(_value_of, caption))
+
+
+def name_members(file: IO[bytes], most: int) -> list[str]:
+    names: list[str] = []
+    for name, _ in _members(file, lambda _: True):
+        names.append(name)
+        if len(names) == most:
+            break
+    return names
+
+
+def _members(file: IO[bytes], is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, bytes]]:
+    iterate = import_extra("webdataset.tariterators", "webdataset", "Reading tar shards").tar_file_iterator
+    stream, seen = _Stream(file), Counter[str]()
+
+    def rename(raw: str) -> str:
+        name = posixpath.normpath(raw.encode(errors="replace").decode()).lstrip("/")
+        seen[name] += 1
+        return name if seen[name] == 1 else f"#{seen[name]}/{name}"  # joined shards repeat their keys
+
+    def select(name: str) -> bool:
+        wanted = is_wanted(name) and not any(map(is_hidden, name.split("/")))
+        stream.limit_member(name if wanted else None)
+        return wanted
+
+    for member in iterate(stream, skip_meta=None, rename_files=rename, select_files=select):
+        stream.limit_member(None)
+        yield member["fname"], member["data"]
+    stream.check_end()
+
+
+def _as_stored(member: str) -> str:
+    return re.sub(r"^#\d+/", "", member)
+
+
+def _one_each(name: str, captions: list[_Caption], images: int) -> list[_Caption]:
+    """Where a name repeats, the second image gets the second caption."""
+    if len(captions) == images:
+        return captions
+    is_clear = len(set(captions)) == 1
+    return [captions[0] if is_clear else ValueError(f"the shard has {len(captions)} members named {name}")] * images
+
+
+class _Stream(io.RawIOBase):
+    """A tar's plain bytes. It makes two checks that the iterator lacks."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        start = file.read(16)
+        file.seek(0)
+        self._file = next((opener(file) for sign, opener in _DECOMPRESSORS.items() if start.startswith(sign)), file)
+        self._member: str | None = None
+        self._member_bytes = 0
+        self._tail = b""
+
+    def limit_member(self, name: str | None) -> None:
+        """The iterator reads a member whole, however large it is."""
+        self._member, self._member_bytes = name, 0
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(size)
+        self._tail = (self._tail + data)[-tarfile.BLOCKSIZE :]
+        self._member_bytes += len(data)
+        if self._member and self._member_bytes > MAX_IMAGE_BYTES:
+            raise tarfile.ReadError(f"{self._member} is over the limit of {MAX_IMAGE_BYTES >> 30} GiB")
+        return data
+
+    def check_end(self) -> None:
+        """`tarfile` takes a damaged header, or a cut between two members, for the end of the archive."""
+        while rest := self.read(1 << 20):
+            if rest.strip(b"\0"):
+                raise tarfile.ReadError("what follows cannot be read (shards joined with `cat` need `tar -A`)")
+        if self._tail.strip(b"\0"):
+            raise tarfile.ReadError("its end is missing")
+
+
+def _caption_or_error(name: str, data: bytes, source: SourceConfig) -> _Caption:
+    try:
+        if extension(name) != "json":
+            return read_caption(data)
+        if len(data) > _MAX_JSON_BYTES:
+            raise ValueError(f"it is over the limit of {_MAX_JSON_BYTES >> 20} MiB")
+        value = json.loads(decode_text(data), strict=False)
+        if isinstance(value, dict):
+            value = value.get(find_column(value, source.caption_column, CAPTION_COLUMNS))
+        return clean_caption(caption_in(value))
+    except (RecursionError, ValueError) as error:
+        return ValueError(f"{name}: {error}")
+
+
+def _value_of(caption: _Caption) -> str | None:
+    if isinstance(caption, ValueError):
+        raise caption
+    return caption

@@ -1,0 +1,99 @@
+"""`steadytune plan`: what a run would amount to. It reads the model's configs, and none of its weights."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.cache import planning
+from trainer.cache.fitness import find_fitting_manifest
+from trainer.cache.keys import Precisions
+from trainer.cache.reader import CacheReader
+from trainer.config import Config
+from trainer.config.schema import DEFAULT_STEPS
+from trainer.families import Family, open_family
+from trainer.families.base import DTYPES
+from trainer.inspection.footprint import Footprint, estimate_footprint
+from trainer.inspection.survey import survey
+from trainer.results import Skipped
+from trainer.training.order import BatchOrder
+
+
+@dataclass(frozen=True)
+class Bucket:
+    height: int
+    width: int
+    samples: int
+
+
+@dataclass(frozen=True)
+class Forecast:
+    family: str
+    samples: int
+    samples_per_epoch: int
+    skipped: list[Skipped]
+    buckets: list[Bucket]
+    global_batch_size: int
+    steps: int
+    epochs: float
+    latent_bytes: int
+    text_bytes: int
+    memory: Footprint
+
+
+class _Data(NamedTuple):
+    shapes: NDArray[np.int32]
+    repeats: NDArray[np.int32]
+    skipped: list[Skipped]
+    latent_bytes: int
+    text_bytes: int
+
+
+def forecast(config: Config, ranks: int) -> Forecast:
+    family, train = open_family(config.model), config.train
+    data = _from_sources(config, family) if config.data.sources else _from_cache(config, family)
+    global_batch_size = train.global_batch_size or train.batch_size * ranks
+    sizes = {"batch_size": train.batch_size, "global_batch_size": global_batch_size}
+    order = BatchOrder(data.shapes, data.repeats, seed=config.seed, **sizes)
+    steps = order.steps_for(train.epochs) if train.epochs else train.steps or DEFAULT_STEPS
+    buckets = [Bucket(h, w, samples) for (h, w), samples in Counter(map(tuple, data.shapes.tolist())).most_common()]
+    largest = max(buckets, key=lambda bucket: bucket.height * bucket.width)
+    return Forecast(
+        family=family.name,
+        samples=len(data.repeats),
+        samples_per_epoch=int(data.repeats.sum()),
+        skipped=sorted(data.skipped),
+        buckets=buckets,
+        global_batch_size=global_batch_size,
+        steps=steps,
+        epochs=steps * order.micro_batches_per_step / order.micro_batches_per_epoch,
+        latent_bytes=data.latent_bytes,
+        text_bytes=data.text_bytes,
+        memory=estimate_footprint(config, family, largest.height, largest.width),
+    )
+
+
+def _from_sources(config: Config, family: Family) -> _Data:
+    plan, stored = survey(config, family), Precisions.of(config, family)
+    planning.report(plan)
+    shapes = np.array([(p.view.height, p.view.width) for p in plan.pictures], np.int32)
+    latents = Counter((view.height, view.width) for _, view in {(p.record.digest, p.view) for p in plan.pictures})
+    latent_values = sum(2 * math.prod(family.latent_shape(*shape)) * n for shape, n in latents.items())  # mean and std
+    captions = len({picture.caption or "" for picture in plan.pictures}) + 1  # and the unconditional one
+    text_values = captions * sum(map(math.prod, family.text_shapes().values()))
+    return _Data(
+        shapes,
+        np.array([picture.repeats for picture in plan.pictures], np.int32),
+        plan.skipped,
+        latent_values * DTYPES[stored.stored_latents].itemsize,
+        text_values * DTYPES[stored.stored_text].itemsize,
+    )
+
+
+def _from_cache(config: Config, family: Family) -> _Data:
+    manifest = find_fitting_manifest(config, family)
+    reader = CacheReader(manifest)
+    return _Data(reader.shapes, reader.repeats, manifest.skipped(), *reader.latent_and_text_bytes())

@@ -1,0 +1,77 @@
+"""`steadytune preview`: each image and caption exactly as the encoders get it."""
+
+import io
+import json
+import re
+from dataclasses import dataclass
+
+from PIL import Image
+
+from trainer import activity
+from trainer.cache import planning
+from trainer.cache.pixels import reading_threads, render_all
+from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.families import open_family
+from trainer.inspection.survey import survey
+from trainer.results import Skipped
+from trainer.storage import Location
+
+_OWN_FILE = re.compile(r"images/\d{6,}\.png")
+
+
+@dataclass(frozen=True)
+class Preview:
+    samples: int
+    index: str
+    skipped: list[Skipped]
+
+
+def write_preview(config: Config, out: str, limit: int | None) -> Preview:
+    folder = config.locate(out)
+    _check_outside_sources(config, folder)
+    plan = survey(config, open_family(config.model))
+    total = len(plan.pictures)
+    shown = min(limit or total, total)
+    pictures = [plan.pictures[number * total // shown] for number in range(shown)]
+    jobs = [picture.job(str(number)) for number, picture in enumerate(pictures)]
+
+    lines: list[dict[str, object]] = []
+    threads = reading_threads(config, ranks_on_host=1)
+    (folder / "samples.jsonl").write(b"")  # marks the folder as a preview's
+    with activity.phase("drawing the preview", len(jobs)) as phase:
+        for job, image in render_all(jobs, config, threads=threads, ahead=2 * threads):
+            picture, name = pictures[int(job.key)], f"images/{len(lines):06}.png"
+            if isinstance(image, Image.Image):
+                (folder / name).write(_png(image))
+                size = {"height": image.height, "width": image.width, "repeats": picture.repeats}
+                lines.append({"source": picture.source, "caption": picture.caption or "", **size, "image": name})
+            else:
+                plan.skipped.append(Skipped(picture.source, str(image)))
+            phase.advance()
+    (folder / "samples.jsonl").write("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode())
+    for left_over in {f"images/{file.path}" for file in (folder / "images").files()} - {
+        line["image"] for line in lines
+    }:
+        if _OWN_FILE.fullmatch(left_over):
+            (folder / left_over).remove()
+    planning.report(plan)
+    return Preview(len(lines), str(folder / "samples.jsonl"), sorted(plan.skipped))
+
+
+def _png(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=1, icc_profile=None, transparency=None)  # the file's own no longer apply
+    return buffer.getvalue()
+
+
+def _check_outside_sources(config: Config, folder: Location) -> None:
+    def lies_in(path: str) -> bool:
+        return f"{folder.address}/".startswith(f"{config.locate(path).address}/")
+
+    if any(lies_in(source.path) for source in config.data.sources) and not lies_in(config.output_dir):
+        raise UsageError(
+            f"--out {folder} lies inside a source, where its pictures would be trained on. Choose another."
+        )
+    if (folder / "images").files() and not (folder / "samples.jsonl").info():
+        raise UsageError(f"--out {folder} has an `images` folder that no preview wrote. Choose another.")

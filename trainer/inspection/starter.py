@@ -1,0 +1,94 @@
+"""`steadytune init`: a commented config for one model and one source."""
+
+import logging
+import math
+import re
+from pathlib import Path
+
+import yaml
+
+from trainer.cache import planning
+from trainer.config import Config
+from trainer.data.sources import check_sources_exist
+from trainer.errors import UsageError
+from trainer.families import open_family
+from trainer.storage import LocalLocation, is_url, without_secrets
+from trainer.text import count
+
+log = logging.getLogger(__name__)
+
+_BATCH = 4
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 20, 500, 5000
+
+_TEMPLATE = """\
+# A LoRA for {family}. Run it with: accelerate launch train.py --config <this file>
+# Paths are relative to the working folder. Every key is described in docs/config.md.
+output_dir: {output_dir}
+model:
+  path: {model}
+data:
+  resolution: {resolution}           # buckets have about this many pixels squared
+  sources:                   # found: {found}
+    - path: {data}
+      {caption}
+      # repeats: 1           # how often an epoch uses each image
+# cache:
+#   path: s3://bucket/cache  # to preprocess on one machine and train on another
+method: lora                 # or full, with a learning rate near 1.0e-5
+lora:
+  rank: 16
+  alpha: 16                  # the adapters are scaled by alpha / rank
+train:
+  steps: {steps}
+  batch_size: 2              # images in one pass; lower it if memory runs out
+  global_batch_size: {batch}       # images in one step, on any number of GPUs
+optimizer:
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: {warmup}
+checkpoint:
+  every: 250
+  keep: 3
+"""
+
+
+def write_starter(model: str, data: str, caption: str | None, out: Path) -> None:
+    if out.exists():
+        raise UsageError(f"{out} exists already. Choose another name with --out.")
+    if not (model and data):
+        raise UsageError("--model and --data should not be empty.")
+    output_dir = "runs/" + re.sub(r"[^\w.-]+", "-", out.stem)
+    source = {"path": data, "caption": caption}
+    config = Config.model_validate({"output_dir": output_dir, "model": {"path": model}, "data": {"sources": [source]}})
+    check_sources_exist(config)
+    containers = planning.list_sources(config).containers
+    family = open_family(config.model)
+
+    images = [container for container in containers if container.kind == "image"]
+    if images and not caption and not any(c.sidecar or c.caption or c.fallback_caption for c in images):
+        log.warning("No image has a caption. Add .txt files, or fill in `caption` in %s.", out)
+    if is_url(data) and without_secrets(data) != data:
+        log.warning("The credentials in the URL were left out of %s. Put them in the environment.", out)
+    steps = math.ceil(sum(image.repeats for image in images) * _EPOCHS / _BATCH / 100) * 100 if images else _MOST_STEPS
+    steps = min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
+    text = _TEMPLATE.format(
+        family=family.name,
+        output_dir=_scalar(output_dir),
+        model=_scalar(model),
+        resolution=family.native_resolution,
+        found=count(len(containers), "image" if images else "file"),
+        data=_scalar(without_secrets(data)),
+        caption=f"caption: {_scalar(caption)}"
+        if caption
+        else "# caption: a photo of sks dog    # for images that have none",
+        steps=steps,
+        batch=_BATCH,
+        warmup=steps // 20,
+    )
+    LocalLocation(out).write(text.encode())
+
+
+def _scalar(text: str) -> str:
+    """One line of YAML that reads back as this very text."""
+    style = None if text.isprintable() else '"'
+    return yaml.safe_dump(text, allow_unicode=True, width=math.inf, default_style=style).removesuffix("...\n").strip()

@@ -1,0 +1,20 @@
+"""What a config's sources hold, found by the very code that fills the cache."""
+
+from trainer.cache import planning
+from trainer.cache.index import FileIndex
+from trainer.cache.layout import Cache
+from trainer.cache.pixels import reading_threads
+from trainer.cache.scanning import Scanner
+from trainer.config import Config
+from trainer.families import Family
+
+
+def survey(config: Config, family: Family) -> planning.Plan:
+    """Leaves its hashes in the cache's index, so that preprocessing need not read the files for them again."""
+    shapes, listing = planning.choose_shapes(config, family), planning.list_sources(config)
+    scanner = Scanner(config, reading_threads(config, ranks_on_host=1))
+    records = scanner.scan_changed(listing.containers, FileIndex.of_images(Cache.of(config)), crew=None)
+    plan = planning.plan_pictures(config, shapes, listing, records)
+    planning.check_skips(config, len(plan.pictures), plan.skipped)
+    planning.check_captions(config, plan, listing)
+    return plan
