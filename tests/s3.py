@@ -15,6 +15,8 @@ import s3fs
 
 from tests.processes import BIN, Job, free_port
 
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
 KEY, SECRET = "dummy-access-key", "dummy-secret-7f3a9c"
 WEED = shutil.which("weed", path=f"{BIN.parent / 'seaweedfs/bin'}{os.pathsep}{os.environ['PATH']}")
 

@@ -89,6 +89,11 @@ def test_alpha_in_all_its_forms_shows_the_background(background):
         assert_shows(data, expected, tolerance=0.5, background=background)
 
 
+def test_the_transparent_grey_of_a_four_bit_image():
+    data = png(8, 8, 4, 0, [b"\x77" * 4] * 8, (b"tRNS", b"\x00\x07"))
+    assert_shows(data, Image.new("RGB", (8, 8), "red"), background="red")
+
+
 def test_an_embedded_profile_is_applied_and_a_damaged_one_ignored():
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = profile.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.config.schema import SourceConfig
-from trainer.data.captions import clean_caption
+from trainer.data.captions import clean_caption, read_caption
 from trainer.data.sources.metadata import parse_metadata
 
 ROWS = [("a.png", "café; noir, chaud"), ("b c.png", 'a "teapot"')]
@@ -53,6 +53,12 @@ def test_every_spelling_gives_the_same_rows(kind, text, encoding):
 def test_a_file_that_is_ambiguous_is_refused_with_the_cause(kind, text, message):
     with pytest.raises(ValueError, match=message):
         parse(text, kind)
+
+
+def test_a_stray_nul_is_never_taken_for_utf_16():
+    assert read_caption("a café on a table\0\0\0".encode()) == "a café on a table"
+    with pytest.raises(ValueError, match="NUL byte"):
+        read_caption("a café\0 on a table".encode())
 
 
 captions = st.text(st.sampled_from('ab é,;"\t\n\\|'), max_size=12)

@@ -15,13 +15,13 @@ def decode_text(data: bytes) -> str:
     """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ending. Raises ValueError for anything else."""
     for encoding in _likely_encodings(data):
         try:
-            text = data.decode(encoding)
+            text = data.decode(encoding).rstrip("\0")
         except UnicodeDecodeError:
             continue
         if "\0" not in text:
             # Joining files with `cat` leaves marks inside, and DOS tools end a file with Ctrl-Z.
             return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
-    raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252, or holds a NUL byte; save it as UTF-8")
 
 
 def _likely_encodings(data: bytes) -> list[str]:
@@ -29,7 +29,7 @@ def _likely_encodings(data: bytes) -> list[str]:
         if data.startswith(mark):
             return [encoding]
     even_zeros, odd_zeros = data[0:400:2].count(0), data[1:400:2].count(0)
-    if even_zeros != odd_zeros:
+    if abs(even_zeros - odd_zeros) > max(len(data[:400]) // 8, 1):  # UTF-16 without a mark, in a Latin script
         return ["utf-16-be" if even_zeros > odd_zeros else "utf-16-le"]
     return ["utf-8", "cp1252"]
 

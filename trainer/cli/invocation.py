@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -47,7 +48,8 @@ def command(*, as_json: bool = False) -> Iterator[None]:
 
 
 def say(*lines: str) -> None:
-    print(*map(printable, lines), sep="\n", flush=True)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def print_json(result: Any) -> None:

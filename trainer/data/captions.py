@@ -10,7 +10,7 @@ MAX_CAPTION_BYTES = 256 << 10
 def clean_caption(text: str) -> str | None:
     """Line breaks and runs of spaces become one space. A blank caption is no caption."""
     _check_size(len(text))
-    return unicodedata.normalize("NFC", " ".join(text.split())) or None
+    return unicodedata.normalize("NFC", " ".join(text.replace("\0", " ").split())) or None
 
 
 def caption_in(cell: object) -> str:

@@ -126,6 +126,8 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         image = Image.open(io.BytesIO(data), formats=_formats())
         if image.width * image.height > MAX_PIXELS:
             raise BadImage(too_large)
+        if image.format == "PNG" and image.mode == "L":
+            _scale_grey_key(image, bits=data[24])
         yield image
     except (BadImage, MemoryError):
         raise
@@ -135,6 +137,12 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise BadImage(_why_unidentified(data)) from None
     except Exception as error:  # Pillow's decoders raise every kind of error on a damaged file
         raise BadImage(f"the image is damaged: {error}") from None
+
+
+def _scale_grey_key(image: Image.Image, bits: int) -> None:
+    """Pillow scales 2-bit and 4-bit greys to 8 bits, but not the grey that stands for transparent."""
+    if image.info.get("transparency", 256) < 2**bits:
+        image.info["transparency"] *= 255 // (2**bits - 1)
 
 
 def _why_unidentified(data: bytes) -> str:

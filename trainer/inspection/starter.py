@@ -27,7 +27,7 @@ output_dir: {output_dir}
 model:
   path: {model}
 data:
-  resolution: {resolution}           # buckets have about this many pixels squared
+  resolution: {resolution:<14} # buckets have about this many pixels squared
   sources:                   # found: {found}
     - path: {data}
       {caption}

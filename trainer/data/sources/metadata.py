@@ -64,7 +64,8 @@ def _json_rows(data: bytes) -> Iterator[Row]:
         try:
             row = json.loads(line.strip(), strict=False)
         except (json.JSONDecodeError, RecursionError) as error:
-            raise ValueError(f"line {number} is not JSON ({getattr(error, 'msg', 'nested too deeply')})") from None
+            reason = getattr(error, "msg", "nested too deeply")
+            raise ValueError(f"line {number} is not JSON ({reason}); each line should be one whole object") from None
         if not isinstance(row, dict):
             raise ValueError(f"line {number} should be one JSON object")
         yield row

@@ -1,0 +1,159 @@
+"""How the cache scales: `python -m tools.cache_benchmark [preprocess] [manifest] [s3] [feed]`."""
+
+import json
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import trainer
+from tests.projects import photo
+from tests.s3 import Bucket, Relay, S3Server
+from tools.small_sdxl import save_small_sdxl
+from trainer.cache.fitness import require_manifest
+from trainer.cache.inventory import list_shards
+from trainer.cache.keys import Encoders, Precisions
+from trainer.cache.layout import Cache
+from trainer.cache.manifest import Recipe, Sample, commit_manifest
+from trainer.cache.reader import CacheReader
+from trainer.cache.shards import ShardWriter, read_entries
+from trainer.data.buckets import Buckets
+from trainer.demo.model import build_tiny_sdxl
+from trainer.families.objectives import Diffusion
+from trainer.training.batches import Batch, Feed
+from trainer.training.order import BatchOrder
+
+DELAY_SECONDS = 0.03
+ROUNDS = 3
+
+
+def preprocess(folder: Path) -> None:
+    """Ten times the samples, each with a caption of its own. Imports are not timed."""
+    build_tiny_sdxl(words=["photo"]).save_pretrained(folder / "model")
+    seconds = {}
+    for samples in (20, 2_000, 20_000):  # the first only warms up
+        data = {"resolution": 32, "bucket_step": 8, "sources": [str(_write_photos(folder / f"{samples}", samples, 40))]}
+        config = _config(folder / f"run-{samples}", model={"path": str(folder / "model")}, data=data)
+        seconds[samples] = [_timed(trainer.preprocess, config) for _ in range(1 + ROUNDS)]
+    few, many = ([times[0], statistics.median(times[1:])] for times in (seconds[2_000], seconds[20_000]))
+    for name, small, large in zip(("cold", "unchanged"), few, many, strict=True):
+        print(f"preprocess, {name}: 2,000 in {small:.2f} s, 20,000 in {large:.2f} s, {large / small:.1f} times")
+
+
+def manifest(folder: Path) -> None:
+    """From opening the manifest to a rank's first batch, in a fresh process."""
+    for samples in (1_000, 1_000_000):
+        config = _config(folder / f"{samples}")
+        _in_fresh_process(_write_cache, config, samples, (4, 2, 2), (2, 4))
+        for step in (1, 10_000_000):
+            seconds, megabytes = _in_fresh_process(_reach_first_batch, config, step)
+            print(f"manifest of {samples:,}, from step {step:,}: {seconds:.2f} s, peak {megabytes:.0f} MB")
+
+
+def s3(folder: Path) -> None:
+    """One epoch of LoRA training at 256 px, from a disk and from S3 in turn."""
+    settings: dict[str, Any] = {
+        "model": {"path": str(save_small_sdxl(folder / "model"))},
+        "data": {"resolution": 256, "sources": [str(_write_photos(folder / "photos", 128, 256))]},
+        "train": {"epochs": 1, "batch_size": 4, "log_every": 1},
+    }
+    trainer.preprocess(local := _config(folder, **settings))
+    trained_bytes = sum(CacheReader(require_manifest(local)).latent_and_text_bytes())
+    with S3Server() as server, Relay(server, DELAY_SECONDS) as relay:
+        caches = {"disk": local.cache_path, "s3": Bucket(server).upload(folder / "cache", "cache")}
+        rates: dict[str, list[float]] = {name: [] for name in caches}
+        for number in range(ROUNDS):
+            for name, path in caches.items():
+                output = folder / f"{name}-{number}"
+                place = {"cache": {"path": path}, "storage_options": server.options(relay.port)}
+                trainer.train(_config(output, **settings, **place), preprocess=False)
+                lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+                rates[name].append(round(statistics.harmonic_mean(line["images_per_second"] for line in lines), 2))
+    disk, remote = map(statistics.median, rates.values())
+    print(f"training, images/s: {rates}")
+    print(f"from S3: {remote / disk:.1%} of the speed, {relay.downloaded / ROUNDS / trained_bytes:.2f} x the bytes")
+
+
+def feed(folder: Path) -> None:
+    """One of eight ranks with nothing to wait for but S3, on entries the size of SDXL's at 1024 px."""
+    _write_cache(_config(folder), 1_000, (4, 128, 128), (77, 2048))
+    with S3Server() as server, Relay(server, DELAY_SECONDS) as relay:
+        path = Bucket(server).upload(folder / "cache", "cache")
+        config = _config(folder, cache={"path": path}, storage_options=server.options(relay.port))
+        began = time.perf_counter()
+        images = sum(len(batch.noisy) for batch in _batches(config, range(1, 201)))
+        seconds, trained_bytes = time.perf_counter() - began, images * 4 * (2 * 4 * 128 * 128 + 77 * 2048)
+    print(f"feed from S3: {images / seconds:.0f} images/s, {relay.downloaded / trained_bytes:.2f} x the bytes")
+
+
+def _config(output: Path, **values: Any) -> trainer.Config:
+    return trainer.Config.model_validate({"output_dir": str(output), "model": {"path": "unused"}} | values)
+
+
+def _write_photos(folder: Path, number: int, side: int) -> Path:
+    folder.mkdir()
+    for seed in range(number):
+        photo(seed, (side, side)).save(folder / f"{seed}.jpg")
+        (folder / f"{seed}.txt").write_text(f"photo {seed}")
+    return folder
+
+
+def _write_cache(config: trainer.Config, samples: int, latent: tuple[int, ...], text: tuple[int, ...]) -> None:
+    """Random entries in the real format, a hundred samples to a shard, with SDXL's buckets in the manifest."""
+    cache, buckets, random = Cache.of(config), Buckets(1024, 64, 4), np.random.default_rng(0)
+    keys = Encoders("sdxl", "", "", "", Precisions("fp32", "fp32", "fp32", "fp32"))
+    writer, rows = ShardWriter(cache, 100 * 4 * int(2 * np.prod(latent) + np.prod(text))), []
+    writer.add(keys.text_key(None), {"sequence": torch.zeros(text)})
+    for number in range(samples):
+        view, caption = buckets.fit(*random.integers(700, 3000, 2).tolist()), f"photo {number}"
+        rows.append(Sample(keys.latent_key(caption, view, None), keys.text_key(caption), 1, view, caption, ""))
+        writer.add(rows[-1].latent_key, {"mean": torch.randn(latent), "std": torch.rand(latent)})
+        writer.add(rows[-1].text_key, {"sequence": torch.randn(text)})
+    entries = {key: entry for shard in writer.close() for key, entry in read_entries(cache, shard).items()}
+    recipe = Recipe(encoders=keys, resolution=1024, bucket_step=64, max_aspect_ratio=4, background="", sources=[])
+    commit_manifest(cache, config.cache.name, recipe, rows, [], entries, list_shards(cache))
+
+
+def _batches(config: trainer.Config, steps: Iterable[int]) -> Iterator[Batch]:
+    reader = CacheReader(require_manifest(config))
+    order = BatchOrder(reader.shapes, reader.repeats, seed=0, batch_size=4, global_batch_size=32)
+    objective = Diffusion({"beta_schedule": "linear"}, "epsilon")
+    plans = (plan for step in steps for plan in order.share(step, rank=0, ranks=8))
+    return Feed(reader, order, objective, torch.device("cpu"), torch.float32).stream(plans)
+
+
+def _reach_first_batch(config: trainer.Config, step: int) -> tuple[float, float]:
+    began = time.perf_counter()
+    list_shards(Cache.of(config))  # as rank 0 does, to see that the cache is complete
+    next(_batches(config, count(step)))
+    peak_kib = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    return time.perf_counter() - began, int(peak_kib) * 1024 / 1e6
+
+
+def _timed(function: Callable[..., object], *args: object) -> float:
+    began = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - began
+
+
+def _in_fresh_process(function: Callable[..., Any], *args: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (preprocess, manifest, s3, feed)}
+    for chosen in sys.argv[1:] or parts:
+        if chosen not in parts:
+            sys.exit(__doc__)
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[chosen](Path(scratch))
