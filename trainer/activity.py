@@ -20,6 +20,8 @@ class Phase:
     """Waiting for another rank, which is never this rank's fault."""
     started: float = field(default_factory=time.monotonic)
     last_progress: float = field(default_factory=time.monotonic)
+    last_count: float = field(default_factory=time.monotonic)
+    """When `done` last grew."""
 
     @property
     def done_by_all(self) -> int:
@@ -28,12 +30,16 @@ class Phase:
     def advance(self, amount: int = 1) -> None:
         self.done += amount
         self.last_progress = time.monotonic()
+        if amount:
+            self.last_count = self.last_progress
 
     def seconds_left(self) -> float | None:
         fresh = self.done_by_all - self.done_at_start
         if self.total is None or fresh <= 0:
             return None
-        return (time.monotonic() - self.started) / fresh * max(self.total - self.done_by_all, 0)
+        now = time.monotonic()
+        counted = self.last_count if self.done > self.done_at_start and not self.shared else now
+        return max((counted - self.started) / fresh * (self.total - self.done_by_all) - (now - counted), 0)
 
 
 _phases = [Phase("starting")]

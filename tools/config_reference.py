@@ -1,0 +1,69 @@
+"""Writes docs/config.md from the schema: `python -m tools.config_reference`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import yaml
+
+from trainer.config.schema import Config, Section
+
+PAGE = Path(__file__).parents[1] / "docs/config.md"
+
+_INTRODUCTION = """\
+# Config
+
+<!-- Written by `python -m tools.config_reference`. Edit trainer/config/schema.py instead. -->
+
+A config is one YAML file of at most 1 MiB. Only `output_dir`, `model.path` and `data.sources` are required, and
+`data.sources` not with `--phase train`.
+
+- `--config` takes a path, or a bare name that is looked up in the working folder and then in the shipped `configs/`.
+- `--set train.steps=20` or `--set data.sources.0.path=photos` overrides a key. It repeats, and its value is YAML.
+- Relative paths are relative to the working folder.
+- The key decides a value's type, so `lr: 1e-4` is a number and `caption: no` is text.
+- A source may be a bare path: `sources: [photos]`.
+"""
+_TYPE_NAMES: dict[Any, str] = {str: "text", int: "integer", float: "number", bool: "`true`, `false`", dict: "mapping"}
+
+
+def render() -> str:
+    return "\n".join([_INTRODUCTION, *_tables(Config, "")])
+
+
+def _tables(section: type[Section], prefix: str) -> Iterator[str]:
+    rows, inner = [], []
+    for name, field in section.model_fields.items():
+        kinds = (field.annotation, *get_args(field.annotation))
+        if child := next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None):
+            inner.append((child, f"{prefix}{name}." + ("" if child is field.annotation else "N.")))
+            continue
+        default = "required" if field.is_required() else _literal(field.default)
+        rows.append(f"| `{prefix}{name}` | {', '.join(_allowed(field.annotation))} | {default} | {field.description} |")
+    yield f"## {prefix.removesuffix('.').removesuffix('.N') or 'Top level'}\n"
+    yield "\n".join(["| Key | Values | Default | Meaning |", "|---|---|---|---|", *rows, ""])
+    for child, child_prefix in inner:
+        yield from _tables(child, child_prefix)
+
+
+def _allowed(kind: Any) -> list[str]:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return list(map(_literal, arguments))
+    if origin is Annotated:
+        return _allowed(arguments[0])
+    if origin in (list, tuple):
+        return ["list"]
+    if name := _TYPE_NAMES.get(origin or kind):
+        return [name]
+    return [name for argument in arguments if argument is not NoneType for name in _allowed(argument)]
+
+
+def _literal(value: object) -> str:
+    text = yaml.safe_dump(value, default_flow_style=True).removesuffix("...\n").strip()
+    return "" if value is None else f"`{text}`"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())
