@@ -1,9 +1,13 @@
 """train.py with a fault built in. FAULT holds `name:rank:number`, several separated by spaces."""
 
+import json
+import math
 import os
+import re
 import signal
 import sys
 import time
+from pathlib import Path
 
 from trainer.cli import main
 
@@ -22,20 +26,94 @@ def send(signal_number):
     os.kill(os.getpid(), signal_number)
 
 
-def at_step(step, signal_number):
+def at_step(step, action):
     """After the step's gradients, before its update."""
     from trainer import activity
-    from trainer.cluster.engine import Engine
+    from trainer.training import loop
 
-    before(Engine, "step", lambda *_: activity.current().done + 1 == step and send(signal_number))
+    before(loop, "learning_rate", lambda *_: activity.current().done + 1 == step and action())
 
 
 def kill_at_step(step):
-    at_step(step, signal.SIGKILL)
+    at_step(step, lambda: send(signal.SIGKILL))
 
 
 def terminate_at_step(step):
-    at_step(step, signal.SIGTERM)
+    at_step(step, lambda: send(signal.SIGTERM))
+
+
+def once_kill_at_step(step):
+    if not Path("killed").exists():
+        at_step(step, lambda: (Path("killed").touch(), send(signal.SIGKILL)))
+
+
+def wait_for_signal_at_step(step):
+    at_step(step, lambda: (print("waiting for a signal", flush=True), signal.pause()))
+
+
+def poison_step(step):
+    from trainer.training import loop
+
+    before(loop, "compute_loss", lambda _, __, batch: batch.plan.step == step and batch.noisy.fill_(math.nan))
+
+
+def small_parts(_):
+    from trainer.training import saving
+
+    saving.PART_BYTES = 100_000
+
+
+def hold_uploads(_):
+    from trainer.storage.remote import RemoteLocation
+
+    before(RemoteLocation, "upload", lambda *_: time.sleep(1000))
+
+
+def report_held(step):
+    """How many values this rank keeps."""
+    from trainer.training.loop import Loop
+
+    loops, gradients = [], []
+    before(Loop, "run", lambda loop, *_, **__: loops.append(loop))
+
+    def own(tensor):
+        sharded = tensor.to_local() if hasattr(tensor, "to_local") else getattr(tensor, "ds_tensor", tensor)
+        return max(sharded.numel(), 0 if hasattr(tensor, "to_local") else tensor.numel())
+
+    def count_gradients(loop, batch):
+        """Between two passes of a step."""
+        if batch.plan.is_last:
+            whole = (p.grad for p in loop._parameters.values() if p.grad is not None)
+            gradients.append(sum(g.numel() for g in whole if not hasattr(g, "to_local")))
+
+    def report():
+        (loop,) = loops
+        zero = getattr(getattr(loop._engine, "_engine", None), "optimizer", None)
+        offloads = {"optimizer": ("cpu_offload", "offload_optimizer"), "weights": ("offload_param",)}
+        held = {
+            "weights": sum(map(own, loop._denoiser.parameters())),
+            "optimizer": sum(own(state["exp_avg"]) for state in loop._optimizer.state.values()),
+            "whole_gradients": gradients[-1],
+            "offloaded": [what for what, names in offloads.items() if any(getattr(zero, n, False) for n in names)],
+        }
+        print("held", json.dumps(held), flush=True)
+
+    before(Loop, "_loss", count_gradients)
+    at_step(step + 1, report)
+
+
+def report_loading(_):
+    """The most memory of its own that this rank gains while it loads the denoiser. Mapped files are not its own."""
+    from trainer.training import loop
+
+    samples = []
+
+    def sample(*_, **__):
+        samples.append(int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024)
+
+    before(loop.Loop, "__init__", sample)
+    before(loop.activity.Phase, "advance", lambda *_: samples and sample())
+    before(loop.Loop, "run", lambda *_, **__: print("loading took", max(samples) - samples[0], flush=True))
 
 
 def kill_in_save(number):

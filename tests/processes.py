@@ -20,7 +20,15 @@ BIN = Path(sys.executable).parent
 DEADLINE = 240
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["trainer.run", "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl"])
+_FORKS.set_forkserver_preload(
+    [
+        "trainer.run",
+        "trainer.cluster.engines.fsdp",
+        "deepspeed",
+        "s3fs",
+        "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl",
+    ]
+)
 
 
 def free_port():

@@ -6,6 +6,7 @@ import shutil
 import tarfile
 
 import numpy as np
+import pytest
 import torch
 import yaml
 from PIL import Image
@@ -149,6 +150,16 @@ def assert_identical_runs(first, second, step):
         torch.testing.assert_close(saved(first, step, group), saved(second, step, group), rtol=0, atol=0)
     logged = [[(m["step"], m["loss"], m["lr"], m["grad_norm"]) for m in metrics(run)] for run in (first, second)]
     assert logged[0] == logged[1]
+
+
+def assert_same_training(first, second, step, steps_logged=None):
+    """Within 1e-3 of the change since the first checkpoint, which is less than the whole change."""
+    earliest = min(int(folder.name.removeprefix("step-")) for folder in second.glob("checkpoints/step-*"))
+    change = distance(saved(second, step), saved(second, earliest))
+    assert distance(saved(first, step), saved(second, step)) < 1e-3 * change
+    for ours, theirs in zip(metrics(first), metrics(second)[:steps_logged], strict=True):
+        assert (ours["step"], ours["lr"]) == (theirs["step"], theirs["lr"])
+        assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=1e-3)
 
 
 def edit_weights(folder, change):

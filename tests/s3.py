@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import tempfile
 import threading
 import uuid
@@ -117,6 +118,10 @@ class Bucket:
         self.client.pipe({f"{self.url}/{name}/{f.relative_to(folder)}": f.read_bytes() for f in folder.rglob("*.*")})
         return f"{self.url}/{name}"
 
+    def download(self, name, folder):
+        self.client.get(f"{self.url}/{name}", str(folder), recursive=True)
+        return folder
+
     def files(self, pattern):
         return self.client.glob(f"{self.url}/{pattern}")
 
@@ -124,13 +129,14 @@ class Bucket:
 class Relay:
     """Stands before the server, delays each request, and counts what comes back."""
 
-    def __init__(self, server, delay=0.0):
+    def __init__(self, server, delay=0.0, listener=None):
         self._server, self._delay = server, delay
-        self.port, self.requests, self.downloaded = free_port(), [], 0
+        self._socket = listener or socket.create_server(("127.0.0.1", 0))
+        self.port, self.requests, self.downloaded = self._socket.getsockname()[1], [], 0
 
     def __enter__(self):
         self._loop = asyncio.new_event_loop()
-        self._listener = self._loop.run_until_complete(asyncio.start_server(self._relay, "127.0.0.1", self.port))
+        self._listener = self._loop.run_until_complete(asyncio.start_server(self._relay, sock=self._socket))
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         return self

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.processes import ROOT, Job, steadytune
+from tools import config_reference
 from trainer import Config, UsageError, load_config
 from trainer.config import dump_config
 from trainer.config.parsing import parse_yaml
@@ -85,6 +86,10 @@ def test_a_mistake_names_its_key_and_what_is_right(load, override, message):
 def test_a_file_that_cannot_be_read_is_named_with_the_cause(load, text, message):
     with pytest.raises(UsageError, match=f"(?s)run.yaml.*{message}"):
         load(text)
+
+
+def test_the_config_reference_is_current():
+    assert config_reference.PAGE.read_text() == config_reference.render(), "run python -m tools.config_reference"
 
 
 def test_overrides(load):

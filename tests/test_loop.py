@@ -14,8 +14,9 @@ from trainer import RunError, UsageError, activity
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config.schema import OptimizerConfig
 from trainer.training import loop
+from trainer.training.footprint import saved_bytes
 from trainer.training.optimizer import learning_rate
-from trainer.training.tuning import bytes_to_train, should_compile
+from trainer.training.tuning import should_compile
 
 
 @pytest.fixture
@@ -143,16 +144,17 @@ def test_gradient_checkpointing_comes_on_only_when_memory_is_short(project, pass
 
 def test_the_memory_estimate_counts_what_autograd_keeps():
     layers = torch.nn.Sequential(torch.nn.Linear(100, 300, bias=False), torch.nn.Tanh())
-    estimate = bytes_to_train(layers, lambda: layers(torch.ones(1, 100)), batch_size=8)
-    assert estimate == (100 + 300) * 4 * 8 * 1.25 + 100 * 300 * 12
+    assert saved_bytes(layers, lambda: layers(torch.ones(1, 100))) == (100 + 300) * 4
 
 
-def test_compile_auto_leaves_short_runs_alone():
+def test_compile_auto_leaves_short_runs_alone(project, caplog):
     plain = LauncherChoices.from_environment({})
     inductor = LauncherChoices.from_environment({"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"})
-    assert [should_compile("auto", plain, length) for length in (999, 1000)] == [False, True]
-    assert should_compile("auto", inductor, 1)
-    assert not should_compile(False, inductor, 5000)
+    assert [should_compile(project.config(), plain, length) for length in (999, 1000)] == [False, True]
+    assert should_compile(project.config(), inductor, 1)
+    assert not should_compile(project.config("train.compile=false"), inductor, 5000)
+    assert not should_compile(project.config("distributed.strategy=zero3"), inductor, 5000)
+    assert "The launcher asks for compiling, but zero3" in caplog.text
 
 
 def test_a_lora_target_that_matches_nothing_is_refused(project):

@@ -41,7 +41,7 @@ def test_preprocess_into_a_bucket_then_train_through_a_restart_of_the_server(pro
             job.wait_until(lambda: "Trying again" in job.log)
         logs.append(job.finish().log)
 
-    bucket.client.get(f"{bucket.url}/cache", str(project.cache), recursive=True)
+    bucket.download("cache", project.cache)
     assert_identical_runs(project.output, project.train(photos, "train.steps=24", into="local", preprocess=False), 24)
     files = [file for folder in (project.output, project.cache) for file in folder.rglob("*") if file.is_file()]
     for data in (*(log.encode() for log in logs), *(file.read_bytes() for file in files)):

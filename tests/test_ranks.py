@@ -3,14 +3,10 @@
 from functools import partial
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 from tests.processes import launch, run_ranks, started_ranks
 from tests.projects import assert_identical_runs, distance, metrics, saved, sets
-from trainer import UsageError
-from trainer.cluster.launcher import LauncherChoices
-from trainer.cluster.topology import Topology
 
 
 def starting_weights(project, method):
@@ -54,19 +50,6 @@ def test_ranks_outwait_preprocessing_three_times_longer_than_the_timeout(project
     assert job.result["step"] == 6
 
 
-def test_under_a_launcher_the_others_say_that_rank_0_died(project):
-    job = launch(
-        project.file,
-        *sets("cache.encode_on=rank0"),
-        launcher="torchrun",
-        ranks=2,
-        fault="kill_in_encoding:0:2",
-        status=1,
-    )
-    assert "[rank 1] Error: Rank 0 on" in job.log
-    assert "died" in job.log
-
-
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -94,42 +77,3 @@ def test_check_phase_lists_the_ranks(project):
     job = run_ranks(project.file, "--phase", "check", "--json", "--local_rank=0", ranks=2)
     assert [rank["rank"] for rank in job.result["ranks"]] == [0, 1]
     assert not project.cache.exists()
-
-
-def test_the_device_comes_from_the_local_rank():
-    second_node = {"WORLD_SIZE": "16", "RANK": "15", "LOCAL_RANK": "7", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
-    topology = Topology.from_environment(second_node)
-    assert topology.device(visible_gpus=8) == torch.device("cuda", 7)
-    with pytest.raises(UsageError, match=r"Rank 15 needs GPU 7 .* only 7 GPUs"):
-        topology.device(visible_gpus=7)
-
-
-def test_the_launchers_defaults_are_not_choices():
-    defaults = {
-        "ACCELERATE_MIXED_PRECISION": "no",
-        "ACCELERATE_DYNAMO_BACKEND": "NO",
-        "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "1",
-        "ACCELERATE_USE_CPU": "False",
-    }
-    assert LauncherChoices.from_environment(defaults) == LauncherChoices.from_environment({})
-    assert LauncherChoices.from_environment(defaults | {"MASTER_ADDR": "127.0.0.1"}).dropped_ranks
-
-
-@pytest.mark.parametrize(
-    ("variable", "value", "message"),
-    [
-        ("ACCELERATE_MIXED_PRECISION", "bf16", "train.precision is fp32, but the launcher's mixed_precision is bf16"),
-        ("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "3", "global_batch_size is 8, .* makes it 6"),
-        ("ACCELERATE_USE_FSDP", "true", "asks for FSDP"),
-    ],
-)
-def test_a_conflict_with_the_launcher_names_both_sides(project, monkeypatch, variable, value, message):
-    monkeypatch.setenv(variable, value)
-    with pytest.raises(UsageError, match=message):
-        project.train("train.precision=fp32")
-
-
-def test_the_launchers_accumulation_equals_a_global_batch_size(project, monkeypatch):
-    derived = project.train()
-    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
-    assert_identical_runs(derived, project.train("train.global_batch_size=", into="launched"), 6)

@@ -77,6 +77,14 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(project, caplog):
         project.train()
 
 
+def test_keep_counts_only_good_checkpoints(project):
+    project.train("train.steps=3", "checkpoint.every=1")
+    for step in (2, 3):
+        flip_byte(project.output / f"checkpoints/step-{step}/weights-00000.safetensors")
+    project.train("train.steps=5", "checkpoint.every=5", "checkpoint.keep=2")
+    assert checkpoints(project.output) == ["step-1", "step-5"]
+
+
 def test_a_finished_run_only_exports_and_its_saved_config_repeats_it(project):
     project.train()
     lines, export = metrics(project.output), project.output / "export/lora.comfy.safetensors"

@@ -1,10 +1,11 @@
 """Overlapping I/O and decoding with the work that consumes them."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -12,6 +13,27 @@ Result = TypeVar("Result")
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Background:
+    """Runs calls in order on one thread. Unlike a pool's, it does not hold up the exit of a run that has failed."""
+
+    def __init__(self) -> None:
+        self._last: Future[Any] | None = None
+
+    def submit(self, function: Callable[..., Result], *args: object) -> Future[Result]:
+        earlier, future = self._last, Future[Result]()
+        self._last = future
+
+        def run() -> None:
+            wait([earlier] if earlier else [])
+            try:
+                future.set_result(function(*args))
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
 
 
 def map_ahead(

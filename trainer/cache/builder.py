@@ -2,6 +2,7 @@
 
 import logging
 from functools import cached_property
+from itertools import groupby
 
 from trainer import activity
 from trainer.cache import planning
@@ -16,8 +17,9 @@ from trainer.cache.parts import JobPart, Roll
 from trainer.cache.pixels import reading_threads
 from trainer.cache.planning import Picture, Plan
 from trainer.cache.scanning import Scanner
-from trainer.cluster.crew import Crew
+from trainer.cluster.crew import Crew, Task
 from trainer.cluster.team import Team
+from trainer.cluster.visibility import ranks_sharing
 from trainer.config import Config
 from trainer.data.sources import Container, Listing
 from trainer.digests import digest_values
@@ -33,7 +35,16 @@ def fill_cache(config: Config, family: Family, team: Team, part: JobPart | None 
     leader_only = config.cache.encode_on == "rank0"
     threads = reading_threads(config, 1 if leader_only else team.ranks_on_this_host)
     scanner, encoder = Scanner(config, threads), Encoder(config, family, team.device, threads)
-    crew = Crew(team, [scanner.scan, encoder.encode_images, encoder.encode_captions], leader_only=leader_only)
+    tasks: list[Task] = [
+        scanner.stamps,
+        scanner.scan,
+        encoder.fingerprints,
+        encoder.encode_images,
+        encoder.encode_captions,
+    ]
+    crew = Crew(team, tasks, [0] if leader_only else ranks_sharing(team, Cache.of(config).root))
+    if not leader_only and crew.size < team.size:
+        log.info("Only %d of %d ranks see rank 0's cache, so only they fill it", crew.size, team.size)
 
     def lead() -> PreprocessResult:
         builder = _Builder(config, family, crew, scanner, encoder)
@@ -90,6 +101,9 @@ class _Builder:
 
     def _plan(self, listing: Listing) -> tuple[Plan, dict[Container, list[Record]]]:
         self._index = FileIndex.of_images(self._cache)
+        if blind := self._crew.dissenters(self._scanner.stamps, _some_of_each_source(listing.containers)):
+            log.info("These ranks do not see rank 0's files, so they only wait: %s", name_some(list(map(str, blind))))
+            self._crew.dismiss(blind)
         records = self._scanner.scan_changed(listing.containers, self._index, self._crew)
         return planning.plan_pictures(self._config, self._shapes, listing, records), records
 
@@ -142,11 +156,13 @@ class _Builder:
             if sample.latent_key not in inventory.entries:
                 missing.setdefault(sample.latent_key, picture)
         jobs = [picture.job(key) for key, picture in missing.items()]
+        self._check_same_weights(["vae"] if jobs else [])
         with activity.phase("encoding images", len(missing), shared=True):
             return self._collect(self._crew.share_out(self._encoder.encode_images, jobs), inventory)
 
     def _encode_captions(self, captions: dict[str, str | None], inventory: Inventory) -> Outcome:
         jobs = [CaptionJob(key, captions[key]) for key in sorted(captions) if key not in inventory.entries]
+        self._check_same_weights(self._family.text_components if jobs else [])
         with activity.phase("encoding captions", len(jobs), shared=True):
             outcome = self._collect(self._crew.share_out(self._encoder.encode_captions, jobs), inventory)
         # The unconditional embedding is not one of the user's captions.
@@ -154,6 +170,14 @@ class _Builder:
         if outcome.truncated:
             log.warning("The text encoder reads only the start of %s.", count(outcome.truncated, "over-long caption"))
         return outcome
+
+    def _check_same_weights(self, components: list[str]) -> None:
+        """Or a rank would store its own encoder's output under the keys of the leader's."""
+        if others := self._crew.dissenters(self._encoder.fingerprints, components):
+            raise UsageError(
+                f"The {' or '.join(components)} at {self._config.model.path} differs between rank 0 and rank "
+                f"{others[0]}. Give every host the same model."
+            )
 
     def _collect(self, outcomes: list[Outcome], inventory: Inventory) -> Outcome:
         total = Outcome()
@@ -166,8 +190,8 @@ class _Builder:
         inventory.add(total.shards)
         if not set(total.shards) <= set(inventory.shards):
             raise UsageError(
-                f"Rank 0 cannot see the shards that other ranks wrote to {self._cache}. "
-                "Put cache.path on storage that all hosts share."
+                f"Rank 0 cannot see the shards that other ranks wrote to {self._cache}. A network disk may show "
+                "them late: run the same command again, or set cache.encode_on to rank0."
             )
         return total
 
@@ -183,6 +207,11 @@ class _Builder:
             marked = [r._replace(problem=by_member.get(r.member, r.problem)) for r in records[container]]
             self._scanner.remember(self._index, container, marked)
         self._index.save()
+
+
+def _some_of_each_source(containers: list[Container]) -> list[Container]:
+    by_source = [list(group) for _, group in groupby(containers, key=lambda container: container.root.source)]
+    return [group[position] for group in by_source for position in (0, len(group) // 2, -1)]
 
 
 def _drop_failures(

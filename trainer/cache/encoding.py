@@ -20,6 +20,7 @@ from trainer.cluster.memory import is_out_of_memory, release_memory
 from trainer.config import Config
 from trainer.errors import RunError
 from trainer.families.base import DTYPES, Family, Tensors
+from trainer.families.fingerprints import digest_file_samples, fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,9 @@ class Encoder:
     def __init__(self, config: Config, family: Family, device: torch.device, threads: int) -> None:
         self._config, self._family, self._device, self._threads = config, family, device, threads
         self._precisions = Precisions.of(config, family)
+
+    def fingerprints(self, components: list[str]) -> str:
+        return fingerprint(self._family.files, components, digest_file_samples)
 
     def encode_images(self, jobs: list[ImageJob]) -> Outcome:
         dtype = DTYPES[self._precisions.vae]

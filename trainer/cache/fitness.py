@@ -8,7 +8,7 @@ from trainer.cache.index import FileIndex
 from trainer.cache.inventory import list_shards
 from trainer.cache.keys import fingerprint_text, fingerprint_vae
 from trainer.cache.layout import Cache, id_in
-from trainer.cache.manifest import Manifest, newest_manifest, open_manifest
+from trainer.cache.manifest import Manifest, ShardInfo, newest_manifest, open_manifest
 from trainer.cache.planning import describe_sources
 from trainer.config import Config
 from trainer.errors import UsageError
@@ -53,15 +53,16 @@ def check_fitness(manifest: Manifest, config: Config, family: Family) -> None:
             "\n  ".join([f"The cache {manifest.cache} was made for something else:", *differences])
             + "\nRun --phase preprocess with this config. It encodes only what the cache lacks."
         )
-    present = list_shards(manifest.cache)
-    lacking = [
-        info.shard for info in manifest.shards() if info.shard not in present or present[info.shard].size != info.size
-    ]
-    if lacking:
+    if lacking := find_lacking_shards(manifest.cache, manifest.shards()):
         raise UsageError(
             f"The cache {manifest.cache} is incomplete: {count(len(lacking), 'shard')} missing or cut short, "
             f"such as {manifest.cache.shard(lacking[0])}. Finish copying it, or run --phase preprocess."
         )
+
+
+def find_lacking_shards(cache: Cache, shards: list[ShardInfo]) -> list[str]:
+    sizes = {shard: info.size for shard, info in list_shards(cache).items()}
+    return [info.shard for info in shards if sizes.get(info.shard) != info.size]
 
 
 def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator[str]:

@@ -173,8 +173,12 @@ def commit_manifest(
     for table, data in files.items():
         write_unless_equal(cache.manifests / manifest_id / f"{table}.parquet", data)
     write_unless_equal(cache.manifests / manifest_id / MARKER, marker_bytes)
-    write_unless_equal(cache.names / f"{name}.json", json.dumps({"format": FORMAT, "manifest": manifest_id}).encode())
+    point_name_at(cache, name, manifest_id)
     return Manifest(cache, manifest_id, marker)
+
+
+def point_name_at(cache: Cache, name: str, manifest_id: str) -> None:
+    write_unless_equal(cache.names / f"{name}.json", json.dumps({"format": FORMAT, "manifest": manifest_id}).encode())
 
 
 def write_unless_equal(file: Location, data: bytes) -> None:

@@ -12,6 +12,7 @@ from trainer.config import Config
 from trainer.data.images import decoder_signature, measure
 from trainer.data.sources import CaptionPart, Container, Part, read_parts
 from trainer.digests import digest_bytes, digest_values
+from trainer.storage import is_url
 
 _ROUND_BYTES = 4 << 30  # that each rank reads between two saves of the index
 
@@ -34,6 +35,12 @@ class _Reading(NamedTuple):
 class Scanner:
     def __init__(self, config: Config, threads: int) -> None:
         self._config, self._threads = config, threads
+
+    def stamps(self, containers: list[Container]) -> list[str | None]:
+        """Equal on two hosts only if they see the very same files. A copy has another change time."""
+        local = [c for c in containers if not is_url(c.root.path)]
+        infos = ((self._config.locate(c.root.path) / c.path).info() for c in local)
+        return [info and info.stamp for info in infos]
 
     def scan(self, containers: list[Container]) -> list[Scanned]:
         """The task that ranks share."""

@@ -81,7 +81,7 @@ def _check_sources_exist(config: trainer.Config) -> None:
 
 def _say_forecast(run: "Forecast") -> None:
     memory = run.memory
-    fixed = memory.weight_bytes + memory.optimizer_bytes
+    state = memory.gradient_bytes + memory.optimizer_bytes
     say(
         f"Data     {count(run.samples, 'image')}, {run.samples_per_epoch:,} with repeats; {len(run.skipped):,} skipped",
         "Buckets  height x width   images",
@@ -89,8 +89,9 @@ def _say_forecast(run: "Forecast") -> None:
         f"Steps    {run.steps:,} of up to {count(run.global_batch_size, 'image')}: {run.epochs:,.1f} epochs",
         f"Cache    {size(run.latent_bytes + run.text_bytes)}: latents {size(run.latent_bytes)}, "
         f"captions {size(run.text_bytes)}",
-        f"Memory   about {size(fixed + memory.activation_bytes)} a device, for {run.family} in {memory.precision}",
+        f"Memory   about {size(memory.weight_bytes + state + memory.activation_bytes)} a device, "
+        f"for {run.family} in {memory.precision}, without sharding",
         f"         weights {size(memory.weight_bytes)}, of which {memory.trained_weights:,} are trained",
-        f"         gradients and optimizer {size(memory.optimizer_bytes)}",
+        f"         gradients and optimizer {size(state)}",
         f"         activations {size(memory.activation_bytes)}, most of which gradient checkpointing saves",
     )

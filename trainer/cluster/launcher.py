@@ -1,35 +1,119 @@
-"""What the user chose in the launcher's flags or config file."""
+"""What the user chose in the launcher's flags or config file, and how that meets our config."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self
+
+import torch
+from pydantic import ValidationError
+
+from trainer.cluster.deepspeed_json import Choice, choices_in, offload_choice, read_deepspeed_json, stage_choice
+from trainer.config import Config
+from trainer.config.mistakes import describe_mistakes
+from trainer.config.schema import Precision
+from trainer.errors import UsageError
+
+_NOT_A_CHOICE = ("", "no", "false", "none", "auto")
 
 
 @dataclass(frozen=True)
 class LauncherChoices:
-    """`accelerate launch` exports its defaults too. They are not choices, and become None here."""
+    """`accelerate launch` exports its defaults too. They are not choices, and are left out here."""
 
-    precision: str | None
+    settings: tuple[Choice, ...]
     dynamo_backend: str | None
     accumulation_steps: int | None
-    sharding: str | None
+    uses_deepspeed: bool
     use_cpu: bool
     dropped_ranks: bool
     """Several ranks were asked for, and the launcher silently started one."""
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
-        def chosen(name: str, *defaults: str) -> str | None:
-            value = environment.get(f"ACCELERATE_{name}", "").lower()
-            return None if value in ("", "no", "false", "none", "auto", *defaults) else value
-
-        accumulation = chosen("GRADIENT_ACCUMULATION_STEPS", "1")
+        chosen = {name: value for name, value in environment.items() if value.lower() not in _NOT_A_CHOICE}
+        accumulation = int(chosen.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1))
         return cls(
-            precision=chosen("MIXED_PRECISION"),
-            dynamo_backend=chosen("DYNAMO_BACKEND"),
-            accumulation_steps=int(accumulation) if accumulation else None,
-            sharding="DeepSpeed" if chosen("USE_DEEPSPEED") else "FSDP" if chosen("USE_FSDP") else None,
-            use_cpu=chosen("USE_CPU", "0") is not None,
+            settings=tuple(_settings_in(chosen)),
+            dynamo_backend=chosen.get("ACCELERATE_DYNAMO_BACKEND"),
+            accumulation_steps=accumulation if accumulation > 1 else None,
+            uses_deepspeed="ACCELERATE_USE_DEEPSPEED" in chosen,
+            use_cpu=chosen.get("ACCELERATE_USE_CPU", "0") != "0",
             dropped_ranks={"ACCELERATE_USE_CPU", "MASTER_ADDR"} <= set(environment) and "RANK" not in environment,
         )
+
+
+def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
+    """The config with the launcher's and DeepSpeed's choices filled in, and its strategy and precision settled."""
+    launcher = LauncherChoices.from_environment()
+    config = _adopt(config, launcher.settings)
+    if file := config.distributed.deepspeed_config:
+        config = _adopt(config, choices_in(read_deepspeed_json(file), file, config.train.batch_size, ranks))
+    strategy, offload = config.distributed.strategy, config.distributed.offload
+    if strategy == "auto":
+        strategy = "zero2" if launcher.uses_deepspeed else "ddp"
+    elif launcher.uses_deepspeed and strategy == "fsdp2":
+        raise UsageError("distributed.strategy is fsdp2, but the launcher's distributed_type is DEEPSPEED. Change one.")
+    offload = "none" if offload == "auto" else offload
+    if offload != "none" and strategy not in (("zero1", "zero2", "zero3") if offload == "optimizer" else ("zero3",)):
+        raise UsageError(
+            f"distributed.offload is {offload}, which the strategy {strategy} cannot do. "
+            "Every ZeRO stage can offload the optimizer, and zero3 the weights too."
+        )
+    precision = _natural_precision(device) if config.train.precision == "auto" else config.train.precision
+    settled = {"distributed.strategy": strategy, "distributed.offload": offload, "train.precision": precision}
+    return _with_values(config, settled, "the config")
+
+
+def _settings_in(chosen: Mapping[str, str]) -> Iterator[Choice]:
+    def setting(key: str, name: str, value: object) -> Choice:
+        return Choice(key, value, f"the launcher's {name} is {value}")
+
+    if precision := chosen.get("ACCELERATE_MIXED_PRECISION"):
+        yield setting("train.precision", "mixed_precision", precision)
+    if "ACCELERATE_USE_DEEPSPEED" in chosen:
+        if file := chosen.get("ACCELERATE_DEEPSPEED_CONFIG_FILE"):
+            yield setting("distributed.deepspeed_config", "deepspeed_config_file", file)
+        if clipping := chosen.get("ACCELERATE_GRADIENT_CLIPPING"):
+            yield setting("train.max_grad_norm", "gradient_clipping", float(clipping))
+        stage = chosen.get("ACCELERATE_DEEPSPEED_ZERO_STAGE")
+        devices = (chosen.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{what}_DEVICE") for what in ("OPTIMIZER", "PARAM"))
+        yield from stage_choice(stage, "the launcher's zero_stage")
+        yield from offload_choice(*devices, stage=stage, origin="the launcher's config")
+    if "ACCELERATE_USE_FSDP" in chosen:
+        yield Choice("distributed.strategy", "fsdp2", "the launcher's distributed_type is FSDP")
+        if "FSDP_OFFLOAD_PARAMS" in chosen:
+            yield Choice("distributed.offload", "all", "the launcher's fsdp_offload_params is true")
+        if "FSDP_ACTIVATION_CHECKPOINTING" in chosen:
+            yield setting("train.gradient_checkpointing", "fsdp_activation_checkpointing", True)
+        if shard_size := chosen.get("PARALLELISM_CONFIG_DP_SHARD_SIZE"):
+            yield setting("distributed.shard_size", "parallelism_config_dp_shard_size", int(shard_size))
+
+
+def _adopt(config: Config, choices: Iterable[Choice]) -> Config:
+    for key, value, origin in choices:
+        *sections, name = key.split(".")
+        section = reduce(getattr, sections, config)
+        own = getattr(section, name)
+        if name in section.model_fields_set and own not in (None, "auto", value):
+            raise UsageError(f"{key} is {own}, but {origin}. Change one.")
+        config = _with_values(config, {key: value}, f"Since {origin}, this")
+    return config
+
+
+def _with_values(config: Config, values: Mapping[str, object], origin: str) -> Config:
+    plain = config.model_dump(exclude_unset=True)
+    for key, value in values.items():
+        section, name = key.split(".")
+        plain.setdefault(section, {})[name] = value
+    try:
+        return Config.model_validate(plain)
+    except ValidationError as error:
+        raise UsageError(describe_mistakes(error, origin)) from None
+
+
+def _natural_precision(device: torch.device) -> Precision:
+    if device.type == "cpu":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

@@ -13,6 +13,7 @@ import psutil
 from pydantic import BaseModel
 from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
+from trainer.cluster.network import address_towards
 from trainer.cluster.topology import Topology
 from trainer.errors import RunError
 from trainer.text import count, name_some
@@ -25,7 +26,10 @@ _REMINDER_SECONDS = 30
 
 class Member(BaseModel):
     rank: int
+    local_rank: int
     host: str
+    address: str | None
+    """Its own, on the route to the master."""
     device: str
     pid: int
     started: float
@@ -53,11 +57,13 @@ def master_address() -> str:
 
 def describe_self(topology: Topology, device: str) -> Member:
     started = psutil.Process().create_time()
-    return Member(rank=topology.rank, host=topology.host, device=device, pid=os.getpid(), started=started)
+    address = address_towards(os.environ["MASTER_ADDR"] if topology.world_size > 1 else "127.0.0.1")
+    place = {"rank": topology.rank, "local_rank": topology.local_rank, "host": topology.host, "address": address}
+    return Member.model_validate(place | {"device": device, "pid": os.getpid(), "started": started})
 
 
 def describe_members(members: list[Member]) -> str:
-    hosts = list(dict.fromkeys(member.host for member in members))
+    hosts = [member.host for member in members if member.local_rank == 0]
     devices = ", ".join(f"{number} x {name}" for name, number in Counter(m.device for m in members).items())
     return f"{count(len(members), 'rank')} on {count(len(hosts), 'host')} ({name_some(hosts)}), devices {devices}"
 

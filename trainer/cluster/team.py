@@ -8,6 +8,8 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -44,7 +46,7 @@ class Team:
     """Every rank must make the same calls in the same order. Rank 0 leads."""
 
     def __init__(self, me: Member, device: torch.device, meeting: Meeting | None, limits: DistributedConfig) -> None:
-        self.rank, self.device = me.rank, device
+        self.me, self.rank, self.device = me, me.rank, device
         self.members = meeting.members if meeting else [me]
         self._meeting, self._limits = meeting, limits
         self._round = 0
@@ -61,14 +63,19 @@ class Team:
         return self.rank == 0
 
     @property
+    def ranks_by_node(self) -> list[int]:
+        firsts = sorted({0, *(member.rank for member in self.members if member.local_rank == 0)})
+        return [end - first for first, end in pairwise([*firsts, self.size])]
+
+    @property
     def ranks_on_this_host(self) -> int:
-        return sum(member.host == self.members[self.rank].host for member in self.members)
+        return sum((member.host, member.address) == (self.me.host, self.me.address) for member in self.members)
 
     def lead(self, work: Callable[[], Value], kind: Any = Any) -> Value:
         """Run `work` on the leader alone, and give its result, of type `kind`, to every rank."""
         if self.size == 1:
             return work()
-        codec, topic = TypeAdapter(kind), self._next_topic()
+        codec, topic = codec_of(kind), self._next_topic()
         if not self.leads:
             return codec.validate_json(self._receive(topic))
         value = work()
@@ -91,6 +98,12 @@ class Team:
             self._send(f"{topic}/{self.rank}", message)
             return []
         return [message, *(self._receive(f"{topic}/{rank}", last_reader=True) for rank in range(1, self.size))]
+
+    def poll(self, value: Value, kind: Any) -> list[Value]:
+        """Every rank's value, of type `kind`, on every rank."""
+        codec = codec_of(kind)
+        messages = self.gather(codec.dump_json(value))
+        return self.lead(lambda: list(map(codec.validate_json, messages)), list[kind])
 
     def barrier(self) -> None:
         self.gather(b"")
@@ -139,7 +152,7 @@ class Team:
             self._watchdog.expect_departures()
             self.lead(lambda: None)
         except BaseException as error:
-            own = _verdict_on(self.members[self.rank], error)
+            own = _verdict_on(self.me, error)
             verdict = self._watchdog.accuse(own)
             if verdict.cause != own.cause:
                 raise PeerFailure(verdict) from None
@@ -175,6 +188,11 @@ def assemble(limits: DistributedConfig) -> Iterator[Team]:
         team = Team(me, device, meeting, limits)
         with team.sharing_its_fate():
             yield team
+
+
+@cache
+def codec_of(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 def _verdict_on(member: Member, error: BaseException) -> Verdict:

@@ -22,7 +22,7 @@ _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     """Read a YAML file, or a shipped config by its bare name. Overrides look like `"train.steps=20"`."""
     file = _find(Path(path).expanduser())
-    values = parse_yaml(_read(file), str(file)) or {}
+    values = parse_yaml(read_config_text(file), str(file)) or {}
     if not isinstance(values, dict):
         raise UsageError(f"{file} should hold lines of `key: value`.")
     for override in overrides:
@@ -62,7 +62,7 @@ def _find(path: Path) -> Path:
     raise UsageError(f"There is no config file {path}. The shipped ones are {names}.")
 
 
-def _read(file: Path) -> str:
+def read_config_text(file: Path) -> str:
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)

@@ -159,7 +159,7 @@ class TrainConfig(Section):
     precision: Literal["auto", Precision] = "auto"
     """`auto` follows the launcher, then takes bf16 on recent GPUs, fp16 on older ones and fp32 on CPU."""
     compile: Switch = "auto"
-    """Compile the repeated blocks. `auto` does from 1000 micro-batches a rank, or if the launcher asks."""
+    """Compile the repeated blocks. `auto` does from 1000 micro-batches a rank, or if the launcher asks; not `zero3`."""
     gradient_checkpointing: Switch = "auto"
     """Recompute activations to save memory. `auto` does when they would not fit."""
     max_grad_norm: NonNegativeFloat = 1.0
@@ -211,8 +211,14 @@ class ExportConfig(Section):
 
 
 class DistributedConfig(Section):
-    strategy: Literal["auto", "ddp"] = "auto"
-    """How ranks share the model. `auto` follows the launcher's config."""
+    strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp2"] = "auto"
+    """How ranks share the model. `auto` follows the launcher's config, and is otherwise `ddp`."""
+    offload: Literal["auto", "none", "optimizer", "weights", "all"] = "auto"
+    """What ZeRO keeps in host memory. The weights need `zero3`. `auto` follows the launcher's config."""
+    shard_size: PositiveInt | None = None
+    """The ranks that share one copy of the model under `fsdp2`. Default: those of a node."""
+    deepspeed_config: Text | None = None
+    """A DeepSpeed JSON file. Default: the one that the launcher's config names."""
     timeout: PositiveFloat = 600
     """Seconds that a collective may take."""
     stall_timeout: PositiveFloat = 1800
@@ -223,7 +229,7 @@ class DistributedConfig(Section):
 
 class Config(Section):
     output_dir: Text
-    """Where the run writes."""
+    """The folder or URL that the run writes to."""
     seed: NonNegativeInt = 0
     """Fixes the adapters' start, the batch order and the noise."""
     method: Literal["lora", "full"] = "lora"

@@ -11,7 +11,7 @@ from trainer.demo.grid import draw_grid
 from trainer.demo.model import build_tiny_sdxl, fit_vae
 from trainer.demo.shapes import COLOURS, SHAPES, write_shapes
 from trainer.errors import UsageError
-from trainer.storage import LocalLocation
+from trainer.storage import LocalLocation, is_url
 
 __all__ = ["create_inputs", "draw_samples"]
 
@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 
 def create_inputs(config: Config) -> None:
-    if not config.data.sources:
-        raise UsageError("demo: true needs data.sources.0.path, to write its shapes to.")
+    if not config.data.sources or any(map(is_url, (config.data.sources[0].path, config.output_dir))):
+        raise UsageError("demo: true needs folders as data.sources.0.path and output_dir.")
     data, model = (LocalLocation(Path(path).expanduser()) for path in (config.data.sources[0].path, config.model.path))
     if not data.exists():
         log.info("Drawing captioned shapes in %s", data)
@@ -35,9 +35,10 @@ def create_inputs(config: Config) -> None:
             pipeline.save_pretrained(folder.path)
 
 
-def draw_samples(config: Config, output: LocalLocation, device: torch.device) -> str:
+def draw_samples(config: Config, device: torch.device) -> str:
     """Sample the export with the stock pipeline, as a user would."""
     diffusers.utils.logging.disable_progress_bar()
+    output = LocalLocation(Path(config.output_dir).expanduser())
     is_full = config.method == "full"
     pipeline = diffusers.DiffusionPipeline.from_pretrained(
         output.path / "export/pipeline" if is_full else config.model.path

@@ -6,12 +6,12 @@ import torch
 from trainer.config import Config
 from trainer.export.casting import cast_for_export
 from trainer.families.base import Family, Tensors
-from trainer.storage import LocalLocation
+from trainer.storage import Location
 
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 
 
-def export_lora(config: Config, family: Family, weights: Tensors, folder: LocalLocation) -> list[LocalLocation]:
+def export_lora(config: Config, family: Family, weights: Tensors, folder: Location) -> list[Location]:
     # Loaders disagree on where alpha is kept, and all assume alpha = rank when they miss it.
     # With the scale multiplied into B, that assumption is right.
     folded = {name: tensor * config.lora.scale if name.endswith(_UP) else tensor for name, tensor in weights.items()}

@@ -3,23 +3,26 @@
 import json
 import logging
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from trainer import activity
 from trainer.config import Config
 from trainer.export.casting import cast_for_export
-from trainer.families.base import DTYPES, Family, Tensors
+from trainer.families.base import Family, Tensors
 from trainer.families.files import INDEX
-from trainer.storage import LocalLocation
+from trainer.storage import LocalLocation, Location
 
 log = logging.getLogger(__name__)
 
 
-def export_pipeline(config: Config, family: Family, weights: Tensors, folder: LocalLocation) -> list[LocalLocation]:
+def export_pipeline(config: Config, family: Family, weights: Tensors, folder: Location) -> list[Location]:
     files = family.files
     others = [name for name in files.components if name != family.denoiser]
     absent = [name for name in others if not files.provides(name)]
-    with (folder / "pipeline").staged() as staged:
+    with _staged(folder / "pipeline") as staged:
         _save_denoiser(config, family, weights, staged.path / family.denoiser)
         for component in sorted(set(others) - set(absent)):
             (staged.path / component).mkdir()
@@ -38,10 +41,24 @@ def export_pipeline(config: Config, family: Family, weights: Tensors, folder: Lo
     return [folder / "pipeline"]
 
 
+@contextmanager
+def _staged(target: Location) -> Iterator[LocalLocation]:
+    if isinstance(target, LocalLocation):
+        with target.staged() as folder:
+            yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield (folder := LocalLocation(Path(scratch)))
+        (target / INDEX).remove()  # goes first and comes last: without it, nothing loads a half-written pipeline
+        target.remove()
+        for file in sorted(folder.files(), key=lambda file: file.path == INDEX):
+            (target / file.path).upload(folder.path / file.path)
+
+
 def _save_denoiser(config: Config, family: Family, weights: Tensors, folder: Path) -> None:
-    denoiser = family.load(family.denoiser, DTYPES[config.export.dtype])
+    denoiser = family.load(family.denoiser)
     trained = {name.removeprefix(f"{family.denoiser}."): tensor for name, tensor in weights.items()}
-    denoiser.load_state_dict(denoiser.state_dict() | cast_for_export(trained, config.export.dtype), assign=True)
+    denoiser.load_state_dict(cast_for_export(denoiser.state_dict() | trained, config.export.dtype), assign=True)
     denoiser.save_pretrained(folder)
 
 

@@ -2,11 +2,12 @@
 
 import importlib
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any, ClassVar
 
 import diffusers
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from trainer import activity
@@ -81,6 +82,20 @@ class Family(ABC):
     def native_resolution(self) -> int:
         return int(self.files.config(self.denoiser)["sample_size"]) * self.side_multiple
 
+    def blocks(self, denoiser: Any) -> list[nn.Module]:
+        """The units to shard, inner ones first."""
+        return self._modules_of(denoiser, "_repeated_blocks", "_no_split_modules")
+
+    def repeated_blocks(self, denoiser: Any) -> list[nn.Module]:
+        """The units to compile."""
+        return self._modules_of(denoiser, "_repeated_blocks")
+
+    def _modules_of(self, denoiser: Any, *lists: str) -> list[nn.Module]:
+        # diffusers names a model's blocks only in these private lists, and its own calls on them allow no sharding.
+        kinds = {kind for name in lists for kind in getattr(denoiser, name) or ()}
+        modules = reversed(list(denoiser.modules()))
+        return [module for module in modules if kinds & {kind.__name__ for kind in type(module).__mro__}]
+
     def latent_shape(self, height: int, width: int) -> tuple[int, ...]:
         return self.files.config("vae")["latent_channels"], height // self.side_multiple, width // self.side_multiple
 
@@ -88,9 +103,10 @@ class Family(ABC):
         with torch.device("meta"):
             return self._class_of(component).from_config(self.files.config(component))
 
-    def load(self, component: str, dtype: torch.dtype) -> Any:
-        component_class = self._class_of(component)
-        folder = self.files.fetch(component)[0].parent
+    def load(self, component: str, dtype: torch.dtype | None = None) -> Any:
+        """Without a `dtype`, the weights stay as they are stored, and are only mapped into memory."""
+        component_class, paths = self._class_of(component), self.files.fetch(component)
+        folder = paths[0].parent
         with activity.phase(f"loading {component}"):
             try:
                 if not issubclass(component_class, nn.Module):
@@ -98,7 +114,7 @@ class Family(ABC):
                 model, report = component_class.from_pretrained(
                     folder,
                     variant=self.files.variant(component),
-                    dtype=dtype,
+                    dtype=dtype or _stored_dtype(paths),
                     use_safetensors=True,
                     output_loading_info=True,
                 )
@@ -123,3 +139,13 @@ class Family(ABC):
                 f"model.path: its {component} comes from `{library}`, and a model's own code is never run."
             )
         return getattr(importlib.import_module(library), class_name)
+
+
+def _stored_dtype(paths: list[Path]) -> torch.dtype:
+    """fp32 for a mixture, since it holds them all exactly."""
+    found = set()
+    for path in (path for path in paths if path.suffix == ".safetensors"):
+        with safe_open(path, "pt") as file:
+            found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    floating = "+".join(sorted(found & {"F32", "BF16", "F16"}))
+    return {"BF16": torch.bfloat16, "F16": torch.float16}.get(floating, torch.float32)

@@ -16,9 +16,9 @@ from trainer.config import Config
 from trainer.config.schema import DEFAULT_STEPS
 from trainer.families import Family, open_family
 from trainer.families.base import DTYPES
-from trainer.inspection.footprint import Footprint, estimate_footprint
 from trainer.inspection.survey import survey
 from trainer.results import Skipped
+from trainer.training.footprint import Footprint, estimate_footprint
 from trainer.training.order import BatchOrder
 
 
@@ -72,7 +72,9 @@ def forecast(config: Config, ranks: int) -> Forecast:
         epochs=steps * order.micro_batches_per_step / order.micro_batches_per_epoch,
         latent_bytes=data.latent_bytes,
         text_bytes=data.text_bytes,
-        memory=estimate_footprint(config, family, largest.height, largest.width),
+        memory=estimate_footprint(
+            config, family, family.latent_shape(largest.height, largest.width), family.text_shapes()
+        ),
     )
 
 

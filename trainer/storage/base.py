@@ -1,5 +1,5 @@
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
 from trainer.errors import RunError
@@ -64,15 +64,20 @@ class Location(ABC):
         """Create or replace the file, durably. No reader ever sees a part of it."""
 
     @abstractmethod
-    def append(self, data: bytes) -> None: ...
+    def upload(self, file: Path) -> None:
+        """`write`, from a local file of any size."""
 
     @abstractmethod
     def remove(self) -> None:
         """Remove the file or folder, if it exists."""
 
     @abstractmethod
-    def staged(self) -> AbstractContextManager[Self]:
-        """A folder to fill, which replaces this one if the block succeeds."""
+    def draft(self) -> Self:
+        """Where to fill this folder. A store cannot rename, so there it is the folder itself."""
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Let the draft replace this folder."""
 
 
 def is_hidden(name: str) -> bool:

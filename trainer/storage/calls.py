@@ -7,16 +7,15 @@ import math
 import os
 import random
 import re
-import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import fsspec
 
 from trainer import activity
+from trainer.concurrency import Background
 from trainer.errors import UsageError
 from trainer.storage.base import StorageError, StorageRefusal
 from trainer.storage.urls import options_for, without_secrets
@@ -139,16 +138,7 @@ def _s3_settings(settings: dict[str, Any], deadlines: Deadlines) -> dict[str, An
 
 def _within(function: Callable[[], Any], seconds: float) -> Any:
     """A blocking call cannot be cancelled, so it is left behind on a thread that does not hold up the exit."""
-    outcome: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome.result(seconds)
+    return Background().submit(function).result(seconds)
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -4,7 +4,7 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,16 +58,10 @@ class LocalLocation(Location):
             return file.read(size)
 
     def write(self, data: bytes) -> None:
-        unfinished = self._unfinished_twin()
-        with self._explaining("write"):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                unfinished.write_bytes(data)
-                _sync(unfinished)
-                unfinished.replace(self.path)
-            finally:
-                unfinished.unlink(missing_ok=True)
-            _sync(self.path.parent)
+        self._replace_by(lambda unfinished: unfinished.write_bytes(data))
+
+    def upload(self, file: Path) -> None:
+        self._replace_by(lambda unfinished: shutil.copyfile(file, unfinished))
 
     def append(self, data: bytes) -> None:
         with self._explaining("write"), self.path.open("ab") as file:
@@ -81,20 +75,29 @@ class LocalLocation(Location):
             else:
                 self.path.unlink()
 
+    def draft(self) -> Self:
+        return type(self)(self.path.with_name(f".{self.path.name}{_UNFINISHED}"))
+
+    def publish(self) -> None:
+        with self._explaining("write"):
+            self.remove()
+            self.draft().path.rename(self.path)
+            _sync(self.path.parent)
+
     @contextmanager
     def staged(self) -> Iterator[Self]:
-        unfinished = self._unfinished_twin()
+        """A folder for a library to fill, which replaces this one if the block succeeds."""
+        draft = self.draft()
+        draft.remove()
         with self._explaining("write"):
-            unfinished.mkdir(parents=True)
+            draft.path.mkdir(parents=True)
             try:
-                yield type(self)(unfinished)
-                for written in unfinished.rglob("*"):
+                yield draft
+                for written in draft.path.rglob("*"):
                     _sync(written)
-                self.remove()
-                unfinished.rename(self.path)
+                self.publish()
             finally:
-                shutil.rmtree(unfinished, ignore_errors=True)
-            _sync(self.path.parent)
+                shutil.rmtree(draft.path, ignore_errors=True)
 
     def remove_unfinished(self, before: float = math.inf) -> None:
         """Clear away what killed writers left directly in this folder. Nobody may still be writing it."""
@@ -102,6 +105,18 @@ class LocalLocation(Location):
             with suppress(FileNotFoundError):
                 if leftover.stat().st_mtime < before:
                     type(self)(leftover).remove()
+
+    def _replace_by(self, fill: Callable[[Path], object]) -> None:
+        unfinished = self._unfinished_twin()
+        with self._explaining("write"):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                fill(unfinished)
+                _sync(unfinished)
+                unfinished.replace(self.path)
+            finally:
+                unfinished.unlink(missing_ok=True)
+            _sync(self.path.parent)
 
     def _unfinished_twin(self) -> Path:
         return self.path.with_name(f".{uuid.uuid4().hex}{_UNFINISHED}")

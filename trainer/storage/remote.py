@@ -1,9 +1,10 @@
 import io
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from trainer.concurrency import map_ahead
@@ -69,24 +70,20 @@ class RemoteLocation(Location):
 
     def write(self, data: bytes) -> None:
         # Not `open("wb")`, which publishes what it has when an exception ends it.
-        try:
-            self._call("write", "pipe_file", data, extra_seconds=seconds_to_transfer(len(data)))
-        except FileNotFoundError:
-            self._create_parent()
-            self._call("write", "pipe_file", data, extra_seconds=seconds_to_transfer(len(data)))
+        self._put(len(data), "pipe_file", self.path, data)
 
-    def append(self, data: bytes) -> None:
-        self.write((self.read() if self.info() else b"") + data)
+    def upload(self, file: Path) -> None:
+        self._put(file.stat().st_size, "put_file", str(file), self.path)
 
     def remove(self) -> None:
         files = [self] if self.info() else [self / file.path for file in self._all_files()]
         list(map_ahead(RemoteLocation._remove_file, files, threads=self.parallel_reads))
 
-    @contextmanager
-    def staged(self) -> Iterator[Self]:
-        # An object store cannot rename, so readers go by a marker that is written last.
-        self.remove()
-        yield self
+    def draft(self) -> Self:
+        return self
+
+    def publish(self) -> None:
+        pass
 
     def _call(self, action: str, method: str, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -111,10 +108,15 @@ class RemoteLocation(Location):
             if name.lstrip("/").startswith(prefix) and not name.endswith("/")
         ]
 
-    def _create_parent(self) -> None:
-        if self.caller.is_s3:
-            raise StorageRefusal(f"Cannot write {self}: its bucket does not exist. Create it first.") from None
-        self.caller.call(f"write {self}", "makedirs", self.path.rpartition("/")[0], exist_ok=True)
+    def _put(self, size: int, method: str, *args: object) -> None:
+        put = partial(self.caller.call, f"write {self}", method, *args, extra_seconds=seconds_to_transfer(size))
+        try:
+            put()
+        except FileNotFoundError:
+            if self.caller.is_s3:
+                raise StorageRefusal(f"Cannot write {self}: its bucket does not exist. Create it first.") from None
+            self.caller.call(f"write {self}", "makedirs", self.path.rpartition("/")[0], exist_ok=True)
+            put()
 
     def _remove_file(self) -> None:
         with suppress(FileNotFoundError):

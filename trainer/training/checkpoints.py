@@ -4,8 +4,9 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import safetensors.torch
@@ -14,15 +15,15 @@ from torch import Tensor
 
 from trainer import activity
 from trainer.errors import RunError, UsageError
-from trainer.storage import Location
+from trainer.storage import LocalLocation, Location
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 MARKER = "checkpoint.json"
-_FILE_BYTES = 256 << 20  # bounds the host memory that saving and loading take
 
-NamedTensors = Iterable[tuple[str, Tensor]]
+Relay = Callable[[Callable[[], bytes]], bytes]
+"""Gets a file's bytes, given a way to read it that may work on only one rank."""
 
 
 class DamagedCheckpoint(RunError):
@@ -56,15 +57,17 @@ class Checkpoint:
     folder: Location
     marker: Marker
 
-    def tensors(self, group: str) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, group: str, relay: Relay = lambda read: read()) -> Iterator[tuple[str, Tensor]]:
         """`weights` by parameter name, or `optimizer` by `<parameter name>/<state>`."""
         for name in self.marker.files:
             if name.startswith(f"{group}-"):
-                yield from safetensors.torch.load(self._read(name)).items()
+                yield from sorted(safetensors.torch.load(relay(partial(self._read, name))).items())
+                activity.current().advance()
 
     def verify(self) -> None:
         for name in self.marker.files:
             self._read(name)
+            activity.current().advance()
 
     def _read(self, name: str) -> bytes:
         try:
@@ -73,7 +76,6 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{self.folder / name} is missing") from None
         if zlib.crc32(data) != self.marker.files[name]:
             raise DamagedCheckpoint(f"{self.folder / name} fails its checksum")
-        activity.current().advance()
         return data
 
 
@@ -94,8 +96,13 @@ class Checkpoints:
         except (FileNotFoundError, KeyError, TypeError, ValueError):
             raise DamagedCheckpoint(f"{file} is missing or damaged") from None
 
+    def steps(self) -> list[int]:
+        """Those whose saving finished. On a disk the folder's name shows that, and in a store only the marker."""
+        is_renamed = isinstance(self.folder, LocalLocation)
+        return sorted(step for step, has_marker in self._found().items() if has_marker or is_renamed)
+
     def newest_intact(self) -> Checkpoint | None:
-        steps = self._steps()
+        steps = self.steps()
         for step in reversed(steps):
             try:
                 with activity.phase("checking the checkpoint"):
@@ -108,38 +115,29 @@ class Checkpoints:
             raise UsageError(f"Every checkpoint in {self.folder} is damaged. Move that folder away to start afresh.")
         return None
 
-    def save(
-        self, step: int, provenance: Provenance, groups: Mapping[str, NamedTensors], loss_scaler: dict[str, Any] | None
-    ) -> None:
-        files = {}
-        with self.at(step).staged() as folder:
-            for group, tensors in groups.items():
-                for number, part in enumerate(_parts(tensors)):
-                    name, data = f"{group}-{number:05}.safetensors", safetensors.torch.save(part)
-                    (folder / name).write(data)
-                    files[name] = zlib.crc32(data)
-                    activity.current().advance()
-            marker = Marker(step=step, provenance=provenance, loss_scaler=loss_scaler, files=files)
-            (folder / MARKER).write(marker.model_dump_json(indent=2).encode())
+    def clear_draft(self, step: int) -> None:
+        _remove(self.at(step).draft())
 
-    def keep_newest(self, count: int, up_to: int) -> None:
-        """A later step than `up_to` can only be a damaged one, so it does not count as kept."""
-        for step in [step for step in self._steps() if step <= up_to][:-count]:
-            self.at(step).remove()
+    def commit(self, marker: Marker) -> None:
+        (self.at(marker.step).draft() / MARKER).write(marker.model_dump_json(indent=2).encode())
+        self.at(marker.step).publish()
 
-    def _steps(self) -> list[int]:
-        matches = (re.match(r"step-([1-9]\d*)/", file.path) for file in self.folder.files())
-        return sorted({int(match[1]) for match in matches if match})
+    def keep_newest(self, count: int, up_to: int, damaged: Collection[int]) -> None:
+        """Neither a damaged nor an unfinished one counts as kept."""
+        found = {step: has_marker for step, has_marker in self._found().items() if step <= up_to}
+        good = sorted(step for step, has_marker in found.items() if has_marker and step not in damaged)
+        for step in sorted(set(found) - set(good[-count:])):
+            _remove(self.at(step))
+
+    def _found(self) -> dict[int, bool]:
+        found: dict[int, bool] = {}
+        for file in self.folder.files():
+            if match := re.fullmatch(r"step-([1-9]\d*)/(.*)", file.path):
+                found[int(match[1])] = found.get(int(match[1]), False) or match[2] == MARKER
+        return found
 
 
-def _parts(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
-    part: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        part[name] = tensor.detach().cpu().contiguous()
-        size += tensor.nbytes
-        if size >= _FILE_BYTES:
-            yield part
-            part, size = {}, 0
-    if part:
-        yield part
+def _remove(folder: Location) -> None:
+    if not isinstance(folder, LocalLocation):  # a store removes file by file, and the marker must not outlast one
+        (folder / MARKER).remove()
+    folder.remove()

@@ -1,4 +1,4 @@
-"""The denoiser, with fp32 weights wherever it is trained."""
+"""Which of the denoiser's weights are trained."""
 
 from typing import Any
 
@@ -12,11 +12,6 @@ from trainer.errors import UsageError
 from trainer.families import Family
 
 _ADAPTER = "default"
-
-
-def load_denoiser(family: Family, config: Config, dtype: torch.dtype, device: torch.device) -> Any:
-    denoiser = family.load(family.denoiser, torch.float32 if config.method == "full" else dtype)
-    return make_trainable(denoiser, family, config).to(device, memory_format=torch.channels_last)
 
 
 def make_trainable(denoiser: nn.Module, family: Family, config: Config) -> Any:
@@ -45,10 +40,10 @@ def _add_lora(denoiser: nn.Module, config: Config, targets: list[str]) -> None:
     adapter = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, target_modules=targets)
     # Drawn on the CPU from the seed alone, so that every rank and every kind of device starts alike.
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed % 2**63)
         peft.inject_adapter_in_model(adapter, denoiser, _ADAPTER)
-    for layer in denoiser.modules():
-        if isinstance(layer, LoraLayer):
+        torch.default_generator.manual_seed(config.seed % 2**63)
+        for layer in (layer for layer in denoiser.modules() if isinstance(layer, LoraLayer)):
             layer.lora_A.float()
             layer.lora_B.float()
+            layer.reset_lora_parameters(_ADAPTER, True)  # again, as peft has rounded them to the base's precision
             layer.cast_input_dtype_enabled = False  # peft would cast inputs up to fp32, for autocast to cast them back

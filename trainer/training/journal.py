@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.cluster.engine import Engine
+from trainer.cluster.engines.group import Group
 from trainer.errors import RunError
 from trainer.report.metrics import MetricsLog, StepMetrics
 
@@ -26,9 +26,9 @@ class _Step(NamedTuple):
 
 
 class Journal:
-    def __init__(self, engine: Engine, metrics: MetricsLog | None, *, steps: int, scales_loss: bool) -> None:
+    def __init__(self, group: Group, metrics: MetricsLog | None, *, steps: int, scales_loss: bool) -> None:
         """Only the leader has `metrics`."""
-        self._engine, self._metrics, self._scales_loss = engine, metrics, scales_loss
+        self._group, self._metrics, self._scales_loss = group, metrics, scales_loss
         self._max_bad_steps = min(_MAX_BAD_STEPS, steps)
         self._unread: list[_Step] = []
         self._bad_steps = self._overflows = 0
@@ -41,7 +41,7 @@ class Journal:
     def review(self, *, log_it: bool) -> None:
         """Wait for the device, stop a run that has diverged, and perhaps log the latest step. All ranks call this."""
         steps, self._unread = self._unread, []
-        losses = self._engine.sum_over_ranks(torch.stack([step.loss for step in steps])).tolist()
+        losses = self._group.sum(torch.stack([step.loss for step in steps])).tolist()
         norms = torch.stack([step.grad_norm for step in steps]).tolist()
         for step, loss, norm in zip(steps, losses, norms, strict=True):
             self._check(step.number, loss, norm)

@@ -3,64 +3,77 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainer import activity
 from trainer.cache.reader import CacheReader
-from trainer.cluster.engine import Engine
+from trainer.cluster.engines import Engine
 from trainer.cluster.memory import free_bytes
 from trainer.cluster.signals import signals_deferred
 from trainer.cluster.team import Team
-from trainer.errors import Interrupted
-from trainer.families.base import DTYPES, Family
+from trainer.families.base import Family
 from trainer.report.metrics import MetricsLog
 from trainer.text import count
 from trainer.training.batches import Batch, Feed, compute_loss
-from trainer.training.checkpoints import Checkpoints
-from trainer.training.denoiser import load_denoiser, trainable_parameters
+from trainer.training.checkpoints import Checkpoint, Checkpoints
+from trainer.training.denoiser import make_trainable, trainable_parameters
+from trainer.training.footprint import estimate_footprint
 from trainer.training.journal import Journal
-from trainer.training.optimizer import create_optimizer, learning_rate, optimizer_state, restore_optimizer_state
+from trainer.training.optimizer import create_optimizer, learning_rate
 from trainer.training.order import MicroBatch
 from trainer.training.plan import RunPlan
-from trainer.training.tuning import bytes_to_train, compiled_blocks
+from trainer.training.saving import NamedTensors, Saver
+from trainer.training.tuning import compiled_blocks
 
 log = logging.getLogger(__name__)
 
 
+class Stop(NamedTuple):
+    """A signal ended the loop, and this step is saved."""
+
+    signal_number: int
+    step: int
+
+
 class Loop:
-    def __init__(
-        self, plan: RunPlan, family: Family, team: Team, engine: Engine, reader: CacheReader, checkpoints: Checkpoints
-    ) -> None:
+    def __init__(self, plan: RunPlan, family: Family, team: Team, engine: Engine, reader: CacheReader) -> None:
         self._plan, self._config, self._family = plan, plan.config, family
-        self._team, self._engine, self._checkpoints = team, engine, checkpoints
-        dtype = DTYPES[self._config.train.precision]
+        self._team, self._engine = team, engine
         self._order = plan.batch_order(reader)
-        self._feed = Feed(
-            reader, self._order, family.objective(), team.device, dtype, pad=bool(self._config.train.compile)
-        )
-        self._denoiser = load_denoiser(family, self._config, dtype, team.device)
+        pad = bool(self._config.train.compile)
+        self._feed = Feed(reader, self._order, family.objective(), team.device, engine.dtype, pad=pad)
+        self._denoiser = make_trainable(family.load(family.denoiser), family, self._config)
+        self._trained_weights = sum(p.numel() for p in self._denoiser.parameters() if p.requires_grad)
+        with activity.phase(f"loading {family.denoiser}"):
+            engine.place(self._denoiser, family.blocks(self._denoiser))
         self._parameters = trainable_parameters(family, self._denoiser)
         self._optimizer = create_optimizer(self._parameters.values(), self._config.optimizer)
 
-    def run(self, metrics: MetricsLog | None, *, must_compile: bool) -> None:
+    def run(
+        self, checkpoints: Checkpoints, saver: Saver, metrics: MetricsLog | None, *, must_compile: bool
+    ) -> Stop | None:
         if self._team.leads:
             self._describe()
-        self._choose_gradient_checkpointing()
+        rehearsals = self._order.rehearsals()
+        self._choose_gradient_checkpointing(rehearsals[0])
         with ExitStack() as tuned:
             if self._config.train.compile:
-                rehearsals = [partial(self._rehearse, plan) for plan in self._order.rehearsals()]
-                tuned.enter_context(compiled_blocks(self._denoiser, rehearsals, required=must_compile))
-            self._restore()
-            self._engine.prepare(self._denoiser, self._optimizer, partial(self._rehearse, self._order.rehearsals()[0]))
-            self._train(metrics)
+                blocks = self._family.repeated_blocks(self._denoiser)
+                warm_ups = [partial(self._warm_up, plan) for plan in rehearsals]
+                tuned.enter_context(compiled_blocks(blocks, warm_ups, required=must_compile))
+            with activity.phase("preparing the optimizer"):
+                self._engine.prepare(self._optimizer, lambda: self._loss(self._feed.load(rehearsals[0])))
+            if self._plan.resume_from:
+                self._restore(Checkpoint(checkpoints.at(self._plan.start), self._plan.resume_from))
+            return self._train(saver, metrics)
 
-    def _train(self, metrics: MetricsLog | None) -> None:
-        config, steps, done = self._config, self._plan.steps, self._plan.resume_from or 0
-        journal = Journal(self._engine, metrics, steps=steps, scales_loss=config.train.precision == "fp16")
+    def _train(self, saver: Saver, metrics: MetricsLog | None) -> Stop | None:
+        config, steps, done, group = self._config, self._plan.steps, self._plan.start, self._engine.group
+        journal = Journal(group, metrics, steps=steps, scales_loss=self._engine.loss_scale.enabled)
         shares = (self._order.share(step, self._team.rank, self._team.size) for step in range(done + 1, steps + 1))
         batches = self._feed.stream(plan for share in shares for plan in share)
 
@@ -71,15 +84,19 @@ class Loop:
                 journal.add(step, loss, self._engine.step(lr), lr, images)
                 phase.advance()
 
-                signal_number = self._engine.largest_over_ranks(stop.signal_number)
+                signal_number = group.largest(stop.signal_number)
                 logs = step % config.train.log_every == 0 or step == steps
                 saves = step % config.checkpoint.every == 0 or step == steps or signal_number
                 if logs or saves:
                     journal.review(log_it=logs)
                 if saves:
-                    self._team.lead(partial(self._save, step))
+                    saver.save(step, self._state(), self._engine.loss_scale.state())
                 if signal_number:
-                    raise Interrupted(signal_number, f"Step {step} is saved, and the same command resumes from it.")
+                    saver.finish()
+                    return Stop(signal_number, step)
+                saver.poll()
+            saver.finish()
+        return None
 
     def _accumulate(self, batches: Iterator[Batch]) -> tuple[Tensor, int]:
         """Run this rank's micro-batches of one step. Returns its part of the loss, and the step's size."""
@@ -87,18 +104,19 @@ class Loop:
         while True:
             batch = next(batches)
             with self._engine.micro_batch(last=batch.plan.is_last):
-                with self._engine.autocast():
-                    loss = compute_loss(self._family, self._engine.model, batch)
+                loss = self._loss(batch)
                 self._engine.backward(loss)
             losses.append(loss.detach())
             if batch.plan.is_last:
                 return torch.stack(losses).sum(), batch.plan.step_samples
 
-    def _rehearse(self, plan: MicroBatch, model: torch.nn.Module | None = None) -> None:
-        """A forward and backward pass that leaves no trace."""
+    def _loss(self, batch: Batch) -> Tensor:
         with self._engine.autocast():
-            loss = compute_loss(self._family, model or self._denoiser, self._feed.load(plan))
-        loss.backward()
+            return compute_loss(self._family, self._engine.model, batch)
+
+    def _warm_up(self, plan: MicroBatch) -> None:
+        """A forward and backward pass that leaves no trace."""
+        self._loss(self._feed.load(plan)).backward()
         self._optimizer.zero_grad()
 
     def _describe(self) -> None:
@@ -107,15 +125,13 @@ class Loop:
             "Training %s (%s, %s) for %s: %s of %s each, %.1f steps an epoch, %s",
             self._family.name,
             self._config.method,
-            count(sum(parameter.numel() for parameter in self._parameters.values()), "weight"),
+            count(self._trained_weights, "weight"),
             count(self._plan.steps, "step"),
             count(order.micro_batches_per_step, "micro-batch", "micro-batches"),
             count(order.batch_size, "image"),
             order.micro_batches_per_epoch / order.micro_batches_per_step,
             "compiled" if train.compile else "not compiled",
         )
-        if self._plan.resume_from:
-            log.info("Resuming from %s", self._checkpoints.at(self._plan.resume_from))
         if short := order.short_micro_batches:
             padded = ", and are padded with weightless copies" if train.compile else ""
             log.info("In each epoch, %d of %d micro-batches are short%s", short, order.micro_batches_per_epoch, padded)
@@ -126,15 +142,17 @@ class Loop:
                 *(idle, ranks, order.batch_size * ranks),
             )
 
-    def _choose_gradient_checkpointing(self) -> None:
+    def _choose_gradient_checkpointing(self, largest: MicroBatch) -> None:
         wanted = self._config.train.gradient_checkpointing
         if wanted == "auto":
-            largest = self._order.rehearsals()[0]
-            one_sample = replace(self._feed, pad=False).load(largest._replace(samples=largest.samples[:1]))
-            free = free_bytes(self._team.device, self._team.ranks_on_this_host)
-            with activity.phase("measuring memory"), self._engine.autocast():
-                forward = partial(compute_loss, self._family, self._denoiser, one_sample)
-                needed = bytes_to_train(self._denoiser, forward, self._order.batch_size)
+            batch, shares = self._feed.load(largest), self._engine.shares
+            text_shapes = {name: tuple(tensor.shape[1:]) for name, tensor in batch.text.items()}
+            size = estimate_footprint(self._config, self._family, tuple(batch.noisy.shape[1:]), text_shapes)
+            needed = (
+                size.activation_bytes + size.gradient_bytes * shares.gradients + size.optimizer_bytes * shares.optimizer
+            )
+            # The same on all ranks, since sharded ones must run the same passes.
+            free = min(self._team.poll(free_bytes(self._team.device, self._team.ranks_on_this_host), int))
             if wanted := needed > free:
                 log.info(
                     "Gradient checkpointing is on: a step would need %.1f GB, and %.1f GB are free",
@@ -144,23 +162,26 @@ class Loop:
         if wanted:
             self._denoiser.enable_gradient_checkpointing()
 
-    @torch.no_grad()
-    def _restore(self) -> None:
-        if self._plan.resume_from is None:
-            return
-        with activity.phase("loading the checkpoint"):
-            checkpoint = self._checkpoints.open(self._plan.resume_from)
-            for name, weight in checkpoint.tensors("weights"):
-                self._parameters[name].copy_(weight)
-            restore_optimizer_state(self._optimizer, self._parameters, checkpoint.tensors("optimizer"))
-            self._engine.restore_loss_scaler(checkpoint.marker.loss_scaler)
+    def _state(self) -> dict[str, NamedTensors]:
+        engine, parameters = self._engine, self._parameters.items()
+        return {
+            "weights": ((name, engine.whole(p)) for name, p in parameters),
+            "optimizer": (
+                (f"{name}/{key}", engine.whole(p, key)) for name, p in parameters for key in engine.state_names(p)
+            ),
+        }
 
-    def _save(self, step: int) -> None:
-        with activity.phase("saving a checkpoint"):
-            groups = {
-                "weights": self._parameters.items(),
-                "optimizer": optimizer_state(self._optimizer, self._parameters),
-            }
-            self._checkpoints.save(step, self._plan.provenance, groups, self._engine.loss_scaler_state)
-            self._checkpoints.keep_newest(self._config.checkpoint.keep, up_to=step)
-        log.info("Saved %s", self._checkpoints.at(step))
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        """Only the leader reads it, so no other host needs to see it."""
+        log.info("Resuming from %s", checkpoint.folder)
+        read, parameters = partial(checkpoint.tensors, relay=self._engine.group.leaders_bytes), self._parameters
+        with activity.phase("loading the checkpoint", len(checkpoint.marker.files)):
+            self._engine.restore(
+                ((parameters[name], weight) for name, weight in read("weights")),
+                (
+                    (parameters[name], key, value)
+                    for full, value in read("optimizer")
+                    for name, key in [full.split("/")]
+                ),
+            )
+        self._engine.loss_scale.restore(checkpoint.marker.loss_scaler)

@@ -1,14 +1,14 @@
-"""The optimizer, its learning rate, and its state by parameter name."""
+"""The optimizer and its learning rate."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trainer.config.schema import OptimizerConfig
 
-STATE_BYTES_PER_PARAMETER = 12  # the gradient and Adam's two moments, in fp32
+STATE_BYTES_PER_PARAMETER = 8  # Adam's two moments, in fp32
 
 
 def create_optimizer(parameters: Iterable[nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
@@ -24,20 +24,3 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     progress = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
     factor = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return config.lr * factor[config.schedule]
-
-
-def optimizer_state(optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    for name, parameter in parameters.items():
-        for key, value in optimizer.state.get(parameter, {}).items():
-            yield f"{name}/{key}", value
-
-
-def restore_optimizer_state(
-    optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor], state: Iterable[tuple[str, Tensor]]
-) -> None:
-    for full_name, value in state:
-        name, key = full_name.split("/")
-        parameter = parameters[name]
-        # The fused kernel walks raw memory, so a moment must have its parameter's strides, channels-last included.
-        like = parameter if value.shape == parameter.shape else value
-        optimizer.state[parameter][key] = torch.empty_like(like, device=parameter.device).copy_(value)

@@ -10,16 +10,15 @@ from trainer.cache.fitness import check_fitness, find_fitting_manifest
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Manifest, open_manifest
 from trainer.cache.reader import CacheReader
-from trainer.cluster.engine import choose_precision, choose_strategy
 from trainer.cluster.launcher import LauncherChoices
 from trainer.cluster.team import Team
 from trainer.config import Config, plain_config
-from trainer.config.schema import DEFAULT_STEPS, Precision
+from trainer.config.schema import DEFAULT_STEPS
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.fingerprints import digest_file_samples, fingerprint
 from trainer.results import PreprocessResult
-from trainer.training.checkpoints import Checkpoint, Checkpoints, Provenance
+from trainer.training.checkpoints import Checkpoint, Checkpoints, Marker, Provenance
 from trainer.training.order import ORDER_VERSION, BatchOrder
 from trainer.training.resuming import check_resumable
 from trainer.training.tuning import should_compile
@@ -29,7 +28,12 @@ log = logging.getLogger(__name__)
 
 class RunPlan(BaseModel):
     provenance: Provenance
-    resume_from: int | None
+    resume_from: Marker | None
+
+    @property
+    def start(self) -> int:
+        """The steps that are already done."""
+        return self.resume_from.step if self.resume_from else 0
 
     @property
     def config(self) -> Config:
@@ -39,10 +43,6 @@ class RunPlan(BaseModel):
     @property
     def steps(self) -> int:
         return int(self.provenance.config["train"]["steps"])
-
-    @property
-    def precision(self) -> Precision:
-        return self.provenance.config["train"]["precision"]
 
     def batch_order(self, reader: CacheReader) -> BatchOrder:
         return _batch_order(reader, self.config, self.provenance.config["train"]["global_batch_size"])
@@ -73,14 +73,12 @@ def plan_run(
             "steps": steps,
             "epochs": None,
             "global_batch_size": global_batch_size,
-            "precision": choose_precision(train.precision, launcher, team.device),
-            "compile": should_compile(train.compile, launcher, steps * accumulation),
+            "compile": should_compile(config, launcher, steps * accumulation),
         },
-        "distributed": {"strategy": choose_strategy(launcher)},
     }
     provenance = Provenance(
         family=family.name,
-        denoiser=fingerprint(family.files, [family.denoiser], digest_file_samples),
+        denoiser=_fingerprint_denoiser(family),
         manifest=manifest.id,
         dataset=manifest.marker.dataset,
         samples=manifest.marker.samples,
@@ -89,7 +87,20 @@ def plan_run(
     )
     if checkpoint:
         check_resumable(checkpoint, provenance, allow_data_change=config.checkpoint.allow_data_change)
-    return RunPlan(provenance=provenance, resume_from=checkpoint.marker.step if checkpoint else None)
+    return RunPlan(provenance=provenance, resume_from=checkpoint.marker if checkpoint else None)
+
+
+def check_same_denoiser(plan: RunPlan, family: Family, team: Team) -> None:
+    """Sharding would mix two hosts' differing weights into one model."""
+    if not team.leads and _fingerprint_denoiser(family) != plan.provenance.denoiser:
+        raise UsageError(
+            f"The {family.denoiser} at {family.files.folder} differs between rank 0 and rank {team.me}. "
+            "Give every host the same model."
+        )
+
+
+def _fingerprint_denoiser(family: Family) -> str:
+    return fingerprint(family.files, [family.denoiser], digest_file_samples)
 
 
 def _batch_order(reader: CacheReader, config: Config, global_batch_size: int) -> BatchOrder:

@@ -1,0 +1,6 @@
+# DDP: every GPU holds the whole model. The fastest choice when it fits.
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+num_machines: 1
+num_processes: 8             # the number of GPUs
+mixed_precision: bf16

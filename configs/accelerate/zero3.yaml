@@ -1,0 +1,8 @@
+# ZeRO-3: the weights are sharded too.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+deepspeed_config:
+  zero_stage: 3
+num_machines: 1
+num_processes: 8             # the number of GPUs
+mixed_precision: bf16

@@ -1,0 +1,81 @@
+"""Two nodes on one machine: network namespaces with names and disks of their own."""
+
+import ctypes
+import os
+import shutil
+import socket
+import subprocess
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.processes import Job
+
+ADDRESSES = ("10.77.0.1", "10.77.0.2")
+_NETWORK_NAMESPACE = 0x40000000
+_BECOME_NODE = 'hostname "$1" && mount --bind "$2" "$3" && cd "$3" && shift 3 && exec "$@"'
+
+
+def _ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True, capture_output=True, timeout=20)
+
+
+class Nodes:
+    """Each node finds its own one of `disks` at the same path, `mount`."""
+
+    def __init__(self, folder):
+        self._names = [f"steadytune-{uuid.uuid4().hex[:8]}" for _ in ADDRESSES]
+        self.mount, self.disks = folder / "local", [folder / "disk-0", folder / "disk-1"]
+        for path in (self.mount, *self.disks):
+            path.mkdir()
+
+    def __enter__(self):
+        if os.geteuid() or not shutil.which("ip"):
+            pytest.skip("network namespaces need root and iproute2")
+        with ExitStack() as stack:
+            for name in self._names:
+                try:
+                    _ip("netns", "add", name)
+                except subprocess.CalledProcessError as error:
+                    pytest.skip(f"network namespaces are not allowed here: {error.stderr.decode()}")
+                stack.callback(_ip, "netns", "delete", name)
+            _ip("link", "add", "wire", "netns", self._names[0], "type", "veth", "peer", "wire", "netns", self._names[1])
+            for name, address in zip(self._names, ADDRESSES, strict=True):
+                _ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
+                for device in ("lo", "wire"):
+                    _ip("-n", name, "link", "set", device, "up")
+            self._undo = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._undo.close()
+
+    @contextmanager
+    def running(self, command_of, env=None):
+        """Starts `command_of(node)` on each node."""
+        with ExitStack() as stack:
+            yield [
+                stack.enter_context(Job([*self._prefix(node), *command_of(node)], env))
+                for node in range(len(ADDRESSES))
+            ]
+
+    def cut_link(self):
+        _ip("-n", self._names[1], "link", "set", "wire", "down")
+
+    def listener(self):
+        """A socket on node 0's address, for a server of this process."""
+
+        def enter_and_listen():
+            with Path("/run/netns", self._names[0]).open() as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), _NETWORK_NAMESPACE) == 0
+            return socket.create_server((ADDRESSES[0], 0))
+
+        with ThreadPoolExecutor(1) as own_thread:
+            return own_thread.submit(enter_and_listen).result()
+
+    def _prefix(self, node):
+        isolated = ["ip", "netns", "exec", self._names[node], "unshare", "--mount", "--uts"]
+        return [*isolated, "sh", "-c", _BECOME_NODE, "node", f"node-{node}", self.disks[node], self.mount]

@@ -1,0 +1,235 @@
+"""The launcher's choices, and DeepSpeed's file, against our config."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+import torch
+
+from tests.processes import BIN, ROOT, Job, free_port, launch, run_ranks
+from tests.projects import assert_identical_runs, assert_same_training, metrics, sets
+from trainer import UsageError
+from trainer.cluster.engines.fsdp import choose_shard_size
+from trainer.cluster.launcher import LauncherChoices, reconcile
+from trainer.cluster.topology import Topology
+
+ON_PATH = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+
+
+def place(rank, per_node, world):
+    values = {"WORLD_SIZE": world, "RANK": rank, "LOCAL_RANK": rank % per_node, "MASTER_ADDR": "a", "MASTER_PORT": 1}
+    return Topology.from_environment({name: str(value) for name, value in values.items()})
+
+
+@pytest.mark.parametrize("per_node", [8, 2], ids=["8 GPUs", "CUDA_VISIBLE_DEVICES=0,2"])
+def test_on_two_nodes_no_device_comes_from_the_global_rank(monkeypatch, per_node):
+    claimed = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: per_node)
+    monkeypatch.setattr(torch.cuda, "set_device", claimed.append)
+    devices = [place(rank, per_node, 2 * per_node).claim_device(use_cpu=False) for rank in range(2 * per_node)]
+    assert devices == claimed == [torch.device("cuda", index) for index in range(per_node)] * 2
+    with pytest.raises(
+        UsageError, match=rf"Rank {2 * per_node - 1} needs GPU {per_node - 1} .* only {per_node - 1} GPU"
+    ):
+        place(2 * per_node - 1, per_node, 2 * per_node).device(visible_gpus=per_node - 1)
+
+
+def test_only_the_topology_names_a_device_by_number():
+    sources = {str(file.relative_to(ROOT)): file.read_text() for file in ROOT.glob("trainer/**/*.py")}
+    signs = ('torch.device("cuda"', "cuda:", "set_device(", ".cuda(")
+    assert [name for name, text in sources.items() if any(s in text for s in signs)] == ["trainer/cluster/topology.py"]
+
+
+def test_fsdp2_shards_inside_a_node():
+    assert [choose_shard_size(None, nodes) for nodes in ([8, 8], [4], [1, 1], [8, 7])] == [8, 4, 2, 15]
+    assert choose_shard_size(16, [8, 8]) == 16
+    with pytest.raises(UsageError, match="shard_size is 3, which does not divide the job's 16 ranks"):
+        choose_shard_size(3, [8, 8])
+
+
+def test_the_launchers_defaults_are_not_choices():
+    defaults = {
+        "ACCELERATE_MIXED_PRECISION": "no",
+        "ACCELERATE_DYNAMO_BACKEND": "NO",
+        "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "1",
+        "ACCELERATE_USE_CPU": "False",
+    }
+    assert LauncherChoices.from_environment(defaults) == LauncherChoices.from_environment({})
+    assert LauncherChoices.from_environment(defaults | {"MASTER_ADDR": "127.0.0.1"}).dropped_ranks
+
+
+@pytest.mark.parametrize(
+    ("variables", "override", "message"),
+    [
+        ("MIXED_PRECISION=bf16", "train.precision=fp32", "train.precision is fp32, but .* mixed_precision is bf16"),
+        ("MIXED_PRECISION=fp8", "seed=0", "mixed_precision is fp8, this is not a valid config"),
+        ("GRADIENT_ACCUMULATION_STEPS=3", "seed=0", "global_batch_size is 8, .* makes it 6"),
+        ("USE_FSDP=true", "distributed.strategy=zero1", "strategy is zero1, but .* distributed_type is FSDP"),
+        ("USE_DEEPSPEED=true DEEPSPEED_ZERO_STAGE=2", "distributed.strategy=zero3", "is zero3, but .* zero_stage is 2"),
+        (
+            "USE_DEEPSPEED=true GRADIENT_CLIPPING=0.5",
+            "train.max_grad_norm=1",
+            "is 1.0, but .* gradient_clipping is 0.5",
+        ),
+        ("USE_DEEPSPEED=true DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE=nvme", "seed=0", "NVMe"),
+        ("USE_CPU=true", "distributed.offload=optimizer", "offload is optimizer, which the strategy ddp cannot do"),
+        ("USE_DEEPSPEED=true DEEPSPEED_ZERO_STAGE=3", "train.compile=true", "train.compile is true, but zero3"),
+    ],
+)
+def test_a_conflict_with_the_launcher_names_both_sides(project, monkeypatch, variables, override, message):
+    for variable in variables.split():
+        monkeypatch.setenv(*f"ACCELERATE_{variable}".split("="))
+    with pytest.raises(UsageError, match=message):
+        project.train(override)
+
+
+def test_the_launchers_accumulation_equals_a_global_batch_size(project, monkeypatch):
+    derived = project.train()
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
+    assert_identical_runs(derived, project.train("train.global_batch_size=", into="launched"), 6)
+
+
+def with_json(project, values, *overrides):
+    file = project.folder / "ds.json"
+    file.write_text(values if isinstance(values, str) else json.dumps(values), "utf-8-sig")
+    return reconcile(project.config(f"distributed.deepspeed_config={file}", *overrides), torch.device("cpu"), ranks=2)
+
+
+def test_a_deepspeed_file_fills_in_what_the_config_leaves_open(project):
+    config = with_json(
+        project,
+        {
+            "zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}, "reduce_bucket_size": "auto"},
+            "bf16": {"enabled": True},
+            "fp16": {"enabled": "auto"},
+            "gradient_clipping": 0.3,
+            "gradient_accumulation_steps": 2,
+            "train_batch_size": "auto",
+            "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": [0.8, 0.9]}},
+        },
+    )
+    assert (config.distributed.strategy, config.distributed.offload) == ("zero3", "weights")
+    assert (config.train.precision, config.train.max_grad_norm, config.train.global_batch_size) == ("bf16", 0.3, 8)
+    assert (config.optimizer.lr, config.optimizer.betas) == (1e-3, (0.8, 0.9))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"zero_optimization": {"stage": 3}}, r"distributed.strategy is zero1, but zero_optimization.stage in .* is 3"),
+        ({"train_micro_batch_size_per_gpu": 1}, r"train.batch_size is 2, but train_micro_batch_size_per_gpu .* is 1"),
+        ({"gradient_accumulation_steps": 4}, r"train.global_batch_size is 8, but .* is 4, which makes it 16"),
+        ({"optimizer": {"params": {"lr": 0.5}}}, r"optimizer.lr is 0.001, but optimizer.params.lr in .* is 0.5"),
+        ({"optimizer": {"type": "Lamb"}}, r"(?s)optimizer.type in .* is Lamb, .*optimizer.name should be 'adamw'"),
+        ({"scheduler": {"type": "WarmupLR"}}, r"optimizer.schedule is cosine, but scheduler.type in .* is WarmupLR"),
+        ('{"zero_optimization": {"stage": 1,}}', r"ds.json is not JSON: .* line 1"),
+    ],
+)
+def test_a_conflict_with_a_deepspeed_file_names_both_sides(project, values, message):
+    with pytest.raises(UsageError, match=message):
+        with_json(project, values, "distributed.strategy=zero1")
+
+
+def test_what_deepspeed_refuses_is_a_plain_message(project):
+    config = with_json(project, {"zero_optimization": {"stage": 2, "overlap_com": True}})
+    job = run_ranks(
+        project.file, *sets(f"distributed.deepspeed_config={config.distributed.deepspeed_config}"), status=2
+    )
+    assert "overlap_com" in job.log
+
+
+def test_each_shipped_accelerate_file_chooses_its_strategy(project):
+    """Through the launcher's own code, up to where it would start the ranks."""
+    script = """
+import json, sys, torch.distributed.run, trainer
+from accelerate.commands import launch
+from trainer.cluster.launcher import reconcile
+def report(_):
+    settled = reconcile(trainer.load_config(sys.argv[1]), torch.device("cpu"), 8)
+    found.append(f"{settled.distributed.strategy} {settled.distributed.offload} {settled.train.precision}")
+found, torch.distributed.run.run = [], report
+for file in sys.argv[2:]:
+    launch.launch_command(launch.launch_command_parser().parse_args(["--config_file", file, "train.py"]))
+print(json.dumps(found))
+"""
+    files = sorted(ROOT.glob("configs/accelerate/*.yaml"))
+    with Job([sys.executable, "-c", script, project.file, *files]) as job:
+        assert dict(zip((file.stem for file in files), job.finish().result, strict=True)) == {
+            "fsdp2": "fsdp2 none bf16",
+            "multi-gpu": "ddp none bf16",
+            "multi-node": "zero1 none bf16",
+            "zero1": "zero1 none bf16",
+            "zero2": "zero2 none bf16",
+            "zero3": "zero3 none bf16",
+            "zero3-offload": "zero3 all bf16",
+        }
+
+
+def test_sigterm_to_the_launcher_saves_and_a_killed_rank_comes_back_by_itself(project):
+    settings = sets("checkpoint.every=4", "distributed.strategy=zero2")
+    several = [
+        "--multi_gpu",
+        "--num_processes",
+        2,
+        "--main_process_ip",
+        "127.0.0.1",
+        "--main_process_port",
+        free_port(),
+    ]
+    command = [
+        ROOT / "configs/launch.sh",
+        *several,
+        "--max_restarts",
+        1,
+        ROOT / "tests/faults.py",
+        "--config",
+        project.file,
+    ]
+    faults = {"FAULT": "once_kill_at_step:1:5 wait_for_signal_at_step:0:6"}
+    with Job([*command, *settings, *sets("train.steps=9")], ON_PATH | faults, cwd=project.folder) as job:
+        job.wait_until(lambda: "waiting for a signal" in job.log)
+        assert "Resuming from" in job.log
+        job.process.send_signal(signal.SIGTERM)
+        assert job.finish(status=None).log.count("Stopped by SIGTERM. Step 6 is saved") == 2
+    assert [line["step"] for line in metrics(project.output)] == [1, 2, 3, 4, 5, 6]
+    assert_same_training(project.output, project.train("train.steps=9", into="unbroken"), 6, steps_logged=6)
+
+
+def test_under_a_launcher_the_others_say_that_rank_0_died(project):
+    job = launch(
+        project.file,
+        *sets("cache.encode_on=rank0"),
+        launcher="torchrun",
+        ranks=2,
+        fault="kill_in_encoding:0:2",
+        status=1,
+    )
+    assert "[rank 1] Error: Rank 0 on" in job.log
+    assert "died" in job.log
+
+
+def test_the_slurm_script_saves_and_requeues_at_the_time_limit(tmp_path):
+    """Slurm's commands and the launcher are stand-ins that keep a record."""
+    commands = {
+        "srun": 'SLURM_NODEID=1 exec "$@"',
+        "scontrol": 'if [ "$1" = show ]; then printf "first\\nsecond\\n"; else echo "scontrol $*" >> record; fi',
+        "scancel": 'kill "-${1#--signal=}" "$(cat pid)"',
+        "accelerate": 'trap "sleep 0.5; echo saved >> record; exit 1" TERM; echo $$ > pid\n'
+        'echo "$TORCH_ELASTIC_SHUTDOWN_TIMEOUT $*" >> record; while :; do sleep 0.05; done',
+    }
+    for name, body in commands.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_JOB_NODELIST": "x", "SLURM_JOB_ID": "7", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "8"}
+    command = ["bash", ROOT / "configs/slurm.sbatch", "--config", "my $(run).yaml"]
+    with Job(command, slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}, cwd=tmp_path) as job:
+        job.wait_until((tmp_path / "record").exists)
+        job.process.send_signal(signal.SIGUSR1)
+        job.finish(status=None)
+    launched, *afterwards = (tmp_path / "record").read_text().splitlines()
+    assert launched.startswith("570 launch --machine_rank 1 --multi_gpu --num_machines 2 --num_processes 16")
+    assert launched.endswith("train.py --config my $(run).yaml")
+    assert "--main_process_ip first" in launched
+    assert afterwards == ["saved", "scontrol requeue 7"]

@@ -1,0 +1,100 @@
+"""Giving every rank the leader's data set, where hosts have disks of their own."""
+
+import logging
+from contextlib import suppress
+
+from trainer import activity
+from trainer.cache.claims import record_claim
+from trainer.cache.fitness import find_lacking_shards
+from trainer.cache.layout import Cache
+from trainer.cache.manifest import (
+    MARKER,
+    DamagedManifest,
+    Manifest,
+    ShardInfo,
+    newest_manifest,
+    open_manifest,
+    point_name_at,
+)
+from trainer.cluster.engines.group import Group
+from trainer.cluster.visibility import ranks_sharing
+from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.storage import Location, StorageError
+from trainer.text import count, name_some
+
+log = logging.getLogger(__name__)
+
+
+def obtain_manifest(config: Config, group: Group, manifest_id: str, dataset: str) -> Manifest:
+    """Every rank calls this. One rank of each host that lacks the data set fetches what it lacks from the leader."""
+    team, cache = group.team, Cache.of(config)
+    beside_leader = ranks_sharing(team, cache.root)
+    own = (
+        open_manifest(cache, manifest_id)
+        if team.rank in beside_leader
+        else _complete_copy(config, manifest_id, dataset)
+    )
+    lacking = [rank for rank, has_it in enumerate(team.poll(own is not None, bool)) if not has_it]
+    if unfit := set(lacking) & set(beside_leader):
+        raise UsageError(f"Rank {team.members[min(unfit)]} cannot read the manifest {manifest_id} in {cache}.")
+
+    receivers = []
+    while lacking:
+        receivers.append(lacking[0])
+        lacking = sorted(set(lacking) - set(ranks_sharing(team, cache.root, owner=lacking[0])))
+    if receivers:
+        _copy(config, group, own if team.leads else None, manifest_id, receivers)
+    manifest = own or open_manifest(cache, manifest_id)
+    if manifest is None:
+        raise UsageError(f"The cache {cache} was copied to the host of rank {team.me}, but that rank cannot see it.")
+    if team.leads or team.rank in receivers:
+        with suppress(StorageError):  # a cluster may only be allowed to read the cache
+            record_claim(config, "train", manifest.id)
+    return manifest
+
+
+def _complete_copy(config: Config, manifest_id: str, dataset: str) -> Manifest | None:
+    """The leader's manifest, or one that was built here from the same data."""
+    cache = Cache.of(config)
+    with suppress(DamagedManifest):
+        manifest = open_manifest(cache, manifest_id) or newest_manifest(cache, config.cache.name)
+        if manifest and manifest.marker.dataset == dataset and not _shards_to_fetch(cache, manifest.shards()):
+            for table in manifest.marker.tables:
+                manifest.table(table)
+            return manifest
+    return None
+
+
+def _shards_to_fetch(cache: Cache, shards: list[ShardInfo]) -> list[str]:
+    suspects = {file.path for file in cache.suspects.files()}
+    return sorted({*find_lacking_shards(cache, shards), *(info.shard for info in shards if info.shard in suspects)})
+
+
+def _copy(config: Config, group: Group, source: Manifest | None, manifest_id: str, receivers: list[int]) -> None:
+    team, cache = group.team, Cache.of(config)
+    receives = team.rank in receivers
+    shards, tables = team.lead(
+        lambda: (source.shards(), list(source.marker.tables)) if source else ([], []), tuple[list[ShardInfo], list[str]]
+    )
+    wanted = set(_shards_to_fetch(cache, shards) if receives else ())
+    needed = sorted(set().union(*team.poll(wanted, set[str])))
+    hosts = name_some([f"rank {team.members[rank]}" for rank in receivers])
+    log.info("Copying %s of the cache %s to the disks of %s", count(len(needed), "shard"), cache, hosts)
+
+    def send(file: Location, is_wanted: bool) -> None:
+        data = group.leaders_bytes(file.read)
+        if is_wanted:
+            file.write(data)
+
+    with activity.phase("copying the cache", len(needed)) as phase:
+        for shard in needed:
+            send(cache.shard(shard), shard in wanted)
+            if shard in wanted:
+                (cache.suspects / shard).remove()
+            phase.advance()
+        for name in (*(f"{table}.parquet" for table in tables), MARKER):
+            send(cache.manifests / manifest_id / name, receives)
+        if receives:
+            point_name_at(cache, config.cache.name, manifest_id)
+        team.barrier()

@@ -1,0 +1,105 @@
+"""A user's DeepSpeed JSON: what it says about our settings, and the tuning that is passed on to DeepSpeed."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainer.config.loading import read_config_text
+from trainer.errors import UsageError
+
+_OPTIMIZERS = {"adam": "adamw", "adamw": "adamw"}  # DeepSpeed's Adam decouples its weight decay too
+_SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_SAME_MEANING = {
+    "gradient_clipping": "train.max_grad_norm",
+    "train_micro_batch_size_per_gpu": "train.batch_size",
+    "train_batch_size": "train.global_batch_size",
+    "optimizer.params.lr": "optimizer.lr",
+    "optimizer.params.betas": "optimizer.betas",
+    "optimizer.params.eps": "optimizer.eps",
+    "optimizer.params.weight_decay": "optimizer.weight_decay",
+    "scheduler.params.warmup_max_lr": "optimizer.lr",
+    "scheduler.params.warmup_num_steps": "optimizer.warmup_steps",
+    "scheduler.params.total_num_steps": "train.steps",
+}
+_OURS = {name.partition(".")[0] for name in _SAME_MEANING} | {
+    "gradient_accumulation_steps",
+    "bf16",
+    "bfloat16",
+    "fp16",
+    "torch_autocast",
+}
+
+
+class Choice(NamedTuple):
+    key: str
+    value: object
+    origin: str
+    """A clause that names their key and value."""
+
+
+def read_deepspeed_json(file: str) -> dict[str, Any]:
+    """Without the keys that are `auto`."""
+    try:
+        values = json.loads(read_config_text(Path(file).expanduser()), object_hook=_without_auto)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"The DeepSpeed config {file} is not JSON: {error}.") from None
+    if not isinstance(values, dict) or not isinstance(values.get("zero_optimization", {}), dict):
+        raise UsageError(f"The DeepSpeed config {file} and its zero_optimization should each be a JSON object.")
+    return values
+
+
+def tuning_in(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in _OURS}
+
+
+def choices_in(values: dict[str, Any], file: str, batch_size: int, ranks: int) -> Iterator[Choice]:
+    def get(name: str) -> Any:
+        value: Any = values
+        for part in name.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return tuple(value) if isinstance(value, list) else value
+
+    def choice(key: str, value: object, name: str) -> Choice:
+        return Choice(key, value, f"{name} in {file} is {get(name)}")
+
+    stage = get("zero_optimization.stage")
+    devices = (get(f"zero_optimization.offload_{what}.device") for what in ("optimizer", "param"))
+    yield from stage_choice(stage, f"zero_optimization.stage in {file}")
+    yield from offload_choice(*devices, stage=stage, origin=file)
+    for name, key in _SAME_MEANING.items():
+        if get(name) is not None:
+            yield choice(key, get(name), name)
+    if isinstance(accumulation := get("gradient_accumulation_steps"), int) and accumulation > 1:
+        total = accumulation * (get("train_micro_batch_size_per_gpu") or batch_size) * ranks
+        origin = f"gradient_accumulation_steps in {file} is {accumulation}, which makes it {total}"
+        yield Choice("train.global_batch_size", total, origin)
+    for name, precision in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
+        if get(f"{name}.enabled"):
+            yield choice("train.precision", precision, f"{name}.enabled")
+    if get("torch_autocast.enabled"):
+        yield choice(
+            "train.precision", "bf16" if "b" in str(get("torch_autocast.dtype")) else "fp16", "torch_autocast.dtype"
+        )
+    if optimizer := get("optimizer.type"):
+        yield choice("optimizer.name", _OPTIMIZERS.get(str(optimizer).lower(), optimizer), "optimizer.type")
+    if scheduler := get("scheduler.type"):
+        yield choice("optimizer.schedule", _SCHEDULES.get(scheduler, scheduler), "scheduler.type")
+
+
+def stage_choice(stage: object, name: str) -> Iterator[Choice]:
+    if stage is not None:
+        yield Choice("distributed.strategy", "ddp" if str(stage) == "0" else f"zero{stage}", f"{name} is {stage}")
+
+
+def offload_choice(optimizer: object, weights: object = None, *, stage: object, origin: str) -> Iterator[Choice]:
+    if "nvme" in (optimizer, weights):
+        raise UsageError(f"{origin} offloads to NVMe, which is not supported. Use cpu.")
+    # Below stage 3, DeepSpeed ignores what is said about the weights.
+    offloaded = (optimizer == "cpu", weights == "cpu" and str(stage) not in ("0", "1", "2"))
+    if what := {(True, False): "optimizer", (False, True): "weights", (True, True): "all"}.get(offloaded):
+        yield Choice("distributed.offload", what, f"{origin} offloads {what} to the CPU")
+
+
+def _without_auto(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value != "auto"}

@@ -1,0 +1,42 @@
+"""The strategies, each behind the few calls that the loop needs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trainer.cluster.engines.base import Engine
+from trainer.cluster.engines.ddp import DdpEngine
+from trainer.cluster.engines.group import process_group
+from trainer.cluster.team import Team
+from trainer.config import Config
+
+__all__ = ["Engine", "start_engine", "why_not_compile"]
+
+
+def why_not_compile(config: Config) -> str | None:
+    if config.distributed.strategy == "zero3":
+        return "zero3 swaps each layer's weights in and out, which compiled code cannot follow; fsdp2 can be compiled"
+    return None
+
+
+@contextmanager
+def start_engine(team: Team, config: Config) -> Iterator[Engine]:
+    """Create the process group. No rank may call this before the cache is complete."""
+    strategy = config.distributed.strategy
+    kind: type[Engine] = DdpEngine
+    if strategy == "fsdp2":
+        from trainer.cluster.engines.fsdp import FsdpEngine
+
+        kind = FsdpEngine
+    elif strategy.startswith("zero"):
+        from trainer.cluster.engines.zero import ZeroEngine
+
+        kind = ZeroEngine
+    # Under torchrun, Accelerate expects a group even of one.
+    needs_group = team.size > 1 or strategy != "ddp" or "LOCAL_RANK" in os.environ
+    with process_group(team, config.distributed, needed=needs_group) as group:
+        engine = kind(team, config, group)
+        try:
+            yield engine
+        finally:
+            engine.close()

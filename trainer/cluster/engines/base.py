@@ -1,0 +1,122 @@
+"""What a strategy must do, with the defaults of one that leaves the optimizer to torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainer import activity
+from trainer.cluster.engines.group import Group
+from trainer.cluster.engines.loss_scale import LossScale
+from trainer.cluster.team import Team
+from trainer.config import Config
+
+Rehearse = Callable[[], Tensor]
+"""A forward pass through the engine's model, whose loss has no weight."""
+
+
+class Shares(NamedTuple):
+    """How much of each a device holds."""
+
+    gradients: float
+    optimizer: float
+
+
+class Engine(ABC):
+    """Sums gradients over micro-batches and ranks, and applies them unless they are not finite.
+
+    Set-up is `place`, then `prepare`, then perhaps `restore`. Every rank makes every call.
+    """
+
+    model: nn.Module
+    """The model to call, after `place`."""
+    shares = Shares(1, 1)
+
+    def __init__(self, team: Team, config: Config, group: Group) -> None:
+        self._team, self._config, self.group = team, config, group
+        precision = config.train.precision
+        self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+        self.loss_scale = LossScale(team.device, enabled=precision == "fp16")
+
+    def autocast(self) -> AbstractContextManager[object]:
+        # Each weight is used once in a pass, so a cache of their casts would only keep them all alive.
+        enabled = self.dtype != torch.float32
+        return torch.autocast(self._team.device.type, self.dtype if enabled else None, enabled, cache_enabled=False)
+
+    @abstractmethod
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        """Put a memory-mapped model on the device. `blocks` are the units of sharding, inner ones first."""
+
+    def prepare(self, optimizer: torch.optim.Optimizer, rehearse: Rehearse) -> None:
+        self._optimizer = optimizer
+        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._team.barrier()  # loading and compiling take each rank its own time
+
+    @abstractmethod
+    def micro_batch(self, *, last: bool) -> AbstractContextManager[object]:
+        """Wraps one forward and backward pass."""
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * (self.loss_scale.value * self._team.size)).backward()  # ranks are averaged, and we want their sum
+
+    def step(self, lr: float) -> Tensor:
+        """Clip and apply the gradient, and return its norm. Nothing here waits for the device."""
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        scale, most = self.loss_scale.value, self._config.train.max_grad_norm
+        norm = self._norm([p.grad for p in self._parameters if p.grad is not None]) / scale
+        # A fused optimizer divides the gradient by the first, and skips the update on the second. GradScaler's way in.
+        self._optimizer.grad_scale = scale * ((norm + 1e-6) / most).clamp(min=1) if most else scale  # type: ignore[attr-defined]
+        self._optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self.loss_scale.update(norm.isfinite())
+        return norm
+
+    def state_names(self, parameter: nn.Parameter) -> list[str]:
+        return sorted(self._optimizer.state.get(parameter, ()))
+
+    def whole(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
+        """A trained weight or one of its optimizer states, with all its shards."""
+        return self._gathered(self._optimizer.state[parameter][state] if state else parameter.detach())
+
+    @torch.no_grad()
+    def restore(
+        self, weights: Iterable[tuple[nn.Parameter, Tensor]], states: Iterable[tuple[nn.Parameter, str, Tensor]]
+    ) -> None:
+        """From whole tensors, of which only one is needed at a time."""
+        for parameter, weight in weights:
+            parameter.copy_(self._shard_like(parameter, weight))
+        for parameter, name, value in states:
+            if value.ndim == 0 and name == "step":
+                own = value.to(self._team.device, copy=True)
+            else:  # the fused kernel walks raw memory, so a moment must have its parameter's strides
+                own = torch.empty_like(parameter).copy_(self._shard_like(parameter, value))
+            self._optimizer.state[parameter][name] = own
+
+    def close(self) -> None:  # noqa: B027
+        """Undo what the libraries keep in globals, so that another run can follow in this process."""
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        return nn.utils.get_total_norm(gradients)
+
+    def _gathered(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _shard_like(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        return whole
+
+    def _load(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Copy from the file to the device: trained weights in fp32, and frozen ones in the precision of the run."""
+        for parameter in parameters:
+            dtype = torch.float32 if parameter.requires_grad else self.dtype
+            # A collective that wrote into the mapped file's pages would make them this process's own, for good.
+            parameter.data = parameter.data.to(self._team.device, dtype, copy=True)
+            activity.current().advance(0)
+
+    def _load_buffers(self, model: nn.Module) -> None:
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(self._team.device, copy=True)
