@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint format
+.PHONY: install demo test test-exhaustive lint format
 
 install: $(INSTALLED)
 
@@ -16,7 +16,10 @@ demo: install
 	$(BIN)/accelerate launch train.py --config demo.yaml
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not exhaustive'
+
+test-exhaustive: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive
 
 lint: install
 	$(BIN)/ruff check .

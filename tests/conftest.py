@@ -13,6 +13,7 @@ os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 
+import gc
 import shutil
 
 import pytest
@@ -25,6 +26,10 @@ from trainer.demo.model import build_tiny_sdxl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # runs collect their garbage, and need not walk all that the imports made
 
 
 @pytest.fixture(scope="session")

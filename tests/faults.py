@@ -1,5 +1,6 @@
 """train.py with a fault built in. FAULT holds `name:rank:number`, several separated by spaces."""
 
+import itertools
 import json
 import math
 import os
@@ -7,6 +8,7 @@ import re
 import signal
 import sys
 import time
+from importlib import metadata
 from pathlib import Path
 
 from trainer.cli import main
@@ -131,46 +133,93 @@ def kill_in_save(number):
     before(LocalLocation, "write", count)
 
 
-def on_encoding(action):
+def straggle(milliseconds):
+    from trainer.training import loop
+
+    before(loop, "compute_loss", lambda *_: time.sleep(milliseconds / 1000))
+
+
+def report_variables(step):
+    at_step(
+        step, lambda: print("variables", json.dumps({k: v for k, v in os.environ.items() if k.startswith("NCCL_")}))
+    )
+
+
+def hurry(seconds):
+    from trainer.cluster import rendezvous, team
+
+    team._MIN_ARRIVAL_SECONDS, rendezvous._REMINDER_SECONDS = 2 * seconds, seconds
+
+
+def show_gpus(number):
+    import torch
+
+    torch.cuda.device_count = lambda: number
+
+
+def other_seed(seed):
+    import trainer
+
+    load_config = trainer.load_config
+    trainer.load_config = lambda file, overrides: load_config(file, [*overrides, f"seed={seed}"])
+
+
+def other_peft(version):
+    found = metadata.version
+    metadata.version = lambda name: str(version) if name == "peft" else found(name)
+
+
+def plant_error():
+    raise ZeroDivisionError("planted")
+
+
+def sleep_for_ever():
+    time.sleep(1e6)
+
+
+def strike_in(place, action, number):
+    """`<action>_in_<place>`: at the batch, step or save of that number. `slow` takes it as seconds, at the first."""
     import torch.distributed
 
+    from trainer import activity, export
     from trainer.families.base import Family
+    from trainer.families.files import ModelFiles
+    from trainer.training import loop, saving
 
-    calls = []
+    owner, name = {
+        "encoding": (Family, "encode_images"),
+        "downloading": (ModelFiles, "fetch"),
+        "compiling": (loop.Loop, "_warm_up"),
+        "training": (loop, "compute_loss"),
+        "saving": (saving.Saver, "_own_parts"),
+        "exporting": (export, "export_lora"),
+    }[place]
+    act = {
+        "kill": lambda: send(signal.SIGKILL),
+        "freeze": lambda: send(signal.SIGSTOP),
+        "raise": plant_error,
+        "sleep": sleep_for_ever,
+        "slow": lambda: time.sleep(number),
+    }[action]
+    calls = itertools.count(1)
 
-    def intercept(*_):
-        assert not torch.distributed.is_initialized(), "a process group exists during preprocessing"
-        calls.append(None)
-        action(len(calls))
+    def intercept(*arguments):
+        assert place != "encoding" or not torch.distributed.is_initialized(), "a process group exists too early"
+        now = arguments[2].plan.step if place == "training" else next(calls)
+        if now == (1 if action == "slow" else number):
+            time.sleep(1)  # for a heartbeat from here
+            print(f"fault strikes while {activity.current().name}", flush=True)
+            act()
 
-    before(Family, "encode_images", intercept)
-
-
-def slow_encoding(seconds):
-    on_encoding(lambda call: call == 1 and time.sleep(seconds))
-
-
-def kill_in_encoding(batch):
-    on_encoding(lambda call: call == batch and (time.sleep(1), send(signal.SIGKILL)))
-
-
-def freeze_in_encoding(batch):
-    on_encoding(lambda call: call == batch and (time.sleep(1), send(signal.SIGSTOP)))
-
-
-def raise_in_encoding(batch):
-    def fail(call):
-        if call == batch:
-            raise ZeroDivisionError("planted")
-
-    on_encoding(fail)
+    before(owner, name, intercept)
 
 
 def run(arguments):
     for fault in os.environ.get("FAULT", "").split():
         name, rank, number = fault.split(":")
         if rank == os.environ.get("RANK", "0"):
-            globals()[name](int(number))
+            action, _, place = name.partition("_in_")
+            globals()[name](int(number)) if name in globals() else strike_in(place, action, int(number))
     main(arguments)
 
 

@@ -20,15 +20,7 @@ BIN = Path(sys.executable).parent
 DEADLINE = 240
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        "trainer.run",
-        "trainer.cluster.engines.fsdp",
-        "deepspeed",
-        "s3fs",
-        "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl",
-    ]
-)
+_FORKS.set_forkserver_preload(["tests.preload"])
 
 
 def free_port():
@@ -67,6 +59,10 @@ class Job:
         return self._stderr.read_text() + self._stdout.read_text()
 
     @property
+    def errors(self):
+        return self._stderr.read_text()
+
+    @property
     def result(self):
         return json.loads(self._stdout.read_text().splitlines()[-1])
 
@@ -76,12 +72,27 @@ class Job:
             assert self.status is None or condition(), f"the job ended first:\n{self.log}"
             assert time.monotonic() < end, f"still waiting after {deadline} s:\n{self.log}"
             self._notice_children()
-            time.sleep(0.05)
+            time.sleep(0.1)
 
     def finish(self, status=0, deadline=DEADLINE):
         self.wait_until(lambda: self.status is not None, deadline)
         assert status is None or self.status == status, f"exit status {self.status}:\n{self.log}"
         return self
+
+    def descendants(self):
+        self._notice_children()
+        return self._family
+
+    def assert_nothing_is_left(self):
+        def is_alive(process):
+            with suppress(psutil.NoSuchProcess):
+                return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            return False
+
+        end = time.monotonic() + 5
+        while left := list(filter(is_alive, self._family)):
+            assert time.monotonic() < end, f"left behind: {left}"
+            time.sleep(0.05)
 
     def kill(self):
         self._notice_children()

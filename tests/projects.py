@@ -72,7 +72,14 @@ class Project:
             "data": {"resolution": 32, "bucket_step": 8, "sources": [{"path": str(photos)}]},
             "cache": {"path": str(self.cache)},
             "lora": {"rank": 8, "alpha": 2},
-            "train": {"steps": 6, "batch_size": 2, "global_batch_size": 8, "log_every": 1},
+            "train": {
+                "steps": 6,
+                "batch_size": 2,
+                "global_batch_size": 8,
+                "log_every": 1,
+                "gradient_checkpointing": False,
+            },
+            "distributed": {"probe": False},
             "optimizer": {"lr": 1e-3, "schedule": "cosine", "warmup_steps": 2},
             "checkpoint": {"every": 2, "keep": 10},
         }

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.processes import launch, run_ranks
-from tests.projects import assert_identical_runs, distance, metrics, saved, sets
+from tests.projects import assert_identical_runs, assert_same_training, distance, metrics, saved, sets
 
 
 def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):
@@ -24,6 +24,18 @@ def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):
     assert_identical_runs(project.output, resumed, 6)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("strategy", ["zero1", "fsdp2"])
+def test_sharded_runs_compile_too(project, strategy):
+    square = "data.max_aspect_ratio=1"
+    settings = sets(square, "train.compile=true", f"distributed.strategy={strategy}")
+    job = launch(project.file, *settings, launcher="torchrun", ranks=2, env={"TORCH_LOGS": "recompiles"})
+    assert "Recompiling" not in job.log.partition("Step 1/6")[2]
+    eager = project.train(square, into="eager")
+    assert_same_training(project.output, eager, 6)
+
+
+@pytest.mark.exhaustive
 def test_without_a_compiler_auto_says_so_and_trains(project):
     broken = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(project.folder / "inductor")}
     job = launch(project.file, launcher="python", env=broken | {"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"})

@@ -52,7 +52,7 @@ def test_a_wheel_and_a_git_url_install_the_same_files(installs):
 
 
 def test_the_demo_learns_the_prompted_colours(installs, tmp_path):
-    installed = {"PYTHONPATH": str(installs[0]), "OMP_NUM_THREADS": "2"}
+    installed = {"PYTHONPATH": str(installs[0])}
     assert str(installs[0]) in run(sys.executable, "-c", "import trainer; print(trainer)", env=installed).log
     run(installs[0] / "bin/steadytune", "run", "--config", "demo.yaml", env=installed, cwd=tmp_path)
     assert Image.open(tmp_path / "runs/demo/samples/grid.png").width > 600

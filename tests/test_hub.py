@@ -70,6 +70,7 @@ def test_a_model_and_a_data_set_from_the_hub_train_as_local_ones_do(project, hub
     assert all(".fp16." in name for name in weights)
 
 
+@pytest.mark.exhaustive
 def test_a_new_commit_of_a_data_set_costs_only_its_changed_files(project, hub):
     assert attempts(project, hub, "data.sources.0.path=someone/photos") == ["done 11 11"]
     (hub.repositories["someone/photos"] / "README.md").write_text("Photos")

@@ -197,6 +197,7 @@ def test_sigterm_to_the_launcher_saves_and_a_killed_rank_comes_back_by_itself(pr
     assert_same_training(project.output, project.train("train.steps=9", into="unbroken"), 6, steps_logged=6)
 
 
+@pytest.mark.exhaustive
 def test_under_a_launcher_the_others_say_that_rank_0_died(project):
     job = launch(
         project.file,

@@ -133,11 +133,11 @@ def test_nothing_is_read_back_from_the_device_between_log_steps(project):
 
 
 def test_gradient_checkpointing_comes_on_only_when_memory_is_short(project, passes, monkeypatch):
-    roomy = project.train()
+    roomy = project.train("train.gradient_checkpointing=auto")
     assert not passes[-1][0].is_gradient_checkpointing
     assert passes[-1][0].conv_in.weight.is_contiguous(memory_format=torch.channels_last)
     monkeypatch.setattr(loop, "free_bytes", lambda *_: 1_000_000)
-    tight = project.train(into="tight")
+    tight = project.train("train.gradient_checkpointing=auto", into="tight")
     assert passes[-1][0].is_gradient_checkpointing
     assert_identical_runs(roomy, tight, 6)
 

@@ -1,6 +1,7 @@
 """Hosts that share no file system."""
 
 import json
+import re
 import shutil
 from contextlib import ExitStack
 
@@ -57,15 +58,14 @@ def launch_on(nodes, project, launcher_config, *arguments):
 
 def test_a_users_deepspeed_file_on_two_nodes_with_private_disks(project, nodes):
     """Only the first node has the photos and a checkpoint."""
-    settings = ("data.max_aspect_ratio=1", "train.steps=4")
+    settings = ("data.max_aspect_ratio=1", "train.steps=3")
     unbroken = project.train(*settings, "train.precision=bf16")
     shutil.copytree(project.photos, nodes.disks[0] / "photos")
-    shutil.copytree(unbroken, nodes.disks[0] / "out", ignore=shutil.ignore_patterns("step-4", "export"))
+    shutil.copytree(unbroken, nodes.disks[0] / "out", ignore=shutil.ignore_patterns("step-3", "export"))
 
-    log = launch_on(nodes, project, USERS_FILE, *sets(*settings, *RELATIVE))
-    for words in ("4 ranks on 2 hosts (node-0, node-1)", "strategy zero1, bf16", "over wire", ", compiled", "step-2"):
+    log = launch_on(nodes, project, USERS_FILE, *sets(*settings, *RELATIVE, "distributed.probe=true"))
+    for words in ("4 ranks on 2 hosts (node-0, node-1)", "strategy zero1, bf16", "over wire", "GB/s", "step-2"):
         assert words in log
-    assert "Compiling failed" not in log
     assert len(list(nodes.disks[1].glob("cache/shards/*/*"))) == 4
     assert not (nodes.disks[1] / "out").exists()
     for ours, theirs in zip(metrics(nodes.disks[0] / "out"), metrics(unbroken), strict=True):
@@ -92,7 +92,7 @@ def test_two_nodes_train_from_a_bucket_into_a_bucket(project, nodes, bucket):
     DiffusionPipeline.from_pretrained(project.output / "export/pipeline")
 
 
-def in_folders(project, folders, *overrides, status=0):
+def in_folders(project, folders, *overrides, arguments=(), status=0):
     """A rank in each folder. Relative paths then stand for private disks."""
     shared = {
         "WORLD_SIZE": str(len(folders)),
@@ -100,7 +100,7 @@ def in_folders(project, folders, *overrides, status=0):
         "MASTER_PORT": str(free_port()),
         "LOCAL_RANK": "0",
     }
-    command = ["run", "--config", project.file, "--json", *sets(*RELATIVE, *overrides)]
+    command = ["run", "--config", project.file, *arguments, *sets(*RELATIVE, *overrides)]
     with ExitStack() as stack:
         jobs = [
             stack.enter_context(ForkedJob(command, shared | {"RANK": str(r)}, cwd)) for r, cwd in enumerate(folders)
@@ -118,6 +118,11 @@ def test_a_host_fetches_only_what_it_lacks(project, folders):
     shutil.copytree(project.photos, folders[1] / "photos")
     project.preprocess(f"cache.path={folders[1] / 'cache'}", "cache.shard_mb=0.01")
     assert "Copying" not in in_folders(project, folders, "output_dir=own"), "it has built the same data set itself"
+
+    (folders[1] / "photos/01.txt").write_text("another caption")
+    project.preprocess(f"cache.path={folders[1] / 'cache'}", f"data.sources.0.path={folders[1] / 'photos'}")
+    log = in_folders(project, folders, "output_dir=differing", arguments=["--phase", "train"], status=2)
+    assert re.search(r"The cached data sets differ: \w{32} \(11 samples\) for rank 0 on .* for rank 1 on ", log)
 
     shutil.rmtree(folders[1] / "cache")
     assert "Copying 2 shards" in in_folders(project, folders, "output_dir=fetched")

@@ -27,7 +27,7 @@ def test_preprocess_into_a_bucket_then_train_through_a_restart_of_the_server(pro
     remote = (bucket.access(), f"cache.path={bucket.url}/cache", "storage.timeout=3", "train.steps=24")
     photos = f"data.sources.0.path={bucket.upload(project.photos, 'photos')}"
     shutil.rmtree(project.photos)
-    slow = "slow_encoding:0:2"
+    slow = "slow_in_encoding:0:2"
     with started_ranks(project.file, *sets(*remote, photos), "--phase", "preprocess", ranks=2, fault=slow) as first:
         first[0].wait_until(lambda: bucket.files("cache/index/models*/*"))
         with bucket.server.frozen():

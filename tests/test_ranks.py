@@ -16,7 +16,7 @@ def starting_weights(project, method):
     return saved(project.train("optimizer.lr=1e-30", "train.steps=1", into="untrained"), 1)
 
 
-@pytest.mark.parametrize(("method", "launchers"), [("lora", {2: "accelerate"}), ("full", {3: "torchrun"})])
+@pytest.mark.parametrize(("method", "launchers"), [("lora", {2: "accelerate"}), ("full", {})])
 def test_one_two_and_three_ranks_end_with_the_same_weights(project, method, launchers):
     # Four micro-batches a step and seven an epoch: they neither divide by three ranks nor end with an epoch.
     settings = (f"method={method}", "train.max_grad_norm=0.001")
@@ -26,7 +26,7 @@ def test_one_two_and_three_ranks_end_with_the_same_weights(project, method, laun
 
     for ranks in (2, 3):
         output = project.folder / f"ranks-{ranks}"
-        own_cache = sets(*settings, f"output_dir={output}", "cache.path=")
+        own_cache = sets(*settings, f"output_dir={output}", "cache.path=", f"distributed.probe={ranks in launchers}")
         run = partial(launch, launcher=launchers[ranks]) if ranks in launchers else run_ranks
         job = run(project.file, *own_cache, "--json", ranks=ranks)
         assert f"{ranks} ranks on 1 host" in job.log
@@ -44,36 +44,7 @@ def test_cold_and_warm_cache_give_identical_weights(project):
     assert_identical_runs(project.output, project.train(into="warm"), 6)
 
 
-def test_ranks_outwait_preprocessing_three_times_longer_than_the_timeout(project):
-    limits = sets("cache.encode_on=rank0", "distributed.timeout=4", "distributed.heartbeat_timeout=4")
-    job = run_ranks(project.file, *limits, "--json", ranks=2, fault="slow_encoding:0:12 raise_in_encoding:1:1")
-    assert job.result["step"] == 6
-
-
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        ("kill_in_encoding:0:1", ["Rank 0 on", "died", "while encoding images"]),
-        ("freeze_in_encoding:1:1", ["Rank 1 on", "went silent for 4 s while encoding images"]),
-        ("raise_in_encoding:1:1", ["Rank 1 on", "ZeroDivisionError: planted"]),
-        ("slow_encoding:0:1000", ["Rank 0 on", "no progress for 6 s", "while encoding images"]),
-    ],
-)
-def test_with_no_launcher_the_other_rank_exits_and_names_the_culprit(project, fault, words):
-    limits = sets("distributed.heartbeat_timeout=4", "distributed.stall_timeout=6")
-    with started_ranks(project.file, *limits, ranks=2, fault=fault) as ranks:
-        survivor = ranks[1 - int(fault.split(":")[1])].finish(status=1, deadline=90)
-        assert all(word in survivor.log for word in words), survivor.log
-        assert "Traceback" not in survivor.log
-
-
 def test_a_mistake_that_the_leader_finds_ends_every_rank_with_status_2(project):
     with started_ranks(project.file, *sets("data.sources.0.path=nowhere"), ranks=2) as ranks:
         for rank in ranks:
             assert "nowhere does not exist" in rank.finish(status=2).log
-
-
-def test_check_phase_lists_the_ranks(project):
-    job = run_ranks(project.file, "--phase", "check", "--json", "--local_rank=0", ranks=2)
-    assert [rank["rank"] for rank in job.result["ranks"]] == [0, 1]
-    assert not project.cache.exists()

@@ -46,13 +46,18 @@ def held(job):
     return json.loads(re.search(r"^held (.*)$", job.log, re.MULTILINE)[1])
 
 
-@pytest.mark.parametrize("clipping", [0, 0.001])
-@pytest.mark.parametrize("method", ["lora", "full"])
+def rarely(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(
+    ("method", "clipping"), [("lora", 0), ("full", 0.001), rarely("lora", 0.001), rarely("full", 0)]
+)
 @pytest.mark.parametrize("strategy", SHARDED)
 def test_two_ranks_end_with_one_processs_weights(project, alone, tmp_path, strategy, method, clipping):
     # Adam would hide a gradient that is wrong by a factor, were its epsilon not this large.
     settings = (*SHORT, f"method={method}", f"train.max_grad_norm={clipping}", "optimizer.eps=1e-4")
-    job = run(project, tmp_path, strategy, *settings, fault="report_held:0:1")
+    job = run(project, tmp_path, strategy, *settings, "checkpoint.every=3", fault="report_held:0:1")
     assert_same_training(tmp_path, alone(*settings), 3)
     assert min(line["grad_norm"] for line in metrics(tmp_path)) > 0.001
     assert exported(tmp_path) == exported(alone(*settings))
@@ -68,7 +73,7 @@ def test_two_ranks_end_with_one_processs_weights(project, alone, tmp_path, strat
 
 @pytest.mark.parametrize(
     ("strategy", "offload", "method"),
-    [("zero1", "optimizer", "lora"), ("zero2", "optimizer", "full"), ("zero3", "all", "full")],
+    [rarely("zero1", "optimizer", "lora"), ("zero2", "optimizer", "full"), rarely("zero3", "all", "full")],
 )
 def test_offloading_changes_nothing_either(project, alone, tmp_path, strategy, offload, method):
     settings = (*SHORT, f"method={method}", "train.max_grad_norm=0.001", "optimizer.eps=1e-4")
@@ -79,7 +84,7 @@ def test_offloading_changes_nothing_either(project, alone, tmp_path, strategy, o
     assert_same_training(first, alone(*settings), 3)
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("method", ["lora", rarely("full")])
 def test_a_checkpoint_of_zero3_resumes_under_ddp_and_fsdp2(project, alone, tmp_path, method):
     settings, first = (f"method={method}",), tmp_path / "zero3"
     run(project, first, "zero3", *settings, fault="terminate_at_step:1:3 small_parts:0:1 small_parts:1:1", status=143)
@@ -93,7 +98,12 @@ def test_a_checkpoint_of_zero3_resumes_under_ddp_and_fsdp2(project, alone, tmp_p
 
 @pytest.mark.parametrize(
     ("strategy", "precision", "method"),
-    [("zero1", "fp16", "lora"), ("zero3", "bf16", "lora"), ("fsdp2", "bf16", "lora"), ("fsdp2", "fp16", "full")],
+    [
+        ("zero1", "fp16", "lora"),
+        rarely("zero3", "bf16", "lora"),
+        ("fsdp2", "bf16", "lora"),
+        rarely("fsdp2", "fp16", "full"),
+    ],
 )
 def test_mixed_precision_keeps_fp32_weights_and_resumes_bit_for_bit(
     project, alone, tmp_path, strategy, precision, method
@@ -110,7 +120,7 @@ def test_mixed_precision_keeps_fp32_weights_and_resumes_bit_for_bit(
     assert_identical_runs(unbroken, resumed, 3)
 
 
-@pytest.mark.parametrize("strategy", ["zero2", "zero3", "fsdp2"])
+@pytest.mark.parametrize("strategy", ["zero2", rarely("zero3"), "fsdp2"])
 def test_a_loss_that_is_not_finite_on_one_rank_changes_nothing_on_any(project, tmp_path, strategy):
     job = run(project, tmp_path, strategy, *SHORT, fault="poison_step:1:2")
     assert "Step 2 changed nothing" in job.log
@@ -119,6 +129,7 @@ def test_a_loss_that_is_not_finite_on_one_rank_changes_nothing_on_any(project, t
         assert 0 < distance(saved(tmp_path, 3, group), saved(tmp_path, 2, group)) < float("inf")
 
 
+@pytest.mark.exhaustive
 def test_one_process_can_run_one_strategy_after_another(project, alone):
     settings = (*SHORT, "method=lora", "train.max_grad_norm=0", "optimizer.eps=1e-4")
     for strategy in ("zero3", "fsdp2", "zero1"):

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+TRAINING = "training"
+
 
 @dataclass
 class Phase:
@@ -15,6 +17,8 @@ class Phase:
     shared: bool = False
     """Other ranks work towards the same total."""
     done_by_peers: int = 0
+    is_ordinary: bool = False
+    """It has no reason to pause for long, so it gets the shorter of the two timeouts."""
     note: str = ""
     waiting: bool = False
     """Waiting for another rank, which is never this rank's fault."""
@@ -49,12 +53,24 @@ def current() -> Phase:
     return _phases[-1]
 
 
+def step() -> int | None:
+    """The step that is being trained or saved."""
+    training = next((phase for phase in _phases if phase.name == TRAINING), None)
+    return min(training.done + (training is current()), training.total or 0) if training else None
+
+
 @contextmanager
-def phase(name: str, total: int | None = None, *, done: int = 0, shared: bool = False) -> Iterator[Phase]:
+def phase(
+    name: str, total: int | None = None, *, done: int = 0, shared: bool = False, is_ordinary: bool = False
+) -> Iterator[Phase]:
     """Declare work that may take long. It counts as stuck only when it stops advancing."""
-    _phases.append(Phase(name, total, done, done_at_start=done, shared=shared))
+    _phases.append(Phase(name, total, done, done_at_start=done, shared=shared, is_ordinary=is_ordinary))
     try:
         yield current()
+    except BaseException as error:
+        # Nobody looks until the phases have ended, so the error carries its own.
+        vars(error).setdefault("during", (name, step()))
+        raise
     finally:
         _phases.pop()
         current().advance(0)

@@ -3,22 +3,23 @@
 import logging
 from contextlib import ExitStack, closing
 
-import torch
-
 from trainer import demo
 from trainer.cache.builder import fill_cache
 from trainer.cache.mirror import Mirror
 from trainer.cache.parts import JobPart
 from trainer.cache.reader import CacheReader
-from trainer.cache.replicas import obtain_manifest
+from trainer.cache.replicas import check_caches, obtain_manifest
 from trainer.cluster.engines import start_engine
+from trainer.cluster.incident import archive_incident
 from trainer.cluster.launcher import reconcile
-from trainer.cluster.memory import release_memory
+from trainer.cluster.memory import explaining_lack_of_memory, release_memory
+from trainer.cluster.preflight import check_cluster
+from trainer.cluster.probe import Links, probe_links
 from trainer.cluster.rendezvous import describe_members
 from trainer.cluster.team import Team, assemble
 from trainer.config import Config, dump_config
 from trainer.data.sources import check_sources_exist
-from trainer.errors import Interrupted, RunError
+from trainer.errors import Interrupted, UsageError
 from trainer.export import export
 from trainer.families import Family, open_family
 from trainer.report.metrics import MetricsLog
@@ -26,6 +27,7 @@ from trainer.results import PreprocessResult, TrainResult
 from trainer.training.loop import Loop, Stop
 from trainer.training.output import Output
 from trainer.training.plan import RunPlan, check_same_denoiser, plan_run
+from trainer.training.room import check_room
 from trainer.training.saving import Saver
 
 log = logging.getLogger(__name__)
@@ -33,18 +35,23 @@ log = logging.getLogger(__name__)
 
 def preprocess(config: Config, shard: str | None) -> PreprocessResult:
     part = JobPart.parse(shard) if shard is not None else None
-    with assemble(config.distributed) as team:
+    with assemble(config) as team:
+        check_cluster(team, config, trains=False)
         team.lead(lambda: _find_inputs(config))
         return fill_cache(config, open_family(config.model), team, part)
 
 
 def train(config: Config, *, preprocess: bool) -> TrainResult:
-    with assemble(config.distributed) as team, ExitStack() as held:
-        config = _settle(config, team)
+    with assemble(config) as team, ExitStack() as held:
+        config, _ = _start(config, team)
         if preprocess:
             team.lead(lambda: _find_inputs(config))
+        else:
+            check_caches(config, team)
         family, output = open_family(config.model), Output.of(config)
         team.lead(lambda: held.enter_context(output.claimed()))
+        team.lead(lambda: archive_incident(output.root))
+        team.lead(lambda: check_room(config, family, output))
         writers = output.find_writers(team)
 
         filled = fill_cache(config, family, team) if preprocess else None
@@ -63,22 +70,35 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
 
 
 def check(config: Config) -> dict[str, object]:
-    """Have the ranks meet, form their process group, and add up their numbers."""
-    with assemble(config.distributed) as team:
-        with start_engine(team, _settle(config, team)) as engine:
-            total = engine.group.sum(torch.tensor(team.rank + 1, device=team.device)).item()
-            if total != team.size * (team.size + 1) // 2:
-                raise RunError(f"An all-reduce over {team.size} ranks gave the wrong sum, {total}.")
-        log.info("All ranks answer.")
-        return {"ranks": [member.model_dump(include={"rank", "host", "device"}) for member in team.members]}
+    """What a run checks before it loads its model."""
+    with assemble(config) as team:
+        config, links = _start(config, team)
+        check_caches(config, team)
+        output = Output.of(config)
+        team.lead(lambda: _check_output(config, output))
+        output.find_writers(team)
+        log.info("The cluster is ready.")
+        ranks = [member.model_dump(include={"rank", "host", "device"}) for member in team.members]
+        return {"ranks": ranks, "links": links and links._asdict()}
 
 
-def _settle(config: Config, team: Team) -> Config:
+def _check_output(config: Config, output: Output) -> None:
+    output.check_writable()
+    try:
+        family = open_family(config.model)
+    except UsageError as error:
+        log.warning("The room for checkpoints is not checked. %s", error)
+    else:
+        check_room(config, family, output)
+
+
+def _start(config: Config, team: Team) -> tuple[Config, Links | None]:
     config = reconcile(config, team.device, team.size)
     strategy, offload = config.distributed.strategy, config.distributed.offload
     offloading = "" if offload == "none" else f" offloading {offload}"
     log.info("%s, strategy %s%s, %s", describe_members(team.members), strategy, offloading, config.train.precision)
-    return config
+    check_cluster(team, config, trains=True)
+    return config, probe_links(team, config.distributed)
 
 
 def _find_inputs(config: Config) -> None:
@@ -91,7 +111,7 @@ def _train(
     config: Config, plan: RunPlan, family: Family, team: Team, output: Output, writers: list[int]
 ) -> Stop | None:
     check_same_denoiser(plan, family, team)
-    with start_engine(team, plan.config) as engine, ExitStack() as held:
+    with explaining_lack_of_memory(plan.config), start_engine(team, plan.config) as engine, ExitStack() as held:
         manifest = obtain_manifest(config, engine.group, plan.provenance.manifest, plan.provenance.dataset)
         metrics = None
         if team.leads:

@@ -24,6 +24,11 @@ def decode_text(data: bytes) -> str:
     raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252, or holds a NUL byte; save it as UTF-8")
 
 
+def decode_leniently(data: bytes) -> str:
+    """For a log, where a few bytes that make no sense are no reason to refuse the rest."""
+    return data.decode(_likely_encodings(data)[0], errors="replace")
+
+
 def _likely_encodings(data: bytes) -> list[str]:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):

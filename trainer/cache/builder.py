@@ -1,6 +1,7 @@
 """Filling the cache. The leader lists, plans and commits; every rank of the crew hashes and encodes a share."""
 
 import logging
+import math
 from functools import cached_property
 from itertools import groupby
 
@@ -25,8 +26,10 @@ from trainer.data.sources import Container, Listing
 from trainer.digests import digest_values
 from trainer.errors import UsageError
 from trainer.families import Family
+from trainer.families.base import DTYPES
 from trainer.results import PreprocessResult, Skipped
-from trainer.text import count, name_some
+from trainer.storage import LocalLocation
+from trainer.text import count, name_some, size
 
 log = logging.getLogger(__name__)
 
@@ -156,12 +159,18 @@ class _Builder:
             if sample.latent_key not in inventory.entries:
                 missing.setdefault(sample.latent_key, picture)
         jobs = [picture.job(key) for key, picture in missing.items()]
+        self._check_room(
+            sum(2 * math.prod(self._family.latent_shape(j.view.height, j.view.width)) for j in jobs), "images"
+        )
         self._check_same_weights(["vae"] if jobs else [])
         with activity.phase("encoding images", len(missing), shared=True):
             return self._collect(self._crew.share_out(self._encoder.encode_images, jobs), inventory)
 
     def _encode_captions(self, captions: dict[str, str | None], inventory: Inventory) -> Outcome:
         jobs = [CaptionJob(key, captions[key]) for key in sorted(captions) if key not in inventory.entries]
+        self._check_room(
+            len(jobs) * sum(map(math.prod, self._family.text_shapes().values())) if jobs else 0, "captions"
+        )
         self._check_same_weights(self._family.text_components if jobs else [])
         with activity.phase("encoding captions", len(jobs), shared=True):
             outcome = self._collect(self._crew.share_out(self._encoder.encode_captions, jobs), inventory)
@@ -170,6 +179,15 @@ class _Builder:
         if outcome.truncated:
             log.warning("The text encoder reads only the start of %s.", count(outcome.truncated, "over-long caption"))
         return outcome
+
+    def _check_room(self, values: int, what: str) -> None:
+        precisions, root = self._encoders.precisions, self._cache.root
+        needed = values * DTYPES[precisions.stored_latents if what == "images" else precisions.stored_text].itemsize
+        if isinstance(root, LocalLocation) and needed > (free := root.free_bytes()):
+            raise UsageError(
+                f"{root} has {size(free)} free, and the {what} still to be encoded take {size(needed)}. "
+                "Free some space, or change cache.path or cache.dtype. Everything finished so far is kept."
+            )
 
     def _check_same_weights(self, components: list[str]) -> None:
         """Or a rank would store its own encoder's output under the keys of the leader's."""

@@ -51,10 +51,10 @@ def claim_files(cache: Cache) -> list[ClaimFile]:
     return [ClaimFile(cache.claims / file.path, file.modified) for file in files]
 
 
-def claimed_under(cache: Cache, name: str) -> Iterator[str]:
+def claimed_under(cache: Cache, name: str, use: Use | None = None) -> Iterator[str]:
     for file in claim_files(cache):
         with suppress(FileNotFoundError, DamagedManifest):
-            if (claim := file.read()).name == name:
+            if (claim := file.read()).name == name and use in (None, claim.use):
                 yield claim.manifest
 
 

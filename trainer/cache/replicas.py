@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 
 from trainer import activity
-from trainer.cache.claims import record_claim
+from trainer.cache.claims import claimed_under, record_claim
 from trainer.cache.fitness import find_lacking_shards
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import (
@@ -17,6 +17,8 @@ from trainer.cache.manifest import (
     point_name_at,
 )
 from trainer.cluster.engines.group import Group
+from trainer.cluster.preflight import require_agreement
+from trainer.cluster.team import Team
 from trainer.cluster.visibility import ranks_sharing
 from trainer.config import Config
 from trainer.errors import UsageError
@@ -52,6 +54,27 @@ def obtain_manifest(config: Config, group: Group, manifest_id: str, dataset: str
         with suppress(StorageError):  # a cluster may only be allowed to read the cache
             record_claim(config, "train", manifest.id)
     return manifest
+
+
+def check_caches(config: Config, team: Team) -> None:
+    """Without preprocessing: every host can read what it has, and none has built other data under the same name."""
+    cache = Cache.of(config)
+    manifest = newest_manifest(cache, config.cache.name) if team.me.local_rank == 0 or team.leads else None
+    if manifest and (shards := manifest.shards()):
+        with suppress(FileNotFoundError):  # fetched or named later
+            cache.shard(shards[0].shard).read_range(0, 8)
+    # An earlier copy from the leader is simply brought up to date.
+    is_own = manifest and (team.leads or manifest.id in claimed_under(cache, config.cache.name, "preprocess"))
+    identity = (
+        f"{manifest.marker.dataset} ({count(manifest.marker.samples, 'sample')})" if manifest and is_own else None
+    )
+    held = {
+        member.rank: value for member, value in zip(team.members, team.poll(identity, str | None), strict=True) if value
+    }
+    remedy = (
+        f"Preprocess the same data on each, or delete {cache} from all but the first host, which then shares its own."
+    )
+    require_agreement([team.members[rank] for rank in held], list(held.values()), "The cached data sets", remedy)
 
 
 def _complete_copy(config: Config, manifest_id: str, dataset: str) -> Manifest | None:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import trainer
-from trainer.cli import caching, inspecting
+from trainer.cli import caching, doctoring, inspecting
 from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command, is_one_of_several_ranks, print_json
 from trainer.errors import UsageError
 
@@ -59,4 +59,5 @@ def run(
 
 
 app.add_typer(inspecting.app)
+app.add_typer(doctoring.app)
 app.add_typer(caching.app, name="cache")

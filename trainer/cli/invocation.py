@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -12,7 +13,9 @@ from typing import Annotated, Any
 import typer
 
 from trainer.errors import Interrupted, SteadyTuneError
+from trainer.exiting import exit_at_once
 from trainer.report.console import printable, reporting_to_console
+from trainer.storage import without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +47,19 @@ def command(*, as_json: bool = False) -> Iterator[None]:
             log.log(logging.WARNING if error.exit_status > 128 else logging.ERROR, "%s", error)
             if as_json:
                 print_json({"error": str(error), "exit_status": error.exit_status})
+            if is_one_of_several_ranks():
+                exit_at_once(error.exit_status, _last_words(error))
             raise typer.Exit(error.exit_status) from None
+        except Exception as error:
+            if not is_one_of_several_ranks():
+                raise
+            log.error("%s", without_secrets(traceback.format_exc().rstrip()))
+            exit_at_once(1, _last_words(error))
+
+
+def _last_words(error: BaseException) -> str:
+    """The job's verdict, where this rank's error has become that."""
+    return getattr(error, "__notes__", [str(error)])[-1]
 
 
 def say(*lines: str) -> None:

@@ -1,15 +1,50 @@
 """A device's memory."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
+
+from trainer.config import Config
+from trainer.errors import RunError
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator and some CUDA libraries raise a plain RuntimeError.
     signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+@contextmanager
+def explaining_lack_of_memory(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        phase, _ = during = getattr(error, "during", ("loading", None))
+        failure = RunError(f"Out of memory while {phase}. Try, in this order: {'; '.join(_ways_to_save(config))}.")
+        vars(failure)["during"] = during
+        raise failure from error
+
+
+def _ways_to_save(config: Config) -> Iterator[str]:
+    train, distributed = config.train, config.distributed
+    if train.gradient_checkpointing is not True:
+        yield "train.gradient_checkpointing=true"
+    if train.batch_size > 1:
+        yield f"train.batch_size=1 with train.global_batch_size={train.global_batch_size}, for the same images a step"
+    if train.precision == "fp32":
+        yield "train.precision=bf16"
+    if distributed.strategy == "fsdp2":
+        yield "a larger distributed.shard_size"
+    elif distributed.strategy != "zero3":
+        yield "distributed.strategy=fsdp2 on several GPUs"
+    if distributed.offload != "all":
+        yield "distributed.strategy=zero3 with distributed.offload=all"
+    yield "a lower data.resolution"
 
 
 def release_memory() -> None:

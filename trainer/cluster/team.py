@@ -14,16 +14,19 @@ from typing import Any, TypeVar
 
 import torch
 from pydantic import TypeAdapter
-from torch.distributed import DistError, HashStore, PrefixStore, Store
+from torch.distributed import DistError, PrefixStore, ProcessGroup, Store
 
 from trainer import activity
+from trainer.cluster.incident import ClusterError, PeerFailure, write_incident
+from trainer.cluster.judging import is_lost_connection, verdict_on
 from trainer.cluster.launcher import LauncherChoices
 from trainer.cluster.rendezvous import POLL_SECONDS, Meeting, Member, describe_self, meet
 from trainer.cluster.signals import signals_raise
 from trainer.cluster.topology import Topology
-from trainer.cluster.watchdog import Verdict, Watchdog
-from trainer.config.schema import DistributedConfig
-from trainer.errors import Interrupted, RunError, SteadyTuneError
+from trainer.cluster.watchdog import Watchdog
+from trainer.config.schema import Config, DistributedConfig
+from trainer.errors import Interrupted, SteadyTuneError, UsageError
+from trainer.storage import Location
 
 log = logging.getLogger(__name__)
 
@@ -31,28 +34,20 @@ Value = TypeVar("Value")
 
 _PIECE_BYTES = 4 << 20  # the store refuses values over 8 MiB
 _FAREWELL_SECONDS = 3
-_MIN_ARRIVAL_SECONDS = 60  # ranks differ by this much in importing torch from a network disk
-
-
-class PeerFailure(RunError):
-    """The job's failure, as the watchdog saw it."""
-
-    def __init__(self, verdict: Verdict) -> None:
-        super().__init__(verdict.message)
-        self.exit_status = verdict.exit_status
+_MIN_ARRIVAL_SECONDS = 30  # ranks differ by this much in importing torch from a network disk
 
 
 class Team:
     """Every rank must make the same calls in the same order. Rank 0 leads."""
 
-    def __init__(self, me: Member, device: torch.device, meeting: Meeting | None, limits: DistributedConfig) -> None:
-        self.me, self.rank, self.device = me, me.rank, device
-        self.members = meeting.members if meeting else [me]
+    def __init__(
+        self, me: Member, device: torch.device, meeting: Meeting, limits: DistributedConfig, output: Location
+    ) -> None:
+        self.me, self.rank, self.device, self.members = me, me.rank, device, meeting.members
         self._meeting, self._limits = meeting, limits
         self._round = 0
-        if meeting:
-            self._store = meeting.connect(limits.heartbeat_timeout)
-            self._watchdog = Watchdog(meeting, me, limits)
+        self._store = meeting.connect(limits.heartbeat_timeout)
+        self._watchdog = Watchdog(meeting, me, limits, output)
 
     @property
     def size(self) -> int:
@@ -69,7 +64,7 @@ class Team:
 
     @property
     def ranks_on_this_host(self) -> int:
-        return sum((member.host, member.address) == (self.me.host, self.me.address) for member in self.members)
+        return sum(member.is_beside(self.me) for member in self.members)
 
     def lead(self, work: Callable[[], Value], kind: Any = Any) -> Value:
         """Run `work` on the leader alone, and give its result, of type `kind`, to every rank."""
@@ -109,10 +104,17 @@ class Team:
         self.gather(b"")
         self.lead(lambda: None)
 
+    def fresh_prefix(self) -> str:
+        """For keys in the store that nothing else uses. The same on all ranks."""
+        return f"{self._meeting.life}/{self._next_topic()}"
+
     def store_for_process_group(self) -> Store:
-        if self._meeting is None:
-            return HashStore()
-        return PrefixStore(self._next_topic(), self._meeting.connect(self._limits.heartbeat_timeout))
+        # Its waits are long because a rank may be slow to arrive. One that never does is the watchdog's to name.
+        return PrefixStore(self._next_topic(), self._meeting.connect(self._limits.stall_timeout))
+
+    def watch(self, groups: list[ProcessGroup]) -> None:
+        """Count these groups' collectives in the heartbeats, which tells a stuck rank from those that wait for it."""
+        self._watchdog.groups = groups
 
     def _next_topic(self) -> str:
         self._round += 1
@@ -143,61 +145,69 @@ class Team:
     @contextmanager
     def sharing_its_fate(self) -> Iterator[None]:
         """If the block fails on one rank, it fails on all, and all name that rank."""
-        if self.size == 1:
-            yield
-            return
         try:
             yield
             self.gather(b"")
             self._watchdog.expect_departures()
             self.lead(lambda: None)
         except BaseException as error:
-            own = _verdict_on(self.me, error)
-            verdict = self._watchdog.accuse(own)
-            if verdict.cause != own.cause:
+            if self.size == 1:
+                raise
+            own = verdict_on(error, self.me, self._watchdog.judge)
+            verdict = self._watchdog.accuse(own, lost_connection=is_lost_connection(error))
+            is_expected = isinstance(error, SteadyTuneError | Interrupted)
+            if verdict.raised_by != self.rank and not (is_expected and verdict.error == own.error):
                 raise PeerFailure(verdict) from None
+            error.add_note(verdict.message)
             raise
         finally:
             self._leave()
 
     def _leave(self) -> None:
-        # The store may live in the leader or its launcher, so the leader stays until the others have read it.
+        # The store lives in the leader or its launcher, so that host's ranks stay until the others have read it.
         self._watchdog.expect_departures()
         self._watchdog.stop()
-        deadline = time.monotonic() + _FAREWELL_SECONDS
+        verdict, deadline = self._watchdog.verdict, time.monotonic() + _FAREWELL_SECONDS
+        if verdict and verdict.is_guess:
+            return
+        others = self.size - (len(verdict.culprits) if verdict and verdict.raised_by is None else 0)
         with suppress(DistError):
-            if self._watchdog.store_is_lost:
-                return
             self._store.add("left", 1)
-            while self.leads and self._store.add("left", 0) < self.size and time.monotonic() < deadline:
+            while (
+                self.me.is_beside(self.members[0])
+                and self._store.add("left", 0) < others
+                and time.monotonic() < deadline
+            ):
                 time.sleep(POLL_SECONDS)
 
 
 @contextmanager
-def assemble(limits: DistributedConfig) -> Iterator[Team]:
+def assemble(config: Config) -> Iterator[Team]:
     """Claim this rank's device and meet the other ranks."""
-    topology, launcher = Topology.from_environment(), LauncherChoices.from_environment()
+    topology, launcher, limits = Topology.from_environment(), LauncherChoices.from_environment(), config.distributed
+    output = config.locate(config.output_dir)
     if launcher.dropped_ranks:
         log.warning("The launcher started only one of the processes asked for. Add --multi_gpu, also for CPU ranks.")
     with signals_raise():
-        device = topology.claim_device(use_cpu=launcher.use_cpu)
+        device, lacks_device = torch.device("cpu"), None
+        try:
+            device = topology.claim_device(use_cpu=launcher.use_cpu)
+        except UsageError as error:  # raised once the others can hear of it
+            lacks_device = ClusterError(str(error), "", [topology.rank])
         me = describe_self(topology, torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu")
-        meeting = None
-        if topology.world_size > 1:
+        try:
             meeting = meet(me, topology.world_size, max(limits.timeout, _MIN_ARRIVAL_SECONDS))
-        team = Team(me, device, meeting, limits)
+        except PeerFailure as absence:
+            if me.local_rank == 0:
+                write_incident(output, absence.verdict, "", {})
+            raise
+        team = Team(me, device, meeting, limits, output)
         with team.sharing_its_fate():
+            if lacks_device:
+                raise lacks_device
             yield team
 
 
 @cache
 def codec_of(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
-
-
-def _verdict_on(member: Member, error: BaseException) -> Verdict:
-    """One line for the other ranks. The rank itself shows all of it."""
-    is_expected = isinstance(error, SteadyTuneError | Interrupted)
-    cause = (str(error) if is_expected else f"{type(error).__name__}: {error}").partition("\n")[0]
-    status = getattr(error, "exit_status", 1)
-    return Verdict(culprit=member.rank, message=f"Rank {member} stopped: {cause}", cause=cause, exit_status=status)

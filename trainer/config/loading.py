@@ -42,6 +42,16 @@ def plain_config(config: Config) -> dict[str, Any]:
     return values
 
 
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By keys such as `train.steps` and `data.sources.0.path`."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            value = {str(index): item for index, item in enumerate(value)}
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
 def dump_config(config: Config) -> str:
     return yaml.safe_dump(plain_config(config), sort_keys=False, allow_unicode=True)
 

@@ -220,11 +220,17 @@ class DistributedConfig(Section):
     deepspeed_config: Text | None = None
     """A DeepSpeed JSON file. Default: the one that the launcher's config names."""
     timeout: PositiveFloat = 600
-    """Seconds that a collective may take."""
+    """Seconds that an ordinary step may take, and that ranks wait for each other to start (30 at least)."""
     stall_timeout: PositiveFloat = 1800
     """Seconds that a long phase may go without progress."""
     heartbeat_timeout: PositiveFloat = 60
     """Seconds that a rank may be silent."""
+    probe: bool = True
+    """Try real collectives in child processes before the model loads."""
+    probe_timeout: PositiveFloat = 60
+    """Seconds that each try may take, after its imports."""
+    fallback: bool = True
+    """If the probe fails, turn off as few of NCCL's transports as make it pass."""
 
 
 class Config(Section):

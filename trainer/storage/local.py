@@ -3,6 +3,7 @@ import math
 import os
 import shutil
 import stat
+import sys
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -44,6 +45,11 @@ class LocalLocation(Location):
     def files(self) -> list[FileInfo]:
         with self._explaining("list"):
             return sorted(_walk(self.path, "", frozenset())) if self.path.is_dir() else []
+
+    def free_bytes(self) -> int:
+        path = self.path.absolute()
+        usage = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists()))
+        return usage.free if usage.total else sys.maxsize  # some mounted stores report no size at all
 
     def open(self) -> BinaryIO:
         return self.path.open("rb")

@@ -38,7 +38,8 @@ def estimate_footprint(config: Config, family: Family, latent: Shape, text_shape
     precision = "bf16" if config.train.precision == "auto" else config.train.precision
     dtype = DTYPES[precision]
     with torch.device("meta"):
-        denoiser = make_trainable(family.build_without_weights(family.denoiser), family, config).to(dtype)
+        denoiser = make_trainable(family.build_without_weights(family.denoiser), family, config)
+        nn.Module.to(denoiser, dtype)  # diffusers' own would warn of a loss of precision
         text = {name: torch.empty(1, *shape, dtype=dtype) for name, shape in text_shapes.items()}
         inputs = torch.empty(1, *latent, dtype=dtype), torch.zeros(1), text, torch.zeros(1, len(View._fields))
     trained = sum(parameter.numel() for parameter in denoiser.parameters() if parameter.requires_grad)

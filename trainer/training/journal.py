@@ -11,6 +11,7 @@ from torch import Tensor
 from trainer.cluster.engines.group import Group
 from trainer.errors import RunError
 from trainer.report.metrics import MetricsLog, StepMetrics
+from trainer.training.pace import Pace
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +27,10 @@ class _Step(NamedTuple):
 
 
 class Journal:
-    def __init__(self, group: Group, metrics: MetricsLog | None, *, steps: int, scales_loss: bool) -> None:
+    def __init__(self, group: Group, pace: Pace, metrics: MetricsLog | None, *, steps: int, scales_loss: bool) -> None:
         """Only the leader has `metrics`."""
         self._group, self._metrics, self._scales_loss = group, metrics, scales_loss
+        self._pace = pace
         self._max_bad_steps = min(_MAX_BAD_STEPS, steps)
         self._unread: list[_Step] = []
         self._bad_steps = self._overflows = 0
@@ -43,6 +45,10 @@ class Journal:
         steps, self._unread = self._unread, []
         losses = self._group.sum(torch.stack([step.loss for step in steps])).tolist()
         norms = torch.stack([step.grad_norm for step in steps]).tolist()
+        if self._group.team.size > 1:
+            paces = self._group.sum(self._pace.take().to(self._group.team.device)).cpu()
+            if self._metrics:
+                self._pace.compare(paces, len(steps))
         for step, loss, norm in zip(steps, losses, norms, strict=True):
             self._check(step.number, loss, norm)
         if log_it and self._metrics:

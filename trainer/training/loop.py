@@ -25,6 +25,7 @@ from trainer.training.footprint import estimate_footprint
 from trainer.training.journal import Journal
 from trainer.training.optimizer import create_optimizer, learning_rate
 from trainer.training.order import MicroBatch
+from trainer.training.pace import Pace
 from trainer.training.plan import RunPlan
 from trainer.training.saving import NamedTensors, Saver
 from trainer.training.tuning import compiled_blocks
@@ -43,6 +44,7 @@ class Loop:
     def __init__(self, plan: RunPlan, family: Family, team: Team, engine: Engine, reader: CacheReader) -> None:
         self._plan, self._config, self._family = plan, plan.config, family
         self._team, self._engine = team, engine
+        self._pace = Pace(team, times_forward=engine.shares.weights == 1)
         self._order = plan.batch_order(reader)
         pad = bool(self._config.train.compile)
         self._feed = Feed(reader, self._order, family.objective(), team.device, engine.dtype, pad=pad)
@@ -73,18 +75,18 @@ class Loop:
 
     def _train(self, saver: Saver, metrics: MetricsLog | None) -> Stop | None:
         config, steps, done, group = self._config, self._plan.steps, self._plan.start, self._engine.group
-        journal = Journal(group, metrics, steps=steps, scales_loss=self._engine.loss_scale.enabled)
+        journal = Journal(group, self._pace, metrics, steps=steps, scales_loss=self._engine.loss_scale.enabled)
         shares = (self._order.share(step, self._team.rank, self._team.size) for step in range(done + 1, steps + 1))
         batches = self._feed.stream(plan for share in shares for plan in share)
 
-        with activity.phase("training", steps, done=done) as phase, signals_deferred() as stop:
+        with activity.phase(activity.TRAINING, steps, done=done, is_ordinary=True) as phase, signals_deferred() as stop:
             for step in range(done + 1, steps + 1):
                 loss, images = self._accumulate(batches)
                 lr = learning_rate(config.optimizer, step, steps)
                 journal.add(step, loss, self._engine.step(lr), lr, images)
+                signal_number = group.largest(stop.signal_number)
                 phase.advance()
 
-                signal_number = group.largest(stop.signal_number)
                 logs = step % config.train.log_every == 0 or step == steps
                 saves = step % config.checkpoint.every == 0 or step == steps or signal_number
                 if logs or saves:
@@ -102,11 +104,14 @@ class Loop:
         """Run this rank's micro-batches of one step. Returns its part of the loss, and the step's size."""
         losses = []
         while True:
-            batch = next(batches)
+            with self._pace.on_host():
+                batch = next(batches)
             with self._engine.micro_batch(last=batch.plan.is_last):
-                loss = self._loss(batch)
+                with self._pace.forward(0 if batch.plan.is_filler else len(batch.plan.samples)):
+                    loss = self._loss(batch)
                 self._engine.backward(loss)
             losses.append(loss.detach())
+            activity.current().advance(0)
             if batch.plan.is_last:
                 return torch.stack(losses).sum(), batch.plan.step_samples
 

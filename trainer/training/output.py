@@ -13,7 +13,7 @@ from trainer.cluster.team import Team
 from trainer.cluster.visibility import ranks_sharing
 from trainer.config import Config
 from trainer.errors import RunError, UsageError
-from trainer.storage import LocalLocation, Location
+from trainer.storage import LocalLocation, Location, StorageError
 from trainer.training.checkpoints import Checkpoints
 
 _PATIENCE_SECONDS = 10  # the ranks of a killed job take a moment to go
@@ -55,6 +55,15 @@ class Output:
             for folder in (root, root / "checkpoints", root / "export"):
                 folder.remove_unfinished()
             yield
+
+    def check_writable(self) -> None:
+        """Without disturbing a run that holds it."""
+        trial = self.root / f".{self._token.decode()}"
+        try:
+            trial.write(b"")
+            trial.remove()
+        except StorageError as error:
+            raise UsageError(f"output_dir: {error}") from None
 
     def check_still_ours(self) -> None:
         if not isinstance(self.root, LocalLocation) and (self.root / ".lock").read() != self._token:

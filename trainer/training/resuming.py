@@ -1,8 +1,8 @@
 """Whether a run may continue from a checkpoint, and what has changed since."""
 
 import logging
-from typing import Any
 
+from trainer.config import flatten
 from trainer.errors import UsageError
 from trainer.training.checkpoints import Checkpoint, Provenance
 
@@ -15,7 +15,7 @@ _HARMLESS = ("train.log_every", "train.gradient_checkpointing")
 
 def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_change: bool) -> None:
     then = checkpoint.marker.provenance
-    before, after = _flatten(then.config), _flatten(now.config)
+    before, after = flatten(then.config), flatten(now.config)
     changes = {
         key: f"{key} was {before[key]}, and is now {after[key]}"
         for key in after
@@ -47,10 +47,3 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
     for key, change in changes.items():
         if key.startswith(_AFFECTS_TRAINING) and key not in _HARMLESS:
             log.warning("Changed since the checkpoint: %s.", change)
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat

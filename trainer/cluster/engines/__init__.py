@@ -34,7 +34,7 @@ def start_engine(team: Team, config: Config) -> Iterator[Engine]:
         kind = ZeroEngine
     # Under torchrun, Accelerate expects a group even of one.
     needs_group = team.size > 1 or strategy != "ddp" or "LOCAL_RANK" in os.environ
-    with process_group(team, config.distributed, needed=needs_group) as group:
+    with process_group(team, needed=needs_group) as group:
         engine = kind(team, config, group)
         try:
             yield engine

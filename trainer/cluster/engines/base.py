@@ -21,6 +21,7 @@ Rehearse = Callable[[], Tensor]
 class Shares(NamedTuple):
     """How much of each a device holds."""
 
+    weights: float
     gradients: float
     optimizer: float
 
@@ -33,7 +34,7 @@ class Engine(ABC):
 
     model: nn.Module
     """The model to call, after `place`."""
-    shares = Shares(1, 1)
+    shares = Shares(1, 1, 1)
 
     def __init__(self, team: Team, config: Config, group: Group) -> None:
         self._team, self._config, self.group = team, config, group

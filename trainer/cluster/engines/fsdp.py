@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from trainer.cluster.engines.base import Engine, Shares
-from trainer.cluster.engines.group import Group
+from trainer.cluster.engines.group import Group, connecting
 from trainer.cluster.team import Team
 from trainer.config import Config
 from trainer.errors import UsageError
@@ -30,11 +30,12 @@ class FsdpEngine(Engine):
         super().__init__(team, config, group)
         size = choose_shard_size(config.distributed.shard_size, team.ranks_by_node)
         copies = team.size // size
-        mesh = init_device_mesh(team.device.type, (copies, size), mesh_dim_names=("replicate", "shard"))
+        with connecting(team):
+            mesh = init_device_mesh(team.device.type, (copies, size), mesh_dim_names=("replicate", "shard"))
         for subgroup in mesh.get_all_groups():
             group.adopt(subgroup)
         self._mesh, self._sharing = mesh if copies > 1 else mesh["shard"], mesh.get_group("shard")
-        self.shares = Shares(1 / size, 1 / size)
+        self.shares = Shares(1 / size, 1 / size, 1 / size)
         log.info("Sharding %s of the model over %s each", count(copies, "copy", "copies"), count(size, "rank"))
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:

@@ -1,31 +1,36 @@
 """The process group, and the small collectives that are the same under every strategy."""
 
+import os
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.cluster.network import choose_interface
+from trainer import activity
 from trainer.cluster.team import Team
-from trainer.config.schema import DistributedConfig
 from trainer.errors import RunError
+
+# The watchdog keeps the deadlines. The backends' own cannot tell a slow rank from a stuck one, and blame the waiting.
+NO_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
 class Group:
     team: Team
-    timeout: timedelta
     on_host: dist.ProcessGroup | None = None
     """For values on the host, so that agreeing on one never waits for a GPU."""
+    _all: list[dist.ProcessGroup] = field(default_factory=list)
 
-    def adopt(self, subgroup: dist.ProcessGroup) -> None:
-        """The libraries make groups of their own, which do not inherit the timeout."""
-        subgroup.set_timeout(self.timeout)
+    def adopt(self, group: dist.ProcessGroup) -> None:
+        """Put it under the watchdog. The groups that libraries make do not inherit the timeout."""
+        group.set_timeout(NO_TIMEOUT)
+        self._all.append(group)
+        self.team.watch(list(self._all))
 
     def sum(self, values: Tensor) -> Tensor:
         if self.team.size > 1:
@@ -57,29 +62,43 @@ class Group:
 
 
 @contextmanager
-def process_group(team: Team, limits: DistributedConfig, *, needed: bool) -> Iterator[Group]:
-    timeout = timedelta(seconds=limits.timeout)
+def process_group(team: Team, *, needed: bool) -> Iterator[Group]:
     if not needed:
-        yield Group(team, timeout)
+        yield Group(team)
         return
     on_gpu = team.device.type == "cuda"
-    choose_interface(team.me.address, [member.address for member in team.members])
-    team.barrier()
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        store=team.store_for_process_group(),
-        rank=team.rank,
-        world_size=team.size,
-        timeout=timeout,
-        device_id=team.device if on_gpu else None,  # creates NCCL's communicator now instead of in the first step
-    )
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder
+    with connecting(team):
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=team.store_for_process_group(),
+            rank=team.rank,
+            world_size=team.size,
+            timeout=NO_TIMEOUT,
+            device_id=team.device if on_gpu else None,  # creates NCCL's communicator now instead of in the first step
+        )
+        group = Group(team, dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if on_gpu else None)
     try:
-        group = Group(team, timeout, dist.new_group(backend="gloo", timeout=timeout) if on_gpu else None)
-        team.barrier()  # a rank that is still setting up may need the others, and a collective would hold them
+        for made in filter(None, (dist.group.WORLD, group.on_host)):
+            group.adopt(made)
         yield group
     except BaseException:
         if team.size == 1:  # with several, it would wait for ranks that may be gone
-            dist.destroy_process_group()
+            _destroy(team)
         raise
+    _destroy(team)
+
+
+@contextmanager
+def connecting(team: Team) -> Iterator[None]:
+    """For creating communicators, which NCCL's own timeout does not cover."""
     team.barrier()
+    with activity.phase("connecting", is_ordinary=True):
+        yield
+        team.barrier()  # a rank that is still setting up may need the others, and a collective would hold them
+
+
+def _destroy(team: Team) -> None:
+    team.barrier()
+    team.watch([])
     dist.destroy_process_group()

@@ -6,6 +6,7 @@ before it makes their fp32 masters. It is called directly, since Accelerate's pl
 
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from io import StringIO
@@ -30,9 +31,9 @@ class ZeroEngine(Engine):
         self._stage, self._settings = int(config.distributed.strategy[-1]), _settings(config, team.size)
         self._undo = ExitStack()
         self._undo.enter_context(patch_environment(LOCAL_RANK=team.me.local_rank))  # unset without a launcher
-        self._deepspeed = self._undo.enter_context(_deepspeed_on(team.device, self._settings, group))
+        self._deepspeed = self._undo.enter_context(_deepspeed_on(team.device, self._settings))
         state = 0 if config.distributed.offload in ("optimizer", "all") else 1 / team.size
-        self.shares = Shares(1 if self._stage == 1 else state, state)
+        self.shares = Shares(1 / team.size if self._stage == 3 else 1, 1 if self._stage == 1 else state, state)
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         self._load_buffers(model)
@@ -49,7 +50,6 @@ class ZeroEngine(Engine):
         with redirect_stdout(StringIO()):
             self._engine = self._deepspeed.initialize(model=model, optimizer=optimizer, config=self._settings)[0]
         self._undo.callback(self._engine.destroy)
-        self.group.adopt(self._engine.seq_data_parallel_group)
         self.model = self._engine
         if (found := (self._engine.zero_optimization_stage(), self._engine.world_size)) != (
             self._stage,
@@ -154,7 +154,7 @@ def _settings(config: Config, ranks: int) -> dict[str, Any]:
 
 
 @contextmanager
-def _deepspeed_on(device: torch.device, settings: dict[str, Any], group: Group) -> Iterator[Any]:
+def _deepspeed_on(device: torch.device, settings: dict[str, Any]) -> Iterator[Any]:
     """DeepSpeed, joined to our process group. All uses of its private names are here."""
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     linear = nn.functional.linear
@@ -162,7 +162,11 @@ def _deepspeed_on(device: torch.device, settings: dict[str, Any], group: Group) 
         deepspeed = import_extra("deepspeed", "deepspeed", "ZeRO")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on CPU ranks it would compile for minutes
-    deepspeed.init_distributed(timeout=group.timeout)
+    deepspeed.init_distributed()
+    # Else it clones the group: a second communicator, created in mid-run, with a timeout that is not ours.
+    deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
+    # torch warns of the names that DeepSpeed calls, again in every step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     try:
         try:
             deepspeed.DeepSpeedConfig(settings)

@@ -1,0 +1,22 @@
+"""What the fork server imports once, so that no forked rank has to."""
+
+import gc
+import importlib
+
+from PIL import Image
+
+for name in (
+    "trainer.run",
+    "trainer.cli",
+    "trainer.cluster.engines.fsdp",
+    "trainer.cluster.engines.zero",
+    "deepspeed.module_inject.auto_ep_layer",
+    "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl",
+    "pandas",
+    "pillow_heif",
+    "s3fs",
+    "torch.utils.cpp_extension",
+):
+    importlib.import_module(name)
+Image.init()
+gc.freeze()  # or each collection would walk, and so copy, all that the imports made

@@ -1,0 +1,185 @@
+"""However a rank stops, the job ends in time and names it. One that is only slow is left alone."""
+
+import json
+import signal
+import sys
+import time
+from contextlib import ExitStack
+from itertools import product
+
+import psutil
+import pytest
+import torch
+
+from tests.nodes import ADDRESSES, Nodes
+from tests.processes import BIN, ROOT, Job, launch, run_ranks, started_ranks
+from tests.projects import metrics, sets
+from trainer import RunError
+from trainer.cluster.judging import Heard, Heartbeat, Judge
+from trainer.cluster.rendezvous import Member
+from trainer.config.schema import DistributedConfig
+from trainer.training import loop
+
+HEARTBEAT, TIMEOUT, STALL = 4, 8, 14
+LIMITS = sets(
+    f"distributed.heartbeat_timeout={HEARTBEAT}", f"distributed.timeout={TIMEOUT}", f"distributed.stall_timeout={STALL}"
+)
+PHASES = {"encoding": "encoding images", "training": "training", "saving": "saving a checkpoint"}
+WORDS = {"kill": "died", "freeze": "silent|froze", "raise": "ZeroDivisionError: planted", "sleep": "made no progress"}
+ALWAYS = {
+    ("kill", "encoding", 0, "ddp"),
+    ("freeze", "encoding", 1, "ddp"),
+    ("raise", "training", 1, "zero2"),
+    ("sleep", "training", 1, "zero3"),
+    ("freeze", "training", 0, "ddp"),
+    ("kill", "saving", 1, "zero2"),
+    ("sleep", "saving", 0, "zero2"),
+}
+# Preprocessing comes before any strategy.
+ALL = {case for case in product(WORDS, PHASES, (0, 1), ("ddp", "zero2")) if case[1::2] != ("encoding", "zero2")}
+ALL |= {("sleep", "training", 0, "fsdp2"), *ALWAYS}
+
+
+def incident(output):
+    return json.loads((output / "incident.json").read_text())
+
+
+def culprits(output):
+    return [(culprit["rank"], culprit["phase"]) for culprit in incident(output)["culprits"]]
+
+
+@pytest.mark.parametrize(
+    ("action", "place", "rank", "strategy"),
+    [pytest.param(*case, marks=() if case in ALWAYS else pytest.mark.exhaustive) for case in sorted(ALL)],
+)
+def test_every_rank_ends_in_time_and_names_the_culprit(project, action, place, rank, strategy):
+    fault, settings = (
+        f"{action}_in_{place}:{rank}:{1 if place == 'encoding' else 2}",
+        f"distributed.strategy={strategy}",
+    )
+    with started_ranks(project.file, *LIMITS, *sets(settings), ranks=2, fault=fault) as ranks:
+        culprit, other = ranks[rank], ranks[1 - rank]
+        culprit.wait_until(lambda: "fault strikes" in culprit.log)
+        limit = HEARTBEAT if action != "sleep" else TIMEOUT if place == "training" else STALL
+        deadline = time.monotonic() + limit + 15
+        other.finish(status=1, deadline=deadline - time.monotonic())
+        culprit.finish(status=-9 if action in ("kill", "freeze") else 1, deadline=deadline - time.monotonic())
+        for job in ranks:
+            job.assert_nothing_is_left()
+
+    last_line = other.errors.splitlines()[-1]
+    assert f"Error: Rank {rank} on " in last_line
+    assert any(words in last_line for words in WORDS[action].split("|")), last_line
+    assert "Traceback" not in other.log
+    assert culprit.log.count("Traceback") == (action == "raise")
+    assert culprits(project.output) == [(rank, PHASES[place])]
+    found = incident(project.output)
+    assert f"{found['cause']} {found['remedy']}" in last_line
+    if action == "sleep":
+        assert found["evidence"][str(rank)]["stacks"]["MainThread"][-1].endswith(" sleep_for_ever")
+        assert bool(found["evidence"][str(1 - rank)]["flight_recorder"]) == (place != "encoding")
+    if action == "raise":
+        assert "in plant_error" in found["error"]
+    if place == "saving":
+        assert [folder.name for folder in project.output.glob("checkpoints/step-*")] == ["step-2"]
+
+
+def test_the_launchers_summary_names_a_frozen_rank_and_no_process_outlives_it(project):
+    job = launch(project.file, *LIMITS, launcher="torchrun", ranks=2, fault="freeze_in_training:1:2", status=1)
+    assert "went silent for 4 s while training at step 2" in job.errors.partition("Root Cause")[2]
+    job.assert_nothing_is_left()
+    run_ranks(project.file, *sets("train.steps=1"))
+    assert not (project.output / "incident.json").exists()
+    assert len(list(project.output.glob("incidents/*.json"))) == 1
+
+
+@pytest.mark.parametrize("fault", ["cut", pytest.param("kill_in_training:1:3", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("strategy", ["zero2", pytest.param("ddp", marks=pytest.mark.exhaustive)])
+def test_a_node_that_is_cut_off_or_dies_ends_the_job_on_both(project, strategy, fault):
+    def command(node):
+        place = ["--nnodes", 2, "--node_rank", node, "--master_addr", ADDRESSES[0], "--master_port", 29500]
+        settings = sets(f"distributed.strategy={strategy}", "train.steps=500", "distributed.heartbeat_timeout=6")
+        return [BIN / "torchrun", *place, ROOT / "tests/faults.py", "--config", project.file, *settings]
+
+    with Nodes(project.folder) as nodes, nodes.running(command, {"FAULT": fault.removeprefix("cut")}) as jobs:
+        jobs[0].wait_until(lambda: "Saved" in jobs[0].log)
+        if fault == "cut":
+            nodes.cut_link()
+        deadline = time.monotonic() + 6 + 15
+        for job in jobs:
+            job.finish(status=1, deadline=deadline - time.monotonic())
+    assert "Error: Rank 1 on node-1 went silent" in jobs[0].log
+    assert fault != "cut" or "Error: Rank 0 on node-0 or its launcher died, froze or was cut off" in jobs[1].log
+    assert [(culprit["rank"], culprit["host"]) for culprit in incident(project.output)["culprits"]] == [(1, "node-1")]
+
+
+def test_slow_is_never_fatal(project):
+    """Each of these outlasts `timeout` and `heartbeat_timeout` three times over."""
+    slow = " ".join(
+        f"slow_in_{at}:12" for at in ("encoding:0", "downloading:1", "compiling:1", "saving:1", "exporting:0")
+    )
+    limits = sets("distributed.timeout=4", "distributed.heartbeat_timeout=4", "cache.encode_on=rank0", "train.steps=2")
+    with ExitStack() as stack:
+        jobs = []
+        for strategy in ("ddp", "zero2", "fsdp2"):
+            own = sets(f"distributed.strategy={strategy}", f"output_dir={project.folder / strategy}", "cache.path=")
+            options = {"ranks": 2, "fault": slow + " raise_in_encoding:1:1", "env": {"TORCHDYNAMO_DISABLE": "1"}}
+            small = sets("train.compile=true", "train.global_batch_size=4")
+            jobs.append(stack.enter_context(started_ranks(project.file, *limits, *own, *small, **options)))
+            jobs[-1][0].wait_until(lambda: "fault strikes" in jobs[-1][0].log)
+        for ranks in jobs:
+            assert sum(job.finish().log.count("fault strikes") for job in ranks) == 5
+
+
+def test_busy_cores_and_a_suspended_job_raise_no_alarm(project):
+    limits = sets("distributed.heartbeat_timeout=3", "distributed.timeout=10", "distributed.strategy=zero2")
+    with started_ranks(project.file, *limits, *sets("train.steps=8"), ranks=2) as ranks:
+        ranks[0].wait_until(lambda: "Step 1/" in ranks[0].log)
+        everything = [psutil.Process(job.process.pid) for job in ranks]
+        everything += [child for rank in everything for child in rank.children()]
+        for process in everything:
+            process.send_signal(signal.SIGSTOP)
+        time.sleep(12)
+        for process in everything:
+            process.send_signal(signal.SIGCONT)
+        with Job([sys.executable, "-c", "while True: pass"]), Job([sys.executable, "-c", "while True: pass"]):
+            for job in ranks:
+                job.finish()
+    assert len(metrics(project.output)) == 8
+
+
+def test_a_single_process_that_is_stuck_ends_too(project):
+    job = run_ranks(project.file, *sets("distributed.timeout=3"), fault="sleep_in_training:0:2", status=1)
+    assert "made no progress for 3 s (distributed.timeout) while training at step 2" in job.log
+    assert culprits(project.output) == [(0, "training")]
+
+
+def test_a_persistent_straggler_is_named_once(project):
+    settings = sets("train.steps=42", "train.global_batch_size=4", "checkpoint.every=100")
+    log = run_ranks(project.file, *settings, ranks=2, fault="straggle:1:150").log
+    assert log.count("keeps the others waiting") == 1
+    assert "Warning: Rank 1 on " in log
+
+
+def test_out_of_memory_says_which_settings_to_change(project, monkeypatch):
+    monkeypatch.setattr(loop, "compute_loss", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    advice = "train.gradient_checkpointing=true; train.batch_size=1 with train.global_batch_size=8"
+    with pytest.raises(RunError, match=f"Out of memory while training. Try, in this order: {advice}"):
+        project.train()
+
+
+def stuck(*beats):
+    members = [
+        Member(rank=r, local_rank=r, host="a", address=None, device="", pid=0, started=0) for r in range(len(beats))
+    ]
+    heard = {rank: Heard(Heartbeat(**beat), 0) for rank, beat in enumerate(beats)}
+    verdict = Judge(members, DistributedConfig(timeout=10, stall_timeout=100), heard).stall()
+    return verdict and [culprit.rank for culprit in verdict.culprits]
+
+
+def test_the_judge_blames_the_rank_that_is_behind():
+    waiter = {"is_ordinary": True, "idle_seconds": 50, "collectives": 8}
+    assert stuck(waiter, waiter | {"collectives": 7, "idle_seconds": 11}, waiter) == [1]
+    assert stuck(waiter, {"collectives": 7, "idle_seconds": 50}) is None, "it is in a long phase"
+    assert stuck(waiter | {"is_waiting": True, "collectives": 0}, {"idle_seconds": 101}) == [1]
+    assert stuck(waiter, waiter | {"idle_seconds": 9}) == [0, 1]

@@ -1,0 +1,103 @@
+"""What heartbeats cost a rank, and the store with 1,024 of them: `python -m tools.heartbeat_benchmark`."""
+
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+from datetime import timedelta
+from multiprocessing.queues import Queue
+
+import psutil
+from torch.distributed import TCPStore
+
+from tests.processes import free_port
+from trainer import Config
+from trainer.cluster.judging import Heartbeat, Judge
+from trainer.cluster.pulse import Pulse, beat_interval
+from trainer.cluster.rendezvous import Member
+from trainer.cluster.team import assemble
+from trainer.config.schema import DistributedConfig
+
+RANKS, SECONDS = 1024, 20
+_SPAWN = multiprocessing.get_context("spawn")
+
+
+def cost_to_a_rank() -> None:
+    """The processor time of two real ranks that do nothing else. No step can lose more."""
+    port, shares = free_port(), _SPAWN.Queue()
+    ranks = [_SPAWN.Process(target=_idle_rank, args=(rank, port, shares)) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    print(f"two ranks, with their guardians and the store: {max(shares.get(timeout=120) for _ in ranks):.2%} of a core")
+
+
+def cost_to_the_store() -> None:
+    """Each simulated rank has a connection of its own, and makes the requests of a real one at the real interval."""
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 8 * RANKS), hard_limit))
+    port, limits, reports = free_port(), DistributedConfig(), _SPAWN.Queue()
+    server = _SPAWN.Process(target=_serve, args=(port,), daemon=True)
+    others = _SPAWN.Process(target=_simulate_others, args=(port, reports), daemon=True)
+    server.start()
+    others.start()
+    reports.get(timeout=300)
+
+    pulse, interval = Pulse(_client(port), 0, RANKS), beat_interval(RANKS, limits.heartbeat_timeout)
+    members = [Member(rank=r, local_rank=0, host="", address=None, device="", pid=0, started=0) for r in range(RANKS)]
+    rounds: list[float] = []
+    judge, ages = Judge(members, limits, pulse.heard), []
+    began, served = time.monotonic(), sum(psutil.Process(server.pid).cpu_times()[:2])
+    while (now := time.monotonic() - began) < SECONDS:
+        pulse.exchange(Heartbeat(number=len(rounds) + 1), now)
+        assert not (judge.silence(now) or judge.stall())
+        rounds.append(time.monotonic() - began - now)
+        ages.append(max(now - at for _, at in pulse.heard.values()))
+        time.sleep(interval)
+    busy = (sum(psutil.Process(server.pid).cpu_times()[:2]) - served) / (time.monotonic() - began)
+    median = statistics.median(rounds)
+    print(f"{RANKS:,} ranks, a beat every {interval:g} s: the store takes {busy:.1%} of a core")
+    print(f"  rank 0 reads and judges all in {median * 1e3:.1f} ms, {median / interval:.2%} of its time")
+    print(
+        f"  another rank's beat takes {reports.get(timeout=60) * 1e3:.2f} ms; the oldest seen was {max(ages):.1f} s old"
+    )
+
+
+def _idle_rank(rank: int, port: int, shares: "Queue[float]") -> None:
+    os.environ |= {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
+    config = Config.model_validate({"output_dir": tempfile.gettempdir(), "model": {"path": "unused"}})
+    with assemble(config):
+        time.sleep(1)
+        processes = [psutil.Process(), *psutil.Process().children()]
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        time.sleep(SECONDS)
+        shares.put((sum(sum(process.cpu_times()[:2]) for process in processes) - before) / SECONDS)
+
+
+def _serve(port: int) -> None:
+    _store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+    time.sleep(1000)
+
+
+def _client(port: int) -> TCPStore:
+    return TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60))
+
+
+def _simulate_others(port: int, reports: "Queue[float]") -> None:
+    pulses = [Pulse(_client(port), rank, RANKS) for rank in range(1, RANKS)]
+    interval, seconds = beat_interval(RANKS, DistributedConfig().heartbeat_timeout), []
+    reports.put(0)
+    began = time.monotonic()
+    for number in range(int((SECONDS + 2 * interval) / interval * len(pulses))):
+        time.sleep(max(began + number * interval / len(pulses) - time.monotonic(), 0))
+        asked = time.monotonic()
+        pulses[number % len(pulses)].exchange(Heartbeat(number=number + 1, phase="training", step=1), asked)
+        seconds.append(time.monotonic() - asked)
+    reports.put(statistics.median(seconds))
+
+
+if __name__ == "__main__":
+    cost_to_a_rank()
+    cost_to_the_store()

@@ -1,0 +1,80 @@
+"""`doctor`."""
+
+import gzip
+import os
+import shutil
+import sys
+from collections import Counter, deque
+from typing import IO, Annotated
+
+import psutil
+import typer
+
+from trainer.cli.invocation import JsonOption, command, print_json, say
+from trainer.diagnosis.hazards import hazards_of
+from trainer.diagnosis.machine import describe_machine
+from trainer.diagnosis.symptoms import recognise
+from trainer.errors import UsageError
+from trainer.text import decode_leniently, size
+
+app = typer.Typer()
+
+_BLOCK_BYTES = 1 << 20
+_BLOCKS_AT_EACH_END = 8
+
+
+@app.command()
+def doctor(
+    log: Annotated[str | None, typer.Option(metavar="FILE", help="Any trainer's log, or - for standard input.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check this machine, or explain a failed run's log."""
+    with command(as_json=as_json):
+        result = _examine_machine() if log is None else _explain_log(log)
+    if as_json:
+        print_json(result)
+
+
+def _examine_machine() -> dict[str, object]:
+    machine = describe_machine()
+    hazards = hazards_of(machine)
+    compiler = shutil.which(os.environ.get("CXX", "g++"))
+    gpus = ", ".join(f"{number} x {name}" for name, number in Counter(machine.gpus).items())
+    rows = {
+        "Versions": ", ".join(f"{name} {version}" for name, version in machine.versions.items()),
+        "GPUs": f"{gpus}, driver {machine.driver or 'unknown'}" if gpus else "none that torch can use",
+        "Memory": f"{size(psutil.virtual_memory().available)} free, /dev/shm {size(machine.shared_memory_bytes or 0)}",
+        "Disk": f"{size(shutil.disk_usage('.').free)} free in the working folder",
+        "Network": f"{'InfiniBand or RoCE; ' * machine.has_rdma}{', '.join(psutil.net_if_addrs())}",
+        "Compiler": compiler or "none, so train.compile will not work",
+        "Variables": " ".join(f"{name}={value}" for name, value in machine.variables.items())
+        or "none for NCCL or gloo",
+    }
+    say(*(f"{name:<10} {value}" for name, value in rows.items()), "")
+    say(*(f"Warning: {hazard} (Source: {hazard.source})" for hazard in hazards), *["No known hazard."] * (not hazards))
+    say("To test a cluster, start `train.py --phase check` with the launcher.")
+    return {"machine": machine.model_dump(), "hazards": [hazard.model_dump(exclude={"when"}) for hazard in hazards]}
+
+
+def _explain_log(file: str) -> dict[str, object]:
+    try:
+        with sys.stdin.buffer if file == "-" else (gzip.open if file.endswith(".gz") else open)(file, "rb") as stream:
+            findings = recognise(decode_leniently(_both_ends(stream)))
+    except (EOFError, OSError) as error:
+        raise UsageError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
+    for finding in findings:
+        say(
+            f"{finding.title}.",
+            f"  Log:    {finding.evidence}",
+            f"  Cause:  {finding.cause}",
+            f"  Remedy: {finding.remedy}",
+        )
+    if not findings:
+        say("Nothing in this log is recognised. For a hang, run again with NCCL_DEBUG=INFO and give every host's log.")
+    return {"findings": findings}
+
+
+def _both_ends(stream: IO[bytes] | gzip.GzipFile) -> bytes:
+    """A log's set-up is at its start, and its failure at its end."""
+    start = stream.read(_BLOCK_BYTES * _BLOCKS_AT_EACH_END)
+    return start + b"".join(deque(iter(lambda: stream.read(_BLOCK_BYTES), b""), _BLOCKS_AT_EACH_END))

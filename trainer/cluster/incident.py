@@ -1,0 +1,122 @@
+"""Why a job ended and whose fault it was, as a message and as incident.json."""
+
+import json
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+
+from trainer.errors import RunError, UsageError
+from trainer.storage import Location, StorageError
+from trainer.text import name_some
+
+INCIDENT = "incident.json"
+_COLLECTIVES_SHOWN = 8
+_RECORD_FIELDS = ("profiling_name", "collective_seq_id", "process_group", "input_sizes", "state", "retired")
+
+
+class Culprit(BaseModel):
+    rank: int
+    host: str
+    phase: str
+    step: int | None = None
+
+    @property
+    def doing(self) -> str:
+        return f"while {self.phase}" + (f" at step {self.step}" if self.step else "")
+
+
+class Verdict(BaseModel):
+    culprits: list[Culprit]
+    cause: str
+    remedy: str
+    exit_status: int = 1
+    raised_by: int | None = None
+    """The rank whose own error this is."""
+    error: str | None = None
+    """That error in full."""
+    is_incident: bool = True
+    """Not so a mistake in the config, or a signal."""
+    is_guess: bool = False
+    """Made without the store, so from one side of what may be a cut link."""
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause} {self.remedy}".strip()
+
+
+class Evidence(BaseModel):
+    stacks: dict[str, list[str]]
+    flight_recorder: list[dict[str, Any]]
+
+
+class PeerFailure(RunError):
+    """The job's failure, which need not be this rank's."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict.message)
+        self.verdict, self.exit_status = verdict, verdict.exit_status
+
+
+class ClusterError(UsageError):
+    """A check has found fault with `ranks`, which need not include the one that raises it."""
+
+    def __init__(self, cause: str, remedy: str, ranks: Sequence[int]) -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.cause, self.remedy, self.ranks = cause, remedy, list(ranks)
+
+
+def name_ranks(ranks: Sequence[Any]) -> str:
+    """Of anything with a rank and a host: `rank 3 on b`, or `ranks 0, 1 on a; 4 on b`."""
+    by_host: dict[str, list[str]] = {}
+    for item in ranks:
+        by_host.setdefault(item.host, []).append(str(item.rank))
+    places = [f"{name_some(numbers, 8)} on {host}" for host, numbers in by_host.items()]
+    more = f"; and those of {len(places) - 4} more hosts" if len(places) > 4 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {'; '.join(places[:4])}{more}"
+
+
+def collect_evidence() -> Evidence:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    # The only way to another thread's stack, and documented despite its name.
+    frames = sys._current_frames().items()
+    stacks = {
+        names.get(ident, str(ident)): [f"{f.filename}:{f.lineno} {f.name}" for f in traceback.extract_stack(frame)]
+        for ident, frame in frames
+        if ident != threading.get_ident()
+    }
+    return Evidence(stacks=stacks, flight_recorder=_last_collectives())
+
+
+def write_incident(output: Location, verdict: Verdict, life: str, evidence: dict[int, Evidence]) -> None:
+    file = output / INCIDENT
+    content = verdict.model_dump(include={"culprits", "cause", "remedy", "error"})
+    content |= {"time": round(time.time(), 3), "job": life}
+    content["evidence"] = {rank: found.model_dump() for rank, found in sorted(evidence.items())}
+    with suppress(OSError, StorageError):  # the message matters more than the file
+        if not (verdict.is_guess and file.info() and life.encode() in file.read()):
+            file.write(json.dumps(content, indent=2).encode())
+
+
+def archive_incident(output: Location) -> None:
+    """So that incident.json is always about the latest start."""
+    if info := (output / INCIDENT).info():
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(min(info.modified, time.time())))
+        (output / f"incidents/{stamp}.json").write((output / INCIDENT).read())
+        (output / INCIDENT).remove()
+
+
+def _last_collectives() -> list[dict[str, Any]]:
+    # torch reads its flight recorders, one for NCCL and one for gloo, only through these private names.
+    found = []
+    for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):
+        if dump := getattr(torch._C._distributed_c10d, name, None):
+            with suppress(RuntimeError, ValueError):
+                found += json.loads(dump()).get("entries", [])[-_COLLECTIVES_SHOWN:]
+    return [{field: entry.get(field) for field in _RECORD_FIELDS} for entry in found]

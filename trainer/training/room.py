@@ -1,0 +1,37 @@
+"""Whether a run's checkpoints and export will fit, before it spends an hour to find out."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import torch
+
+from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.families.base import DTYPES, Family
+from trainer.storage import LocalLocation
+from trainer.text import size
+from trainer.training.denoiser import make_trainable
+from trainer.training.optimizer import STATE_BYTES_PER_PARAMETER
+from trainer.training.output import Output
+
+log = logging.getLogger(__name__)
+
+
+def check_room(config: Config, family: Family, output: Output) -> None:
+    with torch.device("meta"):
+        denoiser = make_trainable(family.build_without_weights(family.denoiser), family, config)
+    trained = sum(parameter.numel() for parameter in denoiser.parameters() if parameter.requires_grad)
+    checkpoint = trained * (4 + STATE_BYTES_PER_PARAMETER)
+    export = trained * DTYPES[config.export.dtype].itemsize * (2 if config.method == "lora" else 1)
+    if isinstance(output.root, LocalLocation):
+        disk, remedy = output.root, "Free some space, or choose another output_dir."
+        held = sum(file.size for file in output.checkpoints.folder.files())
+        at_most = (config.checkpoint.keep + 1) * checkpoint + export - held
+    else:  # each checkpoint passes through this folder on its way to the store
+        disk, remedy = LocalLocation(Path(tempfile.gettempdir())), "Free some space, or set TMPDIR."
+        at_most = checkpoint
+    if (free := disk.free_bytes()) < checkpoint:
+        raise UsageError(f"{disk} has {size(free)} free, and one checkpoint takes {size(checkpoint)}. {remedy}")
+    if free < at_most:
+        log.warning("%s has %s free, and the run may need %s. Lower checkpoint.keep.", disk, size(free), size(at_most))
