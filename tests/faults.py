@@ -157,11 +157,19 @@ def show_gpus(number):
     torch.cuda.device_count = lambda: number
 
 
-def other_seed(seed):
+def override(setting):
     import trainer
 
     load_config = trainer.load_config
-    trainer.load_config = lambda file, overrides: load_config(file, [*overrides, f"seed={seed}"])
+    trainer.load_config = lambda file, overrides: load_config(file, [*overrides, setting])
+
+
+def other_seed(seed):
+    override(f"seed={seed}")
+
+
+def other_output(number):
+    override(f"output_dir=memory://run-{number}")
 
 
 def other_peft(version):

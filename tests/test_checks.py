@@ -99,6 +99,7 @@ def test_a_host_with_a_gpu_too_few_is_named_on_every_rank(project):
 def test_ranks_with_another_config_or_library_are_named(project):
     for fault, words in {
         "other_seed:1:7": ["The values of seed differ: 0 for ranks 0, 2 on ", " but 7 for rank 1 on "],
+        "other_output:2:1": ["The values of output_dir as a URL differ", "memory://run-1 for rank 2 on "],
         "other_peft:0:9": ["The versions of peft differ: 9 for rank 0 on ", "for ranks 1, 2 on "],
     }.items():
         with started_ranks(project.file, ranks=3, fault=fault) as ranks:
@@ -134,7 +135,7 @@ def test_lack_of_room_is_found_before_the_work(project, monkeypatch, caplog):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "total free")(10**9, free))
 
     leave(100_000)
-    with pytest.raises(UsageError, match=r"out has 100 kB free, and one checkpoint takes 393 kB"):
+    with pytest.raises(UsageError, match=r"out has 100 kB free, and a checkpoint takes 393 kB"):
         project.train()
     with pytest.raises(UsageError, match=r"cache has 100 kB free, and the captions still to be encoded take 119 kB"):
         project.preprocess()

@@ -83,8 +83,9 @@ def test_preview_shows_exactly_what_the_encoders_get(project, monkeypatch):
         assert any(torch.equal(shown, pixels) for pixels in seen)
 
     assert write_preview(project.config(), str(out), limit=3).samples == len(list(out.glob("images/*"))) == 3
-    with pytest.raises(trainer.UsageError, match="inside a source"):
-        write_preview(project.config(), str(project.photos / "preview"), limit=None)
+    for path in (project.photos, project.photos / "**/*.png"):
+        with pytest.raises(trainer.UsageError, match="inside a source"):
+            write_preview(project.config(f"data.sources.0.path={path}"), str(project.photos / "preview"), limit=None)
 
 
 def test_prune_removes_only_what_nothing_relies_on(project):
@@ -131,8 +132,11 @@ def test_prune_spares_a_preprocess_in_progress_and_refuses_to_guess(project):
 
     leftover = next(project.cache.glob("shards/*")) / ".killed.partial"
     leftover.touch()
-    for file in project.cache.glob("shards/*/*"):
+    users_own = {"shards/data/0000.tar": "x", "manifests/mine/notes.json": "x"}
+    write_files(project.cache, users_own)
+    for file in (*project.cache.glob("shards/*/*"), *project.cache.glob("manifests/mine/*")):
         os.utime(file, (0, time.time() - 25 * 3600))
     assert prune(project).shards == 1
     assert not leftover.exists()
+    assert all((project.cache / name).exists() for name in users_own)
     assert project.encodes() == (0, 0)

@@ -93,7 +93,7 @@ def test_training_fetches_only_its_samples_and_a_mirror_keeps_what_fits(project,
             output = project.train(bucket.access(relay.port), cache, "data=", *overrides, into=name, preprocess=False)
         if name != "plain":
             assert_identical_runs(output, project.folder / "plain", 6)
-        return sum(request.endswith(".safetensors") for request in relay.requests)
+        return sum(r.endswith(".safetensors") for r in relay.requests) - 1  # one shows that the cache is readable
 
     def mirrored():
         return list(mirror.glob("*/*/*"))
@@ -163,7 +163,7 @@ def test_shards_on_a_web_server(project, caplog):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             for url in (
-                f"http://127.0.0.1:{port}/{{0..1}}.tar",
+                f"http://127.0.0.1:{port}/{{0..1}}.tar?sig=hunter2",
                 f"http://me:hunter2@127.0.0.1:{port}/all.tar?sig=hunter2",
             ):
                 assert project.identity(f"data.sources.0.path={url}") == expected

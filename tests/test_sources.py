@@ -15,8 +15,9 @@ import pytest
 from tests.processes import run_ranks
 from tests.projects import encoded, pairs, photo, sets, tar_members, write_files, write_tar
 from tests.tables import dataset_of
-from trainer import UsageError
+from trainer import UsageError, load_config
 from trainer.cache.reader import CacheReader
+from trainer.config import dump_config
 
 PNG = [encoded(photo(seed)) for seed in range(12)]
 
@@ -110,6 +111,8 @@ def test_sources_mix_with_repeats_and_kohya_folders(project, caplog):
     assert "Taking repeats from the names 10_sks dog, 2_cat" in caplog.text
     assert "No caption for 2 images" in caplog.text
     assert repeats(source(project.photos / "2_cat")) == {"2_cat/a.png": ("cat", 2)}
+    (project.folder / "saved.yaml").write_text(dump_config(project.config(source(project.photos / "2_cat"))))
+    assert "repeats" not in load_config(project.folder / "saved.yaml").data.sources[0].model_fields_set
     assert {n for _, n in repeats(source(project.photos, folder_repeats=False)).values()} == {1}
 
 
@@ -122,6 +125,7 @@ def test_names_and_caption_files_as_people_have_them(project):
         f"{decomposed}.png": PNG[3], "été.txt": decomposed,
         "sub/a.v1.png": PNG[4], "sub/a.v1.caption": "in a folder",
         "b.png": PNG[5], "b.webp": encoded(photo(6), "WEBP"), "b.txt": "shared", "b.webp.txt": "its own",
+        "C.png": PNG[8], "c.png": PNG[9], "c.txt": " ", "c.caption": "not the blank one, and not for C",
         ".hidden.png": PNG[7], ".git/x.png": PNG[7], "__MACOSX/b.png": b"junk", "._b.png": b"junk", "Thumbs.db": b"",
     }  # fmt: skip
     expected = {
@@ -132,6 +136,8 @@ def test_names_and_caption_files_as_people_have_them(project):
         "sub/a.v1.png": "in a folder",
         "b.png": "shared",
         "b.webp": "its own",
+        "C.png": "",
+        "c.png": "not the blank one, and not for C",
     }
     write_files(project.empty_photos(), files)
     assert project.captions() == expected
@@ -159,6 +165,10 @@ def test_metadata_files_give_captions_and_an_edit_costs_one_encode(project, kind
     (skipped,) = project.preprocess().skipped
     assert skipped.source.endswith("train/gone.png")
     assert f"metadata.{kind} names it" in skipped.reason
+
+    assert project.captions(source(project.photos / "**/b.png")) == {"train/sub/b.png": "second"}
+    assert project.captions(source(project.photos, split="sub")) == {"train/sub/b.png": "second"}
+    assert project.preprocess(source(project.photos, split="sub")).skipped == []
 
     write([("my_test_1.png", "edited"), (str(project.photos / "train/sub/b.png"), "second")])
     assert project.encodes() == (0, 1)
@@ -199,6 +209,7 @@ def test_damaged_shards_and_tables_are_listed_and_what_can_be_read_is_kept(proje
     write_files(at, {"header.tar": good[:second_image] + b"\xff" * 512 + good[second_image + 512 :]})
     write_tar(at / "huge.tar.gz", [("0.png", bytes(200_000))])
     write_tar(at / "json.tar", [("0.png", PNG[0]), ("0.json", "{broken"), ("1.png", b"junk")])
+    write_tar(at / "twice.tar", [("0.png", PNG[0]), ("0.txt", "whose?"), ("0.png", PNG[1])])
     result = project.preprocess(source(at))
     reasons = {item.source.removeprefix(f"{at}/"): item.reason for item in result.skipped}
     assert result.samples == 14
@@ -207,6 +218,7 @@ def test_damaged_shards_and_tables_are_listed_and_what_can_be_read_is_kept(proje
     assert "at its start" in reasons.pop("not.tar")
     assert "0.png is over the limit" in reasons.pop("huge.tar.gz")
     assert "caption cannot be used: 0.json" in reasons.pop("json.tar/0.png")
+    assert "has 0.txt 1 time for 2 images" in reasons.pop("twice.tar/0.png") and reasons.pop("twice.tar/#2/0.png")
     assert reasons == {"json.tar/1.png": "it is not an image in a supported format"}
 
     rows = [{"image": PNG[0], "text": "x"}, {"image": None, "text": "y"}, {"image": PNG[1], "text": None}]
@@ -218,6 +230,7 @@ def test_damaged_shards_and_tables_are_listed_and_what_can_be_read_is_kept(proje
 
 
 def test_a_table_of_paths_notices_an_edited_image(project):
+    (project.photos / "02.jpg").write_bytes(encoded(photo(0, (200, 200)), "JPEG")[:-900])
     dataset_of(pairs(project.photos), embed=False).to_parquet(project.folder / "paths.parquet")
     project.preprocess(source(project.folder / "paths.parquet"))
     (project.photos / "01.png").write_bytes(PNG[11])
@@ -243,11 +256,13 @@ def test_a_source_that_cannot_work_says_what_was_found(project):
     at = project.folder
     write_files(at / "bare", {"a.png": PNG[0], "a.cap": "x"})
     write_tar(at / "bare.tar", [("a.png", PNG[0]), ("a.cls", "3")])
+    (at / "cut.tar").write_bytes((at / "bare.tar").read_bytes().rstrip(b"\0")[:-1])
     write_files(at / "zipped", {"photos.zip": b"PK"})
     dataset_of(pairs(project.photos), text="words").to_parquet(at / "train.parquet")
     for override, words in {
         source(at / "bare"): r"No image has a caption. Found .*a.png, and beside them a.cap",
         source(at / "bare.tar"): r"No image has a caption. Found .*bare.tar/a.png, and beside them a.cls",
+        source(at / "cut.tar"): r"No image has a caption",
         source(at / "zipped"): r"no images, tar shards or tables in .*zipped. It holds photos.zip",
         source(at / "train.parquet"): r"no column `text`, only `image`, `words`.*`caption_column`",
         source(at / "*.parquet", split="test"): r"no split `test`. Its files are train.parquet",

@@ -24,6 +24,7 @@ from trainer.export import export
 from trainer.families import Family, open_family
 from trainer.report.metrics import MetricsLog
 from trainer.results import PreprocessResult, TrainResult
+from trainer.storage import is_url
 from trainer.training.loop import Loop, Stop
 from trainer.training.output import Output
 from trainer.training.plan import RunPlan, check_same_denoiser, plan_run
@@ -51,7 +52,8 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
         family, output = open_family(config.model), Output.of(config)
         team.lead(lambda: held.enter_context(output.claimed()))
         team.lead(lambda: archive_incident(output.root))
-        team.lead(lambda: check_room(config, family, output))
+        if team.leads or (team.me.local_rank == 0 and is_url(config.output_dir)):
+            check_room(config, family, output, share=team.ranks_on_this_host / team.size)
         writers = output.find_writers(team)
 
         filled = fill_cache(config, family, team) if preprocess else None

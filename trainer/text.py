@@ -1,6 +1,8 @@
 """Text as people save it."""
 
 import codecs
+import re
+from contextlib import suppress
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # begins with UTF-16's mark, so it is tried first
@@ -13,30 +15,43 @@ _BYTE_ORDER_MARKS = (
 
 def decode_text(data: bytes) -> str:
     """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ending. Raises ValueError for anything else."""
-    for encoding in _likely_encodings(data):
-        try:
-            text = data.decode(encoding).rstrip("\0")
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            # Joining files with `cat` leaves marks inside, and DOS tools end a file with Ctrl-Z.
-            return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
-    raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252, or holds a NUL byte; save it as UTF-8")
+    encoding = _likely_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        if not encoding.startswith("utf-8"):
+            raise ValueError(f"it is cut short, or is not the {encoding.upper()} that it seems to be") from None
+        # By line, since rows that were added in another program have its encoding.
+        text = "".join(_decode_line(line, number) for number, line in enumerate(data.splitlines(keepends=True), 1))
+    if "\0" in (text := text.rstrip("\0")):
+        raise ValueError("it holds a NUL byte, so it is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    # Joining files with `cat` leaves marks inside, and DOS tools end a file with Ctrl-Z.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
+
+
+def _decode_line(line: bytes, number: int) -> str:
+    with suppress(UnicodeDecodeError):
+        return line.decode()
+    with suppress(UnicodeDecodeError):
+        # Western text has an accent here and there. Chinese, Japanese or Cyrillic read that way has runs of them.
+        if not re.search(rb"[\xa1-\xff]{4}|([\x81-\x9f][\x40-\xfc]){3}", line):
+            return line.decode("cp1252")
+    raise ValueError(f"line {number} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
 
 
 def decode_leniently(data: bytes) -> str:
     """For a log, where a few bytes that make no sense are no reason to refuse the rest."""
-    return data.decode(_likely_encodings(data)[0], errors="replace")
+    return data.decode(_likely_encoding(data), errors="replace")
 
 
-def _likely_encodings(data: bytes) -> list[str]:
+def _likely_encoding(data: bytes) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
-            return [encoding]
+            return encoding
     even_zeros, odd_zeros = data[0:400:2].count(0), data[1:400:2].count(0)
     if abs(even_zeros - odd_zeros) > max(len(data[:400]) // 8, 1):  # UTF-16 without a mark, in a Latin script
-        return ["utf-16-be" if even_zeros > odd_zeros else "utf-16-le"]
-    return ["utf-8", "cp1252"]
+        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
+    return "utf-8"
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:

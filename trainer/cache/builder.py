@@ -223,7 +223,7 @@ class _Builder:
                 problems.setdefault(picture.container, {})[picture.record.member] = damaged[sample.latent_key]
         for container, by_member in problems.items():
             marked = [r._replace(problem=by_member.get(r.member, r.problem)) for r in records[container]]
-            self._scanner.remember(self._index, container, marked)
+            self._scanner.correct(self._index, container, marked)
         self._index.save()
 
 

@@ -72,9 +72,10 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
         return
 
     has_vae_config = files.has("vae/config.json")
-    asked = {
-        key: getattr(data, key) for key in {"bucket_step", "max_aspect_ratio", "background"} & data.model_fields_set
-    }
+    # A config without sources leaves it to the cache to say how they were prepared.
+    keys = data.model_fields_set | ({"max_aspect_ratio", "background"} if data.sources else set())
+    keys |= {"bucket_step"} if data.sources and data.bucket_step <= recipe.resolution else set()
+    asked = {key: getattr(data, key) for key in keys & {"bucket_step", "max_aspect_ratio", "background"}}
     if resolution := data.resolution or (has_vae_config and family.native_resolution):
         asked["resolution"] = resolution
     if data.sources:

@@ -17,8 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def list_shards(cache: Cache) -> dict[str, ShardInfo]:
-    files = (file for file in cache.shards.files() if file.path.endswith(".safetensors"))
-    return {id_in(file.path): ShardInfo(id_in(file.path), file.size, file.stamp) for file in files}
+    return {id_in(file.path): ShardInfo(id_in(file.path), file.size, file.stamp) for file in cache.shard_files()}
 
 
 class Inventory:

@@ -1,11 +1,12 @@
 """Where each of a cache's files lies."""
 
+import re
 from dataclasses import dataclass
 from typing import Self
 
 from trainer.config import Config
 from trainer.errors import UsageError
-from trainer.storage import Location
+from trainer.storage import FileInfo, Location
 
 FORMAT = 1
 
@@ -28,6 +29,13 @@ class Cache:
     def shard(self, shard_id: str) -> Location:
         # Object stores limit the request rate for each prefix.
         return self.shards / f"{shard_id[:2]}/{shard_id}.safetensors"
+
+    def shard_files(self) -> list[FileInfo]:
+        """By their exact form, since the folder may hold the user's own files too."""
+        return [file for file in self.shards.files() if re.fullmatch(r"\w\w/[0-9a-f]{32}\.safetensors", file.path)]
+
+    def manifest_files(self) -> list[FileInfo]:
+        return [file for file in self.manifests.files() if re.fullmatch(r"[0-9a-f]{32}/\w+\.(json|parquet)", file.path)]
 
     @property
     def manifests(self) -> Location:

@@ -22,8 +22,8 @@ from trainer.cluster.team import Team
 from trainer.cluster.visibility import ranks_sharing
 from trainer.config import Config
 from trainer.errors import UsageError
-from trainer.storage import Location, StorageError
-from trainer.text import count, name_some
+from trainer.storage import LocalLocation, Location, StorageError
+from trainer.text import count, name_some, size
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +59,11 @@ def obtain_manifest(config: Config, group: Group, manifest_id: str, dataset: str
 def check_caches(config: Config, team: Team) -> None:
     """Without preprocessing: every host can read what it has, and none has built other data under the same name."""
     cache = Cache.of(config)
-    manifest = newest_manifest(cache, config.cache.name) if team.me.local_rank == 0 or team.leads else None
-    if manifest and (shards := manifest.shards()):
-        with suppress(FileNotFoundError):  # fetched or named later
-            cache.shard(shards[0].shard).read_range(0, 8)
+    manifest = None
+    # What a host lacks is fetched later, and what the leader lacks is named then.
+    with suppress(FileNotFoundError, *(() if team.leads else (DamagedManifest,))):
+        if team.me.local_rank == 0 and (manifest := newest_manifest(cache, config.cache.name)):
+            cache.shard(manifest.shards()[0].shard).read_range(0, 8)
     # An earlier copy from the leader is simply brought up to date.
     is_own = manifest and (team.leads or manifest.id in claimed_under(cache, config.cache.name, "preprocess"))
     identity = (
@@ -101,6 +102,9 @@ def _copy(config: Config, group: Group, source: Manifest | None, manifest_id: st
         lambda: (source.shards(), list(source.marker.tables)) if source else ([], []), tuple[list[ShardInfo], list[str]]
     )
     wanted = set(_shards_to_fetch(cache, shards) if receives else ())
+    room = sum(info.size for info in shards if info.shard in wanted)
+    if isinstance(cache.root, LocalLocation) and room > (free := cache.root.free_bytes()):
+        raise UsageError(f"{cache} has {size(free)} free, and its copy needs {size(room)}. Use a URL as cache.path.")
     needed = sorted(set().union(*team.poll(wanted, set[str])))
     hosts = name_some([f"rank {team.members[rank]}" for rank in receivers])
     log.info("Copying %s of the cache %s to the disks of %s", count(len(needed), "shard"), cache, hosts)

@@ -62,7 +62,7 @@ class Scanner:
         self, containers: list[Container], index: FileIndex, crew: Crew | None
     ) -> dict[Container, list[Record]]:
         """On the leader: every container's records, reading only those that the index does not know."""
-        known = {c: index.recall(self._file(c), c.stamp, _stamp_of_failure(c)) for c in containers}
+        known = {container: self._recall(index, container) for container in containers}
         records = {container: found for container, found in known.items() if found is not None}
         changed = [container for container in known if container not in records]
         with activity.phase("reading files", len(changed), shared=True):
@@ -71,11 +71,19 @@ class Scanner:
                     for scanned in share:
                         records[scanned.container] = scanned.records
                         if scanned.is_lasting:
-                            self.remember(index, scanned.container, scanned.records)
+                            self._remember(index, scanned.container, scanned.records)
                 index.save()
         return records
 
-    def remember(self, index: FileIndex, container: Container, records: list[Record]) -> None:
+    def correct(self, index: FileIndex, container: Container, records: list[Record]) -> None:
+        """Only what the index knows already. The rest is not covered by its stamp."""
+        if self._recall(index, container) is not None:
+            self._remember(index, container, records)
+
+    def _recall(self, index: FileIndex, container: Container) -> list[Record] | None:
+        return index.recall(self._file(container), container.stamp, _stamp_of_failure(container))
+
+    def _remember(self, index: FileIndex, container: Container, records: list[Record]) -> None:
         failed = any(record.problem for record in records)
         index.remember(self._file(container), _stamp_of_failure(container) if failed else container.stamp, records)
 

@@ -99,7 +99,7 @@ def describe_cache(config: Config) -> CacheInfo:
                 bytes=sum(info.size for info in shards),
             )
         )
-    sizes = {id_in(file.path): file.size for file in cache.shards.files()}
+    sizes = {id_in(file.path): file.size for file in cache.shard_files()}
     unused = sum(size for shard, size in sizes.items() if shard not in used)
     return CacheInfo(str(cache), data_sets, len(sizes), sum(sizes.values()), unused)
 
@@ -129,7 +129,7 @@ def prune_cache(config: Config, *, forget: Collection[str], min_age_hours: float
     """Remove what no name and no run relies on. `forget` gives up names and runs first."""
     cache, cutoff = _existing_cache(config), time.time() - 3600 * min_age_hours
     # Listed before the references are read, so that nothing committed in between is taken for unused.
-    shard_files, manifest_files = cache.shards.files(), cache.manifests.files()
+    shard_files, manifest_files = cache.shard_files(), cache.manifest_files()
     references = _references(cache)
     forgotten = _named(references, forget, config)
     kept = _manifests_of([reference for reference in references if reference not in forgotten])

@@ -8,16 +8,18 @@ import torch
 from pydantic import BaseModel
 
 from trainer import activity
+from trainer.cluster.deepspeed_json import read_deepspeed_json
 from trainer.cluster.incident import ClusterError, name_ranks
 from trainer.cluster.rendezvous import Member
 from trainer.cluster.team import Team
 from trainer.config import Config, flatten, plain_config
 from trainer.diagnosis.hazards import hazards_of
 from trainer.diagnosis.machine import Machine, describe_machine
+from trainer.storage import is_url
 
 log = logging.getLogger(__name__)
 
-_MAY_DIFFER = ("output_dir", "cache.mirror", "cache.mirror_gb", "distributed.deepspeed_config")  # and every `path`
+_MAY_DIFFER = ("output_dir", "cache.mirror", "cache.mirror_gb")  # and every `path`
 
 
 class Facts(BaseModel):
@@ -32,7 +34,12 @@ def check_cluster(team: Team, config: Config, *, trains: bool) -> None:
         return
     with activity.phase("checking the cluster"):
         gpu = str(torch.cuda.get_device_properties(team.device).uuid) if team.device.type == "cuda" else None
-        own = Facts(machine=describe_machine(), gpu=gpu, config=flatten(plain_config(config)))
+        values = plain_config(config)
+        if file := config.distributed.deepspeed_config:
+            values["DeepSpeed's config"] = read_deepspeed_json(file)
+        if is_url(config.output_dir):  # hosts may mount one folder at different paths, but a URL is a URL
+            values["output_dir as a URL"] = values["output_dir"]
+        own = Facts(machine=describe_machine(), gpu=gpu, config=flatten(values))
         messages = team.gather(own.model_dump_json().encode())
         team.lead(lambda: examine(team.members, list(map(Facts.model_validate_json, messages)), config, trains=trains))
 

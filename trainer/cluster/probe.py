@@ -68,6 +68,10 @@ def probe_links(team: Team, limits: DistributedConfig) -> Links | None:
 
     off: list[Switch] = []
     outcomes = first = attempt(off)
+    if any("busy or unavailable" in outcome.output for outcome in first):
+        if team.leads:
+            log.warning("The links are not probed, because the GPUs allow only one process each (exclusive mode).")
+        return None
     if not _passed(first):
         taken = set().union(*team.poll({s.variable for s in SWITCHES if s.variable in os.environ}, set[str]))
         off = [switch for switch in SWITCHES if switch.variable not in taken and limits.fallback]

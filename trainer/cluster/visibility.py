@@ -1,16 +1,16 @@
-"""Finding out which ranks see the same storage. Neither host names nor paths can tell."""
+"""Finding out which ranks see the same storage. Host names, paths and even URLs cannot tell."""
 
 import uuid
 from contextlib import suppress
 
 from trainer.cluster.team import Team
-from trainer.storage import LocalLocation, Location, StorageError
+from trainer.storage import Location, StorageError
 
 
 def ranks_sharing(team: Team, folder: Location, owner: int = 0) -> list[int]:
     """The ranks whose `folder` is the very one that `owner` has. If it is read-only, only `owner` is known to."""
-    if team.size == 1 or not isinstance(folder, LocalLocation):
-        return list(range(team.size))
+    if team.size == 1:
+        return [0]
     # A name that no host has looked up before, so that none has cached its absence.
     token = folder / team.lead(lambda: f".{uuid.uuid4().hex}.partial")
     if team.rank == owner:

@@ -36,6 +36,9 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
 def plain_config(config: Config) -> dict[str, Any]:
     """JSON values that are safe to store: without `storage_options`, and with no credentials in a URL."""
     values = config.model_dump(mode="json", exclude={"storage_options"})
+    for source, plain in zip(config.data.sources, values["data"]["sources"], strict=True):
+        if "repeats" not in source.model_fields_set:  # once it is written down, it overrules a kohya folder's
+            del plain["repeats"]
     values["output_dir"] = without_secrets(config.output_dir)
     for section in (values["model"], values["cache"], *values["data"]["sources"]):
         section["path"] = section["path"] and without_secrets(section["path"])

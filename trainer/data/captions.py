@@ -13,10 +13,10 @@ def clean_caption(text: str) -> str | None:
     return unicodedata.normalize("NFC", " ".join(text.replace("\0", " ").split())) or None
 
 
-def caption_in(cell: object) -> str:
-    """The text of a table's cell or a JSON value. Of several captions, the first."""
+def caption_in(cell: object, column: str = "") -> str:
+    """The text of a table's cell or a JSON value. Tags are joined, and of several captions the first is taken."""
     if isinstance(cell, list):
-        return caption_in(cell[0]) if cell else ""
+        return ", ".join(map(caption_in, cell if "tag" in column.lower() else cell[:1]))
     if isinstance(cell, bytes):
         return decode_text(cell)
     if isinstance(cell, dict):

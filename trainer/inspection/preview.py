@@ -11,6 +11,7 @@ from trainer import activity
 from trainer.cache import planning
 from trainer.cache.pixels import reading_threads, render_all
 from trainer.config import Config
+from trainer.data.sources.finding import would_list
 from trainer.errors import UsageError
 from trainer.families import open_family
 from trainer.inspection.survey import survey
@@ -66,10 +67,9 @@ def _png(image: Image.Image) -> bytes:
 
 
 def _check_outside_sources(config: Config, folder: Location) -> None:
-    def lies_in(path: str) -> bool:
-        return f"{folder.address}/".startswith(f"{config.locate(path).address}/")
-
-    if any(lies_in(source.path) for source in config.data.sources) and not lies_in(config.output_dir):
+    is_output = f"{folder.address}/".startswith(f"{config.locate(config.output_dir).address}/")
+    picture = folder / "images/000000.png"
+    if not is_output and any(would_list(config, source.path, picture) for source in config.data.sources):
         raise UsageError(
             f"--out {folder} lies inside a source, where its pictures would be trained on. Choose another."
         )

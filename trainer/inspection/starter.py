@@ -65,7 +65,7 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
     family = open_family(config.model)
 
     images = [container for container in containers if container.kind == "image"]
-    if images and not caption and not any(c.sidecar or c.caption or c.fallback_caption for c in images):
+    if images and not caption and not any(c.sidecars or c.caption or c.fallback_caption for c in images):
         log.warning("No image has a caption. Add .txt files, or fill in `caption` in %s.", out)
     if is_url(data) and without_secrets(data) != data:
         log.warning("The credentials in the URL were left out of %s. Put them in the environment.", out)

@@ -12,6 +12,7 @@ from trainer.storage.base import FileInfo, Location, StorageRefusal, is_hidden
 from trainer.storage.calls import PARALLEL_READS, Caller, seconds_to_transfer
 
 _BUFFER_BYTES = 8 << 20
+_LONGEST_LISTING_SECONDS = 6 * 3600
 # What the stores call a file's version and its time, the most exact first.
 _VERSIONS = ("ETag", "etag", "blob_id", "generation", "md5Hash", "Content-MD5")
 _TIMES = ("LastModified", "last_modified", "mtime", "updated", "Last-Modified", "created")
@@ -30,7 +31,8 @@ class RemoteLocation(Location):
         return self.url
 
     def __truediv__(self, relative: str) -> Self:
-        return replace(self, path=f"{self.path.rstrip('/')}/{relative}", url=f"{self.url}/{relative}")
+        folder, mark, query = self.path.partition("?") if self.url.startswith("http") else (self.path, "", "")
+        return replace(self, path=f"{folder.rstrip('/')}/{relative}{mark}{query}", url=f"{self.url}/{relative}")
 
     @property
     def address(self) -> str:
@@ -97,8 +99,10 @@ class RemoteLocation(Location):
         return None
 
     def _all_files(self) -> list[FileInfo]:
-        try:  # a listing takes one request for each thousand files, so it gets all the time there is
-            found = self._call("list", "find", detail=True, extra_seconds=self.caller.deadlines.patience)
+        # A listing takes one request for each thousand files. On S3, each of those has a deadline of its own.
+        seconds = _LONGEST_LISTING_SECONDS if self.caller.is_s3 else self.caller.deadlines.patience
+        try:
+            found = self._call("list", "find", detail=True, extra_seconds=seconds)
         except FileNotFoundError:
             return []
         prefix = f"{self.path.rstrip('/')}/".lstrip("/")

@@ -119,7 +119,12 @@ class Checkpoints:
         _remove(self.at(step).draft())
 
     def commit(self, marker: Marker) -> None:
-        (self.at(marker.step).draft() / MARKER).write(marker.model_dump_json(indent=2).encode())
+        draft = self.at(marker.step).draft()
+        if lacking := [name for name in marker.files if not (draft / name).info()]:
+            raise RunError(
+                f"Rank 0 cannot see {draft / lacking[0]}, which another rank wrote. Earlier checkpoints stay."
+            )
+        (draft / MARKER).write(marker.model_dump_json(indent=2).encode())
         self.at(marker.step).publish()
 
     def keep_newest(self, count: int, up_to: int, damaged: Collection[int]) -> None:

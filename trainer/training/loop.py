@@ -66,7 +66,9 @@ class Loop:
             if self._config.train.compile:
                 blocks = self._family.repeated_blocks(self._denoiser)
                 warm_ups = [partial(self._warm_up, plan) for plan in rehearsals]
-                tuned.enter_context(compiled_blocks(blocks, warm_ups, required=must_compile))
+                # A sharded pass that has failed halfway leaves the ranks at different collectives.
+                required = must_compile or self._engine.shares.weights < 1
+                tuned.enter_context(compiled_blocks(blocks, warm_ups, required=required))
             with activity.phase("preparing the optimizer"):
                 self._engine.prepare(self._optimizer, lambda: self._loss(self._feed.load(rehearsals[0])))
             if self._plan.resume_from:

@@ -18,7 +18,8 @@ from trainer.training.output import Output
 log = logging.getLogger(__name__)
 
 
-def check_room(config: Config, family: Family, output: Output) -> None:
+def check_room(config: Config, family: Family, output: Output, share: float = 1) -> None:
+    """`share` is this host's part of a checkpoint that goes to a store."""
     with torch.device("meta"):
         denoiser = make_trainable(family.build_without_weights(family.denoiser), family, config)
     trained = sum(parameter.numel() for parameter in denoiser.parameters() if parameter.requires_grad)
@@ -30,8 +31,8 @@ def check_room(config: Config, family: Family, output: Output) -> None:
         at_most = (config.checkpoint.keep + 1) * checkpoint + export - held
     else:  # each checkpoint passes through this folder on its way to the store
         disk, remedy = LocalLocation(Path(tempfile.gettempdir())), "Free some space, or set TMPDIR."
-        at_most = checkpoint
+        at_most = checkpoint = int(checkpoint * share)
     if (free := disk.free_bytes()) < checkpoint:
-        raise UsageError(f"{disk} has {size(free)} free, and one checkpoint takes {size(checkpoint)}. {remedy}")
+        raise UsageError(f"{disk} has {size(free)} free, and a checkpoint takes {size(checkpoint)}. {remedy}")
     if free < at_most:
         log.warning("%s has %s free, and the run may need %s. Lower checkpoint.keep.", disk, size(free), size(at_most))

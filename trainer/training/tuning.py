@@ -9,6 +9,7 @@ from torch import nn
 
 from trainer import activity
 from trainer.cluster.engines import why_not_compile
+from trainer.cluster.judging import is_lost_connection
 from trainer.cluster.launcher import LauncherChoices
 from trainer.cluster.memory import is_out_of_memory
 from trainer.config import Config
@@ -53,11 +54,13 @@ def compiled_blocks(
                     rehearse()
                     phase.advance()
         except RuntimeError as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or is_lost_connection(error):
                 raise
             reason = str(error).strip().splitlines()[0]
             if required:
-                raise UsageError(f"train.compile is true, but compiling failed: {reason}") from None
+                raise UsageError(
+                    f"Compiling failed: {reason}. Put that right, or set train.compile to false."
+                ) from None
             log.warning("Compiling failed, so training runs uncompiled: %s", reason)
             fallback.enter_context(torch.compiler.set_stance("force_eager"))
         yield

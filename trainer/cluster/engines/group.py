@@ -68,6 +68,9 @@ def process_group(team: Team, *, needed: bool) -> Iterator[Group]:
         return
     on_gpu = team.device.type == "cuda"
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder
+    # torchrun sets this to 1, with which a rank aborts when another is lost, and would be taken for the culprit.
+    if os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1") == "1":
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     with connecting(team):
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",

@@ -74,10 +74,13 @@ def list_source(config: Config, index: int) -> Listing:
                 ),
             )
 
-    split = None if is_hub_id(source.path) else source.split
+    files = by_kind[kind]
+    if not is_hub_id(source.path) and (source.split or kind != "image"):
+        files = of_split(found, files, source.split)
     if kind == "image":
-        return list_images(found._replace(files=of_split(found, found.files, split)) if split else found, source)
-    files = by_kind[kind] if is_hub_id(source.path) else of_split(found, by_kind[kind], split)
+        left_out = set(by_kind[kind]) - set(files)
+        rest = [file for file in found.files if file not in left_out]
+        return list_images(found._replace(files=rest, is_selection=found.is_selection or bool(left_out)), source)
     return Listing([Container(kind, found.root, file.path, file.stamp, file.size) for file in files])
 
 
@@ -91,7 +94,7 @@ def read_parts(container: Container, config: Config, only: Collection[str] | Non
     try:
         with location.open() as file:
             if container.kind == "tar":
-                yield from read_tar(file, source, only)
+                yield from read_tar(file, container.name(), source, only)
             else:
                 from trainer.data.sources.tables import read_table
 

@@ -34,8 +34,8 @@ class Container:
     path: str
     stamp: str
     size: int
-    sidecar: str | None = None
-    """The path of its caption file."""
+    sidecars: tuple[str, ...] = ()
+    """The paths of its caption files. The first that is not blank counts."""
     caption: str | None = None
     """From a metadata file. It wins over a sidecar."""
     fallback_caption: str | None = None
@@ -51,6 +51,8 @@ class Found(NamedTuple):
     root: Root
     location: Location
     files: list[FileInfo]
+    is_selection: bool = False
+    """The folder has more, which its metadata may name."""
 
 
 class ImagePart(NamedTuple):

@@ -27,11 +27,22 @@ MAX_EXPANDED_NAMES = 1_000_000
 
 def split_pattern(config: Config, path: str) -> tuple[str, str]:
     """The folder before the first `*` or brace, and the rest. A path that exists as it is spelt has no pattern."""
-    wildcard = re.search(r"[*{]" if is_url(path) else r"[*?[{]", path)
+    signed = re.fullmatch(r"(.*://[^?]*)(\?.*=.*)", path)
+    bare, query = signed.groups() if signed else (path, "")
+    wildcard = re.search(r"[*{]" if is_url(path) else r"[*?[{]", bare)
     if wildcard is None or (not is_url(path) and config.locate(path).exists()):
         return path, ""
-    cut = path.rfind("/", 0, wildcard.start())
-    return path[:cut] or "/" if cut >= 0 else ".", path[cut + 1 :].rstrip("/")
+    cut = bare.rfind("/", 0, wildcard.start())
+    return (bare[:cut] or "/" if cut >= 0 else ".") + query, bare[cut + 1 :].rstrip("/")
+
+
+def would_list(config: Config, path: str, file: Location) -> bool:
+    """Whether a source with this `path` would take in that file, were it there."""
+    folder, pattern = split_pattern(config, path)
+    prefix = f"{config.locate(folder).address.rstrip('/')}/"
+    parts = file.address.removeprefix(prefix).split("/")
+    globs = _expanded(pattern, "data.sources") if pattern else ["**"]
+    return file.address.startswith(prefix) and any(_fits(parts, glob.split("/")) for glob in globs)
 
 
 def find_files(config: Config, index: int) -> Found:
@@ -41,7 +52,8 @@ def find_files(config: Config, index: int) -> Found:
         location = config.locate(url)
         # The address leaves out the commit, so that a new one costs only the files that it changed.
         root = Root(index, url, source.path, f"hf://datasets/{source.path}")
-        return Found(root, location, [file for file in location.files() if file.path in names or _is_caption(file)])
+        files = [file for file in location.files() if file.path in names or _is_caption(file)]
+        return Found(root, location, files, is_selection=True)
 
     folder, pattern = split_pattern(config, source.path)
     location = config.locate(folder)
@@ -54,28 +66,31 @@ def find_files(config: Config, index: int) -> Found:
         return Found(root, location, [info._replace(path="")])
     else:
         files = location.files()
-    return Found(root, location, _of_saved_dataset(location, _without_own_files(config, location, files)))
+    return Found(
+        root, location, _of_saved_dataset(location, _without_own_files(config, location, files)), bool(pattern)
+    )
 
 
 def of_split(found: Found, files: list[FileInfo], split: str | None) -> list[FileInfo]:
-    """The files with the split's name as a word in their path. By default those of `train`, or else all."""
+    """The files in the split's folder, or else with its name as a word in theirs. By default `train`, or all."""
     word = re.compile(rf"(?<![a-z]){re.escape(split or 'train')}(?![a-z])", re.IGNORECASE)
-    chosen = [file for file in files if word.search(file.path)]
+    in_folder = [file for file in files if any(map(word.fullmatch, file.path.split("/")[:-1]))]
+    chosen = in_folder or [file for file in files if word.search(file.path)]
     if split and not chosen:
         raise UsageError(
             f"{found.root.label} has no split `{split}`. Its files are {name_some([file.path for file in files])}."
         )
     if not split and chosen and len(chosen) < len(files):
-        rest = [file.path for file in files if not word.search(file.path)]
+        rest = sorted(file.path for file in set(files) - set(chosen))
         log.info("Using the split `train` of %s, which leaves out %s.", found.root.label, name_some(rest, 3))
     return chosen or files
 
 
 def _is_caption(file: FileInfo) -> bool:
-    return extension(file.path) in TEXT_EXTENSIONS
+    return extension(file.path) in TEXT_EXTENSIONS or is_metadata(file.path)
 
 
-def _matching(folder: Location, pattern: str, key: str) -> list[FileInfo]:
+def _expanded(pattern: str, key: str) -> list[str]:
     too_many = UsageError(f"{key}: {pattern} stands for more than the limit of {MAX_EXPANDED_NAMES:,} names.")
     spans = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)  # the library builds each range whole before it yields
     if any(abs(int(last) - int(first)) > MAX_EXPANDED_NAMES for first, last in spans):
@@ -86,10 +101,16 @@ def _matching(folder: Location, pattern: str, key: str) -> list[FileInfo]:
         raise UsageError(f"{key}: the braces in {pattern} do not match.") from None
     if len(names) > MAX_EXPANDED_NAMES:
         raise too_many
+    return names
 
+
+def _matching(folder: Location, pattern: str, key: str) -> list[FileInfo]:
+    names = _expanded(pattern, key)
     globs = [name.split("/") for name in names if re.search(r"[*?[]", name)]
     plain = {name for name in names if not re.search(r"[*?[]", name)}
-    if str(folder).startswith(("http://", "https://")):  # a web server cannot be listed
+    # A web server cannot be listed, and a few shards may lie beside millions of other files.
+    are_few = len(names) <= 1000 and all(extension(name) in ("tar", "parquet") for name in names) and not globs
+    if are_few or str(folder).startswith(("http://", "https://")):
         infos = map_ahead(lambda name: (name, (folder / name).info()), sorted(plain), threads=folder.parallel_reads)
         listed = [info._replace(path=name) for name, info in infos if info]
     else:

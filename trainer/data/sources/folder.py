@@ -27,7 +27,7 @@ def list_images(found: Found, source: SourceConfig) -> Listing:
     listing, root = Listing(), found.root
     files = {file.path: file for file in found.files}
     images = [path for path in files if extension(path) in IMAGE_EXTENSIONS]
-    captions, sidecars = _captions_from_metadata(found, source, images, listing), Sidecars(files)
+    captions, sidecars = _captions_from_metadata(found, source, images, listing), Sidecars(files, images)
     kohya = _kohya_folders(found, source, images)
     used = set(images)
     for path in images:
@@ -39,12 +39,13 @@ def list_images(found: Found, source: SourceConfig) -> Listing:
         except ValueError as error:
             listing.skipped.append(Skipped(f"{root.label}/{path}", f"its caption cannot be used: {error}"))
             continue
-        stamp, size, sidecar = files[path].stamp, files[path].size, None if caption else sidecars.of(path)
-        if sidecar:
-            used.add(sidecar)
-            stamp = f"{stamp} {extension(sidecar)} {files[sidecar].stamp}"
+        own = () if caption else sidecars.of(path)
+        used.update(own)
+        stamp = " ".join([files[path].stamp, *(f"{extension(name)} {files[name].stamp}" for name in own)])
         repeats, fallback = kohya.get(_top_folder(path)) or kohya.get("", (1, None))
-        listing.containers.append(Container("image", root, path, stamp, size, sidecar, caption, fallback, repeats))
+        listing.containers.append(
+            Container("image", root, path, stamp, files[path].size, own, caption, fallback, repeats)
+        )
     listing.other_files = [path for path in files if path not in used]
     return listing
 
@@ -54,9 +55,13 @@ def read_image_file(container: Container, folder: Location) -> Iterator[Part]:
         check_file_size(container.size)
         return (folder / container.path).read()
 
+    def read_sidecars() -> str | None:
+        texts = (read_caption((folder / name).read_range(0, MAX_CAPTION_BYTES + 1)) for name in container.sidecars)
+        return next(filter(None, texts), None)
+
     yield ImagePart("", read_image)
-    if sidecar := container.sidecar:
-        yield CaptionPart("", lambda: read_caption((folder / sidecar).read_range(0, MAX_CAPTION_BYTES + 1)))
+    if container.sidecars:
+        yield CaptionPart("", read_sidecars)
 
 
 def _captions_from_metadata(found: Found, source: SourceConfig, images: list[str], listing: Listing) -> dict[str, str]:
@@ -70,7 +75,7 @@ def _captions_from_metadata(found: Found, source: SourceConfig, images: list[str
         absent = []
         for name, caption in rows:
             if (image := _find_image(names, name, folder, found.location)) is None:
-                absent.append(name)
+                absent += [] if found.is_selection else [name]
             elif caption.strip() and captions.setdefault(image, caption) != caption:
                 repeated.append(image)
         if absent and len(absent) == len(rows):
@@ -101,9 +106,11 @@ def _kohya_folders(found: Found, source: SourceConfig, images: list[str]) -> dic
     if not source.folder_repeats:
         return {}
     names = {folder: folder for folder in sorted(set(map(_top_folder, images))) if _KOHYA_FOLDER.fullmatch(folder)}
-    if not names and "repeats" not in source.model_fields_set:
+    if not names:
         names = {"": PurePosixPath(found.location.address).name}
     matches = {folder: match for folder, name in names.items() if (match := _KOHYA_FOLDER.fullmatch(name))}
+    if "" in matches and "repeats" in source.model_fields_set:
+        return {"": (1, clean_caption(matches[""][2]))}
     if matches:
         log.info(
             "Taking repeats from the names %s. If they are not kohya's, set data.sources.%d.folder_repeats=false.",

@@ -20,16 +20,24 @@ class Names:
 
 
 class Sidecars:
-    """For `a.jpg`, the first of `a.jpg.txt`, `a.txt` and `a.txt.txt` (Windows hides the extension that it adds)."""
+    """For `a.jpg`: `a.jpg.txt`, `a.txt` and `a.txt.txt` (Windows hides the extension that it adds), in that order."""
 
-    def __init__(self, names: Iterable[str], extensions: Sequence[str] = TEXT_EXTENSIONS) -> None:
-        self._extensions = extensions
+    def __init__(
+        self, names: Iterable[str], images: Iterable[str], extensions: Sequence[str] = TEXT_EXTENSIONS
+    ) -> None:
+        self._extensions, self._stems = extensions, set(map(_stem, images))
         self._names = Names(name for name in names if extension(name) in extensions)
 
-    def of(self, image: str) -> str | None:
-        stem = image.rpartition(".")[0]
+    def of(self, image: str) -> tuple[str, ...]:
+        stem = _stem(image)
         names = (f"{base}.{suffix}" for suffix in self._extensions for base in (image, stem, f"{stem}.txt"))
-        return next(filter(None, map(self._names.find, names)), None)
+        found = filter(None, map(self._names.find, names))
+        # One that is spelt exactly like another image is that image's.
+        return tuple(name for name in found if _stem(name) == stem or _stem(name) not in self._stems)
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _loosely(path: str) -> str:

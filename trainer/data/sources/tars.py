@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import json
+import logging
 import lzma
 import posixpath
 import re
@@ -11,7 +12,9 @@ import tarfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import IO, Any
 
 from trainer.config.schema import SourceConfig
@@ -21,7 +24,9 @@ from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, P
 from trainer.data.sources.sidecars import TEXT_EXTENSIONS, Sidecars
 from trainer.extras import import_extra
 from trainer.storage.base import is_hidden
-from trainer.text import decode_text
+from trainer.text import count, decode_text, name_some
+
+log = logging.getLogger(__name__)
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
@@ -29,13 +34,14 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"BZh91AY&SY": bz2.open,
     b"\xfd7zXZ\x00": lzma.open,
 }
+_DAMAGE = (EOFError, gzip.BadGzipFile, lzma.LZMAError, tarfile.TarError, zlib.error)
 _CAPTION_EXTENSIONS = (*TEXT_EXTENSIONS, "json")
 _MAX_JSON_BYTES = 64 * MAX_CAPTION_BYTES
 
 _Caption = str | ValueError | None
 
 
-def read_tar(file: IO[bytes], source: SourceConfig, only: Collection[str] | None) -> Iterator[Part]:
+def read_tar(file: IO[bytes], label: str, source: SourceConfig, only: Collection[str] | None) -> Iterator[Part]:
     """The images as they come, then their captions. With `only`, just those images."""
     images: list[str] = []
     captions: dict[str, list[_Caption]] = {}
@@ -52,26 +58,28 @@ def read_tar(file: IO[bytes], source: SourceConfig, only: Collection[str] | None
                 captions.setdefault(_as_stored(name), []).append(_caption_or_error(name, data, source))
         if not images:
             yield problem("", "it holds no images")
-    except (EOFError, gzip.BadGzipFile, lzma.LZMAError, tarfile.TarError, zlib.error) as error:
+    except _DAMAGE as error:
         place = f"after {images[-1]}" if images else "at its start"
         yield problem("", f"the shard is damaged or cut short {place}: {str(error).partition(' @ ')[0]}")
 
-    sidecars = Sidecars(captions, ("json",) if source.caption_column not in (None, "txt") else _CAPTION_EXTENSIONS)
+    extensions = _CAPTION_EXTENSIONS if source.caption_column in (None, "txt") else ("json",)
+    sidecars = Sidecars((name for name, found in captions.items() if any(found)), map(_as_stored, images), extensions)
     sharing: dict[str, list[str]] = {}
     for image in images:
-        if sidecar := sidecars.of(_as_stored(image)):
-            sharing.setdefault(sidecar, []).append(image)
+        if its_own := sidecars.of(_as_stored(image)):
+            sharing.setdefault(its_own[0], []).append(image)
     for sidecar, its_images in sharing.items():
-        for image, caption in zip(its_images, _one_each(sidecar, captions[sidecar], len(its_images)), strict=True):
+        for image, caption in zip(its_images, _one_each(sidecar, captions[sidecar], its_images), strict=True):
             yield CaptionPart(image, partial(_value_of, caption))
+    stems = {_as_stored(image).partition(".")[0] for image in images}
+    if orphans := [name for name in captions if extension(name) == "txt" and name.partition(".")[0] not in stems]:
+        log.warning("%s has no image for %s. Members that are links are not followed.", label, name_some(orphans, 3))
 
 
 def name_members(file: IO[bytes], most: int) -> list[str]:
     names: list[str] = []
-    for name, _ in _members(file, lambda _: True):
-        names.append(name)
-        if len(names) == most:
-            break
+    with suppress(*_DAMAGE):
+        names.extend(name for name, _ in islice(_members(file, lambda _: True), most))
     return names
 
 
@@ -99,12 +107,15 @@ def _as_stored(member: str) -> str:
     return re.sub(r"^#\d+/", "", member)
 
 
-def _one_each(name: str, captions: list[_Caption], images: int) -> list[_Caption]:
-    """Where a name repeats, the second image gets the second caption."""
-    if len(captions) == images:
+def _one_each(name: str, captions: list[_Caption], images: list[str]) -> list[_Caption]:
+    """Where a name repeats, the second image gets the second caption. `a.jpg` and `a.png` may share one."""
+    if len(captions) == len(images):
         return captions
-    is_clear = len(set(captions)) == 1
-    return [captions[0] if is_clear else ValueError(f"the shard has {len(captions)} members named {name}")] * images
+    if len(captions) == 1 and len(set(map(_as_stored, images))) == len(images):
+        return captions * len(images)
+    return [ValueError(f"the shard has {name} {count(len(captions), 'time')} for {count(len(images), 'image')}")] * len(
+        images
+    )
 
 
 class _Stream(io.RawIOBase):
@@ -146,9 +157,10 @@ def _caption_or_error(name: str, data: bytes, source: SourceConfig) -> _Caption:
         if len(data) > _MAX_JSON_BYTES:
             raise ValueError(f"it is over the limit of {_MAX_JSON_BYTES >> 20} MiB")
         value = json.loads(decode_text(data), strict=False)
-        if isinstance(value, dict):
-            value = value.get(find_column(value, source.caption_column, CAPTION_COLUMNS))
-        return clean_caption(caption_in(value))
+        if not isinstance(value, dict):
+            return clean_caption(caption_in(value))
+        key = find_column(value, source.caption_column, CAPTION_COLUMNS)
+        return clean_caption(caption_in(value[key], key)) if key else None
     except (RecursionError, ValueError) as error:
         return ValueError(f"{name}: {error}")
 
