@@ -58,7 +58,7 @@ def test_a_file_that_is_ambiguous_is_refused_with_the_cause(kind, text, message)
 def test_rows_in_two_encodings_are_read_and_an_unknown_one_is_refused():
     mixed = "file_name,text\na.png,café crème\n".encode() + "b.png,thé “vert”\n".encode("cp1252")
     assert parse_metadata(mixed, "csv", SourceConfig(path="x")) == [("a.png", "café crème"), ("b.png", "thé “vert”")]
-    for text, encoding in (("一只猫", "gbk"), ("ねこです", "shift_jis"), ("кошка", "cp1251")):
+    for text, encoding in (("一只猫在草地上", "gbk"), ("ねこです", "shift_jis"), ("кошка", "cp1251")):
         with pytest.raises(ValueError, match="line 1 is not text in UTF-8"):
             read_caption(text.encode(encoding))
 
