@@ -1,7 +1,7 @@
 """The phases of a run, in order."""
 
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 from trainer import demo
 from trainer.cache.builder import fill_cache
@@ -113,15 +113,18 @@ def _train(
     config: Config, plan: RunPlan, family: Family, team: Team, output: Output, writers: list[int]
 ) -> Stop | None:
     check_same_denoiser(plan, family, team)
-    with explaining_lack_of_memory(plan.config), start_engine(team, plan.config) as engine, ExitStack() as held:
+    with explaining_lack_of_memory(plan.config), start_engine(team, plan.config) as engine:
         manifest = obtain_manifest(config, engine.group, plan.provenance.manifest, plan.provenance.dataset)
         metrics = None
         if team.leads:
             (output.root / "config.yaml").write(dump_config(plan.config).encode())
-            metrics = held.enter_context(closing(MetricsLog(output.root / "metrics.jsonl", plan.start)))
+            metrics = MetricsLog(output.root / "metrics.jsonl", plan.start)
         loop = Loop(plan, family, team, engine, CacheReader(manifest, Mirror.of(config.cache, manifest)))
         saver = Saver(output, engine.group, writers, plan.provenance, plan.start)
-        return loop.run(output.checkpoints, saver, metrics, must_compile=config.train.compile is True)
+        stop = loop.run(output.checkpoints, saver, metrics, must_compile=config.train.compile is True)
+        if metrics:
+            metrics.flush()
+        return stop
 
 
 def _export(plan: RunPlan, family: Family, team: Team, output: Output) -> list[str]:

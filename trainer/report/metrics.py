@@ -33,7 +33,7 @@ class MetricsLog:
         self._stored = 0
         self._store()
 
-    def close(self) -> None:
+    def flush(self) -> None:
         if self._upload:
             self._upload.result()
         if self._stored < len(self._text):
