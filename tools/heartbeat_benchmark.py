@@ -47,21 +47,18 @@ def cost_to_the_store() -> None:
     pulse, interval = Pulse(_client(port), 0, RANKS), beat_interval(RANKS, limits.heartbeat_timeout)
     members = [Member(rank=r, local_rank=0, host="", address=None, device="", pid=0, started=0) for r in range(RANKS)]
     rounds: list[float] = []
-    judge, ages = Judge(members, limits, pulse.heard), []
+    judge = Judge(members, limits, pulse.heard)
     began, served = time.monotonic(), sum(psutil.Process(server.pid).cpu_times()[:2])
     while (now := time.monotonic() - began) < SECONDS:
         pulse.exchange(Heartbeat(number=len(rounds) + 1), now)
         assert not (judge.silence(now) or judge.stall())
         rounds.append(time.monotonic() - began - now)
-        ages.append(max(now - at for _, at in pulse.heard.values()))
         time.sleep(interval)
     busy = (sum(psutil.Process(server.pid).cpu_times()[:2]) - served) / (time.monotonic() - began)
     median = statistics.median(rounds)
     print(f"{RANKS:,} ranks, a beat every {interval:g} s: the store takes {busy:.1%} of a core")
     print(f"  rank 0 reads and judges all in {median * 1e3:.1f} ms, {median / interval:.2%} of its time")
-    print(
-        f"  another rank's beat takes {reports.get(timeout=60) * 1e3:.2f} ms; the oldest seen was {max(ages):.1f} s old"
-    )
+    print(f"  another rank's beat takes {reports.get(timeout=60) * 1e3:.2f} ms")
 
 
 def _idle_rank(rank: int, port: int, shares: "Queue[float]") -> None:

@@ -62,6 +62,10 @@ def master_address() -> str:
     return f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
 
 
+def launcher_holds_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
 def describe_self(topology: Topology, device: str) -> Member:
     started = psutil.Process().create_time()
     address = address_towards(os.environ["MASTER_ADDR"] if topology.world_size > 1 else "127.0.0.1")
@@ -78,7 +82,7 @@ def describe_members(members: list[Member]) -> str:
 def meet(me: Member, world_size: int, timeout: float) -> Meeting:
     if world_size == 1:
         return Meeting([me], uuid.uuid4().hex, HashStore())
-    is_server = me.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    is_server = me.rank == 0 and not launcher_holds_store()
     deadline = time.monotonic() + timeout
     try:
         if not is_server:

@@ -20,7 +20,7 @@ from trainer import activity
 from trainer.cluster.incident import ClusterError, PeerFailure, write_incident
 from trainer.cluster.judging import is_lost_connection, verdict_on
 from trainer.cluster.launcher import LauncherChoices
-from trainer.cluster.rendezvous import POLL_SECONDS, Meeting, Member, describe_self, meet
+from trainer.cluster.rendezvous import POLL_SECONDS, Meeting, Member, describe_self, launcher_holds_store, meet
 from trainer.cluster.signals import signals_raise
 from trainer.cluster.topology import Topology
 from trainer.cluster.watchdog import Watchdog
@@ -164,21 +164,19 @@ class Team:
             self._leave()
 
     def _leave(self) -> None:
-        # The store lives in the leader or its launcher, so that host's ranks stay until the others have read it.
+        # The store lives in the leader or its launcher, which therefore stays until the others have read it.
         self._watchdog.expect_departures()
         self._watchdog.stop()
         verdict, deadline = self._watchdog.verdict, time.monotonic() + _FAREWELL_SECONDS
         if verdict and verdict.is_guess:
             return
         others = self.size - (len(verdict.culprits) if verdict and verdict.raised_by is None else 0)
+        stays = self.me.is_beside(self.members[0]) if launcher_holds_store() else self.leads
         with suppress(DistError):
-            self._store.add("left", 1)
-            while (
-                self.me.is_beside(self.members[0])
-                and self._store.add("left", 0) < others
-                and time.monotonic() < deadline
-            ):
+            left = self._store.add("left", 1)
+            while stays and left < others and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)
+                left = self._store.add("left", 0)
 
 
 @contextmanager
