@@ -1,10 +1,13 @@
 import os
+import tempfile
 
 # Before torch is imported: one thread, so that this process and the ranks that it starts round alike.
 os.environ |= {
     "OMP_NUM_THREADS": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "DS_ACCELERATOR": "cpu",
+    "HF_ASSETS_CACHE": tempfile.mkdtemp(),  # gets what is unpacked from single files
+    "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "DIFFUSERS_VERBOSITY": "error",
@@ -15,17 +18,23 @@ os.environ |= {
 
 import gc
 import shutil
+from functools import cache
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.models import save_model
 from tests.projects import CAPTIONS, SIZES, Project, photo
 from tests.s3 import Bucket, S3Server
 from trainer.demo.model import build_tiny_sdxl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.add_cleanup(lambda: shutil.rmtree(os.environ["HF_ASSETS_CACHE"], ignore_errors=True))
 
 
 def pytest_collection_finish():
@@ -53,6 +62,20 @@ def photos(tmp_path_factory):
         photo(number, size).save(file)
         file.with_suffix(".txt").write_text(CAPTIONS[number % len(CAPTIONS)])
     return folder
+
+
+@pytest.fixture(scope="session")
+def family_project(tmp_path_factory, photos):
+    """Gives a project of its own for one of tests/models.py, with a cache that all for that model share."""
+
+    @cache
+    def shared(name):
+        return save_model(name, tmp_path_factory.mktemp(name) / "model")
+
+    def project(name):
+        return Project(tmp_path_factory.mktemp(name), shared(name), photos, cache=shared(name).with_name("cache"))
+
+    return project
 
 
 @pytest.fixture(scope="session")

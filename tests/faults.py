@@ -13,6 +13,8 @@ from pathlib import Path
 
 from trainer.cli import main
 
+AND = "&&"  # between commands that share a process, and so its imports
+
 
 def before(owner, name, action):
     original = getattr(owner, name)
@@ -192,6 +194,7 @@ def strike_in(place, action, number):
     from trainer import activity, export
     from trainer.families.base import Family
     from trainer.families.files import ModelFiles
+    from trainer.sampling import painter
     from trainer.training import loop, saving
 
     owner, name = {
@@ -201,6 +204,7 @@ def strike_in(place, action, number):
         "training": (loop, "compute_loss"),
         "saving": (saving.Saver, "_own_parts"),
         "exporting": (export, "export_lora"),
+        "sampling": (painter, "_show_life"),
     }[place]
     act = {
         "kill": lambda: send(signal.SIGKILL),
@@ -228,7 +232,14 @@ def run(arguments):
         if rank == os.environ.get("RANK", "0"):
             action, _, place = name.partition("_in_")
             globals()[name](int(number)) if name in globals() else strike_in(place, action, int(number))
-    main(arguments)
+    *earlier, last = (list(words) for is_and, words in itertools.groupby(arguments, AND.__eq__) if not is_and)
+    for command in earlier:
+        try:
+            main(command)
+        except SystemExit as end:
+            if end.code:
+                raise
+    main(last)
 
 
 def run_forked(arguments, environment, folder, stdout, stderr):

@@ -8,6 +8,8 @@ from PIL import Image
 for name in (
     "trainer.run",
     "trainer.cli",
+    "trainer.sampling",
+    "diffusers.pipelines.flux.pipeline_flux",
     "trainer.cluster.engines.fsdp",
     "trainer.cluster.engines.zero",
     "deepspeed.module_inject.auto_ep_layer",

@@ -63,9 +63,9 @@ def tar_members(some_pairs):
 
 
 class Project:
-    def __init__(self, folder, model, photos):
+    def __init__(self, folder, model, photos, cache=None):
         self.folder, self.model, self.photos = folder, model, photos
-        self.output, self.cache, self.file = folder / "out", folder / "cache", folder / "run.yaml"
+        self.output, self.cache, self.file = folder / "out", cache or folder / "cache", folder / "run.yaml"
         values = {
             "output_dir": str(self.output),
             "model": {"path": str(model)},

@@ -15,7 +15,7 @@ from trainer.data.buckets import View
 from trainer.families import Family
 from trainer.storage import LocalLocation
 
-ENCODERS = Encoders("sdxl", "config", "vae", "text", Precisions("fp32", "fp32", "fp32", "fp32"))
+ENCODERS = Encoders("sdxl", "config", "vae", "text", {}, Precisions("fp32", "fp32", "fp32", "fp32"))
 
 
 def nudge(tensors):

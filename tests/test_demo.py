@@ -10,7 +10,7 @@ import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 
-from tests.processes import ROOT, Job
+from tests.processes import ROOT, Job, steadytune
 from trainer.demo.shapes import COLOURS, SHAPES
 
 
@@ -57,14 +57,26 @@ def test_the_demo_learns_the_prompted_colours(installs, tmp_path):
     run(installs[0] / "bin/steadytune", "run", "--config", "demo.yaml", env=installed, cwd=tmp_path)
     assert Image.open(tmp_path / "runs/demo/samples/grid.png").width > 600
 
+    assert share_of_right_colours(tmp_path / "runs/demo") >= 0.9
+
+
+def test_flux_learns_them_too(tmp_path):
+    steadytune("run", "--config", "demo-flux.yaml", cwd=tmp_path)
+    assert share_of_right_colours(tmp_path / "runs/demo-flux", max_sequence_length=8) >= 0.9
+
+
+def share_of_right_colours(output, **settings):
     cases = list(product(COLOURS, SHAPES, range(5)))
-    images = DiffusionPipeline.from_pretrained(tmp_path / "runs/demo/export/pipeline")(
+    images = DiffusionPipeline.from_pretrained(output / "export/pipeline")(
         [f"a {colour} {shape}" for colour, shape, _ in cases],
+        height=32,
+        width=32,
         num_inference_steps=20,
         guidance_scale=1,
         generator=torch.Generator().manual_seed(123),
+        **settings,
     ).images
     palette = COLOURS | {"white": (255, 255, 255)}
     centres = [np.asarray(image)[14:20, 13:19].mean((0, 1)) for image in images]
     seen = [min(palette, key=lambda name: np.linalg.norm(centre - palette[name])) for centre in centres]
-    assert np.mean([colour == case[0] for colour, case in zip(seen, cases, strict=True)]) >= 0.9
+    return np.mean([colour == case[0] for colour, case in zip(seen, cases, strict=True)])

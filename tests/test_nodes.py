@@ -56,9 +56,10 @@ def launch_on(nodes, project, launcher_config, *arguments):
         return jobs[0].log
 
 
-def test_a_users_deepspeed_file_on_two_nodes_with_private_disks(project, nodes):
-    """Only the first node has the photos and a checkpoint."""
-    settings = ("data.max_aspect_ratio=1", "train.steps=3")
+def test_a_users_deepspeed_file_on_two_nodes_with_private_disks(family_project, nodes):
+    """FLUX.1. Only the first node has the photos and a checkpoint."""
+    project = family_project("flux1-dev")
+    settings = ("data.max_aspect_ratio=1", "train.steps=3", "model.max_tokens=16")
     unbroken = project.train(*settings, "train.precision=bf16")
     shutil.copytree(project.photos, nodes.disks[0] / "photos")
     shutil.copytree(unbroken, nodes.disks[0] / "out", ignore=shutil.ignore_patterns("step-3", "export"))

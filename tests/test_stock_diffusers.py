@@ -4,16 +4,16 @@ import json
 import shutil
 from contextlib import contextmanager
 
-import numpy as np
 import pytest
 import torch
-from diffusers import DDPMScheduler, DiffusionPipeline, UNet2DConditionModel
+from diffusers import DDPMScheduler, UNet2DConditionModel
 from PIL import Image
-from safetensors.torch import load_file
 
-from tests.processes import launch, run_ranks
-from tests.projects import photo, saved, sets
+from tests.models import stock
+from tests.processes import run_ranks
+from tests.projects import photo, saved
 from trainer.cache.reader import CacheReader
+from trainer.config.schema import TimestepsConfig
 from trainer.families import open_family
 from trainer.families.objectives import Diffusion
 
@@ -28,17 +28,6 @@ def unet_calls():
 
     with torch.nn.modules.module.register_module_forward_hook(record, with_kwargs=True):
         yield calls
-
-
-def stock(path):
-    pipeline = DiffusionPipeline.from_pretrained(path)
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
-
-
-@torch.no_grad()
-def replay(unet, call):
-    return unet(*call[1], **call[2])[0]
 
 
 def test_denoiser_inputs_equal_the_pipelines(project):
@@ -98,7 +87,7 @@ def test_latents_are_what_the_pipeline_decodes(project, statistics, monkeypatch)
 
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
 def test_noising_and_targets_equal_the_schedulers(project, prediction):
-    objective = open_family(project.config(f"model.prediction_type={prediction}").model).objective()
+    objective = open_family(project.config(f"model.prediction_type={prediction}").model).objective(TimestepsConfig())
     scheduler = DDPMScheduler.from_pretrained(project.model / "scheduler")
     clean, noise = torch.randn(2, 3, 4, 5, 6, generator=torch.Generator().manual_seed(0))
     noisy, timesteps, target = objective(clean, noise, torch.tensor([0, 0.5, 1 - 2**-23]))
@@ -110,28 +99,7 @@ def test_noising_and_targets_equal_the_schedulers(project, prediction):
 
 def test_a_scheduler_of_another_kind_is_refused():
     with pytest.raises(Exception, match="EDMEulerScheduler"):
-        Diffusion({"_class_name": "EDMEulerScheduler", "sigma_data": 0.5}, "auto")
-
-
-def test_both_lora_files_give_the_trained_output(project):
-    settings = ("optimizer.lr=0.02", "lora.targets=[to_q, to_k, to_v, to_out.0, ff.net.0.proj, ff.net.2, conv1]")
-    launch(project.file, *sets(*settings), launcher="accelerate")
-    with unet_calls() as calls:
-        project.train(*settings, into="watched")
-    trained = replay(calls[-1][0], calls[-1])
-    assert not np.allclose(replay(stock(project.model).unet, calls[-1]), trained, atol=0.01)
-
-    for name in ("pytorch_lora_weights.safetensors", "lora.comfy.safetensors"):
-        pipeline = stock(project.model)
-        pipeline.load_lora_weights(project.output / "export", weight_name=name)
-        torch.testing.assert_close(replay(pipeline.unet, calls[-1]), trained, rtol=0, atol=1e-5)
-
-    # As a dictionary, a file loses its header; and ComfyUI reads alpha from a tensor.
-    pipeline = stock(project.model)
-    pipeline.load_lora_weights(load_file(project.output / "export/pytorch_lora_weights.safetensors"))
-    torch.testing.assert_close(replay(pipeline.unet, calls[-1]), trained, rtol=0, atol=1e-5)
-    comfy = load_file(project.output / "export/lora.comfy.safetensors")
-    assert comfy["lora_unet_mid_block_attentions_0_transformer_blocks_0_attn1_to_q.alpha"] == 8
+        Diffusion({"_class_name": "EDMEulerScheduler", "sigma_data": 0.5}, "auto", TimestepsConfig())
 
 
 def test_full_export_loads_with_the_trained_weights_and_objective(project):

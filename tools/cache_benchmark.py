@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 import trainer
 from tests.projects import photo
@@ -26,6 +27,7 @@ from trainer.cache.layout import Cache
 from trainer.cache.manifest import Recipe, Sample, commit_manifest
 from trainer.cache.reader import CacheReader
 from trainer.cache.shards import ShardWriter, read_entries
+from trainer.config.schema import TimestepsConfig
 from trainer.data.buckets import Buckets
 from trainer.demo.model import build_tiny_sdxl
 from trainer.families.objectives import Diffusion
@@ -110,7 +112,7 @@ def _write_photos(folder: Path, number: int, side: int) -> Path:
 def _write_cache(config: trainer.Config, samples: int, latent: tuple[int, ...], text: tuple[int, ...]) -> None:
     """Random entries in the real format, a hundred samples to a shard, with SDXL's buckets in the manifest."""
     cache, buckets, random = Cache.of(config), Buckets(1024, 64, 4), np.random.default_rng(0)
-    keys = Encoders("sdxl", "", "", "", Precisions("fp32", "fp32", "fp32", "fp32"))
+    keys = Encoders("sdxl", "", "", "", {}, Precisions("fp32", "fp32", "fp32", "fp32"))
     writer, rows = ShardWriter(cache, 100 * 4 * int(2 * np.prod(latent) + np.prod(text))), []
     writer.add(keys.text_key(None), {"sequence": torch.zeros(text)})
     for number in range(samples):
@@ -126,9 +128,9 @@ def _write_cache(config: trainer.Config, samples: int, latent: tuple[int, ...], 
 def _batches(config: trainer.Config, steps: Iterable[int]) -> Iterator[Batch]:
     reader = CacheReader(require_manifest(config))
     order = BatchOrder(reader.shapes, reader.repeats, seed=0, batch_size=4, global_batch_size=32)
-    objective = Diffusion({"beta_schedule": "linear"}, "epsilon")
+    objective = Diffusion({"beta_schedule": "linear"}, "epsilon", TimestepsConfig())
     plans = (plan for step in steps for plan in order.share(step, rank=0, ranks=8))
-    return Feed(reader, order, objective, torch.device("cpu"), torch.float32).stream(plans)
+    return Feed(reader, order, objective, default_collate, torch.device("cpu"), torch.float32).stream(plans)
 
 
 def _reach_first_batch(config: trainer.Config, step: int) -> tuple[float, float]:

@@ -5,21 +5,27 @@ trainer.preprocess(config)
 print(trainer.train(config).exports)
 """
 
+from collections.abc import Collection, Sequence
+
 from trainer.config import Config, load_config
 from trainer.errors import Interrupted, RunError, SteadyTuneError, UsageError
-from trainer.results import PreprocessResult, Skipped, TrainResult
+from trainer.results import PreprocessResult, SampledImage, SampleResult, Skipped, TrainResult
 
 __all__ = [
     "Config",
     "Interrupted",
     "PreprocessResult",
     "RunError",
+    "SampleResult",
+    "SampledImage",
     "Skipped",
     "SteadyTuneError",
     "TrainResult",
     "UsageError",
+    "export_checkpoint",
     "load_config",
     "preprocess",
+    "sample",
     "train",
 ]
 
@@ -36,3 +42,24 @@ def train(config: Config, *, preprocess: bool = True) -> TrainResult:
     from trainer import run
 
     return run.train(config, preprocess=preprocess)
+
+
+def sample(
+    config: Config, prompts: Sequence[str] | None = None, *, checkpoint: int | str | None = None, out: str | None = None
+) -> SampleResult:
+    """Draw `prompts`, or else those of the config, as `steadytune sample` does."""
+    from trainer import sampling
+
+    if prompts is not None:
+        listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        config = config.model_copy(update={"sample": config.sample.model_copy(update={"prompts": listed})})
+    return sampling.sample(config, None if checkpoint is None else str(checkpoint), out and str(out))
+
+
+def export_checkpoint(
+    config: Config, *, checkpoint: int | str | None = None, formats: Collection[str] = (), out: str | None = None
+) -> list[str]:
+    """Write `lora`, `pipeline` or `single-file`, as `steadytune export` does. Returns the paths."""
+    from trainer import run
+
+    return run.export_checkpoint(config, None if checkpoint is None else str(checkpoint), formats, out and str(out))

@@ -29,3 +29,15 @@ class TrainResult:
     checkpoint: str
     exports: list[str]
     preprocess: PreprocessResult | None
+
+
+@dataclass(frozen=True)
+class SampledImage:
+    file: str
+    prompt: str
+    seed: int
+
+
+@dataclass(frozen=True)
+class SampleResult:
+    images: list[SampledImage]

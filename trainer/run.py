@@ -1,6 +1,7 @@
 """The phases of a run, in order."""
 
 import logging
+from collections.abc import Collection
 from contextlib import ExitStack
 
 from trainer import demo
@@ -12,7 +13,7 @@ from trainer.cache.replicas import check_caches, obtain_manifest
 from trainer.cluster.engines import start_engine
 from trainer.cluster.incident import archive_incident
 from trainer.cluster.launcher import reconcile
-from trainer.cluster.memory import explaining_lack_of_memory, release_memory
+from trainer.cluster.memory import explaining_lack_of_memory, release_memory, ways_to_save
 from trainer.cluster.preflight import check_cluster
 from trainer.cluster.probe import Links, probe_links
 from trainer.cluster.rendezvous import describe_members
@@ -21,10 +22,13 @@ from trainer.config import Config, dump_config
 from trainer.data.sources import check_sources_exist
 from trainer.errors import Interrupted, UsageError
 from trainer.export import export
+from trainer.export.reading import relay_lora
+from trainer.export.single_file import check_single_file
 from trainer.families import Family, open_family
 from trainer.report.metrics import MetricsLog
 from trainer.results import PreprocessResult, TrainResult
 from trainer.storage import is_url
+from trainer.training.choosing import choose, open_choice, trained_in
 from trainer.training.loop import Loop, Stop
 from trainer.training.output import Output
 from trainer.training.plan import RunPlan, check_same_denoiser, plan_run
@@ -50,6 +54,8 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
         else:
             check_caches(config, team)
         family, output = open_family(config.model), Output.of(config)
+        if config.export.single_file:
+            team.lead(lambda: check_single_file(family))
         team.lead(lambda: held.enter_context(output.claimed()))
         team.lead(lambda: archive_incident(output.root))
         if team.leads or (team.me.local_rank == 0 and is_url(config.output_dir)):
@@ -84,6 +90,13 @@ def check(config: Config) -> dict[str, object]:
         return {"ranks": ranks, "links": links and links._asdict()}
 
 
+def export_checkpoint(config: Config, named: str | None, formats: Collection[str], out: str | None) -> list[str]:
+    choice = choose(config, named)
+    config, family = choice.open_model(config)
+    folder = config.locate(out) if out else Output.of(config).export / choice.label
+    return _announce(export(config, family, open_choice(config, family, named, choice), folder, formats))
+
+
 def _check_output(config: Config, output: Output) -> None:
     output.check_writable()
     try:
@@ -113,13 +126,16 @@ def _train(
     config: Config, plan: RunPlan, family: Family, team: Team, output: Output, writers: list[int]
 ) -> Stop | None:
     check_same_denoiser(plan, family, team)
-    with explaining_lack_of_memory(plan.config), start_engine(team, plan.config) as engine:
+    with explaining_lack_of_memory(ways_to_save(plan.config)), start_engine(team, plan.config) as engine:
         manifest = obtain_manifest(config, engine.group, plan.provenance.manifest, plan.provenance.dataset)
         metrics = None
         if team.leads:
             (output.root / "config.yaml").write(dump_config(plan.config).encode())
             metrics = MetricsLog(output.root / "metrics.jsonl", plan.start)
-        loop = Loop(plan, family, team, engine, CacheReader(manifest, Mirror.of(config.cache, manifest)))
+        initial = {}
+        if config.method == "lora" and config.lora.init_from and not plan.start:
+            initial = relay_lora(config, family, config.lora.init_from, "lora.init_from", engine.group.leaders_bytes)
+        loop = Loop(plan, family, team, engine, CacheReader(manifest, Mirror.of(config.cache, manifest)), initial)
         saver = Saver(output, engine.group, writers, plan.provenance, plan.start)
         stop = loop.run(output.checkpoints, saver, metrics, must_compile=config.train.compile is True)
         if metrics:
@@ -128,9 +144,13 @@ def _train(
 
 
 def _export(plan: RunPlan, family: Family, team: Team, output: Output) -> list[str]:
-    exports = export(plan.config, family, output.checkpoints.open(plan.steps).tensors("weights"), output.export)
+    exports = export(plan.config, family, trained_in(output.checkpoints.open(plan.steps), family), output.export)
     if plan.config.demo:
         exports.append(demo.draw_samples(plan.config, team.device))
+    return _announce(exports)
+
+
+def _announce(exports: list[str]) -> list[str]:
     for path in exports:
         log.info("Wrote %s", path)
     return exports

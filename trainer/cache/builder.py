@@ -1,7 +1,7 @@
 """Filling the cache. The leader lists, plans and commits; every rank of the crew hashes and encodes a share."""
 
 import logging
-import math
+from collections import Counter
 from functools import cached_property
 from itertools import groupby
 
@@ -114,18 +114,19 @@ class _Builder:
         """Returns the samples that are now in the cache. The others move to the plan's skips."""
         unconditional = self._encoders.text_key(None)
         samples = list(map(self._sample, plan.pictures))
-        captions: dict[str, str | None] = {unconditional: None} | {s.text_key: s.caption for s in samples}
+        with_text = samples if self._config.cache.captions else []
+        captions: dict[str, str | None] = {unconditional: None} | {s.text_key: s.caption for s in with_text}
         inventory = Inventory(self._config, {s.latent_key for s in samples} | set(captions))
 
         images = self._encode_images(plan, samples, inventory)
         self._remember_damage(plan, samples, records, images.damaged)
-        needed = {unconditional} | {s.text_key for s in samples if s.latent_key in inventory.entries}
+        needed = {unconditional} | {s.text_key for s in with_text if s.latent_key in inventory.entries}
         texts = self._encode_captions({key: captions[key] for key in needed}, inventory)
         if unconditional in texts.failed:
             raise UsageError(f"The empty prompt cannot be used: {texts.failed[unconditional]}.")
         self._images_encoded += images.encoded
         self._captions_encoded += texts.encoded
-        return _drop_failures(plan, samples, inventory, images, texts), inventory
+        return _drop_failures(plan, samples, set(captions), inventory, images, texts), inventory
 
     def _result(self, samples: list[Sample], plan: Plan, manifest: str | None) -> PreprocessResult:
         return PreprocessResult(
@@ -159,18 +160,15 @@ class _Builder:
             if sample.latent_key not in inventory.entries:
                 missing.setdefault(sample.latent_key, picture)
         jobs = [picture.job(key) for key, picture in missing.items()]
-        self._check_room(
-            sum(2 * math.prod(self._family.latent_shape(j.view.height, j.view.width)) for j in jobs), "images"
-        )
+        sizes = Counter((job.view.height, job.view.width) for job in jobs)
+        self._check_room(sum(self._family.latent_values(*size) * n for size, n in sizes.items()), "images")
         self._check_same_weights(["vae"] if jobs else [])
         with activity.phase("encoding images", len(missing), shared=True):
             return self._collect(self._crew.share_out(self._encoder.encode_images, jobs), inventory)
 
     def _encode_captions(self, captions: dict[str, str | None], inventory: Inventory) -> Outcome:
         jobs = [CaptionJob(key, captions[key]) for key in sorted(captions) if key not in inventory.entries]
-        self._check_room(
-            len(jobs) * sum(map(math.prod, self._family.text_shapes().values())) if jobs else 0, "captions"
-        )
+        self._check_room(self._family.text_values([job.caption or "" for job in jobs]), "captions")
         self._check_same_weights(self._family.text_components if jobs else [])
         with activity.phase("encoding captions", len(jobs), shared=True):
             outcome = self._collect(self._crew.share_out(self._encoder.encode_captions, jobs), inventory)
@@ -186,7 +184,7 @@ class _Builder:
         if isinstance(root, LocalLocation) and needed > (free := root.free_bytes()):
             raise UsageError(
                 f"{root} has {size(free)} free, and the {what} still to be encoded take {size(needed)}. "
-                "Free some space, or change cache.path or cache.dtype. Everything finished so far is kept."
+                "Free some space, or change cache.path, cache.dtype or cache.captions. What is finished is kept."
             )
 
     def _check_same_weights(self, components: list[str]) -> None:
@@ -233,7 +231,7 @@ def _some_of_each_source(containers: list[Container]) -> list[Container]:
 
 
 def _drop_failures(
-    plan: Plan, samples: list[Sample], inventory: Inventory, images: Outcome, texts: Outcome
+    plan: Plan, samples: list[Sample], text_keys: set[str], inventory: Inventory, images: Outcome, texts: Outcome
 ) -> list[Sample]:
     """Moves what could not be encoded from the plan's pictures to its skips, and returns the samples that remain."""
     reasons = (
@@ -243,7 +241,8 @@ def _drop_failures(
     )
     kept = []
     for picture, sample in zip(plan.pictures, samples, strict=True):
-        if lacking := [key for key in (sample.latent_key, sample.text_key) if key not in inventory.entries]:
+        needed = (sample.latent_key, *text_keys.intersection([sample.text_key]))
+        if lacking := [key for key in needed if key not in inventory.entries]:
             plan.skipped.append(Skipped(sample.source, reasons.get(lacking[0], "it vanished while it was being read")))
         else:
             kept.append((picture, sample))

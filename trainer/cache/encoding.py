@@ -19,7 +19,7 @@ from trainer.cache.shards import ShardWriter
 from trainer.cluster.memory import is_out_of_memory, release_memory
 from trainer.config import Config
 from trainer.errors import RunError
-from trainer.families.base import DTYPES, Family, Tensors
+from trainer.families.base import DTYPES, Family, Tensors, Text
 from trainer.families.fingerprints import digest_file_samples, fingerprint
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,10 @@ class Outcome:
 class Encoder:
     def __init__(self, config: Config, family: Family, device: torch.device, threads: int) -> None:
         self._config, self._family, self._device, self._threads = config, family, device, threads
-        self._precisions = Precisions.of(config, family)
+
+    @property
+    def _precisions(self) -> Precisions:
+        return Precisions.of(self._config, self._family)
 
     def fingerprints(self, components: list[str]) -> str:
         return fingerprint(self._family.files, components, digest_file_samples)
@@ -59,7 +62,7 @@ class Encoder:
 
         @cache
         def vae() -> Any:
-            return self._family.load("vae", dtype).to(self._device, memory_format=torch.channels_last)
+            return self._family.load("vae", dtype).to(self._device, memory_format=self._family.vae_memory_format)
 
         def encode(images: list[Image.Image]) -> Tensors:
             pixels = torch.from_numpy(np.array(images)).to(self._device).permute(0, 3, 1, 2)  # already channels-last
@@ -84,7 +87,9 @@ class Encoder:
         pipeline = self._family.load_text_pipeline(DTYPES[self._precisions.text_encoder], self._device)
         captions = [job.caption for job in jobs if job.caption is not None]
         with self._storing(self._precisions.stored_text) as store:
-            store.outcome.truncated = self._family.count_truncated(pipeline, captions) if captions else 0
+            store.outcome.truncated = sum(
+                self._family.count_tokens(pipeline, text) > self._family.max_tokens for text in captions
+            )
             batches = _Batches(partial(self._family.encode_text, pipeline), store, _CAPTIONS_IN_A_BATCH)
             for job in jobs:
                 if job.caption is None:
@@ -113,11 +118,10 @@ class _Store:
     dtype: torch.dtype
     outcome: Outcome = field(default_factory=Outcome)
 
-    def add(self, keys: list[str], batch: Tensors) -> None:
-        # Checked after the cast, which can overflow too.
-        batch = {name: (t.to(self.dtype) if t.is_floating_point() else t).cpu() for name, t in batch.items()}
+    def add(self, keys: list[str], batch: Text) -> None:
         for row, key in enumerate(keys):
-            tensors = {name: tensor[row] for name, tensor in batch.items()}
+            tensors = {name: rows[row].to(self.dtype).cpu() for name, rows in batch.items()}
+            # Checked after the cast, which can overflow too.
             if all(tensor.isfinite().all() for tensor in tensors.values()):
                 self.writer.add(key, tensors)
                 self.outcome.encoded += 1
@@ -131,7 +135,7 @@ class _Store:
 class _Batches(Generic[Input]):
     """Gathers inputs of one shape into batches, which shrink if the device runs out of memory."""
 
-    def __init__(self, encode: Callable[[list[Input]], Tensors], store: _Store, size: int) -> None:
+    def __init__(self, encode: Callable[[list[Input]], Text], store: _Store, size: int) -> None:
         self._encode, self._store, self._size = encode, store, size
         self._groups: dict[object, list[tuple[str, Input]]] = {}
 

@@ -71,7 +71,9 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
         yield f"the family {recipe.encoders.family}, but model.path is {family.name}"
         return
 
-    has_vae_config = files.has("vae/config.json")
+    if recipe.encoders.text_settings != family.text_settings:
+        yield f"text encoded with {recipe.encoders.text_settings}, but this config has {family.text_settings}"
+    has_vae_config = files.has_config("vae")
     # A config without sources leaves it to the cache to say how they were prepared.
     keys = data.model_fields_set | ({"max_aspect_ratio", "background"} if data.sources else set())
     keys |= {"bucket_step"} if data.sources and data.bucket_step <= recipe.resolution else set()
@@ -88,10 +90,7 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
     index = FileIndex.of_models(manifest.cache)
     if has_vae_config and digest_config(files.config("vae")) != recipe.encoders.vae_config:
         yield f"a VAE with another config than that of {config.model.path}"
-    elif files.is_downloaded("vae") and fingerprint_vae(family, index) != recipe.encoders.vae:
+    elif files.is_at_hand("vae") and fingerprint_vae(family, index) != recipe.encoders.vae:
         yield f"a VAE with other weights than those of {config.model.path}"
-    if (
-        all(map(files.is_downloaded, family.text_components))
-        and fingerprint_text(family, index) != recipe.encoders.text
-    ):
+    if all(map(files.is_at_hand, family.text_components)) and fingerprint_text(family, index) != recipe.encoders.text:
         yield f"other text encoders than those of {config.model.path}"

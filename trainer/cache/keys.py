@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from PIL import ImageColor
 
@@ -26,11 +26,12 @@ class Precisions:
     @classmethod
     def of(cls, config: Config, family: Family) -> Self:
         cache = config.cache
+        text_encoder = family.text_precision if cache.text_encoder_dtype == "auto" else cache.text_encoder_dtype
         return cls(
             vae=cache.vae_dtype,
-            text_encoder=family.text_precision if cache.text_encoder_dtype == "auto" else cache.text_encoder_dtype,
+            text_encoder=text_encoder,
             stored_latents="fp32" if cache.dtype == "auto" else cache.dtype,
-            stored_text=family.text_precision if cache.dtype == "auto" else cache.dtype,
+            stored_text=text_encoder if cache.dtype == "auto" else cache.dtype,
         )
 
 
@@ -42,6 +43,7 @@ class Encoders:
     vae_config: str
     vae: str
     text: str
+    text_settings: dict[str, Any]
     precisions: Precisions
 
     @classmethod
@@ -51,6 +53,7 @@ class Encoders:
             vae_config=digest_config(family.files.config("vae")),
             vae=fingerprint_vae(family, index),
             text=fingerprint_text(family, index),
+            text_settings=family.text_settings,
             precisions=Precisions.of(config, family),
         )
 

@@ -74,6 +74,8 @@ class Recipe(BaseModel):
     max_aspect_ratio: float
     background: str
     sources: list[dict[str, object]]
+    holds_captions: bool = True
+    """Encoded ones. Their text is always there."""
 
 
 class Marker(BaseModel):
@@ -149,10 +151,14 @@ def commit_manifest(
     """Write the tables, then the marker, then point `name` at it. What is already there is not written again."""
     samples = sorted(samples)
     unconditional = recipe.encoders.text_key(None)
-    keys = sorted({unconditional}.union(*((sample.latent_key, sample.text_key) for sample in samples)))
+    texts = [[sample.text_key] if recipe.holds_captions else [] for sample in samples]
+    keys = sorted({unconditional}.union((sample.latent_key for sample in samples), *texts))
     row_of = {key: row for row, key in enumerate(keys)}
     rows: dict[str, Sequence[Sequence[object]]] = {
-        "samples": [(s.repeats, [(row_of[s.latent_key], None, *s.view)], [row_of[s.text_key]]) for s in samples],
+        "samples": [
+            (s.repeats, [(row_of[s.latent_key], None, *s.view)], [row_of[key] for key in text])
+            for s, text in zip(samples, texts, strict=True)
+        ],
         "entries": [entries[key] for key in keys],
         "keys": [(key,) for key in keys],
         "texts": [(sample.source, [sample.caption]) for sample in samples],

@@ -76,7 +76,11 @@ def describe_sources(config: Config) -> list[dict[str, object]]:
 
 def write_recipe(config: Config, shapes: Shapes, encoders: Encoders) -> Recipe:
     return Recipe(
-        encoders=encoders, background=config.data.background, sources=describe_sources(config), **shapes._asdict()
+        encoders=encoders,
+        background=config.data.background,
+        sources=describe_sources(config),
+        holds_captions=config.cache.captions,
+        **shapes._asdict(),
     )
 
 

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ _CAPTIONS_KEPT = 32  # many data sets have a few captions for all their images
 class CachedSample(NamedTuple):
     latent: Tensors
     text: Tensors
+    """Empty if the cache holds no encoded captions."""
     view: View
 
 
@@ -55,13 +56,23 @@ class CacheReader:
     def read(self, numbers: list[int]) -> list[CachedSample]:
         rows = [_row(self._samples, number) for number in numbers]
         latents = [self._pool.submit(self._read_entry, row["views"][0]["entry"]) for row in rows]
-        texts = {entry: self._pool.submit(self._read_text, entry) for entry in {row["captions"][0] for row in rows}}
+        entries = {entry for row in rows for entry in row["captions"][:1]}
+        texts = {entry: self._pool.submit(self._read_text, entry) for entry in entries}
         return [
             CachedSample(
-                latent.result(), texts[row["captions"][0]].result(), View(*(row["views"][0][f] for f in View._fields))
+                latent.result(),
+                texts[row["captions"][0]].result() if row["captions"] else {},
+                View(*(row["views"][0][field] for field in View._fields)),
             )
             for row, latent in zip(rows, latents, strict=True)
         ]
+
+    def captions(self, numbers: list[int]) -> list[str]:
+        return [self._captions[number][0].as_py() for number in numbers]
+
+    @cached_property
+    def _captions(self) -> pa.ChunkedArray:
+        return self.manifest.table("texts")["captions"]
 
     def unconditional(self) -> Tensors:
         return self._read_text(self.manifest.marker.unconditional)

@@ -6,8 +6,16 @@ from typing import Annotated
 import typer
 
 import trainer
-from trainer.cli import caching, doctoring, inspecting
-from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command, is_one_of_several_ranks, print_json
+from trainer.cli import caching, doctoring, inspecting, using
+from trainer.cli.invocation import (
+    ConfigOption,
+    JsonOption,
+    LocalRankOption,
+    SetOption,
+    command,
+    is_one_of_several_ranks,
+    print_json,
+)
 from trainer.errors import UsageError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -34,7 +42,7 @@ def run(
         str | None, typer.Option(metavar="I/N", help="With --phase preprocess: be job I of N independent ones.")
     ] = None,
     as_json: JsonOption = False,
-    _local_rank: Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=True)] = 0,  # from `deepspeed`
+    _local_rank: LocalRankOption = 0,
 ) -> None:
     """Encode what the cache lacks, train, and export. The same command again resumes."""
     result: object
@@ -58,6 +66,7 @@ def run(
         print_json(result)
 
 
+app.add_typer(using.app)
 app.add_typer(inspecting.app)
 app.add_typer(doctoring.app)
 app.add_typer(caching.app, name="cache")

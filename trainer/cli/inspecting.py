@@ -17,7 +17,7 @@ app = typer.Typer()
 
 @app.command()
 def init(
-    model: Annotated[str, typer.Option(help="A hub id or a diffusers folder.")],
+    model: Annotated[str, typer.Option(help="A hub id, a diffusers folder or a .safetensors file.")],
     data: Annotated[str, typer.Option(help="A folder, tar shards, Parquet files, a hub data set or a URL.")],
     caption: Annotated[str | None, typer.Option(help="The caption of images that have none.")] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it.")] = Path("steadytune.yaml"),

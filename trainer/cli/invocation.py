@@ -26,6 +26,7 @@ SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as train.steps=20. Repeats."),
 ]
+LocalRankOption = Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=True)]  # from `deepspeed`
 JsonOption = Annotated[bool, typer.Option("--json", help="End standard output with one JSON object.")]
 
 

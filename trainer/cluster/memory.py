@@ -1,7 +1,7 @@
 """A device's memory."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import psutil
@@ -18,19 +18,19 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explaining_lack_of_memory(config: Config) -> Iterator[None]:
+def explaining_lack_of_memory(remedies: Iterable[str]) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         phase, _ = during = getattr(error, "during", ("loading", None))
-        failure = RunError(f"Out of memory while {phase}. Try, in this order: {'; '.join(_ways_to_save(config))}.")
+        failure = RunError(f"Out of memory while {phase}. Try, in this order: {'; '.join(remedies)}.")
         vars(failure)["during"] = during
         raise failure from error
 
 
-def _ways_to_save(config: Config) -> Iterator[str]:
+def ways_to_save(config: Config) -> Iterator[str]:
     train, distributed = config.train, config.distributed
     if train.gradient_checkpointing is not True:
         yield "train.gradient_checkpointing=true"
@@ -38,6 +38,8 @@ def _ways_to_save(config: Config) -> Iterator[str]:
         yield f"train.batch_size=1 with train.global_batch_size={train.global_batch_size}, for the same images a step"
     if train.precision == "fp32":
         yield "train.precision=bf16"
+    if not config.cache.captions:
+        yield "cache.captions=true"
     if distributed.strategy == "fsdp2":
         yield "a larger distributed.shard_size"
     elif distributed.strategy != "zero3":

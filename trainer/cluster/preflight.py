@@ -19,7 +19,7 @@ from trainer.storage import is_url
 
 log = logging.getLogger(__name__)
 
-_MAY_DIFFER = ("output_dir", "cache.mirror", "cache.mirror_gb")  # and every `path`
+_MAY_DIFFER = ("output_dir", "cache.mirror", "cache.mirror_gb", "model.base", "model.vae")  # and every `path`
 
 
 class Facts(BaseModel):

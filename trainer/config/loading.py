@@ -42,6 +42,7 @@ def plain_config(config: Config) -> dict[str, Any]:
     values["output_dir"] = without_secrets(config.output_dir)
     for section in (values["model"], values["cache"], *values["data"]["sources"]):
         section["path"] = section["path"] and without_secrets(section["path"])
+    values["lora"]["init_from"] = config.lora.init_from and without_secrets(config.lora.init_from)
     return values
 
 
@@ -80,7 +81,7 @@ def read_config_text(file: Path) -> str:
         with file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise ValueError("a config may have at most 1 MiB")
+            raise ValueError("it may have at most 1 MiB")
         return decode_text(data)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read {file}: {error}.") from None

@@ -43,6 +43,8 @@ Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]
 Colour = Annotated[str, AfterValidator(_colour)]
 Text = Annotated[str, Field(min_length=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Side = Annotated[int, Field(ge=8, le=8192)]
+Rank = Annotated[int, Field(ge=1, le=4096)]
 Precision = Literal["fp32", "bf16", "fp16"]
 
 
@@ -54,13 +56,21 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     path: Text
-    """A hub id or a diffusers folder. The family is detected."""
+    """A hub id, a diffusers folder or a .safetensors file. The family is detected."""
+    base: Text | None = None
+    """For a single file: the hub id or folder with the configs and whatever else it lacks. Default: detected."""
+    vae: Text | None = None
+    """Another VAE: a hub id, a folder or a .safetensors file."""
     revision: Text | None = None
     """A branch, tag or commit on the hub."""
     variant: Text | None = None
     """Prefer these weight files, such as `fp16`."""
-    prediction_type: Literal["auto", "epsilon", "v_prediction"] = "auto"
+    prediction_type: Literal["auto", "epsilon", "v_prediction", "flow"] = "auto"
     """What the denoiser predicts. `auto` follows the model's scheduler."""
+    guidance: NonNegativeFloat | None = None
+    """The guidance that FLUX.1-dev and FLUX.2-dev are given in training. Default: 1."""
+    max_tokens: Annotated[int, Field(ge=8, le=512)] | None = None
+    """Captions are cut to this, and in most families padded to it. Default: as in the family's pipeline."""
 
 
 class SourceConfig(Section):
@@ -92,7 +102,7 @@ class SourceConfig(Section):
 class DataConfig(Section):
     sources: list[SourceConfig] = []
     """Where the images are. Required, except with `--phase train`."""
-    resolution: Annotated[int, Field(ge=8, le=8192)] | None = None
+    resolution: Side | None = None
     """Buckets have about this many pixels squared. Default: the model's own."""
     bucket_step: PositiveInt = 64
     """Bucket sides are multiples of this."""
@@ -111,14 +121,16 @@ class CacheConfig(Section):
     """Which data set, when several share a cache."""
     encode_on: Literal["all", "rank0"] = "all"
     """The ranks that read and encode."""
+    captions: bool = True
+    """Store encoded captions. If not, they are encoded in each step, and every device holds the text encoders."""
     batch_size: PositiveInt = 4
     """Images in one call of the VAE."""
     dtype: Literal["auto", Precision] = "auto"
-    """How entries are stored. `auto` is the family's choice: fp32 for SDXL."""
+    """How entries are stored. `auto` is fp32 for latents, and the text encoders' precision for captions."""
     vae_dtype: Literal["fp32", "bf16"] = "fp32"
     """The VAE's precision. fp16 is not offered, because SDXL's VAE overflows in it."""
     text_encoder_dtype: Literal["auto", Precision] = "auto"
-    """The text encoders' precision. `auto` is the family's choice: fp32 for SDXL."""
+    """The text encoders' precision. `auto` is fp32 for SD and SDXL, and otherwise as they were published."""
     shard_mb: Annotated[float, Field(gt=0, le=2048)] = 64
     """A shard is written when it reaches this size, or is a minute old."""
     mirror: Text | None = None
@@ -135,12 +147,16 @@ class StorageConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: Annotated[int, Field(ge=1, le=4096)] = 16
+    rank: Rank = 16
     """The adapters' inner width."""
     alpha: PositiveFloat | None = None
     """The adapters are scaled by alpha / rank. Default: the rank."""
     targets: Annotated[list[Text], Field(min_length=1)] | None = None
-    """Endings of the names of the layers to adapt. Default: the family's attention projections."""
+    """Endings of the names of the layers to adapt, where `*` is any text. Default: the family's."""
+    ranks: dict[Text, Rank] = {}
+    """Other ranks for some layers, such as `{to_q: 4}`, at the same scale. The first ending that fits counts."""
+    init_from: Text | None = None
+    """A LoRA file to go on from. Its layers keep their ranks, and `targets` adds further ones."""
 
     @property
     def scale(self) -> float:
@@ -179,6 +195,19 @@ class TrainConfig(Section):
         return self
 
 
+class TimestepsConfig(Section):
+    distribution: Literal["auto", "uniform", "logit_normal", "mode", "cosmap"] = "auto"
+    """How noise levels are drawn. `auto` is uniform for SD and SDXL, and logit-normal for flow matching."""
+    logit_mean: float = 0.0
+    """The logit-normal's location. Higher means more noise."""
+    logit_std: PositiveFloat = 1.0
+    """Its scale."""
+    mode_scale: Annotated[float, Field(ge=-1, le=1.75)] = 1.29
+    """How strongly `mode` favours middle levels."""
+    shift: PositiveFloat | None = None
+    """Moves levels towards noise; 1 leaves them. Default: as the model samples an image of that size."""
+
+
 class OptimizerConfig(Section):
     name: Literal["adamw"] = "adamw"
     """The optimizer."""
@@ -208,6 +237,33 @@ class CheckpointConfig(Section):
 class ExportConfig(Section):
     dtype: Precision = "fp32"
     """The precision of exported weights."""
+    merged: bool = False
+    """After a LoRA, also write the model with the LoRA merged in, as `export/pipeline`."""
+    single_file: bool = False
+    """Also write the whole trained model as `export/model.safetensors`. For SD and SDXL."""
+    title: Text | None = None
+    """The name in the files' metadata. Default: the last part of `output_dir`."""
+    trigger_words: list[Text] = []
+    """Words that prompts should have, for the files' metadata."""
+
+
+class SampleConfig(Section):
+    prompts: list[str] = []
+    """What `steadytune sample` draws, unless it is given others."""
+    negative_prompt: str | None = None
+    """What to guide away from. Default: the family's unconditional embedding."""
+    images: Annotated[int, Field(ge=1, le=10_000)] = 1
+    """For each prompt. Their seeds count up from `seed`."""
+    height: Side | None = None
+    """In pixels. Default: `data.resolution`."""
+    width: Side | None = None
+    """In pixels. Default: `data.resolution`."""
+    steps: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """Denoising steps. Default: the pipeline's, or 4 for FLUX.1-schnell and distilled klein."""
+    guidance: NonNegativeFloat | None = None
+    """The guidance scale. Default: the pipeline's."""
+    parallel: Literal["prompts", "ulysses", "ring"] = "prompts"
+    """Ranks draw different images, or all work on each image by one of two kinds of context parallelism."""
 
 
 class DistributedConfig(Section):
@@ -242,6 +298,8 @@ class Config(Section):
     """Train adapters, or the whole denoiser."""
     demo: bool = False
     """Create a tiny model at `model.path` and shapes at the first source if they are absent, and draw samples."""
+    demo_family: Literal["sdxl", "flux1"] = "sdxl"
+    """The architecture of that tiny model."""
     storage_options: Annotated[dict[str, Any], Field(repr=False)] = {}
     """Passed to fsspec for URLs. Those under a key such as `s3://photos` apply only below it."""
     model: ModelConfig
@@ -250,14 +308,16 @@ class Config(Section):
     storage: StorageConfig = StorageConfig()
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
+    timesteps: TimestepsConfig = TimestepsConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     export: ExportConfig = ExportConfig()
+    sample: SampleConfig = SampleConfig()
     distributed: DistributedConfig = DistributedConfig()
 
     @field_validator(
-        "storage_options", "model", "data", "cache", "storage", "lora", "train", "optimizer", "checkpoint",
-        "export", "distributed", mode="before",
+        "storage_options", "model", "data", "cache", "storage", "lora", "train", "timesteps", "optimizer",
+        "checkpoint", "export", "sample", "distributed", mode="before",
     )  # fmt: skip
     @classmethod
     def _accept_an_empty_section(cls, value: object) -> object:

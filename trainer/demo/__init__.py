@@ -8,7 +8,7 @@ import torch
 
 from trainer.config import Config
 from trainer.demo.grid import draw_grid
-from trainer.demo.model import build_tiny_sdxl, fit_vae
+from trainer.demo.model import build_tiny_flux1, build_tiny_sdxl, fit_vae
 from trainer.demo.shapes import COLOURS, SHAPES, write_shapes
 from trainer.errors import UsageError
 from trainer.storage import LocalLocation, is_url
@@ -27,10 +27,11 @@ def create_inputs(config: Config) -> None:
         with data.staged() as folder:
             write_shapes(folder.path)
     if not model.exists():
-        log.info("Building a tiny SDXL in %s", model)
+        log.info("Building a tiny %s in %s", config.demo_family, model)
         with model.staged() as folder, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            pipeline = build_tiny_sdxl(words=[*COLOURS, *SHAPES])
+            words = [*COLOURS, *SHAPES]
+            pipeline = build_tiny_flux1(words) if config.demo_family == "flux1" else build_tiny_sdxl(words)
             fit_vae(pipeline.vae)
             pipeline.save_pretrained(folder.path)
 
@@ -46,5 +47,5 @@ def draw_samples(config: Config, device: torch.device) -> str:
     if not is_full:
         pipeline.load_lora_weights(output.path / "export/pytorch_lora_weights.safetensors")
     file = output / "samples/grid.png"
-    file.write(draw_grid(pipeline.to(device)))
+    file.write(draw_grid(pipeline.to(device), config.model.max_tokens))
     return str(file)

@@ -8,19 +8,20 @@ import torch
 from PIL import Image, ImageDraw
 
 from trainer import activity
-from trainer.demo.shapes import COLOURS, SHAPES, prompt
+from trainer.demo.shapes import COLOURS, SHAPES, SIZE, prompt
 
 _SEEDS = 2
 _TILE, _LABEL, _GAP = 128, 24, 10
 
 
-def draw_grid(pipeline: Any) -> bytes:
+def draw_grid(pipeline: Any, max_tokens: int | None) -> bytes:
     prompts = [prompt(colour, shape) for colour, shape, _ in product(COLOURS, SHAPES, range(_SEEDS))]
     pipeline.set_progress_bar_config(disable=True)
     with activity.phase("sampling"):
         # No guidance: the demo never trains on the empty prompt.
         noise = torch.Generator().manual_seed(0)
-        images = pipeline(prompts, num_inference_steps=20, guidance_scale=1, generator=noise).images
+        settings = {"height": SIZE, "width": SIZE} | ({"max_sequence_length": max_tokens} if max_tokens else {})
+        images = pipeline(prompts, num_inference_steps=20, guidance_scale=1, generator=noise, **settings).images
 
     columns, cell_width, cell_height = len(SHAPES) * _SEEDS, _TILE + _GAP, _TILE + _LABEL + _GAP
     grid = Image.new("RGB", (columns * cell_width + _GAP, len(COLOURS) * cell_height + _GAP), "#e8e8e8")

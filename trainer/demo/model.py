@@ -1,7 +1,8 @@
-"""An SDXL pipeline small enough to train on a laptop's CPU."""
+"""Pipelines small enough to train on a laptop's CPU."""
 
 import random
-from collections.abc import Iterable
+import string
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import diffusers
@@ -19,25 +20,8 @@ _VAE_STEPS, _VAE_BATCH = 300, 8
 
 def build_tiny_sdxl(words: Iterable[str]) -> Any:
     """Random weights in the real architecture. The tokenizer knows every byte, and has merges for `words`."""
-    tokenizer = _build_tokenizer(words)
-    text_config = transformers.CLIPTextConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=_TEXT_WIDTH,
-        intermediate_size=2 * _TEXT_WIDTH,
-        projection_dim=_TEXT_WIDTH,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=tokenizer.eos_token_id,
-        pad_token_id=tokenizer.pad_token_id,
-    )
-    vae = diffusers.AutoencoderKL(
-        block_out_channels=(16, 16, 16),
-        down_block_types=("DownEncoderBlock2D",) * 3,
-        up_block_types=("UpDecoderBlock2D",) * 3,
-        norm_num_groups=4,
-        sample_size=SIZE,
-    )
+    tokenizer = build_clip_tokenizer(words)
+    text_config, vae = clip_config(tokenizer), build_vae()
     unet = diffusers.UNet2DConditionModel(
         sample_size=SIZE // 4,
         block_out_channels=(32, 64),
@@ -70,6 +54,66 @@ def build_tiny_sdxl(words: Iterable[str]) -> Any:
     )
 
 
+def build_tiny_flux1(words: Sequence[str], *, width: int = 64, guidance_embeds: bool = True) -> Any:
+    tokenizer, vae = build_clip_tokenizer(words), build_vae(shift_factor=0.1)
+    t5_tokenizer, t5 = build_t5(words)
+    transformer = diffusers.FluxTransformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=2,
+        attention_head_dim=16,
+        num_attention_heads=width // 16,
+        axes_dims_rope=(4, 6, 6),
+        joint_attention_dim=_TEXT_WIDTH,
+        pooled_projection_dim=_TEXT_WIDTH,
+        guidance_embeds=guidance_embeds,
+    )
+    return diffusers.FluxPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=guidance_embeds),
+        vae=vae,
+        text_encoder=transformers.CLIPTextModel(clip_config(tokenizer)),
+        tokenizer=tokenizer,
+        text_encoder_2=t5,
+        tokenizer_2=t5_tokenizer,
+        transformer=transformer,
+    )
+
+
+def build_vae(kind: str = "AutoencoderKL", **settings: Any) -> Any:
+    return getattr(diffusers, kind)(
+        block_out_channels=(16, 16, 16),
+        down_block_types=("DownEncoderBlock2D",) * 3,
+        up_block_types=("UpDecoderBlock2D",) * 3,
+        norm_num_groups=4,
+        sample_size=SIZE,
+        **settings,
+    )
+
+
+def clip_config(tokenizer: Any, width: int = _TEXT_WIDTH) -> Any:
+    return transformers.CLIPTextConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=width,
+        intermediate_size=2 * width,
+        projection_dim=width,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+
+
+def build_t5(words: Iterable[str], width: int = _TEXT_WIDTH) -> tuple[Any, Any]:
+    """A tokenizer that knows the letters and `words`, and its encoder."""
+    pieces = ["<pad>", "</s>", "<unk>", "▁", "▁a", *string.ascii_letters, *(f"▁{word}" for word in words)]
+    tokenizer = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+    config = transformers.T5Config(
+        vocab_size=len(tokenizer), d_model=width, d_kv=8, d_ff=2 * width, num_layers=1, num_heads=2
+    )
+    return tokenizer, transformers.T5EncoderModel(config)
+
+
 def fit_vae(vae: Any) -> None:
     """Teach the VAE to reproduce shapes, and scale its latents to unit variance, as a real one's are."""
     chance = random.Random(1)
@@ -94,7 +138,7 @@ def fit_vae(vae: Any) -> None:
         vae.register_to_config(scaling_factor=1 / vae.encode(shapes(64)).latent_dist.sample().std().item())
 
 
-def _build_tokenizer(words: Iterable[str]) -> Any:
+def build_clip_tokenizer(words: Iterable[str]) -> Any:
     alphabet = sorted(ByteLevel.alphabet())
     merges: list[tuple[str, str]] = []
     for word in words:

@@ -1,32 +1,58 @@
 """LoRA files for diffusers and for ComfyUI."""
 
+import json
+
 import safetensors.torch
 import torch
 
 from trainer.config import Config
+from trainer.errors import RunError, UsageError
 from trainer.export.casting import cast_for_export
+from trainer.export.metadata import describe_export
+from trainer.export.reading import parse_lora
+from trainer.export.trained import Trained
 from trainer.families.base import Family, Tensors
+from trainer.families.lora import Adapter, Lora, peft_layout
 from trainer.storage import Location
 
-_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+
+def export_lora(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
+    lora = {
+        layer: Adapter(*(cast_for_export(layer, matrix, config.export.dtype) for matrix in adapter))
+        for layer, adapter in trained.lora.items()
+    }
+    metadata = describe_export(config, family, trained, is_lora=True)
+    layouts = {
+        folder / "pytorch_lora_weights.safetensors": peft_layout(lora, f"{family.denoiser}."),
+        folder / "lora.comfy.safetensors": family.comfy_layout(lora),
+    }
+    for file, tensors in layouts.items():
+        file.write(_serialise(tensors, metadata))
+        _check_reads_back(family, file, lora)
+    return list(layouts)
 
 
-def export_lora(config: Config, family: Family, weights: Tensors, folder: Location) -> list[Location]:
-    # Loaders disagree on where alpha is kept, and all assume alpha = rank when they miss it.
-    # With the scale multiplied into B, that assumption is right.
-    folded = {name: tensor * config.lora.scale if name.endswith(_UP) else tensor for name, tensor in weights.items()}
-    folded = cast_for_export(folded, config.export.dtype)
-    layouts = {"pytorch_lora_weights.safetensors": folded, "lora.comfy.safetensors": _kohya_layout(folded)}
-    for name, tensors in layouts.items():
-        (folder / name).write(safetensors.torch.save(tensors, metadata={"format": "pt"}))
-    return [folder / name for name in layouts]
+def _serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
+    """With a sorted header. safetensors shuffles it, and people tell LoRAs apart by their files' hashes."""
+    own = {name: tensor.clone() for name, tensor in tensors.items()}  # the parts of a fused layer can share memory
+    data = safetensors.torch.save(own, metadata)
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.dumps(json.loads(data[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + data[end:]
 
 
-def _kohya_layout(weights: Tensors) -> Tensors:
-    tensors = {}
-    for layer in (name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)):
-        down, key = weights[layer + _DOWN], f"lora_{layer.replace('.', '_')}"
-        tensors[f"{key}.lora_down.weight"] = down
-        tensors[f"{key}.lora_up.weight"] = weights[layer + _UP]
-        tensors[f"{key}.alpha"] = torch.tensor(float(down.shape[0]))
-    return tensors
+def _check_reads_back(family: Family, file: Location, expected: Lora) -> None:
+    """Compares what each layer adds to a few random inputs, since a layout may fuse and split the matrices."""
+    try:
+        found = parse_lora(family, file.read(), str(file))
+    except UsageError as error:
+        raise RunError(f"An export does not read back. The checkpoint is safe. {error}") from None
+    chance = torch.Generator().manual_seed(0)
+    for layer in sorted({*expected, *found}):
+        inputs = torch.randn(family.layers[layer][1:].numel(), 4, generator=chance)
+        ours, theirs = (lora[layer].times(inputs) if layer in lora else torch.zeros(()) for lora in (expected, found))
+        if not (ours - theirs).norm() <= 1e-4 * ours.norm():
+            raise RunError(
+                f"{file} reads back with other weights for {layer} than were trained. The checkpoint is safe."
+            )

@@ -8,29 +8,35 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors.torch import save_file
+
 from trainer import activity
 from trainer.config import Config
 from trainer.export.casting import cast_for_export
+from trainer.export.metadata import describe_export
+from trainer.export.trained import Trained
 from trainer.families.base import Family, Tensors
 from trainer.families.files import INDEX
 from trainer.storage import LocalLocation, Location
 
 log = logging.getLogger(__name__)
 
+_SHARD_BYTES = 5_000_000_000
+_STEM = "diffusion_pytorch_model"
 
-def export_pipeline(config: Config, family: Family, weights: Tensors, folder: Location) -> list[Location]:
+
+def export_pipeline(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
     files = family.files
     others = [name for name in files.components if name != family.denoiser]
     absent = [name for name in others if not files.provides(name)]
     with _staged(folder / "pipeline") as staged:
-        _save_denoiser(config, family, weights, staged.path / family.denoiser)
+        _save_denoiser(config, family, trained, staged.path / family.denoiser)
         for component in sorted(set(others) - set(absent)):
             (staged.path / component).mkdir()
             for file in files.fetch(component):
                 _copy_as_plain_variant(file, staged.path / component, files.variant(component))
                 activity.current().advance()
-        scheduler = files.config("scheduler", "scheduler_config.json") | {"prediction_type": family.objective().name}
-        (staged / "scheduler/scheduler_config.json").write(json.dumps(scheduler, indent=2).encode())
+        (staged / "scheduler/scheduler_config.json").write(json.dumps(family.scheduler_config, indent=2).encode())
         (staged / INDEX).write(json.dumps(files.index, indent=2).encode())
     if absent:
         log.warning(
@@ -55,11 +61,38 @@ def _staged(target: Location) -> Iterator[LocalLocation]:
             (target / file.path).upload(folder.path / file.path)
 
 
-def _save_denoiser(config: Config, family: Family, weights: Tensors, folder: Path) -> None:
-    denoiser = family.load(family.denoiser)
-    trained = {name.removeprefix(f"{family.denoiser}."): tensor for name, tensor in weights.items()}
-    denoiser.load_state_dict(cast_for_export(denoiser.state_dict() | trained, config.export.dtype), assign=True)
-    denoiser.save_pretrained(folder)
+def _save_denoiser(config: Config, family: Family, trained: Trained, folder: Path) -> None:
+    """Shard by shard. `save_pretrained` would need it whole in memory, which in fp32 is up to 129 GB."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(family.files.config(family.denoiser), indent=2))
+    metadata, contents, size = describe_export(config, family, trained, is_lora=False), [], 0
+    for number, shard in enumerate(_shards(config, family, trained)):
+        save_file(shard, folder / str(number), metadata)
+        contents.append(list(shard))
+        size += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    if len(contents) == 1:
+        (folder / "0").rename(folder / f"{_STEM}.safetensors")
+        return
+    where: dict[str, str] = {}
+    for number, names in enumerate(contents):
+        file = (folder / str(number)).rename(folder / f"{_STEM}-{number + 1:05}-of-{len(contents):05}.safetensors")
+        where |= dict.fromkeys(names, file.name)
+    index = {"metadata": {"total_size": size}, "weight_map": where}
+    (folder / f"{_STEM}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _shards(config: Config, family: Family, trained: Trained) -> Iterator[Tensors]:
+    shard: Tensors = {}
+    size = 0
+    for name, tensor in trained.whole_denoiser(family):
+        if size >= _SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = cast_for_export(name, tensor, config.export.dtype)
+        size += shard[name].nbytes
+        activity.current().advance(0)
+    yield shard
 
 
 def _copy_as_plain_variant(file: Path, folder: Path, variant: str | None) -> None:

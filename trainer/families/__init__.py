@@ -3,20 +3,51 @@
 from trainer.config.schema import ModelConfig
 from trainer.errors import UsageError
 from trainer.families.base import Family
-from trainer.families.files import ModelFiles
+from trainer.families.files import INDEX, ModelFiles
+from trainer.families.flux1 import Flux1
+from trainer.families.flux2 import Flux2, Flux2Klein
+from trainer.families.qwen_image import QwenImage
+from trainer.families.repository import Repository, fetch_file, is_single_file
+from trainer.families.sd import SD
+from trainer.families.sd3 import SD3
 from trainer.families.sdxl import SDXL
+from trainer.families.single_file import SingleFile
+from trainer.families.z_image import ZImage
 
 __all__ = ["FAMILIES", "Family", "open_family"]
 
-FAMILIES: tuple[type[Family], ...] = (SDXL,)
+FAMILIES: tuple[type[Family], ...] = (Flux1, Flux2, Flux2Klein, QwenImage, SD, SD3, SDXL, ZImage)
+
+_SUPPORTED = f"The supported families are {', '.join(f'{kind.name} ({kind.pipeline_class})' for kind in FAMILIES)}."
 
 
 def open_family(config: ModelConfig) -> Family:
     """Detect the family. Loads no weights."""
-    files = ModelFiles(config)
+    files = _open_files(config)
     pipeline_class = files.index.get("_class_name")
-    for family in FAMILIES:
-        if family.pipeline_class == pipeline_class:
-            return family(files, config)
-    supported = ", ".join(f"{family.name} ({family.pipeline_class})" for family in FAMILIES)
-    raise UsageError(f"model.path: {config.path} is a {pipeline_class}. The supported families are {supported}.")
+    for kind in FAMILIES:
+        if kind.pipeline_class == pipeline_class:
+            family = kind(files, config)
+            family.check_config()
+            return family
+    raise UsageError(f"model.path: {config.path} is a {pipeline_class}. {_SUPPORTED}")
+
+
+def _open_files(config: ModelConfig) -> ModelFiles:
+    if not is_single_file(config.path):
+        if config.base:
+            raise UsageError(f"model.base completes a single file, but model.path ({config.path}) is not one.")
+        return ModelFiles(config, Repository(config.path, "model.path", config.revision, first=INDEX))
+    file = SingleFile(fetch_file(config.path, "model.path", config.revision), "model.path")
+    return ModelFiles(config, Repository(config.base or detect_base(file), "model.base", first=INDEX), file)
+
+
+def detect_base(file: SingleFile) -> str:
+    """The pipeline that has the configs, the tokenizers and whatever else the file lacks."""
+    remedy = "Set model.base to the hub id or folder of the pipeline that it was made from."
+    for kind in FAMILIES:
+        for signature in filter(file.matches, kind.signatures):
+            if signature.base is None:
+                raise UsageError(f"model.path: {file.path} is of the family {kind.name}, but not clear which. {remedy}")
+            return signature.base
+    raise UsageError(f"model.path: {file.path} is not a model that is known here. {remedy} {_SUPPORTED}")

@@ -1,153 +1,160 @@
-"""A model's files, in a diffusers folder or on the hub. Only what is asked for is downloaded."""
+"""Which files make up each of a model's components: a diffusers pipeline's, unless something replaces them."""
 
+import importlib
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
-from tqdm import tqdm
-
-from trainer import activity
 from trainer.config.schema import ModelConfig
 from trainer.errors import UsageError
+from trainer.families.repository import Repository, fetch_file, is_single_file
+from trainer.families.single_file import SingleFile
 from trainer.text import decode_text
 
 INDEX = "model_index.json"
+_STEM = r"(?:diffusion_pytorch_model|model)[^.]*"
 _WEIGHTS = re.compile(
-    r"[^.]+(?:\.(?P<variant>[^.-]+)[^.]*)?\.safetensors|[^.]+\.safetensors\.index(?:\.(?P<indexed>[^.]+))?\.json"
+    rf"{_STEM}(?:\.(?P<variant>[^.-]+)[^.]*)?\.safetensors|{_STEM}\.safetensors\.index(?:\.(?P<indexed>[^.]+))?\.json"
 )
 _SUPPORT = (".json", ".txt", ".model", ".jinja")
 
 
+@dataclass(frozen=True)
+class _Folder:
+    """One component's."""
+
+    repository: Repository
+    prefix: str
+    preferred_variant: str | None
+
+    @cached_property
+    def names(self) -> list[str]:
+        below = (name.removeprefix(self.prefix) for name in self.repository.names if name.startswith(self.prefix))
+        return [name for name in below if "/" not in name]
+
+    @property
+    def variant(self) -> str | None:
+        """The variant asked for if there is one, else the plain weights, else what there is."""
+        found = {_variant_of(name) for name in self.names if _is_weights(name)}
+        return next((choice for choice in (self.preferred_variant, None, "fp16", "bf16") if choice in found), None)
+
+    @property
+    def needed(self) -> list[str]:
+        """What loading reads, by its path in the repository."""
+        weights = [name for name in self.names if _is_weights(name) and _variant_of(name) == self.variant]
+        support = [name for name in self.names if name.endswith(_SUPPORT) and ".index." not in name]
+        return sorted(self.prefix + name for name in weights + support)
+
+    def read(self, name: str) -> dict[str, Any]:
+        if name not in self.names:
+            raise UsageError(f"{self.repository.key}: {self.repository.path} has no {self.prefix}{name}.")
+        return _read_json(*self.repository.fetch([self.prefix + name]))
+
+
 class ModelFiles:
-    def __init__(self, config: ModelConfig) -> None:
-        self._config = config
-        self.folder = Path(config.path).expanduser()
-        self._commit: str | None = None
-        if self.folder.is_dir():
-            self._names = [f"{file.parent.name}/{file.name}" for file in self.folder.glob("*/[!.]*") if file.is_file()]
-        else:
-            self._open_hub()
-        if not (self.folder / INDEX).is_file():
-            raise UsageError(f"model.path: {config.path} has no {INDEX}, so it is not a diffusers pipeline.")
-        self.index = _read_json(self.folder / INDEX)
+    def __init__(self, config: ModelConfig, repository: Repository, single_file: SingleFile | None = None) -> None:
+        self._config, self._repository, self._single_file = config, repository, single_file
+        if INDEX not in repository.names:
+            raise UsageError(f"{repository.key}: {repository.path} has no {INDEX}, so it is not a diffusers pipeline.")
+        self.index = _read_json(*repository.fetch([INDEX]))
 
     @property
     def components(self) -> list[str]:
-        return [name for name, spec in self.index.items() if isinstance(spec, list) and spec[0] and name[0] != "_"]
+        return [name for name in self.slots if self.index[name][0]]
 
-    def has(self, name: str) -> bool:
-        return name in self._names
+    @property
+    def slots(self) -> list[str]:
+        """The components, and those that the pipeline could have but has not."""
+        return [name for name, spec in self.index.items() if isinstance(spec, list) and name[0] != "_"]
+
+    def class_of(self, component: str) -> Any:
+        library, class_name = self.index[component]
+        if library not in ("diffusers", "transformers"):
+            raise UsageError(
+                f"model.path: its {component} comes from `{library}`, and a model's own code is never run."
+            )
+        if component == "tokenizer" and class_name.endswith("Processor"):
+            class_name = "AutoTokenizer"  # a processor adds only images, and would need torchvision for them
+        return getattr(importlib.import_module(library), class_name)
+
+    def has_config(self, component: str) -> bool:
+        with suppress(UsageError):  # model.vae need not be on a machine that only trains
+            return "config.json" in self._folder(component).names
+        return False
 
     def provides(self, component: str) -> bool:
         """Whether there is enough to load it: a model needs weights besides its config."""
-        names = self._needed(component)
-        is_model = not component.startswith(("tokenizer", "scheduler", "feature_extractor"))
-        return f"{component}/config.json" in names and any(map(_is_weights, names)) if is_model else bool(names)
+        if component.startswith(("tokenizer", "scheduler", "feature_extractor")):
+            return bool(self._folder(component).needed)
+        with suppress(UsageError):
+            has_weights = self._packed_in(component) or any(map(_is_weights, self._folder(component).names))
+            return self.has_config(component) and bool(has_weights)
+        return False
 
-    def is_downloaded(self, component: str) -> bool:
-        return self.provides(component) and all((self.folder / name).is_file() for name in self._needed(component))
+    def is_at_hand(self, component: str) -> bool:
+        """Whether `fetch` has nothing to download or unpack."""
+        if not self.provides(component):
+            return False
+        if file := self._packed_in(component):
+            return file.is_unpacked(component, self.config(component))
+        return self._folder(component).repository.is_downloaded(self._folder(component).needed)
 
-    def config(self, component: str, file_name: str = "config.json") -> dict[str, Any]:
-        name = f"{component}/{file_name}"
-        if not self.has(name):
-            raise UsageError(f"model.path: {self._config.path} has no {name}.")
-        self._download([name])
-        return _read_json(self.folder / name)
+    def config(self, component: str) -> dict[str, Any]:
+        if component != "scheduler":
+            return self._folder(component).read("config.json")
+        declared = self._single_file.scheduler_settings if self._single_file else {}
+        return self._folder(component).read("scheduler_config.json") | declared
 
     def variant(self, component: str) -> str | None:
-        """The variant asked for if there is one, else the plain weights, else what there is."""
-        found = {_variant_of(name) for name in self._names_in(component) if _is_weights(name)}
-        return next((choice for choice in (self._config.variant, None, "fp16", "bf16") if choice in found), None)
+        return None if self._packed_in(component) else self._folder(component).variant
 
     def fetch(self, component: str) -> list[Path]:
         """The files that loading `component` reads."""
+        if file := self._packed_in(component):
+            return file.unpack(component, self.class_of(component), self.config(component))
+        folder = self._folder(component)
         if not self.provides(component):
-            raise UsageError(f"model.path: {self._config.path} lacks its {component} (weights must be .safetensors).")
-        names = self._needed(component)
-        self._download(names)
-        return [self.folder / name for name in names]
+            where = f"{folder.repository.key}: {folder.repository.path}"
+            raise UsageError(f"{where} lacks its {component} (weights must be .safetensors).")
+        return folder.repository.fetch(folder.needed)
 
-    def _names_in(self, component: str) -> list[str]:
-        return sorted(name for name in self._names if name.rpartition("/")[0] == component)
+    def _packed_in(self, component: str) -> SingleFile | None:
+        if component == "vae" and self._config.vae:
+            return self._vae_file
+        file = self._single_file
+        return file if file and file.holds(component, self.index[component][1]) else None
 
-    def _needed(self, component: str) -> list[str]:
-        variant = self.variant(component)
-        return [
-            name
-            for name in self._names_in(component)
-            if (
-                _variant_of(name) == variant if _is_weights(name) else name.endswith(_SUPPORT) and ".index." not in name
-            )
-        ]
+    def _folder(self, component: str) -> _Folder:
+        if component == "vae" and self._config.vae and not is_single_file(self._config.vae):
+            return self._vae_folder
+        return _Folder(self._repository, f"{component}/", self._config.variant)
 
-    def _open_hub(self) -> None:
-        path = self._config.path
-        if self.folder.is_file() or path.endswith((".safetensors", ".ckpt")):
-            raise UsageError(f"model.path: {path} is a single file. Give a diffusers folder or a hub id.")
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
-            raise UsageError(f"model.path: {path} is neither a folder nor a hub id like `owner/name`.")
-        with self._explaining_hub_errors():
-            self.folder = self._snapshot([INDEX], self._config.revision)
-            self._commit = self.folder.name  # so that all components come from one commit
-            self._names = [file.path for file in huggingface_hub.get_cached_repo_tree(path, revision=self._commit)]
+    @cached_property
+    def _vae_file(self) -> SingleFile | None:
+        path = self._config.vae or ""
+        return SingleFile(fetch_file(path, "model.vae"), "model.vae", alone="vae") if is_single_file(path) else None
 
-    def _download(self, names: list[str]) -> None:
-        if self._commit and (missing := [name for name in names if not (self.folder / name).is_file()]):
-            with self._explaining_hub_errors():
-                self._snapshot(missing, self._commit)
+    @cached_property
+    def _vae_folder(self) -> _Folder:
+        repository = Repository(self._config.vae or "", "model.vae", first="*config.json")
+        folder = _Folder(repository, "vae/" if INDEX in repository.names else "", self._config.variant)
+        own = _Folder(self._repository, "vae/", None)
+        if "config.json" in own.names:
+            _check_replacement(repository.path, folder.read("config.json"), own.read("config.json"))
+        return folder
 
-    def _snapshot(self, names: list[str], revision: str | None) -> Path:
-        with activity.phase(f"downloading {names[0].partition('/')[0]}"):
-            repository = self._config.path
-            return Path(
-                huggingface_hub.snapshot_download(
-                    repository, revision=revision, allow_patterns=names, tqdm_class=_DownloadProgress
-                )
-            )
 
-    @contextmanager
-    def _explaining_hub_errors(self) -> Iterator[None]:
-        path = self._config.path
-        try:
-            yield
-        except GatedRepoError:
+def _check_replacement(path: str, new: dict[str, Any], old: dict[str, Any]) -> None:
+    for key in ("_class_name", "latent_channels", "z_dim", "scaling_factor", "shift_factor"):
+        if key in old and key in new and new[key] != old[key]:
             raise UsageError(
-                f"model.path: {path} is gated. Accept its terms at https://huggingface.co/{path}, "
-                "then run `hf auth login` or set HF_TOKEN."
-            ) from None
-        except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
-            reason = " ".join(str(error.__cause__ or error).split("\n")[:1])
-            raise UsageError(
-                f"model.path: {path} is not a folder here, and the hub did not provide it ({reason}). "
-                "Check the name and the network; a private model needs `hf auth login` or HF_TOKEN."
-            ) from None
-
-
-class _DownloadProgress(tqdm):
-    """Passes the hub's progress on to the current phase, and draws nothing."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs.pop("name", None)
-        self._counts_bytes = kwargs.get("unit") == "B"
-        self._phase = activity.current()
-        super().__init__(*args, **kwargs | {"disable": True})
-
-    def update(self, n: float | None = 1) -> None:
-        self.n += n or 0
-        self._phase.advance(0)
-        if self._counts_bytes and self.total:
-            self._phase.total, self._phase.note = int(self.total) >> 20 or None, "MiB"
-            self._phase.done = max(self._phase.done, int(self.n) >> 20)
-
-    def set_description(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    set_description_str = set_postfix_str = set_description
+                f"model.vae: {path} has {key} {new[key]}, and the model's own VAE {old[key]}. "
+                "It belongs to another family, whose latents mean nothing to this one."
+            )
 
 
 def _is_weights(name: str) -> bool:

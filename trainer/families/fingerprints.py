@@ -8,6 +8,7 @@ from typing import Any
 
 from trainer import activity
 from trainer.digests import LENGTH, digest_values
+from trainer.families.base import Family
 from trainer.families.files import ModelFiles
 
 _BLOCK_BYTES = 16 << 20
@@ -24,6 +25,10 @@ def fingerprint(files: ModelFiles, components: list[str], digest_file: Callable[
         for component in components
     }
     return digest_values(digests)
+
+
+def fingerprint_denoiser(family: Family) -> str:
+    return fingerprint(family.files, [family.denoiser], digest_file_samples)
 
 
 def digest_config(config: dict[str, Any]) -> str:

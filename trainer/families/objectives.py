@@ -1,11 +1,14 @@
 """What the denoiser is given, and what it should answer. All of it in fp32."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from diffusers import DDPMScheduler
 from torch import Tensor
 
+from trainer.config.schema import TimestepsConfig
 from trainer.errors import UsageError
 
 
@@ -25,7 +28,7 @@ class Objective(Protocol):
 class Diffusion:
     """Variance-preserving diffusion (Ho et al. 2020, eq. 4), predicting noise or v (Salimans and Ho 2022)."""
 
-    def __init__(self, scheduler_config: dict[str, Any], prediction_type: str) -> None:
+    def __init__(self, scheduler_config: dict[str, Any], prediction_type: str, timesteps: TimestepsConfig) -> None:
         self.name = scheduler_config.get("prediction_type", "epsilon") if prediction_type == "auto" else prediction_type
         if self.name not in ("epsilon", "v_prediction") or "beta_schedule" not in scheduler_config:
             raise UsageError(
@@ -33,10 +36,42 @@ class Diffusion:
                 "supported. It must have a beta schedule and predict epsilon or v."
             )
         self._alphas_cumprod = DDPMScheduler.from_config(scheduler_config).alphas_cumprod.float()
+        self._config = timesteps
 
     def __call__(self, clean: Tensor, noise: Tensor, quantile: Tensor) -> Noised:
-        timesteps = (quantile * len(self._alphas_cumprod)).to(torch.long)
+        times, count = draw_times(self._config, quantile, usual="uniform", shift=1), len(self._alphas_cumprod)
+        timesteps = (times * count).to(torch.long).clamp(max=count - 1)
         alpha_cumprod = self._alphas_cumprod[timesteps].view(-1, *[1] * (clean.ndim - 1))
         signal, sigma = alpha_cumprod.sqrt(), (1 - alpha_cumprod).sqrt()
         target = noise if self.name == "epsilon" else signal * noise - sigma * clean
         return Noised(signal * clean + sigma * noise, timesteps, target)
+
+
+class Flow:
+    """Rectified flow (Esser et al. 2024, eq. 13). Its timesteps are sigma: 0 at the image, and 1 at the noise."""
+
+    name = "flow"
+
+    def __init__(self, shift_at: Callable[[int, int], float], timesteps: TimestepsConfig) -> None:
+        """`shift_at` gives the model's own shift for latents of a height and width."""
+        self._shift_at, self._config = shift_at, timesteps
+
+    def __call__(self, clean: Tensor, noise: Tensor, quantile: Tensor) -> Noised:
+        sigmas = draw_times(self._config, quantile, usual="logit_normal", shift=self._shift_at(*clean.shape[-2:]))
+        sigma = sigmas.view(-1, *[1] * (clean.ndim - 1))
+        return Noised((1 - sigma) * clean + sigma * noise, sigmas, noise - clean)
+
+
+def draw_times(config: TimestepsConfig, quantile: Tensor, *, usual: str, shift: float) -> Tensor:
+    """In [0, 1], rising with the quantile. The equations are those of Esser et al. 2024."""
+    match usual if config.distribution == "auto" else config.distribution:
+        case "logit_normal":  # eq. 19
+            times = torch.sigmoid(config.logit_mean + config.logit_std * torch.special.ndtri(quantile))
+        case "mode":  # eq. 20, with 1 - quantile for u
+            times = quantile - config.mode_scale * (torch.sin(math.pi / 2 * quantile).square() - quantile)
+        case "cosmap":  # eq. 21
+            times = 1 - 1 / (torch.tan(math.pi / 2 * quantile) + 1)
+        case _:
+            times = quantile
+    shift = config.shift or shift
+    return (shift * times / (1 + (shift - 1) * times)).clamp(0, 1)  # eq. 23

@@ -1,6 +1,5 @@
 """`steadytune plan`: what a run would amount to. It reads the model's configs, and none of its weights."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,10 +13,12 @@ from trainer.cache.keys import Precisions
 from trainer.cache.reader import CacheReader
 from trainer.config import Config
 from trainer.config.schema import DEFAULT_STEPS
+from trainer.export.reading import initial_lora
 from trainer.families import Family, open_family
 from trainer.families.base import DTYPES
 from trainer.inspection.survey import survey
 from trainer.results import Skipped
+from trainer.training.denoiser import choose_adapters
 from trainer.training.footprint import Footprint, estimate_footprint
 from trainer.training.order import BatchOrder
 
@@ -73,7 +74,10 @@ def forecast(config: Config, ranks: int) -> Forecast:
         latent_bytes=data.latent_bytes,
         text_bytes=data.text_bytes,
         memory=estimate_footprint(
-            config, family, family.latent_shape(largest.height, largest.width), family.text_shapes()
+            config,
+            family,
+            choose_adapters(config, family, initial_lora(config, family)),
+            family.latent_shape(largest.height, largest.width),
         ),
     )
 
@@ -83,9 +87,9 @@ def _from_sources(config: Config, family: Family) -> _Data:
     planning.report(plan)
     shapes = np.array([(p.view.height, p.view.width) for p in plan.pictures], np.int32)
     latents = Counter((view.height, view.width) for _, view in {(p.record.digest, p.view) for p in plan.pictures})
-    latent_values = sum(2 * math.prod(family.latent_shape(*shape)) * n for shape, n in latents.items())  # mean and std
-    captions = len({picture.caption or "" for picture in plan.pictures}) + 1  # and the unconditional one
-    text_values = captions * sum(map(math.prod, family.text_shapes().values()))
+    latent_values = sum(family.latent_values(*shape) * n for shape, n in latents.items())
+    captions = sorted({picture.caption or "" for picture in plan.pictures if config.cache.captions})
+    text_values = family.text_values([*captions, ""])  # and the unconditional one
     return _Data(
         shapes,
         np.array([picture.repeats for picture in plan.pictures], np.int32),

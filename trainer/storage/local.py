@@ -64,10 +64,10 @@ class LocalLocation(Location):
             return file.read(size)
 
     def write(self, data: bytes) -> None:
-        self._replace_by(lambda unfinished: unfinished.write_bytes(data))
+        self.replace_by(lambda unfinished: unfinished.write_bytes(data))
 
     def upload(self, file: Path) -> None:
-        self._replace_by(lambda unfinished: shutil.copyfile(file, unfinished))
+        self.replace_by(lambda unfinished: shutil.copyfile(file, unfinished))
 
     def append(self, data: bytes) -> None:
         with self._explaining("write"), self.path.open("ab") as file:
@@ -112,7 +112,7 @@ class LocalLocation(Location):
                 if leftover.stat().st_mtime < before:
                     type(self)(leftover).remove()
 
-    def _replace_by(self, fill: Callable[[Path], object]) -> None:
+    def replace_by(self, fill: Callable[[Path], object]) -> None:
         unfinished = self._unfinished_twin()
         with self._explaining("write"):
             self.path.parent.mkdir(parents=True, exist_ok=True)

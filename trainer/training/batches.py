@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from trainer.cache.reader import CacheReader
 from trainer.concurrency import map_ahead
-from trainer.families.base import Family, Tensors
+from trainer.families.base import Family, Tensors, Text, each_tensor
 from trainer.families.objectives import Objective
+from trainer.training.captions import LiveCaptions
 from trainer.training.order import BatchOrder, MicroBatch
 
 _MIN_AHEAD = 4
@@ -26,7 +27,7 @@ class Batch(NamedTuple):
     views: Tensor
     weights: Tensor
     """Each sample's share of the step's loss."""
-    text: Tensors
+    text: Text
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,12 @@ class Feed:
     reader: CacheReader
     order: BatchOrder
     objective: Objective
+    stack_text: Callable[[list[Tensors]], Text]
     device: torch.device
     dtype: torch.dtype
     pad: bool = False
     """Fill short micro-batches with weightless copies, so that compiled code sees one batch size."""
+    captions: LiveCaptions | None = None
 
     def stream(self, plans: Iterable[MicroBatch]) -> Iterator[Batch]:
         ahead = max(self.reader.parallel_reads // self.order.batch_size, _MIN_AHEAD)
@@ -47,23 +50,24 @@ class Feed:
         return self._to_device(self._assemble(plan))
 
     def _assemble(self, plan: MicroBatch) -> Batch:
-        samples = self.reader.read(plan.samples)
-        weights = [0.0 if plan.is_filler else 1 / plan.step_samples] * len(samples)
-        padding = self.order.batch_size - len(samples) if self.pad else 0
-        samples, weights = samples + samples[:1] * padding, weights + [0.0] * padding
+        samples = self._padded(self.reader.read(plan.samples))
+        weights = [0.0 if plan.is_filler else 1 / plan.step_samples] * len(plan.samples)
+        weights += [0.0] * (len(samples) - len(weights))
 
         clean, noise, quantiles = [], [], []
         for slot, sample in enumerate(samples, plan.first_slot):
             random, mean = self.order.randomness(plan.step, slot), sample.latent["mean"].float()
             quantiles.append(int(random.integers(_QUANTILES)) / _QUANTILES)
             draws = torch.from_numpy(random.standard_normal((2, *mean.shape), dtype=np.float32))
-            clean.append(mean + sample.latent["std"].float() * draws[0])
+            clean.append(mean + sample.latent["std"].float() * draws[0] if "std" in sample.latent else mean)
             noise.append(draws[1])
 
         noised = self.objective(torch.stack(clean), torch.stack(noise), torch.tensor(quantiles))
         tensors = (*noised, torch.tensor([sample.view for sample in samples]), torch.tensor(weights))
-        text = {name: torch.stack([sample.text[name] for sample in samples]) for name in samples[0].text}
-        return _each_tensor(Batch(plan, *tensors, text), self._pin)
+        return _changed(Batch(plan, *tensors, self.stack_text([sample.text for sample in samples])), self._pin)
+
+    def _padded(self, rows: list) -> list:
+        return rows + rows[:1] * (self.order.batch_size - len(rows) if self.pad else 0)
 
     def _pin(self, tensor: Tensor) -> Tensor:
         if self.device.type != "cuda":
@@ -72,9 +76,11 @@ class Feed:
             return tensor.pin_memory()
 
     def _to_device(self, batch: Batch) -> Batch:
-        batch = _each_tensor(batch, lambda tensor: tensor.to(self.device, non_blocking=True))
-        text = {name: t.to(self.dtype) if t.is_floating_point() else t for name, t in batch.text.items()}
-        return batch._replace(text=text)
+        batch = _changed(batch, lambda tensor: tensor.to(self.device, non_blocking=True))
+        text = batch.text
+        if self.captions:
+            text = self.stack_text(self._padded(self.captions.encode(self.reader.captions(batch.plan.samples))))
+        return batch._replace(text=each_tensor(text, lambda tensor: tensor.to(self.dtype)))
 
 
 def compute_loss(family: Family, denoiser: nn.Module, batch: Batch) -> Tensor:
@@ -84,6 +90,6 @@ def compute_loss(family: Family, denoiser: nn.Module, batch: Batch) -> Tensor:
     return (errors * batch.weights).sum()
 
 
-def _each_tensor(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
+def _changed(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
     plan, *tensors, text = batch
-    return Batch._make((plan, *map(change, tensors), {name: change(tensor) for name, tensor in text.items()}))
+    return Batch._make((plan, *map(change, tensors), each_tensor(text, change)))

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
 from pydantic import BaseModel
@@ -26,6 +26,10 @@ Relay = Callable[[Callable[[], bytes]], bytes]
 """Gets a file's bytes, given a way to read it that may work on only one rank."""
 
 
+def read_here(read: Callable[[], bytes]) -> bytes:
+    return read()
+
+
 class DamagedCheckpoint(RunError):
     pass
 
@@ -36,6 +40,8 @@ class Provenance(BaseModel):
     family: str
     denoiser: str
     """A fingerprint of the base weights."""
+    adapters: dict[str, int]
+    """Each adapted layer's rank."""
     manifest: str
     dataset: str
     samples: int
@@ -57,7 +63,18 @@ class Checkpoint:
     folder: Location
     marker: Marker
 
-    def tensors(self, group: str, relay: Relay = lambda read: read()) -> Iterator[tuple[str, Tensor]]:
+    @classmethod
+    def open(cls, folder: Location) -> Self:
+        file = folder / MARKER
+        try:
+            content = json.loads(file.read())
+            if content["format"] > FORMAT:
+                raise UsageError(f"{file} has format {content['format']}, from a later release. Upgrade SteadyTune.")
+            return cls(folder, Marker.model_validate(content))
+        except (FileNotFoundError, KeyError, TypeError, ValueError):
+            raise DamagedCheckpoint(f"{file} is missing or damaged") from None
+
+    def tensors(self, group: str, relay: Relay = read_here) -> Iterator[tuple[str, Tensor]]:
         """`weights` by parameter name, or `optimizer` by `<parameter name>/<state>`."""
         for name in self.marker.files:
             if name.startswith(f"{group}-"):
@@ -87,14 +104,7 @@ class Checkpoints:
         return self.folder / f"step-{step}"
 
     def open(self, step: int) -> Checkpoint:
-        file = self.at(step) / MARKER
-        try:
-            content = json.loads(file.read())
-            if content["format"] > FORMAT:
-                raise UsageError(f"{file} has format {content['format']}, from a later release. Upgrade SteadyTune.")
-            return Checkpoint(self.at(step), Marker.model_validate(content))
-        except (FileNotFoundError, KeyError, TypeError, ValueError):
-            raise DamagedCheckpoint(f"{file} is missing or damaged") from None
+        return Checkpoint.open(self.at(step))
 
     def steps(self) -> list[int]:
         """Those whose saving finished. On a disk the folder's name shows that, and in a store only the marker."""

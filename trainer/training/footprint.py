@@ -1,7 +1,7 @@
 """The memory that training takes on one device, worked out on tensors that have shapes and no data."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from trainer.config import Config
 from trainer.data.buckets import View
 from trainer.families.base import DTYPES, Family
-from trainer.training.denoiser import make_trainable
+from trainer.training.denoiser import Ranks, make_trainable
 from trainer.training.optimizer import STATE_BYTES_PER_PARAMETER
 
 Shape = tuple[int, ...]
@@ -34,13 +34,15 @@ class Footprint:
     """Of one micro-batch, without gradient checkpointing."""
 
 
-def estimate_footprint(config: Config, family: Family, latent: Shape, text_shapes: Mapping[str, Shape]) -> Footprint:
+def estimate_footprint(config: Config, family: Family, ranks: Ranks, latent: Shape) -> Footprint:
     precision = "bf16" if config.train.precision == "auto" else config.train.precision
     dtype = DTYPES[precision]
     with torch.device("meta"):
-        denoiser = make_trainable(family.build_without_weights(family.denoiser), family, config)
+        denoiser = make_trainable(family.build_without_weights(family.denoiser), family, config, ranks)
         nn.Module.to(denoiser, dtype)  # diffusers' own would warn of a loss of precision
-        text = {name: torch.empty(1, *shape, dtype=dtype) for name, shape in text_shapes.items()}
+        text = family.stack_text(
+            [{name: torch.empty(shape, dtype=dtype) for name, shape in family.text_shapes().items()}]
+        )
         inputs = torch.empty(1, *latent, dtype=dtype), torch.zeros(1), text, torch.zeros(1, len(View._fields))
     trained = sum(parameter.numel() for parameter in denoiser.parameters() if parameter.requires_grad)
     frozen = sum(parameter.numel() for parameter in denoiser.parameters()) - trained

@@ -16,11 +16,13 @@ from trainer.cluster.memory import free_bytes
 from trainer.cluster.signals import signals_deferred
 from trainer.cluster.team import Team
 from trainer.families.base import Family
+from trainer.families.lora import Lora
 from trainer.report.metrics import MetricsLog
 from trainer.text import count
 from trainer.training.batches import Batch, Feed, compute_loss
+from trainer.training.captions import LiveCaptions
 from trainer.training.checkpoints import Checkpoint, Checkpoints
-from trainer.training.denoiser import make_trainable, trainable_parameters
+from trainer.training.denoiser import make_trainable, start_from, trainable_parameters
 from trainer.training.footprint import estimate_footprint
 from trainer.training.journal import Journal
 from trainer.training.optimizer import create_optimizer, learning_rate
@@ -28,7 +30,7 @@ from trainer.training.order import MicroBatch
 from trainer.training.pace import Pace
 from trainer.training.plan import RunPlan
 from trainer.training.saving import NamedTensors, Saver
-from trainer.training.tuning import compiled_blocks
+from trainer.training.tuning import compiled_blocks, rehearsal_texts
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +43,27 @@ class Stop(NamedTuple):
 
 
 class Loop:
-    def __init__(self, plan: RunPlan, family: Family, team: Team, engine: Engine, reader: CacheReader) -> None:
+    def __init__(
+        self, plan: RunPlan, family: Family, team: Team, engine: Engine, reader: CacheReader, initial: Lora
+    ) -> None:
         self._plan, self._config, self._family = plan, plan.config, family
         self._team, self._engine = team, engine
         self._pace = Pace(team, times_forward=engine.shares.weights == 1)
         self._order = plan.batch_order(reader)
-        pad = bool(self._config.train.compile)
-        self._feed = Feed(reader, self._order, family.objective(), team.device, engine.dtype, pad=pad)
-        self._denoiser = make_trainable(family.load(family.denoiser), family, self._config)
+        config, recipe = self._config, reader.manifest.marker.recipe
+        self._feed = Feed(
+            reader,
+            self._order,
+            family.objective(config.timesteps),
+            family.stack_text,
+            team.device,
+            engine.dtype,
+            pad=bool(config.train.compile),
+            captions=None if recipe.holds_captions else LiveCaptions(family, recipe.encoders.precisions, team.device),
+        )
+        self._denoiser = make_trainable(family.load(family.denoiser), family, config, plan.provenance.adapters)
+        if initial:
+            start_from(self._denoiser, initial, config.lora.scale)
         self._trained_weights = sum(p.numel() for p in self._denoiser.parameters() if p.requires_grad)
         with activity.phase(f"loading {family.denoiser}"):
             engine.place(self._denoiser, family.blocks(self._denoiser))
@@ -68,7 +83,9 @@ class Loop:
                 warm_ups = [partial(self._warm_up, plan) for plan in rehearsals]
                 # A sharded pass that has failed halfway leaves the ranks at different collectives.
                 required = must_compile or self._engine.shares.weights < 1
-                tuned.enter_context(compiled_blocks(blocks, warm_ups, required=required))
+                tuned.enter_context(
+                    compiled_blocks(blocks, warm_ups, required=required, text_varies=self._family.trims_text)
+                )
             with activity.phase("preparing the optimizer"):
                 self._engine.prepare(self._optimizer, lambda: self._loss(self._feed.load(rehearsals[0])))
             if self._plan.resume_from:
@@ -122,8 +139,10 @@ class Loop:
             return compute_loss(self._family, self._engine.model, batch)
 
     def _warm_up(self, plan: MicroBatch) -> None:
-        """A forward and backward pass that leaves no trace."""
-        self._loss(self._feed.load(plan)).backward()
+        """Forward and backward passes that leave no trace."""
+        batch = self._feed.load(plan)
+        for text in rehearsal_texts(batch.text) if self._family.trims_text else [batch.text]:
+            self._loss(batch._replace(text=text)).backward()
         self._optimizer.zero_grad()
 
     def _describe(self) -> None:
@@ -153,8 +172,7 @@ class Loop:
         wanted = self._config.train.gradient_checkpointing
         if wanted == "auto":
             batch, shares = self._feed.load(largest), self._engine.shares
-            text_shapes = {name: tuple(tensor.shape[1:]) for name, tensor in batch.text.items()}
-            size = estimate_footprint(self._config, self._family, tuple(batch.noisy.shape[1:]), text_shapes)
+            size = estimate_footprint(self._config, self._family, self._plan.provenance.adapters, batch.noisy.shape[1:])
             needed = (
                 size.activation_bytes + size.gradient_bytes * shares.gradients + size.optimizer_bytes * shares.optimizer
             )

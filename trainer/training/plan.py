@@ -15,10 +15,12 @@ from trainer.cluster.team import Team
 from trainer.config import Config, plain_config
 from trainer.config.schema import DEFAULT_STEPS
 from trainer.errors import UsageError
+from trainer.export.reading import initial_lora
 from trainer.families import Family
-from trainer.families.fingerprints import digest_file_samples, fingerprint
+from trainer.families.fingerprints import fingerprint_denoiser
 from trainer.results import PreprocessResult
 from trainer.training.checkpoints import Checkpoint, Checkpoints, Marker, Provenance
+from trainer.training.denoiser import choose_adapters
 from trainer.training.order import ORDER_VERSION, BatchOrder
 from trainer.training.resuming import check_resumable
 from trainer.training.tuning import should_compile
@@ -63,11 +65,11 @@ def plan_run(
     accumulation = math.ceil(global_batch_size / train.batch_size / team.size)
 
     settled: dict[str, dict[str, Any]] = {
-        "model": {"prediction_type": family.objective().name},
+        "model": {"prediction_type": family.objective(config.timesteps).name},
         "data": recipe.model_dump(include={"resolution", "bucket_step", "max_aspect_ratio", "background"}),
         "lora": {
             "alpha": float(config.lora.alpha or config.lora.rank),
-            "targets": sorted(config.lora.targets or family.lora_targets),
+            "targets": sorted(config.lora.targets or (() if config.lora.init_from else family.lora_targets)) or None,
         },
         "train": {
             "steps": steps,
@@ -78,7 +80,10 @@ def plan_run(
     }
     provenance = Provenance(
         family=family.name,
-        denoiser=_fingerprint_denoiser(family),
+        denoiser=fingerprint_denoiser(family),
+        adapters=checkpoint.marker.provenance.adapters
+        if checkpoint
+        else choose_adapters(config, family, initial_lora(config, family)),
         manifest=manifest.id,
         dataset=manifest.marker.dataset,
         samples=manifest.marker.samples,
@@ -92,15 +97,11 @@ def plan_run(
 
 def check_same_denoiser(plan: RunPlan, family: Family, team: Team) -> None:
     """Sharding would mix two hosts' differing weights into one model."""
-    if not team.leads and _fingerprint_denoiser(family) != plan.provenance.denoiser:
+    if not team.leads and fingerprint_denoiser(family) != plan.provenance.denoiser:
         raise UsageError(
-            f"The {family.denoiser} at {family.files.folder} differs between rank 0 and rank {team.me}. "
+            f"The {family.denoiser} at {plan.config.model.path} differs between rank 0 and rank {team.me}. "
             "Give every host the same model."
         )
-
-
-def _fingerprint_denoiser(family: Family) -> str:
-    return fingerprint(family.files, [family.denoiser], digest_file_samples)
 
 
 def _batch_order(reader: CacheReader, config: Config, global_batch_size: int) -> BatchOrder:

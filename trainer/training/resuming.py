@@ -8,8 +8,8 @@ from trainer.training.checkpoints import Checkpoint, Provenance
 
 log = logging.getLogger(__name__)
 
-_ADAPTER_SHAPE = ("lora.rank", "lora.alpha", "lora.targets")
-_AFFECTS_TRAINING = ("seed", "model.prediction_type", "train.", "optimizer.")
+_ADAPTER_SHAPE = ("lora.rank", "lora.alpha", "lora.targets", "lora.init_from")
+_AFFECTS_TRAINING = ("seed", "model.prediction_type", "model.guidance", "train.", "timesteps.", "optimizer.")
 _HARMLESS = ("train.log_every", "train.gradient_checkpointing")
 
 
@@ -33,6 +33,8 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
     for key in ("method", *(_ADAPTER_SHAPE if after["method"] == "lora" else ())):
         if key in changes:
             raise refuse(changes[key])
+    if after["method"] == "lora" and (ranks := then.config["lora"]["ranks"]) != now.config["lora"]["ranks"]:
+        raise refuse(f"lora.ranks was {ranks}, and is now {now.config['lora']['ranks']}")
     if checkpoint.marker.step > after["train.steps"]:
         raise refuse(f"it is past the run's last step, {after['train.steps']}", "Raise train.steps")
     if then.dataset != now.dataset:

@@ -11,7 +11,7 @@ from trainer.errors import UsageError
 from trainer.families.base import DTYPES, Family
 from trainer.storage import LocalLocation
 from trainer.text import size
-from trainer.training.denoiser import make_trainable
+from trainer.training.denoiser import choose_adapters, make_trainable
 from trainer.training.optimizer import STATE_BYTES_PER_PARAMETER
 from trainer.training.output import Output
 
@@ -20,11 +20,14 @@ log = logging.getLogger(__name__)
 
 def check_room(config: Config, family: Family, output: Output, share: float = 1) -> None:
     """`share` is this host's part of a checkpoint that goes to a store."""
-    with torch.device("meta"):
-        denoiser = make_trainable(family.build_without_weights(family.denoiser), family, config)
+    with torch.device("meta"):  # the layers of lora.init_from are not known yet, and the usual ones stand in
+        ranks = choose_adapters(config, family, initial={})
+        denoiser = make_trainable(family.build_without_weights(family.denoiser), family, config, ranks)
+    weights = sum(parameter.numel() for parameter in denoiser.parameters())
     trained = sum(parameter.numel() for parameter in denoiser.parameters() if parameter.requires_grad)
     checkpoint = trained * (4 + STATE_BYTES_PER_PARAMETER)
-    export = trained * DTYPES[config.export.dtype].itemsize * (2 if config.method == "lora" else 1)
+    whole_copies = (config.method == "full" or config.export.merged) + config.export.single_file
+    export = (2 * trained * (config.method == "lora") + weights * whole_copies) * DTYPES[config.export.dtype].itemsize
     if isinstance(output.root, LocalLocation):
         disk, remedy = output.root, "Free some space, or choose another output_dir."
         held = sum(file.size for file in output.checkpoints.folder.files())

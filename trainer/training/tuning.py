@@ -14,11 +14,13 @@ from trainer.cluster.launcher import LauncherChoices
 from trainer.cluster.memory import is_out_of_memory
 from trainer.config import Config
 from trainer.errors import UsageError
+from trainer.families.base import Text
 
 log = logging.getLogger(__name__)
 
 MICRO_BATCHES_TO_EARN_COMPILING = 1000
 _MAX_STATIC_SHAPES = 2  # more buckets than this share one compiled form with dynamic shapes
+_SHORT, _LONG = 23, 151  # tokens, far enough apart to stay unequal when a model rounds them up
 
 
 def should_compile(config: Config, launcher: LauncherChoices, micro_batches_per_rank: int) -> bool:
@@ -35,9 +37,21 @@ def should_compile(config: Config, launcher: LauncherChoices, micro_batches_per_
     return launcher.dynamo_backend is not None or micro_batches_per_rank >= MICRO_BATCHES_TO_EARN_COMPILING
 
 
+def rehearsal_texts(text: Text) -> list[Text]:
+    """Trimmed captions of one length, then of several, which take a mask and so another graph."""
+
+    def of_lengths(first: int, others: int) -> Text:
+        return {
+            name: [row.new_ones(others if number else first, *row.shape[1:]) for number, row in enumerate(rows)]
+            for name, rows in text.items()
+        }
+
+    return [of_lengths(_LONG, _LONG), of_lengths(_LONG, _SHORT)]
+
+
 @contextmanager
 def compiled_blocks(
-    blocks: Sequence[nn.Module], rehearsals: Sequence[Callable[[], None]], *, required: bool
+    blocks: Sequence[nn.Module], rehearsals: Sequence[Callable[[], None]], *, required: bool, text_varies: bool
 ) -> Iterator[None]:
     """Compile the repeated blocks, by running every bucket once.
 
@@ -45,9 +59,10 @@ def compiled_blocks(
     """
     # A private name, since `optimize_ddp` has no public one. It would cut graphs differently inside DDP than here.
     settings = {"recompile_limit": 256, "optimize_ddp": False}
+    dynamic = text_varies or len(rehearsals) > _MAX_STATIC_SHAPES
     with torch._dynamo.config.patch(settings), ExitStack() as fallback:
         for block in blocks:  # only `forward`, so that the hooks of a sharded block stay outside the graph
-            block.forward = torch.compile(block.forward, fullgraph=True, dynamic=len(rehearsals) > _MAX_STATIC_SHAPES)
+            block.forward = torch.compile(block.forward, fullgraph=True, dynamic=dynamic)
         try:
             with activity.phase("compiling", len(rehearsals)) as phase:
                 for rehearse in rehearsals:

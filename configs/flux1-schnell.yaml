@@ -1,0 +1,29 @@
+# A LoRA for FLUX.1-schnell. Its frozen weights take 24 GB.
+# Long training undoes its distillation to four steps, so compare checkpoints, or train on dev and use the LoRA here.
+# Put the images in ./data, each with its caption in a .txt file of the same name.
+output_dir: runs/flux1-schnell-lora
+model:
+  path: black-forest-labs/FLUX.1-schnell
+  max_tokens: 256            # as it was trained; give the pipeline max_sequence_length=256 too
+data:
+  resolution: 1024
+  sources:
+    - path: data
+      # caption: a photo of sks dog    # for images that have none
+method: lora
+lora:
+  rank: 16
+  alpha: 16
+train:
+  steps: 1500
+  batch_size: 1
+  global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than four busy
+optimizer:
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 75
+checkpoint:
+  every: 250
+  keep: 3
+export:
+  dtype: bf16

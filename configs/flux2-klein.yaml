@@ -1,0 +1,27 @@
+# A LoRA for FLUX.2 klein 4B, on the base model, which is not distilled. Its frozen weights take 8 GB.
+# Put the images in ./data, each with its caption in a .txt file of the same name.
+output_dir: runs/flux2-klein-lora
+model:
+  path: black-forest-labs/FLUX.2-klein-base-4B
+data:
+  resolution: 1024
+  sources:
+    - path: data
+      # caption: a photo of sks dog    # for images that have none
+method: lora
+lora:
+  rank: 16
+  alpha: 16
+train:
+  steps: 1500
+  batch_size: 1
+  global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than four busy
+optimizer:
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 75
+checkpoint:
+  every: 250
+  keep: 3
+export:
+  dtype: bf16

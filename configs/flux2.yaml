@@ -1,0 +1,29 @@
+# A LoRA for FLUX.2-dev, which is gated on the hub. Its frozen weights take 64 GB, and its text encoder 48 GB while
+# preprocessing. On several GPUs, `distributed.strategy: fsdp2` divides the former.
+# Put the images in ./data, each with its caption in a .txt file of the same name.
+output_dir: runs/flux2-lora
+model:
+  path: black-forest-labs/FLUX.2-dev
+  guidance: 1                # in training only; sample at the usual scale
+data:
+  resolution: 1024
+  sources:
+    - path: data
+      # caption: a photo of sks dog    # for images that have none
+method: lora
+lora:
+  rank: 16
+  alpha: 16
+train:
+  steps: 1500
+  batch_size: 1
+  global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than four busy
+optimizer:
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 75
+checkpoint:
+  every: 250
+  keep: 3
+export:
+  dtype: bf16

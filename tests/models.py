@@ -1,0 +1,230 @@
+"""A tiny random model of each family's real architecture."""
+
+import inspect
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import diffusers
+import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+
+from trainer.demo.model import build_clip_tokenizer, build_t5, build_tiny_flux1, build_tiny_sdxl, build_vae, clip_config
+
+WORDS = ["photo"]
+CHAT = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content if m.content is string else m.content[0].text }}{% endfor %}"
+    "{% if add_generation_prompt %}<a>{% endif %}{% if enable_thinking is false %}<no>{% endif %}"
+)
+LANGUAGE = {
+    "vocab_size": 260,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+}
+
+
+def chat_tokenizer():
+    vocabulary = {letter: number for number, letter in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])}
+    return transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], chat_template=CHAT)
+
+
+def qwen3(layers):
+    return transformers.Qwen3Config(**LANGUAGE, head_dim=8, num_hidden_layers=layers)
+
+
+def flow(**settings):
+    return diffusers.FlowMatchEulerDiscreteScheduler(**settings)
+
+
+def sd(version):
+    tokenizer = build_clip_tokenizer(WORDS)
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=8,
+        block_out_channels=(16, 32),
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        layers_per_block=1,
+        norm_num_groups=8,
+        attention_head_dim=2,
+        cross_attention_dim=32,
+        use_linear_projection=version == 2,
+    )
+    scheduler = diffusers.DDIMScheduler(
+        beta_start=0.00085,
+        beta_end=0.012,
+        beta_schedule="scaled_linear",
+        prediction_type="v_prediction" if version == 2 else "epsilon",
+        clip_sample=False,
+        steps_offset=1,
+    )
+    encoder = transformers.CLIPTextModel(clip_config(tokenizer))
+    return diffusers.StableDiffusionPipeline(
+        build_vae(), encoder, tokenizer, unet, scheduler, None, None, requires_safety_checker=False
+    )
+
+
+def sdxl():
+    """With encoders of unequal width, by which diffusers tells them apart in a single file."""
+    pipeline = build_tiny_sdxl(WORDS)
+    pipeline.text_encoder = transformers.CLIPTextModel(clip_config(pipeline.tokenizer, 16))
+    pipeline.unet = diffusers.UNet2DConditionModel.from_config(pipeline.unet.config, cross_attention_dim=48)
+    pipeline.scheduler.register_to_config(prediction_type="epsilon")
+    return pipeline
+
+
+def sd3():
+    tokenizer, (t5_tokenizer, t5) = build_clip_tokenizer(WORDS), build_t5(WORDS, 48)
+    transformer = diffusers.SD3Transformer2DModel(
+        sample_size=8,
+        in_channels=4,
+        out_channels=4,
+        num_layers=2,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        joint_attention_dim=48,
+        caption_projection_dim=16,
+        pooled_projection_dim=40,
+        pos_embed_max_size=16,
+        dual_attention_layers=(0,),
+        qk_norm="rms_norm",
+    )
+    first, second = (transformers.CLIPTextModelWithProjection(clip_config(tokenizer, width)) for width in (16, 24))
+    vae = build_vae(shift_factor=0.06, scaling_factor=1.5)
+    return diffusers.StableDiffusion3Pipeline(
+        transformer, flow(shift=3), vae, first, tokenizer, second, tokenizer, t5, t5_tokenizer
+    )
+
+
+def flux2(*, klein):
+    vae = build_vae("AutoencoderKLFlux2", latent_channels=4)
+    vae.bn.running_mean.normal_()
+    vae.bn.running_var.uniform_(0.5, 2)
+    transformer = diffusers.Flux2Transformer2DModel(
+        in_channels=16,
+        num_layers=2,
+        num_single_layers=1,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        axes_dims_rope=(2, 2, 2, 2),
+        joint_attention_dim=24,
+        guidance_embeds=not klein,
+    )
+    if klein:
+        kind, encoder = diffusers.Flux2KleinPipeline, transformers.Qwen3ForCausalLM(qwen3(28))
+    else:
+        text = transformers.MistralConfig(**LANGUAGE, head_dim=8, num_hidden_layers=31, sliding_window=None)
+        vision = transformers.PixtralVisionConfig(
+            hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=16
+        )
+        config = transformers.Mistral3Config(text_config=text, vision_config=vision)
+        kind, encoder = diffusers.Flux2Pipeline, transformers.Mistral3ForConditionalGeneration(config)
+    return kind(flow(use_dynamic_shifting=True), vae, encoder, chat_tokenizer(), transformer)
+
+
+def z_image():
+    transformer = diffusers.ZImageTransformer2DModel(
+        in_channels=4,
+        dim=24,
+        n_layers=1,
+        n_refiner_layers=1,
+        n_heads=2,
+        n_kv_heads=2,
+        cap_feat_dim=8,
+        axes_dims=[4, 4, 4],
+    )
+    vae = build_vae(shift_factor=0.1, scaling_factor=0.36)
+    return diffusers.ZImagePipeline(
+        flow(shift=3), vae, transformers.Qwen3Model(qwen3(3)), chat_tokenizer(), transformer
+    )
+
+
+def qwen_image():
+    vae = diffusers.AutoencoderKLQwenImage(
+        base_dim=8,
+        z_dim=4,
+        dim_mult=[1, 1, 2],
+        num_res_blocks=1,
+        temperal_downsample=[False, True],
+        latents_mean=[0.5, -1, 0, 2],
+        latents_std=[2, 0.5, 1, 3],
+    )
+    transformer = diffusers.QwenImageTransformer2DModel(
+        in_channels=16,
+        out_channels=4,
+        num_layers=2,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        axes_dims_rope=(4, 2, 2),
+        joint_attention_dim=8,
+    )
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e6}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=LANGUAGE | {"num_hidden_layers": 2, "rope_parameters": rope},
+        vision_config={"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 8},
+    )
+    scheduler = flow(use_dynamic_shifting=True, max_shift=0.9, max_image_seq_len=8192)
+    encoder = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    return diffusers.QwenImagePipeline(scheduler, vae, encoder, chat_tokenizer(), transformer)
+
+
+BUILDERS = {
+    "flux1-dev": partial(build_tiny_flux1, WORDS, width=32),
+    "flux1-schnell": partial(build_tiny_flux1, WORDS, width=32, guidance_embeds=False),
+    "flux2-dev": partial(flux2, klein=False),
+    "flux2-klein": partial(flux2, klein=True),
+    "qwen-image": qwen_image,
+    "sd1": partial(sd, 1),
+    "sd2": partial(sd, 2),
+    "sd3": sd3,
+    "sdxl": sdxl,
+    "z-image": z_image,
+}
+
+
+def save_model(name, folder):
+    torch.manual_seed(0)
+    BUILDERS[name]().save_pretrained(folder)
+    return folder
+
+
+def stock(path):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(path)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def denoiser_of(pipeline):
+    return getattr(pipeline, "unet", None) or pipeline.transformer
+
+
+class Call(NamedTuple):
+    denoiser: torch.nn.Module
+    args: tuple
+    kwargs: dict
+
+    @property
+    def inputs(self):
+        """By name, without the options that are not in use."""
+        named = inspect.signature(self.denoiser.forward).bind(*self.args, **self.kwargs).arguments
+        return {name: value for name, value in named.items() if not isinstance(value, dict | None) or value}
+
+    @torch.no_grad()
+    def replay(self, denoiser=None):
+        return (denoiser or self.denoiser)(*self.args, **self.kwargs)[0]
+
+
+@contextmanager
+def denoiser_calls():
+    calls = []
+
+    def record(module, args, kwargs, _output):
+        if type(module).__name__.endswith(("Transformer2DModel", "UNet2DConditionModel")) and hasattr(
+            module, "add_adapter"
+        ):
+            calls.append(Call(module, args, kwargs))
+
+    with torch.nn.modules.module.register_module_forward_hook(record, with_kwargs=True):
+        yield calls

@@ -1,0 +1,87 @@
+"""Every family under every strategy, and compiled."""
+
+import json
+from itertools import chain
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.faults import AND
+from tests.processes import run_ranks
+from tests.projects import assert_same_training, metrics, sets
+
+STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
+SHORT = (
+    "train.steps=2",
+    "checkpoint.every=1",
+    "optimizer.eps=1e-4",
+    "optimizer.warmup_steps=0",
+    "lora.ranks={to_q: 3}",
+)
+
+
+def rarely(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def quick(name):
+    return SHORT if name == "sd1" else (*SHORT, "model.max_tokens=48", "cache.name=short")
+
+
+def lora_keys(output):
+    return {(file.name, key) for file in output.glob("export/*.safetensors") for key in load_file(file)}
+
+
+# SDXL has tests/test_strategies.py, and klein the denoiser of FLUX.2-dev.
+@pytest.mark.parametrize("name", ["qwen-image", *map(rarely, ["flux1-dev", "flux2-dev", "sd1", "sd3", "z-image"])])
+def test_two_ranks_end_with_one_processs_weights_and_keys(family_project, name):
+    project = family_project(name)
+    (tuning := project.folder / "tiny.json").write_text(
+        json.dumps({"zero_optimization": {"stage3_param_persistence_threshold": 0}})
+    )
+    alone = {method: project.train(*quick(name), f"method={method}", into=method) for method in ("lora", "full")}
+    runs = {project.folder / f"{method}-{strategy}": (method, strategy) for method in alone for strategy in STRATEGIES}
+    commands = [
+        [AND, "run", "--config", project.file, "--phase", "train"]
+        + sets(*quick(name), f"output_dir={output}", f"method={method}", f"distributed.strategy={strategy}")
+        + sets(f"distributed.deepspeed_config={tuning}", f"train.gradient_checkpointing={number % 2}")
+        for number, (output, (method, strategy)) in enumerate(runs.items())
+    ]
+    run_ranks(project.file, "--phase", "check", *chain(*commands), ranks=2)
+    for output, (method, _) in runs.items():
+        assert_same_training(output, alone[method], 2)
+        assert lora_keys(output) == lora_keys(alone[method])
+
+
+@pytest.mark.parametrize("name", ["z-image", *map(rarely, ["flux1-dev", "flux2-dev", "qwen-image", "sd1", "sd3"])])
+def test_blocks_compile_whole_and_before_the_first_step(family_project, name, monkeypatch):
+    """Traced for real, but run without generating code, which tests/test_compile.py does."""
+    from trainer.training.loop import Loop
+
+    project, train = family_project(name), Loop._train
+    settings = (
+        *quick(name),
+        "train.steps=3",
+        "train.gradient_checkpointing=true",
+        "data.max_aspect_ratio=1",
+        "cache.name=square",
+    )
+
+    def train_without_compiling(*arguments):
+        with torch.compiler.set_stance("fail_on_recompile"):
+            return train(*arguments)
+
+    graphs, compile_block = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(Loop, "_train", train_without_compiling)
+    monkeypatch.setattr(torch, "compile", lambda forward, **options: compile_block(forward, backend=backend, **options))
+    compiled, eager = project.train(*settings, "train.compile=true"), project.train(*settings, into="eager")
+    assert graphs and len(metrics(compiled)) == 3
+    assert_same_training(compiled, eager, 3)
+    assert lora_keys(compiled) == lora_keys(eager)

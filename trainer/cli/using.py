@@ -1,0 +1,66 @@
+"""`sample` and `export`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import trainer
+from trainer.cli.invocation import ConfigOption, JsonOption, LocalRankOption, SetOption, command, print_json
+from trainer.config.prompts import read_prompts
+
+app = typer.Typer()
+
+CheckpointOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="WHICH",
+        help="A step, a checkpoint's folder, a LoRA file, an exported model, or `base`. Default: the newest step.",
+    ),
+]
+
+
+class Format(StrEnum):
+    LORA = "lora"
+    PIPELINE = "pipeline"
+    SINGLE_FILE = "single-file"
+
+
+@app.command()
+def sample(
+    config_file: ConfigOption,
+    prompt: Annotated[list[str] | None, typer.Option(help="What to draw. Repeats.")] = None,
+    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="A prompt on each line.")] = None,
+    checkpoint: CheckpointOption = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Default: samples/step-N in output_dir.")] = None,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+    _local_rank: LocalRankOption = 0,
+) -> None:
+    """Draw images. Size, steps, guidance and parallelism are the config's `sample` keys."""
+    with command(as_json=as_json):
+        config = trainer.load_config(config_file, overrides or ())
+        given = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
+        result = trainer.sample(config, given or None, checkpoint=checkpoint, out=out)
+    if as_json:
+        print_json(result)
+
+
+@app.command()
+def export(
+    config_file: ConfigOption,
+    checkpoint: CheckpointOption = None,
+    formats: Annotated[
+        list[Format] | None, typer.Option("--format", help="Repeats. Default: those that the run writes.")
+    ] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Default: export/step-N in output_dir.")] = None,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a checkpoint or a LoRA in other formats."""
+    with command(as_json=as_json):
+        config = trainer.load_config(config_file, overrides or ())
+        exports = trainer.export_checkpoint(config, checkpoint=checkpoint, formats=formats or (), out=out)
+    if as_json:
+        print_json({"exports": exports})

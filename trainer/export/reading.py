@@ -1,0 +1,134 @@
+"""A LoRA file of any layout, as stock diffusers understands it."""
+
+import json
+import logging
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
+from torch import nn
+
+from trainer import activity
+from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.families import Family
+from trainer.families.base import Tensors
+from trainer.families.lora import DOWN, UP, Adapter, Lora, kohya_name, peft_layout
+from trainer.families.repository import fetch_file
+from trainer.storage import LocalLocation, Location, is_url
+
+log = logging.getLogger(__name__)
+
+_MATRIX = re.compile(r"(?P<layer>.+?)[._](?:lora[._](?:(?P<up>up|B)|down|A))(?:\.default)?\.weight")
+_TEXT_ENCODERS = ("lora_te", "text_encoder", "te1.", "te2.")
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+
+def is_adapter_file(config: Config, path: str) -> bool:
+    file = _locate(config, path, "--checkpoint")
+    length = min(int.from_bytes(file.read_range(0, 8), "little"), _MAX_HEADER_BYTES)
+    return not isinstance(file, LocalLocation) or bool(
+        re.search(rb"lora[._](up|B)|lokr_|hada_", file.read_range(8, length))
+    )
+
+
+def initial_lora(config: Config, family: Family) -> Lora:
+    path = config.lora.init_from if config.method == "lora" else None
+    return _read(config, family, path, "lora.init_from") if path else {}
+
+
+def relay_lora(
+    config: Config, family: Family, path: str, key: str, relay: Callable[[Callable[[], bytes]], bytes]
+) -> Lora:
+    """Only the rank on which `relay` reads needs the file."""
+    tensors = safetensors.torch.load(
+        relay(lambda: safetensors.torch.save(peft_layout(_read(config, family, path, key), "")))
+    )
+    return {name: Adapter(tensors[name + DOWN], tensors[name + UP]) for name in family.layers if name + UP in tensors}
+
+
+def parse_lora(family: Family, data: bytes, origin: str) -> Lora:
+    try:
+        tensors = {name: tensor.float() for name, tensor in safetensors.torch.load(data).items()}
+    except SafetensorError as error:
+        raise UsageError(f"Cannot read {origin}. Is its download complete? {error}") from None
+    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__")
+    if for_text := [name for name in tensors if name.startswith(_TEXT_ENCODERS)]:
+        log.warning("The %d tensors for text encoders in %s are left out.", len(for_text), origin)
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_TEXT_ENCODERS)}
+    if others := [name for name in tensors if not (_MATRIX.fullmatch(name) or name.endswith(".alpha"))]:
+        raise UsageError(f"{origin} is not a plain LoRA: it has {others[0]}.")
+    ups = {match["layer"]: name for name in tensors if (match := _MATRIX.fullmatch(name)) and match["up"]}
+    if not ups:
+        raise UsageError(f"{origin} has no LoRA for the {family.denoiser}.")
+    rows = sum(len(tensors[name]) for name in ups.values())
+    try:
+        _fold_alphas(tensors, ups)
+        lora = _as_diffusers_loads(family, _with_dotted_names(family, tensors), metadata)
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UsageError(f"{origin} is not a LoRA for this {family.name} model: {reason}") from None
+    # diffusers passes over what it has no place for. Splitting a fused layer keeps the count of rows.
+    if (loaded := sum(len(adapter.up) for adapter in lora.values())) != rows:
+        raise UsageError(f"{origin} is not a LoRA for this {family.name} model: only {loaded / rows:.0%} of it fits.")
+    family.check_fits(lora, origin)
+    return lora
+
+
+def _read(config: Config, family: Family, path: str, key: str) -> Lora:
+    file = _locate(config, path, key)
+    with activity.phase("reading the LoRA"):
+        return parse_lora(family, file.read(), f"{key}: {file}")
+
+
+def _locate(config: Config, path: str, key: str) -> Location:
+    if not is_url(path) or path.startswith("https://huggingface.co/"):
+        return LocalLocation(fetch_file(path, key))
+    if not (file := config.locate(path)).info():
+        raise UsageError(f"{key}: there is no file {file}.")
+    return file
+
+
+def _fold_alphas(tensors: Tensors, ups: dict[str, str]) -> None:
+    """Some of diffusers' converters drop alpha, some mix alphas up, and others refuse one beside peft's names."""
+    for layer, name in ups.items():
+        if (alpha := tensors.pop(f"{layer}.alpha", None)) is not None:
+            rank = tensors[name].shape[1]
+            tensors[name] = tensors[name] * (alpha.item() / rank)
+            if layer.startswith("lora_transformer_"):  # the one layout whose converter insists on it
+                tensors[f"{layer}.alpha"] = torch.tensor(float(rank))
+
+
+def _with_dotted_names(family: Family, tensors: Tensors) -> Tensors:
+    """Looks kohya's flattened names up, as ComfyUI does. diffusers guesses where the dots were, which can fail."""
+    layers = {kohya_name(layer): f"{family.denoiser}.{layer}" for layer in family.layers}
+    if not all(name.partition(".")[0] in layers for name in tensors):
+        return tensors
+    matrices = filter(None, map(_MATRIX.fullmatch, tensors))
+    return {layers[match["layer"]] + (UP if match["up"] else DOWN): tensors[match[0]] for match in matrices}
+
+
+def _as_diffusers_loads(family: Family, tensors: Tensors, metadata: dict[str, str] | None) -> Lora:
+    denoiser = _hollow(family.build_without_weights(family.denoiser))
+    with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
+        safetensors.torch.save_file(tensors, Path(scratch, "lora.safetensors"), metadata)  # which may hold alpha
+        pipeline = family.assemble({family.denoiser: denoiser})
+        pipeline.load_lora_weights(scratch, weight_name="lora.safetensors", adapter_name="read")
+    return {
+        name: Adapter(layer.lora_A["read"].weight.data, layer.lora_B["read"].weight.data * layer.scaling["read"])
+        for name, layer in denoiser.named_modules()
+        if isinstance(layer, LoraLayer)
+    }
+
+
+def _hollow(model: Any) -> Any:
+    """On the CPU, with every weight a view of one zero."""
+    views = {name: torch.zeros(()).expand(tensor.shape) for name, tensor in model.state_dict().items()}
+    nn.Module.load_state_dict(model.requires_grad_(False), views, assign=True)
+    return model

@@ -1,0 +1,55 @@
+"""A whole model in one file, as ComfyUI, Forge and A1111 load it."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from trainer import activity
+from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.export.casting import cast_for_export
+from trainer.export.metadata import describe_export
+from trainer.export.trained import Trained
+from trainer.families import FAMILIES, Family
+from trainer.storage import LocalLocation, Location
+
+
+def check_single_file(family: Family) -> None:
+    if not family.has_single_file:
+        able = " and ".join(kind.name for kind in FAMILIES if kind.has_single_file)
+        raise UsageError(f"A single file (export.single_file) can be written for {able}, but not for {family.name}.")
+    if lacking := [name for name in _encoders(family) if not family.files.provides(name)]:
+        raise UsageError(f"A single file (export.single_file) needs the model's {lacking[0]}, which is not here.")
+
+
+def export_single_file(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
+    check_single_file(family)
+    tensors: dict[str, torch.Tensor] = {}
+    for component in (family.denoiser, *_encoders(family)):
+        is_trained = component == family.denoiser
+        weights = trained.whole_denoiser(family) if is_trained else family.load(component).state_dict().items()
+        cast = {name: cast_for_export(name, tensor, config.export.dtype) for name, tensor in weights}
+        tensors |= {name: tensor.contiguous() for name, tensor in family.single_file_layout(component, cast).items()}
+        activity.current().advance()
+    scheduler = family.scheduler_config
+    markers = {
+        "v_pred": scheduler.get("prediction_type") == "v_prediction",
+        "ztsnr": scheduler.get("rescale_betas_zero_snr"),
+    }
+    tensors |= {name: torch.empty(0) for name, applies in markers.items() if applies}
+    metadata = describe_export(config, family, trained, is_lora=False) | {"modelspec.implementation": "sgm"}
+
+    file = folder / "model.safetensors"
+    if isinstance(file, LocalLocation):
+        file.replace_by(lambda draft: save_file(tensors, draft, metadata))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            save_file(tensors, Path(scratch, "model"), metadata)
+            file.upload(Path(scratch, "model"))
+    return [file]
+
+
+def _encoders(family: Family) -> list[str]:
+    return ["vae", *(name for name in family.text_components if name.startswith("text_encoder"))]

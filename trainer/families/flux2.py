@@ -1,0 +1,123 @@
+"""FLUX.2: dev, which reads captions with Mistral, and klein, which reads them with Qwen3."""
+
+import re
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from trainer.families.base import JOINT_ATTENTION, Tensors, Text
+from trainer.families.flow import FlowFamily, count_chat_tokens, pack, positions, unpack
+from trainer.families.lora import Lora, fuse, peft_layout
+from trainer.families.single_file import Signature
+
+_SAMPLING_STEPS = 50  # the shift depends on them too, and this is the pipeline's default
+_FUSED = {"img_attn.qkv": ("to_q", "to_k", "to_v"), "txt_attn.qkv": ("add_q_proj", "add_k_proj", "add_v_proj")}
+_ORIGINAL_NAMES = {
+    r"^transformer_blocks": "double_blocks",
+    r"^single_transformer_blocks": "single_blocks",
+    r"attn\.to_out\.0$": "img_attn.proj",
+    r"attn\.to_add_out$": "txt_attn.proj",
+    r"attn\.to_qkv_mlp_proj$": "linear1",
+    r"attn\.to_out$": "linear2",
+    r"\.ff\.": ".img_mlp.",
+    r"\.ff_context\.": ".txt_mlp.",
+    r"linear_in$": "0",
+    r"linear_out$": "2",
+    r"^x_embedder": "img_in",
+    r"^context_embedder": "txt_in",
+    r"^time_guidance_embed\.(time|guidance)(?:step)?_embedder": r"\1_in",
+    r"linear_1$": "in_layer",
+    r"linear_2$": "out_layer",
+    r"\.linear$": ".lin",
+    r"^proj_out": "final_layer.linear",
+}
+
+
+class Flux2(FlowFamily):
+    name = "flux2"
+    pipeline_class = "Flux2Pipeline"
+    lora_targets = (*JOINT_ATTENTION, "to_qkv_mlp_proj", "to_out", "linear_in", "linear_out")
+    signatures: ClassVar[tuple[Signature, ...]] = (Signature({"txt_in.weight": 15360}, "black-forest-labs/FLUX.2-dev"),)
+    latent_tensors = 1
+    architecture = "flux-2-dev"
+
+    def encode_text(self, pipeline: Any, captions: list[str]) -> Text:
+        return {"sequence": pipeline.encode_prompt(captions, max_sequence_length=self.max_tokens)[0]}
+
+    def count_tokens(self, pipeline: Any, caption: str) -> int:
+        from diffusers.pipelines.flux2.pipeline_flux2 import format_input
+
+        return len(pipeline.tokenizer.apply_chat_template(format_input([caption]), return_dict=True)["input_ids"][0])
+
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"sequence": (self.max_tokens, self.settings["joint_attention_dim"])}
+
+    def encode_images(self, vae: Any, pixels: Tensor) -> Tensors:
+        # The posterior's mode, normalised for each of the four places in a patch.
+        patches = nn.functional.pixel_unshuffle(vae.encode(pixels).latent_dist.mean.float(), 2)
+        centre, variance = (x.float().view(-1, 1, 1) for x in (vae.bn.running_mean, vae.bn.running_var))
+        normalised = (patches - centre) / (variance + vae.config.batch_norm_eps).sqrt()
+        return {"mean": nn.functional.pixel_shuffle(normalised, 2)}
+
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, views: Tensor) -> Tensor:
+        (batch, _, height, width), device = noisy.shape, noisy.device
+        tokens = denoiser(
+            hidden_states=pack(noisy),
+            timestep=timesteps,
+            guidance=self._guidance(timesteps),
+            encoder_hidden_states=text["sequence"],
+            txt_ids=positions(1, 1, 1, text["sequence"].shape[1], device=device).expand(batch, -1, -1),
+            img_ids=positions(1, height // 2, width // 2, 1, device=device).expand(batch, -1, -1),
+            return_dict=False,
+        )[0]
+        return unpack(tokens, like=noisy)
+
+    def _mu(self, tokens: int) -> float:
+        from diffusers.pipelines.flux2.pipeline_flux2 import compute_empirical_mu
+
+        return float(compute_empirical_mu(tokens, _SAMPLING_STEPS))
+
+    @property
+    def takes_negative_prompt(self) -> bool:
+        return False
+
+    @cached_property
+    def layers(self) -> dict[str, torch.Size]:
+        # The original has this one's halves the other way round. diffusers swaps a model's, but not a LoRA's,
+        # so no file could be right both there and in ComfyUI.
+        return {name: shape for name, shape in super().layers.items() if name != "norm_out.linear"}
+
+    def comfy_layout(self, lora: Lora) -> Tensors:
+        """The original's names and fused attention, since ComfyUI knows only some of diffusers' for this family."""
+        lora = dict(lora)
+        for block in range(self.settings["num_layers"]):
+            for fused, members in _FUSED.items():
+                if any(parts := [lora.pop(f"transformer_blocks.{block}.attn.{member}", None) for member in members]):
+                    lora[f"transformer_blocks.{block}.{fused}"] = fuse(parts)
+        for pattern, replacement in _ORIGINAL_NAMES.items():
+            lora = {re.sub(pattern, replacement, layer): adapter for layer, adapter in lora.items()}
+        return peft_layout(lora, "diffusion_model.")
+
+
+class Flux2Klein(Flux2):
+    name = "flux2-klein"
+    pipeline_class = "Flux2KleinPipeline"
+    signatures = (
+        Signature({"txt_in.weight": 7680}, "black-forest-labs/FLUX.2-klein-base-4B"),
+        Signature({"txt_in.weight": 12288}, "black-forest-labs/FLUX.2-klein-base-9B"),
+    )
+    architecture = "flux-2-klein"
+
+    def count_tokens(self, pipeline: Any, caption: str) -> int:
+        return count_chat_tokens(pipeline.tokenizer, caption, thinking=False)
+
+    @property
+    def takes_negative_prompt(self) -> bool:
+        return not self.files.index.get("is_distilled")
+
+    def sampling_arguments(self, text: Text, negative: Text, steps: int | None, guidance: float | None) -> dict:
+        return super().sampling_arguments(
+            text, negative, steps or (None if self.takes_negative_prompt else 4), guidance
+        )

@@ -1,0 +1,74 @@
+"""Stable Diffusion 1.5 and 2.x (Rombach et al. 2022)."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from trainer.config.schema import Precision, TimestepsConfig
+from trainer.errors import UsageError
+from trainer.families import ldm
+from trainer.families.base import Family, Tensors, Text
+from trainer.families.lora import Lora, kohya_layout
+from trainer.families.objectives import Diffusion, Objective
+from trainer.families.single_file import Signature
+
+_CROSS_ATTENTION = "input_blocks.1.1.transformer_blocks.0.attn2.to_k.weight"
+
+
+class SD(Family):
+    name = "sd"
+    pipeline_class = "StableDiffusionPipeline"
+    denoiser = "unet"
+    signatures: ClassVar[tuple[Signature, ...]] = (
+        Signature({_CROSS_ATTENTION: 768}, "stable-diffusion-v1-5/stable-diffusion-v1-5"),
+        Signature({_CROSS_ATTENTION: 1024}, None),  # at 768 px it predicts v, and at 512 px the noise
+    )
+    default_tokens = 77
+    has_single_file = True
+
+    def check_config(self) -> None:
+        super().check_config()
+        if self.max_tokens != self.default_tokens:
+            raise UsageError(f"model.max_tokens is {self.max_tokens}, but {self.name} reads {self.default_tokens}.")
+
+    def encode_text(self, pipeline: Any, captions: list[str]) -> Text:
+        return {"sequence": pipeline.encode_prompt(captions, pipeline.text_encoder.device, 1, False)[0]}
+
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"sequence": (self.max_tokens, self.settings["cross_attention_dim"])}
+
+    @property
+    def text_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.files.index.items() if key == "force_zeros_for_empty_prompt"}
+
+    @property
+    def text_precision(self) -> Precision:
+        return "fp32"
+
+    def objective(self, timesteps: TimestepsConfig) -> Objective:
+        return Diffusion(self.files.config("scheduler"), self._config.prediction_type, timesteps)
+
+    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, views: Tensor) -> Tensor:
+        return denoiser(noisy, timesteps, encoder_hidden_states=text["sequence"], return_dict=False)[0]
+
+    @property
+    def architecture(self) -> str:
+        if not self._is_version_2:
+            return "stable-diffusion-v1"
+        return "stable-diffusion-v2-768-v" if self.settings["sample_size"] == 96 else "stable-diffusion-v2-512"
+
+    def comfy_layout(self, lora: Lora) -> Tensors:
+        return kohya_layout(lora)
+
+    def single_file_layout(self, component: str, weights: Tensors) -> Tensors:
+        if component == "unet":
+            return ldm.unet_layout(weights, self.settings)
+        if component == "vae":
+            return ldm.vae_layout(weights)
+        if self._is_version_2:
+            return ldm.open_clip_layout(weights, "cond_stage_model.model.")
+        return ldm.clip_layout(weights, "cond_stage_model.transformer.")
+
+    @property
+    def _is_version_2(self) -> bool:
+        return bool(self.settings["use_linear_projection"])

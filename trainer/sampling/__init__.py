@@ -1,0 +1,73 @@
+"""`steadytune sample`, on one rank or many."""
+
+import logging
+
+from trainer import activity
+from trainer.cluster.context_parallel import check_context_parallel, split_tokens
+from trainer.cluster.engines.group import process_group
+from trainer.cluster.launcher import reconcile
+from trainer.cluster.memory import explaining_lack_of_memory
+from trainer.cluster.preflight import check_cluster, require_agreement
+from trainer.cluster.probe import probe_links
+from trainer.cluster.rendezvous import describe_members
+from trainer.cluster.team import Team, assemble
+from trainer.config import Config
+from trainer.families import open_family
+from trainer.families.fingerprints import fingerprint_denoiser
+from trainer.results import SampledImage, SampleResult
+from trainer.sampling.jobs import Job, plan_jobs
+from trainer.sampling.painter import Painter
+from trainer.storage import Location
+from trainer.text import count
+from trainer.training.choosing import Choice, choose, open_choice
+from trainer.training.output import Output
+
+log = logging.getLogger(__name__)
+
+_WAYS_TO_SAVE = (
+    "train.precision=bf16",
+    "a smaller sample.height and sample.width",
+    "sample.parallel=ulysses on several GPUs",
+)
+
+
+def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
+    """Only the leader needs the checkpoint, and only it writes."""
+    jobs = plan_jobs(config)
+    with assemble(config) as team:
+        config = reconcile(config, team.device, team.size)
+        log.info("%s, %s", describe_members(team.members), config.train.precision)
+        check_cluster(team, config, trains=True)
+        probe_links(team, config.distributed)
+
+        choice = team.lead(lambda: choose(config, named), Choice)
+        (config, family), parallel = choice.open_model(config), config.sample.parallel
+        folder = config.locate(out) if out else Output.of(config).root / "samples" / choice.label
+        team.lead(Output(folder).check_writable)
+        if parallel != "prompts":
+            check_context_parallel(parallel, family.files.class_of(family.denoiser), team)
+        painter = Painter(config, family, team.device)
+        denoisers = team.poll(fingerprint_denoiser(family), str)
+        require_agreement(team.members, denoisers, "The denoisers", "Give every host the same model.")
+
+        painters = team.size if parallel == "prompts" else 1
+        with explaining_lack_of_memory(_WAYS_TO_SAVE), process_group(team, needed=team.size > 1) as group:
+            trained = open_choice(config, family, named, choice, group.leaders_bytes)
+            painter.encode({job.prompt for job in jobs[team.rank % painters :: painters]})
+            denoiser = painter.load(trained)
+            if painters < team.size:
+                split_tokens(denoiser, parallel, group)
+            _draw_all(team, painter, jobs, painters, folder)
+        log.info("Wrote %s to %s", count(len(jobs), "image"), folder)
+        return SampleResult([SampledImage(str(folder / job.file), job.prompt, job.seed) for job in jobs])
+
+
+def _draw_all(team: Team, painter: Painter, jobs: list[Job], painters: int, folder: Location) -> None:
+    """In rounds of one image for each painter, which is a rank or the whole team."""
+    with activity.phase("sampling", len(jobs)) as phase:
+        for start in range(0, len(jobs), painters):
+            round_jobs, own = jobs[start : start + painters], team.rank % painters
+            png = painter.draw(round_jobs[own]) if own < len(round_jobs) else b""
+            for job, image in zip(round_jobs, team.gather(png if team.rank < painters else b""), strict=False):
+                (folder / job.file).write(image)
+            phase.advance(len(round_jobs))

@@ -1,0 +1,32 @@
+"""The images to draw."""
+
+import re
+from typing import NamedTuple
+
+from trainer.config import Config
+from trainer.errors import UsageError
+
+MAX_PROMPTS = 1000  # a rank holds all its encoded prompts, at up to 16 MB each
+
+
+class Job(NamedTuple):
+    file: str
+    prompt: str
+    seed: int
+
+
+def plan_jobs(config: Config) -> list[Job]:
+    prompts = config.sample.prompts
+    if not 0 < len(prompts) <= MAX_PROMPTS:
+        raise UsageError(
+            f"Give 1 to {MAX_PROMPTS:,} prompts by --prompt, --prompts or sample.prompts, not {len(prompts):,}."
+        )
+    return [
+        Job(f"{number:04}-{_slug(prompt)}-{seed}.png", prompt, seed)
+        for number, prompt in enumerate(prompts, 1)
+        for seed in range(config.seed, config.seed + config.sample.images)
+    ]
+
+
+def _slug(prompt: str) -> str:
+    return "-".join(re.findall(r"[^\W_]+", prompt.lower()))[:40].rstrip("-") or "image"

@@ -1,0 +1,91 @@
+"""The stock pipeline, with the trained weights in it."""
+
+import io
+import logging
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from PIL.PngImagePlugin import PngInfo
+
+from trainer import activity
+from trainer.cache.keys import Precisions
+from trainer.cluster.memory import release_memory
+from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.export.trained import Trained
+from trainer.families.base import DTYPES, Family, Text, each_tensor
+from trainer.families.lora import peft_layout
+from trainer.sampling.jobs import Job
+from trainer.text import count
+
+log = logging.getLogger(__name__)
+
+
+class Painter:
+    """The text encoders are gone before the denoiser loads, so the device never holds both."""
+
+    def __init__(self, config: Config, family: Family, device: torch.device) -> None:
+        self._config, self._family, self._device = config, family, device
+        self._dtype = DTYPES[config.train.precision]
+        sample, multiple = config.sample, max(family.side_multiple, 8)
+        usual = (config.data.resolution or family.native_resolution) // multiple * multiple
+        self._size = {"height": sample.height or usual, "width": sample.width or usual}
+        for key, side in self._size.items():
+            if side % multiple:
+                raise UsageError(f"sample.{key} is {side}. It should be a multiple of {multiple} for this model.")
+        if sample.negative_prompt is not None and not family.takes_negative_prompt:
+            raise UsageError(f"This {family.name} model is distilled, and takes no negative prompt.")
+
+    @torch.no_grad()
+    def encode(self, prompts: Collection[str]) -> None:
+        """One at a time, so that an image does not depend on which others its rank draws."""
+        family, negative = self._family, self._config.sample.negative_prompt
+        pipeline = family.load_text_pipeline(DTYPES[Precisions.of(self._config, family).text_encoder], self._device)
+        self._negative = (
+            family.encode_unconditional(pipeline) if negative is None else family.encode_text(pipeline, [negative])
+        )
+        self._texts: dict[str, Text] = {}
+        with activity.phase("encoding prompts", len(prompts)) as phase:
+            for prompt in prompts:
+                self._texts[prompt] = each_tensor(family.encode_text(pipeline, [prompt]), torch.Tensor.cpu)
+                phase.advance()
+        if cut := sum(family.count_tokens(pipeline, prompt) > family.max_tokens for prompt in prompts):
+            log.warning("The text encoder reads only the start of %s.", count(cut, "over-long prompt"))
+        del pipeline
+        release_memory()
+
+    @torch.no_grad()
+    def load(self, trained: Trained) -> Any:
+        """Returns the denoiser."""
+        family = self._family
+        parts = {name: family.load(name, self._dtype).to(self._device) for name in ("vae", family.denoiser)}
+        self._pipeline = family.assemble(parts | {"scheduler": family.load_scheduler()})
+        self._pipeline.set_progress_bar_config(disable=True)
+        with activity.phase("loading the checkpoint"):
+            state = parts[family.denoiser].state_dict()
+            for name, tensor in trained.replacements(state):
+                state[name].copy_(tensor)
+            if trained.lora:
+                self._pipeline.load_lora_weights(peft_layout(trained.lora, f"{family.denoiser}."))
+        return parts[family.denoiser]
+
+    def draw(self, job: Job) -> bytes:
+        """A PNG that holds its prompt and seed."""
+        sample, family = self._config.sample, self._family
+        text, negative = (
+            each_tensor(t, lambda x: x.to(self._device, self._dtype)) for t in (self._texts[job.prompt], self._negative)
+        )
+        arguments = family.sampling_arguments(text, negative, sample.steps, sample.guidance)
+        noise = torch.Generator().manual_seed(job.seed % 2**63)  # on the CPU, so that every device starts alike
+        image = self._pipeline(**arguments, **self._size, generator=noise, callback_on_step_end=_show_life).images[0]
+        notes, png = PngInfo(), io.BytesIO()
+        notes.add_text("prompt", job.prompt)
+        notes.add_text("seed", str(job.seed))
+        image.save(png, "PNG", pnginfo=notes)
+        return png.getvalue()
+
+
+def _show_life(*_: object) -> dict[str, Any]:
+    activity.current().advance(0)
+    return {}
