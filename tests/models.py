@@ -160,6 +160,8 @@ def qwen_image():
         axes_dims_rope=(4, 2, 2),
         joint_attention_dim=8,
     )
+    for block in transformer.transformer_blocks:  # or the caption would hardly show in an image
+        block.img_mod[1].bias.data += 3
     rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e6}
     config = transformers.Qwen2_5_VLConfig(
         text_config=LANGUAGE | {"num_hidden_layers": 2, "rope_parameters": rope},

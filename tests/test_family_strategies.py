@@ -1,7 +1,6 @@
 """Every family under every strategy, and compiled."""
 
 import json
-from itertools import chain
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from safetensors.torch import load_file
 from tests.faults import AND
 from tests.processes import run_ranks
 from tests.projects import assert_same_training, metrics, sets
+from trainer.training.loop import Loop
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
 SHORT = (
@@ -42,13 +42,12 @@ def test_two_ranks_end_with_one_processs_weights_and_keys(family_project, name):
     )
     alone = {method: project.train(*quick(name), f"method={method}", into=method) for method in ("lora", "full")}
     runs = {project.folder / f"{method}-{strategy}": (method, strategy) for method in alone for strategy in STRATEGIES}
-    commands = [
-        [AND, "run", "--config", project.file, "--phase", "train"]
-        + sets(*quick(name), f"output_dir={output}", f"method={method}", f"distributed.strategy={strategy}")
-        + sets(f"distributed.deepspeed_config={tuning}", f"train.gradient_checkpointing={number % 2}")
-        for number, (output, (method, strategy)) in enumerate(runs.items())
-    ]
-    run_ranks(project.file, "--phase", "check", *chain(*commands), ranks=2)
+    commands = []
+    for number, (output, (method, strategy)) in enumerate(runs.items()):
+        settings = (*quick(name), f"method={method}", f"train.gradient_checkpointing={number % 2}")
+        where = (f"output_dir={output}", f"distributed.strategy={strategy}", f"distributed.deepspeed_config={tuning}")
+        commands += [AND, "run", "--config", project.file, *sets(*settings, *where)]
+    run_ranks(project.file, "--phase", "check", *commands, ranks=2)
     for output, (method, _) in runs.items():
         assert_same_training(output, alone[method], 2)
         assert lora_keys(output) == lora_keys(alone[method])
@@ -57,8 +56,6 @@ def test_two_ranks_end_with_one_processs_weights_and_keys(family_project, name):
 @pytest.mark.parametrize("name", ["z-image", *map(rarely, ["flux1-dev", "flux2-dev", "qwen-image", "sd1", "sd3"])])
 def test_blocks_compile_whole_and_before_the_first_step(family_project, name, monkeypatch):
     """Traced for real, but run without generating code, which tests/test_compile.py does."""
-    from trainer.training.loop import Loop
-
     project, train = family_project(name), Loop._train
     settings = (
         *quick(name),

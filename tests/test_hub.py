@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import trainer
 from tests.hub import Hub
 from tests.processes import Job
 from tests.projects import assert_identical_runs, pairs
@@ -33,7 +34,7 @@ def hub(project):
     for weights in list(model.glob("*/*.safetensors")):
         shutil.copy(weights, weights.with_suffix(".fp16.safetensors"))
         weights.with_suffix(".bin").write_bytes(b"a pickle")
-    (model / "everything.safetensors").write_bytes(b"a single-file checkpoint")
+    trainer.export_checkpoint(project.config(), checkpoint="base", formats=["single-file"], out=model)
 
     data, photos = project.folder / "repository", pairs(project.photos)
     for name, rows in {
@@ -42,7 +43,9 @@ def hub(project):
         "test-00000-of-00001": photos[:2],
     }.items():
         dataset_of(rows).to_parquet(data / f"data/{name}.parquet")
-    with Hub({"someone/model": model, "someone/photos": data}, project.folder / "hf") as server:
+    with Hub(
+        {"someone/model": model, "someone/vae": model / "vae", "someone/photos": data}, project.folder / "hf"
+    ) as server:
         yield server
 
 
@@ -77,3 +80,12 @@ def test_a_new_commit_of_a_data_set_costs_only_its_changed_files(project, hub):
     hub.downloads.clear()
     assert attempts(project, hub, "data.sources.0.path=someone/photos") == ["done 11 0"]
     assert not [name for name in hub.downloads if name.endswith("00001-of-00002.parquet")]
+
+
+@pytest.mark.exhaustive
+def test_a_single_file_and_a_vae_come_from_the_hub_too(project, hub):
+    single = "model.path=someone/model/model.safetensors model.base=someone/model train.steps=1"
+    lines = attempts(project, hub, f"{single} model.vae=someone/vae", "model.path=someone/model/absent.safetensors")
+    assert lines == ["done 11 11", "refused model.path: someone/model has no file absent.safetensors."]
+    weights = [name for name in hub.downloads if name.endswith((".safetensors", ".bin"))]
+    assert weights == ["model.safetensors", "diffusion_pytorch_model.safetensors"]

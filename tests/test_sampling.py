@@ -15,7 +15,7 @@ from tests.processes import run_ranks, started_ranks, steadytune
 from tests.projects import sets
 
 TRAINED = ("optimizer.lr=0.05", "optimizer.warmup_steps=0", "train.steps=2", "train.global_batch_size=2")
-SMALL = ("sample.steps=3", "sample.height=24", "sample.width=40", "seed=7")
+SMALL = ("sample.steps=3", "sample.height=24", "sample.width=32", "seed=7")
 
 
 def pixels(file):
@@ -37,7 +37,7 @@ def test_an_image_is_the_stock_pipelines_with_the_export(family_project, name):
     project = family_project(name)
     pipeline = stock(project.model)
     pipeline.load_lora_weights(project.train(*TRAINED) / "export", weight_name="pytorch_lora_weights.safetensors")
-    settings = {"height": 24, "width": 40, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(7)}
+    settings = {"height": 24, "width": 32, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(7)}
     negative = {"negative_prompt": " "} if name == "qwen-image" else {}
     expected = pipeline(prompt="a photo of a dog", **settings, **negative).images[0]
     assert same(draw(project), expected)
@@ -60,7 +60,7 @@ def test_a_checkpoint_and_each_of_its_exports_draw_the_same(family_project, meth
 
 
 def test_two_ranks_draw_what_one_does_by_prompts_or_by_ulysses(family_project):
-    """Only the first rank sees the checkpoint. 15 image tokens and Qwen's text do not divide by two."""
+    """Only the first rank sees the checkpoint. Qwen's captions need not divide by two."""
     alone, commands = {}, {0: [], 1: []}
     for name, parallel in (
         ("flux1-dev", "prompts"),

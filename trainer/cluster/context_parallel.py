@@ -10,13 +10,18 @@ from trainer.cluster.team import Team
 from trainer.errors import UsageError
 
 
-def check_context_parallel(kind: str, denoiser_class: Any, team: Team) -> None:
+def check_context_parallel(kind: str, denoiser_class: Any, image_tokens: int, team: Team) -> None:
     if not denoiser_class._cp_plan:  # diffusers has no public way to ask
         raise UsageError(
             f"sample.parallel is {kind}, but diffusers cannot split a {denoiser_class.__name__}. Use prompts."
         )
     if kind == "ring" and team.device.type != "cuda":
         raise UsageError("sample.parallel is ring, which has kernels only for GPUs. Use ulysses.")
+    if team.device.type == "cpu" and image_tokens % team.size:  # gloo gathers only equal parts
+        raise UsageError(
+            f"On CPU ranks, the image's {image_tokens} tokens must divide by the {team.size} ranks. "
+            "Change sample.height or sample.width."
+        )
 
 
 def split_tokens(denoiser: Any, kind: str, group: Group) -> None:

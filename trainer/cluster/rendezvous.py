@@ -9,6 +9,7 @@ import uuid
 from collections import Counter
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 
 import psutil
 from pydantic import BaseModel
@@ -49,7 +50,6 @@ class Meeting:
     life: str
     """Names this start of the job. Keys outlive a restart by the launcher, so each start has its own prefix."""
     server: Store
-    """Kept because it may be the store's server."""
 
     def connect(self, timeout: float) -> Store:
         """A new client. Threads cannot share one, since a blocking call holds up the others."""
@@ -87,7 +87,7 @@ def meet(me: Member, world_size: int, timeout: float) -> Meeting:
     try:
         if not is_server:
             _await_server(deadline)
-        server = _connect(is_server=is_server, timeout=timeout)
+        server = _serve(master_address(), timeout) if is_server else _connect(is_server=False, timeout=timeout)
         lobby = PrefixStore("steadytune", server)
         life = f"steadytune/{uuid.uuid4().hex}" if me.rank == 0 else _ask_for_life(lobby, deadline)
         store = PrefixStore(life, server)
@@ -97,6 +97,12 @@ def meet(me: Member, world_size: int, timeout: float) -> Meeting:
     except DistError as error:
         reason = str(error).splitlines()[0]
         raise RunError(f"Rank {me} could not meet the others at {master_address()} (rank 0's host): {reason}") from None
+
+
+@cache
+def _serve(_address: str, timeout: float) -> Store:
+    """For as long as the process lives: in a program's next call, another rank may be there before rank 0."""
+    return _connect(is_server=True, timeout=timeout)
 
 
 def _connect(*, is_server: bool, timeout: float) -> Store:

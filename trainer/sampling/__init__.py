@@ -12,7 +12,6 @@ from trainer.cluster.probe import probe_links
 from trainer.cluster.rendezvous import describe_members
 from trainer.cluster.team import Team, assemble
 from trainer.config import Config
-from trainer.families import open_family
 from trainer.families.fingerprints import fingerprint_denoiser
 from trainer.results import SampledImage, SampleResult
 from trainer.sampling.jobs import Job, plan_jobs
@@ -44,9 +43,9 @@ def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
         (config, family), parallel = choice.open_model(config), config.sample.parallel
         folder = config.locate(out) if out else Output.of(config).root / "samples" / choice.label
         team.lead(Output(folder).check_writable)
-        if parallel != "prompts":
-            check_context_parallel(parallel, family.files.class_of(family.denoiser), team)
         painter = Painter(config, family, team.device)
+        if parallel != "prompts":
+            check_context_parallel(parallel, family.files.class_of(family.denoiser), painter.image_tokens, team)
         denoisers = team.poll(fingerprint_denoiser(family), str)
         require_agreement(team.members, denoisers, "The denoisers", "Give every host the same model.")
 

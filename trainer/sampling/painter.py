@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -34,6 +35,7 @@ class Painter:
         for key, side in self._size.items():
             if side % multiple:
                 raise UsageError(f"sample.{key} is {side}. It should be a multiple of {multiple} for this model.")
+        self.image_tokens = math.prod(self._size.values()) // family.side_multiple**2
         if sample.negative_prompt is not None and not family.takes_negative_prompt:
             raise UsageError(f"This {family.name} model is distilled, and takes no negative prompt.")
 
