@@ -1,10 +1,13 @@
+import gc
 import os
 import tempfile
 
+gc.disable()  # until the imports are done, which it would slow by half
 # Before torch is imported: one thread, so that this process and the ranks that it starts round alike.
 os.environ |= {
     "OMP_NUM_THREADS": "1",
     "CUDA_VISIBLE_DEVICES": "",
+    "TORCHINDUCTOR_VEC_ISA_OK": "0",  # scalar kernels compile in half the time
     "DS_ACCELERATOR": "cpu",
     "HF_ASSETS_CACHE": tempfile.mkdtemp(),  # gets what is unpacked from single files
     "TRANSFORMERS_VERBOSITY": "error",
@@ -16,7 +19,6 @@ os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 
-import gc
 import shutil
 from functools import cache
 
@@ -39,6 +41,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # runs collect their garbage, and need not walk all that the imports made
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import importlib
 
 from PIL import Image
 
+gc.disable()
 for name in (
     "trainer.run",
     "trainer.cli",
@@ -22,3 +23,4 @@ for name in (
     importlib.import_module(name)
 Image.init()
 gc.freeze()  # or each collection would walk, and so copy, all that the imports made
+gc.enable()

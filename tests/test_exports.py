@@ -112,6 +112,20 @@ def test_other_trainers_loras_keep_their_alpha_and_their_fused_attention(family_
     torch.testing.assert_close(added("sd3", load_file(file), layer, header(file)), up @ down / 4)
 
 
+def test_a_kohya_lora_with_the_originals_names_and_unequal_alphas(family_project):
+    family, tensors, expected = open_family(family_project("sdxl").config().model), {}, {}
+    for number, layer in enumerate(name for name in family.layers if "mid_block" in name or "up_blocks.0.res" in name):
+        (name,) = family.single_file_layout("unet", {layer: None})
+        key, (rows, *columns) = "lora_unet_" + name.split(".", 2)[2].replace(".", "_"), family.layers[layer]
+        rank, alpha = 2 + number % 3, 1.0 + number % 2
+        down, up = torch.randn(rank, *columns), torch.randn(rows, rank, *[1] * (len(columns) - 1))
+        tensors |= {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up, f"{key}.alpha": torch.tensor(alpha)}
+        expected[layer] = up.flatten(1) @ down.flatten(1) * alpha / rank
+    assert "lora_unet_output_blocks_1_0_skip_connection.alpha" in tensors
+    lora = parse_lora(family, safetensors.torch.save(tensors), "the file")
+    torch.testing.assert_close({name: up.flatten(1) @ down.flatten(1) for name, (down, up) in lora.items()}, expected)
+
+
 def test_a_start_that_does_not_fit_is_refused_by_name(family_project, caplog):
     project = family_project("sd1")
     own = load_file(project.train("train.steps=1", into="own") / "export" / FILES[1])
@@ -151,6 +165,9 @@ def test_a_single_file_loads_as_the_pipeline_does(family_project, name, method):
     for component, model in folder.components.items():
         if isinstance(model, torch.nn.Module):
             torch.testing.assert_close(getattr(single, component).state_dict(), model.state_dict(), rtol=0, atol=0)
+    if method == "lora":
+        told = {"sd1": ("ss_v2", "False"), "sdxl": ("ss_base_model_version", "sdxl_base_v1-0")}[name]
+        assert told in header(export / FILES[1]).items()
     tensors = load_file(export / "model.safetensors")
     assert ("v_pred" in tensors) == (name == "sd2")
     assert ("cond_stage_model.model.ln_final.bias" in tensors) == (name == "sd2")

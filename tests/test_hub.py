@@ -13,7 +13,8 @@ from tests.tables import dataset_of
 
 # The clients read their endpoint when they are imported, so all of it happens in one fresh process.
 SCRIPT = """
-import sys, trainer
+import sys, trainer.cli.invocation
+trainer.cli.invocation.import_libraries()
 for line in sys.argv[2:]:
     try:
         result = trainer.train(trainer.load_config(sys.argv[1], line.split()))

@@ -25,13 +25,14 @@ from trainer.export import export
 from trainer.export.reading import relay_lora
 from trainer.export.single_file import check_single_file
 from trainer.families import Family, open_family
+from trainer.families.fingerprints import require_same
 from trainer.report.metrics import MetricsLog
 from trainer.results import PreprocessResult, TrainResult
 from trainer.storage import is_url
 from trainer.training.choosing import choose, open_choice, trained_in
 from trainer.training.loop import Loop, Stop
 from trainer.training.output import Output
-from trainer.training.plan import RunPlan, check_same_denoiser, plan_run
+from trainer.training.plan import RunPlan, plan_run
 from trainer.training.room import check_room
 from trainer.training.saving import Saver
 
@@ -125,9 +126,11 @@ def _find_inputs(config: Config) -> None:
 def _train(
     config: Config, plan: RunPlan, family: Family, team: Team, output: Output, writers: list[int]
 ) -> Stop | None:
-    check_same_denoiser(plan, family, team)
+    require_same(family, [family.denoiser], team)
     with explaining_lack_of_memory(ways_to_save(plan.config)), start_engine(team, plan.config) as engine:
         manifest = obtain_manifest(config, engine.group, plan.provenance.manifest, plan.provenance.dataset)
+        if not manifest.marker.recipe.holds_captions:
+            require_same(family, family.text_components, team)
         metrics = None
         if team.leads:
             (output.root / "config.yaml").write(dump_config(plan.config).encode())

@@ -13,6 +13,7 @@ from trainer.cli.invocation import (
     LocalRankOption,
     SetOption,
     command,
+    import_libraries,
     is_one_of_several_ranks,
     print_json,
 )
@@ -54,6 +55,7 @@ def run(
             from trainer.data.sources import check_sources_exist
 
             check_sources_exist(config)  # the run does so too, but only after seconds of imports
+        import_libraries()
         if phase is Phase.CHECK:
             from trainer.run import check
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+_LARGE_BYTES = 50e9
+
 
 @app.command()
 def init(
@@ -89,6 +91,7 @@ def _say_forecast(run: "Forecast") -> None:
         f"Steps    {run.steps:,} of up to {count(run.global_batch_size, 'image')}: {run.epochs:,.1f} epochs",
         f"Cache    {size(run.latent_bytes + run.text_bytes)}: latents {size(run.latent_bytes)}, "
         f"captions {size(run.text_bytes)}",
+        *["         cache.captions=false would encode them in each step instead"] * (run.text_bytes > _LARGE_BYTES),
         f"Memory   about {size(memory.weight_bytes + state + memory.activation_bytes)} a device, "
         f"for {run.family} in {memory.precision}, without sharding",
         f"         weights {size(memory.weight_bytes)}, of which {memory.trained_weights:,} are trained",

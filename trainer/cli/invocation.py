@@ -1,6 +1,8 @@
 """What every command shares: its options, its exit status and its JSON line."""
 
 import dataclasses
+import gc
+import importlib
 import json
 import logging
 import os
@@ -56,6 +58,16 @@ def command(*, as_json: bool = False) -> Iterator[None]:
                 raise
             log.error("%s", without_secrets(traceback.format_exc().rstrip()))
             exit_at_once(1, _last_words(error))
+
+
+def import_libraries() -> None:
+    """Without the collector, which would walk their objects again and again: a third of the time to start."""
+    gc.disable()
+    try:
+        importlib.import_module("trainer.run")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _last_words(error: BaseException) -> str:

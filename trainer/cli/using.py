@@ -7,8 +7,18 @@ from typing import Annotated
 import typer
 
 import trainer
-from trainer.cli.invocation import ConfigOption, JsonOption, LocalRankOption, SetOption, command, print_json
+from trainer.cli.invocation import (
+    ConfigOption,
+    JsonOption,
+    LocalRankOption,
+    SetOption,
+    command,
+    import_libraries,
+    is_one_of_several_ranks,
+    print_json,
+)
 from trainer.config.prompts import read_prompts
+from trainer.errors import UsageError
 
 app = typer.Typer()
 
@@ -42,6 +52,7 @@ def sample(
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
         given = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
+        import_libraries()
         result = trainer.sample(config, given or None, checkpoint=checkpoint, out=out)
     if as_json:
         print_json(result)
@@ -61,6 +72,9 @@ def export(
     """Write a checkpoint or a LoRA in other formats."""
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
+        if is_one_of_several_ranks():
+            raise UsageError("`export` is work for one process. Run it without a launcher.")
+        import_libraries()
         exports = trainer.export_checkpoint(config, checkpoint=checkpoint, formats=formats or (), out=out)
     if as_json:
         print_json({"exports": exports})

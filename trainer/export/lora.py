@@ -21,7 +21,7 @@ def export_lora(config: Config, family: Family, trained: Trained, folder: Locati
         layer: Adapter(*(cast_for_export(layer, matrix, config.export.dtype) for matrix in adapter))
         for layer, adapter in trained.lora.items()
     }
-    metadata = describe_export(config, family, trained, is_lora=True)
+    metadata = describe_export(config, family, trained, is_lora=True) | family.lora_metadata
     layouts = {
         folder / "pytorch_lora_weights.safetensors": peft_layout(lora, f"{family.denoiser}."),
         folder / "lora.comfy.safetensors": family.comfy_layout(lora),

@@ -232,6 +232,10 @@ class Family(ABC):
 
     # Using what was trained
 
+    @property
+    def lora_metadata(self) -> dict[str, str]:
+        return {}
+
     def comfy_layout(self, lora: Lora) -> Tensors:
         """ComfyUI knows diffusers' names under this prefix, and patches its fused layers slice by slice."""
         return peft_layout(lora, "transformer.")

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from trainer import activity
+from trainer.cluster.team import Team
 from trainer.digests import LENGTH, digest_values
+from trainer.errors import UsageError
 from trainer.families.base import Family
 from trainer.families.files import ModelFiles
 
@@ -29,6 +31,17 @@ def fingerprint(files: ModelFiles, components: list[str], digest_file: Callable[
 
 def fingerprint_denoiser(family: Family) -> str:
     return fingerprint(family.files, [family.denoiser], digest_file_samples)
+
+
+def require_same(family: Family, components: list[str], team: Team) -> None:
+    """Or ranks would mix two hosts' differing weights into one model."""
+    if team.size > 1:
+        found = team.poll(fingerprint(family.files, components, digest_file_samples), str)
+        if others := [member for member, own in zip(team.members, found, strict=True) if own != found[0]]:
+            raise UsageError(
+                f"The {components[0]} at model.path differs between rank 0 and rank {others[0]}. "
+                "Give every host the same model."
+            )
 
 
 def digest_config(config: dict[str, Any]) -> str:

@@ -57,6 +57,11 @@ class SD(Family):
             return "stable-diffusion-v1"
         return "stable-diffusion-v2-768-v" if self.settings["sample_size"] == 96 else "stable-diffusion-v2-512"
 
+    @property
+    def lora_metadata(self) -> dict[str, str]:
+        """A1111 takes any LoRA with metadata but without kohya's keys for one of SD 1, and hides it from the others."""
+        return {"ss_v2": str(self._is_version_2)}
+
     def comfy_layout(self, lora: Lora) -> Tensors:
         return kohya_layout(lora)
 

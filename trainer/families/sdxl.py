@@ -44,6 +44,10 @@ class SDXL(SD):
             noisy, timesteps, encoder_hidden_states=text["sequence"], added_cond_kwargs=conditions, return_dict=False
         )[0]
 
+    @property
+    def lora_metadata(self) -> dict[str, str]:
+        return {"ss_base_model_version": "sdxl_base_v1-0"}
+
     def single_file_layout(self, component: str, weights: Tensors) -> Tensors:
         if component == "text_encoder":
             return ldm.clip_layout(weights, "conditioner.embedders.0.transformer.")

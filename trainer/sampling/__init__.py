@@ -7,12 +7,12 @@ from trainer.cluster.context_parallel import check_context_parallel, split_token
 from trainer.cluster.engines.group import process_group
 from trainer.cluster.launcher import reconcile
 from trainer.cluster.memory import explaining_lack_of_memory
-from trainer.cluster.preflight import check_cluster, require_agreement
+from trainer.cluster.preflight import check_cluster
 from trainer.cluster.probe import probe_links
 from trainer.cluster.rendezvous import describe_members
 from trainer.cluster.team import Team, assemble
 from trainer.config import Config
-from trainer.families.fingerprints import fingerprint_denoiser
+from trainer.families.fingerprints import require_same
 from trainer.results import SampledImage, SampleResult
 from trainer.sampling.jobs import Job, plan_jobs
 from trainer.sampling.painter import Painter
@@ -46,8 +46,7 @@ def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
         painter = Painter(config, family, team.device)
         if parallel != "prompts":
             check_context_parallel(parallel, family.files.class_of(family.denoiser), painter.image_tokens, team)
-        denoisers = team.poll(fingerprint_denoiser(family), str)
-        require_agreement(team.members, denoisers, "The denoisers", "Give every host the same model.")
+        require_same(family, [family.denoiser], team)
 
         painters = team.size if parallel == "prompts" else 1
         with explaining_lack_of_memory(_WAYS_TO_SAVE), process_group(team, needed=team.size > 1) as group:

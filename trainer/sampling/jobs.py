@@ -21,6 +21,8 @@ def plan_jobs(config: Config) -> list[Job]:
         raise UsageError(
             f"Give 1 to {MAX_PROMPTS:,} prompts by --prompt, --prompts or sample.prompts, not {len(prompts):,}."
         )
+    if garbled := [prompt for prompt in prompts if re.search("[\ud800-\udfff]", prompt)]:
+        raise UsageError(f"The prompt {garbled[0]!a} is not UTF-8. Check the terminal's encoding, or use --prompts.")
     return [
         Job(f"{number:04}-{_slug(prompt)}-{seed}.png", prompt, seed)
         for number, prompt in enumerate(prompts, 1)

@@ -95,15 +95,6 @@ def plan_run(
     return RunPlan(provenance=provenance, resume_from=checkpoint.marker if checkpoint else None)
 
 
-def check_same_denoiser(plan: RunPlan, family: Family, team: Team) -> None:
-    """Sharding would mix two hosts' differing weights into one model."""
-    if not team.leads and fingerprint_denoiser(family) != plan.provenance.denoiser:
-        raise UsageError(
-            f"The {family.denoiser} at {plan.config.model.path} differs between rank 0 and rank {team.me}. "
-            "Give every host the same model."
-        )
-
-
 def _batch_order(reader: CacheReader, config: Config, global_batch_size: int) -> BatchOrder:
     sizes = {"batch_size": config.train.batch_size, "global_batch_size": global_batch_size}
     return BatchOrder(reader.shapes, reader.repeats, seed=config.seed, **sizes)
