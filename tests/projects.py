@@ -133,6 +133,10 @@ class Project:
         return copy, f"model.path={copy}"
 
 
+def rarely(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def sets(*overrides):
     return [word for override in overrides for word in ("--set", override)]
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests.faults import AND
 from tests.processes import run_ranks
-from tests.projects import assert_same_training, metrics, sets
+from tests.projects import assert_same_training, metrics, rarely, sets
 from trainer.training.loop import Loop
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
@@ -19,10 +19,6 @@ SHORT = (
     "optimizer.warmup_steps=0",
     "lora.ranks={to_q: 3}",
 )
-
-
-def rarely(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def quick(name):

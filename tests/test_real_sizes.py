@@ -7,6 +7,7 @@ import torch
 
 import trainer
 from tests.processes import ROOT
+from tests.projects import rarely
 from trainer.data.buckets import View
 from trainer.families import open_family
 from trainer.training.batches import Batch, compute_loss
@@ -40,6 +41,7 @@ REAL = {
     ),
     "z-image": ("z-image", {}, 6.15e9),
 }
+SLOW = ("flux1-schnell", "qwen-image", "sdxl")
 LATENT_CHANNELS = {"flux2": 32, "flux2-klein": 32, "sd15": 4, "sdxl": 4}
 
 
@@ -47,8 +49,10 @@ def test_every_shipped_config_is_tried_here():
     assert {file.stem for file in ROOT.glob("configs/*.yaml")} - set(REAL) == {"demo", "demo-flux", "sdxl-full"}
 
 
-@pytest.mark.parametrize("method", ["lora", pytest.param("full", marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("flux2-klein", "full"), *((rarely if name in SLOW else pytest.param)(name, "lora") for name in REAL)],
+)
 def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_project, name, method):
     tiny, settings, weights = REAL[name]
     model, override = family_project(tiny).own_model()

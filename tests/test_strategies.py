@@ -11,7 +11,7 @@ from diffusers import UNet2DConditionModel
 from safetensors.torch import load_file
 
 from tests.processes import run_ranks, started_ranks
-from tests.projects import Project, assert_identical_runs, assert_same_training, distance, metrics, saved, sets
+from tests.projects import Project, assert_identical_runs, assert_same_training, distance, metrics, rarely, saved, sets
 
 SHARDED = ["zero1", "zero2", "zero3", "fsdp2"]
 SHORT = ("train.steps=3", "checkpoint.every=1")
@@ -44,10 +44,6 @@ def exported(output):
 
 def held(job):
     return json.loads(re.search(r"^held (.*)$", job.log, re.MULTILINE)[1])
-
-
-def rarely(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(
