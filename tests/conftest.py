@@ -30,6 +30,7 @@ from tests.models import save_model
 from tests.projects import CAPTIONS, SIZES, Project, photo
 from tests.s3 import Bucket, S3Server
 from trainer.demo.model import build_tiny_sdxl
+from trainer.training import loop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -96,3 +97,17 @@ def bucket(s3):
 def project(tmp_path, model, photos):
     """A config, with its own copy of the photos."""
     return Project(tmp_path, model, shutil.copytree(photos, tmp_path / "photos"))
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Every training pass of a run in this process: the denoiser and its batch."""
+    seen, compute_loss = [], loop.compute_loss
+
+    def record(family, denoiser, batch, config):
+        if batch.plan.step:
+            seen.append((denoiser, batch))
+        return compute_loss(family, denoiser, batch, config)
+
+    monkeypatch.setattr(loop, "compute_loss", record)
+    return seen

@@ -58,7 +58,7 @@ def wait_for_signal_at_step(step):
 def poison_step(step):
     from trainer.training import loop
 
-    before(loop, "compute_loss", lambda _, __, batch: batch.plan.step == step and batch.noisy.fill_(math.nan))
+    before(loop, "compute_loss", lambda _, __, batch, ___: batch.plan.step == step and batch.noisy.fill_(math.nan))
 
 
 def small_parts(_):

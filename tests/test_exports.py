@@ -98,6 +98,14 @@ def test_other_trainers_loras_keep_their_alpha_and_their_fused_attention(family_
     kohya = {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up, f"{key}.alpha": four}
     torch.testing.assert_close(added("flux1-dev", kohya, "transformer_blocks.0.attn.to_k"), up[32:64] @ down / 4)
 
+    key = "diffusion_model.double_blocks.0.img_attn.qkv"
+    native = {f"{key}.lora_A.weight": down, f"{key}.lora_B.weight": up}
+    torch.testing.assert_close(added("flux1-dev", native, "transformer_blocks.0.attn.to_v"), up[64:] @ down)
+
+    key = "diffusion_model.layers.0.attention.qkv"
+    native = {f"{key}.lora_A.weight": down[:, :24].clone(), f"{key}.lora_B.weight": up[:72].clone()}
+    torch.testing.assert_close(added("z-image", native, "layers.0.attention.to_k"), up[24:48] @ down[:, :24])
+
     key, down, up = "diffusion_model.double_blocks.1.txt_attn.qkv", down[:, :16].clone(), up[:48].clone()
     native = {f"{key}.lora_A.weight": down, f"{key}.lora_B.weight": up, f"{key}.alpha": four}
     torch.testing.assert_close(added("flux2-dev", native, "transformer_blocks.1.attn.add_v_proj"), up[32:] @ down / 4)

@@ -19,20 +19,6 @@ from trainer.training.optimizer import learning_rate
 from trainer.training.tuning import should_compile
 
 
-@pytest.fixture
-def passes(monkeypatch):
-    """Every training pass of a run in this process: the denoiser and its batch."""
-    seen, compute_loss = [], loop.compute_loss
-
-    def record(family, denoiser, batch):
-        if batch.plan.step:
-            seen.append((denoiser, batch))
-        return compute_loss(family, denoiser, batch)
-
-    monkeypatch.setattr(loop, "compute_loss", record)
-    return seen
-
-
 def test_a_run_equals_a_plain_loop_over_the_same_samples(project, passes):
     project.train("method=full", "train.steps=3", "train.max_grad_norm=0.05")
 
@@ -95,8 +81,10 @@ def test_mixed_precision_keeps_trained_weights_in_fp32(project, passes, method, 
 def test_a_step_whose_loss_is_not_finite_changes_nothing(project, monkeypatch, caplog, precision):
     compute_loss = loop.compute_loss
 
-    def spoil_step_3(family, denoiser, batch):
-        return compute_loss(family, denoiser, batch) * (math.nan if batch.plan.step == 3 and batch.plan.is_last else 1)
+    def spoil_step_3(family, denoiser, batch, config):
+        return compute_loss(family, denoiser, batch, config) * (
+            math.nan if batch.plan.step == 3 and batch.plan.is_last else 1
+        )
 
     monkeypatch.setattr(loop, "compute_loss", spoil_step_3)
     output = project.train("checkpoint.every=1", "train.steps=4", f"train.precision={precision}")

@@ -6,12 +6,13 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 import trainer
 from tests.models import stock
 from tests.processes import started_ranks
-from tests.projects import assert_identical_runs, edit_weights, sets
+from tests.projects import assert_identical_runs, edit_weights, sets, write_files
 from trainer.families import detect_base, ldm, open_family
 from trainer.families.single_file import SingleFile
 
@@ -97,6 +98,7 @@ def test_a_file_that_cannot_be_trained_is_refused_with_the_reason(family_project
     further = {name.replace("blocks.1", "blocks.2"): t.clone() for name, t in whole.items() if "blocks.1" in name}
     for tensors, words in (
         (whole | {"img_in.scale_weight": one}, "is quantised"),
+        (whole | {"edm_mean": one}, "EDM schedule"),
         (whole | further, "weights, not"),
         ({"transformer.img_in.lora_A.weight": one}, r"lora\.init_from"),
     ):
@@ -122,7 +124,7 @@ def test_a_file_that_cannot_be_trained_is_refused_with_the_reason(family_project
         ({"vector_in.in_layer.weight": 768, "guidance_in.in_layer.weight": 256, "txt_in.weight": 4096}, "FLUX.1-dev"),
         ({"vector_in.in_layer.weight": 768, "txt_in.weight": 4096}, "FLUX.1-schnell"),
         ({"guidance_in.in_layer.weight": 256, "txt_in.weight": 15360}, "FLUX.2-dev"),
-        ({"txt_in.weight": 7680}, "klein-base-4B"),
+        ({"txt_in.weight": 7680}, "family flux2-klein"),
         ({"txt_in.weight": 3584, "txt_norm.weight": 3584}, "Qwen-Image"),
         ({f"joint_blocks.0.x_block.attn{n}.qkv.weight": 1536 for n in ("", 2)}, "3.5-medium"),
         ({"label_emb.0.0.weight": 2816}, "xl-base"),
@@ -160,5 +162,18 @@ def test_another_vae_costs_the_latents_only_and_goes_into_the_export(family_proj
 
     file.unlink()
     project.train(*SHORT, own, f"model.vae={file}", into="without", preprocess=False)
-    with pytest.raises(trainer.UsageError, match=r"model\.vae: .* has scaling_factor 1\.5"):
-        project.preprocess(f"model.vae={family_project('sd3').model}")
+    older = {key: value for key, value in json.loads((vae / "config.json").read_text()).items() if "scal" not in key}
+    (vae / "config.json").write_text(json.dumps(older))
+    with pytest.raises(trainer.UsageError, match=r"model\.vae: .* has scaling_factor 0\.18215, .* 1\.5"):
+        family_project("sd3").preprocess(f"model.vae={vae}")
+    with pytest.raises(trainer.UsageError, match=r"model\.vae: .* is not a AutoencoderKL"):
+        project.preprocess(f"model.vae={project.model}/unet/diffusion_pytorch_model.safetensors")
+
+
+def test_a_model_opens_offline_from_an_older_clients_read_only_downloads(project, monkeypatch):
+    repository, commit = project.folder / "hub/models--someone--model", "a" * 40
+    shutil.copytree(project.model, repository / "snapshots" / commit)
+    write_files(repository, {"refs/main": commit})
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(project.file))  # nothing can be written below a file
+    assert project.encodes("model.path=someone/model") == (11, 5)

@@ -12,7 +12,7 @@ import trainer
 from tests.faults import AND
 from tests.models import BUILDERS, stock
 from tests.processes import run_ranks, started_ranks, steadytune
-from tests.projects import sets
+from tests.projects import edit_weights, sets
 
 TRAINED = ("optimizer.lr=0.05", "optimizer.warmup_steps=0", "train.steps=2", "train.global_batch_size=2")
 SMALL = ("sample.steps=3", "sample.height=24", "sample.width=32", "seed=7")
@@ -103,6 +103,14 @@ def test_prompts_come_from_a_file_as_people_save_it_and_stay_text(family_project
     assert [(image["prompt"], image["seed"]) for image in images] == [(p, seed) for p in prompts for seed in (0, 1)]
     assert sorted(project.output.glob("samples/base/*")) == [Path(image["file"]) for image in images]
     assert [Image.open(image["file"]).text["prompt"] for image in images[::2]] == prompts
+
+
+def test_an_image_that_overflows_is_an_error_and_not_a_black_picture(family_project):
+    project = family_project("sd1")
+    model, override = project.own_model()
+    edit_weights(model / "unet", lambda tensors: tensors["conv_in.weight"].mul_(1e6))
+    with pytest.raises(trainer.RunError, match="not finite in fp16"):
+        draw(project, override, "train.precision=fp16", checkpoint="base")
 
 
 @pytest.mark.parametrize(

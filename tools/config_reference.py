@@ -1,5 +1,6 @@
-"""Writes docs/config.md from the schema: `python -m tools.config_reference`."""
+"""Writes docs/config.md and docs/config.schema.json from the schema: `python -m tools.config_reference`."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from types import NoneType
@@ -10,6 +11,7 @@ import yaml
 from trainer.config.schema import Config, Section
 
 PAGE = Path(__file__).parents[1] / "docs/config.md"
+SCHEMA = PAGE.with_suffix(".schema.json")
 
 _INTRODUCTION = """\
 # Config
@@ -24,12 +26,22 @@ A config is one YAML file of at most 1 MiB. Only `output_dir`, `model.path` and 
 - Relative paths are relative to the working folder.
 - The key decides a value's type, so `lr: 1e-4` is a number and `caption: no` is text.
 - A source may be a bare path: `sources: [photos]`.
+- For completion and checks in an editor, begin the file with `# yaml-language-server: $schema=` and the path of
+  [config.schema.json](config.schema.json).
 """
 _TYPE_NAMES: dict[Any, str] = {str: "text", int: "integer", float: "number", bool: "`true`, `false`", dict: "mapping"}
 
 
 def render() -> str:
     return "\n".join([_INTRODUCTION, *_tables(Config, "")])
+
+
+def render_schema() -> str:
+    schema = Config.model_json_schema()
+    # What the validators accept besides: an empty section, and a source as a bare path.
+    for name, section in schema["$defs"].items():
+        section["type"] = ["object", "string" if name == "SourceConfig" else "null"]
+    return json.dumps(schema, indent=1, ensure_ascii=False) + "\n"
 
 
 def _tables(section: type[Section], prefix: str) -> Iterator[str]:
@@ -67,3 +79,4 @@ def _literal(value: object) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(render())
+    SCHEMA.write_text(render_schema())

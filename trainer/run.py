@@ -31,6 +31,7 @@ from trainer.results import PreprocessResult, TrainResult
 from trainer.storage import is_url
 from trainer.training.choosing import choose, open_choice, trained_in
 from trainer.training.loop import Loop, Stop
+from trainer.training.optimizer import import_library
 from trainer.training.output import Output
 from trainer.training.plan import RunPlan, plan_run
 from trainer.training.room import check_room
@@ -113,6 +114,7 @@ def _start(config: Config, team: Team) -> tuple[Config, Links | None]:
     strategy, offload = config.distributed.strategy, config.distributed.offload
     offloading = "" if offload == "none" else f" offloading {offload}"
     log.info("%s, strategy %s%s, %s", describe_members(team.members), strategy, offloading, config.train.precision)
+    import_library(config.optimizer)  # so that a missing one is said before the preprocessing
     check_cluster(team, config, trains=True)
     return config, probe_links(team, config.distributed)
 
@@ -147,7 +149,9 @@ def _train(
 
 
 def _export(plan: RunPlan, family: Family, team: Team, output: Output) -> list[str]:
-    exports = export(plan.config, family, trained_in(output.checkpoints.open(plan.steps), family), output.export)
+    exports = export(
+        plan.config, family, trained_in(output.checkpoints.open(plan.steps), family, plan.config), output.export
+    )
     if plan.config.demo:
         exports.append(demo.draw_samples(plan.config, team.device))
     return _announce(exports)

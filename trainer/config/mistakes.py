@@ -40,7 +40,7 @@ def _describe(mistake: ErrorDetails) -> str:
     else:
         expected = _EXPECTED.get(kind) or mistake["msg"].split(", ", kind == "value_error")[-1].removeprefix("Input ")
     if isinstance(value, dict) or key.startswith("storage_options") or "://" in str(value):  # may hold secrets
-        return f"{key} {expected}."
+        return f"{key} {expected}.".lstrip()
     return f"{key} {expected}, but is {'empty' if value is None else reprlib.repr(value)}."
 
 

@@ -1,5 +1,6 @@
 """Every key, with its type, default and meaning."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from PIL import ImageColor
@@ -15,6 +16,7 @@ from pydantic import (
     PositiveInt,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -22,6 +24,7 @@ from pydantic import (
 from trainer.storage import Location, locate
 
 DEFAULT_STEPS = 1000
+_LEAST_PRODIGY_LR = 0.01  # a rate meant for AdamW would train nothing
 
 
 def _switch(value: object) -> object:
@@ -42,6 +45,7 @@ def _colour(value: str) -> str:
 Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]
 Colour = Annotated[str, AfterValidator(_colour)]
 Text = Annotated[str, Field(min_length=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Side = Annotated[int, Field(ge=8, le=8192)]
 Rank = Annotated[int, Field(ge=1, le=4096)]
@@ -67,6 +71,8 @@ class ModelConfig(Section):
     """Prefer these weight files, such as `fp16`."""
     prediction_type: Literal["auto", "epsilon", "v_prediction", "flow"] = "auto"
     """What the denoiser predicts. `auto` follows the model's scheduler."""
+    zero_terminal_snr: bool = False
+    """End SD's or SDXL's schedule in pure noise, in training and in the export. It needs `v_prediction`."""
     guidance: NonNegativeFloat | None = None
     """The guidance that FLUX.1-dev and FLUX.2-dev are given in training. Default: 1."""
     max_tokens: Annotated[int, Field(ge=8, le=512)] | None = None
@@ -110,8 +116,13 @@ class DataConfig(Section):
     """The longest bucket. Longer images are cropped to it."""
     background: Colour = "white"
     """Shows through transparent pixels."""
-    max_skipped: Annotated[float, Field(ge=0, le=1)] = 0.5
+    max_skipped: Share = 0.5
     """Stop when more than this share of the images is unusable."""
+
+
+class CaptionsConfig(Section):
+    dropout: Share = 0.0
+    """The share of samples that get the unconditional embedding instead."""
 
 
 class CacheConfig(Section):
@@ -151,6 +162,8 @@ class LoraConfig(Section):
     """The adapters' inner width."""
     alpha: PositiveFloat | None = None
     """The adapters are scaled by alpha / rank. Default: the rank."""
+    rank_stabilised: bool = False
+    """rsLoRA: scale by alpha / sqrt(rank) instead."""
     targets: Annotated[list[Text], Field(min_length=1)] | None = None
     """Endings of the names of the layers to adapt, where `*` is any text. Default: the family's."""
     ranks: dict[Text, Rank] = {}
@@ -160,7 +173,7 @@ class LoraConfig(Section):
 
     @property
     def scale(self) -> float:
-        return (self.alpha or self.rank) / self.rank
+        return (self.alpha or self.rank) / (math.sqrt(self.rank) if self.rank_stabilised else self.rank)
 
 
 class TrainConfig(Section):
@@ -206,11 +219,31 @@ class TimestepsConfig(Section):
     """How strongly `mode` favours middle levels."""
     shift: PositiveFloat | None = None
     """Moves levels towards noise; 1 leaves them. Default: as the model samples an image of that size."""
+    range: tuple[Share, Share] = (0.0, 1.0)
+    """Levels are squeezed into this part of the way from the image, 0, to pure noise, 1."""
+
+    @field_validator("range")
+    @classmethod
+    def _check_order(cls, ends: tuple[float, float]) -> tuple[float, float]:
+        if ends[0] >= ends[1]:
+            raise ValueError("should go from a lower level to a higher one")
+        return ends
+
+
+class LossConfig(Section):
+    kind: Literal["mse", "huber"] = "mse"
+    """Huber's loss gives less weight to large errors."""
+    huber_delta: PositiveFloat = 0.1
+    """The error at which it turns from a square into a line."""
+    min_snr_gamma: PositiveFloat | None = None
+    """Weigh down levels whose signal-to-noise ratio is above this. 5 is usual."""
+    noise_offset: NonNegativeFloat = 0.0
+    """The deviation of noise that is added to each whole channel, which teaches dark and bright images."""
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw"] = "adamw"
-    """The optimizer."""
+    name: Literal["adamw", "adamw8bit", "adafactor", "prodigy", "schedulefree"] = "adamw"
+    """All but `adamw` need the strategy `ddp`."""
     lr: PositiveFloat = 1e-4
     """The peak learning rate. It is never scaled by the number of ranks."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -223,6 +256,25 @@ class OptimizerConfig(Section):
     """Added to Adam's denominator."""
     weight_decay: NonNegativeFloat = 0.01
     """Decoupled weight decay."""
+    lora_plus: PositiveFloat = 1.0
+    """LoRA+: the up matrices' rate is this many times `lr`. 4 to 16 is usual."""
+    d_coef: PositiveFloat = 1.0
+    """Multiplies the rate that Prodigy finds."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.name == "prodigy" and (self.lr < _LEAST_PRODIGY_LR or self.lora_plus != 1):
+            raise ValueError("is prodigy, which finds one rate for all weights; set lr to 1, and no lora_plus")
+        if self.name == "schedulefree" and (self.schedule != "constant" or not self.betas[0]):
+            raise ValueError("is schedulefree, which needs the schedule `constant` and a first beta above 0")
+        return self
+
+
+class EmaConfig(Section):
+    decay: Beta | None = None
+    """Keep a moving average of the trained weights, and export that. 0.999 averages about the last 1000 steps."""
+    on_cpu: bool = False
+    """Hold it in host memory, which costs a copy in every step. For `ddp`; ZeRO's `offload` includes it."""
 
 
 class CheckpointConfig(Section):
@@ -237,6 +289,8 @@ class CheckpointConfig(Section):
 class ExportConfig(Section):
     dtype: Precision = "fp32"
     """The precision of exported weights."""
+    averaged: bool = True
+    """Export and sample the average of `ema` or `schedulefree`, where a checkpoint has one."""
     merged: bool = False
     """After a LoRA, also write the model with the LoRA merged in, as `export/pipeline`."""
     single_file: bool = False
@@ -304,24 +358,26 @@ class Config(Section):
     """Passed to fsspec for URLs. Those under a key such as `s3://photos` apply only below it."""
     model: ModelConfig
     data: DataConfig = DataConfig()
+    captions: CaptionsConfig = CaptionsConfig()
     cache: CacheConfig = CacheConfig()
     storage: StorageConfig = StorageConfig()
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     timesteps: TimestepsConfig = TimestepsConfig()
+    loss: LossConfig = LossConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    ema: EmaConfig = EmaConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     export: ExportConfig = ExportConfig()
     sample: SampleConfig = SampleConfig()
     distributed: DistributedConfig = DistributedConfig()
 
-    @field_validator(
-        "storage_options", "model", "data", "cache", "storage", "lora", "train", "timesteps", "optimizer",
-        "checkpoint", "export", "sample", "distributed", mode="before",
-    )  # fmt: skip
+    @field_validator("*", mode="before")
     @classmethod
-    def _accept_an_empty_section(cls, value: object) -> object:
-        return {} if value is None else value
+    def _accept_an_empty_section(cls, value: object, info: ValidationInfo) -> object:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        is_section = isinstance(kind, type) and issubclass(kind, Section)
+        return {} if value is None and (is_section or info.field_name == "storage_options") else value
 
     @field_validator("storage_options")
     @classmethod
@@ -329,6 +385,22 @@ class Config(Section):
         if not all(isinstance(value, dict) for key, value in options.items() if "://" in key):
             raise ValueError("should have a section of options under each URL")
         return options
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        optimizer, strategy = self.optimizer, self.distributed.strategy
+        is_sharded = strategy not in ("auto", "ddp")
+        if is_sharded and optimizer.name != "adamw":
+            raise ValueError(f"optimizer.name {optimizer.name} needs whole weights, so not the strategy {strategy}")
+        if is_sharded and self.ema.on_cpu:
+            raise ValueError(f"ema.on_cpu is not for the strategy {strategy}, which shards the average")
+        if optimizer.name == "schedulefree" and self.ema.decay is not None:
+            raise ValueError("ema.decay is not for schedulefree, which is an average already")
+        if optimizer.lora_plus != 1 and self.method != "lora":
+            raise ValueError("optimizer.lora_plus needs method lora")
+        if self.model.zero_terminal_snr and self.model.prediction_type in ("epsilon", "flow"):
+            raise ValueError("model.zero_terminal_snr needs model.prediction_type v_prediction")
+        return self
 
     @property
     def cache_path(self) -> str:

@@ -37,7 +37,8 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
                 _copy_as_plain_variant(file, staged.path / component, files.variant(component))
                 activity.current().advance()
         (staged / "scheduler/scheduler_config.json").write(json.dumps(family.scheduler_config, indent=2).encode())
-        (staged / INDEX).write(json.dumps(files.index, indent=2).encode())
+        index = files.index | {"scheduler": ["diffusers", family.scheduler_config["_class_name"]]}
+        (staged / INDEX).write(json.dumps(index, indent=2).encode())
     if absent:
         log.warning(
             "%s lacks %s, as model.path does. Copy them in, or run the same command where the model is whole.",

@@ -25,7 +25,8 @@ from trainer.storage import LocalLocation, Location, is_url
 
 log = logging.getLogger(__name__)
 
-_MATRIX = re.compile(r"(?P<layer>.+?)[._](?:lora[._](?:(?P<up>up|B)|down|A))(?:\.default)?\.weight")
+_MATRIX = re.compile(r"(?P<layer>.+?)[._](?:lora\d?[._](?:(?P<up>up|B)|down|A))(?:\.default)?\.weight")
+_ORIGINAL = "diffusion_model."
 _TEXT_ENCODERS = ("lora_te", "text_encoder", "te1.", "te2.")
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
@@ -34,7 +35,7 @@ def is_adapter_file(config: Config, path: str) -> bool:
     file = _locate(config, path, "--checkpoint")
     length = min(int.from_bytes(file.read_range(0, 8), "little"), _MAX_HEADER_BYTES)
     return not isinstance(file, LocalLocation) or bool(
-        re.search(rb"lora[._](up|B)|lokr_|hada_", file.read_range(8, length))
+        re.search(rb"lora\d?[._](up|B)|lokr_|hada_", file.read_range(8, length))
     )
 
 
@@ -64,12 +65,29 @@ def parse_lora(family: Family, data: bytes, origin: str) -> Lora:
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_TEXT_ENCODERS)}
     if others := [name for name in tensors if not (_MATRIX.fullmatch(name) or name.endswith(".alpha"))]:
         raise UsageError(f"{origin} is not a plain LoRA: it has {others[0]}.")
-    ups = {match["layer"]: name for name in tensors if (match := _MATRIX.fullmatch(name)) and match["up"]}
+    ups = {name: match["layer"] for name in tensors if (match := _MATRIX.fullmatch(name)) and match["up"]}
     if not ups:
         raise UsageError(f"{origin} has no LoRA for the {family.denoiser}.")
-    rows = sum(len(tensors[name]) for name in ups.values())
+    rows = sum(len(tensors[name]) for name in ups)
+    _fold_alphas(tensors, ups)
     try:
-        _fold_alphas(tensors, ups)
+        return _load_whole(family, tensors, metadata, rows, origin)
+    except UsageError:
+        if not all(name.startswith(_ORIGINAL) and _MATRIX.fullmatch(name) for name in tensors):
+            raise
+    # For some families, diffusers knows the original's layers only in kohya's spelling.
+    matches = filter(None, map(_MATRIX.fullmatch, tensors))
+    respelt = {
+        f"{kohya_name(match['layer'].removeprefix(_ORIGINAL))}.lora_{'up' if match['up'] else 'down'}.weight": tensors[
+            match[0]
+        ]
+        for match in matches
+    }
+    return _load_whole(family, respelt, None, rows, origin)
+
+
+def _load_whole(family: Family, tensors: Tensors, metadata: dict[str, str] | None, rows: int, origin: str) -> Lora:
+    try:
         lora = _as_diffusers_loads(family, _with_dotted_names(family, tensors), metadata)
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         reason = " ".join(str(error).split())[:300]
@@ -97,7 +115,7 @@ def _locate(config: Config, path: str, key: str) -> Location:
 
 def _fold_alphas(tensors: Tensors, ups: dict[str, str]) -> None:
     """Some of diffusers' converters drop alpha, some mix alphas up, and others refuse one beside peft's names."""
-    for layer, name in ups.items():
+    for name, layer in ups.items():
         if (alpha := tensors.pop(f"{layer}.alpha", None)) is not None:
             rank = tensors[name].shape[1]
             tensors[name] = tensors[name] * (alpha.item() / rank)

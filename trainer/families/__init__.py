@@ -1,5 +1,7 @@
 """Everything that differs between model families."""
 
+import logging
+
 from trainer.config.schema import ModelConfig
 from trainer.errors import UsageError
 from trainer.families.base import Family
@@ -15,6 +17,8 @@ from trainer.families.single_file import SingleFile
 from trainer.families.z_image import ZImage
 
 __all__ = ["FAMILIES", "Family", "open_family"]
+
+log = logging.getLogger(__name__)
 
 FAMILIES: tuple[type[Family], ...] = (Flux1, Flux2, Flux2Klein, QwenImage, SD, SD3, SDXL, ZImage)
 
@@ -49,5 +53,6 @@ def detect_base(file: SingleFile) -> str:
         for signature in filter(file.matches, kind.signatures):
             if signature.base is None:
                 raise UsageError(f"model.path: {file.path} is of the family {kind.name}, but not clear which. {remedy}")
+            log.info("%s is taken for a model like %s (model.base)", file.path, signature.base)
             return signature.base
     raise UsageError(f"model.path: {file.path} is not a model that is known here. {remedy} {_SUPPORTED}")

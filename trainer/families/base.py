@@ -213,11 +213,16 @@ class Family(ABC):
     @property
     def scheduler_config(self) -> dict[str, Any]:
         """For sampling what this config trains."""
-        kind = self._config.prediction_type
-        return self.files.config("scheduler") | ({} if kind in ("auto", "flow") else {"prediction_type": kind})
+        kind, config = self._config.prediction_type, self.files.config("scheduler")
+        config["_class_name"] = self.files.index["scheduler"][1]
+        if self._config.zero_terminal_snr:  # sampling must begin at the last level (Lin et al. 2024, sec. 3.3)
+            config |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+            if "rescale_betas_zero_snr" not in inspect.signature(self.files.class_of("scheduler")).parameters:
+                config |= {"_class_name": "DDIMScheduler", "clip_sample": False}
+        return config | ({} if kind in ("auto", "flow") else {"prediction_type": kind})
 
     def load_scheduler(self) -> Any:
-        return self.files.class_of("scheduler").from_config(self.scheduler_config)
+        return getattr(diffusers, self.scheduler_config["_class_name"]).from_config(self.scheduler_config)
 
     def load_text_pipeline(self, dtype: torch.dtype, device: torch.device) -> Any:
         parts = {name: self.load(name, dtype) for name in self.text_components}

@@ -149,6 +149,7 @@ class ModelFiles:
 
 
 def _check_replacement(path: str, new: dict[str, Any], old: dict[str, Any]) -> None:
+    old, new = ({"scaling_factor": 0.18215} | config for config in (old, new))  # SD 1.5's are older than that key
     for key in ("_class_name", "latent_channels", "z_dim", "scaling_factor", "shift_factor"):
         if key in old and key in new and new[key] != old[key]:
             raise UsageError(

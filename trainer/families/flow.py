@@ -26,6 +26,8 @@ class FlowFamily(Family):
         super().check_config()
         if self._config.prediction_type not in ("auto", "flow"):
             raise UsageError(f"model.prediction_type is {self._config.prediction_type}, but {self.name} predicts flow.")
+        if self._config.zero_terminal_snr:
+            raise UsageError(f"model.zero_terminal_snr is not for {self.name}, which ends in pure noise already.")
 
     def objective(self, timesteps: TimestepsConfig) -> Objective:
         scheduler = self._scheduler

@@ -104,10 +104,7 @@ class Flux2(FlowFamily):
 class Flux2Klein(Flux2):
     name = "flux2-klein"
     pipeline_class = "Flux2KleinPipeline"
-    signatures = (
-        Signature({"txt_in.weight": 7680}, "black-forest-labs/FLUX.2-klein-base-4B"),
-        Signature({"txt_in.weight": 12288}, "black-forest-labs/FLUX.2-klein-base-9B"),
-    )
+    signatures = tuple(Signature({"txt_in.weight": width}, None) for width in (7680, 12288))  # distilled or not?
     architecture = "flux-2-klein"
 
     def count_tokens(self, pipeline: Any, caption: str) -> int:

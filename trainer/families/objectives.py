@@ -24,6 +24,9 @@ class Objective(Protocol):
     def __call__(self, clean: Tensor, noise: Tensor, quantile: Tensor) -> Noised:
         """`quantile` is uniform in [0, 1) for each sample, and picks its noise level."""
 
+    def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor:
+        """They make the loss that of the clean latent, times the SNR capped at gamma (Hang et al. 2023, sec. 3.4)."""
+
 
 class Diffusion:
     """Variance-preserving diffusion (Ho et al. 2020, eq. 4), predicting noise or v (Salimans and Ho 2022)."""
@@ -35,6 +38,10 @@ class Diffusion:
                 f"The model's scheduler ({scheduler_config.get('_class_name')}, predicting {self.name}) is not "
                 "supported. It must have a beta schedule and predict epsilon or v."
             )
+        if self.name == "epsilon" and scheduler_config.get("rescale_betas_zero_snr"):
+            raise UsageError(
+                "A schedule that ends in pure noise (model.zero_terminal_snr) needs model.prediction_type v_prediction."
+            )
         self._alphas_cumprod = DDPMScheduler.from_config(scheduler_config).alphas_cumprod.float()
         self._config = timesteps
 
@@ -45,6 +52,10 @@ class Diffusion:
         signal, sigma = alpha_cumprod.sqrt(), (1 - alpha_cumprod).sqrt()
         target = noise if self.name == "epsilon" else signal * noise - sigma * clean
         return Noised(signal * clean + sigma * noise, timesteps, target)
+
+    def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor:
+        snr = self._alphas_cumprod[timesteps] / (1 - self._alphas_cumprod[timesteps])
+        return snr.clamp(max=gamma) / (snr if self.name == "epsilon" else snr + 1)
 
 
 class Flow:
@@ -61,6 +72,10 @@ class Flow:
         sigma = sigmas.view(-1, *[1] * (clean.ndim - 1))
         return Noised((1 - sigma) * clean + sigma * noise, sigmas, noise - clean)
 
+    def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor:
+        # The clean latent's error is sigma times the velocity's, and the SNR is ((1 - sigma) / sigma)^2.
+        return torch.minimum((1 - timesteps).square(), gamma * timesteps.square())
+
 
 def draw_times(config: TimestepsConfig, quantile: Tensor, *, usual: str, shift: float) -> Tensor:
     """In [0, 1], rising with the quantile. The equations are those of Esser et al. 2024."""
@@ -73,5 +88,6 @@ def draw_times(config: TimestepsConfig, quantile: Tensor, *, usual: str, shift: 
             times = 1 - 1 / (torch.tan(math.pi / 2 * quantile) + 1)
         case _:
             times = quantile
-    shift = config.shift or shift
-    return (shift * times / (1 + (shift - 1) * times)).clamp(0, 1)  # eq. 23
+    shift, (lowest, highest) = config.shift or shift, config.range
+    times = (shift * times / (1 + (shift - 1) * times)).clamp(0, 1)  # eq. 23
+    return lowest + (highest - lowest) * times

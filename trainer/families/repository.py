@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+)
 from tqdm import tqdm
 
 from trainer import activity
@@ -26,8 +32,7 @@ class Repository:
         self.folder = Path(path).expanduser()
         self._commit: str | None = None
         if self.folder.is_dir():
-            files = (file for depth in ("", "*/") for file in self.folder.glob(f"{depth}[!.]*") if file.is_file())
-            self.names = sorted(str(file.relative_to(self.folder)) for file in files)
+            self.names = _names_in(self.folder)
             return
         if self.folder.is_file() or path.endswith((".ckpt", ".pt", ".pth", ".bin", ".gguf")):
             raise UsageError(f"{key}: {path} is not a .safetensors file. Pickles and GGUF files are never opened.")
@@ -36,7 +41,10 @@ class Repository:
         with self._explaining_hub_errors():
             self.folder = self._snapshot([first], revision)
             self._commit = self.folder.name  # so that all components come from one commit
+        try:
             self.names = sorted(file.path for file in huggingface_hub.get_cached_repo_tree(path, revision=self._commit))
+        except CachedRepoTreeNotFoundError:  # offline, with what an older client has downloaded
+            self.names = _names_in(self.folder)
 
     def is_downloaded(self, names: list[str]) -> bool:
         return all((self.folder / name).is_file() for name in names)
@@ -70,6 +78,11 @@ class Repository:
                 f"{self.key}: {self.path} is not a folder here, and the hub did not provide it ({reason}). "
                 "Check the name and the network; a private model needs `hf auth login` or HF_TOKEN."
             ) from None
+
+
+def _names_in(folder: Path) -> list[str]:
+    files = (file for depth in ("", "*/") for file in folder.glob(f"{depth}[!.]*") if file.is_file())
+    return sorted(str(file.relative_to(folder)) for file in files)
 
 
 def is_single_file(path: str) -> bool:

@@ -46,7 +46,7 @@ class SD(Family):
         return "fp32"
 
     def objective(self, timesteps: TimestepsConfig) -> Objective:
-        return Diffusion(self.files.config("scheduler"), self._config.prediction_type, timesteps)
+        return Diffusion(self.scheduler_config, self._config.prediction_type, timesteps)
 
     def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, views: Tensor) -> Tensor:
         return denoiser(noisy, timesteps, encoder_hidden_states=text["sequence"], return_dict=False)[0]

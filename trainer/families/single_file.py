@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import diffusers
 import torch
-from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
+from diffusers.loaders.single_file_utils import SingleFileComponentError, create_diffusers_clip_model_from_ldm
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -22,7 +22,7 @@ from trainer import activity
 from trainer.digests import digest_values
 from trainer.errors import UsageError
 from trainer.families.turns import in_turn, workshop
-from trainer.storage import LocalLocation
+from trainer.storage import LocalLocation, StorageError
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Signature(NamedTuple):
 
     widths: dict[str, int]
     base: str | None
-    """None where models that train differently have the same shapes."""
+    """None where models that train or sample differently have the same shapes."""
 
 
 class SingleFile:
@@ -59,6 +59,8 @@ class SingleFile:
             raise UsageError(f"{key}: cannot read {path}. Is its download complete? {error}") from None
         if any(sign in name for name in self._shapes for sign in _SIGNS_OF_ADAPTERS):
             raise UsageError(f"{key}: {path} is an adapter, not a model. To start from a LoRA, set lora.init_from.")
+        if any(name.startswith("edm_") for name in self._shapes):
+            raise UsageError(f"{key}: {path} has an EDM schedule, as Playground and CosXL do, which is not supported.")
 
     def matches(self, signature: Signature) -> bool:
         widths = {name.removeprefix(DENOISER_PREFIX): shape[-1] for name, shape in self._shapes.items() if shape}
@@ -83,16 +85,22 @@ class SingleFile:
         if not folder.exists():
             with activity.phase(f"unpacking {component}"), in_turn(str(folder.path.parent)):
                 if not folder.exists():
-                    shutil.rmtree(folder.path.parent, ignore_errors=True)  # what an earlier file of this name held
-                    log.info("Unpacking the %s of %s into %s", component, self.path, folder)
-                    with folder.staged() as draft:
-                        self._convert(component, model_class, config, draft.path)
+                    self._fill(folder, component, model_class, config)
         return sorted(folder.path.iterdir())
+
+    def _fill(self, folder: LocalLocation, component: str, model_class: Any, config: dict[str, Any]) -> None:
+        shutil.rmtree(folder.path.parent, ignore_errors=True)  # what an earlier file of this name held
+        log.info("Unpacking the %s of %s into %s", component, self.path, folder)
+        try:
+            with folder.staged() as draft:
+                self._convert(component, model_class, config, draft.path)
+        except (SafetensorError, StorageError) as error:
+            raise UsageError(f"{error} Set HF_ASSETS_CACHE to a writable folder with room for the model.") from None
 
     def _folder_for(self, component: str, config: dict[str, Any]) -> LocalLocation:
         file = LocalLocation(self.path.resolve())
         version = digest_values((info := file.info()) and info.stamp, config)
-        return LocalLocation(workshop("unpacked") / digest_values(file.address) / component / version)
+        return LocalLocation(workshop() / "unpacked" / digest_values(file.address) / component / version)
 
     def _names_of(self, component: str, class_name: str) -> dict[str, str]:
         """Each of its tensors' name in the file, by the name that diffusers' converter expects."""
@@ -120,10 +128,10 @@ class SingleFile:
         try:
             save = _save_model if issubclass(model_class, diffusers.ModelMixin) else _save_text_encoder
             save(model_class, tensors, dtype, folder)
-        except (IndexError, KeyError, NotImplementedError, RuntimeError, ValueError) as error:
+        except (IndexError, KeyError, NotImplementedError, RuntimeError, SingleFileComponentError, ValueError) as error:
             raise UsageError(
                 f"{self._key}: the {component} in {self.path} is not a {model_class.__name__} like that of the "
-                f"base model ({type(error).__name__}: {str(error).strip()[:300]}). Check model.base."
+                f"base model ({type(error).__name__}: {str(error).strip()[:300]}). Check it, and model.base."
             ) from None
 
     def _main_dtype(self, names: list[str]) -> torch.dtype:

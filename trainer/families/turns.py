@@ -1,28 +1,25 @@
 """Work that a host's ranks would all do at once, done by the first and found done by the rest."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import huggingface_hub
 from filelock import FileLock
+from huggingface_hub import constants
 
 from trainer import activity
 from trainer.digests import digest_values
 
 
-def workshop(name: str) -> Path:
+def workshop() -> Path:
     """A folder beside the hub's downloads, so that HF_HOME moves both."""
-    return huggingface_hub.cached_assets_path("steadytune", "models", name)
+    return Path(constants.HF_ASSETS_CACHE, "steadytune")
 
 
 @contextmanager
 def in_turn(*what: str) -> Iterator[None]:
     """The hub has locks of its own, but a rank that waits for one of those looks stuck."""
-    lock = FileLock(workshop("locks") / digest_values(*what))
-    with activity.waiting():
-        lock.acquire()
-    try:
+    with ExitStack() as held:
+        with activity.waiting(), suppress(OSError):  # a cluster's shared downloads may be read-only
+            held.enter_context(FileLock(workshop() / "locks" / digest_values(*what)))
         yield
-    finally:
-        lock.release()

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 from PIL.PngImagePlugin import PngInfo
 
@@ -13,7 +14,7 @@ from trainer import activity
 from trainer.cache.keys import Precisions
 from trainer.cluster.memory import release_memory
 from trainer.config import Config
-from trainer.errors import UsageError
+from trainer.errors import RunError, UsageError
 from trainer.export.trained import Trained
 from trainer.families.base import DTYPES, Family, Text, each_tensor
 from trainer.families.lora import peft_layout
@@ -80,7 +81,14 @@ class Painter:
         )
         arguments = family.sampling_arguments(text, negative, sample.steps, sample.guidance)
         noise = torch.Generator().manual_seed(job.seed % 2**63)  # on the CPU, so that every device starts alike
-        image = self._pipeline(**arguments, **self._size, generator=noise, callback_on_step_end=_show_life).images[0]
+        arguments |= {"generator": noise, "callback_on_step_end": _show_life, "output_type": "np"}
+        pixels = self._pipeline(**arguments, **self._size).images
+        if not np.isfinite(pixels).all():
+            raise RunError(
+                f"The image of `{job.prompt}` is not finite in {self._config.train.precision}. "
+                "Set train.precision to bf16 or fp32, or try an earlier checkpoint."
+            )
+        (image,) = self._pipeline.numpy_to_pil(pixels)
         notes, png = PngInfo(), io.BytesIO()
         notes.add_text("prompt", job.prompt)
         notes.add_text("seed", str(job.seed))

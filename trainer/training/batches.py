@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from trainer.cache.reader import CacheReader
 from trainer.concurrency import map_ahead
+from trainer.config import Config
+from trainer.config.schema import LossConfig
 from trainer.families.base import Family, Tensors, Text, each_tensor
 from trainer.families.objectives import Objective
 from trainer.training.captions import LiveCaptions
+from trainer.training.losses import sample_losses
 from trainer.training.order import BatchOrder, MicroBatch
 
 _MIN_AHEAD = 4
@@ -34,6 +37,7 @@ class Batch(NamedTuple):
 class Feed:
     reader: CacheReader
     order: BatchOrder
+    config: Config
     objective: Objective
     stack_text: Callable[[list[Tensors]], Text]
     device: torch.device
@@ -54,17 +58,31 @@ class Feed:
         weights = [0.0 if plan.is_filler else 1 / plan.step_samples] * len(plan.samples)
         weights += [0.0] * (len(samples) - len(weights))
 
-        clean, noise, quantiles = [], [], []
+        clean, noise, quantiles, loss = [], [], [], self.config.loss
         for slot, sample in enumerate(samples, plan.first_slot):
             random, mean = self.order.randomness(plan.step, slot), sample.latent["mean"].float()
             quantiles.append(int(random.integers(_QUANTILES)) / _QUANTILES)
             draws = torch.from_numpy(random.standard_normal((2, *mean.shape), dtype=np.float32))
             clean.append(mean + sample.latent["std"].float() * draws[0] if "std" in sample.latent else mean)
-            noise.append(draws[1])
+            offsets = torch.from_numpy(random.standard_normal((len(mean), 1, 1), dtype=np.float32))
+            noise.append(draws[1] + loss.noise_offset * offsets if loss.noise_offset else draws[1])
 
         noised = self.objective(torch.stack(clean), torch.stack(noise), torch.tensor(quantiles))
-        tensors = (*noised, torch.tensor([sample.view for sample in samples]), torch.tensor(weights))
-        return _changed(Batch(plan, *tensors, self.stack_text([sample.text for sample in samples])), self._pin)
+        shares = torch.tensor(weights)
+        if loss.min_snr_gamma:
+            shares *= self.objective.min_snr_weights(noised.timesteps, loss.min_snr_gamma)
+        text = {} if self.captions else self._text_of(plan, [sample.text for sample in samples[: len(plan.samples)]])
+        return _changed(
+            Batch(plan, *noised, torch.tensor([sample.view for sample in samples]), shares, text), self._pin
+        )
+
+    def _text_of(self, plan: MicroBatch, rows: list[Tensors]) -> Text:
+        rate = self.config.captions.dropout
+        for row in range(len(rows)) if rate else ():
+            if self.order.chance_of_dropout(plan.step, plan.first_slot + row) < rate:
+                device = rows[row]["sequence"].device
+                rows[row] = {name: tensor.to(device) for name, tensor in self.reader.unconditional().items()}
+        return self.stack_text(self._padded(rows))
 
     def _padded(self, rows: list) -> list:
         return rows + rows[:1] * (self.order.batch_size - len(rows) if self.pad else 0)
@@ -79,15 +97,14 @@ class Feed:
         batch = _changed(batch, lambda tensor: tensor.to(self.device, non_blocking=True))
         text = batch.text
         if self.captions:
-            text = self.stack_text(self._padded(self.captions.encode(self.reader.captions(batch.plan.samples))))
+            text = self._text_of(batch.plan, self.captions.encode(self.reader.captions(batch.plan.samples)))
         return batch._replace(text=each_tensor(text, lambda tensor: tensor.to(self.dtype)))
 
 
-def compute_loss(family: Family, denoiser: nn.Module, batch: Batch) -> Tensor:
-    """This micro-batch's part of the step's mean squared error."""
+def compute_loss(family: Family, denoiser: nn.Module, batch: Batch, config: LossConfig) -> Tensor:
+    """This micro-batch's part of the step's loss."""
     prediction = family.predict(denoiser, batch.noisy, batch.timesteps, batch.text, batch.views)
-    errors = (prediction.float() - batch.target).square().flatten(1).mean(1)
-    return (errors * batch.weights).sum()
+    return (sample_losses(prediction.float() - batch.target, config) * batch.weights).sum()
 
 
 def _changed(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:

@@ -54,6 +54,8 @@ class Marker(BaseModel):
     step: int
     provenance: Provenance
     loss_scaler: dict[str, Any] | None
+    optimizer_groups: list[dict[str, int | float]] = []
+    """What the optimizer keeps for all its parameters together."""
     files: dict[str, int]
     """Each file's CRC-32."""
 
@@ -75,11 +77,14 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{file} is missing or damaged") from None
 
     def tensors(self, group: str, relay: Relay = read_here) -> Iterator[tuple[str, Tensor]]:
-        """`weights` by parameter name, or `optimizer` by `<parameter name>/<state>`."""
+        """`weights` or `averaged` by parameter name, or `optimizer` by `<parameter name>/<state>`."""
         for name in self.marker.files:
             if name.startswith(f"{group}-"):
                 yield from sorted(safetensors.torch.load(relay(partial(self._read, name))).items())
                 activity.current().advance()
+
+    def has(self, group: str) -> bool:
+        return any(name.startswith(f"{group}-") for name in self.marker.files)
 
     def verify(self) -> None:
         for name in self.marker.files:

@@ -45,7 +45,7 @@ class Choice(BaseModel):
             if (trained := self.marker.provenance.family) != family.name:
                 raise UsageError(f"The checkpoint is of the family {trained}, but model.path is {family.name}.")
             then = Config.model_validate(self.marker.provenance.config)
-            model = model.model_copy(update={"prediction_type": then.model.prediction_type})
+            model = model.model_copy(update=then.model.model_dump(include={"prediction_type", "zero_terminal_snr"}))
             data = data.model_copy(update={"resolution": data.resolution or then.data.resolution})
         return config.model_copy(update={"model": model, "data": data}), type(family)(family.files, model)
 
@@ -64,7 +64,7 @@ def choose(config: Config, named: str | None) -> Choice:
     if named.isdecimal() and int(named) not in (steps := checkpoints.steps()):
         raise UsageError(f"{checkpoints.folder} has no step {named}, only {', '.join(map(str, steps)) or 'nothing'}.")
     if is_single_file(named):
-        label = Path(named).stem
+        label = f"from-{Path(named).stem}"
         return (
             Choice(label=label, lora_file=named) if is_adapter_file(config, named) else Choice(label=label, model=named)
         )
@@ -73,7 +73,7 @@ def choose(config: Config, named: str | None) -> Choice:
         marker = Checkpoint.open(folder).marker
         return Choice(label=f"step-{marker.step}", marker=marker)
     if isinstance(folder, LocalLocation) and (folder / INDEX).info():
-        return Choice(label=folder.path.resolve().name, model=named)
+        return Choice(label=f"from-{folder.path.resolve().name}", model=named)
     raise UsageError(
         f"--checkpoint: {folder} is not a step, a checkpoint's folder, a .safetensors file or a local pipeline."
     )
@@ -87,14 +87,15 @@ def open_choice(config: Config, family: Family, named: str | None, choice: Choic
     then, folder = choice.marker.provenance, _folder_of(config, named or str(choice.marker.step))
     if then.denoiser != fingerprint_denoiser(family):
         log.warning("%s was trained on other weights than those of %s.", folder, config.model.path)
-    return trained_in(Checkpoint(folder, choice.marker), family, relay)
+    return trained_in(Checkpoint(folder, choice.marker), family, config, relay)
 
 
-def trained_in(checkpoint: Checkpoint, family: Family, relay: Relay = read_here) -> Trained:
+def trained_in(checkpoint: Checkpoint, family: Family, config: Config, relay: Relay = read_here) -> Trained:
     marker = checkpoint.marker
+    group = "averaged" if config.export.averaged and checkpoint.has("averaged") else "weights"
 
     def weights() -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in checkpoint.tensors("weights", relay):
+        for name, tensor in checkpoint.tensors(group, relay):
             yield name.removeprefix(f"{family.denoiser}."), tensor
 
     if not marker.provenance.adapters:

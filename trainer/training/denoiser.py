@@ -77,7 +77,7 @@ def _add_lora(denoiser: nn.Module, config: Config, ranks: Ranks) -> None:
     adapter = peft.LoraConfig(
         target_modules="|".join(map(re.escape, ranks)),  # in a list, `proj_out` would also name every block's
         r=lora.rank,
-        lora_alpha=lora.alpha or lora.rank,
+        lora_alpha=lora.rank * lora.scale,
         rank_pattern=unusual,
         alpha_pattern={name: rank * lora.scale for name, rank in unusual.items()},
     )

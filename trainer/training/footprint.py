@@ -14,7 +14,7 @@ from trainer.config import Config
 from trainer.data.buckets import View
 from trainer.families.base import DTYPES, Family
 from trainer.training.denoiser import Ranks, make_trainable
-from trainer.training.optimizer import STATE_BYTES_PER_PARAMETER
+from trainer.training.optimizer import state_bytes_per_weight
 
 Shape = tuple[int, ...]
 
@@ -54,7 +54,7 @@ def estimate_footprint(config: Config, family: Family, ranks: Ranks, latent: Sha
         trained,
         weight_bytes=frozen * dtype.itemsize + trained * 4,
         gradient_bytes=trained * 4,
-        optimizer_bytes=trained * STATE_BYTES_PER_PARAMETER,
+        optimizer_bytes=trained * state_bytes_per_weight(config),
         activation_bytes=int((activations + casts) * _HEADROOM),
     )
 

@@ -19,6 +19,7 @@ from trainer.families.base import Family
 from trainer.families.lora import Lora
 from trainer.report.metrics import MetricsLog
 from trainer.text import count
+from trainer.training.averaging import Average
 from trainer.training.batches import Batch, Feed, compute_loss
 from trainer.training.captions import LiveCaptions
 from trainer.training.checkpoints import Checkpoint, Checkpoints
@@ -29,7 +30,8 @@ from trainer.training.optimizer import create_optimizer, learning_rate
 from trainer.training.order import MicroBatch
 from trainer.training.pace import Pace
 from trainer.training.plan import RunPlan
-from trainer.training.saving import NamedTensors, Saver
+from trainer.training.saving import Saver
+from trainer.training.state import TrainingState
 from trainer.training.tuning import compiled_blocks, rehearsal_texts
 
 log = logging.getLogger(__name__)
@@ -54,6 +56,7 @@ class Loop:
         self._feed = Feed(
             reader,
             self._order,
+            config,
             family.objective(config.timesteps),
             family.stack_text,
             team.device,
@@ -68,7 +71,9 @@ class Loop:
         with activity.phase(f"loading {family.denoiser}"):
             engine.place(self._denoiser, family.blocks(self._denoiser))
         self._parameters = trainable_parameters(family, self._denoiser)
-        self._optimizer = create_optimizer(self._parameters.values(), self._config.optimizer)
+        self._optimizer = create_optimizer(self._parameters, config.optimizer)
+        self._average = Average(self._optimizer, config.ema)
+        self._state = TrainingState(config, engine, self._parameters, self._optimizer)
 
     def run(
         self, checkpoints: Checkpoints, saver: Saver, metrics: MetricsLog | None, *, must_compile: bool
@@ -89,7 +94,7 @@ class Loop:
             with activity.phase("preparing the optimizer"):
                 self._engine.prepare(self._optimizer, lambda: self._loss(self._feed.load(rehearsals[0])))
             if self._plan.resume_from:
-                self._restore(Checkpoint(checkpoints.at(self._plan.start), self._plan.resume_from))
+                self._state.restore(Checkpoint(checkpoints.at(self._plan.start), self._plan.resume_from))
             return self._train(saver, metrics)
 
     def _train(self, saver: Saver, metrics: MetricsLog | None) -> Stop | None:
@@ -102,6 +107,7 @@ class Loop:
             for step in range(done + 1, steps + 1):
                 loss, images = self._accumulate(batches)
                 lr = learning_rate(config.optimizer, step, steps)
+                self._average.step = step
                 journal.add(step, loss, self._engine.step(lr), lr, images)
                 signal_number = group.largest(stop.signal_number)
                 phase.advance()
@@ -111,7 +117,7 @@ class Loop:
                 if logs or saves:
                     journal.review(log_it=logs)
                 if saves:
-                    saver.save(step, self._state(), self._engine.loss_scale.state())
+                    saver.save(step, self._state.tensors(), **self._state.values())
                 if signal_number:
                     saver.finish()
                     return Stop(signal_number, step)
@@ -136,7 +142,7 @@ class Loop:
 
     def _loss(self, batch: Batch) -> Tensor:
         with self._engine.autocast():
-            return compute_loss(self._family, self._engine.model, batch)
+            return compute_loss(self._family, self._engine.model, batch, self._config.loss)
 
     def _warm_up(self, plan: MicroBatch) -> None:
         """Forward and backward passes that leave no trace."""
@@ -186,27 +192,3 @@ class Loop:
                 )
         if wanted:
             self._denoiser.enable_gradient_checkpointing()
-
-    def _state(self) -> dict[str, NamedTensors]:
-        engine, parameters = self._engine, self._parameters.items()
-        return {
-            "weights": ((name, engine.whole(p)) for name, p in parameters),
-            "optimizer": (
-                (f"{name}/{key}", engine.whole(p, key)) for name, p in parameters for key in engine.state_names(p)
-            ),
-        }
-
-    def _restore(self, checkpoint: Checkpoint) -> None:
-        """Only the leader reads it, so no other host needs to see it."""
-        log.info("Resuming from %s", checkpoint.folder)
-        read, parameters = partial(checkpoint.tensors, relay=self._engine.group.leaders_bytes), self._parameters
-        with activity.phase("loading the checkpoint", len(checkpoint.marker.files)):
-            self._engine.restore(
-                ((parameters[name], weight) for name, weight in read("weights")),
-                (
-                    (parameters[name], key, value)
-                    for full, value in read("optimizer")
-                    for name, key in [full.split("/")]
-                ),
-            )
-        self._engine.loss_scale.restore(checkpoint.marker.loss_scaler)

@@ -1,20 +1,75 @@
 """The optimizer and its learning rate."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from io import StringIO
+from typing import Any
 
 import torch
 from torch import nn
 
+from trainer.config import Config
 from trainer.config.schema import OptimizerConfig
+from trainer.extras import import_extra
+from trainer.families.lora import UP
 
-STATE_BYTES_PER_PARAMETER = 8  # Adam's two moments, in fp32
+_STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "schedulefree": 8}
+_LIBRARIES = {"adamw8bit": "bitsandbytes", "prodigy": "prodigyopt", "schedulefree": "schedulefree"}
+# What Prodigy and schedule-free AdamW keep in their parameter groups, beside the settings.
+_RUNNING_VALUES = ("k", "d", "d_max", "d_numerator", "weight_sum", "lr_max")
 
 
-def create_optimizer(parameters: Iterable[nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(
-        parameters, lr=config.lr, betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True
-    )
+def state_bytes_per_weight(config: Config) -> int:
+    return _STATE_BYTES[config.optimizer.name] + 4 * (config.ema.decay is not None)
+
+
+def import_library(config: OptimizerConfig) -> Any:
+    name = _LIBRARIES.get(config.name)
+    return name and import_extra(name, "optimizers", f"optimizer.name {config.name}")
+
+
+def create_optimizer(parameters: Mapping[str, nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
+    """Each group has an `lr_scale`, by which the engine multiplies the step's rate."""
+    by_scale: dict[float, list[nn.Parameter]] = {}
+    for name, parameter in parameters.items():
+        by_scale.setdefault(config.lora_plus if name.endswith(UP) else 1.0, []).append(parameter)
+    groups = [{"params": members, "lr_scale": scale} for scale, members in by_scale.items()]
+    adam: dict[str, Any] = config.model_dump(include={"lr", "betas", "eps", "weight_decay"})
+    library = import_library(config)
+    optimizer: Any
+    match config.name:
+        case "adamw":
+            optimizer = torch.optim.AdamW(groups, **adam, fused=True)
+        case "adamw8bit":
+            for parameter in parameters.values():  # its kernels walk raw memory, and know no channels-last
+                parameter.data = parameter.data.contiguous()
+            optimizer = library.optim.AdamW8bit(groups, **adam)
+        case "adafactor":
+            from transformers.optimization import Adafactor
+
+            # At the rate that is given. Scaled by the weights' size, as in torch's, a LoRA would hardly leave zero.
+            optimizer = Adafactor(
+                groups, config.lr, weight_decay=config.weight_decay, scale_parameter=False, relative_step=False
+            )
+        case "prodigy":
+            with redirect_stdout(StringIO()):  # with the two switches that its authors advise for diffusion
+                optimizer = library.Prodigy(
+                    groups, **adam, d_coef=config.d_coef, use_bias_correction=True, safeguard_warmup=True
+                )
+        case "schedulefree":
+            optimizer = library.AdamWScheduleFree(groups, **adam)
+            optimizer.train()
+    return optimizer
+
+
+def running_values(optimizer: torch.optim.Optimizer) -> list[dict[str, int | float]]:
+    return [{key: group[key] for key in _RUNNING_VALUES if key in group} for group in optimizer.param_groups]
+
+
+def restore_running_values(optimizer: torch.optim.Optimizer, values: list[dict[str, int | float]]) -> None:
+    for number, group in enumerate(optimizer.param_groups if values else ()):
+        group.update(values[min(number, len(values) - 1)])  # optimizer.lora_plus may have added a group since
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:

@@ -20,6 +20,7 @@ class _Stream(IntEnum):
     SAMPLES = 0
     MICRO_BATCHES = 1
     NOISE = 2
+    CHOICES = 3
 
 
 class MicroBatch(NamedTuple):
@@ -98,8 +99,12 @@ class BatchOrder:
         return [MicroBatch(0, samples, first_slot=0, step_samples=1, is_filler=True) for samples in batches]
 
     def randomness(self, step: int, slot: int) -> np.random.Generator:
-        """All that is random about one sample of one step."""
+        """For the noise of one sample of one step."""
         return np.random.Generator(self._bits(_Stream.NOISE, step, slot))
+
+    def chance_of_dropout(self, step: int, slot: int) -> float:
+        """Uniform, and apart from the noise, which so stays the same with any rate."""
+        return np.random.Generator(self._bits(_Stream.CHOICES, step, slot)).random()
 
     def _micro_batch(self, number: int) -> list[int]:
         epoch, position = divmod(number, self.micro_batches_per_epoch)

@@ -8,8 +8,19 @@ from trainer.training.checkpoints import Checkpoint, Provenance
 
 log = logging.getLogger(__name__)
 
-_ADAPTER_SHAPE = ("lora.rank", "lora.alpha", "lora.targets", "lora.init_from")
-_AFFECTS_TRAINING = ("seed", "model.prediction_type", "model.guidance", "train.", "timesteps.", "optimizer.")
+_ADAPTER_SHAPE = ("lora.rank", "lora.alpha", "lora.rank_stabilised", "lora.targets", "lora.init_from")
+_AFFECTS_TRAINING = (
+    "seed",
+    "model.prediction_type",
+    "model.zero_terminal_snr",
+    "model.guidance",
+    "captions.",
+    "train.",
+    "timesteps.",
+    "loss.",
+    "optimizer.",
+    "ema.decay",
+)
 _HARMLESS = ("train.log_every", "train.gradient_checkpointing")
 
 
@@ -30,7 +41,7 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
             f"it was trained on the weights then at {before['model.path']}, and those at {after['model.path']} differ",
             "Use that model",
         )
-    for key in ("method", *(_ADAPTER_SHAPE if after["method"] == "lora" else ())):
+    for key in ("method", "optimizer.name", *(_ADAPTER_SHAPE if after["method"] == "lora" else ())):
         if key in changes:
             raise refuse(changes[key])
     if after["method"] == "lora" and (ranks := then.config["lora"]["ranks"]) != now.config["lora"]["ranks"]:

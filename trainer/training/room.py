@@ -12,7 +12,7 @@ from trainer.families.base import DTYPES, Family
 from trainer.storage import LocalLocation
 from trainer.text import size
 from trainer.training.denoiser import choose_adapters, make_trainable
-from trainer.training.optimizer import STATE_BYTES_PER_PARAMETER
+from trainer.training.optimizer import state_bytes_per_weight
 from trainer.training.output import Output
 
 log = logging.getLogger(__name__)
@@ -25,9 +25,12 @@ def check_room(config: Config, family: Family, output: Output, share: float = 1)
         denoiser = make_trainable(family.build_without_weights(family.denoiser), family, config, ranks)
     weights = sum(parameter.numel() for parameter in denoiser.parameters())
     trained = sum(parameter.numel() for parameter in denoiser.parameters() if parameter.requires_grad)
-    checkpoint = trained * (4 + STATE_BYTES_PER_PARAMETER)
+    checkpoint = trained * (4 + state_bytes_per_weight(config))
     whole_copies = (config.method == "full" or config.export.merged) + config.export.single_file
     export = (2 * trained * (config.method == "lora") + weights * whole_copies) * DTYPES[config.export.dtype].itemsize
+    if whole_copies:
+        copied = [name for name in family.files.components if name != family.denoiser and family.files.is_at_hand(name)]
+        export += whole_copies * sum(file.stat().st_size for name in copied for file in family.files.fetch(name))
     if isinstance(output.root, LocalLocation):
         disk, remedy = output.root, "Free some space, or choose another output_dir."
         held = sum(file.size for file in output.checkpoints.folder.files())

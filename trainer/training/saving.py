@@ -29,8 +29,8 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 
 @dataclass
 class _Save:
-    step: int
-    loss_scaler: dict[str, Any] | None
+    marker: Marker
+    """Without its files as yet."""
     checksums: dict[str, Future[int]] = field(default_factory=dict)
     uploads: list[Future[None]] = field(default_factory=list)
 
@@ -51,10 +51,14 @@ class Saver:
             self._spool = LocalLocation(Path(tempfile.gettempdir(), name))
             self._spool.remove()
 
-    def save(self, step: int, groups: Mapping[str, NamedTensors], loss_scaler: dict[str, Any] | None) -> None:
-        """Returns once the tensors are on a disk. `poll` or `finish` commits those that still have to be uploaded."""
+    def save(self, step: int, groups: Mapping[str, NamedTensors], **values: Any) -> None:
+        """`values` go into the marker.
+
+        Returns once the tensors are on a disk. `poll` or `finish` commits those that still have to be uploaded.
+        """
         self.finish()
-        save, draft = _Save(step, loss_scaler), self._checkpoints.at(step).draft()
+        save = _Save(Marker(step=step, provenance=self._provenance, files={}, **values))
+        draft = self._checkpoints.at(step).draft()
         with activity.phase("saving a checkpoint"):
             self._team.lead(lambda: self._begin(step))
             for name, tensors in self._own_parts(groups):
@@ -79,7 +83,7 @@ class Saver:
             self._wait(save.uploads)
             own = {name: checksum.result() for name, checksum in save.checksums.items()}
             files = dict(sorted(item for share in self._team.poll(own, dict[str, int]) for item in share.items()))
-            marker = Marker(step=save.step, provenance=self._provenance, loss_scaler=save.loss_scaler, files=files)
+            marker = save.marker.model_copy(update={"files": files})
             self._team.lead(lambda: self._commit(marker))
         self._unfinished = None
         if self._spool:

@@ -14,6 +14,9 @@ from trainer.cluster.engines.loss_scale import LossScale
 from trainer.cluster.team import Team
 from trainer.config import Config
 
+EMA = "ema"
+"""The name of the weights' moving average among the optimizer's states."""
+
 Rehearse = Callable[[], Tensor]
 """A forward pass through the engine's model, whose loss has no weight."""
 
@@ -64,15 +67,20 @@ class Engine(ABC):
         (loss * (self.loss_scale.value * self._team.size)).backward()  # ranks are averaged, and we want their sum
 
     def step(self, lr: float) -> Tensor:
-        """Clip and apply the gradient, and return its norm. Nothing here waits for the device."""
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
+        """Clip and apply the gradient, and return its norm. With a fused optimizer, nothing waits for the device."""
+        self._set_rate(lr)
         scale, most = self.loss_scale.value, self._config.train.max_grad_norm
-        norm = self._norm([p.grad for p in self._parameters if p.grad is not None]) / scale
-        # A fused optimizer divides the gradient by the first, and skips the update on the second. GradScaler's way in.
-        self._optimizer.grad_scale = scale * ((norm + 1e-6) / most).clamp(min=1) if most else scale  # type: ignore[attr-defined]
-        self._optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
-        self._optimizer.step()
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        norm = self._norm(gradients) / scale
+        divisor = scale * ((norm + 1e-6) / most).clamp(min=1) if most else scale
+        if self._optimizer.defaults.get("fused"):
+            # It divides the gradient by the first, and skips the update on the second. GradScaler's way in.
+            vars(self._optimizer).update(grad_scale=divisor, found_inf=(~norm.isfinite()).float())
+            self._optimizer.step()
+        elif norm.isfinite():
+            for gradient in gradients:
+                gradient /= divisor
+            self._optimizer.step()
         self._optimizer.zero_grad()
         self.loss_scale.update(norm.isfinite())
         return norm
@@ -82,7 +90,7 @@ class Engine(ABC):
 
     def whole(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
         """A trained weight or one of its optimizer states, with all its shards."""
-        return self._gathered(self._optimizer.state[parameter][state] if state else parameter.detach())
+        return self._gathered(torch.as_tensor(self._optimizer.state[parameter][state]) if state else parameter.detach())
 
     @torch.no_grad()
     def restore(
@@ -92,7 +100,12 @@ class Engine(ABC):
         for parameter, weight in weights:
             parameter.copy_(self._shard_like(parameter, weight))
         for parameter, name, value in states:
-            if value.ndim == 0 and name == "step":
+            own: Tensor | int
+            if name == "step" and not value.is_floating_point():  # the optimizers that count in Python
+                own = int(value)
+            elif name == EMA and self._config.ema.on_cpu:
+                own = value.clone()
+            elif value.shape != parameter.shape or not value.is_floating_point():
                 own = value.to(self._team.device, copy=True)
             else:  # the fused kernel walks raw memory, so a moment must have its parameter's strides
                 own = torch.empty_like(parameter).copy_(self._shard_like(parameter, value))
@@ -100,6 +113,10 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Undo what the libraries keep in globals, so that another run can follow in this process."""
+
+    def _set_rate(self, lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr * group["lr_scale"]
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         return nn.utils.get_total_norm(gradients)

@@ -109,9 +109,11 @@ class ZeroEngine(Engine):
         self._undo.close()
 
     def _apply(self, lr: float) -> Tensor:
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
+        self._set_rate(lr)
+        is_first = not any(self._optimizer.state.values())
         self._engine.step()
+        if is_first and self._stage < 3 and any(self._optimizer.state.values()):
+            _link_every_group(self._engine.optimizer)
         return torch.as_tensor(self._engine.get_global_grad_norm(), dtype=torch.float32, device=self._team.device)
 
     def _shard_like(self, parameter: Any, whole: Tensor) -> Tensor:
@@ -135,6 +137,12 @@ class _Autocasting(nn.Module):
             return self.model(*args, **kwargs)
 
 
+def _link_every_group(zero: Any) -> None:
+    """DeepSpeed finds each weight's state once, when only the first parameter group has any."""
+    zero._hp_optimizer_states_linked = False
+    zero._lazy_init_hp_params_optimizer_state()
+
+
 def _settings(config: Config, ranks: int) -> dict[str, Any]:
     distributed, train = config.distributed, config.train
     tuning = tuning_in(read_deepspeed_json(distributed.deepspeed_config)) if distributed.deepspeed_config else {}
@@ -155,7 +163,7 @@ def _settings(config: Config, ranks: int) -> dict[str, Any]:
 
 @contextmanager
 def _deepspeed_on(device: torch.device, settings: dict[str, Any]) -> Iterator[Any]:
-    """DeepSpeed, joined to our process group. All uses of its private names are here."""
+    """DeepSpeed, joined to our process group."""
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     linear = nn.functional.linear
     with redirect_stdout(StringIO()):

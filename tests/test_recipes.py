@@ -1,0 +1,225 @@
+"""Each recipe's effect, against a value that is worked out here."""
+
+import shutil
+
+import pytest
+import torch
+from diffusers import DDPMScheduler
+from diffusers.training_utils import compute_snr
+from safetensors.torch import load_file
+
+import trainer
+from tests.faults import AND
+from tests.models import stock
+from tests.processes import run_ranks
+from tests.projects import assert_identical_runs, assert_same_training, distance, metrics, rarely, saved, sets
+from trainer.cache.reader import CacheReader
+from trainer.families import open_family
+
+ONE_STEP = ("train.steps=1", "optimizer.warmup_steps=0")
+EVERY_STEP = ("train.steps=3", "checkpoint.every=1", "optimizer.warmup_steps=0", "optimizer.schedule=constant")
+LORA_FILE = "export/pytorch_lora_weights.safetensors"
+
+
+def first_errors(project, passes):
+    """Those of the untrained model in step 1, with their batches' timesteps."""
+    family = open_family(project.config().model)
+    denoiser, batches = family.load(family.denoiser), [batch for _, batch in passes]
+    errors = [family.predict(denoiser, b.noisy, b.timesteps, b.text, b.views) - b.target for b in batches]
+    return [error for batch in errors for error in batch], torch.cat([batch.timesteps for batch in batches])
+
+
+def test_huber_is_the_square_of_small_errors_and_a_line_for_large_ones(family_project, passes):
+    project = family_project("sd1")
+    project.train(*ONE_STEP, "loss={kind: huber, huber_delta: 0.5}")
+    errors, _ = first_errors(project, passes)
+    expected = torch.stack([(0.5 * ((1 + (error / 0.5) ** 2).sqrt() - 1)).mean() for error in errors]).mean()
+    assert metrics(project.output)[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["sd1", "sd2", "flux1-dev"])
+def test_min_snr_weighs_the_clean_latents_error_by_the_capped_snr(family_project, passes, name):
+    project = family_project(name)
+    project.train(*ONE_STEP, "loss.min_snr_gamma=0.5")
+    errors, timesteps = first_errors(project, passes)
+    if name == "flux1-dev":
+        snr, to_clean = ((1 - timesteps) / timesteps) ** 2, timesteps**2
+    else:
+        snr = compute_snr(DDPMScheduler.from_pretrained(project.model / "scheduler"), timesteps)
+        to_clean = 1 / snr if name == "sd1" else 1 / (1 + snr)
+    assert (snr > 0.5).any() and (snr < 0.5).any()
+    expected = (torch.stack([error.square().mean() for error in errors]) * to_clean * snr.clamp(max=0.5)).mean()
+    assert metrics(project.output)[0]["loss"] == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_noise_offset_moves_whole_channels_and_the_range_bounds_the_levels(family_project, passes):
+    project = family_project("sd1")
+    project.train("train.steps=4", into="plain")
+    plain = [batch for _, batch in passes]
+    passes.clear()
+    project.train("train.steps=4", "loss.noise_offset=0.3", "timesteps.range=[0.25, 0.5]")
+    offsets = [(new.target - old.target).flatten(2) for old, (_, new) in zip(plain, passes, strict=True)]
+    assert max(offset.std(2).max() for offset in offsets) < 1e-6
+    assert torch.cat([offset.mean(2) for offset in offsets]).std().item() == pytest.approx(0.3, rel=0.2)
+    for old, (_, new) in zip(plain, passes, strict=True):
+        assert torch.equal(new.timesteps, 250 + old.timesteps // 4)
+
+
+def test_zero_terminal_snr_ends_in_pure_noise_in_training_and_in_the_export(family_project):
+    project, settings = family_project("sd1"), ("model.zero_terminal_snr=true", "model.prediction_type=v_prediction")
+    model, override = project.own_model()
+    index = model / "model_index.json"  # SD 1.5's own scheduler cannot do it
+    index.write_text(index.read_text().replace("DDIMScheduler", "PNDMScheduler"))
+    config = project.config(override, *settings)
+    clean, noise = torch.randn(2, 1, 4, 2, 2)
+    noisy, _, target = open_family(config.model).objective(config.timesteps)(clean, noise, torch.tensor([0.9999]))
+    torch.testing.assert_close((noisy, target), (noise, -clean))
+
+    export = project.train(override, *ONE_STEP, *settings, "export={merged: true, single_file: true}") / "export"
+    scheduler = stock(export / "pipeline").scheduler
+    scheduler.set_timesteps(4)
+    assert scheduler.alphas_cumprod[scheduler.timesteps[0]] == 0
+    assert "ztsnr" in load_file(export / "model.safetensors")
+    with pytest.raises(trainer.UsageError, match="v_prediction"):
+        project.train(settings[0], into="epsilon")
+
+
+@pytest.mark.parametrize(("name", "cached"), [("sdxl", True), ("z-image", False)])
+def test_dropout_gives_the_unconditional_embedding_at_its_rate(family_project, passes, name, cached):
+    project = family_project(name)
+    settings = (f"cache.captions={cached}", "cache.name=dropout", *["model.max_tokens=24"] * (not cached))
+    project.train(*settings, "captions.dropout=0.3", "train={steps: 2, batch_size: 4, global_batch_size: 240}")
+    unconditional = CacheReader(project.manifest(*settings)).unconditional()
+    dropped = [
+        [torch.equal(batch.text[part][row], tensor) for part, tensor in unconditional.items()]
+        for _, batch in passes
+        for row in range(len(batch.noisy))
+    ]
+    assert all(any(parts) == all(parts) for parts in dropped)
+    assert sum(map(all, dropped)) / len(dropped) == pytest.approx(0.3, abs=0.07)
+
+
+def test_the_average_is_the_hand_computed_one_and_is_what_is_exported(project):
+    project.train(*EVERY_STEP, "ema.decay=0.3")
+    average = saved(project.output, 1)
+    for step, decay in ((2, 3 / 12), (3, 0.3)):
+        average = {name: decay * average[name] + (1 - decay) * w for name, w in saved(project.output, step).items()}
+    torch.testing.assert_close(saved(project.output, 3, "averaged"), average, rtol=1e-5, atol=1e-8)
+
+    trainer.export_checkpoint(project.config("export.averaged=false"), out=project.folder / "raw/export")
+    name = next(name for name in average if "lora_B" in name)
+    for folder, expected in ((project.output, average), (project.folder / "raw", saved(project.output, 3))):
+        torch.testing.assert_close(load_file(folder / LORA_FILE)[name], expected[name] / 4, rtol=1e-5, atol=1e-8)
+    assert_identical_runs(project.output, project.train(*EVERY_STEP, into="without"), 3)
+
+
+def test_lora_plus_multiplies_the_up_matrices_rate_and_rslora_the_scale(project):
+    """Adam's first step moves each weight by its rate."""
+    project.train(*ONE_STEP, "optimizer.lora_plus=4", "optimizer.eps=1e-16", "lora.rank_stabilised=true")
+    ups = {name: up for name, up in saved(project.output, 1).items() if "lora_B" in name}
+    assert torch.cat([up.flatten() for up in ups.values()]).abs().median().item() == pytest.approx(4e-3, rel=1e-3)
+    exported = load_file(project.output / LORA_FILE)
+    torch.testing.assert_close({name: exported[name] for name in ups}, {n: up * 2 / 8**0.5 for n, up in ups.items()})
+
+    same_scale = project.train(*ONE_STEP, f"lora.alpha={2 * 8**0.5}", into="plain")
+    assert metrics(project.output)[0]["grad_norm"] == pytest.approx(metrics(same_scale)[0]["grad_norm"])
+
+
+def library_optimizer(name, parameters):
+    import bitsandbytes
+    import prodigyopt
+    import schedulefree
+    from transformers.optimization import Adafactor
+
+    if name == "prodigy":
+        return prodigyopt.Prodigy(parameters, weight_decay=0.01, use_bias_correction=True, safeguard_warmup=True)
+    if name == "adafactor":
+        return Adafactor(parameters, 1e-3, weight_decay=0.01, scale_parameter=False, relative_step=False)
+    kind = {"adamw8bit": bitsandbytes.optim.AdamW8bit, "schedulefree": schedulefree.AdamWScheduleFree}[name]
+    return kind(parameters, lr=1e-3, weight_decay=0.01)
+
+
+@pytest.mark.parametrize("name", ["adamw8bit", "adafactor", "prodigy", "schedulefree"])
+def test_an_optimizer_steps_as_in_its_library_and_resumes_bit_for_bit(family_project, passes, name):
+    project, lr = family_project("sd1"), 1 if name == "prodigy" else 1e-3
+    average = ["ema={decay: 0.5, on_cpu: true}"] * (name != "schedulefree")
+    settings = (*EVERY_STEP, "method=full", f"optimizer.name={name}", f"optimizer.lr={lr}", "train.max_grad_norm=0.5")
+    project.train(*settings, *average)
+
+    unet = stock(project.model).unet
+    weights = {f"unet.{key}": parameter for key, parameter in unet.named_parameters()}
+    start, optimizer = (
+        {key: w.detach().clone() for key, w in weights.items()},
+        library_optimizer(name, unet.parameters()),
+    )
+    getattr(optimizer, "train", int)()
+    for _, batch in passes:
+        errors = unet(batch.noisy, batch.timesteps, batch.text["sequence"]).sample - batch.target
+        (errors.square().mean((1, 2, 3)).sum() / batch.plan.step_samples).backward()
+        if batch.plan.is_last:
+            torch.nn.utils.clip_grad_norm_(unet.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    # Gradients of about zero get steps of either sign.
+    assert distance(saved(project.output, 3), weights) < 0.05 * distance(start, weights)
+    if name == "schedulefree":
+        trained_at = {key: weight.detach().clone() for key, weight in weights.items()}
+        optimizer.eval()
+        assert distance(saved(project.output, 3, "averaged"), weights) < 0.3 * distance(trained_at, weights)
+
+    resumed = shutil.copytree(project.output, project.folder / "resumed", ignore=shutil.ignore_patterns("step-3"))
+    assert_identical_runs(project.train(*settings, *average, into="resumed"), project.output, 3)
+    assert distance(saved(resumed, 3, "averaged"), saved(project.output, 3, "averaged")) == 0
+    with pytest.raises(trainer.UsageError, match=f"optimizer.name was {name}"):
+        project.train("method=full")
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero2", *map(rarely, ["zero1", "zero3", "fsdp2"])])
+def test_with_all_recipes_two_ranks_match_one_and_resume_bit_for_bit(project, strategy):
+    settings = (
+        *EVERY_STEP,
+        "model.prediction_type=v_prediction",
+        "model.zero_terminal_snr=true",
+        "captions.dropout=0.3",
+        "lora={rank: 8, rank_stabilised: true, ranks: {to_q: 2}}",
+        "timesteps={range: [0.1, 0.95], distribution: cosmap}",
+        "loss={kind: huber, min_snr_gamma: 5, noise_offset: 0.1}",
+        "optimizer.lora_plus=4",
+        "ema.decay=0.9",
+    )
+    alone, two, resumed = project.train(*settings), project.folder / "two", project.folder / "resumed"
+    command = sets(*settings, f"distributed.strategy={strategy}")
+    again = (AND, "run", "--config", project.file, *command)
+    earlier = (*again, *sets(f"output_dir={resumed}", "train.steps=2"))
+    run_ranks(
+        project.file, *command, *sets(f"output_dir={two}"), *earlier, *again, *sets(f"output_dir={resumed}"), ranks=2
+    )
+    assert_same_training(two, alone, 3)
+    assert_identical_runs(two, resumed, 3)
+    first, second, third = (saved(output, 3, "averaged") for output in (alone, two, resumed))
+    assert distance(first, second) < 1e-2 * distance(first, saved(alone, 3))
+    assert distance(second, third) == 0
+
+
+def test_a_skipped_step_leaves_the_average_alone(project):
+    run_ranks(project.file, *sets(*EVERY_STEP, "ema.decay=0.9", "train.steps=4"), fault="poison_step:0:3")
+    assert distance(saved(project.output, 3, "averaged"), saved(project.output, 2, "averaged")) == 0
+    assert distance(saved(project.output, 4, "averaged"), saved(project.output, 2, "averaged")) > 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("optimizer.name=prodigy", "set lr to 1"),
+        ("optimizer.name=schedulefree", "schedule `constant`"),
+        ("optimizer.name=adafactor distributed.strategy=zero2", "needs whole weights"),
+        ("ema.on_cpu=true distributed.strategy=fsdp2", "ema.on_cpu"),
+        ("optimizer.name=schedulefree optimizer.schedule=constant ema.decay=0.9", "average already"),
+        ("optimizer.lora_plus=4 method=full", "needs method lora"),
+        ("model.zero_terminal_snr=true model.prediction_type=epsilon", "v_prediction"),
+        ("timesteps.range=[0.5,0.2]", "timesteps.range should go from a lower"),
+    ],
+)
+def test_what_cannot_work_together_is_refused_when_the_config_is_read(project, settings, words):
+    with pytest.raises(trainer.UsageError, match=words):
+        project.config(*settings.split())

@@ -1,0 +1,73 @@
+"""All that a checkpoint holds of a running loop, out and back in."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer import activity
+from trainer.cluster.engines.base import EMA, Engine
+from trainer.config import Config
+from trainer.training.checkpoints import Checkpoint
+from trainer.training.optimizer import restore_running_values, running_values
+from trainer.training.saving import NamedTensors
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    config: Config
+    engine: Engine
+    parameters: Mapping[str, nn.Parameter]
+    optimizer: torch.optim.Optimizer
+
+    def tensors(self) -> dict[str, NamedTensors]:
+        engine, parameters = self.engine, self.parameters.items()
+        return {
+            "weights": ((name, engine.whole(p)) for name, p in parameters),
+            "optimizer": (
+                (f"{name}/{key}", engine.whole(p, key))
+                for name, p in parameters
+                for key in engine.state_names(p)
+                if key != EMA
+            ),
+            "averaged": self._averaged(),
+        }
+
+    def values(self) -> dict[str, Any]:
+        return {"loss_scaler": self.engine.loss_scale.state(), "optimizer_groups": running_values(self.optimizer)}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Only the leader reads it, so no other host needs to see it."""
+        log.info("Resuming from %s", checkpoint.folder)
+        read = partial(checkpoint.tensors, relay=self.engine.group.leaders_bytes)
+
+        def states() -> Iterator[tuple[nn.Parameter, str, Tensor]]:
+            for full_name, value in read("optimizer"):
+                name, key = full_name.split("/")
+                yield self.parameters[name], key, value
+            if self.config.ema.decay is not None:  # one that has just been turned on starts at the weights
+                for name, value in read("averaged" if checkpoint.has("averaged") else "weights"):
+                    if self.engine.state_names(self.parameters[name]):
+                        yield self.parameters[name], EMA, value
+
+        with activity.phase("loading the checkpoint", len(checkpoint.marker.files)):
+            self.engine.restore(((self.parameters[name], weight) for name, weight in read("weights")), states())
+        self.engine.loss_scale.restore(checkpoint.marker.loss_scaler)
+        restore_running_values(self.optimizer, checkpoint.marker.optimizer_groups)
+
+    def _averaged(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self.parameters.items():
+            states = self.engine.state_names(parameter)
+            if EMA in states:
+                yield name, self.engine.whole(parameter, EMA)
+            elif (
+                "z" in states
+            ):  # schedule-free trains at a point between its average and z (Defazio et al. 2024, eq. 3)
+                beta = self.config.optimizer.betas[0]
+                yield name, self.engine.whole(parameter).lerp(self.engine.whole(parameter, "z"), 1 - 1 / beta)
