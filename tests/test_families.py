@@ -169,7 +169,7 @@ def test_guidance_reaches_a_distilled_model_and_is_refused_for_others(family_pro
     for name, setting in (
         ("flux1-schnell", "model.guidance=1"),
         ("sd3", "model.prediction_type=epsilon"),
-        ("sdxl", "model.max_tokens=225"),
+        ("sdxl", "model.max_tokens=100"),
     ):
         with pytest.raises(trainer.UsageError, match=setting.partition("=")[0]):
             family_project(name).preprocess(setting)

@@ -68,7 +68,9 @@ def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_pro
         side = config.data.resolution // 8
         latents = torch.empty(2, LATENT_CHANNELS.get(name, 16), side * 3 // 4, side * 5 // 4)
         text = family.stack_text([{key: torch.empty(shape) for key, shape in family.text_shapes().items()}] * 2)
-        batch = Batch(None, latents, torch.zeros(2), latents, torch.zeros(2, len(View._fields)), torch.ones(2), text)
+        batch = Batch(
+            None, latents, torch.zeros(2), latents, torch.zeros(2, len(View._fields)), torch.ones(2), latents, text
+        )
     compute_loss(family, denoiser, batch, config.loss).backward()
 
     assert [name for name, p in denoiser.named_parameters() if p.requires_grad and p.grad is None] == []

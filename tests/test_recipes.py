@@ -6,6 +6,7 @@ import pytest
 import torch
 from diffusers import DDPMScheduler
 from diffusers.training_utils import compute_snr
+from PIL import Image
 from safetensors.torch import load_file
 
 import trainer
@@ -176,11 +177,21 @@ def test_an_optimizer_steps_as_in_its_library_and_resumes_bit_for_bit(family_pro
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", *map(rarely, ["zero1", "zero3", "fsdp2"])])
 def test_with_all_recipes_two_ranks_match_one_and_resume_bit_for_bit(project, strategy):
+    for file in project.photos.glob("*.png"):
+        image = Image.open(file)
+        image.putalpha(image.getchannel("R"))
+        image.save(file)
     settings = (
         *EVERY_STEP,
         "model.prediction_type=v_prediction",
         "model.zero_terminal_snr=true",
-        "captions.dropout=0.3",
+        "model.max_tokens=150",
+        "captions={dropout: 0.3, trigger: sks, shuffle_tags: true, tag_dropout: 0.2, variants: 2}",
+        "data.flip=true",
+        "data.crops=2",
+        "data.extra_resolutions=[24]",
+        "data.sources.0.mask=alpha",
+        "data.sources.0.weight=0.5",
         "lora={rank: 8, rank_stabilised: true, ranks: {to_q: 2}}",
         "timesteps={range: [0.1, 0.95], distribution: cosmap}",
         "loss={kind: huber, min_snr_gamma: 5, noise_offset: 0.1}",

@@ -24,7 +24,7 @@ from trainer.cache.fitness import require_manifest
 from trainer.cache.inventory import list_shards
 from trainer.cache.keys import Encoders, Precisions
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import Recipe, Sample, commit_manifest
+from trainer.cache.manifest import Recipe, Sample, Variant, commit_manifest
 from trainer.cache.reader import CacheReader
 from trainer.cache.shards import ShardWriter, read_entries
 from trainer.config.schema import TimestepsConfig
@@ -117,9 +117,10 @@ def _write_cache(config: trainer.Config, samples: int, latent: tuple[int, ...], 
     writer.add(keys.text_key(None), {"sequence": torch.zeros(text)})
     for number in range(samples):
         view, caption = buckets.fit(*random.integers(700, 3000, 2).tolist()), f"photo {number}"
-        rows.append(Sample(keys.latent_key(caption, view, None), keys.text_key(caption), 1, view, caption, ""))
-        writer.add(rows[-1].latent_key, {"mean": torch.randn(latent), "std": torch.rand(latent)})
-        writer.add(rows[-1].text_key, {"sequence": torch.randn(text)})
+        latent_key, text_key = keys.latent_key(caption, view, None), keys.text_key(caption)
+        rows.append(Sample((Variant(latent_key, "", view),), (text_key,), 1, 1.0, (caption,), ""))
+        writer.add(latent_key, {"mean": torch.randn(latent), "std": torch.rand(latent)})
+        writer.add(text_key, {"sequence": torch.randn(text)})
     entries = {key: entry for shard in writer.close() for key, entry in read_entries(cache, shard).items()}
     recipe = Recipe(encoders=keys, resolution=1024, bucket_step=64, max_aspect_ratio=4, background="", sources=[])
     commit_manifest(cache, config.cache.name, recipe, rows, [], entries, list_shards(cache))

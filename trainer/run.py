@@ -28,6 +28,7 @@ from trainer.families import Family, open_family
 from trainer.families.fingerprints import require_same
 from trainer.report.metrics import MetricsLog
 from trainer.results import PreprocessResult, TrainResult
+from trainer.sampling.regularisation import check_none_lacking, draw_lacking
 from trainer.storage import is_url
 from trainer.training.choosing import choose, open_choice, trained_in
 from trainer.training.loop import Loop, Stop
@@ -45,6 +46,7 @@ def preprocess(config: Config, shard: str | None) -> PreprocessResult:
     with assemble(config) as team:
         check_cluster(team, config, trains=False)
         team.lead(lambda: _find_inputs(config))
+        team.lead(lambda: check_none_lacking(config))
         return fill_cache(config, open_family(config.model), team, part)
 
 
@@ -64,6 +66,8 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
             check_room(config, family, output, share=team.ranks_on_this_host / team.size)
         writers = output.find_writers(team)
 
+        if preprocess:
+            draw_lacking(config, family, team)
         filled = fill_cache(config, family, team) if preprocess else None
         plan = team.lead(lambda: plan_run(config, family, team, output.checkpoints, filled), RunPlan)
         stop = None

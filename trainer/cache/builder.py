@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
 from trainer import activity
 from trainer.cache import planning
@@ -15,8 +16,9 @@ from trainer.cache.keys import Encoders
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Recipe, Sample, commit_manifest
 from trainer.cache.parts import JobPart, Roll
-from trainer.cache.pixels import reading_threads
+from trainer.cache.pixels import ImageJob, reading_threads
 from trainer.cache.planning import Picture, Plan
+from trainer.cache.samples import Sampler, jobs_for
 from trainer.cache.scanning import Scanner
 from trainer.cluster.crew import Crew, Task
 from trainer.cluster.team import Team
@@ -56,6 +58,15 @@ def fill_cache(config: Config, family: Family, team: Team, part: JobPart | None 
     return crew.work(lead, PreprocessResult)
 
 
+class _Planned(NamedTuple):
+    picture: Picture
+    samples: list[Sample]
+
+    @property
+    def image_keys(self) -> list[str]:
+        return [key for sample in self.samples for key in sample.image_keys]
+
+
 class _Builder:
     def __init__(self, config: Config, family: Family, crew: Crew, scanner: Scanner, encoder: Encoder) -> None:
         self._config, self._family, self._crew = config, family, crew
@@ -71,7 +82,7 @@ class _Builder:
         planning.check_skips(config, len(plan.pictures), plan.skipped)
         planning.check_captions(config, plan, listing)
         samples, inventory = self._encode(plan, records)
-        planning.check_skips(config, len(samples), plan.skipped)
+        planning.check_skips(config, len(plan.pictures), plan.skipped)
         planning.report(plan)
 
         with activity.phase("writing the manifest"):
@@ -80,9 +91,11 @@ class _Builder:
                 self._cache, config.cache.name, self._recipe, samples, plan.skipped, inventory.entries, inventory.shards
             )
             record_claim(config, "preprocess", manifest.id)
-        buckets = count(len({(s.view.height, s.view.width) for s in samples}), "bucket")
+        buckets = count(
+            len({(view.height, view.width) for picture in plan.pictures for view, *_ in picture.views}), "bucket"
+        )
         log.info("Cache %s: %s in %s; %s", self._cache, count(len(samples), "sample"), buckets, self._work_done)
-        return self._result(samples, plan, manifest.id)
+        return self._result(plan, manifest.id)
 
     def build_part(self, part: JobPart) -> PreprocessResult:
         """Encode one job's images. The last job to finish goes on to commit, which by then costs a listing."""
@@ -90,14 +103,14 @@ class _Builder:
         what = digest_values(config.cache.name, self._recipe.model_dump(), part.total)
         roll = Roll(self._cache.parts / what, part)
         roll.begin()
-        containers = planning.list_sources(config).containers
-        plan, records = self._plan(Listing(part.of_files(containers)))
-        plan.pictures = part.of_images(plan.pictures, files=len(containers))
-        samples, _ = self._encode(plan, records)
+        listing = planning.list_sources(config)
+        plan, records = self._plan(Listing(part.of_files(listing.containers), masks=listing.masks))
+        plan.pictures = part.of_images(plan.pictures, files=len(listing.containers))
+        self._encode(plan, records)
         if unfinished := roll.finish():
             others = name_some([f"{number or part.total}/{part.total}" for number in unfinished])
             log.info("This job has %s. The last of %s to finish commits the manifest.", self._work_done, others)
-            return self._result(samples, plan, None)
+            return self._result(plan, None)
         result = self.build()
         roll.clear()
         return result
@@ -107,30 +120,35 @@ class _Builder:
         if blind := self._crew.dissenters(self._scanner.stamps, _some_of_each_source(listing.containers)):
             log.info("These ranks do not see rank 0's files, so they only wait: %s", name_some(list(map(str, blind))))
             self._crew.dismiss(blind)
-        records = self._scanner.scan_changed(listing.containers, self._index, self._crew)
+        records = self._scanner.scan_changed(listing.containers + listing.masks, self._index, self._crew)
         return planning.plan_pictures(self._config, self._shapes, listing, records), records
 
     def _encode(self, plan: Plan, records: dict[Container, list[Record]]) -> tuple[list[Sample], Inventory]:
-        """Returns the samples that are now in the cache. The others move to the plan's skips."""
-        unconditional = self._encoders.text_key(None)
-        samples = list(map(self._sample, plan.pictures))
-        with_text = samples if self._config.cache.captions else []
-        captions: dict[str, str | None] = {unconditional: None} | {s.text_key: s.caption for s in with_text}
-        inventory = Inventory(self._config, {s.latent_key for s in samples} | set(captions))
+        """Returns the samples that are now in the cache. The others' pictures move to the plan's skips."""
+        sampler, unconditional = Sampler(self._config, self._encoders), self._encoders.text_key(None)
+        planned = [_Planned(picture, sampler.samples_of(picture)) for picture in plan.pictures]
 
-        images = self._encode_images(plan, samples, inventory)
-        self._remember_damage(plan, samples, records, images.damaged)
-        needed = {unconditional} | {s.text_key for s in with_text if s.latent_key in inventory.entries}
-        texts = self._encode_captions({key: captions[key] for key in needed}, inventory)
+        def captions_of(some: list[_Planned]) -> dict[str, str | None]:
+            firsts = [each.samples[0] for each in some if self._config.cache.captions]  # the others have the same
+            return {unconditional: None} | {
+                k: text for s in firsts for k, text in zip(s.text_keys, s.captions, strict=True)
+            }
+
+        text_keys = set(captions_of(planned))
+        inventory = Inventory(self._config, {key for each in planned for key in each.image_keys} | text_keys)
+        images = self._encode_images(planned, inventory)
+        self._remember_damage(planned, records, images.damaged)
+        encoded = [each for each in planned if all(key in inventory.entries for key in each.image_keys)]
+        texts = self._encode_captions(captions_of(encoded), inventory)
         if unconditional in texts.failed:
             raise UsageError(f"The empty prompt cannot be used: {texts.failed[unconditional]}.")
         self._images_encoded += images.encoded
         self._captions_encoded += texts.encoded
-        return _drop_failures(plan, samples, set(captions), inventory, images, texts), inventory
+        return _drop_failures(plan, planned, text_keys, inventory, images, texts), inventory
 
-    def _result(self, samples: list[Sample], plan: Plan, manifest: str | None) -> PreprocessResult:
+    def _result(self, plan: Plan, manifest: str | None) -> PreprocessResult:
         return PreprocessResult(
-            len(samples), self._images_encoded, self._captions_encoded, sorted(plan.skipped), manifest
+            len(plan.pictures), self._images_encoded, self._captions_encoded, sorted(plan.skipped), manifest
         )
 
     @property
@@ -148,19 +166,14 @@ class _Builder:
         index.save()
         return encoders
 
-    def _sample(self, picture: Picture) -> Sample:
-        record, caption, encoders = picture.record, picture.caption or "", self._encoders
-        background = self._config.data.background if record.transparent else None
-        latent_key = encoders.latent_key(record.digest, picture.view, background)
-        return Sample(latent_key, encoders.text_key(caption), picture.repeats, picture.view, caption, picture.source)
-
-    def _encode_images(self, plan: Plan, samples: list[Sample], inventory: Inventory) -> Outcome:
-        missing: dict[str, Picture] = {}
-        for picture, sample in zip(plan.pictures, samples, strict=True):
-            if sample.latent_key not in inventory.entries:
-                missing.setdefault(sample.latent_key, picture)
-        jobs = [picture.job(key) for key, picture in missing.items()]
-        sizes = Counter((job.view.height, job.view.width) for job in jobs)
+    def _encode_images(self, planned: list[_Planned], inventory: Inventory) -> Outcome:
+        missing: dict[str, ImageJob] = {}
+        for picture, samples in (each for each in planned if not all(k in inventory.entries for k in each.image_keys)):
+            for job in jobs_for(picture, samples):
+                if job.key not in inventory.entries:
+                    missing.setdefault(job.key, job)
+        jobs = list(missing.values())
+        sizes = Counter((job.view.height, job.view.width) for job in jobs if job.use == "pixels")
         self._check_room(sum(self._family.latent_values(*size) * n for size, n in sizes.items()), "images")
         self._check_same_weights(["vae"] if jobs else [])
         with activity.phase("encoding images", len(missing), shared=True):
@@ -212,13 +225,13 @@ class _Builder:
         return total
 
     def _remember_damage(
-        self, plan: Plan, samples: list[Sample], records: dict[Container, list[Record]], damaged: dict[str, str]
+        self, planned: list[_Planned], records: dict[Container, list[Record]], damaged: dict[str, str]
     ) -> None:
         """So that a broken file is not read again by every later run."""
         problems: dict[Container, dict[str, str]] = {}
-        for picture, sample in zip(plan.pictures, samples, strict=True):
-            if sample.latent_key in damaged:
-                problems.setdefault(picture.container, {})[picture.record.member] = damaged[sample.latent_key]
+        for picture, samples in planned:
+            if problem := damaged.get(samples[0].variants[0].latent_key):
+                problems.setdefault(picture.container, {})[picture.record.member] = problem
         for container, by_member in problems.items():
             marked = [r._replace(problem=by_member.get(r.member, r.problem)) for r in records[container]]
             self._scanner.correct(self._index, container, marked)
@@ -231,7 +244,7 @@ def _some_of_each_source(containers: list[Container]) -> list[Container]:
 
 
 def _drop_failures(
-    plan: Plan, samples: list[Sample], text_keys: set[str], inventory: Inventory, images: Outcome, texts: Outcome
+    plan: Plan, planned: list[_Planned], text_keys: set[str], inventory: Inventory, images: Outcome, texts: Outcome
 ) -> list[Sample]:
     """Moves what could not be encoded from the plan's pictures to its skips, and returns the samples that remain."""
     reasons = (
@@ -240,11 +253,13 @@ def _drop_failures(
         | {key: f"its caption cannot be used: {why}" for key, why in texts.failed.items()}
     )
     kept = []
-    for picture, sample in zip(plan.pictures, samples, strict=True):
-        needed = (sample.latent_key, *text_keys.intersection([sample.text_key]))
+    for each in planned:
+        needed = (*each.image_keys, *text_keys.intersection(each.samples[0].text_keys))
         if lacking := [key for key in needed if key not in inventory.entries]:
-            plan.skipped.append(Skipped(sample.source, reasons.get(lacking[0], "it vanished while it was being read")))
+            reason = reasons.get(lacking[0], "it vanished while it was being read")
+            is_mask = any(lacking[0] == variant.mask_key for sample in each.samples for variant in sample.variants)
+            plan.skipped.append(Skipped(each.picture.source, "its mask cannot be used: " * is_mask + reason))
         else:
-            kept.append((picture, sample))
-    plan.pictures = [picture for picture, _ in kept]
-    return [sample for _, sample in kept]
+            kept.append(each)
+    plan.pictures = [each.picture for each in kept]
+    return [sample for each in kept for sample in each.samples]

@@ -72,7 +72,10 @@ class Encoder:
             batches = _Batches(encode, store, self._config.cache.batch_size)
             ahead = self._threads + 2 * self._config.cache.batch_size
             for job, image in render_all(jobs, self._config, threads=self._threads, ahead=ahead):
-                if isinstance(image, Image.Image):
+                if isinstance(image, Image.Image) and job.use != "pixels":
+                    cells = torch.from_numpy(np.array(image.reduce(self._family.downscale))) / 255
+                    store.add([job.key], {"mask": cells[None, None]})
+                elif isinstance(image, Image.Image):
                     batches.add(job.key, image, group=image.size)
                 else:
                     reasons = store.outcome.damaged if isinstance(image, ValueError) else store.outcome.failed
@@ -124,7 +127,7 @@ class _Store:
             # Checked after the cast, which can overflow too.
             if all(tensor.isfinite().all() for tensor in tensors.values()):
                 self.writer.add(key, tensors)
-                self.outcome.encoded += 1
+                self.outcome.encoded += "mask" not in tensors
             else:
                 self.outcome.failed[key] = (
                     "its encoding is not finite; check the model's weights and the cache's dtypes"

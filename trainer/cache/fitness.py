@@ -9,7 +9,7 @@ from trainer.cache.inventory import list_shards
 from trainer.cache.keys import fingerprint_text, fingerprint_vae
 from trainer.cache.layout import Cache, id_in
 from trainer.cache.manifest import Manifest, ShardInfo, newest_manifest, open_manifest
-from trainer.cache.planning import describe_sources
+from trainer.cache.planning import describe_sources, describe_variants
 from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.families import Family
@@ -85,6 +85,9 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
     for key, value in sorted(asked.items()):
         if getattr(recipe, key) != value:
             yield f"data.{key} {getattr(recipe, key)}, but this config has {value}"
+
+    if (variants := describe_variants(config)) != recipe.variants and (variants or data.sources):
+        yield f"the variants {recipe.variants or 'none'}, but this config has {variants or 'none'}"
 
     # Weights are compared where they happen to be at hand. Training never downloads them.
     index = FileIndex.of_models(manifest.cache)

@@ -62,6 +62,9 @@ class Encoders:
         colour = ImageColor.getrgb(background)[:3] if background else None
         return digest_values("latent", self._for_latents, image_digest, view, colour)
 
+    def mask_key(self, image_digest: str, view: View, *, is_alpha: bool) -> str:
+        return digest_values("mask", self._for_latents, image_digest, view, is_alpha)
+
     def text_key(self, caption: str | None) -> str:
         """None stands for the unconditional embedding, which need not be that of the empty caption."""
         return digest_values("text", self._for_text, caption)

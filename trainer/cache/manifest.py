@@ -27,7 +27,9 @@ _VIEW = pa.struct(
 _NAMES = pa.dictionary(pa.int32(), pa.string())
 # Every rank reads `samples` and `entries`. Text is kept apart from them, because it is most of the bytes.
 _SCHEMAS = {
-    "samples": pa.schema({"repeats": pa.int32(), "views": pa.list_(_VIEW), "captions": pa.list_(pa.int32())}),
+    "samples": pa.schema(
+        {"repeats": pa.int32(), "weight": pa.float64(), "views": pa.list_(_VIEW), "captions": pa.list_(pa.int32())}
+    ),
     "entries": pa.schema(
         {
             "shard": _NAMES,
@@ -48,15 +50,26 @@ class DamagedManifest(UsageError):
     pass
 
 
-class Sample(NamedTuple):
-    """Samples sort by content, so their order does not depend on paths."""
-
+class Variant(NamedTuple):
     latent_key: str
-    text_key: str
-    repeats: int
+    mask_key: str
+    """Empty where the whole image counts."""
     view: View
-    caption: str
+
+
+class Sample(NamedTuple):
+    """An image in one bucket. Samples sort by content, so their order does not depend on paths."""
+
+    variants: tuple[Variant, ...]
+    text_keys: tuple[str, ...]
+    repeats: int
+    weight: float
+    captions: tuple[str, ...]
     source: str
+
+    @property
+    def image_keys(self) -> list[str]:
+        return [key for variant in self.variants for key in variant[:2] if key]
 
 
 class ShardInfo(NamedTuple):
@@ -74,6 +87,8 @@ class Recipe(BaseModel):
     max_aspect_ratio: float
     background: str
     sources: list[dict[str, object]]
+    variants: dict[str, object] = {}
+    """The settings for flips, crops, further resolutions and caption variants, where they are not the default."""
     holds_captions: bool = True
     """Encoded ones. Their text is always there."""
 
@@ -151,24 +166,29 @@ def commit_manifest(
     """Write the tables, then the marker, then point `name` at it. What is already there is not written again."""
     samples = sorted(samples)
     unconditional = recipe.encoders.text_key(None)
-    texts = [[sample.text_key] if recipe.holds_captions else [] for sample in samples]
-    keys = sorted({unconditional}.union((sample.latent_key for sample in samples), *texts))
+    texts = [sample.text_keys if recipe.holds_captions else () for sample in samples]
+    keys = sorted({unconditional}.union(*(sample.image_keys for sample in samples), *texts))
     row_of = {key: row for row, key in enumerate(keys)}
     rows: dict[str, Sequence[Sequence[object]]] = {
         "samples": [
-            (s.repeats, [(row_of[s.latent_key], None, *s.view)], [row_of[key] for key in text])
-            for s, text in zip(samples, texts, strict=True)
+            (
+                sample.repeats,
+                sample.weight,
+                [(row_of[latent], row_of.get(mask), *view) for latent, mask, view in sample.variants],
+                [row_of[key] for key in text],
+            )
+            for sample, text in zip(samples, texts, strict=True)
         ],
         "entries": [entries[key] for key in keys],
         "keys": [(key,) for key in keys],
-        "texts": [(sample.source, [sample.caption]) for sample in samples],
+        "texts": [(sample.source, sample.captions) for sample in samples],
         "shards": [shards[shard] for shard in sorted({entries[key].shard for key in keys})],
         "skipped": [(item.source, item.reason) for item in sorted(skipped)],
     }
     files = {table: table_to_bytes(table_of_rows(rows[table], schema)) for table, schema in _SCHEMAS.items()}
     marker = Marker(
         format=FORMAT,
-        dataset=digest_values([sample[:3] for sample in samples]),
+        dataset=digest_values([sample[:4] for sample in samples]),
         samples=len(samples),
         unconditional=row_of[unconditional],
         recipe=recipe,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from PIL import Image
 
@@ -11,7 +11,7 @@ from trainer import activity
 from trainer.concurrency import map_ahead, usable_cores
 from trainer.config import Config
 from trainer.data.buckets import View
-from trainer.data.images import render
+from trainer.data.images import render, render_mask
 from trainer.data.sources import Container, ImagePart, read_parts
 from trainer.data.sources.hub import is_hub_id
 from trainer.digests import digest_bytes
@@ -26,6 +26,7 @@ class ImageJob(NamedTuple):
     member: str
     digest: str
     view: View
+    use: Literal["pixels", "alpha mask", "grey mask"] = "pixels"
 
 
 Rendered = Image.Image | OSError | ValueError
@@ -42,6 +43,7 @@ def render_all(
     jobs: list[ImageJob], config: Config, *, threads: int, ahead: int
 ) -> Iterator[tuple[ImageJob, Rendered]]:
     """The jobs of one container should be neighbours, so that it is read once."""
+    jobs = sorted(jobs, key=lambda job: job.use == "grey mask")  # their files would come between a shard's images
     return map_ahead(partial(_render, config.data.background), _with_parts(jobs, config), threads=threads, ahead=ahead)
 
 
@@ -65,6 +67,8 @@ def _render(background: str, item: tuple[ImageJob, ImagePart | None]) -> tuple[I
         data = part.read() if part else b""
         if digest_bytes(data) != job.digest:  # else new pixels would be stored under the old key
             raise OSError("it changed while it was being read")
+        if job.use != "pixels":
+            return job, render_mask(data, job.view, is_alpha=job.use == "alpha mask")
         return job, render(data, job.view, background)
     except (OSError, ValueError) as error:
         return job, error

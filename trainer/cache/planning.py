@@ -2,18 +2,23 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from trainer import activity
 from trainer.cache.index import Record
 from trainer.cache.keys import Encoders
 from trainer.cache.manifest import Recipe
+from trainer.cache.masks import Mask, Masks, list_masks
 from trainer.cache.pixels import ImageJob
-from trainer.config import Config
+from trainer.config import Config, flatten
+from trainer.config.schema import SourceConfig
 from trainer.data.buckets import Buckets, View
 from trainer.data.captions import clean_caption
 from trainer.data.sources import Container, Listing, list_source, name_neighbours
+from trainer.data.variants import caption_variants
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.results import Skipped
@@ -26,11 +31,13 @@ _SKIPS_SHOWN = 20
 
 
 class Picture(NamedTuple):
-    """A usable image, fitted into its bucket."""
+    """A usable image, fitted into its buckets."""
 
     container: Container
     record: Record
-    view: View
+    views: tuple[tuple[View, ...], ...]
+    """For each resolution, its crops and flips."""
+    mask: Mask | None
     caption: str | None
     repeats: int
 
@@ -38,8 +45,20 @@ class Picture(NamedTuple):
     def source(self) -> str:
         return self.container.name(self.record.member)
 
-    def job(self, key: str) -> ImageJob:
-        return ImageJob(key, self.container, self.record.member, self.record.digest, self.view)
+    def settings(self, config: Config) -> SourceConfig:
+        return config.data.sources[self.container.root.source]
+
+    def captions(self, config: Config) -> tuple[str, ...]:
+        is_regularisation = self.settings(config).regularisation
+        return caption_variants(self.caption or "", config.captions, is_regularisation=is_regularisation)
+
+    def jobs(self, view: View, key: str, mask_key: str) -> Iterator[ImageJob]:
+        yield ImageJob(key, self.container, self.record.member, self.record.digest, view)
+        if self.mask:
+            container, record, is_alpha = self.mask
+            yield ImageJob(
+                mask_key, container, record.member, record.digest, view, "alpha mask" if is_alpha else "grey mask"
+            )
 
 
 @dataclass
@@ -60,18 +79,25 @@ def choose_shapes(config: Config, family: Family) -> Shapes:
     step = data.bucket_step
     if step > resolution and "bucket_step" not in data.model_fields_set:
         step = multiple
-    if step % multiple or step > resolution:
+    if step % multiple or step > min([resolution, *data.extra_resolutions]):
         raise UsageError(
             f"data.bucket_step is {step}. It should be a multiple of {multiple} for this model, "
-            f"and at most data.resolution ({resolution})."
+            f"and at most data.resolution ({min([resolution, *data.extra_resolutions])})."
         )
     return Shapes(resolution, step, data.max_aspect_ratio)
 
 
 def describe_sources(config: Config) -> list[dict[str, object]]:
     return [
-        source.model_dump(exclude_defaults=True) | {"path": _plain_path(source.path)} for source in config.data.sources
+        source.model_dump(exclude_defaults=True)
+        | {key: _plain_path(path) for key, path in (("path", source.path), ("mask", source.mask)) if path}
+        for source in config.data.sources
     ]
+
+
+def describe_variants(config: Config) -> dict[str, object]:
+    data = config.data.model_dump(include={"extra_resolutions", "flip", "crops"}, exclude_defaults=True)
+    return flatten({"data": data, "captions": config.captions.model_dump(exclude={"dropout"}, exclude_defaults=True)})
 
 
 def write_recipe(config: Config, shapes: Shapes, encoders: Encoders) -> Recipe:
@@ -79,6 +105,7 @@ def write_recipe(config: Config, shapes: Shapes, encoders: Encoders) -> Recipe:
         encoders=encoders,
         background=config.data.background,
         sources=describe_sources(config),
+        variants=describe_variants(config),
         holds_captions=config.cache.captions,
         **shapes._asdict(),
     )
@@ -88,33 +115,48 @@ def list_sources(config: Config) -> Listing:
     whole = Listing()
     with activity.phase("listing the sources"):
         for index in range(len(config.data.sources)):
-            listing = list_source(config, index)
-            whole.containers += listing.containers
+            listing, masks = list_source(config, index), list_masks(config, index)
+            places = {f"{mask.root.address}/{mask.path}" for mask in masks}  # their folder may lie in the source
+            whole.containers += [
+                c for c in listing.containers if not places or f"{c.root.address}/{c.path}" not in places
+            ]
+            whole.masks += masks
             whole.skipped += listing.skipped
             whole.other_files += listing.other_files
     return whole
 
 
 def plan_pictures(config: Config, shapes: Shapes, listing: Listing, records: dict[Container, list[Record]]) -> Plan:
-    buckets, plan = Buckets(*shapes), Plan(skipped=list(listing.skipped))
+    data, plan, masks = config.data, Plan(skipped=list(listing.skipped)), Masks(config, listing.masks, records)
+    resolutions = dict.fromkeys([shapes.resolution, *data.extra_resolutions])
+    buckets = [Buckets(*shapes._replace(resolution=resolution)) for resolution in resolutions]
+
+    @cache
+    def views(height: int, width: int) -> tuple[tuple[View, ...], ...]:
+        return tuple(each.fit(height, width).variants(data.crops, flip=data.flip) for each in buckets)
+
     defaults = [source.caption and (clean_caption(source.caption) or "") for source in config.data.sources]
     for container in listing.containers:
         index = container.root.source
         repeats = config.data.sources[index].repeats * container.repeats
         for record in records[container]:
-            if record.problem:
-                plan.skipped.append(Skipped(container.name(record.member), record.problem))
-            else:
-                caption = container.caption or record.caption or defaults[index]
-                caption = container.fallback_caption if caption is None else caption
-                plan.pictures.append(
-                    Picture(container, record, buckets.fit(record.height, record.width), caption, repeats)
-                )
+            try:
+                if record.problem:
+                    raise ValueError(record.problem)
+                mask = masks.of(container, record)
+            except ValueError as problem:
+                plan.skipped.append(Skipped(container.name(record.member), str(problem)))
+                continue
+            caption = container.caption or record.caption or defaults[index]
+            caption = container.fallback_caption if caption is None else caption
+            plan.pictures.append(Picture(container, record, views(record.height, record.width), mask, caption, repeats))
     return plan
 
 
 def check_captions(config: Config, plan: Plan, listing: Listing) -> None:
     bare = [picture.source for picture in plan.pictures if picture.caption is None]
+    if config.captions.trigger or config.captions.prefix or config.captions.suffix:
+        return  # which is their caption
     if bare and len(bare) == len(plan.pictures):
         others = name_some(name_neighbours(listing, config))
         raise UsageError(
@@ -138,7 +180,7 @@ def check_skips(config: Config, usable: int, skipped: list[Skipped]) -> None:
 def report(plan: Plan) -> None:
     if plan.skipped:
         log.warning("Skipped %s:%s", count(len(plan.skipped), "image"), _list_skips(plan.skipped))
-    small = [p.source for p in plan.pictures if p.view.scaled_size[0] > p.view.original_height]
+    small = [p.source for p in plan.pictures if any(view.scaled_size[0] > view.original_height for view, *_ in p.views)]
     if small:
         log.warning("Enlarged %s to fill the bucket: %s.", count(len(small), "image"), name_some(small, 3))
 

@@ -1,9 +1,10 @@
 """Reading a manifest's samples, by number, with every tensor checked."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,9 +23,19 @@ _CAPTIONS_KEPT = 32  # many data sets have a few captions for all their images
 
 class CachedSample(NamedTuple):
     latent: Tensors
+    """With its `mask`, if it has one."""
     text: Tensors
     """Empty if the cache holds no encoded captions."""
     view: View
+    weight: float
+
+
+class Choice(NamedTuple):
+    """Uniform numbers in [0, 1), which pick among a sample's variants."""
+
+    dropout: float = 0
+    view: float = 0
+    caption: float = 0
 
 
 class CacheReader:
@@ -48,27 +59,33 @@ class CacheReader:
         return np.stack([pc.struct_field(first_views, side).to_numpy() for side in ("height", "width")], axis=1)
 
     def latent_and_text_bytes(self) -> tuple[int, int]:
-        latents = pc.struct_field(pc.list_flatten(self._samples["views"]), "entry")
+        views = pc.list_flatten(self._samples["views"]).combine_chunks()
+        latents = pa.concat_arrays([views.field("entry"), views.field("mask").drop_null()])
         sizes = self._entries["sizes"]
         latent_bytes = pc.sum(pc.list_flatten(sizes.take(pc.unique(latents)))).as_py()
         return latent_bytes, pc.sum(pc.list_flatten(sizes)).as_py() - latent_bytes
 
-    def read(self, numbers: list[int]) -> list[CachedSample]:
-        rows = [_row(self._samples, number) for number in numbers]
-        latents = [self._pool.submit(self._read_entry, row["views"][0]["entry"]) for row in rows]
-        entries = {entry for row in rows for entry in row["captions"][:1]}
-        texts = {entry: self._pool.submit(self._read_text, entry) for entry in entries}
+    def read(self, numbers: list[int], choices: Sequence[Choice] = ()) -> list[CachedSample]:
+        """Without `choices`, each sample's first view and caption."""
+        rows, choices = [_row(self._samples, number) for number in numbers], choices or [Choice()] * len(numbers)
+        views = [_pick(row["views"], choice.view) for row, choice in zip(rows, choices, strict=True)]
+        captions = [_pick(row["captions"] or [None], choice.caption) for row, choice in zip(rows, choices, strict=True)]
+        images = {entry for view in views for entry in (view["entry"], view["mask"])} - {None}
+        reads = {entry: self._pool.submit(self._read_entry, entry) for entry in images}
+        reads |= {entry: self._pool.submit(self._read_text, entry) for entry in set(captions) - {None}}
+        found: dict[int | None, Tensors] = {None: {}} | {entry: read.result() for entry, read in reads.items()}
         return [
             CachedSample(
-                latent.result(),
-                texts[row["captions"][0]].result() if row["captions"] else {},
-                View(*(row["views"][0][field] for field in View._fields)),
+                found[view["entry"]] | found[view["mask"]],
+                found[caption],
+                View(*(view[field] for field in View._fields)),
+                row["weight"],
             )
-            for row, latent in zip(rows, latents, strict=True)
+            for row, view, caption in zip(rows, views, captions, strict=True)
         ]
 
-    def captions(self, numbers: list[int]) -> list[str]:
-        return [self._captions[number][0].as_py() for number in numbers]
+    def captions(self, numbers: list[int], choices: Sequence[Choice]) -> list[str]:
+        return [_pick(self._captions[n].as_py(), choice.caption) for n, choice in zip(numbers, choices, strict=True)]
 
     @cached_property
     def _captions(self) -> pa.ChunkedArray:
@@ -100,6 +117,10 @@ class CacheReader:
                 mark_suspect(self.manifest.cache, entry.shard)
             raise DamagedShard(f"{shard} is damaged: an entry fails its checksum. Run --phase preprocess to repair it.")
         return pieces
+
+
+def _pick(variants: list, chance: float) -> Any:
+    return variants[int(chance * len(variants))]
 
 
 def _row(table: pa.Table, number: int) -> dict:

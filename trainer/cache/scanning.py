@@ -89,10 +89,9 @@ class Scanner:
 
     def _file(self, container: Container) -> str:
         address = "/".join(filter(None, (container.root.address, container.path)))
-        if container.kind == "image":
-            return digest_values(address)
         source = self._config.data.sources[container.root.source]
-        return digest_values(address, source.image_column, source.caption_column)
+        columns = () if container.kind == "image" else (source.image_column, source.caption_column)
+        return digest_values(address, *columns, *["several"] * source.several_captions)
 
     def _parts(self, containers: list[Container]) -> Iterator[tuple[Container, Part]]:
         phase = activity.current()

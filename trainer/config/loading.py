@@ -39,6 +39,7 @@ def plain_config(config: Config) -> dict[str, Any]:
     for source, plain in zip(config.data.sources, values["data"]["sources"], strict=True):
         if "repeats" not in source.model_fields_set:  # once it is written down, it overrules a kohya folder's
             del plain["repeats"]
+        plain["mask"] = source.mask and without_secrets(source.mask)
     values["output_dir"] = without_secrets(config.output_dir)
     for section in (values["model"], values["cache"], *values["data"]["sources"]):
         section["path"] = section["path"] and without_secrets(section["path"])

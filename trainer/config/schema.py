@@ -76,7 +76,7 @@ class ModelConfig(Section):
     guidance: NonNegativeFloat | None = None
     """The guidance that FLUX.1-dev and FLUX.2-dev are given in training. Default: 1."""
     max_tokens: Annotated[int, Field(ge=8, le=512)] | None = None
-    """Captions are cut to this, and in most families padded to it. Default: as in the family's pipeline."""
+    """Captions are cut to this, and in most families padded to it. SD and SDXL take 77, 150, 225 or 300."""
 
 
 class SourceConfig(Section):
@@ -86,6 +86,16 @@ class SourceConfig(Section):
     """The caption of images that have none."""
     repeats: Annotated[int, Field(ge=1, le=100_000)] = 1
     """How often an epoch uses each image."""
+    weight: PositiveFloat = 1.0
+    """Multiplies the loss of its images."""
+    regularisation: bool = False
+    """Its images show the subject's class, and get no `captions.trigger`."""
+    generate: Annotated[int, Field(ge=0, le=100_000)] = 0
+    """For regularisation: while the folder has fewer images than this, the base model draws its `caption`."""
+    mask: Text | None = None
+    """Weigh the loss by each image's `alpha`, or by the image of the same name in this folder, where white counts."""
+    several_captions: bool = False
+    """Each line of a caption, item of a list, or row for the same file is a caption of its own."""
     folder_repeats: bool = True
     """Take kohya's folder names, such as `10_sks dog`, as further repeats and a fallback caption."""
     image_column: Text | None = None
@@ -104,12 +114,24 @@ class SourceConfig(Section):
     def _accept_a_bare_path(cls, value: object) -> object:
         return {"path": value} if isinstance(value, str) else value
 
+    @model_validator(mode="after")
+    def _check_generating(self) -> Self:
+        if self.generate and not (self.regularisation and self.caption):
+            raise ValueError("has `generate`, which needs `regularisation: true` and a `caption` to draw")
+        return self
+
 
 class DataConfig(Section):
     sources: list[SourceConfig] = []
     """Where the images are. Required, except with `--phase train`."""
     resolution: Side | None = None
     """Buckets have about this many pixels squared. Default: the model's own."""
+    extra_resolutions: Annotated[list[Side], Field(max_length=8)] = []
+    """Each epoch uses every image at each of these too."""
+    flip: bool = False
+    """Also cache each image mirrored, and take either at random."""
+    crops: Annotated[int, Field(ge=1, le=16)] = 1
+    """Cache this many crops, spread over what the bucket cuts off, and take one at random."""
     bucket_step: PositiveInt = 64
     """Bucket sides are multiples of this."""
     max_aspect_ratio: Annotated[float, Field(ge=1, le=16)] = 4.0
@@ -121,6 +143,20 @@ class DataConfig(Section):
 
 
 class CaptionsConfig(Section):
+    trigger: Text | None = None
+    """Put before each caption that lacks it, and named in the exports' metadata."""
+    prefix: Text | None = None
+    """Put before every caption, with a comma."""
+    suffix: Text | None = None
+    """Put after every caption, with a comma."""
+    shuffle_tags: bool = False
+    """Shuffle the parts between commas."""
+    tag_dropout: Share = 0.0
+    """The share of those parts that is left out."""
+    keep_tags: NonNegativeInt = 0
+    """So many leading parts are neither moved nor left out."""
+    variants: Annotated[int, Field(ge=1, le=256)] = 8
+    """How many shuffled or thinned forms each caption gets. Each is encoded, unless `cache.captions` is off."""
     dropout: Share = 0.0
     """The share of samples that get the unconditional embedding instead."""
 
@@ -298,7 +334,7 @@ class ExportConfig(Section):
     title: Text | None = None
     """The name in the files' metadata. Default: the last part of `output_dir`."""
     trigger_words: list[Text] = []
-    """Words that prompts should have, for the files' metadata."""
+    """Words that prompts should have, for the files' metadata. Default: `captions.trigger`."""
 
 
 class SampleConfig(Section):

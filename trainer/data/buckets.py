@@ -21,6 +21,22 @@ class View(NamedTuple):
         scale = max(self.height / self.original_height, self.width / self.original_width)
         return round(self.original_height * scale), round(self.original_width * scale)
 
+    def variants(self, crops: int, *, flip: bool) -> tuple["View", ...]:
+        """Crops from one end of the scaled image to the other, and perhaps their mirror images."""
+        views = [self]
+        if crops > 1:
+            spare_rows, spare_columns = self.scaled_size[0] - self.height, self.scaled_size[1] - self.width
+            views = [
+                self._replace(crop_top=spare_rows * n // (crops - 1), crop_left=spare_columns * n // (crops - 1))
+                for n in range(crops)
+            ]
+        return tuple(dict.fromkeys([*views, *(view._replace(flipped=True) for view in views if flip)]))
+
+    @property
+    def as_seen(self) -> "View":
+        """A mirrored crop is the crop of the mirrored image that lies as far from its other side."""
+        return self._replace(crop_left=self.scaled_size[1] - self.width - self.crop_left) if self.flipped else self
+
 
 class Buckets:
     """The largest shapes of at most `resolution` squared pixels, with sides that are multiples of `step`."""

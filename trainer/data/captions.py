@@ -7,14 +7,18 @@ from trainer.text import decode_text
 MAX_CAPTION_BYTES = 256 << 10
 
 
-def clean_caption(text: str) -> str | None:
-    """Line breaks and runs of spaces become one space. A blank caption is no caption."""
+def clean_caption(text: str, several: bool = False) -> str | None:
+    """Runs of white space become one space, but for the line breaks between `several`. A blank caption is none."""
     _check_size(len(text))
+    if several:
+        return "\n".join(filter(None, map(clean_caption, text.split("\n")))) or None
     return unicodedata.normalize("NFC", " ".join(text.replace("\0", " ").split())) or None
 
 
-def caption_in(cell: object, column: str = "") -> str:
-    """The text of a table's cell or a JSON value. Tags are joined, and of several captions the first is taken."""
+def caption_in(cell: object, column: str = "", several: bool = False) -> str:
+    """The text of a table's cell or a JSON value. Tags are joined. Captions get a line each, or the first is taken."""
+    if isinstance(cell, list) and several and "tag" not in column.lower():
+        return "\n".join(clean_caption(caption_in(item)) or "" for item in cell)
     if isinstance(cell, list):
         return ", ".join(map(caption_in, cell if "tag" in column.lower() else cell[:1]))
     if isinstance(cell, bytes):
@@ -25,9 +29,9 @@ def caption_in(cell: object, column: str = "") -> str:
     return "" if is_absent else str(cell).encode(errors="replace").decode()
 
 
-def read_caption(data: bytes) -> str | None:
+def read_caption(data: bytes, several: bool = False) -> str | None:
     _check_size(len(data))
-    return clean_caption(decode_text(data))
+    return clean_caption(decode_text(data), several)
 
 
 def _check_size(size: int) -> None:

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import PIL
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, UnidentifiedImageError
 
 from trainer.data.buckets import View
 from trainer.data.colour import to_srgb
@@ -93,6 +93,13 @@ def render(data: bytes, view: View, background: str) -> Image.Image:
         )
         picture = picture.resize((view.width, view.height), Image.Resampling.LANCZOS, box)
     return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if view.flipped else picture
+
+
+def render_mask(data: bytes, view: View, *, is_alpha: bool) -> Image.Image:
+    """Grey pixels that lie exactly on `render`'s. The background shows as far as the image is transparent."""
+    on_black = render(data, view, "black")
+    shown = ImageChops.invert(ImageChops.difference(render(data, view, "white"), on_black)) if is_alpha else on_black
+    return shown.convert("L")
 
 
 def check_file_size(size: int) -> None:

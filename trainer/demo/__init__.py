@@ -47,5 +47,5 @@ def draw_samples(config: Config, device: torch.device) -> str:
     if not is_full:
         pipeline.load_lora_weights(output.path / "export/pytorch_lora_weights.safetensors")
     file = output / "samples/grid.png"
-    file.write(draw_grid(pipeline.to(device), config.model.max_tokens))
+    file.write(draw_grid(pipeline.to(device), config.model.max_tokens if config.demo_family == "flux1" else None))
     return str(file)

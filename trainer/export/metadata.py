@@ -23,6 +23,6 @@ def describe_export(config: Config, family: Family, trained: Trained, *, is_lora
         "modelspec.title": config.export.title or Path(without_secrets(config.output_dir)).name or family.name,
         "modelspec.resolution": resolution and f"{resolution}x{resolution}",
         "modelspec.prediction_type": _PREDICTIONS.get(family.objective(config.timesteps).name),
-        "modelspec.trigger_phrase": ", ".join(config.export.trigger_words),
+        "modelspec.trigger_phrase": ", ".join(config.export.trigger_words) or config.captions.trigger,
     }
     return {key: str(value) for key, value in values.items() if value}

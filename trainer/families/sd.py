@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from trainer.config.schema import Precision, TimestepsConfig
@@ -12,6 +13,7 @@ from trainer.families.lora import Lora, kohya_layout
 from trainer.families.objectives import Diffusion, Objective
 from trainer.families.single_file import Signature
 
+_CHUNKS = {77: 1, 150: 2, 225: 3, 300: 4}
 _CROSS_ATTENTION = "input_blocks.1.1.transformer_blocks.0.attn2.to_k.weight"
 
 
@@ -28,18 +30,41 @@ class SD(Family):
 
     def check_config(self) -> None:
         super().check_config()
-        if self.max_tokens != self.default_tokens:
-            raise UsageError(f"model.max_tokens is {self.max_tokens}, but {self.name} reads {self.default_tokens}.")
+        if self.max_tokens not in _CHUNKS:
+            raise UsageError(f"model.max_tokens is {self.max_tokens}, but {self.name} takes one of {list(_CHUNKS)}.")
 
     def encode_text(self, pipeline: Any, captions: list[str]) -> Text:
+        """CLIP reads a long caption in parts, each as a prompt of its own. The first gives the pooled embedding."""
+        parts = [self._split(pipeline, caption) for caption in captions]
+        return self._joined([self._encode_part(pipeline, list(texts)) for texts in zip(*parts, strict=True)])
+
+    def _split(self, pipeline: Any, caption: str) -> list[str]:
+        """Between words. The last part takes all that is left, and the pipeline cuts it."""
+        parts: list[list[str]] = [[] for _ in range(_CHUNKS[self.max_tokens])]
+        if len(parts) == 1:
+            return [caption]
+        filling = used = 0
+        for word in caption.split():
+            tokens = self.count_tokens(pipeline, word) - 2  # its start and end are the part's
+            if used and used + tokens > self.default_tokens - 2 and filling < len(parts) - 1:
+                filling, used = filling + 1, 0
+            parts[filling].append(word)
+            used += tokens
+        return list(map(" ".join, parts))
+
+    def _joined(self, parts: list[Text]) -> Text:
+        return parts[0] | {"sequence": torch.cat([part["sequence"] for part in parts], dim=1)}
+
+    def _encode_part(self, pipeline: Any, captions: list[str]) -> Text:
         return {"sequence": pipeline.encode_prompt(captions, pipeline.text_encoder.device, 1, False)[0]}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"sequence": (self.max_tokens, self.settings["cross_attention_dim"])}
+        return {"sequence": (self.default_tokens * _CHUNKS[self.max_tokens], self.settings["cross_attention_dim"])}
 
     @property
     def text_settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self.files.index.items() if key == "force_zeros_for_empty_prompt"}
+        settings = {key: value for key, value in self.files.index.items() if key == "force_zeros_for_empty_prompt"}
+        return settings | super().text_settings
 
     @property
     def text_precision(self) -> Precision:

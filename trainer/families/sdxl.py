@@ -17,7 +17,7 @@ class SDXL(SD):
     signatures = (Signature({"label_emb.0.0.weight": 2816}, "stabilityai/stable-diffusion-xl-base-1.0"),)
     architecture = "stable-diffusion-xl-v1-base"
 
-    def encode_text(self, pipeline: Any, captions: list[str]) -> Text:
+    def _encode_part(self, pipeline: Any, captions: list[str]) -> Text:
         sequence, _, pooled, _ = pipeline.encode_prompt(captions, do_classifier_free_guidance=False)
         return {"sequence": sequence, "pooled": pooled}
 
@@ -28,7 +28,7 @@ class SDXL(SD):
     def encode_unconditional(self, pipeline: Any) -> Text:
         # Zeros or the encoded empty string, as the checkpoint's `force_zeros_for_empty_prompt` says.
         _, sequence, _, pooled = pipeline.encode_prompt([""], do_classifier_free_guidance=True)
-        return {"sequence": sequence, "pooled": pooled}
+        return self._joined([{"sequence": sequence, "pooled": pooled}] * len(self._split(pipeline, "")))
 
     def _latent_statistics(self, vae: Any, device: torch.device) -> tuple[Tensor | float, Tensor | float]:
         config = vae.config

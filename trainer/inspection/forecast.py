@@ -85,14 +85,15 @@ def forecast(config: Config, ranks: int) -> Forecast:
 def _from_sources(config: Config, family: Family) -> _Data:
     plan, stored = survey(config, family), Precisions.of(config, family)
     planning.report(plan)
-    shapes = np.array([(p.view.height, p.view.width) for p in plan.pictures], np.int32)
-    latents = Counter((view.height, view.width) for _, view in {(p.record.digest, p.view) for p in plan.pictures})
+    samples = [(picture, views) for picture in plan.pictures for views in picture.views]
+    distinct = {(picture.record.digest, view) for picture, views in samples for view in views}
+    latents = Counter((view.height, view.width) for _, view in distinct)
     latent_values = sum(family.latent_values(*shape) * n for shape, n in latents.items())
-    captions = sorted({picture.caption or "" for picture in plan.pictures if config.cache.captions})
-    text_values = family.text_values([*captions, ""])  # and the unconditional one
+    captions = {caption for picture in plan.pictures if config.cache.captions for caption in picture.captions(config)}
+    text_values = family.text_values([*sorted(captions), ""])  # and the unconditional one
     return _Data(
-        shapes,
-        np.array([picture.repeats for picture in plan.pictures], np.int32),
+        np.array([(views[0].height, views[0].width) for _, views in samples], np.int32),
+        np.array([picture.repeats for picture, _ in samples], np.int32),
         plan.skipped,
         latent_values * DTYPES[stored.stored_latents].itemsize,
         text_values * DTYPES[stored.stored_text].itemsize,

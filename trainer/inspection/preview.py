@@ -18,7 +18,7 @@ from trainer.inspection.survey import survey
 from trainer.results import Skipped
 from trainer.storage import Location
 
-_OWN_FILE = re.compile(r"images/\d{6,}\.png")
+_OWN_FILE = re.compile(r"images/\d{6,}(-mask)?\.png")
 
 
 @dataclass(frozen=True)
@@ -35,29 +35,39 @@ def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     total = len(plan.pictures)
     shown = min(limit or total, total)
     pictures = [plan.pictures[number * total // shown] for number in range(shown)]
-    jobs = [picture.job(str(number)) for number, picture in enumerate(pictures)]
+    views = [(picture, view) for picture in pictures for views in picture.views for view in views]
+    jobs = [job for number, (picture, view) in enumerate(views) for job in picture.jobs(view, str(number), str(number))]
 
-    lines: list[dict[str, object]] = []
+    lines: dict[str, dict[str, object]] = {}
     threads = reading_threads(config, ranks_on_host=1)
     (folder / "samples.jsonl").write(b"")  # marks the folder as a preview's
     with activity.phase("drawing the preview", len(jobs)) as phase:
         for job, image in render_all(jobs, config, threads=threads, ahead=2 * threads):
-            picture, name = pictures[int(job.key)], f"images/{len(lines):06}.png"
-            if isinstance(image, Image.Image):
-                (folder / name).write(_png(image))
-                size = {"height": image.height, "width": image.width, "repeats": picture.repeats}
-                lines.append({"source": picture.source, "caption": picture.caption or "", **size, "image": name})
-            else:
+            picture = views[int(job.key)][0]
+            if not isinstance(image, Image.Image):
                 plan.skipped.append(Skipped(picture.source, str(image)))
+            elif job.use == "pixels":
+                lines[job.key] = _describe(config, picture, image) | {"image": f"images/{len(lines):06}.png"}
+                (folder / str(lines[job.key]["image"])).write(_png(image))
+            elif line := lines.get(job.key):
+                line["mask"] = name = str(line["image"]).replace(".png", "-mask.png")
+                (folder / name).write(_png(image))
             phase.advance()
-    (folder / "samples.jsonl").write("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode())
-    for left_over in {f"images/{file.path}" for file in (folder / "images").files()} - {
-        line["image"] for line in lines
-    }:
+    index = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines.values())
+    (folder / "samples.jsonl").write(index.encode())
+    written = {line.get(kind) for line in lines.values() for kind in ("image", "mask")}
+    plan.skipped = list(set(plan.skipped))  # each view of a damaged image has failed
+    for left_over in {f"images/{file.path}" for file in (folder / "images").files()} - written:
         if _OWN_FILE.fullmatch(left_over):
             (folder / left_over).remove()
     planning.report(plan)
     return Preview(len(lines), str(folder / "samples.jsonl"), sorted(plan.skipped))
+
+
+def _describe(config: Config, picture: planning.Picture, image: Image.Image) -> dict[str, object]:
+    captions = picture.captions(config)
+    line = {"source": picture.source, "caption": captions[0], "height": image.height, "width": image.width}
+    return line | {"repeats": picture.repeats} | ({"captions": captions} if len(captions) > 1 else {})
 
 
 def _png(image: Image.Image) -> bytes:

@@ -2,7 +2,6 @@
 
 import logging
 
-from trainer import activity
 from trainer.cluster.context_parallel import check_context_parallel, split_tokens
 from trainer.cluster.engines.group import process_group
 from trainer.cluster.launcher import reconcile
@@ -10,13 +9,12 @@ from trainer.cluster.memory import explaining_lack_of_memory
 from trainer.cluster.preflight import check_cluster
 from trainer.cluster.probe import probe_links
 from trainer.cluster.rendezvous import describe_members
-from trainer.cluster.team import Team, assemble
+from trainer.cluster.team import assemble
 from trainer.config import Config
 from trainer.families.fingerprints import require_same
 from trainer.results import SampledImage, SampleResult
-from trainer.sampling.jobs import Job, plan_jobs
-from trainer.sampling.painter import Painter
-from trainer.storage import Location
+from trainer.sampling.jobs import plan_jobs
+from trainer.sampling.painter import Painter, draw_all
 from trainer.text import count
 from trainer.training.choosing import Choice, choose, open_choice
 from trainer.training.output import Output
@@ -55,17 +53,6 @@ def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
             denoiser = painter.load(trained)
             if painters < team.size:
                 split_tokens(denoiser, parallel, group)
-            _draw_all(team, painter, jobs, painters, folder)
+            draw_all(team, painter, jobs, painters, folder)
         log.info("Wrote %s to %s", count(len(jobs), "image"), folder)
         return SampleResult([SampledImage(str(folder / job.file), job.prompt, job.seed) for job in jobs])
-
-
-def _draw_all(team: Team, painter: Painter, jobs: list[Job], painters: int, folder: Location) -> None:
-    """In rounds of one image for each painter, which is a rank or the whole team."""
-    with activity.phase("sampling", len(jobs)) as phase:
-        for start in range(0, len(jobs), painters):
-            round_jobs, own = jobs[start : start + painters], team.rank % painters
-            png = painter.draw(round_jobs[own]) if own < len(round_jobs) else b""
-            for job, image in zip(round_jobs, team.gather(png if team.rank < painters else b""), strict=False):
-                (folder / job.file).write(image)
-            phase.advance(len(round_jobs))

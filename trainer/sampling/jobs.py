@@ -24,11 +24,12 @@ def plan_jobs(config: Config) -> list[Job]:
     if garbled := [prompt for prompt in prompts if re.search("[\ud800-\udfff]", prompt)]:
         raise UsageError(f"The prompt {garbled[0]!a} is not UTF-8. Check the terminal's encoding, or use --prompts.")
     return [
-        Job(f"{number:04}-{_slug(prompt)}-{seed}.png", prompt, seed)
+        Job(file_name(number, prompt, seed), prompt, seed)
         for number, prompt in enumerate(prompts, 1)
         for seed in range(config.seed, config.seed + config.sample.images)
     ]
 
 
-def _slug(prompt: str) -> str:
-    return "-".join(re.findall(r"[^\W_]+", prompt.lower()))[:40].rstrip("-") or "image"
+def file_name(number: int, prompt: str, seed: int) -> str:
+    words = "-".join(re.findall(r"[^\W_]+", prompt.lower()))[:40].rstrip("-") or "image"
+    return f"{number:04}-{words}-{seed}.png"

@@ -13,12 +13,14 @@ from PIL.PngImagePlugin import PngInfo
 from trainer import activity
 from trainer.cache.keys import Precisions
 from trainer.cluster.memory import release_memory
+from trainer.cluster.team import Team
 from trainer.config import Config
 from trainer.errors import RunError, UsageError
 from trainer.export.trained import Trained
 from trainer.families.base import DTYPES, Family, Text, each_tensor
 from trainer.families.lora import peft_layout
 from trainer.sampling.jobs import Job
+from trainer.storage import Location
 from trainer.text import count
 
 log = logging.getLogger(__name__)
@@ -94,6 +96,17 @@ class Painter:
         notes.add_text("seed", str(job.seed))
         image.save(png, "PNG", pnginfo=notes)
         return png.getvalue()
+
+
+def draw_all(team: Team, painter: Painter, jobs: list[Job], painters: int, folder: Location) -> None:
+    """In rounds of one image for each painter, which is a rank or the whole team."""
+    with activity.phase("sampling", len(jobs)) as phase:
+        for start in range(0, len(jobs), painters):
+            round_jobs, own = jobs[start : start + painters], team.rank % painters
+            png = painter.draw(round_jobs[own]) if own < len(round_jobs) else b""
+            for job, image in zip(round_jobs, team.gather(png if team.rank < painters else b""), strict=False):
+                (folder / job.file).write(image)
+            phase.advance(len(round_jobs))
 
 
 def _show_life(*_: object) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.cache.reader import CacheReader
+from trainer.cache.reader import CacheReader, Choice
 from trainer.concurrency import map_ahead
 from trainer.config import Config
 from trainer.config.schema import LossConfig
@@ -30,6 +30,8 @@ class Batch(NamedTuple):
     views: Tensor
     weights: Tensor
     """Each sample's share of the step's loss."""
+    masks: Tensor
+    """Each latent cell's weight."""
     text: Text
 
 
@@ -54,8 +56,9 @@ class Feed:
         return self._to_device(self._assemble(plan))
 
     def _assemble(self, plan: MicroBatch) -> Batch:
-        samples = self._padded(self.reader.read(plan.samples))
-        weights = [0.0 if plan.is_filler else 1 / plan.step_samples] * len(plan.samples)
+        choices = self.order.choices(plan)
+        real = self.reader.read(plan.samples, choices)
+        samples, weights = self._padded(real), [0.0 if plan.is_filler else s.weight / plan.step_samples for s in real]
         weights += [0.0] * (len(samples) - len(weights))
 
         clean, noise, quantiles, loss = [], [], [], self.config.loss
@@ -71,15 +74,16 @@ class Feed:
         shares = torch.tensor(weights)
         if loss.min_snr_gamma:
             shares *= self.objective.min_snr_weights(noised.timesteps, loss.min_snr_gamma)
-        text = {} if self.captions else self._text_of(plan, [sample.text for sample in samples[: len(plan.samples)]])
-        return _changed(
-            Batch(plan, *noised, torch.tensor([sample.view for sample in samples]), shares, text), self._pin
+        views = torch.tensor([sample.view.as_seen for sample in samples])
+        masks = torch.stack(
+            torch.broadcast_tensors(*(s.latent.get("mask", torch.ones(1, 1, 1)).float() for s in samples))
         )
+        text = {} if self.captions else self._text_of(choices, [sample.text for sample in real])
+        return _changed(Batch(plan, *noised, views, shares, masks, text), self._pin)
 
-    def _text_of(self, plan: MicroBatch, rows: list[Tensors]) -> Text:
-        rate = self.config.captions.dropout
-        for row in range(len(rows)) if rate else ():
-            if self.order.chance_of_dropout(plan.step, plan.first_slot + row) < rate:
+    def _text_of(self, choices: list[Choice], rows: list[Tensors]) -> Text:
+        for row, choice in enumerate(choices):
+            if choice.dropout < self.config.captions.dropout:
                 device = rows[row]["sequence"].device
                 rows[row] = {name: tensor.to(device) for name, tensor in self.reader.unconditional().items()}
         return self.stack_text(self._padded(rows))
@@ -97,14 +101,15 @@ class Feed:
         batch = _changed(batch, lambda tensor: tensor.to(self.device, non_blocking=True))
         text = batch.text
         if self.captions:
-            text = self._text_of(batch.plan, self.captions.encode(self.reader.captions(batch.plan.samples)))
+            choices = self.order.choices(batch.plan)
+            text = self._text_of(choices, self.captions.encode(self.reader.captions(batch.plan.samples, choices)))
         return batch._replace(text=each_tensor(text, lambda tensor: tensor.to(self.dtype)))
 
 
 def compute_loss(family: Family, denoiser: nn.Module, batch: Batch, config: LossConfig) -> Tensor:
     """This micro-batch's part of the step's loss."""
     prediction = family.predict(denoiser, batch.noisy, batch.timesteps, batch.text, batch.views)
-    return (sample_losses(prediction.float() - batch.target, config) * batch.weights).sum()
+    return (sample_losses(prediction.float() - batch.target, batch.masks, config) * batch.weights).sum()
 
 
 def _changed(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:

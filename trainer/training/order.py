@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.cache.reader import Choice
 from trainer.errors import UsageError
 
 ORDER_VERSION = 1
@@ -102,9 +103,10 @@ class BatchOrder:
         """For the noise of one sample of one step."""
         return np.random.Generator(self._bits(_Stream.NOISE, step, slot))
 
-    def chance_of_dropout(self, step: int, slot: int) -> float:
-        """Uniform, and apart from the noise, which so stays the same with any rate."""
-        return np.random.Generator(self._bits(_Stream.CHOICES, step, slot)).random()
+    def choices(self, plan: MicroBatch) -> list[Choice]:
+        """Apart from the noise, which so stays the same with any variants."""
+        slots = range(plan.first_slot, plan.first_slot + len(plan.samples))
+        return [Choice(*np.random.Generator(self._bits(_Stream.CHOICES, plan.step, slot)).random(3)) for slot in slots]
 
     def _micro_batch(self, number: int) -> list[int]:
         epoch, position = divmod(number, self.micro_batches_per_epoch)

@@ -39,7 +39,7 @@ def check_sources_exist(config: Config) -> None:
         raise UsageError("data.sources is required, such as --set data.sources.0.path=photos.")
     for index, source in enumerate(config.data.sources):
         folder, pattern = split_pattern(config, source.path)
-        if is_hub_id(source.path) or (pattern and "://" in folder):
+        if source.generate or is_hub_id(source.path) or (pattern and "://" in folder):
             continue
         if not (location := config.locate(folder)).exists():
             raise UsageError(
@@ -88,7 +88,7 @@ def read_parts(container: Container, config: Config, only: Collection[str] | Non
     """A container's images and captions. With `only`, its other images and its captions may be left out."""
     source = config.data.sources[container.root.source]
     if container.kind == "image":
-        yield from read_image_file(container, config.locate(container.root.path))
+        yield from read_image_file(container, config.locate(container.root.path), source)
         return
     location = _locate(container, config)
     try:

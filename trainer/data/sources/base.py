@@ -78,6 +78,7 @@ Part = ImagePart | CaptionPart
 class Listing:
     containers: list[Container] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    masks: list[Container] = field(default_factory=list)
     other_files: list[str] = field(default_factory=list)
     """Neither images nor their captions. They are shown when no image or no caption is found."""
 

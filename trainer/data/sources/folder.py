@@ -35,7 +35,7 @@ def list_images(found: Found, source: SourceConfig) -> Listing:
             listing.skipped.append(Skipped(f"{root.label}/{printable}", "its name is not UTF-8; rename it"))
             continue
         try:
-            caption = clean_caption(captions.get(path, ""))
+            caption = clean_caption(captions.get(path, ""), source.several_captions)
         except ValueError as error:
             listing.skipped.append(Skipped(f"{root.label}/{path}", f"its caption cannot be used: {error}"))
             continue
@@ -50,14 +50,14 @@ def list_images(found: Found, source: SourceConfig) -> Listing:
     return listing
 
 
-def read_image_file(container: Container, folder: Location) -> Iterator[Part]:
+def read_image_file(container: Container, folder: Location, source: SourceConfig) -> Iterator[Part]:
     def read_image() -> bytes:
         check_file_size(container.size)
         return (folder / container.path).read()
 
     def read_sidecars() -> str | None:
-        texts = (read_caption((folder / name).read_range(0, MAX_CAPTION_BYTES + 1)) for name in container.sidecars)
-        return next(filter(None, texts), None)
+        files = ((folder / name).read_range(0, MAX_CAPTION_BYTES + 1) for name in container.sidecars)
+        return next(filter(None, (read_caption(data, source.several_captions) for data in files)), None)
 
     yield ImagePart("", read_image)
     if container.sidecars:
@@ -76,6 +76,8 @@ def _captions_from_metadata(found: Found, source: SourceConfig, images: list[str
         for name, caption in rows:
             if (image := _find_image(names, name, folder, found.location)) is None:
                 absent += [] if found.is_selection else [name]
+            elif source.several_captions:
+                captions[image] = f"{captions.get(image, '')}\n{caption}"
             elif caption.strip() and captions.setdefault(image, caption) != caption:
                 repeated.append(image)
         if absent and len(absent) == len(rows):
@@ -87,7 +89,7 @@ def _captions_from_metadata(found: Found, source: SourceConfig, images: list[str
         listing.skipped += [Skipped(f"{found.root.label}/{posixpath.join(folder, name)}", reason) for name in absent]
     if repeated:
         log.warning(
-            "The metadata in %s has a second caption for %s, which is not used: %s.",
+            "The metadata in %s has a second caption for %s, which is not used without `several_captions`: %s.",
             *(found.root.label, count(len(repeated), "image"), name_some(repeated, 3)),
         )
     return captions

@@ -32,7 +32,9 @@ def read_table(file: IO[bytes], at: Location, source: SourceConfig, only: Collec
                 if rows is None or row in rows:
                     yield _image_part(f"row-{row}", image, at)
                 if rows is None and caption:
-                    yield CaptionPart(f"row-{row}", partial(_caption, caption[0], batch.column_names[1]))
+                    yield CaptionPart(
+                        f"row-{row}", partial(_caption, caption[0], batch.column_names[1], source.several_captions)
+                    )
     except (OSError, pa.ArrowException) as error:
         if getattr(error, "errno", None):  # the disk's own failure, which may pass
             raise
@@ -104,5 +106,5 @@ def _read_file(image: Location) -> bytes:
     return image.read()
 
 
-def _caption(cell: Any, column: str) -> str | None:
-    return clean_caption(caption_in(cell, column))
+def _caption(cell: Any, column: str, several: bool) -> str | None:
+    return clean_caption(caption_in(cell, column, several), several)

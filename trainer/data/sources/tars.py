@@ -151,16 +151,17 @@ class _Stream(io.RawIOBase):
 
 
 def _caption_or_error(name: str, data: bytes, source: SourceConfig) -> _Caption:
+    several = source.several_captions
     try:
         if extension(name) != "json":
-            return read_caption(data)
+            return read_caption(data, several)
         if len(data) > _MAX_JSON_BYTES:
             raise ValueError(f"it is over the limit of {_MAX_JSON_BYTES >> 20} MiB")
         value = json.loads(decode_text(data), strict=False)
         if not isinstance(value, dict):
-            return clean_caption(caption_in(value))
+            return clean_caption(caption_in(value, "", several), several)
         key = find_column(value, source.caption_column, CAPTION_COLUMNS)
-        return clean_caption(caption_in(value[key], key)) if key else None
+        return clean_caption(caption_in(value[key], key, several), several) if key else None
     except (RecursionError, ValueError) as error:
         return ValueError(f"{name}: {error}")
 

@@ -1,0 +1,35 @@
+"""The variants of a caption. They depend on its text alone, so every machine makes the same ones."""
+
+import re
+
+from trainer.config.schema import CaptionsConfig
+from trainer.data.captions import clean_caption
+from trainer.digests import digest_values
+
+
+def caption_variants(caption: str, config: CaptionsConfig, *, is_regularisation: bool) -> tuple[str, ...]:
+    """Each is drawn equally often, so one may stand twice. A caption of several lines is several captions."""
+    count = config.variants if config.shuffle_tags or config.tag_dropout else 0
+    texts = []
+    for line in caption.split("\n"):
+        trigger = None if is_regularisation else config.trigger
+        for varied in [_vary_tags(line, number, config) for number in range(count)] or [line]:
+            lead = [trigger] if trigger and not _mentions(varied, trigger) else []
+            texts.append(", ".join(filter(None, (config.prefix, *lead, varied, config.suffix))))
+    is_decorated = config.prefix or config.suffix or config.trigger
+    return tuple(clean_caption(text) or "" for text in texts) if is_decorated else tuple(texts)
+
+
+def _vary_tags(caption: str, number: int, config: CaptionsConfig) -> str:
+    def chance(purpose: str, position: int) -> float:
+        return int(digest_values(purpose, caption, number, position)[:12], 16) / 16**12
+
+    tags = [tag for tag in map(str.strip, caption.split(",")) if tag]
+    free = [at for at in range(config.keep_tags, len(tags)) if chance("dropout", at) >= config.tag_dropout]
+    if config.shuffle_tags:
+        free.sort(key=lambda at: chance("order", at))
+    return ", ".join([*tags[: config.keep_tags], *(tags[at] for at in free)])
+
+
+def _mentions(caption: str, words: str) -> bool:
+    return re.search(rf"(?<!\w){re.escape(words)}(?!\w)", caption, re.IGNORECASE) is not None

@@ -1,0 +1,49 @@
+"""Drawing the regularisation images that a source lacks, with the model before it is trained (Ruiz et al. 2023)."""
+
+import logging
+from functools import partial
+
+from trainer.cluster.memory import release_memory
+from trainer.cluster.team import Team
+from trainer.config import Config
+from trainer.config.schema import SampleConfig, SourceConfig
+from trainer.data.images import IMAGE_EXTENSIONS
+from trainer.data.sources.base import extension
+from trainer.errors import UsageError
+from trainer.export.trained import Trained
+from trainer.families import Family
+from trainer.sampling.jobs import Job, file_name
+from trainer.sampling.painter import Painter, draw_all
+from trainer.text import count
+
+log = logging.getLogger(__name__)
+
+
+def draw_lacking(config: Config, family: Family, team: Team) -> None:
+    """No process group is needed, so this may come before the cache."""
+    for source in (source for source in config.data.sources if source.generate):
+        if jobs := team.lead(partial(_lacking, config, source), list[Job]):
+            log.info("Drawing %s into %s", count(len(jobs), "regularisation image"), config.locate(source.path))
+            settings = SampleConfig(steps=config.sample.steps, guidance=config.sample.guidance)
+            painter = Painter(config.model_copy(update={"sample": settings}), family, team.device)
+            painter.encode([jobs[0].prompt])
+            painter.load(Trained())
+            draw_all(team, painter, jobs, team.size, config.locate(source.path))
+            del painter
+            release_memory()
+
+
+def check_none_lacking(config: Config) -> None:
+    for index, source in enumerate(config.data.sources):
+        if source.generate and (jobs := _lacking(config, source)):
+            raise UsageError(
+                f"data.sources.{index} lacks {count(len(jobs), 'regularisation image')}, and --phase preprocess never "
+                "loads the denoiser. Run once without --phase, or draw them with `steadytune sample --checkpoint base`."
+            )
+
+
+def _lacking(config: Config, source: SourceConfig) -> list[Job]:
+    present = {file.path for file in config.locate(source.path).files() if extension(file.path) in IMAGE_EXTENSIONS}
+    prompt, seeds = source.caption or "", range(config.seed, config.seed + source.generate)
+    jobs = [Job(name, prompt, seed) for seed in seeds if (name := file_name(1, prompt, seed)) not in present]
+    return jobs[: max(source.generate - len(present), 0)]
