@@ -16,7 +16,7 @@ SCHEMA = PAGE.with_suffix(".schema.json")
 _INTRODUCTION = """\
 # Config
 
-<!-- Written by `python -m tools.config_reference`. Edit trainer/config/schema.py instead. -->
+<!-- Written by `python -m tools.config_reference`. Edit trainer/config/schema/ instead. -->
 
 A config is one YAML file of at most 1 MiB. Only `output_dir`, `model.path` and `data.sources` are required, and
 `data.sources` not with `--phase train`.

@@ -15,7 +15,7 @@ from trainer import activity
 from trainer.demo.shapes import COLOURS, SHAPES, SIZE, draw_shape
 
 _TEXT_WIDTH = 32
-_VAE_STEPS, _VAE_BATCH = 300, 8
+_VAE_STEPS, _VAE_BATCH = 500, 4
 
 
 def build_tiny_sdxl(words: Iterable[str]) -> Any:
@@ -122,7 +122,9 @@ def fit_vae(vae: Any) -> None:
         images = [draw_shape(chance.choice(list(COLOURS)), chance.choice(SHAPES), chance) for _ in range(number)]
         return torch.from_numpy(np.array(images)).permute(0, 3, 1, 2) / 127.5 - 1
 
-    optimizer = torch.optim.Adam(vae.parameters(), lr=3e-3, fused=True)
+    # From a narrow posterior and with a short memory, every start learns to tell red from yellow in so few steps.
+    vae.quant_conv.bias.data[vae.config.latent_channels :] = -8
+    optimizer = torch.optim.Adam(vae.parameters(), lr=6e-3, betas=(0.9, 0.9), fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _VAE_STEPS)
     with activity.phase("fitting the demo's VAE", _VAE_STEPS) as phase:
         for _ in range(_VAE_STEPS):

@@ -1,0 +1,117 @@
+"""Every key, with its type, default and meaning."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
+
+from trainer.config.schema.inputs import (
+    CacheConfig,
+    CaptionsConfig,
+    DataConfig,
+    ModelConfig,
+    SourceConfig,
+    StorageConfig,
+)
+from trainer.config.schema.outputs import CheckpointConfig, ExportConfig, SampleConfig
+from trainer.config.schema.training import (
+    DEFAULT_STEPS,
+    DistributedConfig,
+    EmaConfig,
+    LoraConfig,
+    LossConfig,
+    OptimizerConfig,
+    TimestepsConfig,
+    TrainConfig,
+)
+from trainer.config.schema.values import Precision, Section, Text
+from trainer.storage import Location, locate
+
+__all__ = [
+    "DEFAULT_STEPS",
+    "CacheConfig",
+    "CaptionsConfig",
+    "CheckpointConfig",
+    "Config",
+    "DataConfig",
+    "DistributedConfig",
+    "EmaConfig",
+    "ExportConfig",
+    "LoraConfig",
+    "LossConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "Precision",
+    "SampleConfig",
+    "Section",
+    "SourceConfig",
+    "StorageConfig",
+    "TimestepsConfig",
+    "TrainConfig",
+]
+
+
+class Config(Section):
+    output_dir: Text
+    """The folder or URL that the run writes to."""
+    seed: NonNegativeInt = 0
+    """Fixes the adapters' start, the batch order and the noise."""
+    method: Literal["lora", "full"] = "lora"
+    """Train adapters, or the whole denoiser."""
+    demo: bool = False
+    """Create a tiny model at `model.path` and shapes at the first source if they are absent, and draw samples."""
+    demo_family: Literal["sdxl", "flux1"] = "sdxl"
+    """The architecture of that tiny model."""
+    storage_options: Annotated[dict[str, Any], Field(repr=False)] = {}
+    """Passed to fsspec for URLs. Those under a key such as `s3://photos` apply only below it."""
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    captions: CaptionsConfig = CaptionsConfig()
+    cache: CacheConfig = CacheConfig()
+    storage: StorageConfig = StorageConfig()
+    lora: LoraConfig = LoraConfig()
+    train: TrainConfig = TrainConfig()
+    timesteps: TimestepsConfig = TimestepsConfig()
+    loss: LossConfig = LossConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    ema: EmaConfig = EmaConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    export: ExportConfig = ExportConfig()
+    sample: SampleConfig = SampleConfig()
+    distributed: DistributedConfig = DistributedConfig()
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _accept_an_empty_section(cls, value: object, info: ValidationInfo) -> object:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        is_section = isinstance(kind, type) and issubclass(kind, Section)
+        return {} if value is None and (is_section or info.field_name == "storage_options") else value
+
+    @field_validator("storage_options")
+    @classmethod
+    def _check_prefixes(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if not all(isinstance(value, dict) for key, value in options.items() if "://" in key):
+            raise ValueError("should have a section of options under each URL")
+        return options
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        optimizer, strategy = self.optimizer, self.distributed.strategy
+        is_sharded = strategy not in ("auto", "ddp")
+        if is_sharded and optimizer.name != "adamw":
+            raise ValueError(f"optimizer.name {optimizer.name} needs whole weights, so not the strategy {strategy}")
+        if is_sharded and self.ema.on_cpu:
+            raise ValueError(f"ema.on_cpu is not for the strategy {strategy}, which shards the average")
+        if optimizer.name == "schedulefree" and self.ema.decay is not None:
+            raise ValueError("ema.decay is not for schedulefree, which is an average already")
+        if optimizer.lora_plus != 1 and self.method != "lora":
+            raise ValueError("optimizer.lora_plus needs method lora")
+        if self.model.zero_terminal_snr and self.model.prediction_type in ("epsilon", "flow"):
+            raise ValueError("model.zero_terminal_snr needs model.prediction_type v_prediction")
+        return self
+
+    @property
+    def cache_path(self) -> str:
+        return self.cache.path or f"{self.output_dir.rstrip('/')}/cache"
+
+    def locate(self, path: str) -> Location:
+        return locate(path, self.storage_options, timeout=self.storage.timeout, patience=self.storage.patience)
