@@ -12,7 +12,7 @@ from trainer.config.schema.inputs import (
     SourceConfig,
     StorageConfig,
 )
-from trainer.config.schema.outputs import CheckpointConfig, ExportConfig, SampleConfig
+from trainer.config.schema.outputs import CheckpointConfig, ExportConfig, ReportConfig, SampleConfig, ValidationConfig
 from trainer.config.schema.training import (
     DEFAULT_STEPS,
     DistributedConfig,
@@ -41,12 +41,14 @@ __all__ = [
     "ModelConfig",
     "OptimizerConfig",
     "Precision",
+    "ReportConfig",
     "SampleConfig",
     "Section",
     "SourceConfig",
     "StorageConfig",
     "TimestepsConfig",
     "TrainConfig",
+    "ValidationConfig",
 ]
 
 
@@ -75,8 +77,10 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     ema: EmaConfig = EmaConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    validation: ValidationConfig = ValidationConfig()
     export: ExportConfig = ExportConfig()
     sample: SampleConfig = SampleConfig()
+    report: ReportConfig = ReportConfig()
     distributed: DistributedConfig = DistributedConfig()
 
     @field_validator("*", mode="before")
@@ -103,8 +107,17 @@ class Config(Section):
             raise ValueError(f"ema.on_cpu is not for the strategy {strategy}, which shards the average")
         if optimizer.name == "schedulefree" and self.ema.decay is not None:
             raise ValueError("ema.decay is not for schedulefree, which is an average already")
-        if optimizer.lora_plus != 1 and self.method != "lora":
-            raise ValueError("optimizer.lora_plus needs method lora")
+        for key, is_set in (
+            ("optimizer.lora_plus", optimizer.lora_plus != 1),
+            ("lora.text_encoder", self.lora.text_encoder),
+            ("export.every", self.export.every),
+        ):
+            if is_set and self.method != "lora":
+                raise ValueError(f"{key} needs method lora")
+        if optimizer.lora_plus != 1 and self.lora.kind == "lokr":
+            raise ValueError("optimizer.lora_plus is not for lora.kind lokr, which has no up matrices")
+        if optimizer.text_encoder_lr and not self.lora.text_encoder:
+            raise ValueError("optimizer.text_encoder_lr needs lora.text_encoder")
         if self.model.zero_terminal_snr and self.model.prediction_type in ("epsilon", "flow"):
             raise ValueError("model.zero_terminal_snr needs model.prediction_type v_prediction")
         return self

@@ -20,6 +20,8 @@ _LEAST_PRODIGY_LR = 0.01  # a rate meant for AdamW would train nothing
 
 
 class LoraConfig(Section):
+    kind: Literal["lora", "dora", "lokr"] = "lora"
+    """DoRA also trains the length of each row of a weight. LoKr adds a Kronecker product."""
     rank: Rank = 16
     """The adapters' inner width."""
     alpha: PositiveFloat | None = None
@@ -30,8 +32,22 @@ class LoraConfig(Section):
     """Endings of the names of the layers to adapt, where `*` is any text. Default: the family's."""
     ranks: dict[Text, Rank] = {}
     """Other ranks for some layers, such as `{to_q: 4}`, at the same scale. The first ending that fits counts."""
+    factor: Annotated[int, Field(ge=2, le=4096)] | None = None
+    """The longest side of LoKr's first matrix. Default: about the root of the layer's side."""
+    text_encoder: bool = False
+    """Also adapt the text encoders' attention and feed-forwards, at `rank`. For SD and SDXL."""
     init_from: Text | None = None
     """A LoRA file to go on from. Its layers keep their ranks, and `targets` adds further ones."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.factor and self.kind != "lokr":
+            raise ValueError("has `factor`, which is for the kind lokr")
+        if self.init_from and self.kind != "lora":
+            raise ValueError(f"has `init_from`, which is for the kind lora, not {self.kind}")
+        if self.text_encoder and self.kind == "lokr":
+            raise ValueError("has `text_encoder`, but diffusers cannot load a LoKr into a text encoder")
+        return self
 
     @property
     def scale(self) -> float:
@@ -120,13 +136,18 @@ class OptimizerConfig(Section):
     """Decoupled weight decay."""
     lora_plus: PositiveFloat = 1.0
     """LoRA+: the up matrices' rate is this many times `lr`. 4 to 16 is usual."""
+    text_encoder_lr: PositiveFloat | None = None
+    """The peak rate of `lora.text_encoder`. Default: `lr`."""
     d_coef: PositiveFloat = 1.0
     """Multiplies the rate that Prodigy finds."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if self.name == "prodigy" and (self.lr < _LEAST_PRODIGY_LR or self.lora_plus != 1):
-            raise ValueError("is prodigy, which finds one rate for all weights; set lr to 1, and no lora_plus")
+        has_one_rate = self.lora_plus == 1 and self.text_encoder_lr in (None, self.lr)
+        if self.name == "prodigy" and (self.lr < _LEAST_PRODIGY_LR or not has_one_rate):
+            raise ValueError(
+                "is prodigy, which finds one rate for all weights; set lr to 1, and no lora_plus or text_encoder_lr"
+            )
         if self.name == "schedulefree" and (self.schedule != "constant" or not self.betas[0]):
             raise ValueError("is schedulefree, which needs the schedule `constant` and a first beta above 0")
         return self
