@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import trainer
-from trainer.cli import caching, doctoring, inspecting, using
+from trainer.cli import caching, doctoring, importing, inspecting, using
 from trainer.cli.invocation import (
     ConfigOption,
     JsonOption,
@@ -70,5 +70,6 @@ def run(
 
 app.add_typer(using.app)
 app.add_typer(inspecting.app)
+app.add_typer(importing.app)
 app.add_typer(doctoring.app)
 app.add_typer(caching.app, name="cache")

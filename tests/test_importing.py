@@ -1,0 +1,325 @@
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from trainer.cli.commands import app
+from trainer.config import flatten, load_config
+from trainer.config.importing import import_config
+from trainer.errors import UsageError
+
+KOHYA = {"pretrained_model_name_or_path": "m.safetensors", "train_data_dir": "img", "network_module": "networks.lora"}
+FLUX = KOHYA | {"network_module": "networks.lora_flux"}
+TUNER = {"model_family": "flux", "model_flavour": "dev", "model_type": "lora", "data_backend_config": "data.json"}
+LOCAL = {"id": "a", "type": "local", "instance_data_dir": "img", "caption_strategy": "textfile"}
+DATASETS = """
+[general]
+enable_bucket = true
+flip_aug = true
+[[datasets]]
+resolution = [1024, 576]
+batch_size = 3
+[[datasets.subsets]]
+image_dir = 'others'
+is_reg = true
+flip_aug = false
+[[datasets.subsets]]
+image_dir = 'photos\\5_dog'
+class_tokens = 'sks dog'
+num_repeats = 7
+color_aug = true
+"""
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(name)} = {toml(item)}" for name, item in value.items()) + "}"
+    return "[" + ", ".join(map(toml, value)) + "]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
+
+
+def lines(values):
+    return "".join(f"{json.dumps(name)} = {toml(value)}\n" for name, value in values.items())
+
+
+class Outcome:
+    def __init__(self, file):
+        self.out = Path(file).with_suffix(".yaml")
+        self.result = import_config(Path(file), self.out)
+        self.config = load_config(self.out)
+        self.values = flatten(self.config.model_dump(mode="json"))
+        self.lost = {omission.key for omission in self.result.not_carried}
+        self.needless = {omission.key for omission in self.result.needless}
+
+    def has(self, expected):
+        assert {name: self.values[name] for name in expected} == expected
+
+
+def kohya(values, folder=Path()):
+    (folder / "in.toml").write_text(values if isinstance(values, str) else lines(values), encoding="utf-8")
+    return Outcome(folder / "in.toml")
+
+
+def tuner(values, backends=(LOCAL,), folder=Path()):
+    (folder / "data.json").write_text(json.dumps(backends))
+    (folder / "in.json").write_text(json.dumps(values))
+    return Outcome(folder / "in.json")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected", "lost"),
+    [
+        (KOHYA, {"lora.rank": 4, "lora.alpha": 1, "lora.text_encoder": True, "train.steps": 1600}, ""),
+        (KOHYA, {"train.batch_size": 1, "optimizer.lr": 2e-6, "export.push_to": None}, ""),
+        (KOHYA | {"network_dim": 32, "network_alpha": 0}, {"lora.alpha": 32}, ""),
+        (KOHYA | {"train_batch_size": 2, "gradient_accumulation_steps": 3}, {"train.global_batch_size": 6}, ""),
+        (KOHYA | {"max_train_steps": 500, "lr_warmup_steps": 0.1}, {"optimizer.warmup_steps": 50}, ""),
+        (
+            KOHYA | {"max_train_steps": 500, "max_train_epochs": 2, "lr_warmup_steps": 0.1},
+            {"train.epochs": 2, "train.steps": None},
+            "lr_warmup_steps",
+        ),
+        (
+            KOHYA | {"learning_rate": "1e-5", "unet_lr": 3e-4},
+            {"optimizer.lr": 3e-4, "optimizer.text_encoder_lr": 1e-5},
+            "",
+        ),
+        (KOHYA | {"text_encoder_lr": [0, 0]}, {"lora.text_encoder": False}, ""),
+        (
+            KOHYA | {"optimizer_type": "DAdaptAdam", "learning_rate": 1, "text_encoder_lr": 0.5},
+            {"optimizer.name": "prodigy", "optimizer.lr": 1, "optimizer.weight_decay": 0},
+            "optimizer_type text_encoder_lr",
+        ),
+        (
+            KOHYA | {"optimizer_type": "AdamW8bit", "optimizer_args": ["betas=(0.8, 0.9)", "amsgrad=True"]},
+            {"optimizer.name": "adamw8bit", "optimizer.betas": [0.8, 0.9]},
+            "optimizer_args.amsgrad",
+        ),
+        (
+            KOHYA | {"network_dim": 8, "network_args": ["conv_dim=4", "loraplus_lr_ratio=16", "rank_dropout=0.1"]},
+            {"lora.ranks.conv1": 4, "optimizer.lora_plus": 16},
+            "network_args.rank_dropout network_args.conv_alpha_(its_default)",
+        ),
+        (
+            KOHYA
+            | {"network_module": "lycoris.kohya", "network_dim": 10**5, "network_args": ["algo=lokr", "factor=8"]},
+            {"lora.kind": "lokr", "lora.factor": 8, "lora.rank": 4096, "lora.alpha": None, "lora.text_encoder": False},
+            "network_train_unet_only_(its_default)",
+        ),
+        (KOHYA | {"loss_type": "huber", "huber_schedule": "snr"}, {"loss.kind": "huber"}, "huber_schedule"),
+        (KOHYA | {"max_timestep": 800, "clip_skip": 2}, {"timesteps.range": [0, 0.8]}, "clip_skip"),
+        (KOHYA | {"logging_dir": "logs"}, {"report.trackers": ["tensorboard"]}, ""),
+        (KOHYA | {"huggingface_repo_id": "me/it"}, {"export.push_to": "me/it", "export.private": True}, ""),
+        (KOHYA | {"seed": -1}, {"seed": 0}, "seed"),
+        ({"train_data_dir": "img"}, {"method": "full"}, ""),
+        (
+            FLUX | {"timestep_sampling": "sigmoid", "discrete_flow_shift": 3, "model_prediction_type": "raw"},
+            {"timesteps.distribution": "logit_normal", "timesteps.shift": 1, "model.guidance": 3.5},
+            "network_train_unet_only_(its_default)",
+        ),
+    ],
+)
+def test_kohya_keeps_its_meaning(values, expected, lost):
+    outcome = kohya(values)
+    outcome.has(expected)
+    assert {key.replace(" ", "_") for key in outcome.lost} == set(lost.split())
+
+
+def test_kohya_sections_and_named_files_are_followed_from_another_machine():
+    Path("set.toml").write_text(DATASETS)
+    Path("p.txt").write_text("# no\na dog --w 768 --d 1 --n blurry, dark\na cat --w 512\n")
+    outcome = kohya(
+        "[data]\ndataset_config = 'D:\\work\\set.toml'\nprior_loss_weight = 0.5\ntrain_batch_size = 9\n"
+        "[lora]\nnetwork_dim = 8\nxformers = true\nsample_prompts = '/gone/p.txt'\nsample_every_n_steps = 50\n"
+    )
+    subject, others = outcome.config.data.sources
+    assert (subject.path, subject.repeats, subject.caption, subject.folder_repeats) == (
+        "photos/5_dog",
+        7,
+        "sks dog",
+        False,
+    )
+    assert (others.regularisation, others.weight) == (True, 0.5)
+    outcome.has({"data.resolution": 768, "data.flip": True, "train.batch_size": 3, "sample.every": 50})
+    outcome.has({"sample.prompts": ["a dog", "a cat"], "sample.width": 768, "sample.negative_prompt": "blurry, dark"})
+    assert outcome.lost == {
+        *("datasets.0.subsets.0.flip_aug", "datasets.0.subsets.1.color_aug"),
+        *("sample_prompts.0.seed", "sample_prompts.1.width"),
+    }
+    assert {"xformers", "train_batch_size"} <= outcome.needless
+
+
+def test_a_data_set_file_alone_says_what_to_fill_in():
+    dataset = "[[datasets]]\nresolution = {}\n[[datasets.subsets]]\nimage_dir = 'img'\n"
+    outcome = kohya(dataset.format(1024) + dataset.format(512))
+    outcome.has(
+        {"data.resolution": 1024, "data.extra_resolutions": [512], "data.max_aspect_ratio": 1, "method": "lora"}
+    )
+    assert len(outcome.config.data.sources) == 1
+    assert "replace FILL_IN in: model.path\n" in outcome.out.read_text()
+
+
+def test_images_are_counted_for_epochs_and_regularisation():
+    for folder, number in (("img/10_dog", 3), ("reg/1_dog", 5)):
+        Path(folder).mkdir(parents=True)
+        for index in range(number):
+            Path(folder, f"{index}.png").touch()
+    outcome = kohya(KOHYA | {"reg_data_dir": "reg", "train_batch_size": 4, "save_every_n_epochs": 2})
+    outcome.has({"data.sources.1.repeats": 6, "checkpoint.every": 30, "export.every": 30})
+
+
+@pytest.mark.parametrize(
+    ("values", "backend", "expected"),
+    [
+        ({}, {}, {"model.path": "black-forest-labs/FLUX.1-dev", "captions.dropout": 0.1, "timesteps.shift": 3}),
+        ({}, {"repeats": 0}, {"data.sources.0.repeats": 1, "data.sources.0.several_captions": True}),
+        ({"--lora_rank": "8", "--use_ema": "true"}, {}, {"lora.rank": 8, "lora.alpha": 8, "ema.decay": 0.995}),
+        (
+            {"max_train_steps": 0, "num_train_epochs": 3},
+            {"repeats": 4},
+            {"train.epochs": 3, "data.sources.0.repeats": 5},
+        ),
+        ({"num_processes": 8, "gradient_accumulation_steps": 2}, {}, {"train.global_batch_size": 64}),
+        ({"resolution_type": "area"}, {"resolution": 0.25}, {"data.resolution": 512}),
+        ({"lr_scheduler": "constant", "lr_warmup_steps": 9}, {}, {"optimizer.warmup_steps": 0}),
+        ({"optimizer_config": "betas=(0.8, 0.9),eps=1e-7"}, {}, {"optimizer.betas": [0.8, 0.9], "optimizer.eps": 1e-7}),
+        ({"hub_model_id": "me/it", "push_to_hub": "false"}, {}, {"export.push_to": None}),
+        ({"hub_model_id": "me/it", "push_to_hub": True}, {}, {"export.push_to": "me/it"}),
+        (
+            {"validation_prompt": "a", "validation_resolution": "640x480"},
+            {},
+            {"sample.height": 480, "sample.every": 100},
+        ),
+        ({}, {"prepend_instance_prompt": True, "instance_prompt": "sks"}, {"captions.prefix": "sks"}),
+        ({"flow_schedule_auto_shift": True, "flow_schedule_shift": 3}, {}, {"timesteps.shift": None}),
+        ({"model_family": "wan"}, {}, {"model.path": "FILL_IN"}),
+    ],
+)
+def test_simpletuner_keeps_its_meaning(values, backend, expected):
+    tuner(TUNER | values, [LOCAL | backend]).has(expected)
+
+
+def test_simpletuner_backends_and_lycoris():
+    Path("lycoris.json").write_text(json.dumps({"algo": "lokr", "linear_dim": 10000, "factor": 4, "use_scalar": True}))
+    backends = [
+        LOCAL | {"conditioning_data": "m", "probability": 0.5},
+        {"id": "m", "dataset_type": "conditioning", "conditioning_type": "mask", "instance_data_dir": "masks"},
+        LOCAL | {"disabled": True},
+        {"dataset_type": "text_embeds", "cache_dir": "text"},
+        LOCAL | {"type": "huggingface", "dataset_name": "me/set", "huggingface": {"split": "test", "odd": 1}},
+    ]
+    outcome = tuner(TUNER | {"lora_type": "lycoris", "lycoris_config": "config/lycoris.json"}, backends)
+    assert [(s.path, s.mask, s.split) for s in outcome.config.data.sources] == [
+        ("img", "masks", None),
+        ("me/set", None, "test"),
+    ]
+    outcome.has({"lora.kind": "lokr", "lora.factor": 4})
+    assert {"backends.0.probability", "backends.4.huggingface.odd", "lycoris_config.use_scalar"} <= outcome.lost
+
+
+def test_secrets_are_neither_written_nor_printed():
+    store = {"type": "aws", "aws_bucket_name": "b", "aws_data_prefix": "p/", "aws_secret_access_key": "HUSH"}
+    tuner(TUNER | {"webhook_config": "HUSH"}, [store | {"aws_endpoint_url": "https://me:HUSH@store.example"}])
+    Path("in.toml").write_text(lines(KOHYA | {"wandb_api_key": "HUSH", "vae": "https://x.example/v?token=HUSH"}))
+    for name in ("in.json", "in.toml"):
+        run = CliRunner().invoke(app, ["import", name, "--out", f"{name}.yaml", "--json"])
+        assert json.loads(run.stdout.splitlines()[-1])["config"] == f"{name}.yaml"
+        assert "HUSH" not in run.output + Path(f"{name}.yaml").read_text()
+    config = load_config("in.json.yaml")
+    assert config.data.sources[0].path == "s3://b/p"
+    assert config.storage_options == {"s3://b": {"endpoint_url": "https://store.example"}}
+
+
+def test_text_stays_text():
+    text = "a\nseed: 7\x85seed: 8\u2028# 'b\": {c}"
+    outcome = tuner(TUNER | {text: 1, "validation_prompt": text})
+    outcome.has({"seed": 0, "sample.prompts": [text]})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_from_windows(encoding):
+    Path("in.toml").write_text(lines(KOHYA | {"train_data_dir": "C:\\é"}), encoding=encoding, newline="\r\n")
+    outcome = Outcome("in.toml")
+    outcome.has({"data.sources.0.path": "C:/é"})
+    assert "Windows drive" in outcome.result.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('train_data_dir = "C:\\img"', "in.txt is not valid TOML.*with /"),
+        ('{"model_family": }', "in.txt is not valid JSON.*line 1"),
+        ('network_dim = "many"', "in.txt: network_dim should be a whole number"),
+        ("learning_rate = nan", "learning_rate should be a number"),
+        ('dataset_config = "gone.toml"', "dataset_config names gone.toml"),
+        ("[[datasets]]\nsubsets = [1]", "datasets.0.subsets.0 should be a section"),
+        ('{"optimizer_args": "", "epoch": 1}', "GUI's own settings"),
+        ("colour = 1", "neither"),
+        pytest.param("a = " + "[" * 5000, "nested too deeply", id="deep"),
+        pytest.param("#" * 2**21, "at most 1 MiB", id="huge"),
+    ],
+)
+def test_bad_input_is_named(text, message):
+    Path("in.txt").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        Outcome("in.txt")
+    assert not Path("in.yaml").exists()
+
+
+def test_the_command_keeps_an_existing_file_and_needs_no_torch():
+    Path("in.toml").write_text(lines(KOHYA))
+    Path("out.yaml").write_text("mine")
+    code = "import atexit, sys; from trainer.cli.commands import app; "
+    code += "atexit.register(lambda: print('torch' in sys.modules)); app(['import', 'in.toml', '--out', 'out.yaml'])"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (run.returncode, run.stdout, Path("out.yaml").read_text()) == (2, "False\n", "mine")
+    assert "exists already" in run.stderr
+
+
+NUMBERS = """seed learning_rate unet_lr text_encoder_lr network_dim network_alpha lora_rank train_batch_size resolution
+    gradient_accumulation_steps max_train_steps max_train_epochs lr_warmup_steps min_timestep save_every_n_steps repeats
+    num_repeats keep_tokens caption_dropout_rate huber_c validation_split flow_schedule_shift batch_size other"""
+SWITCHES = "flip_aug enable_bucket is_reg zero_terminal_snr use_ema deepspeed crop disabled push_to_hub xformers"
+WORDS = """optimizer_type optimizer lr_scheduler loss_type network_module model_family model_type timestep_sampling
+    caption_strategy dataset_type type resolution_type log_with caption_prefix validation_prompt output_dir"""
+ANYTHING = st.sampled_from([0, -1, 10**30, "", "x", "1e999", True, [], [1, "a"], {}]) | st.text("a\n#:'\\", max_size=4)
+PLAUSIBLE = {
+    NUMBERS: st.sampled_from([0, 1, 2, 512, -1, 10**9, "8"]),
+    SWITCHES: st.booleans(),
+    WORDS: st.sampled_from(["prodigy", "adafactor", "cosine", "huber", "flux", "full", "lycoris.kohya", "area", "aws"]),
+    "network_args optimizer_args": st.lists(st.sampled_from(["algo=lokr", "conv_dim=-1", "eps=0", "a=b"]), unique=True),
+}
+PAIRS = [st.tuples(st.sampled_from(names.split()), values) for names, values in PLAUSIBLE.items()]
+ODD_PAIRS = st.tuples(st.sampled_from(" ".join(PLAUSIBLE).split()), ANYTHING)
+KEYS = st.builds(lambda a, b: dict(a + b), st.lists(st.one_of(PAIRS), max_size=12), st.lists(ODD_PAIRS, max_size=1))
+
+
+@given(st.booleans(), KEYS, KEYS)
+def test_any_input_gives_a_config_or_a_message_and_every_key_has_one_fate(is_kohya, top, inner):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        try:
+            if is_kohya:
+                top = {key: value for key, value in top.items() if value != {}}  # an empty section holds no key
+                outcome = kohya(KOHYA | top | {"datasets": [{"subsets": [inner]}]}, folder)
+            else:
+                outcome = tuner(TUNER | top, [inner], folder)
+        except UsageError as error:
+            assert "not a valid config" not in str(error)
+            return
+    result = outcome.result
+    fates = [*result.carried, *(omission.key for omission in result.not_carried + result.needless)]
+    names = [*top, *(("datasets.0.subsets.0." if is_kohya else "backends.0.") + name for name in inner)]
+    if "network_args" in top and is_kohya:
+        names += [f"network_args.{item.partition('=')[0]}" for item in top["network_args"] or ()]
+    assert [fates.count(name) for name in names] == [1] * len(names)

@@ -1,0 +1,28 @@
+"""`import`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainer.cli.invocation import JsonOption, command, print_json, say
+
+app = typer.Typer()
+
+
+@app.command("import")
+def import_(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="kohya's training or data set TOML, or SimpleTuner's config.json.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write ours.")] = Path("steadytune.yaml"),
+    as_json: JsonOption = False,
+) -> None:
+    """Convert a kohya or SimpleTuner config, and list what is not carried over."""
+    with command(as_json=as_json):
+        from trainer.config.importing import describe, import_config
+
+        result = import_config(file, out)
+    say(*describe(result), "", f"Wrote {out}. `steadytune plan` shows what it amounts to.")
+    if as_json:
+        print_json(result)
