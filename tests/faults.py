@@ -208,6 +208,7 @@ def strike_in(place, action, number):
     }[place]
     act = {
         "kill": lambda: send(signal.SIGKILL),
+        "terminate": lambda: send(signal.SIGTERM),
         "freeze": lambda: send(signal.SIGSTOP),
         "raise": plant_error,
         "sleep": sleep_for_ever,

@@ -1,5 +1,6 @@
 """As much of the Hugging Face hub's HTTP interface as its clients need, serving folders on loopback."""
 
+import base64
 import hashlib
 import json
 import re
@@ -13,6 +14,7 @@ class Hub(ThreadingHTTPServer):
         """`repositories` gives the folder of each `owner/name`. The owner `gated` refuses access."""
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories, self.downloads = repositories, []
+        self.created, self.uploaded = [], {}
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(home), "HF_TOKEN": ""}
 
@@ -60,6 +62,22 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/api/repos/create":
+            if (asked := json.loads(body))["organization"] == "gated":
+                return self._send(403, {})
+            self.server.created.append(asked)
+            return self._json({"url": f"{self.server.url}/{asked['organization']}/{asked['name']}"})
+        if "/preupload/" in self.path:
+            files = json.loads(body)["files"]
+            return self._json({"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]})
+        if "/commit/" in self.path:
+            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            self.server.uploaded |= {file["path"]: base64.b64decode(file["content"]) for file in files}
+            return self._json({"commitUrl": f"{self.server.url}/owner/name/commit/0", "commitOid": "0"})
+        return self._json({})
+
     def log_message(self, *_):
         pass
 
@@ -71,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
 

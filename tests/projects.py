@@ -32,6 +32,11 @@ def encoded(image, kind="PNG", **options):
     return buffer.getvalue()
 
 
+def pixels(file):
+    with Image.open(file) as image:
+        return torch.from_numpy(np.array(image)) / 255
+
+
 def pairs(folder):
     """Each image's file and caption."""
     return [(f, f.with_suffix(".txt").read_text()) for f in sorted(folder.rglob("*")) if f.suffix in (".jpg", ".png")]
@@ -141,8 +146,8 @@ def sets(*overrides):
     return [word for override in overrides for word in ("--set", override)]
 
 
-def metrics(output):
-    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+def metrics(output, file="metrics.jsonl"):
+    return [json.loads(line) for line in (output / file).read_text().splitlines()]
 
 
 def saved(output, step, group="weights"):

@@ -10,8 +10,9 @@ from tests.processes import ROOT
 from tests.projects import rarely
 from trainer.data.buckets import View
 from trainer.families import open_family
+from trainer.training.adapters import choose_adapters
 from trainer.training.batches import Batch, compute_loss
-from trainer.training.denoiser import choose_adapters, make_trainable
+from trainer.training.networks import Networks
 
 XL_BLOCKS = {
     "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
@@ -64,14 +65,14 @@ def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_pro
     with torch.device("meta"):
         denoiser = family.build_without_weights(family.denoiser)
         assert denoiser.num_parameters() == pytest.approx(weights, rel=0.005)
-        make_trainable(denoiser, family, config, choose_adapters(config, family, {}))
+        Networks(family, config, choose_adapters(config, family, {}), lambda _: denoiser)
         side = config.data.resolution // 8
         latents = torch.empty(2, LATENT_CHANNELS.get(name, 16), side * 3 // 4, side * 5 // 4)
         text = family.stack_text([{key: torch.empty(shape) for key, shape in family.text_shapes().items()}] * 2)
         batch = Batch(
             None, latents, torch.zeros(2), latents, torch.zeros(2, len(View._fields)), torch.ones(2), latents, text
         )
-    compute_loss(family, denoiser, batch, config.loss).backward()
+    compute_loss(family, denoiser, batch, config.loss).sum().backward()
 
     assert [name for name, p in denoiser.named_parameters() if p.requires_grad and p.grad is None] == []
     blocks = family.repeated_blocks(denoiser)

@@ -13,7 +13,7 @@ import trainer
 from tests.faults import AND
 from tests.models import stock
 from tests.processes import run_ranks
-from tests.projects import assert_identical_runs, assert_same_training, distance, metrics, rarely, saved, sets
+from tests.projects import assert_identical_runs, assert_same_training, distance, metrics, pixels, rarely, saved, sets
 from trainer.cache.reader import CacheReader
 from trainer.families import open_family
 
@@ -175,8 +175,11 @@ def test_an_optimizer_steps_as_in_its_library_and_resumes_bit_for_bit(family_pro
         project.train("method=full")
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero2", *map(rarely, ["zero1", "zero3", "fsdp2"])])
-def test_with_all_recipes_two_ranks_match_one_and_resume_bit_for_bit(project, strategy):
+@pytest.mark.parametrize(
+    ("strategy", "kind"),
+    [("ddp", "dora"), ("zero2", "lokr"), rarely("zero3", "lokr"), rarely("fsdp2", "lora")],
+)
+def test_with_all_recipes_two_ranks_match_one_and_resume_bit_for_bit(project, strategy, kind):
     for file in project.photos.glob("*.png"):
         image = Image.open(file)
         image.putalpha(image.getchannel("R"))
@@ -192,12 +195,18 @@ def test_with_all_recipes_two_ranks_match_one_and_resume_bit_for_bit(project, st
         "data.extra_resolutions=[24]",
         "data.sources.0.mask=alpha",
         "data.sources.0.weight=0.5",
-        "lora={rank: 8, rank_stabilised: true, ranks: {to_q: 2}}",
+        f"lora={{kind: {kind}, rank: 8, rank_stabilised: true, ranks: {{to_q: 2}}}}",
+        *["lora.text_encoder=true", "optimizer.text_encoder_lr=5e-4", "optimizer.lora_plus=4"] * (kind != "lokr"),
         "timesteps={range: [0.1, 0.95], distribution: cosmap}",
         "loss={kind: huber, min_snr_gamma: 5, noise_offset: 0.1}",
-        "optimizer.lora_plus=4",
         "ema.decay=0.9",
     )
+    looks = (
+        "validation={split: 0.1, levels: 3, every: 2}",
+        "sample={prompts: [a dog], steps: 2, every: 2}",
+        "export.every=2",
+    )
+    settings += looks
     alone, two, resumed = project.train(*settings), project.folder / "two", project.folder / "resumed"
     command = sets(*settings, f"distributed.strategy={strategy}")
     again = (AND, "run", "--config", project.file, *command)
@@ -210,6 +219,15 @@ def test_with_all_recipes_two_ranks_match_one_and_resume_bit_for_bit(project, st
     first, second, third = (saved(output, 3, "averaged") for output in (alone, two, resumed))
     assert distance(first, second) < 1e-2 * distance(first, saved(alone, 3))
     assert distance(second, third) == 0
+
+    # The resumed run has looked at step 2 as its last, and the other in passing. Neither has left a trace.
+    losses = [[line["loss"] for line in metrics(output, "validation.jsonl")] for output in (alone, two, resumed)]
+    assert losses[1] == losses[2] == pytest.approx(losses[0], rel=1e-4) and len(losses[0]) == 3
+    for step in (0, 2, 3):
+        first, second, third = (pixels(o / f"samples/step-{step}/0001-a-dog-0.png") for o in (alone, two, resumed))
+        assert (first - second).abs().max() < 1.5 / 255 and torch.equal(second, third)
+    snapshots = (load_file(output / "export/step-2/pytorch_lora_weights.safetensors") for output in (alone, two))
+    torch.testing.assert_close(*snapshots, rtol=0, atol=1e-3)
 
 
 def test_a_skipped_step_leaves_the_average_alone(project):

@@ -1,6 +1,7 @@
 """What this process is doing now. Progress displays and the watchdog read it from their own threads."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -46,7 +47,20 @@ class Phase:
         return max((counted - self.started) / fresh * (self.total - self.done_by_all) - (now - counted), 0)
 
 
-_phases = [Phase("starting")]
+@dataclass
+class _Stopwatch:
+    name: str = "starting"
+    since: float = field(default_factory=time.monotonic)
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def switch(self, name: str) -> str:
+        now, earlier = time.monotonic(), self.name
+        self.seconds[earlier] += now - self.since
+        self.name, self.since = name, now
+        return earlier
+
+
+_phases, _stopwatch = [Phase("starting")], _Stopwatch()
 
 
 def current() -> Phase:
@@ -66,7 +80,8 @@ def phase(
     """Declare work that may take long. It counts as stuck only when it stops advancing."""
     _phases.append(Phase(name, total, done, done_at_start=done, shared=shared, is_ordinary=is_ordinary))
     try:
-        yield current()
+        with timed(name):
+            yield current()
     except BaseException as error:
         # Nobody looks until the phases have ended, so the error carries its own.
         vars(error).setdefault("during", (name, step()))
@@ -74,6 +89,24 @@ def phase(
     finally:
         _phases.pop()
         current().advance(0)
+
+
+@contextmanager
+def timed(name: str) -> Iterator[None]:
+    outer = _stopwatch.switch(name)
+    try:
+        yield
+    finally:
+        _stopwatch.switch(outer)
+
+
+def seconds_spent(*, reset: bool = False) -> dict[str, float]:
+    """In each phase, less the phases inside it."""
+    _stopwatch.switch(_stopwatch.name)
+    spent = dict(_stopwatch.seconds)
+    if reset:
+        _stopwatch.seconds.clear()
+    return spent
 
 
 @contextmanager

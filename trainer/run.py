@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from pathlib import PurePath
 
-from trainer import demo
+from trainer import activity, demo
 from trainer.cache.builder import fill_cache
 from trainer.cache.mirror import Mirror
 from trainer.cache.parts import JobPart
@@ -18,19 +19,29 @@ from trainer.cluster.preflight import check_cluster
 from trainer.cluster.probe import Links, probe_links
 from trainer.cluster.rendezvous import describe_members
 from trainer.cluster.team import Team, assemble
-from trainer.config import Config, dump_config
+from trainer.config import Config
 from trainer.data.sources import check_sources_exist
 from trainer.errors import Interrupted, UsageError
 from trainer.export import export
-from trainer.export.reading import relay_lora
+from trainer.export.card import write_card
+from trainer.export.hub import create_repository, push
+from trainer.export.reading import initial_lora, relay_lora
 from trainer.export.single_file import check_single_file
 from trainer.families import Family, open_family
 from trainer.families.fingerprints import require_same
-from trainer.report.metrics import MetricsLog
+from trainer.report.history import VALIDATION, best_of
+from trainer.report.lines import read_lines
+from trainer.report.page import Run
+from trainer.report.recorder import Recorder
+from trainer.report.trackers import import_trackers
 from trainer.results import PreprocessResult, TrainResult
+from trainer.sampling.gallery import Gallery
+from trainer.sampling.jobs import plan_jobs
+from trainer.sampling.painter import Painter
 from trainer.sampling.regularisation import check_none_lacking, draw_lacking
 from trainer.storage import is_url
 from trainer.training.choosing import choose, open_choice, trained_in
+from trainer.training.looks import Look, Snapshots, Validation
 from trainer.training.loop import Loop, Stop
 from trainer.training.optimizer import import_library
 from trainer.training.output import Output
@@ -51,6 +62,7 @@ def preprocess(config: Config, shard: str | None) -> PreprocessResult:
 
 
 def train(config: Config, *, preprocess: bool) -> TrainResult:
+    activity.seconds_spent(reset=True)
     with assemble(config) as team, ExitStack() as held:
         config, _ = _start(config, team)
         if preprocess:
@@ -58,8 +70,7 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
         else:
             check_caches(config, team)
         family, output = open_family(config.model), Output.of(config)
-        if config.export.single_file:
-            team.lead(lambda: check_single_file(family))
+        team.lead(lambda: _check_wishes(config, family, team))
         team.lead(lambda: held.enter_context(output.claimed()))
         team.lead(lambda: archive_incident(output.root))
         if team.leads or (team.me.local_rank == 0 and is_url(config.output_dir)):
@@ -74,7 +85,7 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
         if plan.start == plan.steps:
             log.info("Step %d is already done. Raise train.steps to go on.", plan.steps)
         else:
-            stop = _train(config, plan, family, team, output, writers)
+            stop = _train(config, plan, family, team, output, writers, opens_sources=preprocess)
             release_memory()
         if stop is None:
             exports = team.lead(lambda: _export(plan, family, team, output))
@@ -129,36 +140,61 @@ def _find_inputs(config: Config) -> None:
     check_sources_exist(config)
 
 
+def _check_wishes(config: Config, family: Family, team: Team) -> None:
+    """What would otherwise fail only after the preprocessing or the training."""
+    if config.export.single_file:
+        check_single_file(family)
+    if config.sample.every:
+        plan_jobs(config)
+        Painter(config, family, team.device)
+    import_trackers(config)
+    create_repository(config.export)
+
+
 def _train(
-    config: Config, plan: RunPlan, family: Family, team: Team, output: Output, writers: list[int]
+    config: Config,
+    plan: RunPlan,
+    family: Family,
+    team: Team,
+    output: Output,
+    writers: list[int],
+    *,
+    opens_sources: bool,
 ) -> Stop | None:
     require_same(family, [family.denoiser], team)
     with explaining_lack_of_memory(ways_to_save(plan.config)), start_engine(team, plan.config) as engine:
         manifest = obtain_manifest(config, engine.group, plan.provenance.manifest, plan.provenance.dataset)
-        if not manifest.marker.recipe.holds_captions:
+        if config.lora.text_encoder or not manifest.marker.recipe.holds_captions:
             require_same(family, family.text_components, team)
-        metrics = None
-        if team.leads:
-            (output.root / "config.yaml").write(dump_config(plan.config).encode())
-            metrics = MetricsLog(output.root / "metrics.jsonl", plan.start)
-        initial = {}
-        if config.method == "lora" and config.lora.init_from and not plan.start:
-            initial = relay_lora(config, family, config.lora.init_from, "lora.init_from", engine.group.leaders_bytes)
-        loop = Loop(plan, family, team, engine, CacheReader(manifest, Mirror.of(config.cache, manifest)), initial)
-        saver = Saver(output, engine.group, writers, plan.provenance, plan.start)
-        stop = loop.run(output.checkpoints, saver, metrics, must_compile=config.train.compile is True)
-        if metrics:
-            metrics.flush()
-        return stop
+        reader = CacheReader(manifest, Mirror.of(config.cache, manifest))
+        run = Run(output.root, family.name, plan.start, plan.steps, team.size, plan.held_out, opens_sources)
+        with Recorder(plan.config, run, reader) if team.leads else nullcontext() as recorder:
+            looks: list[Look] = [Validation(plan, recorder), Snapshots(config.export.every, output.export)]
+            if config.sample.every:
+                looks.append(Gallery(plan, family, team, reader, recorder))
+            initial = {}
+            if config.method == "lora" and config.lora.init_from and not plan.start:
+                initial = relay_lora(lambda: initial_lora(config, family), engine.group.leaders_bytes)
+            loop = Loop(plan, family, engine, reader, initial)
+            saver = Saver(output, engine.group, writers, plan.provenance, plan.start)
+            return loop.run(output.checkpoints, saver, recorder, looks, must_compile=config.train.compile is True)
 
 
 def _export(plan: RunPlan, family: Family, team: Team, output: Output) -> list[str]:
-    exports = export(
-        plan.config, family, trained_in(output.checkpoints.open(plan.steps), family, plan.config), output.export
-    )
-    if plan.config.demo:
-        exports.append(demo.draw_samples(plan.config, team.device))
-    return _announce(exports)
+    config, folder = plan.config, output.export
+    exports = export(config, family, trained_in(output.checkpoints.open(plan.steps), family, config), folder)
+    card = write_card(config, family, plan.steps, plan.provenance.samples - len(plan.held_out), folder)
+    names = [PurePath(path).name for path in (*exports, str(card))]
+    if config.demo:
+        exports.append(demo.draw_samples(config, team.device))
+    _announce(exports)
+    if (best := best_of(read_lines(output.root / VALIDATION))) and best["step"] != plan.steps:
+        log.info("Step %d was better in validation. `steadytune export --checkpoint best` writes it.", best["step"])
+    if config.report.html:
+        log.info("The report is %s", output.root / "report.html")
+    if config.export.push_to:
+        push(config.export.push_to, folder, names, plan.steps)
+    return exports
 
 
 def _announce(exports: list[str]) -> list[str]:

@@ -87,9 +87,9 @@ class _Builder:
 
         with activity.phase("writing the manifest"):
             inventory.check_still_there()
-            manifest = commit_manifest(
-                self._cache, config.cache.name, self._recipe, samples, plan.skipped, inventory.entries, inventory.shards
-            )
+            prompts = [key for key in self._prompts if key in inventory.entries]
+            contents = (samples, plan.skipped, inventory.entries, inventory.shards, prompts)
+            manifest = commit_manifest(self._cache, config.cache.name, self._recipe, *contents)
             record_claim(config, "preprocess", manifest.id)
         buckets = count(
             len({(view.height, view.width) for picture in plan.pictures for view, *_ in picture.views}), "bucket"
@@ -130,9 +130,8 @@ class _Builder:
 
         def captions_of(some: list[_Planned]) -> dict[str, str | None]:
             firsts = [each.samples[0] for each in some if self._config.cache.captions]  # the others have the same
-            return {unconditional: None} | {
-                k: text for s in firsts for k, text in zip(s.text_keys, s.captions, strict=True)
-            }
+            own = {key: text for s in firsts for key, text in zip(s.text_keys, s.captions, strict=True)}
+            return {unconditional: None, **self._prompts, **own}
 
         text_keys = set(captions_of(planned))
         inventory = Inventory(self._config, {key for each in planned for key in each.image_keys} | text_keys)
@@ -154,6 +153,13 @@ class _Builder:
     @property
     def _work_done(self) -> str:
         return f"encoded {count(self._images_encoded, 'image')} and {count(self._captions_encoded, 'caption')}"
+
+    @property
+    def _prompts(self) -> dict[str, str]:
+        """Those that training draws, by their keys."""
+        sample = self._config.sample
+        texts = [*sample.prompts, sample.negative_prompt] if sample.every and not self._config.lora.text_encoder else []
+        return {self._encoders.text_key(text): text for text in texts if text is not None}
 
     @property
     def _recipe(self) -> Recipe:

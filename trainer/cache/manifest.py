@@ -40,7 +40,9 @@ _SCHEMAS = {
         }
     ),
     "keys": pa.schema({"key": pa.string()}),
-    "texts": pa.schema({"source": pa.large_string(), "captions": pa.list_(pa.large_string())}),
+    "texts": pa.schema(
+        {"source": pa.large_string(), "captions": pa.list_(pa.large_string()), "regularisation": pa.bool_()}
+    ),
     "shards": pa.schema({"shard": pa.string(), "size": pa.int64(), "stamp": pa.string()}),
     "skipped": pa.schema({"source": pa.string(), "reason": pa.string()}),
 }
@@ -66,6 +68,7 @@ class Sample(NamedTuple):
     weight: float
     captions: tuple[str, ...]
     source: str
+    is_regularisation: bool = False
 
     @property
     def image_keys(self) -> list[str]:
@@ -99,6 +102,8 @@ class Marker(BaseModel):
     """The data set's identity: equal for equal content and settings, wherever and however it was encoded."""
     samples: int
     unconditional: int
+    prompts: dict[str, int] = {}
+    """The entries of what the run is to draw, by their keys."""
     recipe: Recipe
     tables: dict[str, str]
 
@@ -162,12 +167,13 @@ def commit_manifest(
     skipped: Sequence[Skipped],
     entries: dict[str, Entry],
     shards: dict[str, ShardInfo],
+    prompts: Sequence[str] = (),
 ) -> Manifest:
     """Write the tables, then the marker, then point `name` at it. What is already there is not written again."""
     samples = sorted(samples)
     unconditional = recipe.encoders.text_key(None)
     texts = [sample.text_keys if recipe.holds_captions else () for sample in samples]
-    keys = sorted({unconditional}.union(*(sample.image_keys for sample in samples), *texts))
+    keys = sorted({unconditional, *prompts}.union(*(sample.image_keys for sample in samples), *texts))
     row_of = {key: row for row, key in enumerate(keys)}
     rows: dict[str, Sequence[Sequence[object]]] = {
         "samples": [
@@ -181,7 +187,7 @@ def commit_manifest(
         ],
         "entries": [entries[key] for key in keys],
         "keys": [(key,) for key in keys],
-        "texts": [(sample.source, sample.captions) for sample in samples],
+        "texts": [(sample.source, sample.captions, sample.is_regularisation) for sample in samples],
         "shards": [shards[shard] for shard in sorted({entries[key].shard for key in keys})],
         "skipped": [(item.source, item.reason) for item in sorted(skipped)],
     }
@@ -191,6 +197,7 @@ def commit_manifest(
         dataset=digest_values([sample[:4] for sample in samples]),
         samples=len(samples),
         unconditional=row_of[unconditional],
+        prompts={key: row_of[key] for key in sorted(prompts)},
         recipe=recipe,
         tables={table: digest_bytes(data) for table, data in files.items()},
     )

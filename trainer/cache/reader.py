@@ -94,6 +94,12 @@ class CacheReader:
     def unconditional(self) -> Tensors:
         return self._read_text(self.manifest.marker.unconditional)
 
+    def prompt(self, text: str) -> Tensors | None:
+        """None unless preprocessing knew of it."""
+        marker = self.manifest.marker
+        entry = marker.prompts.get(marker.recipe.encoders.text_key(text))
+        return None if entry is None else self._read_text(entry)
+
     def _read_entry(self, number: int) -> Tensors:
         entry = Entry(**_row(self._entries, number))
         if self._mirror is None:

@@ -19,7 +19,7 @@ class Sampler:
         record, mask, encoders = picture.record, picture.mask, self._encoders
         background = self._config.data.background if record.transparent else None
         captions = picture.captions(self._config)
-        text_keys, weight = tuple(map(self._text_key, captions)), picture.settings(self._config).weight
+        text_keys, source = tuple(map(self._text_key, captions)), picture.settings(self._config)
         return [
             Sample(
                 tuple(
@@ -30,7 +30,7 @@ class Sampler:
                     )
                     for view in views
                 ),
-                *(text_keys, picture.repeats, weight, captions, picture.source),
+                *(text_keys, picture.repeats, source.weight, captions, picture.source, source.regularisation),
             )
             for views in picture.views
         ]

@@ -26,7 +26,7 @@ CheckpointOption = Annotated[
     str | None,
     typer.Option(
         metavar="WHICH",
-        help="A step, a checkpoint's folder, a LoRA file, an exported model, or `base`. Default: the newest step.",
+        help="A step, a checkpoint's folder, a LoRA file, an exported model, `best` or `base`. Default: the newest.",
     ),
 ]
 

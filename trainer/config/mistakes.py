@@ -18,7 +18,6 @@ _EXPECTED = {
     "bool_parsing": "should be true or false",
     "string_type": "should be text (put it in quotes)",
     "string_too_short": "should not be empty",
-    "string_pattern_mismatch": "should be at most 100 letters, digits, dots, dashes and underscores",
     "list_type": "should be a list",
     "tuple_type": "should be a list",
 }

@@ -1,6 +1,7 @@
 """LoRA files for diffusers and for ComfyUI."""
 
 import json
+from functools import cache
 
 import safetensors.torch
 import torch
@@ -9,27 +10,44 @@ from trainer.config import Config
 from trainer.errors import RunError, UsageError
 from trainer.export.casting import cast_for_export
 from trainer.export.metadata import describe_export
-from trainer.export.reading import parse_lora
+from trainer.export.reading import as_diffusers_loads, parse_lora
 from trainer.export.trained import Trained
 from trainer.families.base import Family, Tensors
-from trainer.families.lora import Adapter, Lora, peft_layout
+from trainer.families.lora import MAGNITUDE, Adapter, Dora, Lora, adapter_from, flat_layout, is_text_layer, peft_layout
 from trainer.storage import Location
+
+DIFFUSERS_FILE, COMFY_FILE = "pytorch_lora_weights.safetensors", "lora.comfy.safetensors"
 
 
 def export_lora(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
-    lora = {
-        layer: Adapter(*(cast_for_export(layer, matrix, config.export.dtype) for matrix in adapter))
-        for layer, adapter in trained.lora.items()
-    }
+    cast = {name: cast_for_export(name, t, config.export.dtype) for name, t in flat_layout(trained.lora).items()}
+    lora = {layer: adapter_from(cast, layer) for layer in trained.lora}
     metadata = describe_export(config, family, trained, is_lora=True) | family.lora_metadata
     layouts = {
-        folder / "pytorch_lora_weights.safetensors": peft_layout(lora, f"{family.denoiser}."),
-        folder / "lora.comfy.safetensors": family.comfy_layout(lora),
+        folder / DIFFUSERS_FILE: peft_layout(lora, f"{family.denoiser}."),
+        folder / COMFY_FILE: _comfy_layout(family, lora),
     }
     for file, tensors in layouts.items():
         file.write(_serialise(tensors, metadata))
-        _check_reads_back(family, file, lora)
+    plain = {layer: adapter for layer, adapter in lora.items() if isinstance(adapter, Adapter)}
+    try:
+        for file in layouts if plain else ():
+            _check_products(family, file, plain)
+        if not plain:  # diffusers does not read these kinds as ComfyUI does, so it can vouch only for its own file
+            _check_tensors(family, folder / DIFFUSERS_FILE, lora)
+    except UsageError as error:
+        raise RunError(f"An export does not read back. The checkpoint is safe. {error}") from None
     return list(layouts)
+
+
+def _comfy_layout(family: Family, lora: Lora) -> Tensors:
+    load, adapters = cache(family.load), dict(lora)
+    for layer, adapter in lora.items():
+        if isinstance(adapter, Dora):
+            component, name = family.place_of(layer)
+            scale = adapter.comfy_scale(load(component).get_submodule(name).weight)
+            adapters[layer] = adapter._replace(magnitude=scale)
+    return {name.replace(MAGNITUDE, ".dora_scale"): t for name, t in family.comfy_layout(adapters).items()}
 
 
 def _serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
@@ -42,17 +60,23 @@ def _serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
     return len(header).to_bytes(8, "little") + header + data[end:]
 
 
-def _check_reads_back(family: Family, file: Location, expected: Lora) -> None:
+def _check_products(family: Family, file: Location, expected: dict[str, Adapter]) -> None:
     """Compares what each layer adds to a few random inputs, since a layout may fuse and split the matrices."""
-    try:
-        found = parse_lora(family, file.read(), str(file))
-    except UsageError as error:
-        raise RunError(f"An export does not read back. The checkpoint is safe. {error}") from None
+    found = parse_lora(family, file.read(), str(file), with_text=any(map(is_text_layer, expected)))
     chance = torch.Generator().manual_seed(0)
-    for layer in sorted({*expected, *found}):
-        inputs = torch.randn(family.layers[layer][1:].numel(), 4, generator=chance)
+    for layer, adapter in sorted((found | expected).items()):
+        inputs = torch.randn(adapter.down[0].numel(), 4, generator=chance)
         ours, theirs = (lora[layer].times(inputs) if layer in lora else torch.zeros(()) for lora in (expected, found))
         if not (ours - theirs).norm() <= 1e-4 * ours.norm():
-            raise RunError(
-                f"{file} reads back with other weights for {layer} than were trained. The checkpoint is safe."
-            )
+            raise _misread(file, layer)
+
+
+def _check_tensors(family: Family, file: Location, expected: Lora) -> None:
+    found = flat_layout(as_diffusers_loads(family, safetensors.torch.load(file.read()), None, str(file)))
+    for name, tensor in flat_layout(expected).items():
+        if name not in found or not torch.equal(found[name], tensor.float()):
+            raise _misread(file, name)
+
+
+def _misread(file: Location, layer: str) -> RunError:
+    return RunError(f"{file} reads back with other weights for {layer} than were trained. The checkpoint is safe.")

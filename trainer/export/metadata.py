@@ -11,18 +11,31 @@ _PREDICTIONS = {"epsilon": "epsilon", "v_prediction": "v"}
 
 
 def describe_export(config: Config, family: Family, trained: Trained, *, is_lora: bool) -> dict[str, str]:
-    resolution, base = config.data.resolution, Path(config.model.path).expanduser()
+    resolution = config.data.resolution
     values = {
         "format": "pt",
-        # Files get shared, so a local model is named without its folders.
-        "base_model": base.resolve().name if base.exists() else config.model.path,
+        "base_model": base_model_of(config),
         "steps": trained.step,
         "modelspec.sai_model_spec": "1.0.0",
         "modelspec.architecture": family.architecture + "/lora" * is_lora,
         "modelspec.implementation": "diffusers",
-        "modelspec.title": config.export.title or Path(without_secrets(config.output_dir)).name or family.name,
+        "modelspec.title": title_of(config),
         "modelspec.resolution": resolution and f"{resolution}x{resolution}",
         "modelspec.prediction_type": _PREDICTIONS.get(family.objective(config.timesteps).name),
-        "modelspec.trigger_phrase": ", ".join(config.export.trigger_words) or config.captions.trigger,
+        "modelspec.trigger_phrase": ", ".join(trigger_words_of(config)),
     }
     return {key: str(value) for key, value in values.items() if value}
+
+
+def title_of(config: Config) -> str:
+    return config.export.title or Path(without_secrets(config.output_dir)).name or "Untitled"
+
+
+def trigger_words_of(config: Config) -> list[str]:
+    return config.export.trigger_words or list(filter(None, [config.captions.trigger]))
+
+
+def base_model_of(config: Config) -> str:
+    """Files get shared, so a local model is named without its folders."""
+    base = Path(config.model.path).expanduser()
+    return base.resolve().name if base.exists() else without_secrets(config.model.path)

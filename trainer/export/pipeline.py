@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 
 from trainer import activity
@@ -15,7 +16,7 @@ from trainer.config import Config
 from trainer.export.casting import cast_for_export
 from trainer.export.metadata import describe_export
 from trainer.export.trained import Trained
-from trainer.families.base import Family, Tensors
+from trainer.families.base import DTYPES, Family, Tensors
 from trainer.families.files import INDEX
 from trainer.storage import LocalLocation, Location
 
@@ -32,6 +33,10 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
     with _staged(folder / "pipeline") as staged:
         _save_denoiser(config, family, trained, staged.path / family.denoiser)
         for component in sorted(set(others) - set(absent)):
+            if trained.adapters_of(family, component):
+                merged = trained.merged_into(family.load(component, torch.float32), family, component)
+                merged.to(DTYPES[config.export.dtype]).save_pretrained(staged.path / component)
+                continue
             (staged.path / component).mkdir()
             for file in files.fetch(component):
                 _copy_as_plain_variant(file, staged.path / component, files.variant(component))
@@ -86,7 +91,7 @@ def _save_denoiser(config: Config, family: Family, trained: Trained, folder: Pat
 def _shards(config: Config, family: Family, trained: Trained) -> Iterator[Tensors]:
     shard: Tensors = {}
     size = 0
-    for name, tensor in trained.whole_denoiser(family):
+    for name, tensor in trained.whole(family, family.denoiser):
         if size >= _SHARD_BYTES:
             yield shard
             shard, size = {}, 0

@@ -10,7 +10,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from torch import nn
 
@@ -19,7 +19,18 @@ from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.base import Tensors
-from trainer.families.lora import DOWN, UP, Adapter, Lora, kohya_name, peft_layout
+from trainer.families.lora import (
+    DOWN,
+    UP,
+    Adapter,
+    Lora,
+    adapter_from,
+    flat_layout,
+    is_text_layer,
+    kohya_name,
+    peft_name,
+    stored_name,
+)
 from trainer.families.repository import fetch_file
 from trainer.storage import LocalLocation, Location, is_url
 
@@ -39,28 +50,32 @@ def is_adapter_file(config: Config, path: str) -> bool:
     )
 
 
-def initial_lora(config: Config, family: Family) -> Lora:
+def initial_lora(config: Config, family: Family) -> dict[str, Adapter]:
     path = config.lora.init_from if config.method == "lora" else None
-    return _read(config, family, path, "lora.init_from") if path else {}
+    return read_lora(config, family, path, "lora.init_from", with_text=config.lora.text_encoder) if path else {}
 
 
-def relay_lora(
-    config: Config, family: Family, path: str, key: str, relay: Callable[[Callable[[], bytes]], bytes]
-) -> Lora:
+def read_lora(config: Config, family: Family, path: str, key: str, *, with_text: bool) -> dict[str, Adapter]:
+    file = _locate(config, path, key)
+    with activity.phase("reading the LoRA"):
+        return parse_lora(family, file.read(), f"{key}: {file}", with_text=with_text)
+
+
+def relay_lora(read: Callable[[], Lora], relay: Callable[[Callable[[], bytes]], bytes]) -> dict[str, Adapter]:
     """Only the rank on which `relay` reads needs the file."""
-    tensors = safetensors.torch.load(
-        relay(lambda: safetensors.torch.save(peft_layout(_read(config, family, path, key), "")))
-    )
-    return {name: Adapter(tensors[name + DOWN], tensors[name + UP]) for name in family.layers if name + UP in tensors}
+    tensors = safetensors.torch.load(relay(lambda: safetensors.torch.save(flat_layout(read()))))
+    layers = [name.removesuffix(UP) for name in sorted(tensors) if name.endswith(UP)]
+    return {layer: Adapter(tensors[layer + DOWN], tensors[layer + UP]) for layer in layers}
 
 
-def parse_lora(family: Family, data: bytes, origin: str) -> Lora:
+def parse_lora(family: Family, data: bytes, origin: str, *, with_text: bool = False) -> dict[str, Adapter]:
     try:
         tensors = {name: tensor.float() for name, tensor in safetensors.torch.load(data).items()}
     except SafetensorError as error:
         raise UsageError(f"Cannot read {origin}. Is its download complete? {error}") from None
     metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__")
-    if for_text := [name for name in tensors if name.startswith(_TEXT_ENCODERS)]:
+    for_text = [name for name in tensors if name.startswith(_TEXT_ENCODERS)]
+    if for_text and not (with_text and family.text_layers):
         log.warning("The %d tensors for text encoders in %s are left out.", len(for_text), origin)
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_TEXT_ENCODERS)}
     if others := [name for name in tensors if not (_MATRIX.fullmatch(name) or name.endswith(".alpha"))]:
@@ -86,23 +101,38 @@ def parse_lora(family: Family, data: bytes, origin: str) -> Lora:
     return _load_whole(family, respelt, None, rows, origin)
 
 
-def _load_whole(family: Family, tensors: Tensors, metadata: dict[str, str] | None, rows: int, origin: str) -> Lora:
-    try:
-        lora = _as_diffusers_loads(family, _with_dotted_names(family, tensors), metadata)
-    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        reason = " ".join(str(error).split())[:300]
-        raise UsageError(f"{origin} is not a LoRA for this {family.name} model: {reason}") from None
+def as_diffusers_loads(family: Family, tensors: Tensors, metadata: dict[str, str] | None, origin: str) -> Lora:
+    parts = {family.denoiser: _hollow(family.build_without_weights(family.denoiser))}
+    if any(name.startswith(_TEXT_ENCODERS) for name in tensors):
+        parts |= {name: family.load(name, torch.float32) for name in family.text_components if is_text_layer(name)}
+    with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
+        safetensors.torch.save_file(tensors, Path(scratch, "lora.safetensors"), metadata)  # which may hold alpha
+        is_lokr, options = any(".lokr_" in name for name in tensors), {"weight_name": "lora.safetensors"}
+        try:
+            family.load_adapters(family.assemble(parts), scratch, is_lokr=is_lokr, adapter_name="read", **options)
+        except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            reason = " ".join(str(error).split())[:300]
+            raise UsageError(f"{origin} is not a LoRA for this {family.name} model: {reason}") from None
+    return {
+        name: adapter_from(
+            {stored_name(key, "read"): p.data for key, p in layer.named_parameters(name)}, name, layer.scaling["read"]
+        )
+        for component, model in parts.items()
+        for name, layer in model.named_modules(prefix=component * is_text_layer(component))
+        if isinstance(layer, BaseTunerLayer)
+    }
+
+
+def _load_whole(
+    family: Family, tensors: Tensors, metadata: dict[str, str] | None, rows: int, origin: str
+) -> dict[str, Adapter]:
+    found = as_diffusers_loads(family, _with_dotted_names(family, tensors), metadata, origin)
+    lora = {layer: adapter for layer, adapter in found.items() if isinstance(adapter, Adapter)}
     # diffusers passes over what it has no place for. Splitting a fused layer keeps the count of rows.
     if (loaded := sum(len(adapter.up) for adapter in lora.values())) != rows:
         raise UsageError(f"{origin} is not a LoRA for this {family.name} model: only {loaded / rows:.0%} of it fits.")
     family.check_fits(lora, origin)
     return lora
-
-
-def _read(config: Config, family: Family, path: str, key: str) -> Lora:
-    file = _locate(config, path, key)
-    with activity.phase("reading the LoRA"):
-        return parse_lora(family, file.read(), f"{key}: {file}")
 
 
 def _locate(config: Config, path: str, key: str) -> Location:
@@ -125,24 +155,13 @@ def _fold_alphas(tensors: Tensors, ups: dict[str, str]) -> None:
 
 def _with_dotted_names(family: Family, tensors: Tensors) -> Tensors:
     """Looks kohya's flattened names up, as ComfyUI does. diffusers guesses where the dots were, which can fail."""
-    layers = {kohya_name(layer): f"{family.denoiser}.{layer}" for layer in family.layers}
+    for_text = family.text_layers if any(name.startswith(_TEXT_ENCODERS) for name in tensors) else {}
+    layers = {kohya_name(layer): peft_name(layer, f"{family.denoiser}.") for layer in (*family.layers, *for_text)}
+    layers |= {name.replace("lora_te_", "lora_te1_"): layer for name, layer in layers.items()}
     if not all(name.partition(".")[0] in layers for name in tensors):
         return tensors
     matrices = filter(None, map(_MATRIX.fullmatch, tensors))
     return {layers[match["layer"]] + (UP if match["up"] else DOWN): tensors[match[0]] for match in matrices}
-
-
-def _as_diffusers_loads(family: Family, tensors: Tensors, metadata: dict[str, str] | None) -> Lora:
-    denoiser = _hollow(family.build_without_weights(family.denoiser))
-    with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
-        safetensors.torch.save_file(tensors, Path(scratch, "lora.safetensors"), metadata)  # which may hold alpha
-        pipeline = family.assemble({family.denoiser: denoiser})
-        pipeline.load_lora_weights(scratch, weight_name="lora.safetensors", adapter_name="read")
-    return {
-        name: Adapter(layer.lora_A["read"].weight.data, layer.lora_B["read"].weight.data * layer.scaling["read"])
-        for name, layer in denoiser.named_modules()
-        if isinstance(layer, LoraLayer)
-    }
 
 
 def _hollow(model: Any) -> Any:

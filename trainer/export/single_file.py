@@ -28,8 +28,7 @@ def export_single_file(config: Config, family: Family, trained: Trained, folder:
     check_single_file(family)
     tensors: dict[str, torch.Tensor] = {}
     for component in (family.denoiser, *_encoders(family)):
-        is_trained = component == family.denoiser
-        weights = trained.whole_denoiser(family) if is_trained else family.load(component).state_dict().items()
+        weights = trained.whole(family, component)
         cast = {name: cast_for_export(name, tensor, config.export.dtype) for name, tensor in weights}
         tensors |= {name: tensor.contiguous() for name, tensor in family.single_file_layout(component, cast).items()}
         activity.current().advance()

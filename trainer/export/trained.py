@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -24,12 +25,23 @@ class Trained:
                 raise UsageError(f"The checkpoint's {name} does not fit the model at model.path.")
             yield name, tensor
 
-    def whole_denoiser(self, family: Family) -> Iterator[tuple[str, Tensor]]:
+    def adapters_of(self, family: Family, component: str) -> Lora:
+        """By their layers' names in that component."""
+        places = {family.place_of(layer): adapter for layer, adapter in self.lora.items()}
+        return {name: adapter for (owner, name), adapter in places.items() if owner == component}
+
+    def whole(self, family: Family, component: str) -> Iterator[tuple[str, Tensor]]:
         """One tensor at a time, with the LoRA merged in."""
-        untouched = family.load(family.denoiser).state_dict()
-        for name, tensor in self.replacements(untouched):
+        untouched, adapters = family.load(component).state_dict(), self.adapters_of(family, component)
+        for name, tensor in self.replacements(untouched) if component == family.denoiser else ():
             del untouched[name]
             yield name, tensor
         for name, tensor in untouched.items():
-            adapter = self.lora.get(name.removesuffix(".weight"))
+            adapter = adapters.get(name.removesuffix(".weight"))
             yield name, adapter.added_to(tensor) if adapter else tensor
+
+    def merged_into(self, model: Any, family: Family, component: str) -> Any:
+        for name, adapter in self.adapters_of(family, component).items():
+            weight = model.get_submodule(name).weight
+            weight.data = adapter.added_to(weight.cpu()).to(weight)
+        return model

@@ -15,7 +15,7 @@ from trainer.config.schema import ModelConfig, Precision, TimestepsConfig
 from trainer.errors import UsageError
 from trainer.families.files import ModelFiles
 from trainer.families.loading import load_component, settings_of
-from trainer.families.lora import Lora, peft_layout
+from trainer.families.lora import Lora, is_text_layer, peft_layout
 from trainer.families.objectives import Objective
 from trainer.families.single_file import Signature
 
@@ -55,6 +55,7 @@ class Family(ABC):
     """The ending of the names of the encoder and tokenizer that read most of a caption."""
     trims_text: ClassVar[bool] = False
     """Padding cannot change the output, so none is stored."""
+    takes_clip_skip: ClassVar[bool] = False
     text_version: ClassVar[int] = 1
     """Part of every caption's key. Raise it when `encode_text` would give other tensors."""
 
@@ -88,6 +89,8 @@ class Family(ABC):
             raise UsageError(
                 f"model.guidance is for distilled models that take it as an input. This {self.name} does not."
             )
+        if self._config.clip_skip > 1 and not self.takes_clip_skip:
+            raise UsageError(f"model.clip_skip is for SD 1.5 and 2.x, and this model is {self.name}.")
 
     # Text
 
@@ -172,9 +175,19 @@ class Family(ABC):
         modules = self.build_without_weights(self.denoiser).named_modules()
         return {name: layer.weight.shape for name, layer in modules if isinstance(layer, nn.Linear | nn.Conv2d)}
 
+    @property
+    def text_layers(self) -> dict[str, torch.Size]:
+        """The same for the text encoders, if this family can train them."""
+        return {}
+
+    def place_of(self, layer: str) -> tuple[str, str]:
+        """Its component, and its name in that."""
+        component, _, name = layer.partition(".")
+        return (component, name) if is_text_layer(layer) else (self.denoiser, layer)
+
     def check_fits(self, lora: Lora, origin: str) -> None:
-        for name, (down, up) in lora.items():
-            if self.layers.get(name) != (len(up), *down.shape[1:]):
+        for name, adapter in lora.items():
+            if (self.text_layers if is_text_layer(name) else self.layers).get(name) != adapter.shape:
                 raise UsageError(f"{origin} is not a LoRA for this {self.name} model: its {name} does not fit.")
 
     @property
@@ -185,6 +198,9 @@ class Family(ABC):
     def unused_layers(self) -> tuple[str, ...]:
         """Those that cannot affect the output. Ranks would wait for their gradients, so they stay frozen."""
         return ()
+
+    def is_unused(self, name: str) -> bool:
+        return f"{name}.".startswith(tuple(f"{layer}." for layer in self.unused_layers))
 
     def blocks(self, denoiser: Any) -> list[nn.Module]:
         """The units to shard, inner ones first."""
@@ -203,8 +219,9 @@ class Family(ABC):
     # Loading
 
     def build_without_weights(self, component: str) -> Any:
+        kind, config = self.files.class_of(component), self.files.config(component)
         with torch.device("meta"):
-            return self.files.class_of(component).from_config(self.files.config(component))
+            return kind(kind.config_class.from_dict(config)) if is_text_layer(component) else kind.from_config(config)
 
     def load(self, component: str, dtype: torch.dtype | None = None) -> Any:
         """Without a `dtype`, the weights stay as they are stored, and are only mapped into memory."""
@@ -240,6 +257,13 @@ class Family(ABC):
     @property
     def lora_metadata(self) -> dict[str, str]:
         return {}
+
+    def load_adapters(self, pipeline: Any, source: Any, *, is_lokr: bool, **options: Any) -> None:
+        """As users do, from tensors or from a folder. Most pipelines refuse a LoKr, and their denoisers take it."""
+        if is_lokr:
+            getattr(pipeline, self.denoiser).load_lora_adapter(source, prefix=self.denoiser, **options)
+        else:
+            pipeline.load_lora_weights(source, **options)
 
     def comfy_layout(self, lora: Lora) -> Tensors:
         """ComfyUI knows diffusers' names under this prefix, and patches its fused layers slice by slice."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trainer.families.base import JOINT_ATTENTION, Tensors, Text
 from trainer.families.flow import FlowFamily, count_chat_tokens, pack, positions, unpack
-from trainer.families.lora import Lora, fuse, peft_layout
+from trainer.families.lora import Adapter, AnyAdapter, Lora, fuse, peft_layout
 from trainer.families.single_file import Signature
 
 _SAMPLING_STEPS = 50  # the shift depends on them too, and this is the pipeline's default
@@ -91,14 +91,18 @@ class Flux2(FlowFamily):
 
     def comfy_layout(self, lora: Lora) -> Tensors:
         """The original's names and fused attention, since ComfyUI knows only some of diffusers' for this family."""
-        lora = dict(lora)
+        lora, sliced = dict(lora), dict[str, AnyAdapter]()
         for block in range(self.settings["num_layers"]):
             for fused, members in _FUSED.items():
-                if any(parts := [lora.pop(f"transformer_blocks.{block}.attn.{member}", None) for member in members]):
-                    lora[f"transformer_blocks.{block}.{fused}"] = fuse(parts)
+                names = [f"transformer_blocks.{block}.attn.{member}" for member in members]
+                found = {name: lora.pop(name) for name in names if name in lora}
+                if plain := {name: adapter for name, adapter in found.items() if isinstance(adapter, Adapter)}:
+                    lora[f"transformer_blocks.{block}.{fused}"] = fuse([plain.get(name) for name in names])
+                else:  # these cannot be fused, and ComfyUI does know q, k and v
+                    sliced |= found
         for pattern, replacement in _ORIGINAL_NAMES.items():
             lora = {re.sub(pattern, replacement, layer): adapter for layer, adapter in lora.items()}
-        return peft_layout(lora, "diffusion_model.")
+        return peft_layout(lora, "diffusion_model.") | super().comfy_layout(sliced)
 
 
 class Flux2Klein(Flux2):

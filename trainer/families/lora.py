@@ -1,12 +1,14 @@
-"""A LoRA apart from any file, and the ways in which files name its matrices."""
+"""Adapters apart from any file, and the ways in which files name their tensors."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+DOWN, UP, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"
+_KOHYA_ENDINGS = {DOWN: ".lora_down.weight", UP: ".lora_up.weight"}
 
 
 class Adapter(NamedTuple):
@@ -23,6 +25,16 @@ class Adapter(NamedTuple):
     def rank(self) -> int:
         return len(self.down)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the layer's weight."""
+        return len(self.up), *self.down.shape[1:]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """By what follows the layer's name in peft's files."""
+        return {DOWN: self.down, UP: self.up}
+
     def times(self, columns: Tensor) -> Tensor:
         return self.up.flatten(1).float() @ (self.down.flatten(1).float() @ columns)
 
@@ -30,27 +42,115 @@ class Adapter(NamedTuple):
         return weight.float() + (self.up.flatten(1).float() @ self.down.flatten(1).float()).view(weight.shape)
 
 
-Lora = dict[str, Adapter]
-"""By the layer's name in diffusers."""
+class Dora(NamedTuple):
+    """Adds a LoRA, and then gives each row of the weight a length of its own (Liu et al. 2024, eq. 5)."""
+
+    direction: Adapter
+    magnitude: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.direction.shape
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.direction.tensors | {MAGNITUDE: self.magnitude}
+
+    def added_to(self, weight: Tensor) -> Tensor:
+        return self.direction.added_to(weight) * self._stretch(weight)
+
+    def comfy_scale(self, weight: Tensor) -> Tensor:
+        """ComfyUI divides by the rows' lengths before the LoRA is added, and peft by those after."""
+        return self._stretch(weight) * row_lengths(weight)
+
+    def _stretch(self, weight: Tensor) -> Tensor:
+        lengths = row_lengths(self.direction.added_to(weight))
+        return self.magnitude.float().view_as(lengths) / lengths
+
+
+class Kronecker(NamedTuple):
+    """LoKr: adds `kron(first, second)` to a linear layer (Yeh et al. 2024, sec. 3.2). Alpha is in `first`."""
+
+    first: Tensor
+    second: tuple[Tensor, ...]
+    """A whole matrix, or two thin ones."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.first) * len(self.second[0]), self.first.shape[1] * self.second[-1].shape[1]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        endings = (".lokr_w2",) if len(self.second) == 1 else (".lokr_w2_a", ".lokr_w2_b")
+        return {".lokr_w1": self.first, **dict(zip(endings, self.second, strict=True))}
+
+    def added_to(self, weight: Tensor) -> Tensor:
+        left, *right = (matrix.float() for matrix in self.second)
+        return weight.float() + torch.kron(self.first.float(), left @ right[0] if right else left)
+
+
+AnyAdapter = Adapter | Dora | Kronecker
+Lora = Mapping[str, AnyAdapter]
+"""By the layer's name in diffusers. A text encoder's layers begin with the name of that component."""
+
+
+def adapter_from(tensors: Mapping[str, Tensor], layer: str, scale: float = 1) -> AnyAdapter:
+    """From tensors that have peft's names."""
+    if (first := tensors.get(f"{layer}.lokr_w1")) is not None:
+        names = (f"{layer}.lokr_w2{part}" for part in ("", "_a", "_b"))
+        return Kronecker(first * scale, tuple(tensors[name] for name in names if name in tensors))
+    plain = Adapter(tensors[layer + DOWN], tensors[layer + UP] * scale)
+    return Dora(plain, tensors[layer + MAGNITUDE]) if layer + MAGNITUDE in tensors else plain
+
+
+def stored_name(parameter: str, adapter: str) -> str:
+    """As peft saves it: without the adapter's name."""
+    return re.sub(rf"\.{adapter}(?=\.|$)", "", parameter).replace(f"{MAGNITUDE}.weight", MAGNITUDE)
+
+
+def row_lengths(weight: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(weight.float(), dim=tuple(range(1, weight.ndim)), keepdim=True)
+
+
+def is_text_layer(layer: str) -> bool:
+    return layer.startswith("text_encoder")
+
+
+def flat_layout(lora: Lora) -> dict[str, Tensor]:
+    """What `adapter_from` takes."""
+    return {layer + ending: tensor for layer in lora for ending, tensor in lora[layer].tensors.items()}
 
 
 def peft_layout(lora: Lora, prefix: str) -> dict[str, Tensor]:
-    return {prefix + layer + end: matrix for layer in lora for end, matrix in zip((DOWN, UP), lora[layer], strict=True)}
+    """`prefix` is for the denoiser's layers."""
+    tensors = flat_layout({peft_name(layer, prefix): adapter for layer, adapter in lora.items()})
+    # transformers passes over a magnitude that is named as peft saves it.
+    return {name + ".weight" * (is_text_layer(name) and name.endswith(MAGNITUDE)): t for name, t in tensors.items()}
+
+
+def peft_name(layer: str, prefix: str) -> str:
+    if not is_text_layer(layer):
+        return prefix + layer
+    component, _, rest = layer.partition(".")  # transformers has dropped `text_model`, and other programs need it
+    return f"{component}.text_model.{rest.removeprefix('text_model.')}"
 
 
 def kohya_layout(lora: Lora) -> dict[str, Tensor]:
     # Among unequal alphas, diffusers gives every attention layer the commonest. Without any, all loaders are right.
-    tensors, has_one_rank = {}, len({adapter.rank for adapter in lora.values()}) == 1
+    ranks = {len(adapter.tensors.get(DOWN, ())) for adapter in lora.values()}
+    has_two_encoders = any(layer.startswith("text_encoder_2.") for layer in lora)
+    tensors: dict[str, Tensor] = {}
     for layer, adapter in lora.items():
-        tensors[f"{kohya_name(layer)}.lora_down.weight"] = adapter.down
-        tensors[f"{kohya_name(layer)}.lora_up.weight"] = adapter.up
-        if has_one_rank:
-            tensors[f"{kohya_name(layer)}.alpha"] = torch.tensor(float(adapter.rank))
+        name = kohya_name(layer).replace("lora_te_", "lora_te1_") if has_two_encoders else kohya_name(layer)
+        tensors |= {name + _KOHYA_ENDINGS.get(ending, ending): tensor for ending, tensor in adapter.tensors.items()}
+        if len(ranks) == 1 and DOWN in adapter.tensors:
+            tensors[f"{name}.alpha"] = torch.tensor(float(*ranks))
     return tensors
 
 
 def kohya_name(layer: str) -> str:
-    return f"lora_unet_{layer.replace('.', '_')}"
+    component, _, rest = peft_name(layer, "unet.").partition(".")
+    return f"lora_{component.replace('text_encoder', 'te').replace('_', '')}_{rest.replace('.', '_')}"
 
 
 def fuse(parts: Sequence[Adapter | None]) -> Adapter:

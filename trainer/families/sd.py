@@ -1,5 +1,7 @@
 """Stable Diffusion 1.5 and 2.x (Rombach et al. 2022)."""
 
+import re
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -9,7 +11,7 @@ from trainer.config.schema import Precision, TimestepsConfig
 from trainer.errors import UsageError
 from trainer.families import ldm
 from trainer.families.base import Family, Tensors, Text
-from trainer.families.lora import Lora, kohya_layout
+from trainer.families.lora import Lora, is_text_layer, kohya_layout
 from trainer.families.objectives import Diffusion, Objective
 from trainer.families.single_file import Signature
 
@@ -27,6 +29,7 @@ class SD(Family):
     )
     default_tokens = 77
     has_single_file = True
+    takes_clip_skip: ClassVar[bool] = True
 
     def check_config(self) -> None:
         super().check_config()
@@ -56,7 +59,14 @@ class SD(Family):
         return parts[0] | {"sequence": torch.cat([part["sequence"] for part in parts], dim=1)}
 
     def _encode_part(self, pipeline: Any, captions: list[str]) -> Text:
-        return {"sequence": pipeline.encode_prompt(captions, pipeline.text_encoder.device, 1, False)[0]}
+        encoder = pipeline.text_encoder
+        if self._config.clip_skip == 1:
+            return {"sequence": pipeline.encode_prompt(captions, encoder.device, 1, False)[0]}
+        # The pipeline's own clip_skip fails, as it looks for the norm where transformers no longer has it.
+        options = {"padding": "max_length", "max_length": self.default_tokens, "truncation": True}
+        tokens = pipeline.tokenizer(captions, **options, return_tensors="pt").input_ids.to(encoder.device)
+        states = encoder(tokens, output_hidden_states=True).hidden_states
+        return {"sequence": encoder.final_layer_norm(states[-self._config.clip_skip])}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"sequence": (self.default_tokens * _CHUNKS[self.max_tokens], self.settings["cross_attention_dim"])}
@@ -64,11 +74,32 @@ class SD(Family):
     @property
     def text_settings(self) -> dict[str, Any]:
         settings = {key: value for key, value in self.files.index.items() if key == "force_zeros_for_empty_prompt"}
-        return settings | super().text_settings
+        return settings | self._config.model_dump(include={"clip_skip"}, exclude_defaults=True) | super().text_settings
 
     @property
     def text_precision(self) -> Precision:
         return "fp32"
+
+    @cached_property
+    def text_layers(self) -> dict[str, torch.Size]:
+        return {
+            f"{component}.{name}": layer.weight.shape
+            for component in self.text_components
+            if is_text_layer(component)
+            for name, layer in self.build_without_weights(component).named_modules()
+            if isinstance(layer, nn.Linear) and ".layers." in name
+        }
+
+    def is_unused(self, name: str) -> bool:
+        if layer := re.match(r"text_encoder\..*layers\.(\d+)\.", name):
+            return int(layer[1]) >= self._text_layers_read
+        return super().is_unused(name)
+
+    @cached_property
+    def _text_layers_read(self) -> int:
+        """Of the first encoder. Without `clip_skip`, SD reads all, and SDXL all but the last."""
+        skipped = self._config.clip_skip - 1 if self.takes_clip_skip else 1
+        return self.files.config("text_encoder")["num_hidden_layers"] - skipped
 
     def objective(self, timesteps: TimestepsConfig) -> Objective:
         return Diffusion(self.scheduler_config, self._config.prediction_type, timesteps)

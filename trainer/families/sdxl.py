@@ -16,6 +16,7 @@ class SDXL(SD):
     pipeline_class = "StableDiffusionXLPipeline"
     signatures = (Signature({"label_emb.0.0.weight": 2816}, "stabilityai/stable-diffusion-xl-base-1.0"),)
     architecture = "stable-diffusion-xl-v1-base"
+    takes_clip_skip = False
 
     def _encode_part(self, pipeline: Any, captions: list[str]) -> Text:
         sequence, _, pooled, _ = pipeline.encode_prompt(captions, do_classifier_free_guidance=False)

@@ -18,7 +18,7 @@ from trainer.families import Family, open_family
 from trainer.families.base import DTYPES
 from trainer.inspection.survey import survey
 from trainer.results import Skipped
-from trainer.training.denoiser import choose_adapters
+from trainer.training.adapters import choose_adapters
 from trainer.training.footprint import Footprint, estimate_footprint
 from trainer.training.order import BatchOrder
 

@@ -49,7 +49,7 @@ def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
         painters = team.size if parallel == "prompts" else 1
         with explaining_lack_of_memory(_WAYS_TO_SAVE), process_group(team, needed=team.size > 1) as group:
             trained = open_choice(config, family, named, choice, group.leaders_bytes)
-            painter.encode({job.prompt for job in jobs[team.rank % painters :: painters]})
+            painter.encode({job.prompt for job in jobs[team.rank % painters :: painters]}, trained)
             denoiser = painter.load(trained)
             if painters < team.size:
                 split_tokens(denoiser, parallel, group)

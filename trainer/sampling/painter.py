@@ -3,7 +3,8 @@
 import io
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,16 @@ from trainer.config import Config
 from trainer.errors import RunError, UsageError
 from trainer.export.trained import Trained
 from trainer.families.base import DTYPES, Family, Text, each_tensor
-from trainer.families.lora import peft_layout
+from trainer.families.lora import Kronecker, is_text_layer, peft_layout
 from trainer.sampling.jobs import Job
 from trainer.storage import Location
 from trainer.text import count
 
 log = logging.getLogger(__name__)
+
+
+class NotFinite(RunError):
+    pass
 
 
 class Painter:
@@ -43,10 +48,12 @@ class Painter:
             raise UsageError(f"This {family.name} model is distilled, and takes no negative prompt.")
 
     @torch.no_grad()
-    def encode(self, prompts: Collection[str]) -> None:
+    def encode(self, prompts: Collection[str], trained: Trained | None = None) -> None:
         """One at a time, so that an image does not depend on which others its rank draws."""
         family, negative = self._family, self._config.sample.negative_prompt
         pipeline = family.load_text_pipeline(DTYPES[Precisions.of(self._config, family).text_encoder], self._device)
+        for name in filter(is_text_layer, family.text_components):
+            (trained or Trained()).merged_into(getattr(pipeline, name), family, name)
         self._negative = (
             family.encode_unconditional(pipeline) if negative is None else family.encode_text(pipeline, [negative])
         )
@@ -60,20 +67,38 @@ class Painter:
         del pipeline
         release_memory()
 
+    def use(self, texts: dict[str, Text], negative: Text) -> None:
+        """Instead of `encode`."""
+        self._texts, self._negative = texts, negative
+
+    @contextmanager
+    def borrowing(self, denoiser: Any) -> Iterator[None]:
+        """Instead of `load`. The VAE is on the device only meanwhile."""
+        self._assemble(denoiser)
+        try:
+            yield
+        finally:
+            del self._pipeline
+
     @torch.no_grad()
     def load(self, trained: Trained) -> Any:
         """Returns the denoiser."""
         family = self._family
-        parts = {name: family.load(name, self._dtype).to(self._device) for name in ("vae", family.denoiser)}
-        self._pipeline = family.assemble(parts | {"scheduler": family.load_scheduler()})
-        self._pipeline.set_progress_bar_config(disable=True)
+        self._assemble(denoiser := family.load(family.denoiser, self._dtype).to(self._device))
         with activity.phase("loading the checkpoint"):
-            state = parts[family.denoiser].state_dict()
+            state = denoiser.state_dict()
             for name, tensor in trained.replacements(state):
                 state[name].copy_(tensor)
-            if trained.lora:
-                self._pipeline.load_lora_weights(peft_layout(trained.lora, f"{family.denoiser}."))
-        return parts[family.denoiser]
+            if lora := trained.adapters_of(family, family.denoiser):
+                is_lokr = any(isinstance(adapter, Kronecker) for adapter in lora.values())
+                family.load_adapters(self._pipeline, peft_layout(lora, f"{family.denoiser}."), is_lokr=is_lokr)
+        return denoiser
+
+    def _assemble(self, denoiser: Any) -> None:
+        family = self._family
+        vae = family.load("vae", self._dtype).to(self._device)
+        self._pipeline = family.assemble({family.denoiser: denoiser, "vae": vae, "scheduler": family.load_scheduler()})
+        self._pipeline.set_progress_bar_config(disable=True)
 
     def draw(self, job: Job) -> bytes:
         """A PNG that holds its prompt and seed."""
@@ -86,7 +111,7 @@ class Painter:
         arguments |= {"generator": noise, "callback_on_step_end": _show_life, "output_type": "np"}
         pixels = self._pipeline(**arguments, **self._size).images
         if not np.isfinite(pixels).all():
-            raise RunError(
+            raise NotFinite(
                 f"The image of `{job.prompt}` is not finite in {self._config.train.precision}. "
                 "Set train.precision to bf16 or fp32, or try an earlier checkpoint."
             )

@@ -14,12 +14,11 @@ from trainer.config import Config
 from trainer.config.schema import LossConfig
 from trainer.families.base import Family, Tensors, Text, each_tensor
 from trainer.families.objectives import Objective
-from trainer.training.captions import LiveCaptions
+from trainer.training.captions import LiveCaptions, TrainedCaptions
 from trainer.training.losses import sample_losses
-from trainer.training.order import BatchOrder, MicroBatch
+from trainer.training.order import MicroBatch, Order
 
 _MIN_AHEAD = 4
-_QUANTILES = 1 << 23  # so few that a quantile times the number of timesteps never rounds up to that number in fp32
 
 
 class Batch(NamedTuple):
@@ -38,7 +37,7 @@ class Batch(NamedTuple):
 @dataclass(frozen=True)
 class Feed:
     reader: CacheReader
-    order: BatchOrder
+    order: Order
     config: Config
     objective: Objective
     stack_text: Callable[[list[Tensors]], Text]
@@ -46,7 +45,7 @@ class Feed:
     dtype: torch.dtype
     pad: bool = False
     """Fill short micro-batches with weightless copies, so that compiled code sees one batch size."""
-    captions: LiveCaptions | None = None
+    captions: LiveCaptions | TrainedCaptions | None = None
 
     def stream(self, plans: Iterable[MicroBatch]) -> Iterator[Batch]:
         ahead = max(self.reader.parallel_reads // self.order.batch_size, _MIN_AHEAD)
@@ -54,6 +53,15 @@ class Feed:
 
     def load(self, plan: MicroBatch) -> Batch:
         return self._to_device(self._assemble(plan))
+
+    def completed(self, batch: Batch) -> Batch:
+        """Inside the pass: with the text of encoders that are trained."""
+        if not isinstance(self.captions, TrainedCaptions):
+            return batch
+        choices, dropout = self.order.choices(batch.plan), self.config.captions.dropout
+        captions = zip(self.reader.captions(batch.plan.samples, choices), choices, strict=True)
+        kept = [None if choice.dropout < dropout else caption for caption, choice in captions]
+        return batch._replace(text=self._cast(self.captions.encode(self._padded(kept))))
 
     def _assemble(self, plan: MicroBatch) -> Batch:
         choices = self.order.choices(plan)
@@ -63,8 +71,8 @@ class Feed:
 
         clean, noise, quantiles, loss = [], [], [], self.config.loss
         for slot, sample in enumerate(samples, plan.first_slot):
-            random, mean = self.order.randomness(plan.step, slot), sample.latent["mean"].float()
-            quantiles.append(int(random.integers(_QUANTILES)) / _QUANTILES)
+            (quantile, random), mean = self.order.randomness(plan.step, slot), sample.latent["mean"].float()
+            quantiles.append(quantile)
             draws = torch.from_numpy(random.standard_normal((2, *mean.shape), dtype=np.float32))
             clean.append(mean + sample.latent["std"].float() * draws[0] if "std" in sample.latent else mean)
             offsets = torch.from_numpy(random.standard_normal((len(mean), 1, 1), dtype=np.float32))
@@ -100,16 +108,19 @@ class Feed:
     def _to_device(self, batch: Batch) -> Batch:
         batch = _changed(batch, lambda tensor: tensor.to(self.device, non_blocking=True))
         text = batch.text
-        if self.captions:
+        if isinstance(self.captions, LiveCaptions):
             choices = self.order.choices(batch.plan)
             text = self._text_of(choices, self.captions.encode(self.reader.captions(batch.plan.samples, choices)))
-        return batch._replace(text=each_tensor(text, lambda tensor: tensor.to(self.dtype)))
+        return batch._replace(text=self._cast(text))
+
+    def _cast(self, text: Text) -> Text:
+        return each_tensor(text, lambda tensor: tensor.to(self.dtype))
 
 
 def compute_loss(family: Family, denoiser: nn.Module, batch: Batch, config: LossConfig) -> Tensor:
-    """This micro-batch's part of the step's loss."""
+    """Each sample's, before `batch.weights`."""
     prediction = family.predict(denoiser, batch.noisy, batch.timesteps, batch.text, batch.views)
-    return (sample_losses(prediction.float() - batch.target, batch.masks, config) * batch.weights).sum()
+    return sample_losses(prediction.float() - batch.target, batch.masks, config)
 
 
 def _changed(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:

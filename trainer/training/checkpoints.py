@@ -142,11 +142,11 @@ class Checkpoints:
         (draft / MARKER).write(marker.model_dump_json(indent=2).encode())
         self.at(marker.step).publish()
 
-    def keep_newest(self, count: int, up_to: int, damaged: Collection[int]) -> None:
-        """Neither a damaged nor an unfinished one counts as kept."""
+    def keep_newest(self, count: int, up_to: int, damaged: Collection[int], best: int | None = None) -> None:
+        """Neither a damaged nor an unfinished one counts as kept, and the best stays besides."""
         found = {step: has_marker for step, has_marker in self._found().items() if step <= up_to}
         good = sorted(step for step, has_marker in found.items() if has_marker and step not in damaged)
-        for step in sorted(set(found) - set(good[-count:])):
+        for step in sorted(set(found) - {*good[-count:], best}):
             _remove(self.at(step))
 
     def _found(self) -> dict[int, bool]:

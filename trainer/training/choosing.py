@@ -1,7 +1,8 @@
 """What `--checkpoint` names: a step, a checkpoint's folder, a LoRA file, an exported model, or the base model."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -9,20 +10,22 @@ from torch import Tensor
 
 from trainer.config import Config
 from trainer.errors import UsageError
-from trainer.export.reading import is_adapter_file, relay_lora
+from trainer.export.reading import is_adapter_file, read_lora, relay_lora
 from trainer.export.trained import Trained
 from trainer.families import Family, open_family
 from trainer.families.files import INDEX
 from trainer.families.fingerprints import fingerprint_denoiser
-from trainer.families.lora import DOWN, UP, Adapter
+from trainer.families.lora import Lora, adapter_from
 from trainer.families.repository import is_single_file
+from trainer.report.history import VALIDATION, best_of
+from trainer.report.lines import read_lines
 from trainer.storage import LocalLocation, Location
-from trainer.training.checkpoints import MARKER, Checkpoint, Marker, Relay, read_here
+from trainer.training.checkpoints import MARKER, Checkpoint, Marker, Provenance, Relay, read_here
 from trainer.training.output import Output
 
 log = logging.getLogger(__name__)
 
-BASE = "base"
+BASE, BEST = "base", "best"
 
 
 class Choice(BaseModel):
@@ -45,7 +48,9 @@ class Choice(BaseModel):
             if (trained := self.marker.provenance.family) != family.name:
                 raise UsageError(f"The checkpoint is of the family {trained}, but model.path is {family.name}.")
             then = Config.model_validate(self.marker.provenance.config)
-            model = model.model_copy(update=then.model.model_dump(include={"prediction_type", "zero_terminal_snr"}))
+            model = model.model_copy(
+                update=then.model.model_dump(include={"prediction_type", "zero_terminal_snr", "clip_skip"})
+            )
             data = data.model_copy(update={"resolution": data.resolution or then.data.resolution})
         return config.model_copy(update={"model": model, "data": data}), type(family)(family.files, model)
 
@@ -55,6 +60,10 @@ def choose(config: Config, named: str | None) -> Choice:
     checkpoints = Output.of(config).checkpoints
     if named == BASE:
         return Choice(label=BASE)
+    if named == BEST:
+        if not (best := best_of(read_lines(Output.of(config).root / VALIDATION))):
+            raise UsageError("No checkpoint is the best, since none has been validated. See validation.split.")
+        named = str(best["step"])
     if named is None:
         if not (newest := checkpoints.newest_intact()):
             raise UsageError(
@@ -81,10 +90,12 @@ def choose(config: Config, named: str | None) -> Choice:
 
 def open_choice(config: Config, family: Family, named: str | None, choice: Choice, relay: Relay = read_here) -> Trained:
     if choice.lora_file:
-        return Trained(lora=relay_lora(config, family, choice.lora_file, "--checkpoint", relay))
+        read = partial(read_lora, config, family, choice.lora_file, "--checkpoint", with_text=True)
+        return Trained(lora=relay_lora(read, relay))
     if not choice.marker:
         return Trained()
-    then, folder = choice.marker.provenance, _folder_of(config, named or str(choice.marker.step))
+    then = choice.marker.provenance
+    folder = _folder_of(config, named if named and named != BEST else str(choice.marker.step))
     if then.denoiser != fingerprint_denoiser(family):
         log.warning("%s was trained on other weights than those of %s.", folder, config.model.path)
     return trained_in(Checkpoint(folder, choice.marker), family, config, relay)
@@ -100,10 +111,14 @@ def trained_in(checkpoint: Checkpoint, family: Family, config: Config, relay: Re
 
     if not marker.provenance.adapters:
         return Trained(step=marker.step, weights=weights)
-    matrices, scale = dict(weights()), Config.model_validate(marker.provenance.config).lora.scale
-    lora = {name: Adapter(matrices[name + DOWN], matrices[name + UP] * scale) for name in marker.provenance.adapters}
+    lora = adapters_in(checkpoint.tensors(group, relay), family, marker.provenance)
     family.check_fits(lora, str(checkpoint.folder))
     return Trained(step=marker.step, lora=lora)
+
+
+def adapters_in(weights: Iterable[tuple[str, Tensor]], family: Family, provenance: Provenance) -> Lora:
+    tensors, scale = dict(weights), Config.model_validate(provenance.config).lora.scale
+    return {layer: adapter_from(tensors, ".".join(family.place_of(layer)), scale) for layer in provenance.adapters}
 
 
 def _folder_of(config: Config, named: str) -> Location:

@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from trainer.config import Config
 from trainer.data.buckets import View
 from trainer.families.base import DTYPES, Family
-from trainer.training.denoiser import Ranks, make_trainable
+from trainer.training.adapters import Ranks
+from trainer.training.networks import Networks
 from trainer.training.optimizer import state_bytes_per_weight
 
 Shape = tuple[int, ...]
@@ -38,14 +39,13 @@ def estimate_footprint(config: Config, family: Family, ranks: Ranks, latent: Sha
     precision = "bf16" if config.train.precision == "auto" else config.train.precision
     dtype = DTYPES[precision]
     with torch.device("meta"):
-        denoiser = make_trainable(family.build_without_weights(family.denoiser), family, config, ranks)
-        nn.Module.to(denoiser, dtype)  # diffusers' own would warn of a loss of precision
+        networks = Networks(family, config, ranks, family.build_without_weights).to(dtype)
         text = family.stack_text(
             [{name: torch.empty(shape, dtype=dtype) for name, shape in family.text_shapes().items()}]
         )
         inputs = torch.empty(1, *latent, dtype=dtype), torch.zeros(1), text, torch.zeros(1, len(View._fields))
-    trained = sum(parameter.numel() for parameter in denoiser.parameters() if parameter.requires_grad)
-    frozen = sum(parameter.numel() for parameter in denoiser.parameters()) - trained
+    trained = sum(parameter.numel() for parameter in networks.trained_parameters().values())
+    frozen, denoiser = sum(parameter.numel() for parameter in networks.parameters()) - trained, networks.denoiser
     with _AsOnAGpu():
         activations = saved_bytes(denoiser, partial(family.predict, denoiser, *inputs)) * config.train.batch_size
     casts = 0 if precision == "fp32" else trained * dtype.itemsize

@@ -1,31 +1,32 @@
 """The training loop. There is only this one, for every family and strategy."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from trainer import activity
+from trainer.cache.manifest import Recipe
 from trainer.cache.reader import CacheReader
 from trainer.cluster.engines import Engine
 from trainer.cluster.memory import free_bytes
 from trainer.cluster.signals import signals_deferred
-from trainer.cluster.team import Team
 from trainer.families.base import Family
-from trainer.families.lora import Lora
-from trainer.report.metrics import MetricsLog
+from trainer.families.lora import Adapter
+from trainer.report.recorder import Recorder
 from trainer.text import count
 from trainer.training.averaging import Average
 from trainer.training.batches import Batch, Feed, compute_loss
-from trainer.training.captions import LiveCaptions
+from trainer.training.captions import LiveCaptions, TrainedCaptions
 from trainer.training.checkpoints import Checkpoint, Checkpoints
-from trainer.training.denoiser import make_trainable, start_from, trainable_parameters
 from trainer.training.footprint import estimate_footprint
-from trainer.training.journal import Journal
+from trainer.training.journal import Journal, Pass
+from trainer.training.looks import CutShort, Look, Trainee, is_due
+from trainer.training.networks import Networks
 from trainer.training.optimizer import create_optimizer, learning_rate
 from trainer.training.order import MicroBatch
 from trainer.training.pace import Pace
@@ -46,13 +47,15 @@ class Stop(NamedTuple):
 
 class Loop:
     def __init__(
-        self, plan: RunPlan, family: Family, team: Team, engine: Engine, reader: CacheReader, initial: Lora
+        self, plan: RunPlan, family: Family, engine: Engine, reader: CacheReader, initial: Mapping[str, Adapter]
     ) -> None:
-        self._plan, self._config, self._family = plan, plan.config, family
-        self._team, self._engine = team, engine
+        config, team = plan.config, engine.group.team
+        self._plan, self._config, self._family, self._team, self._engine = plan, config, family, team, engine
         self._pace = Pace(team, times_forward=engine.shares.weights == 1)
         self._order = plan.batch_order(reader)
-        config, recipe = self._config, reader.manifest.marker.recipe
+        self._networks = Networks(family, config, plan.provenance.adapters, family.load)
+        self._networks.start_from(initial, config.lora.scale)
+        self._denoiser = self._networks.denoiser
         self._feed = Feed(
             reader,
             self._order,
@@ -62,21 +65,25 @@ class Loop:
             team.device,
             engine.dtype,
             pad=bool(config.train.compile),
-            captions=None if recipe.holds_captions else LiveCaptions(family, recipe.encoders.precisions, team.device),
+            captions=self._caption_encoder(reader.manifest.marker.recipe),
         )
-        self._denoiser = make_trainable(family.load(family.denoiser), family, config, plan.provenance.adapters)
-        if initial:
-            start_from(self._denoiser, initial, config.lora.scale)
-        self._trained_weights = sum(p.numel() for p in self._denoiser.parameters() if p.requires_grad)
+        self._trained_weights = sum(p.numel() for p in self._networks.trained_parameters().values())
         with activity.phase(f"loading {family.denoiser}"):
-            engine.place(self._denoiser, family.blocks(self._denoiser))
-        self._parameters = trainable_parameters(family, self._denoiser)
+            engine.place(self._networks, family.blocks(self._denoiser))
+        self._parameters = self._networks.trained_parameters()
         self._optimizer = create_optimizer(self._parameters, config.optimizer)
         self._average = Average(self._optimizer, config.ema)
         self._state = TrainingState(config, engine, self._parameters, self._optimizer)
+        self._trainee = Trainee(plan, config, family, engine, self._networks, self._feed, self._state)
 
     def run(
-        self, checkpoints: Checkpoints, saver: Saver, metrics: MetricsLog | None, *, must_compile: bool
+        self,
+        checkpoints: Checkpoints,
+        saver: Saver,
+        recorder: Recorder | None,
+        looks: list[Look],
+        *,
+        must_compile: bool,
     ) -> Stop | None:
         if self._team.leads:
             self._describe()
@@ -92,32 +99,45 @@ class Loop:
                     compiled_blocks(blocks, warm_ups, required=required, text_varies=self._family.trims_text)
                 )
             with activity.phase("preparing the optimizer"):
-                self._engine.prepare(self._optimizer, lambda: self._loss(self._feed.load(rehearsals[0])))
+                self._engine.prepare(self._optimizer, lambda: self._loss(self._feed.load(rehearsals[0]))[0])
             if self._plan.resume_from:
                 self._state.restore(Checkpoint(checkpoints.at(self._plan.start), self._plan.resume_from))
-            return self._train(saver, metrics)
+            return self._train(saver, recorder, looks)
 
-    def _train(self, saver: Saver, metrics: MetricsLog | None) -> Stop | None:
+    def _train(self, saver: Saver, recorder: Recorder | None, looks: list[Look]) -> Stop | None:
         config, steps, done, group = self._config, self._plan.steps, self._plan.start, self._engine.group
-        journal = Journal(group, self._pace, metrics, steps=steps, scales_loss=self._engine.loss_scale.enabled)
+        for look in looks:  # those of step 0, or those that a stop has cut off
+            if look.is_due(done) and self._team.lead(partial(look.is_lacking, done), bool):
+                look.take(done, self._trainee)
+        saver.best = recorder.best_step if recorder else None
+        scales_loss = self._engine.loss_scale.enabled
+        journal = Journal(group, self._pace, self._order, recorder, steps=steps, scales_loss=scales_loss)
         shares = (self._order.share(step, self._team.rank, self._team.size) for step in range(done + 1, steps + 1))
         batches = self._feed.stream(plan for share in shares for plan in share)
 
         with activity.phase(activity.TRAINING, steps, done=done, is_ordinary=True) as phase, signals_deferred() as stop:
+            trainee = replace(self._trainee, signal_number=lambda: group.largest(stop.signal_number))
             for step in range(done + 1, steps + 1):
-                loss, images = self._accumulate(batches)
+                passes = self._accumulate(batches)
                 lr = learning_rate(config.optimizer, step, steps)
                 self._average.step = step
-                journal.add(step, loss, self._engine.step(lr), lr, images)
-                signal_number = group.largest(stop.signal_number)
+                journal.add(step, passes, self._engine.step(lr), lr)
+                signal_number = trainee.signal_number()
                 phase.advance()
 
-                logs = step % config.train.log_every == 0 or step == steps
-                saves = step % config.checkpoint.every == 0 or step == steps or signal_number
-                if logs or saves:
+                logs = is_due(step, config.train.log_every, steps)
+                saves = is_due(step, config.checkpoint.every, steps) or signal_number
+                due = [look for look in looks if look.is_due(step)]
+                if logs or saves or due:
                     journal.review(log_it=logs)
-                if saves:
+                if saves:  # before any look, which may run out of memory
                     saver.save(step, self._state.tensors(), **self._state.values())
+                if due and not signal_number:
+                    with journal.paused():
+                        self._look(step, due, trainee, saver, recorder)
+                    signal_number = trainee.signal_number()
+                    if (signal_number or saver.best == step) and not saves:
+                        saver.save(step, self._state.tensors(), **self._state.values())
                 if signal_number:
                     saver.finish()
                     return Stop(signal_number, step)
@@ -125,38 +145,56 @@ class Loop:
             saver.finish()
         return None
 
-    def _accumulate(self, batches: Iterator[Batch]) -> tuple[Tensor, int]:
-        """Run this rank's micro-batches of one step. Returns its part of the loss, and the step's size."""
-        losses = []
+    def _look(self, step: int, due: list[Look], trainee: Trainee, saver: Saver, recorder: Recorder | None) -> None:
+        with suppress(CutShort):
+            for look in due:
+                look.take(step, trainee)
+        saver.finish()  # while the best is still one that has a checkpoint
+        saver.best = self._team.lead(lambda: recorder.best_step if recorder else None, int | None)
+
+    def _accumulate(self, batches: Iterator[Batch]) -> list[Pass]:
+        """Run this rank's micro-batches of one step."""
+        passes = []
         while True:
-            with self._pace.on_host():
+            with self._pace.on_host(), activity.timed("waiting for data"):
                 batch = next(batches)
             with self._engine.micro_batch(last=batch.plan.is_last):
                 with self._pace.forward(0 if batch.plan.is_filler else len(batch.plan.samples)):
-                    loss = self._loss(batch)
+                    loss, sample_losses = self._loss(batch)
                 self._engine.backward(loss)
-            losses.append(loss.detach())
+            passes.append(Pass(batch.plan, loss.detach(), sample_losses, batch.timesteps))
             activity.current().advance(0)
             if batch.plan.is_last:
-                return torch.stack(losses).sum(), batch.plan.step_samples
+                return passes
 
-    def _loss(self, batch: Batch) -> Tensor:
+    def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """This micro-batch's part of the step's loss, and each sample's own."""
         with self._engine.autocast():
-            return compute_loss(self._family, self._engine.model, batch, self._config.loss)
+            losses = self._engine.model(
+                lambda: compute_loss(self._family, self._denoiser, self._feed.completed(batch), self._config.loss)
+            )
+        return (losses * batch.weights).sum(), losses.detach()
 
     def _warm_up(self, plan: MicroBatch) -> None:
         """Forward and backward passes that leave no trace."""
         batch = self._feed.load(plan)
         for text in rehearsal_texts(batch.text) if self._family.trims_text else [batch.text]:
-            self._loss(batch._replace(text=text)).backward()
+            self._loss(batch._replace(text=text))[0].backward()
         self._optimizer.zero_grad()
+
+    def _caption_encoder(self, recipe: Recipe) -> LiveCaptions | TrainedCaptions | None:
+        if encoders := self._networks.text_encoders:
+            return TrainedCaptions(self._family, encoders, drops=self._config.captions.dropout > 0)
+        if not recipe.holds_captions:
+            return LiveCaptions(self._family, recipe.encoders.precisions, self._team.device)
+        return None
 
     def _describe(self) -> None:
         order, train, ranks = self._order, self._config.train, self._team.size
         log.info(
             "Training %s (%s, %s) for %s: %s of %s each, %.1f steps an epoch, %s",
             self._family.name,
-            self._config.method,
+            self._config.lora.kind if self._config.method == "lora" else "full",
             count(self._trained_weights, "weight"),
             count(self._plan.steps, "step"),
             count(order.micro_batches_per_step, "micro-batch", "micro-batches"),
@@ -164,6 +202,8 @@ class Loop:
             order.micro_batches_per_epoch / order.micro_batches_per_step,
             "compiled" if train.compile else "not compiled",
         )
+        if held_out := len(self._plan.held_out):
+            log.info("Holding %s out for validation", count(held_out, "sample"))
         if short := order.short_micro_batches:
             padded = ", and are padded with weightless copies" if train.compile else ""
             log.info("In each epoch, %d of %d micro-batches are short%s", short, order.micro_batches_per_epoch, padded)

@@ -12,7 +12,7 @@ from torch import nn
 from trainer.config import Config
 from trainer.config.schema import OptimizerConfig
 from trainer.extras import import_extra
-from trainer.families.lora import UP
+from trainer.families.lora import UP, is_text_layer
 
 _STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "schedulefree": 8}
 _LIBRARIES = {"adamw8bit": "bitsandbytes", "prodigy": "prodigyopt", "schedulefree": "schedulefree"}
@@ -33,7 +33,8 @@ def create_optimizer(parameters: Mapping[str, nn.Parameter], config: OptimizerCo
     """Each group has an `lr_scale`, by which the engine multiplies the step's rate."""
     by_scale: dict[float, list[nn.Parameter]] = {}
     for name, parameter in parameters.items():
-        by_scale.setdefault(config.lora_plus if name.endswith(UP) else 1.0, []).append(parameter)
+        scale = config.text_encoder_lr / config.lr if config.text_encoder_lr and is_text_layer(name) else 1.0
+        by_scale.setdefault(scale * (config.lora_plus if name.endswith(UP) else 1.0), []).append(parameter)
     groups = [{"params": members, "lr_scale": scale} for scale, members in by_scale.items()]
     adam: dict[str, Any] = config.model_dump(include={"lr", "betas", "eps", "weight_decay"})
     library = import_library(config)

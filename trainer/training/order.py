@@ -3,7 +3,8 @@
 import math
 from enum import IntEnum
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import pairwise
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ ORDER_VERSION = 1
 """Recorded in checkpoints. Raise it when a step would get other samples or other noise."""
 
 MAX_EPOCH_SAMPLES = 200_000_000
+_QUANTILES = 1 << 23  # so few that a quantile times the number of timesteps never rounds up to that number in fp32
 
 
 class _Stream(IntEnum):
@@ -34,6 +36,32 @@ class MicroBatch(NamedTuple):
     is_filler: bool = False
     """Has no weight. It only keeps this rank's count of forward passes equal to the others'."""
     is_last: bool = True
+
+
+def deal(batches: list[list[int]], step: int, batch_size: int, rank: int, ranks: int) -> list[MicroBatch]:
+    """One rank's part of a step. Every rank gets equally many micro-batches."""
+    step_samples = sum(map(len, batches))
+    numbers = range(rank, math.ceil(len(batches) / ranks) * ranks, ranks)
+    return [
+        MicroBatch(
+            step,
+            batches[number] if number < len(batches) else batches[0][:1],
+            first_slot=number * batch_size,
+            step_samples=step_samples,
+            is_filler=number >= len(batches),
+            is_last=number == numbers[-1],
+        )
+        for number in numbers
+    ]
+
+
+class Order(Protocol):
+    batch_size: int
+
+    def randomness(self, step: int, slot: int) -> tuple[float, np.random.Generator]:
+        """The quantile of one sample's noise level, and the source of its noise."""
+
+    def choices(self, plan: MicroBatch) -> list[Choice]: ...
 
 
 class BatchOrder:
@@ -58,7 +86,7 @@ class BatchOrder:
         by_bucket = np.argsort(bucket_of, kind="stable").astype(np.int32)
         self._slots = np.repeat(by_bucket, repeats[by_bucket])
         ends = np.cumsum(np.bincount(bucket_of[self._slots])).tolist()
-        self._buckets = list(zip([0, *ends[:-1]], ends, strict=True))
+        self._buckets = [(start, end) for start, end in pairwise([0, *ends]) if start < end]
         self._starts = np.concatenate([*(np.arange(start, end, batch_size) for start, end in self._buckets), [total]])
         self.micro_batches_per_epoch = len(self._starts) - 1
         self._shapes = shapes
@@ -77,21 +105,7 @@ class BatchOrder:
         return [self._micro_batch(number) for number in range(first, first + self.micro_batches_per_step)]
 
     def share(self, step: int, rank: int, ranks: int) -> list[MicroBatch]:
-        """One rank's part of a step. Every rank gets equally many micro-batches."""
-        batches = self.global_batch(step)
-        step_samples = sum(map(len, batches))
-        numbers = range(rank, math.ceil(len(batches) / ranks) * ranks, ranks)
-        return [
-            MicroBatch(
-                step,
-                batches[number] if number < len(batches) else batches[0][:1],
-                first_slot=number * self.batch_size,
-                step_samples=step_samples,
-                is_filler=number >= len(batches),
-                is_last=number == numbers[-1],
-            )
-            for number in numbers
-        ]
+        return deal(self.global_batch(step), step, self.batch_size, rank, ranks)
 
     def rehearsals(self) -> list[MicroBatch]:
         """A weightless micro-batch from each bucket, the largest first."""
@@ -99,9 +113,9 @@ class BatchOrder:
         batches.sort(key=lambda samples: -len(samples) * int(self._shapes[samples[0]].prod()))
         return [MicroBatch(0, samples, first_slot=0, step_samples=1, is_filler=True) for samples in batches]
 
-    def randomness(self, step: int, slot: int) -> np.random.Generator:
-        """For the noise of one sample of one step."""
-        return np.random.Generator(self._bits(_Stream.NOISE, step, slot))
+    def randomness(self, step: int, slot: int) -> tuple[float, np.random.Generator]:
+        random = np.random.Generator(self._bits(_Stream.NOISE, step, slot))
+        return int(random.integers(_QUANTILES)) / _QUANTILES, random
 
     def choices(self, plan: MicroBatch) -> list[Choice]:
         """Apart from the noise, which so stays the same with any variants."""

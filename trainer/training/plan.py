@@ -19,8 +19,9 @@ from trainer.export.reading import initial_lora
 from trainer.families import Family
 from trainer.families.fingerprints import fingerprint_denoiser
 from trainer.results import PreprocessResult
+from trainer.training.adapters import choose_adapters
 from trainer.training.checkpoints import Checkpoint, Checkpoints, Marker, Provenance
-from trainer.training.denoiser import choose_adapters
+from trainer.training.held_out import hold_out
 from trainer.training.order import ORDER_VERSION, BatchOrder
 from trainer.training.resuming import check_resumable
 from trainer.training.tuning import should_compile
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 class RunPlan(BaseModel):
     provenance: Provenance
     resume_from: Marker | None
+    held_out: list[int]
+    """The samples for validation."""
 
     @property
     def start(self) -> int:
@@ -47,7 +50,7 @@ class RunPlan(BaseModel):
         return int(self.provenance.config["train"]["steps"])
 
     def batch_order(self, reader: CacheReader) -> BatchOrder:
-        return _batch_order(reader, self.config, self.provenance.config["train"]["global_batch_size"])
+        return _batch_order(reader, self.held_out, self.config, self.provenance.config["train"]["global_batch_size"])
 
 
 def plan_run(
@@ -59,9 +62,9 @@ def plan_run(
     recipe, train = manifest.marker.recipe, config.train
 
     global_batch_size = _choose_global_batch_size(config, launcher, team.size, checkpoint)
-    steps = train.steps or DEFAULT_STEPS
+    steps, held_out = train.steps or DEFAULT_STEPS, hold_out(manifest, config.validation)
     if train.epochs:
-        steps = _batch_order(CacheReader(manifest), config, global_batch_size).steps_for(train.epochs)
+        steps = _batch_order(CacheReader(manifest), held_out, config, global_batch_size).steps_for(train.epochs)
     accumulation = math.ceil(global_batch_size / train.batch_size / team.size)
 
     settled: dict[str, dict[str, Any]] = {
@@ -92,12 +95,14 @@ def plan_run(
     )
     if checkpoint:
         check_resumable(checkpoint, provenance, allow_data_change=config.checkpoint.allow_data_change)
-    return RunPlan(provenance=provenance, resume_from=checkpoint.marker if checkpoint else None)
+    return RunPlan(provenance=provenance, resume_from=checkpoint.marker if checkpoint else None, held_out=held_out)
 
 
-def _batch_order(reader: CacheReader, config: Config, global_batch_size: int) -> BatchOrder:
+def _batch_order(reader: CacheReader, held_out: list[int], config: Config, global_batch_size: int) -> BatchOrder:
     sizes = {"batch_size": config.train.batch_size, "global_batch_size": global_batch_size}
-    return BatchOrder(reader.shapes, reader.repeats, seed=config.seed, **sizes)
+    repeats = reader.repeats.copy()
+    repeats[held_out] = 0
+    return BatchOrder(reader.shapes, repeats, seed=config.seed, **sizes)
 
 
 def _choose_manifest(config: Config, family: Family, checkpoint: Checkpoint | None, filled: str | None) -> Manifest:

@@ -3,12 +3,13 @@
 import logging
 
 from trainer.config import flatten
+from trainer.config.schema import LoraConfig
 from trainer.errors import UsageError
 from trainer.training.checkpoints import Checkpoint, Provenance
 
 log = logging.getLogger(__name__)
 
-_ADAPTER_SHAPE = ("lora.rank", "lora.alpha", "lora.rank_stabilised", "lora.targets", "lora.init_from")
+_ADAPTER_SHAPE = tuple(f"lora.{key}" for key in LoraConfig.model_fields if key != "ranks")
 _AFFECTS_TRAINING = (
     "seed",
     "model.prediction_type",
@@ -20,6 +21,8 @@ _AFFECTS_TRAINING = (
     "loss.",
     "optimizer.",
     "ema.decay",
+    "validation.split",
+    "validation.max_images",
 )
 _HARMLESS = ("train.log_every", "train.gradient_checkpointing")
 
@@ -41,7 +44,7 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
             f"it was trained on the weights then at {before['model.path']}, and those at {after['model.path']} differ",
             "Use that model",
         )
-    for key in ("method", "optimizer.name", *(_ADAPTER_SHAPE if after["method"] == "lora" else ())):
+    for key in ("method", "optimizer.name", "model.clip_skip", *(_ADAPTER_SHAPE if after["method"] == "lora" else ())):
         if key in changes:
             raise refuse(changes[key])
     if after["method"] == "lora" and (ranks := then.config["lora"]["ranks"]) != now.config["lora"]["ranks"]:

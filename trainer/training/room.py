@@ -11,7 +11,8 @@ from trainer.errors import UsageError
 from trainer.families.base import DTYPES, Family
 from trainer.storage import LocalLocation
 from trainer.text import size
-from trainer.training.denoiser import choose_adapters, make_trainable
+from trainer.training.adapters import choose_adapters
+from trainer.training.networks import Networks
 from trainer.training.optimizer import state_bytes_per_weight
 from trainer.training.output import Output
 
@@ -22,9 +23,9 @@ def check_room(config: Config, family: Family, output: Output, share: float = 1)
     """`share` is this host's part of a checkpoint that goes to a store."""
     with torch.device("meta"):  # the layers of lora.init_from are not known yet, and the usual ones stand in
         ranks = choose_adapters(config, family, initial={})
-        denoiser = make_trainable(family.build_without_weights(family.denoiser), family, config, ranks)
-    weights = sum(parameter.numel() for parameter in denoiser.parameters())
-    trained = sum(parameter.numel() for parameter in denoiser.parameters() if parameter.requires_grad)
+        networks = Networks(family, config, ranks, family.build_without_weights)
+    weights = sum(parameter.numel() for parameter in networks.denoiser.parameters())
+    trained = sum(parameter.numel() for parameter in networks.trained_parameters().values())
     checkpoint = trained * (4 + state_bytes_per_weight(config))
     whole_copies = (config.method == "full" or config.export.merged) + config.export.single_file
     export = (2 * trained * (config.method == "lora") + weights * whole_copies) * DTYPES[config.export.dtype].itemsize
@@ -34,7 +35,7 @@ def check_room(config: Config, family: Family, output: Output, share: float = 1)
     if isinstance(output.root, LocalLocation):
         disk, remedy = output.root, "Free some space, or choose another output_dir."
         held = sum(file.size for file in output.checkpoints.folder.files())
-        at_most = (config.checkpoint.keep + 1) * checkpoint + export - held
+        at_most = (config.checkpoint.keep + 1 + bool(config.validation.split)) * checkpoint + export - held
     else:  # each checkpoint passes through this folder on its way to the store
         disk, remedy = LocalLocation(Path(tempfile.gettempdir())), "Free some space, or set TMPDIR."
         at_most = checkpoint = int(checkpoint * share)

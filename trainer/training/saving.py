@@ -43,6 +43,8 @@ class Saver:
         self._writers, self._provenance = writers, provenance
         self._writer, self._uploader = Background(), Background()
         self._unfinished: _Save | None = None
+        self.best: int | None = None
+        """A step whose checkpoint is not to be removed."""
         self._damaged = {step for step in self._checkpoints.steps() if step > start} if self._team.leads else set()
         self._spool: LocalLocation | None = None
         if not isinstance(output.root, LocalLocation):
@@ -97,7 +99,8 @@ class Saver:
         self._output.check_still_ours()
         self._checkpoints.commit(marker)
         self._damaged.discard(marker.step)
-        self._checkpoints.keep_newest(self._provenance.config["checkpoint"]["keep"], marker.step, self._damaged)
+        keep = self._provenance.config["checkpoint"]["keep"]
+        self._checkpoints.keep_newest(keep, marker.step, self._damaged, self.best)
         log.info("Saved %s", self._checkpoints.at(marker.step))
 
     def _own_parts(self, groups: Mapping[str, NamedTensors]) -> Iterator[tuple[str, dict[str, Tensor]]]:

@@ -17,6 +17,9 @@ class DdpEngine(Engine):
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         self._load(model.parameters())
         self.model = model.to(self._team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if self._config.lora.kind == "dora":  # peft flattens its convolutions with `view`
+            for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+                parameter.data = parameter.data.contiguous()
 
     def prepare(self, optimizer: torch.optim.Optimizer, rehearse: Rehearse) -> None:
         super().prepare(optimizer, rehearse)

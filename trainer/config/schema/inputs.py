@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from trainer.config.schema.values import Colour, Precision, Section, Share, Side, Text
+from trainer.config.schema.values import Colour, Precision, Section, Share, Side, Text, shaped
 
 
 class ModelConfig(Section):
@@ -31,6 +31,8 @@ class ModelConfig(Section):
     """End SD's or SDXL's schedule in pure noise, in training and in the export. It needs `v_prediction`."""
     guidance: NonNegativeFloat | None = None
     """The guidance that FLUX.1-dev and FLUX.2-dev are given in training. Default: 1."""
+    clip_skip: Annotated[int, Field(ge=1, le=12)] = 1
+    """For SD: read the text encoder's state after this layer, counted from the last. Anime models mostly use 2."""
     max_tokens: Annotated[int, Field(ge=8, le=512)] | None = None
     """Captions are cut to this, and in most families padded to it. SD and SDXL take 77, 150, 225 or 300."""
 
@@ -120,7 +122,9 @@ class CaptionsConfig(Section):
 class CacheConfig(Section):
     path: Text | None = None
     """A folder or a URL. Default: `<output_dir>/cache`."""
-    name: Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")] = "default"
+    name: Annotated[str, shaped(r"\w[\w.-]{0,99}", "at most 100 letters, digits, dots, dashes and underscores")] = (
+        "default"
+    )
     """Which data set, when several share a cache."""
     encode_on: Literal["all", "rank0"] = "all"
     """The ranks that read and encode."""

@@ -9,7 +9,7 @@ from pydantic import (
     model_validator,
 )
 
-from trainer.config.schema.values import Precision, Section, Side, Text
+from trainer.config.schema.values import Precision, Section, Side, Text, shaped
 
 
 class CheckpointConfig(Section):
@@ -37,7 +37,9 @@ class ReportConfig(Section):
     """Keep `report.html` current."""
     trackers: list[Literal["tensorboard", "wandb"]] = []
     """Also send the metrics and samples to these."""
-    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] = "steadytune"
+    project: Annotated[str, shaped(r"[^/\\#?%:]{1,128}", "at most 128 characters, and none of / \\ # ? % :")] = (
+        "steadytune"
+    )
     """The project in Weights & Biases."""
 
 
@@ -56,7 +58,7 @@ class ExportConfig(Section):
     """The name in the files' metadata. Default: the last part of `output_dir`."""
     trigger_words: list[Text] = []
     """Words that prompts should have, for the files' metadata. Default: `captions.trigger`."""
-    push_to: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")] | None = None
+    push_to: Annotated[str, shaped(r"\w[\w.-]*/\w[\w.-]*", "owner/name")] | None = None
     """Upload the final export and its model card to this `owner/name` on the hub."""
     private: bool = True
     """Whether that repository is created private."""

@@ -1,5 +1,6 @@
 """The kinds of value that keys take."""
 
+import re
 from typing import Annotated, Literal
 
 from PIL import ImageColor
@@ -19,6 +20,15 @@ def _switch(value: object) -> object:
         return value if value == "auto" else TypeAdapter(bool).validate_python(value)
     except ValidationError:
         raise ValueError("should be auto, true or false") from None
+
+
+def shaped(pattern: str, description: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"should be {description}")
+        return value
+
+    return AfterValidator(check)
 
 
 def _colour(value: str) -> str:

@@ -83,6 +83,10 @@ def _put_model(draft: Draft, args: Table, family: str) -> None:
         if (tokens := args.get("max_token_length", int, 75)).value > 77:
             draft.copy("model.max_tokens", tokens)
         tokens.spare("the same as the default here")
+        if (skip := args.get("clip_skip", int, 1)).value > 1 and "xl" not in draft.get("model.path").lower():
+            draft.copy("model.clip_skip", skip)
+            draft.notes.append("If the model is SDXL, remove model.clip_skip: kohya ignores it there.")
+        skip.spare("it changes nothing for this model")
         args.spare("t5xxl_max_token_length", "guidance_scale")
         return
     draft.copy("model.max_tokens", args.get("t5xxl_max_token_length", int))

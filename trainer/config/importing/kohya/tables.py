@@ -36,7 +36,7 @@ LEFTOVERS = Leftovers(
         "see distributed.offload": "offload_*",
         "the text encoders come from the model, or from model.base": "clip_l clip_g t5xxl",
         "captions are encoded as the stock pipeline does": """
-            clip_skip apply_*_attn_mask weighted_captions no_token_padding""",
+            apply_*_attn_mask weighted_captions no_token_padding""",
         "the denoiser is always trained here": "network_train_text_encoder_only",
         "the held-out images follow from `seed`, up to validation.max_images": "validation_seed max_validation_steps",
         "adapters have no dropout here": "network_dropout dropout rank_dropout module_dropout",
@@ -67,7 +67,6 @@ LEFTOVERS = Leftovers(
         "the schedules here are constant, linear and cosine, down to 0": "lr_scheduler_* lr_decay_steps",
     },
     neutral={
-        "clip_skip": (1,),
         "lr_scheduler_num_cycles": (1,),
         "lr_scheduler_power": (1,),
         "network_multiplier": (1,),

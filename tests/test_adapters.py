@@ -1,0 +1,156 @@
+"""DoRA, LoKr and the text encoders' LoRA: what was trained is what other programs load."""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import trainer
+from tests.models import stock
+from tests.projects import assert_identical_runs, distance, metrics, pixels, rarely, saved
+from trainer.families import open_family
+
+FAST = ("train.steps=2", "train.global_batch_size=2", "optimizer={lr: 0.02}", "checkpoint.every=1")
+TEXT = ("lora.text_encoder=true", "optimizer.text_encoder_lr=0.05")
+OURS, COMFY = "pytorch_lora_weights.safetensors", "lora.comfy.safetensors"
+PROMPT = "a photo of a dog"
+
+
+def as_comfy_patches(weight, patch):
+    """The arithmetic of ComfyUI's loader, on the tensors of one layer."""
+    if "lokr_w1" in patch:
+        second = patch["lokr_w2"] if "lokr_w2" in patch else patch["lokr_w2_a"] @ patch["lokr_w2_b"]
+        return weight + torch.kron(patch["lokr_w1"], second)
+    down, up = (patch.get(f"lora_{a}.weight", patch.get(f"lora_{b}.weight")) for a, b in (("A", "down"), ("B", "up")))
+    lengths = weight.flatten(1).norm(dim=1).view(patch["dora_scale"].shape)
+    return (weight + (up.flatten(1) @ down.flatten(1)).view_as(weight)) * patch["dora_scale"] / lengths
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "lora"),
+    [
+        ("sd1", "dora", "targets: [to_q, to_out.0, conv1]"),
+        ("sd1", "lokr", "factor: 2, ranks: {to_q: 99}"),
+        ("flux1-dev", "dora", ""),
+        ("flux1-dev", "lokr", ""),
+        *(
+            rarely(name, kind, "")
+            for name in ("flux2-dev", "z-image", "qwen-image", "sd3")
+            for kind in ("dora", "lokr")
+        ),
+    ],
+)
+def test_dora_and_lokr_load_and_merge_as_they_were_trained(family_project, passes, name, kind, lora):
+    project = family_project(name)
+    settings = (*FAST, f"lora={{kind: {kind}, rank: 2, alpha: 3, {lora}}}", "export.merged=true")
+    export = project.train(*settings) / "export"
+    family, (trained, batch) = open_family(project.config().model), passes[-1]
+
+    def answer(denoiser):
+        return family.predict(denoiser, batch.noisy, batch.timesteps, batch.text, batch.views).detach()
+
+    pipeline = stock(project.model)
+    base = copy.deepcopy(denoiser := getattr(pipeline, family.denoiser))
+    if kind == "lokr":
+        denoiser.load_lora_adapter(export, weight_name=OURS, prefix=family.denoiser)
+    else:
+        pipeline.load_lora_weights(export, weight_name=OURS)
+    merged = getattr(stock(export / "pipeline"), family.denoiser)
+    for other in (denoiser, merged):
+        assert (answer(other) - answer(trained)).norm() < 1e-3 * (answer(base) - answer(trained)).norm()
+
+    comfy, checked = load_file(export / COMFY), 0
+    for layer in family.layers:
+        keys = (f"lora_unet_{layer.replace('.', '_')}.", f"transformer.{layer}.", f"diffusion_model.{layer}.")
+        if patch := {n.removeprefix(key): t for key in keys for n, t in comfy.items() if n.startswith(key)}:
+            patched = as_comfy_patches(base.get_submodule(layer).weight, patch)
+            torch.testing.assert_close(patched, merged.get_submodule(layer).weight)
+            checked += len(patch)
+    assert checked == len(comfy) or (name == "flux2-dev" and checked)  # whose other layers have the original's names
+
+    plain = project.train(*FAST, "train.steps=1", into="plain")
+    assert metrics(project.output)[0]["loss"] == pytest.approx(metrics(plain)[0]["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("sd1", "lora"), ("sdxl", "lora"), rarely("sdxl", "dora")])
+def test_the_text_encoders_train_at_their_rate_and_load_from_every_export(family_project, passes, name, kind):
+    project = family_project(name)
+    sample = f"sample={{prompts: [{PROMPT}], steps: 2, every: 2}}"
+    settings = (*FAST, *TEXT, sample, f"lora.kind={kind}", "optimizer.eps=1e-16", "captions.dropout=0.2")
+    export = project.train(*settings, "export={merged: true, single_file: true}") / "export"
+    for part, rate in (("unet.", 0.02), ("text_encoder.", 0.05), *[("text_encoder_2.", 0.05)] * (name == "sdxl")):
+        ups = [up for key, up in saved(project.output, 1).items() if key.startswith(part) and "lora_B" in key]
+        assert [up.abs().max().item() for up in ups] == pytest.approx([rate] * len(ups), rel=1e-3) and ups
+
+    def drawn(pipeline):
+        noise = torch.Generator().manual_seed(0)
+        return torch.tensor(
+            pipeline(PROMPT, height=32, width=32, num_inference_steps=2, generator=noise, output_type="np")[0][0]
+        )
+
+    def loaded(source, **options):
+        (pipeline := stock(project.model)).load_lora_weights(source, **options)
+        return pipeline
+
+    during = project.output / "samples/step-2/0001-a-photo-of-a-dog-0.png"
+    expected = pixels(during)
+    files = [OURS, COMFY] if kind == "lora" else [OURS]
+    for pipeline in (*(loaded(export, weight_name=file) for file in files), stock(export / "pipeline")):
+        assert (drawn(pipeline) - expected).abs().max() < 1 / 255
+    without = loaded({key: tensor for key, tensor in load_file(export / OURS).items() if key.startswith("unet")})
+    assert (drawn(without) - expected).abs().max() > 4 / 255
+    for checkpoint in (None, *[str(export / COMFY)] * (kind == "lora")):
+        (image,) = trainer.sample(project.config(*settings), checkpoint=checkpoint, out=project.folder / "after").images
+        assert (pixels(image.file) - expected).abs().max() < 1.5 / 255
+
+    prefix = "lora_te1_" if name == "sdxl" else "lora_te_"
+    assert f"{prefix}text_model_encoder_layers_0_mlp_fc1.lora_up.weight" in load_file(export / COMFY)
+    (fc1,) = (
+        t for key, t in load_file(export / "model.safetensors").items() if key.endswith("layers.0.mlp.fc1.weight")
+    )
+    assert torch.equal(fc1, stock(export / "pipeline").text_encoder.state_dict()["encoder.layers.0.mlp.fc1.weight"])
+
+
+def test_trained_text_encoders_start_as_the_cached_ones_and_go_on_from_a_file(project):
+    settings = (*FAST, "train.global_batch_size=8", "captions.dropout=0.5", "model.max_tokens=150")
+    frozen, trained = project.train(*settings, into="frozen"), project.train(*settings, *TEXT)
+    assert metrics(trained)[0]["loss"] == pytest.approx(metrics(frozen)[0]["loss"], rel=1e-5)
+    assert_identical_runs(trained, project.train(*settings, *TEXT, "cache.captions=false", into="uncached"), 2)
+
+    start = (f"lora.init_from={trained / 'export' / COMFY}", "lora.text_encoder=true", "optimizer.lr=1e-12")
+    again = project.train(*settings, *start, "train.steps=1", into="again")
+    assert distance(saved(again, 1), saved(trained, 2)) < 1e-5
+    with pytest.raises(trainer.UsageError, match=r"lora\.text_encoder was True"):
+        project.train(*settings)
+
+
+def test_clip_skip_reads_an_earlier_layer_and_leaves_the_later_ones_alone(family_project):
+    project, settings = family_project("sd1"), ("model.clip_skip=2", "cache.name=skip")
+    project.train(*FAST, *TEXT, *settings)
+    pipeline, (caption, sample) = stock(project.model), project.samples(*settings)["00.jpg"]
+    del pipeline.text_encoder.encoder.layers[-1]
+    torch.testing.assert_close(sample.text["sequence"], pipeline.encode_prompt(caption, "cpu", 1, False)[0][0])
+    layers = {int(key.split(".")[3]) for key in saved(project.output, 1) if key.startswith("text_encoder")}
+    assert layers == set(range(pipeline.text_encoder.config.num_hidden_layers - 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "words"),
+    [
+        ("sdxl", "model.clip_skip=2", "for SD 1.5 and 2.x"),
+        ("flux1-dev", "lora.text_encoder=true", "for SD and SDXL"),
+        ("sd1", "lora.kind=lokr lora.targets=[conv1]", "convolution"),
+        ("sd1", "lora.kind=lokr lora.text_encoder=true", "cannot load a LoKr"),
+        ("sd1", "lora.kind=lokr optimizer.lora_plus=4", "no up matrices"),
+        ("sd1", "lora.kind=dora lora.init_from=x.safetensors", "for the kind lora"),
+        ("sd1", "lora.factor=4", "for the kind lokr"),
+        ("sd1", "optimizer.text_encoder_lr=0.1", r"needs lora\.text_encoder"),
+        ("sd1", "lora.text_encoder=true method=full", "needs method lora"),
+    ],
+)
+def test_adapters_that_cannot_work_are_refused_before_any_training(family_project, name, settings, words):
+    project = family_project(name)
+    with pytest.raises(trainer.UsageError, match=words):
+        project.train(*settings.split())
+    assert not (project.output / "config.yaml").exists()

@@ -1,0 +1,159 @@
+"""report.html in a real browser, the trackers, and the model card."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from huggingface_hub import ModelCard, constants
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import trainer
+from tests.hub import Hub
+from tests.processes import run_ranks, steadytune
+from tests.projects import metrics, pixels, sets
+from trainer.report import charts, page
+from trainer.report.hardest import Hardest
+
+HOSTILE = '</td><script>document.title=1</script><img src=x onerror="alert(1)"> {{ 7 * 7 }} &amp;'
+LOOKS = ("validation={split: 0.01, levels: 1, every: 2}", "sample={prompts: [a dog], steps: 1, every: 2}")
+
+
+@pytest.fixture
+def browser_page():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        yield browser.new_page()
+        browser.close()
+
+
+def test_the_report_shows_the_run_loads_nothing_and_keeps_text_as_text(project, browser_page):
+    for file in project.photos.rglob("*.txt"):
+        file.write_text(HOSTILE)
+    (project.photos / "<b>broken&.png").write_text("no image")
+    settings = (*LOOKS, "train.steps=4", f"sample.prompts=[{json.dumps(HOSTILE)}, a cat]", "export.title=<i>mine")
+    run_ranks(project.file, *sets(*settings), ranks=2, fault="raise_in_training:1:3", status=1)
+    assert "Step 0" in (project.output / "report.html").read_text()  # it was written during the run
+    project.train(*settings)
+
+    requests, alone = [], shutil.move(project.output / "report.html", project.folder)
+    browser_page.on("request", lambda request: requests.append(request.url))
+    browser_page.goto(f"file://{alone}")
+
+    def texts(selector):
+        return [" ".join(text.split()) for text in browser_page.locator(selector).all_text_contents()]
+
+    assert requests == [f"file://{alone}"] and browser_page.title() == "<i>mine" and not texts("script")
+    for title, file in (("Loss", "metrics.jsonl"), ("Validation loss", "validation.jsonl")):
+        expected = [f"step {line['step']}: {line['loss']:.5g}" for line in metrics(project.output, file)]
+        assert texts(f"svg[aria-label='{title}'] circle") == expected
+    assert texts("#samples thead th") == ["Step 0", "Step 2", "Step 4"]
+    assert texts("#samples tbody th span") == [HOSTILE, "a cat"]
+    assert set(texts("#hardest span")) == {HOSTILE}
+    widths = browser_page.evaluate("[...document.images].map(image => image.naturalWidth)")
+    assert len(widths) == 6 + len(texts("#hardest span")) and all(widths)
+    links = browser_page.evaluate("[...document.links].map(link => decodeURI(link.getAttribute('href')))")
+    assert len(links) == 6 and all((project.output / link).exists() for link in links)
+    assert texts("#skipped td")[0].endswith("/<b>broken&.png") and len(texts("#held-out li")) == 1
+    assert sorted(map(int, texts("#buckets .figure"))) == [1, 5, 5]
+    assert {"Training", "Sampling", "Validating"} <= set(texts("#time td"))
+    started, incident, resumed = texts("#events td:last-child")
+    assert (started, resumed) == ("Started on 2 ranks, with ddp.", "Resumed from step 2 on 1 rank, with ddp.")
+    assert "Rank 1" in incident and "planted" in incident
+    assert browser_page.text_content("#config") == (project.output / "config.yaml").read_text()
+    browser_page.set_viewport_size({"width": 375, "height": 700})
+    assert browser_page.evaluate("document.documentElement.scrollWidth") == 375
+
+
+def test_the_image_with_the_highest_loss_is_found_on_any_rank(project):
+    for file in project.photos.rglob("*.png"):
+        image = Image.open(file)
+        image.putalpha(25 if file.name != "05.png" else 255)
+        image.save(file)
+    for file in project.photos.rglob("*.jpg"):
+        file.unlink()
+    run_ranks(project.file, *sets("data.sources.0.mask=alpha", "timesteps.range=[0.5, 0.54]", "train.steps=2"), ranks=2)
+    assert "/05.png" in (project.output / "report.html").read_text().split('id="hardest"')[1].split("</figure>")[0]
+
+
+def test_a_loss_counts_against_the_usual_at_its_level():
+    hardest = Hardest(4)
+    for _ in range(50):
+        hardest.add(np.arange(4), np.array([1.0, 1.0, 0.01, 0.03]), np.array([0.1, 0.1, 0.9, 0.9]))
+    hardest.add(np.arange(2), np.array([np.nan, 0]), np.zeros(2))
+    assert hardest.worst(2)[0] == (3, pytest.approx(1.5), 50)
+
+
+@given(st.lists(st.none() | st.floats(0, 1e6, width=32), max_size=300))
+def test_every_point_lies_inside_its_chart(values):
+    lines = [{"step": step, "loss": value} for step, value in enumerate(values, 1)]
+    chart = charts.chart_of("Loss", lines, "loss", len(values))
+    assert bool(chart) == any(value is not None for value in values)
+    if chart:
+        assert all(0 <= x <= charts.WIDTH and 0 <= y <= charts.HEIGHT for x, y, _ in chart.points)
+        assert 2 <= len(chart.y_ticks) == len({label for _, label in chart.y_ticks}) <= 7
+
+
+def test_a_report_that_fails_does_not_end_the_run(family_project, monkeypatch, caplog):
+    monkeypatch.setattr(page.Page, "render", lambda *_: 1 / 0)
+    assert (family_project("sd1").train("train.steps=1") / "export/README.md").exists()
+    assert "report.html cannot be written" in caplog.text
+
+
+def test_tensorboard_and_wandb_get_each_step_once_across_a_resume(project):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    settings = (*LOOKS, "train.steps=3", "report.trackers=[tensorboard, wandb]", "distributed.strategy=fsdp2")
+    home = {f"WANDB_{kind}_DIR": str(project.folder / "wandb") for kind in ("CACHE", "CONFIG", "DATA")}
+    for _ in range(2):
+        shutil.rmtree(project.output / "checkpoints/step-3", ignore_errors=True)
+        steadytune("run", "--config", project.file, *sets(*settings), env=home)
+
+    board = EventAccumulator(str(project.output / "tensorboard")).Reload()
+    for tag, file in (("loss", "metrics.jsonl"), ("validation_loss", "validation.jsonl")):
+        expected = [(line["step"], pytest.approx(line["loss"])) for line in metrics(project.output, file)]
+        assert [(event.step, event.value) for event in board.Scalars(tag)] == expected
+    assert [event.step for event in board.Images("samples/0001-a-dog-0")] == [0, 2, 3]
+
+    first, second = sorted(project.output.glob("wandb/offline-run-*/*.wandb"))
+    assert first.name == second.name  # the run's id
+    assert all(repr(line["loss"]).encode() in first.read_bytes() for line in metrics(project.output))
+    (image,) = second.parent.rglob("*.png")
+    assert pixels(image).equal(pixels(project.output / "samples/step-3/0001-a-dog-0.png"))
+
+
+def test_the_export_has_a_card_that_works_and_goes_to_the_hub_only_when_asked(project, monkeypatch):
+    settings = (
+        "train.steps=1",
+        "export.every=1",
+        f"captions.trigger={json.dumps(HOSTILE[:20])}",
+        "export.title='a: [b](c)'",
+    )
+    with Hub({}, project.folder) as hub:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "dummy")
+        with pytest.raises(trainer.UsageError, match="hf auth login"):
+            project.train(*settings, "export.push_to=gated/mine")
+        assert not project.output.exists()
+        text = (project.train(*settings) / "export/README.md").read_text()
+        assert not hub.created
+        project.train(*settings, "export.push_to=me/mine")
+    assert [(asked["name"], asked["visibility"]) for asked in hub.created] == [("mine", "private")]
+    assert hub.uploaded == {file.name: file.read_bytes() for file in project.output.glob("export/*.*")}
+
+    card = ModelCard(text)
+    assert card.data.instance_prompt == HOSTILE[:20] and "lora" in card.data.tags and not card.data.base_model
+    assert (
+        "<script" not in card.text.replace("\\<", "") and r"# a: \[b\](c)" in text and str(project.folder) not in text
+    )
+    monkeypatch.chdir(project.output / "export")
+    (project.output / "export" / project.model.name).symlink_to(project.model)
+    exec(text.split("```python")[1].split("```")[0], found := {})
+    assert found["pipeline"].get_active_adapters()

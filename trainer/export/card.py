@@ -1,0 +1,65 @@
+"""The model card: README.md beside the export."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import ModelCardData
+
+from trainer.config import Config
+from trainer.export.lora import COMFY_FILE, DIFFUSERS_FILE
+from trainer.export.metadata import base_model_of, title_of, trigger_words_of
+from trainer.families import Family
+from trainer.families.repository import is_single_file
+from trainer.storage import Location
+
+_KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "full": "full fine-tune"}
+
+
+def write_card(config: Config, family: Family, step: int, samples: int, folder: Location) -> Location:
+    """It gets shared, so it has no path and no caption."""
+    is_lora, base = config.method == "lora", base_model_of(config)
+    kind = config.lora.kind if is_lora else "full"
+    is_on_hub = not Path(config.model.path).expanduser().exists() and not is_single_file(base)
+    header = ModelCardData(
+        base_model=base if is_on_hub else None,
+        library_name="diffusers",
+        pipeline_tag="text-to-image",
+        tags=["steadytune", family.name, *dict.fromkeys(["lora", kind] if is_lora else [])],
+        instance_prompt=", ".join(trigger_words_of(config)) or None,
+    )
+    train, optimizer, lora = config.train, config.optimizer, config.lora
+    facts = {
+        "Samples": f"{samples:,}, at {config.data.resolution} px",
+        "Steps": f"{step:,}, of {train.global_batch_size} images each, in {train.precision}",
+        "Optimizer": f"{optimizer.name} at {optimizer.lr:g}, {optimizer.schedule}",
+        "Rank, alpha": is_lora and f"{lora.rank}, {lora.alpha or lora.rank:g}",
+        "Text encoders": "trained" if lora.text_encoder else "frozen",
+    }
+    parts = [
+        f"---\n{header.to_yaml()}\n---",
+        f"# {_as_text(title_of(config))}",
+        f"A {_KINDS[kind]} of {_as_text(base)}, trained with SteadyTune. The base model's licence applies.",
+        *(f"Put **{_as_text(words)}** in the prompt." for words in trigger_words_of(config)),
+        f"```python\n{_usage(config, family, base)}\n```",
+        *[f"ComfyUI takes `{COMFY_FILE}`."] * is_lora,
+        "| Training | |\n|---|---|" + "".join(f"\n| {name} | {value} |" for name, value in facts.items() if value),
+    ]
+    (folder / "README.md").write("\n\n".join(parts).encode(errors="replace") + b"\n")
+    return folder / "README.md"
+
+
+def _usage(config: Config, family: Family, base: str) -> str:
+    start = f"from diffusers import {family.pipeline_class}\n\npipeline = {family.pipeline_class}"
+    if config.method == "full":
+        return f'{start}.from_pretrained("pipeline")  # in this folder'
+    load = "from_single_file" if is_single_file(base) else "from_pretrained"
+    source = f'"{config.export.push_to or "."}", weight_name="{DIFFUSERS_FILE}"'
+    if config.lora.kind == "lokr":
+        adapt = f'{family.denoiser}.load_lora_adapter({source}, prefix="{family.denoiser}")'
+    else:
+        adapt = f"load_lora_weights({source})"
+    return f"{start}.{load}({base!r})\npipeline.{adapt}"
+
+
+def _as_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>#|&~!$]", r"\\\g<0>", " ".join(text.split()))

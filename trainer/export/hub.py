@@ -1,0 +1,62 @@
+"""Uploading an export to the hub."""
+
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi
+
+from trainer import activity
+from trainer.config.schema import ExportConfig
+from trainer.errors import RunError, UsageError
+from trainer.storage import LocalLocation, Location
+
+log = logging.getLogger(__name__)
+
+
+def create_repository(config: ExportConfig) -> None:
+    """Before the run, so that a missing login costs no training."""
+    if config.push_to:
+        try:
+            HfApi().create_repo(config.push_to, private=config.private, exist_ok=True)
+        except Exception as error:  # the client raises those of its HTTP libraries too
+            raise UsageError(
+                f"export.push_to: cannot create {config.push_to}. Run `hf auth login` with a token that may write. "
+                f"{_reason(error)}"
+            ) from None
+
+
+def push(repository: str, folder: Location, names: list[str], step: int) -> None:
+    """`names` are the files and folders in `folder` that go, in one commit."""
+    paths = [path for name in names for path in [f"{name}/{f.path}" for f in _files_below(folder / name)] or [name]]
+    with activity.phase("uploading to the hub") as phase, tempfile.TemporaryDirectory() as scratch:
+        try:
+            additions = []
+            for number, path in enumerate(paths):
+                additions.append(CommitOperationAdd(path, _on_disk(folder / path, Path(scratch, str(number)))))
+                HfApi().preupload_lfs_files(repository, additions[-1:])
+                phase.advance()
+            HfApi().create_commit(repository, additions, commit_message=f"Step {step}")
+        except Exception as error:
+            raise RunError(
+                f"The upload to {repository} failed. The export is in {folder}, and the same command tries again. "
+                f"{_reason(error)}"
+            ) from None
+    log.info("Uploaded the export to %s", repository)
+
+
+def _files_below(location: Location) -> list:
+    return [] if location.info() else location.files()
+
+
+def _on_disk(file: Location, spare: Path) -> Path:
+    if isinstance(file, LocalLocation):
+        return file.path
+    with file.open() as source, spare.open("wb") as copy:
+        shutil.copyfileobj(source, copy)
+    return spare
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]

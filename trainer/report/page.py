@@ -1,0 +1,146 @@
+"""report.html: the run on one page, which loads nothing and runs no script."""
+
+import base64
+import io
+import json
+import time
+from collections import Counter
+from datetime import timedelta
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from trainer.cache.reader import CacheReader
+from trainer.config import Config, dump_config
+from trainer.data.buckets import Buckets
+from trainer.data.images import measure, render
+from trainer.export.metadata import title_of
+from trainer.report import charts
+from trainer.report.hardest import Hardest
+from trainer.report.history import History, best_of, comparable
+from trainer.report.lines import Line
+from trainer.storage import LocalLocation, Location, StorageError
+
+_STEPS_SHOWN, _IMAGES_SHOWN, _HARDEST_SHOWN, _ROWS_SHOWN = 12, 24, 12, 200
+_THUMBNAIL_SIDE = 256
+
+
+class Run(NamedTuple):
+    """What this start of the run is, beyond its config."""
+
+    root: Location
+    family: str
+    start: int
+    steps: int
+    ranks: int
+    held_out: list[int]
+    opens_sources: bool
+
+
+class Page:
+    def __init__(self, config: Config, run: Run, reader: CacheReader, history: History, hardest: Hardest) -> None:
+        self._config, self._run, self._reader, self._history, self._hardest = config, run, reader, history, hardest
+        self._thumbnail = lru_cache(2 * (_STEPS_SHOWN * _IMAGES_SHOWN + _HARDEST_SHOWN))(_thumbnail)
+
+    def render(self, seconds: dict[str, float]) -> str:
+        history, steps = self._history, self._run.steps
+        metrics, validations = list(history.metrics.lines), list(history.validations.lines)
+        curves = (
+            charts.chart_of("Loss", metrics, "loss", steps),
+            charts.chart_of("Validation loss", comparable(validations), "loss", steps),
+            charts.chart_of("Images a second", metrics, "images_per_second", steps),
+            charts.chart_of("Gradient norm", metrics, "grad_norm", steps),
+            charts.chart_of("Learning rate", metrics, "lr", steps),
+        )
+        return _template().render(
+            **self._constants,
+            now=time.time(),
+            latest=metrics[-1] if metrics else None,
+            best=best_of(validations),
+            charts=list(filter(None, curves)),
+            gallery=self._gallery(list(history.samples.lines)),
+            seconds=[item for item in Counter(seconds).most_common() if item[1] > sum(seconds.values()) / 500],
+            hardest=[
+                self._describe(n) | {"ratio": r, "seen": seen} for n, r, seen in self._hardest.worst(_HARDEST_SHOWN)
+            ],
+        )
+
+    @cached_property
+    def _constants(self) -> dict[str, Any]:
+        shapes, counts = np.unique(self._reader.shapes, axis=0, return_counts=True)
+        skipped = self._reader.manifest.table("skipped")
+        incidents = (self._run.root / "incidents" / file.path for file in (self._run.root / "incidents").files())
+        events = [*self._history.starts.lines, *filter(None, map(_read_incident, incidents))]
+        return {
+            "title": title_of(self._config),
+            "run": self._run,
+            "config": self._config,
+            "config_text": dump_config(self._config),
+            "samples": int(counts.sum()),
+            "buckets": sorted(zip(counts.tolist(), shapes.tolist(), strict=True), reverse=True),
+            "held_out": self._texts["source"]
+            .take(np.array(self._run.held_out, int))
+            .unique()[:_ROWS_SHOWN]
+            .to_pylist(),
+            "skipped": skipped[:_ROWS_SHOWN].to_pylist(),
+            "skipped_count": len(skipped),
+            "events": sorted(events, key=lambda event: event["time"])[-_ROWS_SHOWN:],
+        }
+
+    @cached_property
+    def _texts(self) -> Any:
+        return self._reader.manifest.table("texts")
+
+    def _describe(self, sample: int) -> dict[str, Any]:
+        (text,) = self._texts.slice(sample, 1).to_pylist()
+        # Images inside shards or in a store would cost too much to fetch.
+        picture = self._thumbnail(LocalLocation(Path(text["source"]))) if self._run.opens_sources else None
+        return {"source": text["source"], "caption": text["captions"][0], "picture": picture}
+
+    def _gallery(self, rounds: list[Line]) -> dict[str, Any]:
+        shown = [rounds[round(i)] for i in np.linspace(0, len(rounds) - 1, min(len(rounds), _STEPS_SHOWN))]
+        rows: dict[tuple[str, int], dict[int, tuple[str, str | None]]] = {}
+        for line in reversed(shown):
+            for image in line["images"]:
+                if (key := (image["prompt"], image["seed"])) in rows or len(rows) < _IMAGES_SHOWN:
+                    path = f"samples/step-{line['step']}/{image['file']}"
+                    rows.setdefault(key, {})[line["step"]] = path, self._thumbnail(self._run.root / path)
+        is_whole = len(shown) == len(rounds) and all(len(line["images"]) <= _IMAGES_SHOWN for line in shown)
+        return {"steps": [line["step"] for line in shown], "rows": rows, "is_whole": is_whole}
+
+
+def _thumbnail(file: Location) -> str | None:
+    try:
+        facts = measure(data := file.read())
+        side = min(_THUMBNAIL_SIDE, max(int((facts.height * facts.width) ** 0.5), 8))
+        image: Image.Image = render(data, Buckets(side, 1, 4).fit(facts.height, facts.width), "white")
+    except (OSError, StorageError, ValueError):
+        return None
+    image.save(jpeg := io.BytesIO(), "JPEG", quality=85, subsampling=0)
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+
+
+def _read_incident(file: Location) -> Line | None:
+    try:
+        content = json.loads(file.read())
+        return {key: content[key] for key in ("time", "cause", "remedy")}
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+@lru_cache(1)
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.globals |= {"WIDTH": charts.WIDTH, "HEIGHT": charts.HEIGHT}
+    environment.filters |= {
+        "number": "{:,}".format,
+        "moment": lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds)),
+        "duration": lambda seconds: f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds))),
+    }
+    return environment.get_template("page.html.jinja")

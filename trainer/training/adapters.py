@@ -1,0 +1,92 @@
+"""Which layers get adapters, and putting peft's there."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lokr import LoKrLayer
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from trainer.config import Config
+from trainer.config.schema import LoraConfig
+from trainer.errors import UsageError
+from trainer.families import Family
+from trainer.families.base import DTYPES
+from trainer.families.lora import Adapter, row_lengths
+
+Ranks = Mapping[str, int]
+"""The adapted layers, each with its rank. Empty for full fine-tuning."""
+
+ADAPTER = "default"
+
+
+def choose_adapters(config: Config, family: Family, initial: Mapping[str, Adapter]) -> dict[str, int]:
+    if config.method == "full":
+        return {}
+    lora, layers = config.lora, [name for name in family.layers if not family.is_unused(name)]
+    targets = lora.targets or (() if initial else family.lora_targets)
+    chosen = [name for name in layers if name in initial or any(_ends_like(name, target) for target in targets)]
+    if lora.kind == "lokr" and (convolutions := [name for name in chosen if len(family.layers[name]) > 2]):
+        raise UsageError(f"lora.targets names the convolution {convolutions[0]}, where diffusers cannot load a LoKr.")
+    if lora.text_encoder and not family.text_layers:
+        raise UsageError(f"lora.text_encoder is for SD and SDXL, and this model is {family.name}.")
+    for_text = [name for name in family.text_layers if not family.is_unused(name)] if lora.text_encoder else []
+    for key, endings, among in (("targets", lora.targets or (), layers), ("ranks", lora.ranks, layers + for_text)):
+        for ending in endings:
+            if not any(_ends_like(name, ending) for name in among):
+                raise UsageError(f"lora.{key}: `{ending}` does not name linear or convolutional layers of this model.")
+
+    def rank_of(name: str) -> int:
+        return next((rank for ending, rank in lora.ranks.items() if _ends_like(name, ending)), lora.rank)
+
+    return {name: initial[name].rank if name in initial else rank_of(name) for name in chosen + for_text}
+
+
+def add_adapters(model: nn.Module, config: Config, ranks: Ranks) -> None:
+    """They start from the seed alone, on the CPU, so that every rank and every kind of device starts alike."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        peft.inject_adapter_in_model(_peft_config(config.lora, ranks), model, ADAPTER)
+        torch.default_generator.manual_seed(config.seed % 2**63)
+        for layer in (layer for layer in model.modules() if isinstance(layer, LoraLayer | LoKrLayer)):
+            _reset(layer, DTYPES.get(config.train.precision, torch.float32))
+            layer.cast_input_dtype_enabled = False  # peft would cast inputs up to fp32, for autocast to cast them back
+
+
+@torch.no_grad()
+def start_from(layer: Any, initial: Adapter, scale: float) -> None:
+    layer.lora_A[ADAPTER].weight.copy_(initial.down)
+    layer.lora_B[ADAPTER].weight.copy_(initial.up / scale)
+
+
+def _ends_like(name: str, ending: str) -> bool:
+    return fnmatchcase(f".{name}", f"*.{ending}")
+
+
+def _peft_config(lora: LoraConfig, ranks: Ranks) -> Any:
+    unusual = {f"^{re.escape(name)}": rank for name, rank in ranks.items() if rank != lora.rank}
+    shared = {
+        "target_modules": "|".join(map(re.escape, ranks)),  # in a list, `proj_out` would also name every block's
+        "r": lora.rank,
+        "rank_pattern": unusual,
+        "alpha_pattern": {name: rank * lora.scale for name, rank in unusual.items()},
+    }
+    if lora.kind == "lokr":
+        return peft.LoKrConfig(**shared, alpha=lora.rank * lora.scale, decompose_factor=lora.factor or -1)
+    return peft.LoraConfig(**shared, lora_alpha=lora.rank * lora.scale, use_dora=lora.kind == "dora")
+
+
+def _reset(layer: Any, run_dtype: torch.dtype) -> None:
+    """Again, as peft has rounded the adapter to the base's precision."""
+    for parameter in (parameter for name, parameter in layer.named_parameters() if not name.startswith("base_layer")):
+        parameter.data = parameter.data.float()
+    if isinstance(layer, LoKrLayer):
+        layer.reset_adapter_parameters_lycoris_way(ADAPTER)
+        layer.training = False  # else it draws for a dropout even of 0, which hits now and then, and cannot be compiled
+        return
+    layer.reset_lora_parameters(ADAPTER, True)
+    for dora in layer.lora_magnitude_vector.values():
+        dora.weight.copy_(row_lengths(layer.base_layer.weight.to(run_dtype)).view_as(dora.weight))
