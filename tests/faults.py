@@ -233,6 +233,7 @@ def run(arguments):
         if rank == os.environ.get("RANK", "0"):
             action, _, place = name.partition("_in_")
             globals()[name](int(number)) if name in globals() else strike_in(place, action, int(number))
+    sys.argv[1:] = arguments  # as in a process that was not forked
     *earlier, last = (list(words) for is_and, words in itertools.groupby(arguments, AND.__eq__) if not is_and)
     for command in earlier:
         try:

@@ -38,6 +38,8 @@ class _Handler(BaseHTTPRequestHandler):
             r"/(?:api/)?(?:models/|datasets/)?([^/]+/[^/]+)/?(\w+(?:-info)?)?/?([^/]*)/?(.*)", url.path
         )
         name, action, path = (match[1], match[2], unquote(match[4])) if match else ("", "", "")
+        if url.path.endswith("/auth-check/write"):
+            return self._json({})
         if name.startswith("gated/"):
             return self._send(403, {"X-Error-Code": "GatedRepo"})
         if name not in self.server.repositories:
@@ -46,7 +48,8 @@ class _Handler(BaseHTTPRequestHandler):
         files = {str(file.relative_to(root)): file.read_bytes() for file in sorted(root.rglob("*")) if file.is_file()}
         commit = _hash(b"".join(files.values()))
         if action in (None, "revision"):
-            return self._json({"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]})
+            siblings = [{"rfilename": file} for file in files]
+            return self._json({"id": name, "sha": commit, "siblings": siblings, "private": "public" not in name})
         if action == "tree" and (root / path).is_dir():
             is_recursive = parse_qs(url.query).get("recursive", [""])[0].lower() == "true"
             below = (str(item.relative_to(root)) for item in (root / path).glob("**/*" if is_recursive else "*"))

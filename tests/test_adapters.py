@@ -15,13 +15,14 @@ FAST = ("train.steps=2", "train.global_batch_size=2", "optimizer={lr: 0.02}", "c
 TEXT = ("lora.text_encoder=true", "optimizer.text_encoder_lr=0.05")
 OURS, COMFY = "pytorch_lora_weights.safetensors", "lora.comfy.safetensors"
 PROMPT = "a photo of a dog"
+SAMPLE = f"sample={{prompts: [{PROMPT}], steps: 2, every: 2}}"
 
 
 def as_comfy_patches(weight, patch):
     """The arithmetic of ComfyUI's loader, on the tensors of one layer."""
     if "lokr_w1" in patch:
         second = patch["lokr_w2"] if "lokr_w2" in patch else patch["lokr_w2_a"] @ patch["lokr_w2_b"]
-        return weight + torch.kron(patch["lokr_w1"], second)
+        return weight + torch.kron(patch["lokr_w1"][(..., *[None] * (second.ndim - 2))], second).view_as(weight)
     down, up = (patch.get(f"lora_{a}.weight", patch.get(f"lora_{b}.weight")) for a, b in (("A", "down"), ("B", "up")))
     lengths = weight.flatten(1).norm(dim=1).view(patch["dora_scale"].shape)
     return (weight + (up.flatten(1) @ down.flatten(1)).view_as(weight)) * patch["dora_scale"] / lengths
@@ -31,7 +32,7 @@ def as_comfy_patches(weight, patch):
     ("name", "kind", "lora"),
     [
         ("sd1", "dora", "targets: [to_q, to_out.0, conv1]"),
-        ("sd1", "lokr", "factor: 2, ranks: {to_q: 99}"),
+        ("sd1", "lokr", "factor: 3, targets: [to_q, to_k, conv1, conv2], ranks: {to_q: 99, conv2: 99}"),
         ("flux1-dev", "dora", ""),
         ("flux1-dev", "lokr", ""),
         *(
@@ -43,7 +44,7 @@ def as_comfy_patches(weight, patch):
 )
 def test_dora_and_lokr_load_and_merge_as_they_were_trained(family_project, passes, name, kind, lora):
     project = family_project(name)
-    settings = (*FAST, f"lora={{kind: {kind}, rank: 2, alpha: 3, {lora}}}", "export.merged=true")
+    settings = (*FAST, f"lora={{kind: {kind}, rank: 2, alpha: 3, {lora}}}", "export.merged=true", SAMPLE)
     export = project.train(*settings) / "export"
     family, (trained, batch) = open_family(project.config().model), passes[-1]
 
@@ -69,6 +70,8 @@ def test_dora_and_lokr_load_and_merge_as_they_were_trained(family_project, passe
             checked += len(patch)
     assert checked == len(comfy) or (name == "flux2-dev" and checked)  # whose other layers have the original's names
 
+    (image,) = trainer.sample(project.config(*settings), checkpoint=2, out=project.folder / "after").images
+    assert (pixels(image.file) - pixels(next(project.output.glob("samples/step-2/*")))).abs().max() < 1.5 / 255
     plain = project.train(*FAST, "train.steps=1", into="plain")
     assert metrics(project.output)[0]["loss"] == pytest.approx(metrics(plain)[0]["loss"], rel=1e-5)
 
@@ -76,8 +79,7 @@ def test_dora_and_lokr_load_and_merge_as_they_were_trained(family_project, passe
 @pytest.mark.parametrize(("name", "kind"), [("sd1", "lora"), ("sdxl", "lora"), rarely("sdxl", "dora")])
 def test_the_text_encoders_train_at_their_rate_and_load_from_every_export(family_project, passes, name, kind):
     project = family_project(name)
-    sample = f"sample={{prompts: [{PROMPT}], steps: 2, every: 2}}"
-    settings = (*FAST, *TEXT, sample, f"lora.kind={kind}", "optimizer.eps=1e-16", "captions.dropout=0.2")
+    settings = (*FAST, *TEXT, SAMPLE, f"lora.kind={kind}", "optimizer.eps=1e-16", "captions.dropout=0.2")
     export = project.train(*settings, "export={merged: true, single_file: true}") / "export"
     for part, rate in (("unet.", 0.02), ("text_encoder.", 0.05), *[("text_encoder_2.", 0.05)] * (name == "sdxl")):
         ups = [up for key, up in saved(project.output, 1).items() if key.startswith(part) and "lora_B" in key]
@@ -140,7 +142,6 @@ def test_clip_skip_reads_an_earlier_layer_and_leaves_the_later_ones_alone(family
     [
         ("sdxl", "model.clip_skip=2", "for SD 1.5 and 2.x"),
         ("flux1-dev", "lora.text_encoder=true", "for SD and SDXL"),
-        ("sd1", "lora.kind=lokr lora.targets=[conv1]", "convolution"),
         ("sd1", "lora.kind=lokr lora.text_encoder=true", "cannot load a LoKr"),
         ("sd1", "lora.kind=lokr optimizer.lora_plus=4", "no up matrices"),
         ("sd1", "lora.kind=dora lora.init_from=x.safetensors", "for the kind lora"),

@@ -11,7 +11,9 @@ import trainer
 from tests.models import stock
 from tests.processes import run_ranks
 from tests.projects import assert_identical_runs, metrics, photo, pixels, rarely, saved, sets
+from trainer import run
 from trainer.families.base import Family
+from trainer.sampling.painter import Painter
 from trainer.training import looks
 
 LOOKS = ("validation={split: 0.2, every: 1}", "sample={prompts: [a dog, a cat], steps: 2, every: 2}", "export.every=2")
@@ -72,8 +74,7 @@ def test_an_image_is_held_out_with_its_copies_and_sizes_and_never_one_for_regula
 def test_the_best_checkpoint_is_kept_through_a_resume_and_can_be_exported(family_project, monkeypatch):
     project, losses, compute_loss = family_project("sd1"), {0: 0.1, 3: 0.5}, looks.compute_loss
     now = []
-    take = looks.Validation.take
-    monkeypatch.setattr(looks.Validation, "take", lambda self, step, *rest: now.append(step) or take(self, step, *rest))
+    monkeypatch.setattr(run, "validate", lambda *given: now.append(given[1]) or looks.validate(*given))
     monkeypatch.setattr(looks, "compute_loss", lambda *given: 0 * compute_loss(*given) + losses.get(now[-1], 1))
     settings = (*SHORT, "validation={split: 0.01, levels: 1, every: 1}", "checkpoint={every: 2, keep: 1}")
     for steps in (4, 6):
@@ -127,6 +128,18 @@ def test_prompts_that_the_cache_lacks_are_encoded_and_a_wrong_size_is_refused_fi
     project.train(*SHORT, *LOOKS, "train.steps=1", preprocess=False)
     assert "lacks these sample prompts" in caplog.text
     assert len(list(project.output.glob("samples/step-*/*.png"))) == 4
+
+
+def test_samples_that_run_out_of_memory_lose_nothing_even_at_the_last_step(family_project, monkeypatch):
+    project, draw, calls = family_project("sd1"), Painter.draw, iter([False, True, False, True, False])
+    monkeypatch.setattr(Painter, "draw", lambda *given: torch.empty(1 << 60) if next(calls) else draw(*given))
+    settings = (*SHORT, *LOOKS, "sample.prompts=[a dog]", "checkpoint.every=9", "validation.every=2")
+    for step in (2, 3):  # the first is saved only as the best
+        with pytest.raises(trainer.RunError, match=r"Out of memory while sampling.*sample\.height"):
+            project.train(*settings)
+        assert (project.output / f"checkpoints/step-{step}").exists()
+    project.train(*settings)
+    assert [line["step"] for line in metrics(project.output, "samples/index.jsonl")] == [0, 2, 3]
 
 
 def test_a_signal_cuts_a_look_short_and_the_resume_makes_up_for_it(project):

@@ -113,7 +113,7 @@ def test_tensorboard_and_wandb_get_each_step_once_across_a_resume(project):
     home = {f"WANDB_{kind}_DIR": str(project.folder / "wandb") for kind in ("CACHE", "CONFIG", "DATA")}
     for _ in range(2):
         shutil.rmtree(project.output / "checkpoints/step-3", ignore_errors=True)
-        steadytune("run", "--config", project.file, *sets(*settings), env=home)
+        steadytune("run", "--config", project.file, *sets(*settings, "storage_options.secret=hunter2"), env=home)
 
     board = EventAccumulator(str(project.output / "tensorboard")).Reload()
     for tag, file in (("loss", "metrics.jsonl"), ("validation_loss", "validation.jsonl")):
@@ -124,6 +124,7 @@ def test_tensorboard_and_wandb_get_each_step_once_across_a_resume(project):
     first, second = sorted(project.output.glob("wandb/offline-run-*/*.wandb"))
     assert first.name == second.name  # the run's id
     assert all(repr(line["loss"]).encode() in first.read_bytes() for line in metrics(project.output))
+    assert not any(b"hunter2" in file.read_bytes() for file in project.output.rglob("*") if file.is_file())
     (image,) = second.parent.rglob("*.png")
     assert pixels(image).equal(pixels(project.output / "samples/step-3/0001-a-dog-0.png"))
 
@@ -132,10 +133,12 @@ def test_the_export_has_a_card_that_works_and_goes_to_the_hub_only_when_asked(pr
     settings = (
         "train.steps=1",
         "export.every=1",
+        "model.prediction_type=v_prediction",
+        "model.zero_terminal_snr=true",
         f"captions.trigger={json.dumps(HOSTILE[:20])}",
         "export.title='a: [b](c)'",
     )
-    with Hub({}, project.folder) as hub:
+    with Hub(dict.fromkeys(["me/mine", "me/public"], project.photos), project.folder) as hub:
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "dummy")
@@ -144,8 +147,13 @@ def test_the_export_has_a_card_that_works_and_goes_to_the_hub_only_when_asked(pr
         assert not project.output.exists()
         text = (project.train(*settings) / "export/README.md").read_text()
         assert not hub.created
+        with pytest.raises(trainer.UsageError, match="exists already, and is public"):
+            project.train(*settings, "export.push_to=me/public")
         project.train(*settings, "export.push_to=me/mine")
-    assert [(asked["name"], asked["visibility"]) for asked in hub.created] == [("mine", "private")]
+    assert [(asked["name"], asked["visibility"]) for asked in hub.created] == [
+        ("public", "private"),
+        ("mine", "private"),
+    ]
     assert hub.uploaded == {file.name: file.read_bytes() for file in project.output.glob("export/*.*")}
 
     card = ModelCard(text)
@@ -157,3 +165,5 @@ def test_the_export_has_a_card_that_works_and_goes_to_the_hub_only_when_asked(pr
     (project.output / "export" / project.model.name).symlink_to(project.model)
     exec(text.split("```python")[1].split("```")[0], found := {})
     assert found["pipeline"].get_active_adapters()
+    scheduler = found["pipeline"].scheduler.config
+    assert (scheduler.prediction_type, scheduler.rescale_betas_zero_snr) == ("v_prediction", True)

@@ -235,3 +235,9 @@ def test_regularisation_images_are_drawn_once_without_the_trigger_and_weigh_less
         for error, text in zip(errors, batch.text["sequence"], strict=True):
             loss += error.mean().item() * (1 if torch.allclose(text, subject, atol=1e-4) else 0.25) / 4
     assert metrics(project.output)[0]["loss"] == pytest.approx(loss, rel=1e-4)
+
+
+def test_a_tag_with_the_trigger_is_neither_shuffled_nor_dropped():
+    config = CaptionsConfig(trigger="sks", shuffle_tags=True, tag_dropout=0.5, keep_tags=1, variants=20)
+    variants = caption_variants("photo, grass, my sks dog, sun", config, is_regularisation=False)
+    assert all(variant.startswith("photo, my sks dog") for variant in variants) and len(set(variants)) > 2

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import PurePath
 
 from trainer import activity, demo
@@ -41,7 +42,7 @@ from trainer.sampling.painter import Painter
 from trainer.sampling.regularisation import check_none_lacking, draw_lacking
 from trainer.storage import is_url
 from trainer.training.choosing import choose, open_choice, trained_in
-from trainer.training.looks import Look, Snapshots, Validation
+from trainer.training.looks import Look, lacking_looks, snapshot, validate
 from trainer.training.loop import Loop, Stop
 from trainer.training.optimizer import import_library
 from trainer.training.output import Output
@@ -82,7 +83,7 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
         filled = fill_cache(config, family, team) if preprocess else None
         plan = team.lead(lambda: plan_run(config, family, team, output.checkpoints, filled), RunPlan)
         stop = None
-        if plan.start == plan.steps:
+        if plan.start == plan.steps and not team.lead(lambda: lacking_looks(plan, output), list[Look]):
             log.info("Step %d is already done. Raise train.steps to go on.", plan.steps)
         else:
             stop = _train(config, plan, family, team, output, writers, opens_sources=preprocess)
@@ -147,6 +148,8 @@ def _check_wishes(config: Config, family: Family, team: Team) -> None:
     if config.sample.every:
         plan_jobs(config)
         Painter(config, family, team.device)
+    if config.validation.every and not config.validation.split:
+        log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
     import_trackers(config)
     create_repository(config.export)
 
@@ -169,15 +172,15 @@ def _train(
         reader = CacheReader(manifest, Mirror.of(config.cache, manifest))
         run = Run(output.root, family.name, plan.start, plan.steps, team.size, plan.held_out, opens_sources)
         with Recorder(plan.config, run, reader) if team.leads else nullcontext() as recorder:
-            looks: list[Look] = [Validation(plan, recorder), Snapshots(config.export.every, output.export)]
+            looks = {Look.VALIDATION: partial(validate, recorder), Look.SNAPSHOT: partial(snapshot, output)}
             if config.sample.every:
-                looks.append(Gallery(plan, family, team, reader, recorder))
+                looks[Look.SAMPLES] = partial(Gallery(plan, family, team, reader, recorder).take)
             initial = {}
             if config.method == "lora" and config.lora.init_from and not plan.start:
                 initial = relay_lora(lambda: initial_lora(config, family), engine.group.leaders_bytes)
             loop = Loop(plan, family, engine, reader, initial)
             saver = Saver(output, engine.group, writers, plan.provenance, plan.start)
-            return loop.run(output.checkpoints, saver, recorder, looks, must_compile=config.train.compile is True)
+            return loop.run(output, saver, recorder, looks, must_compile=config.train.compile is True)
 
 
 def _export(plan: RunPlan, family: Family, team: Team, output: Output) -> list[str]:

@@ -33,6 +33,7 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
         "Steps": f"{step:,}, of {train.global_batch_size} images each, in {train.precision}",
         "Optimizer": f"{optimizer.name} at {optimizer.lr:g}, {optimizer.schedule}",
         "Rank, alpha": is_lora and f"{lora.rank}, {lora.alpha or lora.rank:g}",
+        "Clip skip": config.model.clip_skip > 1 and config.model.clip_skip,
         "Text encoders": "trained" if lora.text_encoder else "frozen",
     }
     parts = [
@@ -49,16 +50,22 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
 
 
 def _usage(config: Config, family: Family, base: str) -> str:
-    start = f"from diffusers import {family.pipeline_class}\n\npipeline = {family.pipeline_class}"
+    imports, pipeline = [family.pipeline_class], f"pipeline = {family.pipeline_class}"
     if config.method == "full":
-        return f'{start}.from_pretrained("pipeline")  # in this folder'
-    load = "from_single_file" if is_single_file(base) else "from_pretrained"
-    source = f'"{config.export.push_to or "."}", weight_name="{DIFFUSERS_FILE}"'
-    if config.lora.kind == "lokr":
-        adapt = f'{family.denoiser}.load_lora_adapter({source}, prefix="{family.denoiser}")'
+        lines = [f'{pipeline}.from_pretrained("pipeline")  # in this folder']
     else:
-        adapt = f"load_lora_weights({source})"
-    return f"{start}.{load}({base!r})\npipeline.{adapt}"
+        source = f'"{config.export.push_to or "."}", weight_name="{DIFFUSERS_FILE}"'
+        lines = [
+            f"{pipeline}.{'from_single_file' if is_single_file(base) else 'from_pretrained'}({base!r})",
+            f'pipeline.{family.denoiser}.load_lora_adapter({source}, prefix="{family.denoiser}")'
+            if config.lora.kind == "lokr"
+            else f"pipeline.load_lora_weights({source})",
+        ]
+        own, wanted = family.files.config("scheduler"), family.scheduler_config
+        if changes := [f"{key}={value!r}" for key, value in wanted.items() if key[0] != "_" and own.get(key) != value]:
+            imports.append(name := wanted["_class_name"])
+            lines.append(f"pipeline.scheduler = {name}.from_config(pipeline.scheduler.config, {', '.join(changes)})")
+    return "\n".join([f"from diffusers import {', '.join(imports)}", "", *lines])
 
 
 def _as_text(text: str) -> str:

@@ -17,14 +17,19 @@ log = logging.getLogger(__name__)
 
 def create_repository(config: ExportConfig) -> None:
     """Before the run, so that a missing login costs no training."""
-    if config.push_to:
-        try:
-            HfApi().create_repo(config.push_to, private=config.private, exist_ok=True)
-        except Exception as error:  # the client raises those of its HTTP libraries too
-            raise UsageError(
-                f"export.push_to: cannot create {config.push_to}. Run `hf auth login` with a token that may write. "
-                f"{_reason(error)}"
-            ) from None
+    if not (repository := config.push_to):
+        return
+    hub = HfApi()
+    try:
+        hub.create_repo(repository, private=config.private, exist_ok=True)
+        hub.auth_check(repository, write=True)  # one that exists passes the first with any token
+        is_private = hub.model_info(repository).private
+    except Exception as error:  # the client raises those of its HTTP libraries too
+        raise UsageError(
+            f"export.push_to: cannot write to {repository}. Run `hf auth login` with a token that may. {_reason(error)}"
+        ) from None
+    if config.private and not is_private:
+        raise UsageError(f"export.push_to: {repository} exists already, and is public. Set export.private to false.")
 
 
 def push(repository: str, folder: Location, names: list[str], step: int) -> None:

@@ -6,9 +6,11 @@ from functools import cache
 import safetensors.torch
 import torch
 
+from trainer import activity
 from trainer.config import Config
 from trainer.errors import RunError, UsageError
 from trainer.export.casting import cast_for_export
+from trainer.export.lokr import METADATA_KEY, lokr_settings
 from trainer.export.metadata import describe_export
 from trainer.export.reading import as_diffusers_loads, parse_lora
 from trainer.export.trained import Trained
@@ -27,6 +29,8 @@ def export_lora(config: Config, family: Family, trained: Trained, folder: Locati
         folder / DIFFUSERS_FILE: peft_layout(lora, f"{family.denoiser}."),
         folder / COMFY_FILE: _comfy_layout(family, lora),
     }
+    if settings := lokr_settings(family, lora):
+        metadata[METADATA_KEY] = json.dumps(settings)
     for file, tensors in layouts.items():
         file.write(_serialise(tensors, metadata))
     plain = {layer: adapter for layer, adapter in lora.items() if isinstance(adapter, Adapter)}
@@ -34,7 +38,7 @@ def export_lora(config: Config, family: Family, trained: Trained, folder: Locati
         for file in layouts if plain else ():
             _check_products(family, file, plain)
         if not plain:  # diffusers does not read these kinds as ComfyUI does, so it can vouch only for its own file
-            _check_tensors(family, folder / DIFFUSERS_FILE, lora)
+            _check_tensors(family, folder / DIFFUSERS_FILE, lora, metadata)
     except UsageError as error:
         raise RunError(f"An export does not read back. The checkpoint is safe. {error}") from None
     return list(layouts)
@@ -47,12 +51,15 @@ def _comfy_layout(family: Family, lora: Lora) -> Tensors:
             component, name = family.place_of(layer)
             scale = adapter.comfy_scale(load(component).get_submodule(name).weight)
             adapters[layer] = adapter._replace(magnitude=scale)
+            activity.current().advance(0)
     return {name.replace(MAGNITUDE, ".dora_scale"): t for name, t in family.comfy_layout(adapters).items()}
 
 
 def _serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
     """With a sorted header. safetensors shuffles it, and people tell LoRAs apart by their files' hashes."""
-    own = {name: tensor.clone() for name, tensor in tensors.items()}  # the parts of a fused layer can share memory
+    own = {
+        name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+    }  # the parts of a fused layer can share memory
     data = safetensors.torch.save(own, metadata)
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.dumps(json.loads(data[8:end]), sort_keys=True, separators=(",", ":")).encode()
@@ -71,8 +78,8 @@ def _check_products(family: Family, file: Location, expected: dict[str, Adapter]
             raise _misread(file, layer)
 
 
-def _check_tensors(family: Family, file: Location, expected: Lora) -> None:
-    found = flat_layout(as_diffusers_loads(family, safetensors.torch.load(file.read()), None, str(file)))
+def _check_tensors(family: Family, file: Location, expected: Lora, metadata: dict[str, str]) -> None:
+    found = flat_layout(as_diffusers_loads(family, safetensors.torch.load(file.read()), metadata, str(file)))
     for name, tensor in flat_layout(expected).items():
         if name not in found or not torch.equal(found[name], tensor.float()):
             raise _misread(file, name)

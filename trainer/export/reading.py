@@ -107,9 +107,12 @@ def as_diffusers_loads(family: Family, tensors: Tensors, metadata: dict[str, str
         parts |= {name: family.load(name, torch.float32) for name in family.text_components if is_text_layer(name)}
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
         safetensors.torch.save_file(tensors, Path(scratch, "lora.safetensors"), metadata)  # which may hold alpha
-        is_lokr, options = any(".lokr_" in name for name in tensors), {"weight_name": "lora.safetensors"}
+        options = {"weight_name": "lora.safetensors", "adapter_name": "read"}
         try:
-            family.load_adapters(family.assemble(parts), scratch, is_lokr=is_lokr, adapter_name="read", **options)
+            if any(".lokr_" in name for name in tensors):  # which most pipelines refuse
+                parts[family.denoiser].load_lora_adapter(scratch, prefix=family.denoiser, **options)
+            else:
+                family.assemble(parts).load_lora_weights(scratch, **options)
         except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             reason = " ".join(str(error).split())[:300]
             raise UsageError(f"{origin} is not a LoRA for this {family.name} model: {reason}") from None

@@ -187,7 +187,8 @@ class Family(ABC):
 
     def check_fits(self, lora: Lora, origin: str) -> None:
         for name, adapter in lora.items():
-            if (self.text_layers if is_text_layer(name) else self.layers).get(name) != adapter.shape:
+            shape = (self.text_layers if is_text_layer(name) else self.layers).get(name)
+            if not (shape and adapter.fits(shape)):
                 raise UsageError(f"{origin} is not a LoRA for this {self.name} model: its {name} does not fit.")
 
     @property
@@ -257,13 +258,6 @@ class Family(ABC):
     @property
     def lora_metadata(self) -> dict[str, str]:
         return {}
-
-    def load_adapters(self, pipeline: Any, source: Any, *, is_lokr: bool, **options: Any) -> None:
-        """As users do, from tensors or from a folder. Most pipelines refuse a LoKr, and their denoisers take it."""
-        if is_lokr:
-            getattr(pipeline, self.denoiser).load_lora_adapter(source, prefix=self.denoiser, **options)
-        else:
-            pipeline.load_lora_weights(source, **options)
 
     def comfy_layout(self, lora: Lora) -> Tensors:
         """ComfyUI knows diffusers' names under this prefix, and patches its fused layers slice by slice."""

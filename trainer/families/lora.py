@@ -25,10 +25,8 @@ class Adapter(NamedTuple):
     def rank(self) -> int:
         return len(self.down)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """That of the layer's weight."""
-        return len(self.up), *self.down.shape[1:]
+    def fits(self, shape: torch.Size) -> bool:
+        return shape == (len(self.up), *self.down.shape[1:])
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -48,9 +46,8 @@ class Dora(NamedTuple):
     direction: Adapter
     magnitude: Tensor
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.direction.shape
+    def fits(self, shape: torch.Size) -> bool:
+        return self.direction.fits(shape)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -69,15 +66,15 @@ class Dora(NamedTuple):
 
 
 class Kronecker(NamedTuple):
-    """LoKr: adds `kron(first, second)` to a linear layer (Yeh et al. 2024, sec. 3.2). Alpha is in `first`."""
+    """LoKr: adds `kron(first, second)` to a layer's weight (Yeh et al. 2024, sec. 3.2). Alpha is in `first`."""
 
     first: Tensor
     second: tuple[Tensor, ...]
     """A whole matrix, or two thin ones."""
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.first) * len(self.second[0]), self.first.shape[1] * self.second[-1].shape[1]
+    def fits(self, shape: torch.Size) -> bool:
+        rows, columns = self.first.shape
+        return (shape[0], shape[1:].numel()) == (rows * len(self.second[0]), columns * self.second[-1][0].numel())
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -85,8 +82,10 @@ class Kronecker(NamedTuple):
         return {".lokr_w1": self.first, **dict(zip(endings, self.second, strict=True))}
 
     def added_to(self, weight: Tensor) -> Tensor:
-        left, *right = (matrix.float() for matrix in self.second)
-        return weight.float() + torch.kron(self.first.float(), left @ right[0] if right else left)
+        left, *right = (matrix.flatten(1).float() for matrix in self.second)
+        return weight.float() + torch.kron(self.first.float(), (left @ right[0] if right else left).contiguous()).view(
+            weight.shape
+        )
 
 
 AnyAdapter = Adapter | Dora | Kronecker

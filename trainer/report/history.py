@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 
 from trainer.report.lines import Line, Lines
 from trainer.storage import Location
 
-VALIDATION = "validation.jsonl"
+VALIDATION, SAMPLES = "validation.jsonl", "samples/index.jsonl"
 
 
 class History:
@@ -14,7 +15,7 @@ class History:
         kept = resume_from or -math.inf  # without a checkpoint, step 0 may be another config's
         self.metrics = Lines(root / "metrics.jsonl", kept)
         self.validations = Lines(root / VALIDATION, kept)
-        self.samples = Lines(root / "samples/index.jsonl", kept)
+        self.samples = Lines(root / SAMPLES, kept)
         self.starts = Lines(root / "starts.jsonl")
 
     def flush(self) -> None:
@@ -23,8 +24,8 @@ class History:
 
 
 def comparable(validations: Sequence[Line]) -> list[Line]:
-    """Those that were measured as the latest was."""
-    return [line for line in validations if line["test"] == validations[-1]["test"]]
+    """The latest, as far back as they were measured alike."""
+    return list(takewhile(lambda line: line["test"] == validations[-1]["test"], reversed(validations)))[::-1]
 
 
 def best_of(validations: Sequence[Line]) -> Line | None:

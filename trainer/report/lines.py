@@ -37,9 +37,6 @@ class Lines:
             if self._upload is None or self._upload.done():
                 self._upload = self._uploader.submit(self._store_until_current)
 
-    def has(self, step: int) -> bool:
-        return any(line["step"] == step for line in self.lines)
-
     def flush(self) -> None:
         if self._upload:
             self._upload.result()

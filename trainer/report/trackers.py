@@ -61,7 +61,8 @@ def _start(name: str, config: Config, root: Location, run_id: str, start: int) -
         tracker = tracking.TensorBoardTracker("tensorboard", folder, purge_step=start and start + 1)
     else:
         run = {"id": run_id, "resume": "allow", "name": title_of(config), "config": flatten(plain_config(config))}
-        tracker = tracking.WandBTracker(config.report.project, dir=folder, settings={"console": "off"}, **run)
+        settings = {"console": "off", "x_disable_meta": True}  # which has the command line, with any secret in it
+        tracker = tracking.WandBTracker(config.report.project, dir=folder, settings=settings, **run)
     tracker.main_process_only = False  # only rank 0 comes here
     try:
         tracker.start()

@@ -14,18 +14,14 @@ from trainer.config import Config
 from trainer.families.fingerprints import require_same
 from trainer.results import SampledImage, SampleResult
 from trainer.sampling.jobs import plan_jobs
-from trainer.sampling.painter import Painter, draw_all
+from trainer.sampling.painter import WAYS_TO_SAVE, Painter, draw_all
 from trainer.text import count
 from trainer.training.choosing import Choice, choose, open_choice
 from trainer.training.output import Output
 
 log = logging.getLogger(__name__)
 
-_WAYS_TO_SAVE = (
-    "train.precision=bf16",
-    "a smaller sample.height and sample.width",
-    "sample.parallel=ulysses on several GPUs",
-)
+_WAYS_TO_SAVE = (*WAYS_TO_SAVE, "sample.parallel=ulysses on several GPUs")
 
 
 def sample(config: Config, named: str | None, out: str | None) -> SampleResult:

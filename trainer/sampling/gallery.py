@@ -6,15 +6,15 @@ from typing import Any
 
 from trainer import activity
 from trainer.cache.reader import CacheReader
-from trainer.cluster.memory import release_memory
+from trainer.cluster.memory import explaining_lack_of_memory, release_memory
 from trainer.cluster.team import Team
 from trainer.families import Family
 from trainer.report.recorder import Recorder
 from trainer.results import SampledImage
 from trainer.sampling.jobs import Job, plan_jobs
-from trainer.sampling.painter import NotFinite, Painter
+from trainer.sampling.painter import WAYS_TO_SAVE, NotFinite, Painter
 from trainer.training.captions import TrainedCaptions
-from trainer.training.looks import Trainee, is_due
+from trainer.training.looks import Trainee
 from trainer.training.plan import RunPlan
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Gallery:
         self, plan: RunPlan, family: Family, team: Team, reader: CacheReader, recorder: Recorder | None
     ) -> None:
         config = plan.config
-        self._sample, self._steps, self._team, self._recorder = config.sample, plan.steps, team, recorder
+        self._sample, self._team, self._recorder = config.sample, team, recorder
         self._painter, self._jobs = Painter(config, family, team.device), plan_jobs(config)
         # Sharded ranks must all run the denoiser equally often, so one that has no image draws the last again.
         starts = range(team.rank, len(self._jobs) + -len(self._jobs) % team.size, team.size)
@@ -33,15 +33,10 @@ class Gallery:
         if not config.lora.text_encoder:
             self._fetch_texts(family, reader)
 
-    def is_due(self, step: int) -> bool:
-        return is_due(step, self._sample.every, self._steps)
-
-    def is_lacking(self, step: int) -> bool:
-        return not (self._recorder and self._recorder.history.samples.has(step))
-
     def take(self, step: int, trainee: Trainee) -> None:
         pngs: list[bytes] = []
-        with activity.phase("sampling", len(self._own)) as phase:
+        remedies = (*WAYS_TO_SAVE, "sample.every=null, and `steadytune sample` afterwards")
+        with explaining_lack_of_memory(remedies), activity.phase("sampling", len(self._own)) as phase:
             with self._painter.borrowing(_Borrowed(trainee)):
                 for job in self._own:
                     if isinstance(captions := trainee.feed.captions, TrainedCaptions):

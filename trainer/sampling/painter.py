@@ -17,14 +17,18 @@ from trainer.cluster.memory import release_memory
 from trainer.cluster.team import Team
 from trainer.config import Config
 from trainer.errors import RunError, UsageError
+from trainer.export.lokr import lokr_settings
 from trainer.export.trained import Trained
 from trainer.families.base import DTYPES, Family, Text, each_tensor
-from trainer.families.lora import Kronecker, is_text_layer, peft_layout
+from trainer.families.lora import is_text_layer, peft_layout
 from trainer.sampling.jobs import Job
 from trainer.storage import Location
 from trainer.text import count
 
 log = logging.getLogger(__name__)
+
+
+WAYS_TO_SAVE = ("train.precision=bf16", "a smaller sample.height and sample.width")
 
 
 class NotFinite(RunError):
@@ -89,9 +93,11 @@ class Painter:
             state = denoiser.state_dict()
             for name, tensor in trained.replacements(state):
                 state[name].copy_(tensor)
-            if lora := trained.adapters_of(family, family.denoiser):
-                is_lokr = any(isinstance(adapter, Kronecker) for adapter in lora.values())
-                family.load_adapters(self._pipeline, peft_layout(lora, f"{family.denoiser}."), is_lokr=is_lokr)
+            tensors = peft_layout(trained.adapters_of(family, family.denoiser), f"{family.denoiser}.")
+            if settings := lokr_settings(family, trained.lora):
+                denoiser.load_lora_adapter(tensors, prefix=family.denoiser, metadata=settings)
+            elif tensors:
+                self._pipeline.load_lora_weights(tensors)
         return denoiser
 
     def _assemble(self, denoiser: Any) -> None:

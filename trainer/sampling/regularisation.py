@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 
-from trainer.cluster.memory import release_memory
+from trainer.cluster.memory import explaining_lack_of_memory, release_memory
 from trainer.cluster.team import Team
 from trainer.config import Config
 from trainer.config.schema import SampleConfig, SourceConfig
@@ -26,9 +26,10 @@ def draw_lacking(config: Config, family: Family, team: Team) -> None:
             log.info("Drawing %s into %s", count(len(jobs), "regularisation image"), config.locate(source.path))
             settings = SampleConfig(steps=config.sample.steps, guidance=config.sample.guidance)
             painter = Painter(config.model_copy(update={"sample": settings}), family, team.device)
-            painter.encode([jobs[0].prompt])
-            painter.load(Trained())
-            draw_all(team, painter, jobs, team.size, config.locate(source.path))
+            with explaining_lack_of_memory(["train.precision=bf16", "images from elsewhere, without `generate`"]):
+                painter.encode([jobs[0].prompt])
+                painter.load(Trained())
+                draw_all(team, painter, jobs, team.size, config.locate(source.path))
             del painter
             release_memory()
 

@@ -30,8 +30,6 @@ def choose_adapters(config: Config, family: Family, initial: Mapping[str, Adapte
     lora, layers = config.lora, [name for name in family.layers if not family.is_unused(name)]
     targets = lora.targets or (() if initial else family.lora_targets)
     chosen = [name for name in layers if name in initial or any(_ends_like(name, target) for target in targets)]
-    if lora.kind == "lokr" and (convolutions := [name for name in chosen if len(family.layers[name]) > 2]):
-        raise UsageError(f"lora.targets names the convolution {convolutions[0]}, where diffusers cannot load a LoKr.")
     if lora.text_encoder and not family.text_layers:
         raise UsageError(f"lora.text_encoder is for SD and SDXL, and this model is {family.name}.")
     for_text = [name for name in family.text_layers if not family.is_unused(name)] if lora.text_encoder else []

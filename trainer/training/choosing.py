@@ -61,7 +61,8 @@ def choose(config: Config, named: str | None) -> Choice:
     if named == BASE:
         return Choice(label=BASE)
     if named == BEST:
-        if not (best := best_of(read_lines(Output.of(config).root / VALIDATION))):
+        saved, lines = checkpoints.steps(), read_lines(Output.of(config).root / VALIDATION)
+        if not (best := best_of([line for line in lines if line["step"] in saved])):
             raise UsageError("No checkpoint is the best, since none has been validated. See validation.split.")
         named = str(best["step"])
     if named is None:

@@ -1,10 +1,11 @@
 """Looking at the model between two steps. Nothing here changes it, and every rank makes every call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,12 +16,14 @@ from trainer.digests import digest_values
 from trainer.export.lora import COMFY_FILE, export_lora
 from trainer.export.trained import Trained
 from trainer.families import Family
+from trainer.report.history import SAMPLES, VALIDATION
+from trainer.report.lines import read_lines
 from trainer.report.recorder import Recorder
-from trainer.storage import Location
 from trainer.training.batches import Batch, Feed, compute_loss
 from trainer.training.choosing import adapters_in
 from trainer.training.held_out import FixedOrder
 from trainer.training.networks import Networks
+from trainer.training.output import Output
 from trainer.training.plan import RunPlan
 from trainer.training.state import TrainingState
 
@@ -53,68 +56,70 @@ class Trainee:
             return self.engine.model(work)
 
 
-class Look(Protocol):
-    def is_due(self, step: int) -> bool: ...
+class Look(Enum):
+    VALIDATION = auto()
+    SNAPSHOT = auto()
+    SAMPLES = auto()
 
-    def is_lacking(self, step: int) -> bool:
-        """Asked on rank 0 alone, about the step that a run starts from."""
 
-    def take(self, step: int, trainee: Trainee) -> None: ...
+Looks = Mapping[Look, Callable[[int, Trainee], None]]
 
 
 def is_due(step: int, every: int | None, steps: int) -> bool:
     return every is not None and (step % every == 0 or step == steps)
 
 
-class Validation:
-    def __init__(self, plan: RunPlan, recorder: Recorder | None) -> None:
-        self._plan, self._recorder, config = plan, recorder, plan.config
-        self._every = config.validation.every or config.checkpoint.every if plan.held_out else None
-        settings = config.model_dump(include={"seed": True, "loss": True, "timesteps": True, "validation": {"levels"}})
-        self._test = digest_values(plan.provenance.dataset, plan.held_out, settings)
-
-    def is_due(self, step: int) -> bool:
-        return is_due(step, self._every, self._plan.steps)
-
-    def is_lacking(self, step: int) -> bool:
-        return not (self._recorder and self._recorder.history.validations.has(step))
-
-    def take(self, step: int, trainee: Trainee) -> None:
-        group, family, config = trainee.engine.group, trainee.family, trainee.config
-        order = FixedOrder(self._plan.held_out, trainee.feed.reader.shapes, config)
-        feed, plans = replace(trainee.feed, order=order, pad=False), order.share(group.team.rank, group.team.size)
-        total = torch.zeros((), device=group.team.device)
-
-        def losses_of(batch: Batch) -> torch.Tensor:
-            return compute_loss(family, trainee.networks.denoiser, feed.completed(batch), config.loss)
-
-        with activity.phase("validating", len(plans)) as phase:
-            for batch in feed.stream(plans):
-                total += (trainee.ask(partial(losses_of, batch)) * batch.weights).sum()
-                phase.advance()
-            loss = group.sum(total).item()
-            if self._recorder:
-                self._recorder.validation(step, loss, self._test)
+def looks_at(step: int, steps: int, config: Config) -> list[Look]:
+    validation, snapshots = config.validation, config.export.every
+    due = {
+        Look.VALIDATION: validation.split and is_due(step, validation.every or config.checkpoint.every, steps),
+        Look.SNAPSHOT: step and snapshots and step % snapshots == 0,
+        Look.SAMPLES: is_due(step, config.sample.every, steps),
+    }
+    return [look for look in Look if due[look]]
 
 
-class Snapshots:
-    def __init__(self, every: int | None, folder: Location) -> None:
-        self._every, self._folder = every, folder
+def lacking_looks(plan: RunPlan, output: Output) -> list[Look]:
+    """At the step that the run starts from: all of step 0, or those that a stop has cut off."""
+    step = plan.start
 
-    def is_due(self, step: int) -> bool:
-        return self._every is not None and step > 0 and step % self._every == 0
+    def is_there(look: Look) -> bool:
+        if look is Look.SNAPSHOT:
+            return bool((output.snapshot(step) / COMFY_FILE).info())
+        lines = read_lines(output.root / (VALIDATION if look is Look.VALIDATION else SAMPLES))
+        return any(line["step"] == step for line in lines)
 
-    def is_lacking(self, step: int) -> bool:
-        return not (self._folder / f"step-{step}" / COMFY_FILE).info()
+    return [look for look in looks_at(step, plan.steps, plan.config) if not (step and is_there(look))]
 
-    def take(self, step: int, trainee: Trainee) -> None:
-        config, family, groups = trainee.config, trainee.family, trainee.state.tensors()
-        with activity.phase("exporting"):
-            averaged = [(name, t.cpu()) for name, t in groups["averaged"]] if config.export.averaged else []
-            weights = averaged or [(name, t.cpu()) for name, t in groups["weights"]]
 
-            def write() -> None:
-                trained = Trained(step, adapters_in(weights, family, trainee.plan.provenance))
-                export_lora(config, family, trained, self._folder / f"step-{step}")
+def validate(recorder: Recorder | None, step: int, trainee: Trainee) -> None:
+    plan, config, group = trainee.plan, trainee.config, trainee.engine.group
+    order = FixedOrder(plan.held_out, trainee.feed.reader.shapes, config)
+    feed, share = replace(trainee.feed, order=order, pad=False), order.share(group.team.rank, group.team.size)
+    total = torch.zeros((), device=group.team.device)
 
-            trainee.engine.group.team.lead(write)
+    def losses_of(batch: Batch) -> torch.Tensor:
+        return compute_loss(trainee.family, trainee.networks.denoiser, feed.completed(batch), config.loss)
+
+    with activity.phase("validating", len(share)) as phase:
+        for batch in feed.stream(share):
+            total += (trainee.ask(partial(losses_of, batch)) * batch.weights).sum()
+            phase.advance()
+        loss = group.sum(total).item()
+        if recorder:
+            keys: Any = {"seed": True, "loss": True, "timesteps": True, "validation": {"levels"}}
+            test = digest_values(plan.provenance.dataset, plan.held_out, config.model_dump(include=keys))
+            recorder.validation(step, loss, test)
+
+
+def snapshot(output: Output, step: int, trainee: Trainee) -> None:
+    config, family, groups = trainee.config, trainee.family, trainee.state.tensors()
+    with activity.phase("exporting"):
+        averaged = [(name, t.cpu()) for name, t in groups["averaged"]] if config.export.averaged else []
+        weights = averaged or [(name, t.cpu()) for name, t in groups["weights"]]
+
+        def write() -> None:
+            trained = Trained(step, adapters_in(weights, family, trainee.plan.provenance))
+            export_lora(config, family, trained, output.snapshot(step))
+
+        trainee.engine.group.team.lead(write)

@@ -22,13 +22,14 @@ from trainer.text import count
 from trainer.training.averaging import Average
 from trainer.training.batches import Batch, Feed, compute_loss
 from trainer.training.captions import LiveCaptions, TrainedCaptions
-from trainer.training.checkpoints import Checkpoint, Checkpoints
+from trainer.training.checkpoints import Checkpoint
 from trainer.training.footprint import estimate_footprint
 from trainer.training.journal import Journal, Pass
-from trainer.training.looks import CutShort, Look, Trainee, is_due
+from trainer.training.looks import CutShort, Look, Looks, Trainee, is_due, lacking_looks, looks_at
 from trainer.training.networks import Networks
 from trainer.training.optimizer import create_optimizer, learning_rate
 from trainer.training.order import MicroBatch
+from trainer.training.output import Output
 from trainer.training.pace import Pace
 from trainer.training.plan import RunPlan
 from trainer.training.saving import Saver
@@ -78,10 +79,10 @@ class Loop:
 
     def run(
         self,
-        checkpoints: Checkpoints,
+        output: Output,
         saver: Saver,
         recorder: Recorder | None,
-        looks: list[Look],
+        looks: Looks,
         *,
         must_compile: bool,
     ) -> Stop | None:
@@ -101,14 +102,13 @@ class Loop:
             with activity.phase("preparing the optimizer"):
                 self._engine.prepare(self._optimizer, lambda: self._loss(self._feed.load(rehearsals[0]))[0])
             if self._plan.resume_from:
-                self._state.restore(Checkpoint(checkpoints.at(self._plan.start), self._plan.resume_from))
-            return self._train(saver, recorder, looks)
+                self._state.restore(Checkpoint(output.checkpoints.at(self._plan.start), self._plan.resume_from))
+            return self._train(output, saver, recorder, looks)
 
-    def _train(self, saver: Saver, recorder: Recorder | None, looks: list[Look]) -> Stop | None:
+    def _train(self, output: Output, saver: Saver, recorder: Recorder | None, looks: Looks) -> Stop | None:
         config, steps, done, group = self._config, self._plan.steps, self._plan.start, self._engine.group
-        for look in looks:  # those of step 0, or those that a stop has cut off
-            if look.is_due(done) and self._team.lead(partial(look.is_lacking, done), bool):
-                look.take(done, self._trainee)
+        for look in self._team.lead(partial(lacking_looks, self._plan, output), list[Look]):
+            looks[look](done, self._trainee)
         saver.best = recorder.best_step if recorder else None
         scales_loss = self._engine.loss_scale.enabled
         journal = Journal(group, self._pace, self._order, recorder, steps=steps, scales_loss=scales_loss)
@@ -127,30 +127,35 @@ class Loop:
 
                 logs = is_due(step, config.train.log_every, steps)
                 saves = is_due(step, config.checkpoint.every, steps) or signal_number
-                due = [look for look in looks if look.is_due(step)]
+                due = [] if signal_number else looks_at(step, steps, config)
                 if logs or saves or due:
                     journal.review(log_it=logs)
                 if saves:  # before any look, which may run out of memory
-                    saver.save(step, self._state.tensors(), **self._state.values())
-                if due and not signal_number:
-                    with journal.paused():
-                        self._look(step, due, trainee, saver, recorder)
+                    self._save(saver, step)
+                if due:
+                    with journal.paused(), suppress(CutShort):
+                        for look in due:
+                            looks[look](step, trainee)
+                            if look is Look.VALIDATION:
+                                self._keep_if_best(saver, step, recorder)
                     signal_number = trainee.signal_number()
-                    if (signal_number or saver.best == step) and not saves:
-                        saver.save(step, self._state.tensors(), **self._state.values())
                 if signal_number:
+                    self._save(saver, step)
                     saver.finish()
                     return Stop(signal_number, step)
                 saver.poll()
             saver.finish()
         return None
 
-    def _look(self, step: int, due: list[Look], trainee: Trainee, saver: Saver, recorder: Recorder | None) -> None:
-        with suppress(CutShort):
-            for look in due:
-                look.take(step, trainee)
+    def _keep_if_best(self, saver: Saver, step: int, recorder: Recorder | None) -> None:
         saver.finish()  # while the best is still one that has a checkpoint
         saver.best = self._team.lead(lambda: recorder.best_step if recorder else None, int | None)
+        if saver.best == step:
+            self._save(saver, step)
+
+    def _save(self, saver: Saver, step: int) -> None:
+        if saver.latest < step:
+            saver.save(step, self._state.tensors(), **self._state.values())
 
     def _accumulate(self, batches: Iterator[Batch]) -> list[Pass]:
         """Run this rank's micro-batches of one step."""

@@ -36,6 +36,9 @@ class Output:
     def export(self) -> Location:
         return self.root / "export"
 
+    def snapshot(self, step: int) -> Location:
+        return self.export / f"step-{step}"
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep a second run out, and clear away what a killed one left half written."""

@@ -43,6 +43,7 @@ class Saver:
         self._writers, self._provenance = writers, provenance
         self._writer, self._uploader = Background(), Background()
         self._unfinished: _Save | None = None
+        self.latest = start
         self.best: int | None = None
         """A step whose checkpoint is not to be removed."""
         self._damaged = {step for step in self._checkpoints.steps() if step > start} if self._team.leads else set()
@@ -59,6 +60,7 @@ class Saver:
         Returns once the tensors are on a disk. `poll` or `finish` commits those that still have to be uploaded.
         """
         self.finish()
+        self.latest = step
         save = _Save(Marker(step=step, provenance=self._provenance, files={}, **values))
         draft = self._checkpoints.at(step).draft()
         with activity.phase("saving a checkpoint"):

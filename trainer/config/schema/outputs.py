@@ -61,7 +61,7 @@ class ExportConfig(Section):
     push_to: Annotated[str, shaped(r"\w[\w.-]*/\w[\w.-]*", "owner/name")] | None = None
     """Upload the final export and its model card to this `owner/name` on the hub."""
     private: bool = True
-    """Whether that repository is created private."""
+    """Create that repository private, and refuse a public one."""
 
 
 class SampleConfig(Section):
