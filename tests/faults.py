@@ -1,5 +1,6 @@
 """train.py with a fault built in. FAULT holds `name:rank:number`, several separated by spaces."""
 
+import ctypes
 import itertools
 import json
 import math
@@ -111,6 +112,7 @@ def report_loading(_):
     from trainer.training import loop
 
     samples = []
+    ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: else malloc keeps a varying part of what is freed
 
     def sample(*_, **__):
         samples.append(int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024)

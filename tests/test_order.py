@@ -54,5 +54,5 @@ def test_order_version_1_is_pinned():
         [[6], [5], [7, 3, 1], [0, 2, 4]],
         [[7, 5, 3], [4], [2, 6, 0], [1]],
     ]
-    random = order.randomness(step=2, slot=5)
-    assert (random.integers(1 << 23), round(float(random.standard_normal(dtype=np.float32)), 5)) == (2304010, 0.02953)
+    quantile, random = order.randomness(step=2, slot=5)
+    assert (quantile * (1 << 23), round(float(random.standard_normal(dtype=np.float32)), 5)) == (2304010, 0.02953)

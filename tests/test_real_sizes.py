@@ -47,7 +47,8 @@ LATENT_CHANNELS = {"flux2": 32, "flux2-klein": 32, "sd15": 4, "sdxl": 4}
 
 
 def test_every_shipped_config_is_tried_here():
-    assert {file.stem for file in ROOT.glob("configs/*.yaml")} - set(REAL) == {"demo", "demo-flux", "sdxl-full"}
+    others = {"demo", "demo-flux", "sdxl-full", "subject"}  # tiny, or of a model that is there already
+    assert {file.stem for file in ROOT.glob("configs/*.yaml")} - set(REAL) == others
 
 
 @pytest.mark.parametrize(
