@@ -65,7 +65,7 @@ class Loop:
             family.stack_text,
             team.device,
             engine.dtype,
-            pad=bool(config.train.compile),
+            pad=bool(config.train.compile) or engine.needs_equal_batches,
             captions=self._caption_encoder(reader.manifest.marker.recipe),
         )
         self._trained_weights = sum(p.numel() for p in self._networks.trained_parameters().values())
@@ -210,7 +210,7 @@ class Loop:
         if held_out := len(self._plan.held_out):
             log.info("Holding %s out for validation", count(held_out, "sample"))
         if short := order.short_micro_batches:
-            padded = ", and are padded with weightless copies" if train.compile else ""
+            padded = ", and are padded with weightless copies" if self._feed.pad else ""
             log.info("In each epoch, %d of %d micro-batches are short%s", short, order.micro_batches_per_epoch, padded)
         if idle := -order.micro_batches_per_step % ranks:
             log.warning(

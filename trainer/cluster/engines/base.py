@@ -38,6 +38,7 @@ class Engine(ABC):
     model: nn.Module
     """The model to call, after `place`."""
     shares = Shares(1, 1, 1)
+    needs_equal_batches = False
 
     def __init__(self, team: Team, config: Config, group: Group) -> None:
         self._team, self._config, self.group = team, config, group

@@ -34,6 +34,8 @@ class ZeroEngine(Engine):
         self._deepspeed = self._undo.enter_context(_deepspeed_on(team.device, self._settings))
         state = 0 if config.distributed.offload in ("optimizer", "all") else 1 / team.size
         self.shares = Shares(1 / team.size if self._stage == 3 else 1, 1 if self._stage == 1 else state, state)
+        # It runs a hook for each tensor that a module returns, which can be one a sample, and compares ranks' counts.
+        self.needs_equal_batches = self._stage == 3
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         self._load_buffers(model)

@@ -66,7 +66,7 @@ class TrainConfig(Section):
     precision: Literal["auto", Precision] = "auto"
     """`auto` follows the launcher, then takes bf16 on recent GPUs, fp16 on older ones and fp32 on CPU."""
     compile: Switch = "auto"
-    """Compile the repeated blocks. `auto` does from 1000 micro-batches a rank, or if the launcher asks; not `zero3`."""
+    """Compile the repeated blocks. `auto` does from 1000 micro-batches a rank, or if the launcher asks."""
     gradient_checkpointing: Switch = "auto"
     """Recompute activations to save memory. `auto` does when they would not fit."""
     max_grad_norm: NonNegativeFloat = 1.0
