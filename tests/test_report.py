@@ -1,6 +1,7 @@
 """report.html in a real browser, the trackers, and the model card."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -78,8 +79,13 @@ def test_the_image_with_the_highest_loss_is_found_on_any_rank(project):
         image.save(file)
     for file in project.photos.rglob("*.jpg"):
         file.unlink()
-    run_ranks(project.file, *sets("data.sources.0.mask=alpha", "timesteps.range=[0.5, 0.54]", "train.steps=2"), ranks=2)
-    assert "/05.png" in (project.output / "report.html").read_text().split('id="hardest"')[1].split("</figure>")[0]
+    three_epochs = ("train.steps=3", "train.batch_size=1", "train.global_batch_size=5", "train.log_every=2")
+    run_ranks(project.file, *sets("data.sources.0.mask=alpha", "timesteps.range=[0.5, 0.54]", *three_epochs), ranks=2)
+    ranked = re.findall(
+        r"<b>([\d.]+) .*?seen (\d+) .*?/(\d+\.png)<", (project.output / "report.html").read_text(), re.S
+    )
+    assert [name for ratio, _, name in ranked if float(ratio) > 1] == ["05.png"] == [ranked[0][2]]
+    assert [seen for _, seen, _ in ranked] == ["3"] * 5
 
 
 def test_a_loss_counts_against_the_usual_at_its_level():
@@ -167,3 +173,25 @@ def test_the_export_has_a_card_that_works_and_goes_to_the_hub_only_when_asked(pr
     assert found["pipeline"].get_active_adapters()
     scheduler = found["pipeline"].scheduler.config
     assert (scheduler.prediction_type, scheduler.rescale_betas_zero_snr) == ("v_prediction", True)
+
+
+def test_a_run_in_a_bucket_keeps_its_best_step_its_samples_and_its_report_there(family_project, bucket):
+    project = family_project("sd1")
+    settings = (
+        *LOOKS,
+        "checkpoint={every: 3, keep: 1}",
+        "export.every=2",
+        f"output_dir={bucket.url}/out",
+        bucket.access(),
+    )
+    for steps in (2, 4):
+        trainer.train(project.config(*settings, f"train.steps={steps}"))
+    output = bucket.download("out", project.folder / "copy")
+    lines = metrics(output, "validation.jsonl")
+    best = min(lines[1:], key=lambda line: line["loss"])["step"]
+    assert [line["step"] for line in lines] == [0, 2, 4]
+    assert {folder.name for folder in output.glob("checkpoints/*")} >= {f"step-{best}", "step-4"}
+    assert sorted(folder.name for folder in output.glob("export/step-*")) == ["step-2", "step-4"]
+    report = (output / "report.html").read_text()
+    assert report.count('alt="Step ') == 3 and "Resumed from step 2" in report
+    assert bucket.server.options()["endpoint_url"] not in report
