@@ -175,6 +175,7 @@ def test_the_export_has_a_card_that_works_and_goes_to_the_hub_only_when_asked(pr
     assert (scheduler.prediction_type, scheduler.rescale_betas_zero_snr) == ("v_prediction", True)
 
 
+@pytest.mark.exhaustive
 def test_a_run_in_a_bucket_keeps_its_best_step_its_samples_and_its_report_there(family_project, bucket):
     project = family_project("sd1")
     settings = (

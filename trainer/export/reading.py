@@ -35,6 +35,8 @@ from trainer.families.repository import fetch_file
 from trainer.storage import LocalLocation, Location, is_url
 
 log = logging.getLogger(__name__)
+# diffusers warns that a LoRA has nothing for the text encoders even of a pipeline that has none.
+logging.getLogger("diffusers.loaders.lora_base").addFilter(lambda record: "to NoneType" not in record.getMessage())
 
 _MATRIX = re.compile(r"(?P<layer>.+?)[._](?:lora\d?[._](?:(?P<up>up|B)|down|A))(?:\.default)?\.weight")
 _ORIGINAL = "diffusion_model."
