@@ -106,6 +106,12 @@ def test_every_point_lies_inside_its_chart(values):
         assert 2 <= len(chart.y_ticks) == len({label for _, label in chart.y_ticks}) <= 7
 
 
+def test_without_the_page_no_sample_is_ranked(family_project, monkeypatch):
+    monkeypatch.delattr(Hardest, "add")
+    output = family_project("sd1").train("train.steps=1", "report.html=false")
+    assert len(metrics(output)) == 1 and not (output / "report.html").exists()
+
+
 def test_a_report_that_fails_does_not_end_the_run(family_project, monkeypatch, caplog):
     monkeypatch.setattr(page.Page, "render", lambda *_: 1 / 0)
     assert (family_project("sd1").train("train.steps=1") / "export/README.md").exists()

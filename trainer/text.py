@@ -69,3 +69,8 @@ def size(number_of_bytes: float) -> str:
 def name_some(names: list[str], most: int = 6) -> str:
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest if names else "nothing else"
+
+
+def brief(error: Exception) -> str:
+    """A library's message, on one line of bounded length."""
+    return " ".join(str(error).split())[:300]

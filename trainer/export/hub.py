@@ -11,6 +11,7 @@ from trainer import activity
 from trainer.config.schema import ExportConfig
 from trainer.errors import RunError, UsageError
 from trainer.storage import LocalLocation, Location
+from trainer.text import brief
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def create_repository(config: ExportConfig) -> None:
         is_private = hub.model_info(repository).private
     except Exception as error:  # the client raises those of its HTTP libraries too
         raise UsageError(
-            f"export.push_to: cannot write to {repository}. Run `hf auth login` with a token that may. {_reason(error)}"
+            f"export.push_to: cannot write to {repository}. Run `hf auth login` with a token that may. {brief(error)}"
         ) from None
     if config.private and not is_private:
         raise UsageError(f"export.push_to: {repository} exists already, and is public. Set export.private to false.")
@@ -46,7 +47,7 @@ def push(repository: str, folder: Location, names: list[str], step: int) -> None
         except Exception as error:
             raise RunError(
                 f"The upload to {repository} failed. The export is in {folder}, and the same command tries again. "
-                f"{_reason(error)}"
+                f"{brief(error)}"
             ) from None
     log.info("Uploaded the export to %s", repository)
 
@@ -61,7 +62,3 @@ def _on_disk(file: Location, spare: Path) -> Path:
     with file.open() as source, spare.open("wb") as copy:
         shutil.copyfileobj(source, copy)
     return spare
-
-
-def _reason(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]

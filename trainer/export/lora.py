@@ -57,9 +57,8 @@ def _comfy_layout(family: Family, lora: Lora) -> Tensors:
 
 def _serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
     """With a sorted header. safetensors shuffles it, and people tell LoRAs apart by their files' hashes."""
-    own = {
-        name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
-    }  # the parts of a fused layer can share memory
+    # Copies, because the parts of a fused layer can share memory.
+    own = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     data = safetensors.torch.save(own, metadata)
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.dumps(json.loads(data[8:end]), sort_keys=True, separators=(",", ":")).encode()

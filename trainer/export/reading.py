@@ -33,6 +33,7 @@ from trainer.families.lora import (
 )
 from trainer.families.repository import fetch_file
 from trainer.storage import LocalLocation, Location, is_url
+from trainer.text import brief
 
 log = logging.getLogger(__name__)
 # diffusers warns that a LoRA has nothing for the text encoders even of a pipeline that has none.
@@ -116,8 +117,7 @@ def as_diffusers_loads(family: Family, tensors: Tensors, metadata: dict[str, str
             else:
                 family.assemble(parts).load_lora_weights(scratch, **options)
         except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            reason = " ".join(str(error).split())[:300]
-            raise UsageError(f"{origin} is not a LoRA for this {family.name} model: {reason}") from None
+            raise UsageError(f"{origin} is not a LoRA for this {family.name} model: {brief(error)}") from None
     return {
         name: adapter_from(
             {stored_name(key, "read"): p.data for key, p in layer.named_parameters(name)}, name, layer.scaling["read"]

@@ -2,13 +2,13 @@
 
 import logging
 import math
-import re
 from pathlib import Path
 
 import yaml
 
 from trainer.cache import planning
 from trainer.config import Config
+from trainer.config.new_file import check_is_new, output_dir_for
 from trainer.data.sources import check_sources_exist
 from trainer.errors import UsageError
 from trainer.families import open_family
@@ -53,11 +53,10 @@ checkpoint:
 
 
 def write_starter(model: str, data: str, caption: str | None, out: Path) -> None:
-    if out.exists():
-        raise UsageError(f"{out} exists already. Choose another name with --out.")
+    check_is_new(out)
     if not (model and data):
         raise UsageError("--model and --data should not be empty.")
-    output_dir = "runs/" + re.sub(r"[^\w.-]+", "-", out.stem)
+    output_dir = output_dir_for(out)
     source = {"path": data, "caption": caption}
     config = Config.model_validate({"output_dir": output_dir, "model": {"path": model}, "data": {"sources": [source]}})
     check_sources_exist(config)

@@ -75,8 +75,9 @@ class Feed:
             quantiles.append(quantile)
             draws = torch.from_numpy(random.standard_normal((2, *mean.shape), dtype=np.float32))
             clean.append(mean + sample.latent["std"].float() * draws[0] if "std" in sample.latent else mean)
-            offsets = torch.from_numpy(random.standard_normal((len(mean), 1, 1), dtype=np.float32))
-            noise.append(draws[1] + loss.noise_offset * offsets if loss.noise_offset else draws[1])
+            if loss.noise_offset:
+                draws[1] += loss.noise_offset * torch.from_numpy(random.standard_normal((len(mean), 1, 1), np.float32))
+            noise.append(draws[1])
 
         noised = self.objective(torch.stack(clean), torch.stack(noise), torch.tensor(quantiles))
         shares = torch.tensor(weights)

@@ -41,9 +41,16 @@ class _Step(NamedTuple):
 
 class Journal:
     def __init__(
-        self, group: Group, pace: Pace, order: BatchOrder, recorder: Recorder | None, *, steps: int, scales_loss: bool
+        self,
+        group: Group,
+        pace: Pace,
+        order: BatchOrder | None,
+        recorder: Recorder | None,
+        *,
+        steps: int,
+        scales_loss: bool,
     ) -> None:
-        """Only the leader has a `recorder`."""
+        """Only the leader has a `recorder`. With `order`, the samples are ranked by their losses."""
         self._group, self._recorder, self._scales_loss = group, recorder, scales_loss
         self._pace, self._order = pace, order
         self._max_bad_steps = min(_MAX_BAD_STEPS, steps)
@@ -67,7 +74,8 @@ class Journal:
         steps, self._unread = self._unread, []
         own = [torch.stack([each.loss for each in step.passes]).sum() for step in steps]
         losses = self._group.sum(torch.stack(own)).tolist()
-        self._rank_samples(steps)
+        if self._order:
+            self._rank_samples(steps, self._order)
         norms = torch.stack([step.grad_norm for step in steps]).tolist()
         if self._group.team.size > 1:
             paces = self._group.sum(self._pace.take().to(self._group.team.device)).cpu()
@@ -81,8 +89,7 @@ class Journal:
             self._recorder.step(StepMetrics(steps[-1].number, losses[-1], steps[-1].lr, norms[-1], rate))
             self._images, self._since = 0, now
 
-    def _rank_samples(self, steps: list[_Step]) -> None:
-        order = self._order
+    def _rank_samples(self, steps: list[_Step], order: BatchOrder) -> None:
         slots = torch.zeros(
             len(steps), 2, order.micro_batches_per_step * order.batch_size, device=self._group.team.device
         )

@@ -110,8 +110,8 @@ class Loop:
         for look in self._team.lead(partial(lacking_looks, self._plan, output), list[Look]):
             looks[look](done, self._trainee)
         saver.best = recorder.best_step if recorder else None
-        scales_loss = self._engine.loss_scale.enabled
-        journal = Journal(group, self._pace, self._order, recorder, steps=steps, scales_loss=scales_loss)
+        scales_loss, ranked = self._engine.loss_scale.enabled, self._order if config.report.html else None
+        journal = Journal(group, self._pace, ranked, recorder, steps=steps, scales_loss=scales_loss)
         shares = (self._order.share(step, self._team.rank, self._team.size) for step in range(done + 1, steps + 1))
         batches = self._feed.stream(plan for share in shares for plan in share)
 
@@ -199,7 +199,7 @@ class Loop:
         log.info(
             "Training %s (%s, %s) for %s: %s of %s each, %.1f steps an epoch, %s",
             self._family.name,
-            self._config.lora.kind if self._config.method == "lora" else "full",
+            self._config.trained_kind,
             count(self._trained_weights, "weight"),
             count(self._plan.steps, "step"),
             count(order.micro_batches_per_step, "micro-batch", "micro-batches"),

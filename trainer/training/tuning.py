@@ -26,8 +26,7 @@ _SHORT, _LONG = 23, 151  # tokens, far enough apart to stay unequal when a model
 def should_compile(config: Config, launcher: LauncherChoices, micro_batches_per_rank: int) -> bool:
     """Counts the whole run, not what is left of it, so that a resume chooses the same kernels."""
     asked = config.train.compile
-    is_dora = config.method == "lora" and config.lora.kind == "dora"
-    if obstacle := "peft's DoRA cannot be traced" if is_dora else why_not_compile(config):
+    if obstacle := "peft's DoRA cannot be traced" if config.trained_kind == "dora" else why_not_compile(config):
         if asked is True:
             raise UsageError(f"train.compile is true, but {obstacle}.")
         if asked == "auto" and launcher.dynamo_backend:

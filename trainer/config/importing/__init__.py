@@ -8,6 +8,7 @@ from trainer.config.importing import kohya, simpletuner
 from trainer.config.importing.draft import Draft, Imported
 from trainer.config.importing.files import read_document
 from trainer.config.importing.writing import describe, render
+from trainer.config.new_file import check_is_new
 from trainer.errors import UsageError
 from trainer.storage import LocalLocation
 
@@ -21,8 +22,7 @@ _SIMPLETUNER = re.compile(r"--\w+|model_family|model_flavour|data_backend_config
 
 
 def import_config(file: Path, out: Path) -> Imported:
-    if out.exists():
-        raise UsageError(f"{out} exists already. Choose another name with --out.")
+    check_is_new(out)
     document, is_json = read_document(file)
     if _is_simpletuner(document, file, is_json=is_json):
         draft = Draft("SimpleTuner", file)

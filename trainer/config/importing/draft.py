@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from trainer.config.importing.files import find_named
 from trainer.config.importing.keys import Key, Leftovers, Table
+from trainer.config.new_file import output_dir_for
 from trainer.config.schema import Config, SourceConfig
 from trainer.errors import UsageError
 
@@ -119,7 +120,7 @@ class Draft:
 
     def finish(self, out: Path) -> tuple[dict[str, Any], Imported]:
         if self.get("output_dir") == BLANK:
-            self.put("output_dir", "runs/" + re.sub(r"[^\w.-]+", "-", out.stem))
+            self.put("output_dir", output_dir_for(out))
         sources = self.sources or [{"path": BLANK}]
         values = self.values | {"data": self.values["data"] | {"sources": sources}}
         paths = {"model.path": self.get("model.path")}

@@ -123,6 +123,11 @@ class Config(Section):
         return self
 
     @property
+    def trained_kind(self) -> str:
+        """The kind of adapter, or `full`."""
+        return self.lora.kind if self.method == "lora" else "full"
+
+    @property
     def cache_path(self) -> str:
         return self.cache.path or f"{self.output_dir.rstrip('/')}/cache"
 

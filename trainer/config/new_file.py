@@ -1,0 +1,15 @@
+"""What `init` and `import` share: each writes a config that did not exist before."""
+
+import re
+from pathlib import Path
+
+from trainer.errors import UsageError
+
+
+def check_is_new(out: Path) -> None:
+    if out.exists():
+        raise UsageError(f"{out} exists already. Choose another name with --out.")
+
+
+def output_dir_for(out: Path) -> str:
+    return "runs/" + re.sub(r"[^\w.-]+", "-", out.stem)
