@@ -33,7 +33,7 @@ from tests.models import save_model
 from tests.projects import CAPTIONS, SIZES, Project, photo
 from tests.s3 import Bucket, S3Server
 from trainer.demo.model import build_tiny_sdxl
-from trainer.training import loop
+from trainer.training import backprop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -105,12 +105,12 @@ def project(tmp_path, model, photos):
 @pytest.fixture
 def passes(monkeypatch):
     """Every training pass of a run in this process: the denoiser and its batch."""
-    seen, compute_loss = [], loop.compute_loss
+    seen, compute_loss = [], backprop.compute_loss
 
     def record(family, denoiser, batch, config):
         if batch.plan.step:
             seen.append((denoiser, batch))
         return compute_loss(family, denoiser, batch, config)
 
-    monkeypatch.setattr(loop, "compute_loss", record)
+    monkeypatch.setattr(backprop, "compute_loss", record)
     return seen

@@ -57,9 +57,9 @@ def wait_for_signal_at_step(step):
 
 
 def poison_step(step):
-    from trainer.training import loop
+    from trainer.training import backprop
 
-    before(loop, "compute_loss", lambda _, __, batch, ___: batch.plan.step == step and batch.noisy.fill_(math.nan))
+    before(backprop, "compute_loss", lambda _, __, batch, ___: batch.plan.step == step and batch.noisy.fill_(math.nan))
 
 
 def small_parts(_):
@@ -76,6 +76,7 @@ def hold_uploads(_):
 
 def report_held(step):
     """How many values this rank keeps."""
+    from trainer.training.backprop import Backprop
     from trainer.training.loop import Loop
 
     loops, gradients = [], []
@@ -85,10 +86,10 @@ def report_held(step):
         sharded = tensor.to_local() if hasattr(tensor, "to_local") else getattr(tensor, "ds_tensor", tensor)
         return max(sharded.numel(), 0 if hasattr(tensor, "to_local") else tensor.numel())
 
-    def count_gradients(loop, batch):
+    def count_gradients(_, batch):
         """Between two passes of a step."""
         if batch.plan.is_last:
-            whole = (p.grad for p in loop._parameters.values() if p.grad is not None)
+            whole = (p.grad for p in loops[0]._parameters.values() if p.grad is not None)
             gradients.append(sum(g.numel() for g in whole if not hasattr(g, "to_local")))
 
     def report():
@@ -103,7 +104,7 @@ def report_held(step):
         }
         print("held", json.dumps(held), flush=True)
 
-    before(Loop, "_loss", count_gradients)
+    before(Backprop, "_loss", count_gradients)
     at_step(step + 1, report)
 
 
@@ -138,9 +139,9 @@ def kill_in_save(number):
 
 
 def straggle(milliseconds):
-    from trainer.training import loop
+    from trainer.training import backprop
 
-    before(loop, "compute_loss", lambda *_: time.sleep(milliseconds / 1000))
+    before(backprop, "compute_loss", lambda *_: time.sleep(milliseconds / 1000))
 
 
 def report_variables(step):
@@ -197,13 +198,13 @@ def strike_in(place, action, number):
     from trainer.families.base import Family
     from trainer.families.files import ModelFiles
     from trainer.sampling import painter
-    from trainer.training import loop, saving
+    from trainer.training import backprop, saving
 
     owner, name = {
         "encoding": (Family, "encode_images"),
         "downloading": (ModelFiles, "fetch"),
-        "compiling": (loop.Loop, "_warm_up"),
-        "training": (loop, "compute_loss"),
+        "compiling": (backprop.Backprop, "_warm_up"),
+        "training": (backprop, "compute_loss"),
         "saving": (saving.Saver, "_own_parts"),
         "exporting": (export, "export_lora"),
         "sampling": (painter, "_show_life"),

@@ -16,8 +16,6 @@ from trainer.cache.upkeep import describe_cache, prune_cache, verify_cache
 from trainer.families import Family
 from trainer.inspection.forecast import forecast
 from trainer.inspection.preview import write_preview
-from trainer.training import loop
-from trainer.training.footprint import saved_bytes
 
 
 def prune(project, forget=(), min_age_hours=24):
@@ -45,15 +43,7 @@ def test_plan_foretells_the_run_without_loading_weights(project, monkeypatch, me
         plan = forecast(project.config(*settings), ranks=1)
     assert [(b.height, b.width, b.samples) for b in plan.buckets] == [(32, 32, 5), (24, 40, 5), (40, 24, 1)]
 
-    measured, compute_loss = [], loop.compute_loss
-
-    def measure(*arguments):
-        measured.append(saved_bytes(arguments[1], lambda: compute_loss(*arguments)))
-        return compute_loss(*arguments)
-
-    monkeypatch.setattr(loop, "compute_loss", measure)
     assert plan.steps == len(metrics(project.train(*settings)))
-    assert plan.memory.activation_bytes == pytest.approx(1.25 * max(measured), rel=0.15)
     stored = sum(file.stat().st_size for file in project.cache.glob("shards/*/*"))
     assert plan.latent_bytes + plan.text_bytes == pytest.approx(stored, rel=0.05)
 

@@ -18,7 +18,7 @@ from trainer import RunError
 from trainer.cluster.judging import Heard, Heartbeat, Judge
 from trainer.cluster.rendezvous import Member
 from trainer.config.schema import DistributedConfig
-from trainer.training import loop
+from trainer.training import backprop
 
 HEARTBEAT, TIMEOUT, STALL = 4, 8, 14
 LIMITS = sets(
@@ -162,9 +162,9 @@ def test_a_persistent_straggler_is_named_once(project):
 
 
 def test_out_of_memory_says_which_settings_to_change(project, monkeypatch):
-    monkeypatch.setattr(loop, "compute_loss", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(backprop, "compute_loss", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     advice = "train.gradient_checkpointing=true; train.batch_size=1 with train.global_batch_size=8"
-    with pytest.raises(RunError, match=f"Out of memory while training. Try, in this order: {advice}"):
+    with pytest.raises(RunError, match=f"Out of memory while trying the largest bucket. Try, in this order: {advice}"):
         project.train()
 
 

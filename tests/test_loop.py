@@ -9,12 +9,11 @@ import torch
 from diffusers import UNet2DConditionModel
 from torch.overrides import TorchFunctionMode
 
-from tests.projects import assert_identical_runs, distance, edit_weights, metrics, saved
+from tests.projects import distance, edit_weights, metrics, saved
 from trainer import RunError, UsageError, activity
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config.schema import OptimizerConfig
-from trainer.training import loop
-from trainer.training.footprint import saved_bytes
+from trainer.training import backprop
 from trainer.training.optimizer import learning_rate
 from trainer.training.tuning import should_compile
 
@@ -79,14 +78,14 @@ def test_mixed_precision_keeps_trained_weights_in_fp32(project, passes, method, 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_step_whose_loss_is_not_finite_changes_nothing(project, monkeypatch, caplog, precision):
-    compute_loss = loop.compute_loss
+    compute_loss = backprop.compute_loss
 
     def spoil_step_3(family, denoiser, batch, config):
         return compute_loss(family, denoiser, batch, config) * (
             math.nan if batch.plan.step == 3 and batch.plan.is_last else 1
         )
 
-    monkeypatch.setattr(loop, "compute_loss", spoil_step_3)
+    monkeypatch.setattr(backprop, "compute_loss", spoil_step_3)
     output = project.train("checkpoint.every=1", "train.steps=4", f"train.precision={precision}")
     for group in ("weights", "optimizer"):
         assert distance(saved(output, 2, group), saved(output, 3, group)) == 0
@@ -118,21 +117,6 @@ def test_nothing_is_read_back_from_the_device_between_log_steps(project):
         project.train("train.log_every=3", "checkpoint.every=100")
     assert read_at_steps == {3, 6}
     assert [line["step"] for line in metrics(project.output)] == [3, 6]
-
-
-def test_gradient_checkpointing_comes_on_only_when_memory_is_short(project, passes, monkeypatch):
-    roomy = project.train("train.gradient_checkpointing=auto")
-    assert not passes[-1][0].is_gradient_checkpointing
-    assert passes[-1][0].conv_in.weight.is_contiguous(memory_format=torch.channels_last)
-    monkeypatch.setattr(loop, "free_bytes", lambda *_: 1_000_000)
-    tight = project.train("train.gradient_checkpointing=auto", into="tight")
-    assert passes[-1][0].is_gradient_checkpointing
-    assert_identical_runs(roomy, tight, 6)
-
-
-def test_the_memory_estimate_counts_what_autograd_keeps():
-    layers = torch.nn.Sequential(torch.nn.Linear(100, 300, bias=False), torch.nn.Tanh())
-    assert saved_bytes(layers, lambda: layers(torch.ones(1, 100))) == (100 + 300) * 4
 
 
 def test_compile_auto_leaves_short_runs_alone(project, caplog):

@@ -12,6 +12,7 @@ from trainer.data.buckets import View
 from trainer.families import open_family
 from trainer.training.adapters import choose_adapters
 from trainer.training.batches import Batch, compute_loss
+from trainer.training.losses import measure_of
 from trainer.training.networks import Networks
 
 XL_BLOCKS = {
@@ -73,7 +74,7 @@ def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_pro
         batch = Batch(
             None, latents, torch.zeros(2), latents, torch.zeros(2, len(View._fields)), torch.ones(2), latents, text
         )
-    compute_loss(family, denoiser, batch, config.loss).sum().backward()
+    compute_loss(family, denoiser, batch, measure_of(config.loss)).sum().backward()
 
     assert [name for name, p in denoiser.named_parameters() if p.requires_grad and p.grad is None] == []
     blocks = family.repeated_blocks(denoiser)

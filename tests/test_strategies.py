@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import sys
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -12,6 +14,7 @@ from safetensors.torch import load_file
 
 from tests.processes import run_ranks, started_ranks
 from tests.projects import Project, assert_identical_runs, assert_same_training, distance, metrics, rarely, saved, sets
+from trainer import activity
 
 SHARDED = ["zero1", "zero2", "zero3", "fsdp2"]
 SHORT = ("train.steps=3", "checkpoint.every=1")
@@ -151,3 +154,19 @@ def test_a_sharded_model_is_never_whole_in_a_ranks_memory(project, large_model, 
         job.wait_until(lambda: "loading took" in job.log)
         share = int(re.search(r"loading took (\d+)", job.log)[1]) / fp32_bytes
     assert share > 0.9 if strategy == "ddp" else share < 0.75
+
+
+def test_zero3_has_worked_out_its_schedule_before_the_first_step(project):
+    """Else that step takes ten times as long as the others, and may pass for a hang."""
+    calls = Counter()
+
+    def count(*_):
+        if activity.current().name == activity.TRAINING:
+            calls[activity.current().done] += 1
+
+    sys.setprofile(count)
+    try:
+        project.train("distributed.strategy=zero3", "train.steps=2", "train.global_batch_size=4")
+    finally:
+        sys.setprofile(None)
+    assert calls[0] < 1.3 * calls[1]

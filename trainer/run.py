@@ -42,6 +42,7 @@ from trainer.sampling.painter import Painter
 from trainer.sampling.regularisation import check_none_lacking, draw_lacking
 from trainer.storage import is_url
 from trainer.training.choosing import choose, open_choice, trained_in
+from trainer.training.kernels import check_kernels, chosen_kernels
 from trainer.training.looks import Look, lacking_looks, snapshot, validate
 from trainer.training.loop import Loop, Stop
 from trainer.training.optimizer import import_library
@@ -143,6 +144,7 @@ def _find_inputs(config: Config) -> None:
 
 def _check_wishes(config: Config, family: Family, team: Team) -> None:
     """What would otherwise fail only after the preprocessing or the training."""
+    check_kernels(config.train, family, team.device)
     if config.export.single_file:
         check_single_file(family)
     if config.sample.every:
@@ -165,7 +167,11 @@ def _train(
     opens_sources: bool,
 ) -> Stop | None:
     require_same(family, [family.denoiser], team)
-    with explaining_lack_of_memory(ways_to_save(plan.config)), start_engine(team, plan.config) as engine:
+    with (
+        explaining_lack_of_memory(ways_to_save(plan.config)),
+        chosen_kernels(config.train),
+        start_engine(team, plan.config) as engine,
+    ):
         manifest = obtain_manifest(config, engine.group, plan.provenance.manifest, plan.provenance.dataset)
         if config.lora.text_encoder or not manifest.marker.recipe.holds_captions:
             require_same(family, family.text_components, team)

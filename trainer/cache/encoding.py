@@ -62,7 +62,10 @@ class Encoder:
 
         @cache
         def vae() -> Any:
-            return self._family.load("vae", dtype).to(self._device, memory_format=self._family.vae_memory_format)
+            model = self._family.load("vae", dtype)
+            if side := self._config.cache.vae_tile:
+                self._family.tile(model, side)
+            return model.to(self._device, memory_format=self._family.vae_memory_format)
 
         def encode(images: list[Image.Image]) -> Tensors:
             pixels = torch.from_numpy(np.array(images)).to(self._device).permute(0, 3, 1, 2)  # already channels-last

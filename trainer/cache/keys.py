@@ -45,6 +45,7 @@ class Encoders:
     text: str
     text_settings: dict[str, Any]
     precisions: Precisions
+    vae_tile: int | None = None
 
     @classmethod
     def of(cls, config: Config, family: Family, index: FileIndex) -> Self:
@@ -55,12 +56,14 @@ class Encoders:
             text=fingerprint_text(family, index),
             text_settings=family.text_settings,
             precisions=Precisions.of(config, family),
+            vae_tile=config.cache.vae_tile,
         )
 
     def latent_key(self, image_digest: str, view: View, background: str | None) -> str:
         """`background` is None for an opaque image, which it cannot affect."""
         colour = ImageColor.getrgb(background)[:3] if background else None
-        return digest_values("latent", self._for_latents, image_digest, view, colour)
+        tile = [self.vae_tile] if self.vae_tile and max(view.height, view.width) > self.vae_tile else []
+        return digest_values("latent", self._for_latents, image_digest, view, colour, *tile)
 
     def mask_key(self, image_digest: str, view: View, *, is_alpha: bool) -> str:
         return digest_values("mask", self._for_latents, image_digest, view, is_alpha)

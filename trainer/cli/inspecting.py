@@ -10,11 +10,13 @@ from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command,
 from trainer.text import count, size
 
 if TYPE_CHECKING:
+    from trainer.inspection.advice import Advice
     from trainer.inspection.forecast import Forecast
 
 app = typer.Typer()
 
 _LARGE_BYTES = 50e9
+_CARDS_GB = 2**30
 
 
 @app.command()
@@ -39,7 +41,10 @@ def init(
 def plan(
     config_file: ConfigOption,
     overrides: SetOption = None,
-    ranks: Annotated[int, typer.Option(min=1, help="GPUs to plan for, if the config has no global batch size.")] = 1,
+    ranks: Annotated[int, typer.Option(min=1, help="How many GPUs to plan for.")] = 1,
+    gpu_memory: Annotated[
+        float | None, typer.Option(min=1, max=10_000, metavar="GB", help="Suggest settings for cards of this size.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show buckets, steps, cache size and memory, without training."""
@@ -49,8 +54,10 @@ def plan(
             _check_sources_exist(config)
         from trainer.inspection.forecast import forecast
 
-        result = forecast(config, ranks)
+        result = forecast(config, ranks, gpu_memory and gpu_memory * _CARDS_GB)
     _say_forecast(result)
+    if gpu_memory:
+        _say_advice(result.advice, f"{ranks} x {gpu_memory:g} GB")
     if as_json:
         print_json(result)
 
@@ -92,9 +99,17 @@ def _say_forecast(run: "Forecast") -> None:
         f"Cache    {size(run.latent_bytes + run.text_bytes)}: latents {size(run.latent_bytes)}, "
         f"captions {size(run.text_bytes)}",
         *["         cache.captions=false would encode them in each step instead"] * (run.text_bytes > _LARGE_BYTES),
-        f"Memory   about {size(memory.weight_bytes + state + memory.activation_bytes)} a device, "
-        f"for {run.family} in {memory.precision}, without sharding",
-        f"         weights {size(memory.weight_bytes)}, of which {memory.trained_weights:,} are trained",
+        f"Memory   about {size(memory.peak_bytes)} of tensors a GPU, for {run.family} in {memory.precision}",
+        f"         weights {size(memory.weight_bytes)}; {memory.trained_weights:,} are trained",
         f"         gradients and optimizer {size(state)}",
-        f"         activations {size(memory.activation_bytes)}, most of which gradient checkpointing saves",
+        f"         activations {size(memory.activation_bytes)}, "
+        f"with gradient checkpointing in {memory.checkpointing:.0%} of the blocks",
     )
+
+
+def _say_advice(advice: "Advice | None", cards: str) -> None:
+    if advice is None:
+        say(f"Advice   nothing fits {cards}. Lower data.resolution or lora.rank, or cache the captions.")
+        return
+    flags = (f"         --set {key}={str(value).lower()}" for key, value in advice.settings.items())
+    say(f"Advice   for {cards}, in about {size(advice.peak_bytes)} each:", *flags)

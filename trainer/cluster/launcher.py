@@ -7,11 +7,9 @@ from functools import reduce
 from typing import Self
 
 import torch
-from pydantic import ValidationError
 
 from trainer.cluster.deepspeed_json import Choice, choices_in, offload_choice, read_deepspeed_json, stage_choice
-from trainer.config import Config
-from trainer.config.mistakes import describe_mistakes
+from trainer.config import Config, with_values
 from trainer.config.schema import Precision
 from trainer.errors import UsageError
 
@@ -63,7 +61,7 @@ def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
         )
     precision = _natural_precision(device) if config.train.precision == "auto" else config.train.precision
     settled = {"distributed.strategy": strategy, "distributed.offload": offload, "train.precision": precision}
-    return _with_values(config, settled, "the config")
+    return with_values(config, settled, "the config")
 
 
 def _settings_in(chosen: Mapping[str, str]) -> Iterator[Choice]:
@@ -98,19 +96,8 @@ def _adopt(config: Config, choices: Iterable[Choice]) -> Config:
         own = getattr(section, name)
         if name in section.model_fields_set and own not in (None, "auto", value):
             raise UsageError(f"{key} is {own}, but {origin}. Change one.")
-        config = _with_values(config, {key: value}, f"Since {origin}, this")
+        config = with_values(config, {key: value}, f"Since {origin}, this")
     return config
-
-
-def _with_values(config: Config, values: Mapping[str, object], origin: str) -> Config:
-    plain = config.model_dump(exclude_unset=True)
-    for key, value in values.items():
-        section, name = key.split(".")
-        plain.setdefault(section, {})[name] = value
-    try:
-        return Config.model_validate(plain)
-    except ValidationError as error:
-        raise UsageError(describe_mistakes(error, origin)) from None
 
 
 def _natural_precision(device: torch.device) -> Precision:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import psutil
 import torch
@@ -32,7 +33,7 @@ def explaining_lack_of_memory(remedies: Iterable[str]) -> Iterator[None]:
 
 def ways_to_save(config: Config) -> Iterator[str]:
     train, distributed = config.train, config.distributed
-    if train.gradient_checkpointing is not True:
+    if train.gradient_checkpointing != 1:
         yield "train.gradient_checkpointing=true"
     if train.batch_size > 1:
         yield f"train.batch_size=1 with train.global_batch_size={train.global_batch_size}, for the same images a step"
@@ -40,6 +41,13 @@ def ways_to_save(config: Config) -> Iterator[str]:
         yield "train.precision=bf16"
     if not config.cache.captions:
         yield "cache.captions=true"
+    if distributed.strategy == "ddp" and config.trained_kind in ("lora", "lokr"):
+        if train.quantise != "nf4":
+            yield f"train.quantise={'int8' if train.quantise == 'none' else 'nf4'}"
+        if train.offload_blocks < 1:
+            yield "train.offload_blocks=1"
+    if distributed.strategy == "ddp" and config.method == "full" and not train.stochastic_rounding:
+        yield "train.stochastic_rounding=true"
     if distributed.strategy == "fsdp2":
         yield "a larger distributed.shard_size"
     elif distributed.strategy != "zero3":
@@ -47,6 +55,23 @@ def ways_to_save(config: Config) -> Iterator[str]:
     if distributed.offload != "all":
         yield "distributed.strategy=zero3 with distributed.offload=all"
     yield "a lower data.resolution"
+
+
+def ever_leaner(ranks: int) -> Iterator[dict[str, Any]]:
+    """Ways to hold the model: those that leave the weights as they would be, then those that round, then slow ones."""
+    plain = {"distributed.strategy": "ddp", "distributed.offload": "none", "train.quantise": "none"}
+    unchanged = plain | {"train.offload_blocks": 0, "train.stochastic_rounding": False}
+    ways: list[dict[str, Any]] = [
+        {},
+        *({"distributed.strategy": strategy} for strategy in ("zero2", "fsdp2") if ranks > 1),
+        {"train.stochastic_rounding": True},
+        {"train.quantise": "int8"},
+        {"train.quantise": "nf4"},
+        *({"train.quantise": "nf4", "train.offload_blocks": share} for share in (0.5, 1)),
+        {"distributed.strategy": "zero2", "distributed.offload": "optimizer"},
+        {"distributed.strategy": "zero3", "distributed.offload": "all"},
+    ]
+    return (unchanged | way for way in ways)
 
 
 def release_memory() -> None:

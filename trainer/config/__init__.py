@@ -1,6 +1,6 @@
 """The typed config. Nothing here imports torch, so a mistake is reported at once."""
 
-from trainer.config.loading import dump_config, flatten, load_config, plain_config
+from trainer.config.loading import dump_config, flatten, load_config, plain_config, with_values
 from trainer.config.schema import Config
 
-__all__ = ["Config", "dump_config", "flatten", "load_config", "plain_config"]
+__all__ = ["Config", "dump_config", "flatten", "load_config", "plain_config", "with_values"]

@@ -1,7 +1,7 @@
 """Finding a config file, applying overrides, and writing it back."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,17 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
         return Config.model_validate(values)
     except ValidationError as error:
         raise UsageError(describe_mistakes(error, str(file))) from None
+
+
+def with_values(config: Config, values: Mapping[str, object], origin: str) -> Config:
+    plain = config.model_dump(exclude_unset=True)
+    for key, value in values.items():
+        section, name = key.split(".")
+        plain.setdefault(section, {})[name] = value
+    try:
+        return Config.model_validate(plain)
+    except ValidationError as error:
+        raise UsageError(describe_mistakes(error, origin)) from None
 
 
 def plain_config(config: Config) -> dict[str, Any]:

@@ -141,6 +141,11 @@ class Family(ABC):
         centre, spread = self._latent_statistics(vae, posterior.mean.device)
         return {"mean": (posterior.mean.float() - centre) / spread, "std": posterior.std.float() / spread}
 
+    def tile(self, vae: Any, side: int) -> None:
+        """Have it take larger images in squares of that many pixels, which overlap by a quarter."""
+        vae.enable_tiling()
+        vae.tile_sample_min_size, vae.tile_latent_min_size = side, side // self.downscale
+
     def _latent_statistics(self, vae: Any, device: torch.device) -> tuple[Tensor | float, Tensor | float]:
         return vae.config.shift_factor or 0.0, 1 / vae.config.scaling_factor
 

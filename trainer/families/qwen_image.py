@@ -41,6 +41,9 @@ class QwenImage(FlowFamily):
     def encode_images(self, vae: Any, pixels: Tensor) -> Tensors:
         return {name: film[:, :, 0] for name, film in super().encode_images(vae, pixels.unsqueeze(2)).items()}
 
+    def tile(self, vae: Any, side: int) -> None:
+        vae.enable_tiling(side, side, side * 3 // 4, side * 3 // 4)
+
     def _latent_statistics(self, vae: Any, device: torch.device) -> tuple[Tensor, Tensor]:
         mean, std = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=device).view(2, -1, 1, 1, 1)
         return mean, std

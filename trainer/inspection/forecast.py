@@ -1,5 +1,6 @@
 """`steadytune plan`: what a run would amount to. It reads the model's configs, and none of its weights."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,16 +12,19 @@ from trainer.cache import planning
 from trainer.cache.fitness import find_fitting_manifest
 from trainer.cache.keys import Precisions
 from trainer.cache.reader import CacheReader
+from trainer.cluster.engines import shares_of
 from trainer.config import Config
 from trainer.config.schema import DEFAULT_STEPS
 from trainer.export.reading import initial_lora
 from trainer.families import Family, open_family
 from trainer.families.base import DTYPES
+from trainer.inspection.advice import Advice, advise, room_on
 from trainer.inspection.survey import survey
 from trainer.results import Skipped
 from trainer.training.adapters import choose_adapters
 from trainer.training.footprint import Footprint, estimate_footprint
 from trainer.training.order import BatchOrder
+from trainer.training.tracing import trace_pass
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Forecast:
     latent_bytes: int
     text_bytes: int
     memory: Footprint
+    advice: Advice | None
+    """If a card was named, and anything fits it."""
 
 
 class _Data(NamedTuple):
@@ -53,7 +59,7 @@ class _Data(NamedTuple):
     text_bytes: int
 
 
-def forecast(config: Config, ranks: int) -> Forecast:
+def forecast(config: Config, ranks: int, card_bytes: float | None = None) -> Forecast:
     family, train = open_family(config.model), config.train
     data = _from_sources(config, family) if config.data.sources else _from_cache(config, family)
     global_batch_size = train.global_batch_size or train.batch_size * ranks
@@ -62,6 +68,9 @@ def forecast(config: Config, ranks: int) -> Forecast:
     steps = order.steps_for(train.epochs) if train.epochs else train.steps or DEFAULT_STEPS
     buckets = [Bucket(h, w, samples) for (h, w), samples in Counter(map(tuple, data.shapes.tolist())).most_common()]
     largest = max(buckets, key=lambda bucket: bucket.height * bucket.width)
+    adapters = choose_adapters(config, family, initial_lora(config, family))
+    trace = trace_pass(config, family, adapters, family.latent_shape(largest.height, largest.width), on_gpu=True)
+    room = room_on(card_bytes) if card_bytes else math.inf
     return Forecast(
         family=family.name,
         samples=len(data.repeats),
@@ -73,12 +82,8 @@ def forecast(config: Config, ranks: int) -> Forecast:
         epochs=steps * order.micro_batches_per_step / order.micro_batches_per_epoch,
         latent_bytes=data.latent_bytes,
         text_bytes=data.text_bytes,
-        memory=estimate_footprint(
-            config,
-            family,
-            choose_adapters(config, family, initial_lora(config, family)),
-            family.latent_shape(largest.height, largest.width),
-        ),
+        memory=estimate_footprint(trace, config, shares_of(config.distributed, ranks), ranks, room),
+        advice=advise(config, ranks, room, trace) if card_bytes else None,
     )
 
 

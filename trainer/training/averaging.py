@@ -26,7 +26,7 @@ class Average:
         share = share.cpu() if self._on_cpu else share
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             if state := optimizer.state.get(parameter):
-                weight = parameter.detach().cpu() if self._on_cpu else parameter.detach()
+                weight = parameter.detach().to("cpu" if self._on_cpu else parameter.device, torch.float32)
                 if EMA in state:
                     state[EMA].lerp_(weight, share)
                 else:

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from trainer.cache.reader import CacheReader, Choice
 from trainer.concurrency import map_ahead
 from trainer.config import Config
-from trainer.config.schema import LossConfig
 from trainer.families.base import Family, Tensors, Text, each_tensor
 from trainer.families.objectives import Objective
 from trainer.training.captions import LiveCaptions, TrainedCaptions
-from trainer.training.losses import sample_losses
+from trainer.training.losses import Measure
 from trainer.training.order import MicroBatch, Order
 
 _MIN_AHEAD = 4
@@ -84,9 +83,7 @@ class Feed:
         if loss.min_snr_gamma:
             shares *= self.objective.min_snr_weights(noised.timesteps, loss.min_snr_gamma)
         views = torch.tensor([sample.view.as_seen for sample in samples])
-        masks = torch.stack(
-            torch.broadcast_tensors(*(s.latent.get("mask", torch.ones(1, 1, 1)).float() for s in samples))
-        )
+        masks = torch.stack([s.latent.get("mask", torch.ones(1, *clean[0].shape[1:])).float() for s in samples])
         text = {} if self.captions else self._text_of(choices, [sample.text for sample in real])
         return _changed(Batch(plan, *noised, views, shares, masks, text), self._pin)
 
@@ -118,10 +115,10 @@ class Feed:
         return each_tensor(text, lambda tensor: tensor.to(self.dtype))
 
 
-def compute_loss(family: Family, denoiser: nn.Module, batch: Batch, config: LossConfig) -> Tensor:
+def compute_loss(family: Family, denoiser: nn.Module, batch: Batch, measure: Measure) -> Tensor:
     """Each sample's, before `batch.weights`."""
     prediction = family.predict(denoiser, batch.noisy, batch.timesteps, batch.text, batch.views)
-    return sample_losses(prediction.float() - batch.target, batch.masks, config)
+    return measure(prediction, batch.target, batch.masks)
 
 
 def _changed(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:

@@ -1,94 +1,79 @@
-"""The memory that training takes on one device, worked out on tensors that have shapes and no data."""
+"""The most memory that a step's tensors take on one device, uncompiled."""
 
-import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-
+from trainer.cluster.engines import Shares
 from trainer.config import Config
-from trainer.data.buckets import View
-from trainer.families.base import DTYPES, Family
-from trainer.training.adapters import Ranks
-from trainer.training.networks import Networks
+from trainer.config.schema import TrainConfig
+from trainer.families.base import DTYPES
+from trainer.training.frozen import bytes_on_device
 from trainer.training.optimizer import state_bytes_per_weight
+from trainer.training.recomputing import is_among
+from trainer.training.rounding import CHUNK_WEIGHTS, WORKING_BYTES_PER_WEIGHT
+from trainer.training.tracing import Stretch, Trace
 
-Shape = tuple[int, ...]
+USABLE_SHARE = 0.9
+"""Of free memory. The rest goes to the allocator's fragments, and to the libraries' workspaces."""
 
-_HEADROOM = 1.25  # for the backward pass's own tensors, and the allocator's fragments
+_TEMPORARIES = 2  # of a block's largest tensor, which its backward pass needs beside what was kept
+_CHECKPOINTING = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Before any sharding."""
-
     precision: str
     trained_weights: int
+    checkpointing: float
+    """The share of blocks that are run again."""
     weight_bytes: int
     gradient_bytes: int
     optimizer_bytes: int
     activation_bytes: int
-    """Of one micro-batch, without gradient checkpointing."""
+    """All else that is held at the peak."""
+    peak_bytes: int
 
 
-def estimate_footprint(config: Config, family: Family, ranks: Ranks, latent: Shape) -> Footprint:
-    precision = "bf16" if config.train.precision == "auto" else config.train.precision
-    dtype = DTYPES[precision]
-    with torch.device("meta"):
-        networks = Networks(family, config, ranks, family.build_without_weights).to(dtype)
-        text = family.stack_text(
-            [{name: torch.empty(shape, dtype=dtype) for name, shape in family.text_shapes().items()}]
-        )
-        inputs = torch.empty(1, *latent, dtype=dtype), torch.zeros(1), text, torch.zeros(1, len(View._fields))
-    trained = sum(parameter.numel() for parameter in networks.trained_parameters().values())
-    frozen, denoiser = sum(parameter.numel() for parameter in networks.parameters()) - trained, networks.denoiser
-    with _AsOnAGpu():
-        activations = saved_bytes(denoiser, partial(family.predict, denoiser, *inputs)) * config.train.batch_size
-    casts = 0 if precision == "fp32" else trained * dtype.itemsize
-    return Footprint(
-        precision,
-        trained,
-        weight_bytes=frozen * dtype.itemsize + trained * 4,
-        gradient_bytes=trained * 4,
-        optimizer_bytes=trained * state_bytes_per_weight(config),
-        activation_bytes=int((activations + casts) * _HEADROOM),
-    )
+def estimate_footprint(trace: Trace, config: Config, shares: Shares, ranks: int, room: float) -> Footprint:
+    """With `gradient_checkpointing: auto`, that of the least checkpointing that fits in `room` bytes."""
+    asked = config.train.gradient_checkpointing
+    for share in _CHECKPOINTING if asked == "auto" else [float(asked)]:
+        if (footprint := _footprint(trace, config, shares, ranks, share)).peak_bytes <= room:
+            break
+    return footprint
 
 
-def saved_bytes(model: nn.Module, forward: Callable[[], object]) -> int:
-    """Add up what autograd would keep for the backward pass, besides the weights, without keeping it."""
-    seen, total = weakref.WeakSet(parameter.untyped_storage() for parameter in model.parameters()), 0
-
-    def measure(tensor: Tensor) -> None:
-        nonlocal total
-        if (storage := tensor.untyped_storage()) not in seen:
-            seen.add(storage)
-            total += storage.nbytes()
-
-    with torch.autograd.graph.saved_tensors_hooks(measure, lambda _: torch.empty(0)):
-        forward()
-    return total
-
-
-class _AsOnAGpu(TorchFunctionMode):
-    """There, attention never keeps its whole matrix, and autocast runs the norms in fp32."""
-
-    def __torch_function__(self, function: Callable[..., Any], _: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if function is nn.functional.scaled_dot_product_attention:
-            named = (kwargs[name] for name in ("query", "key", "value")[len(args) :])
-            return _KeepInputsAndOutput.apply(*args[:3], *named)
-        if function in (nn.functional.layer_norm, nn.functional.group_norm):
-            return function(args[0].float(), *args[1:], **kwargs or {}).to(args[0].dtype)
-        return function(*args, **kwargs or {})
+def _footprint(trace: Trace, config: Config, shares: Shares, ranks: int, checkpointing: float) -> Footprint:
+    train, dtype = config.train, DTYPES[trace.precision]
+    trained_size = dtype.itemsize if train.stochastic_rounding else 4
+    frozen = (trace.weights - trace.trained_weights - sum(trace.frozen_by_block)) * dtype.itemsize
+    weights = frozen + bytes_on_device(trace.frozen_by_block, train, dtype) + trace.trained_weights * trained_size
+    gradients = int(trace.trained_weights * trained_size * shares.gradients)
+    # With one pass a step, gradients take the place of the activations that they come from.
+    is_one_pass = ranks == 1 and train.global_batch_size in (None, train.batch_size) and not train.cuda_graphs
+    working = _backward_peak(trace.stretches, train, checkpointing, trained_size if is_one_pass else 0)
+    if shares.weights < 1:  # the block in use, and the next
+        working += 2 * trace.largest_block * (dtype.itemsize + trained_size * (config.method == "full"))
+    if train.quantise != "none" or train.offload_blocks:
+        working += trace.largest_layer * dtype.itemsize
+    if train.stochastic_rounding:
+        working = max(working, min(CHUNK_WEIGHTS + trace.largest_layer, trace.weights) * WORKING_BYTES_PER_WEIGHT)
+    optimizer = int(trace.trained_weights * state_bytes_on_device(config) * shares.optimizer)
+    parts = int(weights * shares.weights) + trace.text_encoder_bytes, gradients, optimizer, working
+    return Footprint(trace.precision, trace.trained_weights, checkpointing, *parts, peak_bytes=sum(parts))
 
 
-class _KeepInputsAndOutput(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output = torch.empty_like(query)
-        context.save_for_backward(query, key, value, output)
-        return output
+def state_bytes_on_device(config: Config) -> int:
+    """For each trained weight, before any sharding."""
+    is_average_away = config.ema.on_cpu and config.ema.decay is not None
+    return state_bytes_per_weight(config) - 4 * config.train.stochastic_rounding - 4 * is_average_away
+
+
+def _backward_peak(stretches: list[Stretch], train: TrainConfig, checkpointing: float, bytes_to_come: int) -> int:
+    """When the backward pass is in a stretch, those before still hold theirs, and lack their gradients."""
+    peak, before, batch_size = 0, 0, train.batch_size
+    for stretch in stretches:
+        whole = batch_size * stretch.kept + (0 if train.stochastic_rounding else stretch.casts)
+        peak = max(peak, before + whole + batch_size * _TEMPORARIES * stretch.largest)
+        is_run_again = stretch.block is not None and is_among(stretch.block, checkpointing)
+        before += (batch_size * stretch.inputs if is_run_again else whole) - bytes_to_come * stretch.trained_weights
+    return peak

@@ -22,6 +22,7 @@ from trainer.report.recorder import Recorder
 from trainer.training.batches import Batch, Feed, compute_loss
 from trainer.training.choosing import adapters_in
 from trainer.training.held_out import FixedOrder
+from trainer.training.losses import measure_of
 from trainer.training.networks import Networks
 from trainer.training.output import Output
 from trainer.training.plan import RunPlan
@@ -99,7 +100,7 @@ def validate(recorder: Recorder | None, step: int, trainee: Trainee) -> None:
     total = torch.zeros((), device=group.team.device)
 
     def losses_of(batch: Batch) -> torch.Tensor:
-        return compute_loss(trainee.family, trainee.networks.denoiser, feed.completed(batch), config.loss)
+        return compute_loss(trainee.family, trainee.networks.denoiser, feed.completed(batch), measure_of(config.loss))
 
     with activity.phase("validating", len(share)) as phase:
         for batch in feed.stream(share):

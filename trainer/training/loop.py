@@ -2,12 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
-
-from torch import Tensor
 
 from trainer import activity
 from trainer.cache.manifest import Recipe
@@ -18,13 +16,16 @@ from trainer.cluster.signals import signals_deferred
 from trainer.families.base import Family
 from trainer.families.lora import Adapter
 from trainer.report.recorder import Recorder
-from trainer.text import count
+from trainer.text import count, size
 from trainer.training.averaging import Average
-from trainer.training.batches import Batch, Feed, compute_loss
+from trainer.training.backprop import Backprop
+from trainer.training.batches import Batch, Feed
 from trainer.training.captions import LiveCaptions, TrainedCaptions
 from trainer.training.checkpoints import Checkpoint
-from trainer.training.footprint import estimate_footprint
+from trainer.training.footprint import USABLE_SHARE, estimate_footprint
+from trainer.training.frozen import store_frozen
 from trainer.training.journal import Journal, Pass
+from trainer.training.kernels import multiply_in_fp8
 from trainer.training.looks import CutShort, Look, Looks, Trainee, is_due, lacking_looks, looks_at
 from trainer.training.networks import Networks
 from trainer.training.optimizer import create_optimizer, learning_rate
@@ -32,9 +33,11 @@ from trainer.training.order import MicroBatch
 from trainer.training.output import Output
 from trainer.training.pace import Pace
 from trainer.training.plan import RunPlan
+from trainer.training.projections import fuse_projections
+from trainer.training.recomputing import recompute
 from trainer.training.saving import Saver
 from trainer.training.state import TrainingState
-from trainer.training.tuning import compiled_blocks, rehearsal_texts
+from trainer.training.tracing import trace_pass
 
 log = logging.getLogger(__name__)
 
@@ -65,42 +68,26 @@ class Loop:
             family.stack_text,
             team.device,
             engine.dtype,
-            pad=bool(config.train.compile) or engine.needs_equal_batches,
+            pad=bool(config.train.compile) or config.train.cuda_graphs or engine.needs_equal_batches,
             captions=self._caption_encoder(reader.manifest.marker.recipe),
         )
         self._trained_weights = sum(p.numel() for p in self._networks.trained_parameters().values())
-        with activity.phase(f"loading {family.denoiser}"):
-            engine.place(self._networks, family.blocks(self._denoiser))
+        rehearsals = self._order.rehearsals(padded=self._feed.pad)
+        recompute(self._denoiser, self._choose_checkpointing(rehearsals[0]))
+        self._place()
         self._parameters = self._networks.trained_parameters()
-        self._optimizer = create_optimizer(self._parameters, config.optimizer)
+        self._optimizer = create_optimizer(self._parameters, config.optimizer, config.seed)
         self._average = Average(self._optimizer, config.ema)
         self._state = TrainingState(config, engine, self._parameters, self._optimizer)
+        self._backprop = Backprop(family, engine, self._networks, self._feed, self._pace, rehearsals)
         self._trainee = Trainee(plan, config, family, engine, self._networks, self._feed, self._state)
 
     def run(
-        self,
-        output: Output,
-        saver: Saver,
-        recorder: Recorder | None,
-        looks: Looks,
-        *,
-        must_compile: bool,
+        self, output: Output, saver: Saver, recorder: Recorder | None, looks: Looks, *, must_compile: bool
     ) -> Stop | None:
         if self._team.leads:
             self._describe()
-        rehearsals = self._order.rehearsals()
-        self._choose_gradient_checkpointing(rehearsals[0])
-        with ExitStack() as tuned:
-            if self._config.train.compile:
-                blocks = self._family.repeated_blocks(self._denoiser)
-                warm_ups = [partial(self._warm_up, plan) for plan in rehearsals]
-                # A sharded pass that has failed halfway leaves the ranks at different collectives.
-                required = must_compile or self._engine.shares.weights < 1
-                tuned.enter_context(
-                    compiled_blocks(blocks, warm_ups, required=required, text_varies=self._family.trims_text)
-                )
-            with activity.phase("preparing the optimizer"):
-                self._engine.prepare(self._optimizer, lambda: self._loss(self._feed.load(rehearsals[0]))[0])
+        with self._backprop.prepared(self._optimizer, self._trained_weights, must_compile=must_compile):
             if self._plan.resume_from:
                 self._state.restore(Checkpoint(output.checkpoints.at(self._plan.start), self._plan.resume_from))
             return self._train(output, saver, recorder, looks)
@@ -163,29 +150,20 @@ class Loop:
         while True:
             with self._pace.on_host(), activity.timed("waiting for data"):
                 batch = next(batches)
-            with self._engine.micro_batch(last=batch.plan.is_last):
-                with self._pace.forward(0 if batch.plan.is_filler else len(batch.plan.samples)):
-                    loss, sample_losses = self._loss(batch)
-                self._engine.backward(loss)
-            passes.append(Pass(batch.plan, loss.detach(), sample_losses, batch.timesteps))
+            passes.append(Pass(batch.plan, *self._backprop.run(batch), batch.timesteps))
             activity.current().advance(0)
             if batch.plan.is_last:
                 return passes
 
-    def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """This micro-batch's part of the step's loss, and each sample's own."""
-        with self._engine.autocast():
-            losses = self._engine.model(
-                lambda: compute_loss(self._family, self._denoiser, self._feed.completed(batch), self._config.loss)
-            )
-        return (losses * batch.weights).sum(), losses.detach()
-
-    def _warm_up(self, plan: MicroBatch) -> None:
-        """Forward and backward passes that leave no trace."""
-        batch = self._feed.load(plan)
-        for text in rehearsal_texts(batch.text) if self._family.trims_text else [batch.text]:
-            self._loss(batch._replace(text=text))[0].backward()
-        self._optimizer.zero_grad()
+    def _place(self) -> None:
+        train, engine, blocks = self._config.train, self._engine, self._family.repeated_blocks(self._denoiser)
+        with activity.phase(f"loading {self._family.denoiser}"):
+            store_frozen(blocks, train, self._team.device, engine.dtype)
+            engine.place(self._networks, self._family.blocks(self._denoiser))
+        if train.fp8_products:
+            multiply_in_fp8(blocks)
+        if not engine.gathers_by_layer:
+            fuse_projections(self._networks, engine.dtype)
 
     def _caption_encoder(self, recipe: Recipe) -> LiveCaptions | TrainedCaptions | None:
         if encoders := self._networks.text_encoders:
@@ -219,21 +197,21 @@ class Loop:
                 *(idle, ranks, order.batch_size * ranks),
             )
 
-    def _choose_gradient_checkpointing(self, largest: MicroBatch) -> None:
-        wanted = self._config.train.gradient_checkpointing
-        if wanted == "auto":
-            batch, shares = self._feed.load(largest), self._engine.shares
-            size = estimate_footprint(self._config, self._family, self._plan.provenance.adapters, batch.noisy.shape[1:])
-            needed = (
-                size.activation_bytes + size.gradient_bytes * shares.gradients + size.optimizer_bytes * shares.optimizer
+    def _choose_checkpointing(self, largest: MicroBatch) -> float:
+        config, team = self._config, self._team
+        if (asked := config.train.gradient_checkpointing) != "auto":
+            return float(asked)
+        latent = self._feed.load(largest).noisy.shape[1:]
+        trace = trace_pass(
+            config, self._family, self._plan.provenance.adapters, latent, on_gpu=team.device.type == "cuda"
+        )
+        # The same on all ranks, since sharded ones must run the same passes.
+        free = min(team.poll(free_bytes(team.device, team.ranks_on_this_host), int))
+        room = USABLE_SHARE * free + trace.text_encoder_bytes  # which are loaded already
+        footprint = estimate_footprint(trace, config, self._engine.shares, team.size, room)
+        if footprint.checkpointing:
+            log.info(
+                "Gradient checkpointing is on in %.0f%% of the blocks. A step then needs about %s, and %s are free.",
+                *(100 * footprint.checkpointing, size(footprint.peak_bytes), size(free)),
             )
-            # The same on all ranks, since sharded ones must run the same passes.
-            free = min(self._team.poll(free_bytes(self._team.device, self._team.ranks_on_this_host), int))
-            if wanted := needed > free:
-                log.info(
-                    "Gradient checkpointing is on: a step would need %.1f GB, and %.1f GB are free",
-                    needed / 1e9,
-                    free / 1e9,
-                )
-        if wanted:
-            self._denoiser.enable_gradient_checkpointing()
+        return footprint.checkpointing

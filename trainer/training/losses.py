@@ -1,14 +1,22 @@
 """From the denoiser's errors to a step's loss."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from trainer.config.schema import LossConfig
 
+Measure = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From a prediction, its target and their masks to a loss for each sample."""
 
-def sample_losses(errors: Tensor, masks: Tensor, config: LossConfig) -> Tensor:
-    """One for each sample."""
-    losses = errors.square()
-    if config.kind == "huber":  # the smooth form, which is the square for errors well under delta
-        delta = config.huber_delta
-        losses = 2 * delta * ((losses + delta**2).sqrt() - delta)
-    return (losses * masks).flatten(1).mean(1)
+
+def measure_of(config: LossConfig) -> Measure:
+    is_huber, delta = config.kind == "huber", config.huber_delta
+
+    def measure(prediction: Tensor, target: Tensor, masks: Tensor) -> Tensor:
+        losses = (prediction.float() - target).square()
+        if is_huber:  # the smooth form, which is the square for errors well under delta
+            losses = 2 * delta * ((losses + delta**2).sqrt() - delta)
+        return (losses * masks).flatten(1).mean(1)
+
+    return measure

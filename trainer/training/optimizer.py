@@ -13,11 +13,12 @@ from trainer.config import Config
 from trainer.config.schema import OptimizerConfig
 from trainer.extras import import_extra
 from trainer.families.lora import UP, is_text_layer
+from trainer.training.rounding import RoundingAdamW
 
 _STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "schedulefree": 8}
 _LIBRARIES = {"adamw8bit": "bitsandbytes", "prodigy": "prodigyopt", "schedulefree": "schedulefree"}
-# What Prodigy and schedule-free AdamW keep in their parameter groups, beside the settings.
-_RUNNING_VALUES = ("k", "d", "d_max", "d_numerator", "weight_sum", "lr_max")
+# What optimizers keep in their parameter groups, beside the settings.
+_RUNNING_VALUES = ("k", "d", "d_max", "d_numerator", "weight_sum", "lr_max", "roundings")
 
 
 def state_bytes_per_weight(config: Config) -> int:
@@ -29,7 +30,9 @@ def import_library(config: OptimizerConfig) -> Any:
     return name and import_extra(name, "optimizers", f"optimizer.name {config.name}")
 
 
-def create_optimizer(parameters: Mapping[str, nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
+def create_optimizer(
+    parameters: Mapping[str, nn.Parameter], config: OptimizerConfig, seed: int
+) -> torch.optim.Optimizer:
     """Each group has an `lr_scale`, by which the engine multiplies the step's rate."""
     by_scale: dict[float, list[nn.Parameter]] = {}
     for name, parameter in parameters.items():
@@ -40,6 +43,8 @@ def create_optimizer(parameters: Mapping[str, nn.Parameter], config: OptimizerCo
     library = import_library(config)
     optimizer: Any
     match config.name:
+        case "adamw" if any(parameter.dtype == torch.bfloat16 for parameter in parameters.values()):
+            optimizer = RoundingAdamW(groups, seed, **adam)
         case "adamw":
             optimizer = torch.optim.AdamW(groups, **adam, fused=True)
         case "adamw8bit":

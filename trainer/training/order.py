@@ -107,10 +107,10 @@ class BatchOrder:
     def share(self, step: int, rank: int, ranks: int) -> list[MicroBatch]:
         return deal(self.global_batch(step), step, self.batch_size, rank, ranks)
 
-    def rehearsals(self) -> list[MicroBatch]:
+    def rehearsals(self, *, padded: bool) -> list[MicroBatch]:
         """A weightless micro-batch from each bucket, the largest first."""
         batches = [self._slots[start : min(start + self.batch_size, end)].tolist() for start, end in self._buckets]
-        batches.sort(key=lambda samples: -len(samples) * int(self._shapes[samples[0]].prod()))
+        batches.sort(key=lambda samples: -(1 if padded else len(samples)) * int(self._shapes[samples[0]].prod()))
         return [MicroBatch(0, samples, first_slot=0, step_samples=1, is_filler=True) for samples in batches]
 
     def randomness(self, step: int, slot: int) -> tuple[float, np.random.Generator]:

@@ -24,7 +24,7 @@ _AFFECTS_TRAINING = (
     "validation.split",
     "validation.max_images",
 )
-_HARMLESS = ("train.log_every", "train.gradient_checkpointing")
+_HARMLESS = ("train.log_every", "train.gradient_checkpointing", "train.offload_blocks")
 
 
 def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_change: bool) -> None:

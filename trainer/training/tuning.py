@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch import nn
 
 from trainer import activity
 from trainer.cluster.engines import why_not_compile
@@ -37,32 +37,33 @@ def should_compile(config: Config, launcher: LauncherChoices, micro_batches_per_
     return launcher.dynamo_backend is not None or micro_batches_per_rank >= MICRO_BATCHES_TO_EARN_COMPILING
 
 
+def of_lengths(text: Text, first: int, others: int) -> Text:
+    """Stand-ins for trimmed captions."""
+    return {
+        name: [row.new_ones(others if number else first, *row.shape[1:]) for number, row in enumerate(rows)]
+        for name, rows in text.items()
+    }
+
+
 def rehearsal_texts(text: Text) -> list[Text]:
     """Trimmed captions of one length, then of several, which take a mask and so another graph."""
+    return [of_lengths(text, _LONG, _LONG), of_lengths(text, _LONG, _SHORT)]
 
-    def of_lengths(first: int, others: int) -> Text:
-        return {
-            name: [row.new_ones(others if number else first, *row.shape[1:]) for number, row in enumerate(rows)]
-            for name, rows in text.items()
-        }
 
-    return [of_lengths(_LONG, _LONG), of_lengths(_LONG, _SHORT)]
+def compile_lazily(function: Callable[..., Any], *, buckets: int, text_varies: bool) -> Callable[..., Any]:
+    """As one graph, so that whatever cannot be compiled is an error, and never runs uncompiled in silence."""
+    return torch.compile(function, fullgraph=True, dynamic=text_varies or buckets > _MAX_STATIC_SHAPES)
 
 
 @contextmanager
-def compiled_blocks(
-    blocks: Sequence[nn.Module], rehearsals: Sequence[Callable[[], None]], *, required: bool, text_varies: bool
-) -> Iterator[None]:
-    """Compile the repeated blocks, by running every bucket once.
+def warmed_up(rehearsals: Sequence[Callable[[], None]], *, required: bool) -> Iterator[None]:
+    """Compile, by running every bucket once.
 
     The order is fixed because kernels are tuned to the first shape that they meet, and a resume must get the same.
     """
     # A private name, since `optimize_ddp` has no public one. It would cut graphs differently inside DDP than here.
     settings = {"recompile_limit": 256, "optimize_ddp": False}
-    dynamic = text_varies or len(rehearsals) > _MAX_STATIC_SHAPES
     with torch._dynamo.config.patch(settings), ExitStack() as fallback:
-        for block in blocks:  # only `forward`, so that the hooks of a sharded block stay outside the graph
-            block.forward = torch.compile(block.forward, fullgraph=True, dynamic=dynamic)
         try:
             with activity.phase("compiling", len(rehearsals)) as phase:
                 for rehearse in rehearsals:

@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trainer.cluster.engines.base import Engine
+from trainer.cluster.engines.base import Engine, Shares, shares_of
 from trainer.cluster.engines.ddp import DdpEngine
+from trainer.cluster.engines.flat import FlatEngine
 from trainer.cluster.engines.group import process_group
 from trainer.cluster.team import Team
 from trainer.config import Config
 
-__all__ = ["Engine", "start_engine", "why_not_compile"]
+__all__ = ["Engine", "Shares", "shares_of", "start_engine", "why_not_compile"]
 
 
 def why_not_compile(config: Config) -> str | None:
@@ -23,7 +24,7 @@ def why_not_compile(config: Config) -> str | None:
 def start_engine(team: Team, config: Config) -> Iterator[Engine]:
     """Create the process group. No rank may call this before the cache is complete."""
     strategy = config.distributed.strategy
-    kind: type[Engine] = DdpEngine
+    kind: type[Engine] = FlatEngine if config.train.cuda_graphs else DdpEngine
     if strategy == "fsdp2":
         from trainer.cluster.engines.fsdp import FsdpEngine
 

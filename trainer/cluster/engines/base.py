@@ -13,6 +13,7 @@ from trainer.cluster.engines.group import Group
 from trainer.cluster.engines.loss_scale import LossScale
 from trainer.cluster.team import Team
 from trainer.config import Config
+from trainer.config.schema import DistributedConfig
 
 EMA = "ema"
 """The name of the weights' moving average among the optimizer's states."""
@@ -29,19 +30,33 @@ class Shares(NamedTuple):
     optimizer: float
 
 
+def shares_of(distributed: DistributedConfig, ranks: int) -> Shares:
+    """`fsdp2` is taken to shard over all these ranks, unless it has a `shard_size`."""
+    own = 1 / (distributed.shard_size or ranks) if distributed.strategy == "fsdp2" else 1 / ranks
+    state = 0 if distributed.offload in ("optimizer", "all") else own
+    return {
+        "zero1": Shares(1, 1, state),
+        "zero2": Shares(1, state, state),
+        "zero3": Shares(0 if distributed.offload in ("weights", "all") else own, state, state),
+        "fsdp2": Shares(own, own, own),
+    }.get(distributed.strategy, Shares(1, 1, 1))
+
+
 class Engine(ABC):
     """Sums gradients over micro-batches and ranks, and applies them unless they are not finite.
 
-    Set-up is `place`, then `prepare`, then perhaps `restore`. Every rank makes every call.
+    Set-up is `place`, `prepare`, `rehearse` and perhaps `restore`. Every rank makes every call.
     """
 
     model: nn.Module
     """The model to call, after `place`."""
-    shares = Shares(1, 1, 1)
     needs_equal_batches = False
+    gathers_by_layer = False
+    """A weight is whole only while its own module is being called."""
 
     def __init__(self, team: Team, config: Config, group: Group) -> None:
         self._team, self._config, self.group = team, config, group
+        self.shares = shares_of(config.distributed, team.size)
         precision = config.train.precision
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
         self.loss_scale = LossScale(team.device, enabled=precision == "fp16")
@@ -55,10 +70,19 @@ class Engine(ABC):
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         """Put a memory-mapped model on the device. `blocks` are the units of sharding, inner ones first."""
 
-    def prepare(self, optimizer: torch.optim.Optimizer, rehearse: Rehearse) -> None:
+    def prepare(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._team.barrier()  # loading and compiling take each rank its own time
+
+    def rehearse(self, forward: Rehearse) -> None:
+        """A pass that changes nothing, and gets over with whatever a library does only at first.
+
+        DDP, for one, then lays its buckets out anew, which changes the order of each sum of three or more terms.
+        """
+        with self.micro_batch(last=True):
+            self.backward(forward())
+        self.clear_gradients()
 
     @abstractmethod
     def micro_batch(self, *, last: bool) -> AbstractContextManager[object]:
@@ -82,16 +106,20 @@ class Engine(ABC):
             for gradient in gradients:
                 gradient /= divisor
             self._optimizer.step()
-        self._optimizer.zero_grad()
+        self.clear_gradients()
         self.loss_scale.update(norm.isfinite())
         return norm
+
+    def clear_gradients(self) -> None:
+        self._optimizer.zero_grad()
 
     def state_names(self, parameter: nn.Parameter) -> list[str]:
         return sorted(self._optimizer.state.get(parameter, ()))
 
     def whole(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
         """A trained weight or one of its optimizer states, with all its shards."""
-        return self._gathered(torch.as_tensor(self._optimizer.state[parameter][state]) if state else parameter.detach())
+        own = torch.as_tensor(self._optimizer.state[parameter][state]) if state else parameter.detach()
+        return self._gathered(own.float() if own.dtype == torch.bfloat16 else own)
 
     @torch.no_grad()
     def restore(
@@ -109,7 +137,8 @@ class Engine(ABC):
             elif value.shape != parameter.shape or not value.is_floating_point():
                 own = value.to(self._team.device, copy=True)
             else:  # the fused kernel walks raw memory, so a moment must have its parameter's strides
-                own = torch.empty_like(parameter).copy_(self._shard_like(parameter, value))
+                dtype = value.dtype if name == EMA else parameter.dtype
+                own = torch.empty_like(parameter, dtype=dtype).copy_(self._shard_like(parameter, value))
             self._optimizer.state[parameter][name] = own
 
     def close(self) -> None:  # noqa: B027
@@ -120,7 +149,7 @@ class Engine(ABC):
             group["lr"] = lr * group["lr_scale"]
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
-        return nn.utils.get_total_norm(gradients)
+        return nn.utils.get_total_norm(gradients).float()
 
     def _gathered(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -129,9 +158,10 @@ class Engine(ABC):
         return whole
 
     def _load(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Copy from the file to the device: trained weights in fp32, and frozen ones in the precision of the run."""
+        """Copy from the file to the device: in the precision of the run, or fp32 if they are trained."""
         for parameter in parameters:
-            dtype = torch.float32 if parameter.requires_grad else self.dtype
+            is_wide = parameter.requires_grad and not self._config.train.stochastic_rounding
+            dtype = torch.float32 if is_wide else self.dtype
             # A collective that wrote into the mapped file's pages would make them this process's own, for good.
             parameter.data = parameter.data.to(self._team.device, dtype, copy=True)
             activity.current().advance(0)
@@ -139,3 +169,14 @@ class Engine(ABC):
     def _load_buffers(self, model: nn.Module) -> None:
         for buffer in model.buffers():
             buffer.data = buffer.data.to(self._team.device, copy=True)
+
+
+class WholeEngine(Engine):
+    """Every rank holds all the weights."""
+
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        self._load(model.parameters())
+        self.model = model.to(self._team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if self._config.lora.kind == "dora":  # peft flattens its convolutions with `view`
+            for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+                parameter.data = parameter.data.contiguous()

@@ -1,35 +1,21 @@
 """Every rank holds everything, and gradients are summed at the end of a step."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import GradientAccumulationPlugin, patch_environment
-from torch import nn
 
-from trainer.cluster.engines.base import Engine, Rehearse
+from trainer.cluster.engines.base import WholeEngine
 from trainer.errors import RunError
 
 
-class DdpEngine(Engine):
-    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
-        self._load(model.parameters())
-        self.model = model.to(self._team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if self._config.lora.kind == "dora":  # peft flattens its convolutions with `view`
-            for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
-                parameter.data = parameter.data.contiguous()
-
-    def prepare(self, optimizer: torch.optim.Optimizer, rehearse: Rehearse) -> None:
-        super().prepare(optimizer, rehearse)
+class DdpEngine(WholeEngine):
+    def prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        super().prepare(optimizer)
         self._accelerator = self._start_accelerate()
         self.model = self._accelerator.prepare_model(self.model, device_placement=False)
-        if self._team.size > 2:
-            # DDP lays its buckets out anew after the first pass, which changes the order of each sum of three or
-            # more terms. Getting that over with makes a resume's first step equal the unbroken run's, bit for bit.
-            rehearse().backward()
-            optimizer.zero_grad()
 
     def micro_batch(self, *, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self._accelerator.no_sync(self.model)

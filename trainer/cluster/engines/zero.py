@@ -17,7 +17,7 @@ from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
 from trainer.cluster.deepspeed_json import read_deepspeed_json, tuning_in
-from trainer.cluster.engines.base import Engine, Rehearse, Shares
+from trainer.cluster.engines.base import Engine, Rehearse
 from trainer.cluster.engines.group import Group
 from trainer.cluster.team import Team
 from trainer.config import Config
@@ -32,10 +32,8 @@ class ZeroEngine(Engine):
         self._undo = ExitStack()
         self._undo.enter_context(patch_environment(LOCAL_RANK=team.me.local_rank))  # unset without a launcher
         self._deepspeed = self._undo.enter_context(_deepspeed_on(team.device, self._settings))
-        state = 0 if config.distributed.offload in ("optimizer", "all") else 1 / team.size
-        self.shares = Shares(1 / team.size if self._stage == 3 else 1, 1 if self._stage == 1 else state, state)
         # It runs a hook for each tensor that a module returns, which can be one a sample, and compares ranks' counts.
-        self.needs_equal_batches = self._stage == 3
+        self.needs_equal_batches = self.gathers_by_layer = self._stage == 3
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         self._load_buffers(model)
@@ -46,9 +44,9 @@ class ZeroEngine(Engine):
                 self._deepspeed.zero.Init(module=unit, config_dict_or_path=self._settings, dtype=torch.float32)
         self.model = model
 
-    def prepare(self, optimizer: torch.optim.Optimizer, rehearse: Rehearse) -> None:
-        super().prepare(optimizer, rehearse)
-        self._rehearse, model = rehearse, _Autocasting(self.model, self.autocast)
+    def prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        super().prepare(optimizer)
+        model = _Autocasting(self.model, self.autocast)
         with redirect_stdout(StringIO()):
             self._engine = self._deepspeed.initialize(model=model, optimizer=optimizer, config=self._settings)[0]
         self._undo.callback(self._engine.destroy)
@@ -60,6 +58,17 @@ class ZeroEngine(Engine):
             raise RunError(
                 f"DeepSpeed set up stage {found[0]} on {found[1]} ranks, not {self._stage} on {self._team.size}."
             )
+
+    def rehearse(self, forward: Rehearse) -> None:
+        """Its gradients of zero stay for the first step to add to.
+
+        Stage 3 records its first pass, and in the second works out when to release each weight. That takes many
+        times as long as a step, and would pass for a hang.
+        """
+        self._rehearse = forward
+        for _ in range(2 if self._stage == 3 else 1):
+            with self.micro_batch(last=False):
+                self.backward(forward())
 
     @contextmanager
     def micro_batch(self, *, last: bool) -> Iterator[None]:

@@ -51,6 +51,14 @@ __all__ = [
     "ValidationConfig",
 ]
 
+_KINDS_BY_TUNING = {
+    "quantise": ("lora", "lokr"),  # DoRA reads the frozen weights in every pass
+    "offload_blocks": ("lora", "lokr"),
+    "fp8_products": ("lora", "full"),
+    "cuda_graphs": ("lora", "full"),
+    "stochastic_rounding": ("full",),
+}
+
 
 class Config(Section):
     output_dir: Text
@@ -120,6 +128,22 @@ class Config(Section):
             raise ValueError("optimizer.text_encoder_lr needs lora.text_encoder")
         if self.model.zero_terminal_snr and self.model.prediction_type in ("epsilon", "flow"):
             raise ValueError("model.zero_terminal_snr needs model.prediction_type v_prediction")
+        return self
+
+    @model_validator(mode="after")
+    def _check_tuning(self) -> Self:
+        train, kind, strategy = self.train, self.trained_kind, self.distributed.strategy
+        for key, kinds in _KINDS_BY_TUNING.items():
+            if train.uses(key) and strategy not in ("auto", "ddp"):
+                raise ValueError(f"train.{key} needs the strategy ddp, not {strategy}")
+            if train.uses(key) and kind not in kinds:
+                raise ValueError(f"train.{key} is for training {' or '.join(kinds)}, not {kind}")
+        if train.stochastic_rounding and self.optimizer.name != "adamw":
+            raise ValueError(f"train.stochastic_rounding needs optimizer.name adamw, not {self.optimizer.name}")
+        if train.cuda_graphs and self.lora.text_encoder:
+            raise ValueError("train.cuda_graphs cannot record lora.text_encoder, which tokenizes in each pass")
+        if train.compile is True and kind == "dora":
+            raise ValueError("train.compile is true, but peft's DoRA cannot be traced")
         return self
 
     @property

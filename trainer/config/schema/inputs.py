@@ -132,6 +132,8 @@ class CacheConfig(Section):
     """Store encoded captions. If not, they are encoded in each step, and every device holds the text encoders."""
     batch_size: PositiveInt = 4
     """Images in one call of the VAE."""
+    vae_tile: Annotated[int, Field(ge=64, le=8192, multiple_of=64)] | None = None
+    """Encode larger images in overlapping tiles of this side, in less memory. Their latents differ a little."""
     dtype: Literal["auto", Precision] = "auto"
     """How entries are stored. `auto` is fp32 for latents, and the text encoders' precision for captions."""
     vae_dtype: Literal["fp32", "bf16"] = "fp32"

@@ -13,10 +13,11 @@ from pydantic import (
     model_validator,
 )
 
-from trainer.config.schema.values import Beta, Precision, Rank, Section, Share, Switch, Text
+from trainer.config.schema.values import Beta, Precision, Rank, Section, Share, Switch, SwitchOrShare, Text
 
 DEFAULT_STEPS = 1000
 _LEAST_PRODIGY_LR = 0.01  # a rate meant for AdamW would train nothing
+_EXCLUSIVE = (("fp8_products", "quantise"), ("fp8_products", "offload_blocks"), ("cuda_graphs", "offload_blocks"))
 
 
 class LoraConfig(Section):
@@ -67,8 +68,22 @@ class TrainConfig(Section):
     """`auto` follows the launcher, then takes bf16 on recent GPUs, fp16 on older ones and fp32 on CPU."""
     compile: Switch = "auto"
     """Compile the repeated blocks. `auto` does from 1000 micro-batches a rank, or if the launcher asks."""
-    gradient_checkpointing: Switch = "auto"
-    """Recompute activations to save memory. `auto` does when they would not fit."""
+    cuda_graphs: bool = False
+    """Record each bucket's pass once, and replay it without Python. For `ddp`, and captions of one length."""
+    attention: Literal["auto", "cudnn", "flash", "efficient", "math"] = "auto"
+    """The attention kernel to use wherever it can be. `auto` is torch's choice."""
+    fp8_products: bool = False
+    """Multiply in fp8 in the repeated blocks, through torchao. For `ddp`, and worth it only when compiled."""
+    deterministic: bool = False
+    """Use only GPU kernels that always give the same bits, so that a resume does too. It is slower."""
+    gradient_checkpointing: SwitchOrShare = "auto"
+    """Recompute activations to save memory, in all blocks or a share such as 0.5. `auto` takes the least that fits."""
+    quantise: Literal["none", "int8", "fp8", "nf4"] = "none"
+    """Hold the frozen linear layers of the repeated blocks in 8 or 4 bits. For a LoRA under `ddp`."""
+    offload_blocks: Share = 0.0
+    """The share of those blocks whose frozen linear layers wait in host memory. For a LoRA under `ddp`."""
+    stochastic_rounding: bool = False
+    """Hold weights, gradients and moments in bf16, in half the memory. For `full` with `adamw` under `ddp`."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
     log_every: PositiveInt = 10
@@ -83,7 +98,15 @@ class TrainConfig(Section):
                 f"has global_batch_size {self.global_batch_size}, "
                 f"which is not a multiple of batch_size {self.batch_size}"
             )
+        for first, second in _EXCLUSIVE:
+            if self.uses(first) and self.uses(second):
+                raise ValueError(f"has both {first} and {second}, which do not work together")
+        if self.stochastic_rounding and self.precision not in ("auto", "bf16"):
+            raise ValueError(f"has stochastic_rounding, which needs the precision bf16, not {self.precision}")
         return self
+
+    def uses(self, key: str) -> bool:
+        return getattr(self, key) != TrainConfig.model_fields[key].default
 
 
 class TimestepsConfig(Section):

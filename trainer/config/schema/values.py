@@ -1,6 +1,7 @@
 """The kinds of value that keys take."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Literal
 
 from PIL import ImageColor
@@ -20,6 +21,14 @@ def _switch(value: object) -> object:
         return value if value == "auto" else TypeAdapter(bool).validate_python(value)
     except ValidationError:
         raise ValueError("should be auto, true or false") from None
+
+
+def _switch_or_share(value: object) -> object:
+    with suppress(ValueError):
+        return _switch(value)
+    with suppress(ValueError):
+        return TypeAdapter(Share).validate_python(value)
+    raise ValueError("should be auto, true or false, or a share between 0 and 1")
 
 
 def shaped(pattern: str, description: str) -> AfterValidator:
@@ -43,6 +52,7 @@ Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]
 Colour = Annotated[str, AfterValidator(_colour)]
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+SwitchOrShare = Annotated[Literal["auto"] | bool | Share, BeforeValidator(_switch_or_share)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Side = Annotated[int, Field(ge=8, le=8192)]
 Rank = Annotated[int, Field(ge=1, le=4096)]

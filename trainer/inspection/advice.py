@@ -1,0 +1,59 @@
+"""The fastest settings that fit a given card, among those that keep the images of a step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trainer.cluster.engines import shares_of
+from trainer.cluster.memory import ever_leaner
+from trainer.config import Config, flatten, with_values
+from trainer.errors import UsageError
+from trainer.training.footprint import USABLE_SHARE, estimate_footprint
+from trainer.training.tracing import Trace
+
+_CONTEXT_BYTES = 0.8e9  # what CUDA and its libraries take before any tensor
+_MAX_BATCH_SIZE = 16
+_ALWAYS_SAID = ("train.batch_size", "train.global_batch_size", "distributed.strategy")
+
+
+@dataclass(frozen=True)
+class Advice:
+    settings: dict[str, object]
+    """Each is a `--set`."""
+    peak_bytes: int
+
+
+def room_on(card_bytes: float) -> float:
+    return (card_bytes - _CONTEXT_BYTES) * USABLE_SHARE
+
+
+def advise(config: Config, ranks: int, room: float, trace: Trace) -> Advice | None:
+    """What changes the weights least comes first, then the least recomputing, then the largest micro-batch."""
+    images = config.train.global_batch_size or config.train.batch_size * ranks
+    for savings in ever_leaner(ranks):
+        fitting = []
+        for batch_size in _batch_sizes(images, ranks):
+            settings = {"train.batch_size": batch_size, "train.global_batch_size": images, **savings}
+            try:
+                tried = with_values(config, settings | {"train.gradient_checkpointing": "auto"}, "")
+            except UsageError:  # not with this optimizer, adapter or precision
+                break
+            footprint = estimate_footprint(trace, tried, shares_of(tried.distributed, ranks), ranks, room)
+            if footprint.peak_bytes <= room:
+                fitting.append((footprint, settings))
+        if fitting:
+            footprint, settings = min(fitting, key=lambda fit: fit[0].checkpointing)
+            share, now = footprint.checkpointing, flatten(config.model_dump())
+            news = {
+                key: value
+                for key, value in settings.items()
+                if key in _ALWAYS_SAID or (now[key], value) not in ((value, value), ("auto", "none"))
+            }
+            return Advice(
+                news | {"train.gradient_checkpointing": share if share % 1 else bool(share)}, footprint.peak_bytes
+            )
+    return None
+
+
+def _batch_sizes(images: int, ranks: int) -> Iterator[int]:
+    """Those that leave no rank idle, the largest first."""
+    return (size for size in range(_MAX_BATCH_SIZE, 0, -1) if size == 1 or images % (size * ranks) == 0)
