@@ -8,6 +8,7 @@ import torch
 import trainer
 from tests.processes import ROOT
 from tests.projects import rarely
+from tools.benchmark.models import SDXL_UNET
 from trainer.data.buckets import View
 from trainer.families import open_family
 from trainer.training.adapters import choose_adapters
@@ -15,15 +16,6 @@ from trainer.training.batches import Batch, compute_loss
 from trainer.training.losses import measure_of
 from trainer.training.networks import Networks
 
-XL_BLOCKS = {
-    "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
-    "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
-    "block_out_channels": [320, 640, 1280],
-    "transformer_layers_per_block": [1, 2, 10],
-    "attention_head_dim": [5, 10, 20],
-    "use_linear_projection": True,
-}
-XL_CONDITIONS = {"addition_embed_type": "text_time", "addition_time_embed_dim": 256, "cross_attention_dim": 2048}
 KLEIN = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
 SD35 = {"num_layers": 24, "num_attention_heads": 24, "caption_projection_dim": 1536, "pos_embed_max_size": 384}
 
@@ -36,11 +28,7 @@ REAL = {
     "qwen-image": ("qwen-image", {}, 20.43e9),
     "sd15": ("sd1", {"cross_attention_dim": 768, "sample_size": 64}, 0.86e9),
     "sd3": ("sd3", SD35 | {"qk_norm": "rms_norm", "dual_attention_layers": list(range(13))}, 2.24e9),
-    "sdxl": (
-        "sdxl",
-        XL_BLOCKS | XL_CONDITIONS | {"projection_class_embeddings_input_dim": 2816, "sample_size": 128},
-        2.57e9,
-    ),
+    "sdxl": ("sdxl", SDXL_UNET, 2.57e9),
     "z-image": ("z-image", {}, 6.15e9),
 }
 SLOW = ("flux1-schnell", "qwen-image", "sdxl")

@@ -19,7 +19,7 @@ from torch.utils.data import default_collate
 import trainer
 from tests.projects import photo
 from tests.s3 import Bucket, Relay, S3Server
-from tools.small_sdxl import save_small_sdxl
+from tools.benchmark.models import save_small_sdxl
 from trainer.cache.fitness import require_manifest
 from trainer.cache.inventory import list_shards
 from trainer.cache.keys import Encoders, Precisions

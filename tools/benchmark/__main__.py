@@ -1,0 +1,72 @@
+"""`python -m tools.benchmark PART`."""
+
+import argparse
+import platform
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from tools.benchmark import models, photos
+from tools.benchmark.arena import Arena
+from tools.benchmark.parts import PARTS
+from trainer.cluster.memory import release_memory
+
+# With the resolution and batch size that each has by default.
+_MODELS = {
+    "small-sdxl": (models.save_small_sdxl, 256, 4),
+    "sdxl": (models.save_sdxl, 1024, 1),
+    "flux1": (models.save_flux1, 512, 1),
+}
+_GPU_MINUTES = 7.5
+
+
+def main() -> None:
+    began, on_gpu = time.time(), torch.cuda.is_available()
+    parser = argparse.ArgumentParser("python -m tools.benchmark")
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--model", choices=_MODELS, default="sdxl" if on_gpu else "small-sdxl")
+    parser.add_argument("--diffusers", type=Path, help="a checkout of diffusers, whose SDXL scripts then take part")
+    parser.add_argument("--photos", type=Path, help="a folder with JPEG files, instead of made-up ones")
+    parser.add_argument("--folder", type=Path, help="keeps the model and the caches for the next part")
+    parser.add_argument("--resolution", type=int)
+    parser.add_argument("--batch-size", type=int)
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16" if on_gpu else "fp32")
+    parser.add_argument("--rounds", type=int, default=2 if on_gpu else 5)
+    parser.add_argument("--steps", type=int, default=20, help="timed in each round, after a warm-up")
+    parser.add_argument(
+        "--minutes", type=float, default=_GPU_MINUTES if on_gpu else 120, help="then print what there is"
+    )
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for SteadyTune")
+    options = parser.parse_args()
+
+    save_model, resolution, batch_size = _MODELS[options.model]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(options.folder or scratch).resolve() / options.model
+        if not (folder / "model").exists():
+            shutil.move(save_model(folder / "unfinished"), folder / "model")
+            release_memory()
+        arena = Arena(
+            folder,
+            folder / "model",
+            photos.write_photos(folder / "photos", options.photos),
+            options.resolution or resolution,
+            options.batch_size or batch_size,
+            options.precision,
+            options.steps,
+            began + 60 * options.minutes,
+            options.diffusers and options.diffusers.resolve(),
+            options.set,
+        )
+        machine = (
+            torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads of {platform.machine()}"
+        )
+        work = f"{options.model} at {arena.resolution} px, batches of {arena.batch_size}, {arena.precision}"
+        print(f"{work}; {machine}, torch {torch.__version__}", flush=True)
+        PARTS[options.part](arena, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

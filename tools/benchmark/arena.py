@@ -1,0 +1,117 @@
+"""The work that all contestants get, and running one of them on it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from tools.benchmark.watcher import WARM_UP_STEPS
+
+ROOT = Path(__file__).parents[2]
+RANK = 16
+TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]  # those that diffusers' script adapts
+
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "false"}
+
+
+class Contestant(NamedTuple):
+    name: str
+    command: list[str]
+    timed_call: str | None = None
+    """The function in which it preprocesses."""
+
+
+class Unfinished(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Arena:
+    folder: Path
+    model: Path
+    photos: Path
+    resolution: int
+    batch_size: int
+    precision: str
+    steps: int
+    deadline: float
+    diffusers: Path | None
+    overrides: Sequence[str] = field(default_factory=tuple)
+
+    @property
+    def config_file(self) -> Path:
+        values = {
+            "output_dir": str(self.folder / "out"),
+            "model": {"path": str(self.model)},
+            "data": {"resolution": self.resolution, "max_aspect_ratio": 1, "sources": [str(self.photos)]},
+            "cache": {"path": str(self.folder / "cache"), "batch_size": self.batch_size},
+            "lora": {"rank": RANK, "targets": TARGETS},
+            "train": {"steps": 1000, "batch_size": self.batch_size, "precision": self.precision, "compile": False},
+        }
+        (file := self.folder / "steadytune.yaml").write_text(yaml.safe_dump(values))
+        return file
+
+    def steadytune(self, name: str, *overrides: str, phase: Sequence[str] = ()) -> Contestant:
+        sets = [word for override in (*self.overrides, *overrides) for word in ("--set", override)]
+        return Contestant(name, [str(ROOT / "train.py"), "--config", str(self.config_file), *phase, *sets])
+
+    def plain_loop(self) -> Contestant:
+        work = {name: getattr(self, name) for name in ("resolution", "batch_size", "precision")}
+        work |= {"model": str(self.model), "rank": RANK, "targets": TARGETS}
+        return Contestant("Plain loop", [str(Path(__file__).with_name("plain_loop.py")), json.dumps(work)])
+
+    def diffusers_scripts(self) -> list[Contestant]:
+        """Its LoRA script, which has no cache, and that for full fine-tuning, which has."""
+        if not (self.diffusers and (self.model / "unet").exists()):
+            return []
+        shared = {
+            "pretrained_model_name_or_path": self.model,
+            "train_data_dir": self.photos,
+            "resolution": self.resolution,
+            "train_batch_size": self.batch_size,
+            "mixed_precision": "no" if self.precision == "fp32" else self.precision,
+            "max_train_steps": 1000,
+            "output_dir": self.folder / "out",
+        }
+        flags = [*(f"--{name}={value}" for name, value in shared.items()), "--center_crop"]
+        scripts = self.diffusers / "examples/text_to_image"
+        return [
+            Contestant("diffusers LoRA", [str(scripts / "train_text_to_image_lora_sdxl.py"), f"--rank={RANK}", *flags]),
+            Contestant("diffusers full", [str(scripts / "train_text_to_image_sdxl.py"), *flags]),
+        ]
+
+    def forget(self, *caches: str) -> None:
+        for name in caches:
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+
+    def run(
+        self, contestant: Contestant, *, steps: int | None = None, counts: bool = False, samples_memory: bool = False
+    ) -> dict[str, float]:
+        """In a process of its own. Without timed `steps`, it ends after its first."""
+        self.forget("out")
+        figures, log = self.folder / "figures.json", self.folder / "last.log"
+        watching = {"out": str(figures), "launched": time.time(), "timed_call": contestant.timed_call}
+        watching |= {"steps": steps or 1 - WARM_UP_STEPS, "counts": counts, "samples_memory": samples_memory}
+        places = {"TORCHINDUCTOR_CACHE_DIR": "compiler", "HF_DATASETS_CACHE": "datasets"}
+        env = os.environ | _OFFLINE | {name: str(self.folder / place) for name, place in places.items()}
+        if samples_memory:  # else malloc keeps a varying part of what is freed
+            env["MALLOC_MMAP_THRESHOLD_"] = "65536"
+        command = [sys.executable, "-m", "tools.benchmark.watcher", json.dumps(watching), *contestant.command]
+        if (seconds := self.deadline - time.time()) <= 0:
+            raise Unfinished("the time is up")
+        with log.open("w") as output:
+            try:
+                subprocess.run(command, cwd=ROOT, env=env, stdout=output, stderr=output, timeout=seconds, check=True)
+            except subprocess.TimeoutExpired:
+                raise Unfinished("the time is up") from None
+            except subprocess.CalledProcessError:
+                raise Unfinished("it failed:\n" + "\n".join(log.read_text().splitlines()[-12:])) from None
+        return dict(json.loads(figures.read_text()))

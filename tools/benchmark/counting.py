@@ -1,0 +1,21 @@
+"""What predicts a step's time on a GPU, counted in a profile of it on any device."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+_READS = ("aten::_local_scalar_dense", "aten::nonzero")  # on a GPU, each waits for all work before it
+_LAUNCHES = ("cudaLaunchKernel", "cuLaunchKernel", "cudaGraphLaunch")
+
+
+def count_events(events: Iterable[Any]) -> dict[str, float]:
+    counts = {"operators": 0.0, "synchronisations": 0.0, "launches": 0.0}
+    for event in events:
+        counts["operators"] += event.name.startswith("aten::") and not any(c.startswith("aten::") for c in _callers(event))
+        counts["synchronisations"] += event.name in _READS
+        counts["launches"] += event.name.startswith(_LAUNCHES)
+    return counts
+
+
+def _callers(event: Any) -> Iterator[str]:
+    while event := event.cpu_parent:
+        yield event.name

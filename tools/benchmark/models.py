@@ -1,0 +1,81 @@
+"""Random-weight models to measure on. Nothing is downloaded."""
+
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from trainer.demo.model import build_t5, build_tiny_flux1, build_tiny_sdxl, clip_config
+
+_XL_BLOCKS = {
+    "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+    "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
+    "layers_per_block": 2,
+    "transformer_layers_per_block": [1, 2, 10],
+    "use_linear_projection": True,
+    "addition_embed_type": "text_time",
+}
+SDXL_UNET = _XL_BLOCKS | {
+    "sample_size": 128,
+    "block_out_channels": [320, 640, 1280],
+    "attention_head_dim": [5, 10, 20],
+    "cross_attention_dim": 2048,
+    "addition_time_embed_dim": 256,
+    "projection_class_embeddings_input_dim": 2816,
+}
+_VAE_WIDTHS = (128, 256, 512, 512)
+_CLIP_L, _CLIP_G = (768, 12), (1280, 32)  # width and depth
+
+
+def save_small_sdxl(folder: Path) -> Path:
+    """The real topology, narrow enough that its costs on a CPU are in the real proportions."""
+    torch.manual_seed(0)
+    pipeline = build_tiny_sdxl(words=["photo"])
+    pipeline.vae = _vae((16, 32, 48, 48), norm_num_groups=8)
+    narrow = {"sample_size": 32, "block_out_channels": (32, 64, 128), "attention_head_dim": (1, 2, 4)}
+    pipeline.unet = diffusers.UNet2DConditionModel.from_config(pipeline.unet.config, **_XL_BLOCKS, **narrow)
+    pipeline.scheduler.register_to_config(prediction_type="epsilon")
+    pipeline.save_pretrained(folder)
+    return folder
+
+
+def save_sdxl(folder: Path) -> Path:
+    """At its real size, but for the tokenizer."""
+    pipeline = build_tiny_sdxl(words=["photo"])
+    with _fastest_device():
+        pipeline.vae = _vae(_VAE_WIDTHS, sample_size=1024, scaling_factor=0.13025)
+        pipeline.text_encoder = transformers.CLIPTextModel(_clip(pipeline.tokenizer, *_CLIP_L))
+        pipeline.text_encoder_2 = transformers.CLIPTextModelWithProjection(_clip(pipeline.tokenizer, *_CLIP_G))
+        pipeline.unet = diffusers.UNet2DConditionModel(**SDXL_UNET)
+    pipeline.scheduler.register_to_config(prediction_type="epsilon")
+    pipeline.to(dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def save_flux1(folder: Path, **other_sizes: int) -> Path:
+    """FLUX.1-dev at its real size, but for the tokenizers and T5's depth, which no step needs."""
+    pipeline = build_tiny_flux1(words=["photo"])
+    with _fastest_device():
+        pipeline.vae = _vae(_VAE_WIDTHS, latent_channels=16, sample_size=1024, shift_factor=0.1159)
+        pipeline.text_encoder = transformers.CLIPTextModel(_clip(pipeline.tokenizer, *_CLIP_L))
+        pipeline.text_encoder_2 = build_t5(["photo"], 4096)[1]
+        pipeline.transformer = diffusers.FluxTransformer2DModel(guidance_embeds=True, **other_sizes)
+    pipeline.to(dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def _fastest_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _vae(widths: tuple[int, ...], **settings: Any) -> Any:
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    return diffusers.AutoencoderKL(block_out_channels=widths, layers_per_block=2, **blocks, **settings)
+
+
+def _clip(tokenizer: Any, width: int, depth: int) -> Any:
+    config = clip_config(tokenizer, width)
+    config.update({"num_hidden_layers": depth, "num_attention_heads": width // 64, "intermediate_size": 4 * width})
+    return config

@@ -1,0 +1,71 @@
+"""The benchmark's images, and how faithfully they are decoded."""
+
+import io
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from trainer.data.buckets import Buckets
+from trainer.data.images import measure, render
+
+COUNT = 64
+
+_SIDE = 1280
+
+
+def write_photos(folder: Path, originals: Path | None) -> Path:
+    """The JPEGs under `originals`, in turn, or made-up ones. In the layout that every contestant reads."""
+    found = sorted(file for file in originals.rglob("*") if file.suffix in (".jpg", ".jpeg")) if originals else []
+    if originals and not found:
+        raise SystemExit(f"{originals} has no JPEG files.")
+    # A byte after the image's end makes a copy another file to any cache.
+    copies = (
+        found[n % len(found)].read_bytes() + bytes([n]) if found else _made_up(n, _SIDE, _SIDE) for n in range(COUNT)
+    )
+    return _write(folder, list(copies))
+
+
+def write_shapes(folder: Path, buckets: Buckets, number: int, each: int) -> Path:
+    """Images that fall into that number of buckets, the squarest."""
+    views = [buckets.fit(round(1000 * 2 ** (power / 64)), 1000) for power in sorted(range(-128, 129), key=abs)]
+    shapes = list(dict.fromkeys((view.height, view.width) for view in views))[:number]
+    return _write(folder, [_made_up(seed, *shape) for seed, shape in enumerate(shapes * each)])
+
+
+def lowest_psnr(folder: Path, resolution: int) -> float:
+    """Of what the VAE gets, against the same crop of a full decode."""
+
+    def psnr(data: bytes) -> float:
+        view, whole = Buckets(resolution, 64, 1).fit(*measure(data)[:2]), io.BytesIO()
+        with Image.open(io.BytesIO(data)) as image:
+            image.save(whole, "PNG", compress_level=0, exif=image.getexif(), icc_profile=image.info.get("icc_profile"))
+        ours, full = (np.array(render(file, view, "white"), float) for file in (data, whole.getvalue()))
+        error = np.square(ours - full).mean()
+        return 10 * math.log10(255**2 / error) if error else math.inf
+
+    return min(psnr(file.read_bytes()) for file in folder.glob("*.jpg"))
+
+
+def _made_up(seed: int, height: int, width: int) -> bytes:
+    """With detail at every scale, as a photo has."""
+    random, file = np.random.default_rng(seed), io.BytesIO()
+    layers = (Image.fromarray(random.integers(256, size=(n, n, 3), dtype=np.uint8)) for n in (4, 32, 256))
+    scaled = [np.array(layer.resize((width, height), Image.Resampling.BICUBIC)) for layer in layers]
+    Image.fromarray(np.average(scaled, axis=0, weights=(6, 3, 1)).astype(np.uint8)).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
+def _write(folder: Path, files: Sequence[bytes]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "metadata.jsonl").open("w") as captions:
+        for number, data in enumerate(files):
+            (folder / f"{number}.jpg").write_bytes(data)
+            print(
+                json.dumps({"file_name": f"{number}.jpg", "text": "a photo " * (number % 30) + str(number)}),
+                file=captions,
+            )
+    return folder

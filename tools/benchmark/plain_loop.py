@@ -1,0 +1,73 @@
+"""The yardstick: an eager LoRA loop on stock diffusers and peft, with its tensors already on the device."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import peft
+import torch
+from torch import Tensor
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def main(model: str, resolution: int, batch_size: int, precision: str, rank: int, targets: list[str]) -> None:
+    device, dtype = "cuda" if torch.cuda.is_available() else "cpu", _DTYPES[precision]
+    kind, name = denoiser_in(Path(model))
+    denoiser = with_lora(kind.from_pretrained(model, subfolder=name, dtype=dtype).to(device), rank, targets)
+    trained = [parameter for parameter in denoiser.parameters() if parameter.requires_grad]
+    for parameter in trained:
+        parameter.data = parameter.data.float()
+    optimizer = torch.optim.AdamW(trained, lr=1e-4)
+    loss = loss_of(denoiser, resolution // 8, batch_size)
+    while True:  # until the watcher has seen enough
+        with torch.autocast(device, torch.bfloat16, enabled=dtype != torch.float32):
+            value = loss()
+        value.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def denoiser_in(model: Path) -> tuple[Any, str]:
+    if (model / "unet").exists():
+        return diffusers.UNet2DConditionModel, "unet"
+    return diffusers.FluxTransformer2DModel, "transformer"
+
+
+def with_lora(denoiser: Any, rank: int, targets: list[str]) -> Any:
+    denoiser.requires_grad_(False).add_adapter(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets))
+    return denoiser.train()
+
+
+def loss_of(denoiser: Any, side: int, batch_size: int) -> Callable[[], Tensor]:
+    """For latents of that side. Each call draws fresh noise."""
+    config, device, is_flux = denoiser.config, denoiser.device, isinstance(denoiser, diffusers.FluxTransformer2DModel)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(batch_size, *shape, device=device, dtype=denoiser.dtype)
+
+    if is_flux:
+        clean, text = random(side**2 // 4, config.in_channels), random(512, config.joint_attention_dim)
+        places = {"txt_ids": text.new_zeros(512, 3), "img_ids": text.new_zeros(side**2 // 4, 3)}
+        given = {"pooled_projections": random(config.pooled_projection_dim), "guidance": random(), **places}
+    else:
+        clean, text = random(config.in_channels, side, side), random(77, config.cross_attention_dim)
+        pooled = random(config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim)
+        given = {"added_cond_kwargs": {"text_embeds": pooled, "time_ids": random(6)}}  # type: ignore[dict-item]
+
+    def loss() -> Tensor:
+        noise, levels = torch.randn_like(clean), torch.rand(batch_size, device=device)
+        noisy = clean.lerp(noise, levels.view(-1, *[1] * (clean.ndim - 1)).to(clean.dtype))
+        timestep = levels if is_flux else levels * 1000
+        prediction = denoiser(noisy, timestep=timestep, encoder_hidden_states=text, **given).sample
+        return torch.nn.functional.mse_loss(prediction.float(), noise.float())
+
+    return loss
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

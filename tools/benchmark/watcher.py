@@ -1,0 +1,129 @@
+"""Runs any contestant's script, and measures all in one way: by the optimizer's steps."""
+
+import json
+import os
+import pkgutil
+import re
+import runpy
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from tools.benchmark.counting import count_events
+
+WARM_UP_STEPS = 3
+
+
+class Watcher:
+    def __init__(self, out: str, launched: float, steps: int, counts: bool, samples_memory: bool) -> None:
+        """It times `steps` after the warm-up, perhaps counts what one more calls, and ends the process."""
+        self._out, self._launched, self._last, self._counts = Path(out), launched, WARM_UP_STEPS + steps, counts
+        self._step, self._figures = 0, dict[str, float]()
+        register_optimizer_step_post_hook(self._after_step)
+        if samples_memory and not torch.cuda.is_available():
+            threading.Thread(target=self._sample_memory, daemon=True).start()
+
+    def time_calls(self, owner: object, name: str) -> None:
+        """They count as preprocessing."""
+        original: Callable[..., Any] = getattr(owner, name)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            began, loading = _now(), _seconds_in("loading")
+            result = original(*args, **kwargs)
+            seconds = _now() - began - (_seconds_in("loading") - loading)  # the peers have loaded their models before
+            self._figures["preprocessing"] = self._figures.get("preprocessing", 0) + seconds
+            return result
+
+        setattr(owner, name, timed)
+
+    def finish(self) -> None:
+        self._out.write_text(json.dumps(self._figures))
+        os._exit(0)
+
+    def _after_step(self, *_: object) -> None:
+        self._step += 1
+        if self._step == 1:
+            self._figures |= {"first_step": _now() - self._launched, "compiling": _seconds_in("compiling")}
+            self._graphs_at_first = _compiler_count("stats", "unique_graphs")
+        if self._step == min(WARM_UP_STEPS, self._last):
+            self._began, self._waited = _now(), _seconds_in("waiting for data")
+        if self._step == self._last:
+            self._record()
+            if not self._counts:
+                self.finish()
+            self._profiler = torch.profiler.profile()
+            self._profiler.start()
+            register_optimizer_step_pre_hook(self._count)
+
+    def _count(self, *_: object) -> None:
+        """Before the optimizer, which goes weight by weight only on a CPU."""
+        self._profiler.stop()
+        self._figures |= count_events(self._profiler.events())
+        self.finish()
+
+    def _record(self) -> None:
+        on_gpu = torch.cuda.is_available()
+        self._figures |= {
+            "seconds": _now() - self._began,
+            "waiting": _seconds_in("waiting for data") - self._waited,
+            "peak_bytes": torch.cuda.max_memory_reserved() if on_gpu else _status("VmHWM"),
+            "graphs": self._graphs_at_first,
+            "late_graphs": _compiler_count("stats", "unique_graphs") - self._graphs_at_first,
+            "cache_misses": _compiler_count("inductor", "fxgraph_cache_miss"),
+            "graph_breaks": _compiler_count("graph_break"),
+        }
+        if on_gpu:
+            self._figures["tensor_bytes"] = torch.cuda.max_memory_allocated()
+
+    def _sample_memory(self) -> None:
+        """What the process gains once it loads its denoiser. Mapped files are not its own."""
+        while not _seconds_in("loading unet", "loading transformer"):
+            time.sleep(0.05)
+        before = _status("RssAnon")
+        while True:
+            self._figures["tensor_bytes"] = max(self._figures.get("tensor_bytes", 0), _status("RssAnon") - before)
+            time.sleep(0.005)
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.time()
+
+
+def _seconds_in(*phases: str) -> float:
+    """Only SteadyTune has phases."""
+    spent: dict[str, float] = getattr(sys.modules.get("trainer.activity"), "seconds_spent", dict)()
+    return sum(seconds for phase, seconds in spent.items() if phase.startswith(phases))
+
+
+def _compiler_count(group: str, name: str | None = None) -> int:
+    counter = torch._dynamo.utils.counters[group]  # torch has no public count of graphs
+    return counter[name] if name else counter.total()
+
+
+def _status(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+if __name__ == "__main__":
+    _, settings, *sys.argv = sys.argv
+    options = json.loads(settings)
+    timed_call = options.pop("timed_call")
+    watcher = Watcher(**options)
+    if timed_call:
+        owner, _, name = timed_call.rpartition(".")
+        watcher.time_calls(pkgutil.resolve_name(owner), name)
+    sys.path.insert(0, str(Path(sys.argv[0]).parent))
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise
+    watcher.finish()
