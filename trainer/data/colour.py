@@ -2,6 +2,7 @@
 
 import io
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 from PIL import Image, ImageCms, ImageColor
@@ -56,9 +57,14 @@ def _has_deep_colour_key(image: Image.Image) -> bool:
 def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if mode == "RGB" and ImageCms.getProfileDescription(source).startswith("sRGB IEC61966-2.1"):
-            return None
         flags = ImageCms.Flags.NOCACHE  # lets threads share the transform
-        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
     except (OSError, ImageCms.PyCMSError):  # viewers too ignore a profile that is damaged or for another mode
         return None
+    return None if mode == "RGB" and _changes_nothing(transform) else transform
+
+
+def _changes_nothing(transform: ImageCms.ImageCmsTransform) -> bool:
+    """sRGB goes by many names, and converting it to itself would take as long as the decoding."""
+    colours = np.array([list(product(range(0, 256, 15), repeat=3))], np.uint8)
+    return bool(np.abs(np.asarray(transform.apply(Image.fromarray(colours)), int) - colours).max() <= 1)

@@ -4,16 +4,14 @@ import logging
 import tempfile
 from pathlib import Path
 
-import torch
-
 from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.families.base import DTYPES, Family
 from trainer.storage import LocalLocation
 from trainer.text import size
 from trainer.training.adapters import choose_adapters
-from trainer.training.networks import Networks
 from trainer.training.optimizer import state_bytes_per_weight
+from trainer.training.outline import count_weights, outline
 from trainer.training.output import Output
 
 log = logging.getLogger(__name__)
@@ -21,11 +19,9 @@ log = logging.getLogger(__name__)
 
 def check_room(config: Config, family: Family, output: Output, share: float = 1) -> None:
     """`share` is this host's part of a checkpoint that goes to a store."""
-    with torch.device("meta"):  # the layers of lora.init_from are not known yet, and the usual ones stand in
-        ranks = choose_adapters(config, family, initial={})
-        networks = Networks(family, config, ranks, family.build_without_weights)
-    weights = sum(parameter.numel() for parameter in networks.denoiser.parameters())
-    trained = sum(parameter.numel() for parameter in networks.trained_parameters().values())
+    # The layers of lora.init_from are not known yet, and the usual ones stand in.
+    networks = outline(config, family, choose_adapters(config, family, initial={}))
+    weights, trained = count_weights(networks.denoiser), count_weights(networks, trained_only=True)
     checkpoint = trained * (4 + state_bytes_per_weight(config))
     whole_copies = (config.method == "full" or config.export.merged) + config.export.single_file
     export = (2 * trained * (config.method == "lora") + weights * whole_copies) * DTYPES[config.export.dtype].itemsize

@@ -17,7 +17,7 @@ from trainer.families.base import DTYPES, Family
 from trainer.families.lora import is_text_layer
 from trainer.training.adapters import Ranks
 from trainer.training.frozen import frozen_layers
-from trainer.training.networks import Networks
+from trainer.training.outline import count_weights, outline
 from trainer.training.projections import fuse_projections
 
 _NARROWED = (functional.linear, functional.conv2d, functional.scaled_dot_product_attention, torch.addmm, torch.matmul)
@@ -55,8 +55,8 @@ class Trace:
 def trace_pass(config: Config, family: Family, ranks: Ranks, latent: tuple[int, ...], *, on_gpu: bool) -> Trace:
     precision = ("bf16" if on_gpu else "fp32") if config.train.precision == "auto" else config.train.precision
     dtype = DTYPES[precision]
+    networks = outline(config, family, ranks)
     with torch.device("meta"):
-        networks = Networks(family, config, ranks, family.build_without_weights)
         text = family.stack_text(
             [{key: torch.empty(shape, dtype=dtype) for key, shape in family.text_shapes().items()}]
         )
@@ -70,13 +70,14 @@ def trace_pass(config: Config, family: Family, ranks: Ranks, latent: tuple[int, 
     with tracer, torch.autograd.graph.saved_tensors_hooks(tracer.keep, lambda _: torch.empty(0)):
         tracer.weights |= {parameter.untyped_storage() for parameter in networks.parameters()}
         family.predict(denoiser, *inputs)
-    blocks = family.repeated_blocks(denoiser)
+    kinds = set(family.repeated_blocks(denoiser))
+    blocks = [block for _, block in denoiser.named_modules(remove_duplicate=False) if block in kinds][::-1]
     return Trace(
         precision,
-        weights=_size(networks.parameters()),
-        trained_weights=_size(networks.trained_parameters().values()),
-        frozen_by_block=[_size(layer.weight for layer in frozen_layers(block)) for block in blocks],
-        largest_block=max(_size(block.parameters()) for block in blocks),
+        weights=count_weights(networks),
+        trained_weights=count_weights(networks, trained_only=True),
+        frozen_by_block=[sum(layer.weight.numel() for layer in frozen_layers(block)) for block in blocks],
+        largest_block=max(map(count_weights, kinds)),
         largest_layer=max(parameter.numel() for parameter in denoiser.parameters()),
         text_encoder_bytes=0
         if config.cache.captions or networks.text_encoders
@@ -87,10 +88,7 @@ def trace_pass(config: Config, family: Family, ranks: Ranks, latent: tuple[int, 
 
 def _text_encoder_bytes(config: Config, family: Family) -> int:
     encoders = map(family.build_without_weights, filter(is_text_layer, family.text_components))
-    return (
-        sum(_size(encoder.parameters()) for encoder in encoders)
-        * DTYPES[Precisions.of(config, family).text_encoder].itemsize
-    )
+    return sum(map(count_weights, encoders)) * DTYPES[Precisions.of(config, family).text_encoder].itemsize
 
 
 def _storages() -> "weakref.WeakSet[torch.UntypedStorage]":
@@ -119,15 +117,14 @@ class _Tracer(TorchFunctionMode):
     def run_block(self, block: nn.Module, *inputs: Any) -> Any:
         tensors, number = list(_tensors_in(inputs)), len(self.stretches) // 2
         own = Stretch(number, inputs=sum(_first_sight(tensor, self._inputs) for tensor in tensors))
-        parameters = [(parameter.shape, parameter.requires_grad) for parameter in block.parameters()]
-        own.trained_weights = sum(shape.numel() for shape, is_trained in parameters if is_trained)
-        earlier = self._repeats.setdefault((*parameters, *((t.shape, t.dtype, t.requires_grad) for t in tensors)), [])
+        earlier = self._repeats.setdefault((block, *((t.shape, t.dtype, t.requires_grad) for t in tensors)), [])
         # Tracing is slow, and a third block of a kind keeps what the second did. The first also keeps what all share.
         if len(earlier) > 1:
             like, outputs = earlier[-1]
             self.stretches.append(replace(like, block=number))
             outputs = outputs.clone() if isinstance(outputs, Tensor) else outputs
         else:
+            own.trained_weights = count_weights(block, trained_only=True)
             self.stretches.append(own)
             earlier.append((own, outputs := block(*inputs)))
         self.stretches.append(Stretch())
@@ -182,7 +179,3 @@ def _tensors_in(values: Any) -> Iterator[Tensor]:
             yield from _tensors_in(value)
         elif isinstance(value, Tensor):
             yield value
-
-
-def _size(tensors: Any) -> int:
-    return sum(tensor.numel() for tensor in tensors)
