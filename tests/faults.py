@@ -56,6 +56,42 @@ def wait_for_signal_at_step(step):
     at_step(step, lambda: (print("waiting for a signal", flush=True), signal.pause()))
 
 
+def compare_weights_at_step(step):
+    import torch
+
+    from trainer.cluster.engines import Engine
+
+    def compare(engine, _):
+        if next(steps) == step:
+            own = torch.cat([parameter.detach().flatten().float() for parameter in engine.model.parameters()])
+            torch.distributed.all_gather(both := [torch.empty_like(own), torch.empty_like(own)], own)
+            print("the ranks' weights are", "equal" if torch.equal(*both) else "apart", flush=True)
+
+    steps = itertools.count(1)
+    before(Engine, "step", compare)
+
+
+def count_exchanges(_):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    from trainer import activity
+    from trainer.cluster.engines import Engine
+
+    def exchange(group, bucket):
+        if bucket.is_last() and activity.current().name == activity.TRAINING:
+            print(f"exchange in step {activity.current().done + 1}", flush=True)
+        return allreduce_hook(group, bucket)
+
+    before(Engine, "rehearse", lambda engine, _: engine.model.register_comm_hook(None, exchange))
+
+
+def flat_engine(_):
+    """Without the graphs, which need a GPU."""
+    from trainer.cluster import engines
+
+    engines.DdpEngine = engines.FlatEngine
+
+
 def poison_step(step):
     from trainer.training import backprop
 

@@ -161,6 +161,15 @@ def distance(first, second):
     return torch.cat([(first[name] - second[name]).flatten() for name in first]).norm().item()
 
 
+def resumed_copy(output, step):
+    """A copy of the run's folder as if it had stopped at that step."""
+    copy = shutil.copytree(output, output.with_name(f"{output.name}-from-{step}"))
+    for folder in copy.glob("checkpoints/step-*"):
+        if int(folder.name.removeprefix("step-")) > step:
+            shutil.rmtree(folder)
+    return copy
+
+
 def assert_identical_runs(first, second, step):
     for group in ("weights", "optimizer"):
         torch.testing.assert_close(saved(first, step, group), saved(second, step, group), rtol=0, atol=0)

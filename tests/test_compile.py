@@ -1,11 +1,9 @@
 """Compiled blocks change speed alone."""
 
-import shutil
-
 import pytest
 
 from tests.processes import launch, run_ranks
-from tests.projects import assert_identical_runs, assert_same_training, distance, metrics, saved, sets
+from tests.projects import assert_identical_runs, assert_same_training, distance, metrics, resumed_copy, saved, sets
 
 
 def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):
@@ -19,7 +17,7 @@ def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):
     assert 0 < distance(saved(project.output, 6), saved(eager, 6)) < 1e-3 * change
     assert [m["loss"] for m in metrics(project.output)] == pytest.approx([m["loss"] for m in metrics(eager)], 1e-5)
 
-    resumed = shutil.copytree(project.output, project.folder / "resumed", ignore=shutil.ignore_patterns("step-[46]"))
+    resumed = resumed_copy(project.output, 2)
     assert run_ranks(project.file, *settings, *sets(f"output_dir={resumed}"), "--json").result["resumed_from"] == 2
     assert_identical_runs(project.output, resumed, 6)
 

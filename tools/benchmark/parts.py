@@ -40,7 +40,8 @@ def train(arena: Arena, rounds: int) -> None:
     arena.forget("compiler")
     _fill_cache(arena)
     cold = _alternate([compiled, *peers[1:]], 1, arena.run)
-    _race(arena, [arena.plain_loop(), arena.steadytune("SteadyTune"), compiled, *peers], rounds)
+    full = [arena.steadytune("SteadyTune full", "method=full")] if peers else []
+    _race(arena, [arena.plain_loop(), arena.steadytune("SteadyTune"), compiled, *peers, *full], rounds)
     for figures in cold.get(compiled.name, ()):
         print(f"Compiling from an empty cache took {figures['compiling']:.0f} s.")
 
@@ -116,7 +117,7 @@ def _race(arena: Arena, contestants: Sequence[Contestant], rounds: int) -> None:
         rate = arena.steps * arena.batch_size / figures["seconds"]
         shown = {
             "Images/s": rate,
-            "Share of the product rate, %": 100 * rate * flops / peak_rate,
+            "Share of the product rate, %": None if "full" in contestant.name else 100 * rate * flops / peak_rate,
             "Waiting for data, %": 100 * figures["waiting"] / figures["seconds"] or None,
             "To the first step, s": figures["first_step"],
             "Of that, compiling, s": figures["compiling"] or None,

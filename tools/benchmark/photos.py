@@ -12,7 +12,7 @@ from PIL import Image
 from trainer.data.buckets import Buckets
 from trainer.data.images import measure, render
 
-COUNT = 64
+COUNT = 128
 
 _SIDE = 1280
 

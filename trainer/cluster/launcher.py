@@ -59,7 +59,8 @@ def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
             f"distributed.offload is {offload}, which the strategy {strategy} cannot do. "
             "Every ZeRO stage can offload the optimizer, and zero3 the weights too."
         )
-    precision = _natural_precision(device) if config.train.precision == "auto" else config.train.precision
+    if (precision := config.train.precision) == "auto":
+        precision = "bf16" if config.train.stochastic_rounding else _natural_precision(device)
     settled = {"distributed.strategy": strategy, "distributed.offload": offload, "train.precision": precision}
     return with_values(config, settled, "the config")
 

@@ -17,7 +17,7 @@ from trainer.training.losses import Measure, measure_of
 from trainer.training.networks import Networks
 from trainer.training.order import MicroBatch
 from trainer.training.pace import Pace
-from trainer.training.tuning import compile_lazily, of_lengths, rehearsal_texts, warmed_up
+from trainer.training.tuning import MAX_STATIC_SHAPES, compile_lazily, of_lengths, rehearsal_texts, warmed_up
 
 
 class Backprop:
@@ -71,7 +71,8 @@ class Backprop:
         return (losses * batch.weights).sum(), losses.detach()
 
     def _compiled(self, must_compile: bool) -> AbstractContextManager[None]:
-        compile_it = partial(compile_lazily, buckets=len(self._rehearsals), text_varies=self._family.trims_text)
+        is_dynamic = self._family.trims_text or len(self._rehearsals) > MAX_STATIC_SHAPES
+        compile_it = partial(compile_lazily, device=self._feed.device, is_dynamic=is_dynamic)
         for block in self._family.repeated_blocks(self._networks.denoiser):
             block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
         self._measure = compile_it(self._measure)

@@ -47,8 +47,8 @@ def chosen_kernels(train: TrainConfig) -> Iterator[None]:
     with ExitStack() as undo:
         if first := _ATTENTION.get(train.attention):
             # The others stay on for what it cannot take, such as a mask or the VAE's one wide head.
-            order = [first, *(backend for backend in _ATTENTION.values() if backend != first)]
-            undo.enter_context(sdpa_kernel(order, set_priority=True))
+            others = [backend for backend in _ATTENTION.values() if first not in (backend, SDPBackend.MATH)]
+            undo.enter_context(sdpa_kernel([first, *others], set_priority=True))
         if train.deterministic:
             workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.enter_context(patch_environment(CUBLAS_WORKSPACE_CONFIG=workspace))

@@ -33,8 +33,8 @@ class FusedLinear(lora.Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows, down = self.readers.project(self.position, inputs)
-        up = self.lora_B[ADAPTER].weight.t()
-        return torch.addmm(self.base_layer(rows), down, up, alpha=self.scaling[ADAPTER]).view(*inputs.shape[:-1], -1)
+        up = self.lora_B[ADAPTER].weight.to(down.dtype)
+        return self.base_layer(rows).addmm_(down, up.t(), alpha=self.scaling[ADAPTER]).view(*inputs.shape[:-1], -1)
 
 
 class _Readers:

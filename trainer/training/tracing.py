@@ -20,7 +20,7 @@ from trainer.training.frozen import frozen_layers
 from trainer.training.outline import count_weights, outline
 from trainer.training.projections import fuse_projections
 
-_NARROWED = (functional.linear, functional.conv2d, functional.scaled_dot_product_attention, torch.addmm, torch.matmul)
+_NARROWED = (functional.linear, functional.conv2d, functional.scaled_dot_product_attention, torch.matmul)
 _WIDENED_ON_GPUS = (functional.layer_norm, functional.group_norm, functional.rms_norm, functional.softmax, Tensor.pow)
 
 
@@ -144,7 +144,9 @@ class _Tracer(TorchFunctionMode):
         if isinstance(result, Tensor) and (storage := result.untyped_storage()) not in self.weights:
             if function is torch.cat and isinstance(args[0][0], nn.Parameter):
                 self.weights.add(storage)
-            else:
+            elif function is Tensor.to and isinstance(args[0], nn.Parameter):
+                self._casts.add(storage)
+            elif storage not in self._casts:
                 self.stretches[-1].largest = max(self.stretches[-1].largest, storage.nbytes())
         return result
 

@@ -19,7 +19,7 @@ from trainer.families.base import Text
 log = logging.getLogger(__name__)
 
 MICRO_BATCHES_TO_EARN_COMPILING = 1000
-_MAX_STATIC_SHAPES = 2  # more buckets than this share one compiled form with dynamic shapes
+MAX_STATIC_SHAPES = 2  # more buckets than this share one compiled form with dynamic shapes
 _SHORT, _LONG = 23, 151  # tokens, far enough apart to stay unequal when a model rounds them up
 
 
@@ -50,9 +50,10 @@ def rehearsal_texts(text: Text) -> list[Text]:
     return [of_lengths(text, _LONG, _LONG), of_lengths(text, _LONG, _SHORT)]
 
 
-def compile_lazily(function: Callable[..., Any], *, buckets: int, text_varies: bool) -> Callable[..., Any]:
+def compile_lazily(function: Callable[..., Any], device: torch.device, *, is_dynamic: bool) -> Callable[..., Any]:
     """As one graph, so that whatever cannot be compiled is an error, and never runs uncompiled in silence."""
-    return torch.compile(function, fullgraph=True, dynamic=text_varies or buckets > _MAX_STATIC_SHAPES)
+    # On a CPU, Python cannot run ahead of the kernels, so calling them from C++ is worth 6%.
+    return torch.compile(function, fullgraph=True, dynamic=is_dynamic, options={"cpp_wrapper": device.type == "cpu"})
 
 
 @contextmanager

@@ -1,0 +1,112 @@
+"""Memory: the estimate, what is chosen from it, and the trial before the first step."""
+
+import json
+import logging
+
+import pytest
+import torch
+from diffusers.models.attention import BasicTransformerBlock
+
+from tests.processes import steadytune
+from tests.projects import assert_identical_runs, rarely, sets
+from trainer import RunError, activity
+from trainer.inspection import forecast as forecasting
+from trainer.training import backprop, loop, tracing
+
+ONE_STEP = ("train.steps=1", "train.precision=fp32", "report.html=false")
+
+
+def measured_peak(project, monkeypatch, *settings):
+    """Of all tensors from the placing of the weights to the second step, by the allocator's own account."""
+    profiler, place, learning_rate = torch.profiler.profile(profile_memory=True), loop.Loop._place, loop.learning_rate
+
+    def place_and_watch(self):
+        profiler.start()
+        place(self)
+
+    def stop_at_second_step(config, step, steps):
+        if step == 2:
+            profiler.stop()
+        return learning_rate(config, step, steps)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.Loop, "_place", place_and_watch)
+        patch.setattr(loop, "learning_rate", stop_at_second_step)
+        project.train(*settings, "train.steps=2")
+    profiler.export_chrome_trace(str(file := project.folder / "trace.json"))
+    events = sorted(
+        (e for e in json.loads(file.read_text())["traceEvents"] if e["name"] == "[memory]"), key=lambda e: e["ts"]
+    )
+    totals = [event["args"]["Total Allocated"] for event in events]
+    return max(totals) - (totals[0] - events[0]["args"]["Bytes"])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("sdxl", "train.gradient_checkpointing=0.5"),
+        ("flux1-dev", "method=full train.gradient_checkpointing=true"),
+        rarely("sdxl", "method=full train.precision=bf16"),
+        rarely("flux1-dev", "train.quantise=int8 train.precision=bf16"),
+        *(rarely(name, "") for name in ("flux2-klein", "sd1", "sd3")),
+    ],
+)
+def test_the_estimate_is_within_15_percent_of_a_run(family_project, monkeypatch, name, settings):
+    project = family_project(name)
+    large = ("data.resolution=64", "data.bucket_step=16", "data.max_aspect_ratio=1", "cache.name=large")
+    settings = (*large, "train.batch_size=4", "train.global_batch_size=4", "train.precision=fp32", *settings.split())
+    # `plan` is for a GPU, where autocast also widens the norms.
+    monkeypatch.setattr(forecasting, "trace_pass", lambda *given, on_gpu: tracing.trace_pass(*given, on_gpu=False))
+    estimate = forecasting.forecast(project.config(*settings), ranks=1).memory.peak_bytes
+    assert estimate == pytest.approx(measured_peak(project, monkeypatch, *settings), rel=0.15)
+
+
+def test_auto_recomputes_as_few_blocks_as_fit_and_changes_nothing(project, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "trainer")
+    settings, forward, calls = (*ONE_STEP, "train.global_batch_size=2"), BasicTransformerBlock.forward, []
+
+    def count_calls(block, *arguments, **options):
+        calls[-1] += activity.current().name == activity.TRAINING
+        return forward(block, *arguments, **options)
+
+    def peak(share):
+        config = project.config(*settings, f"train.gradient_checkpointing={share}")
+        return forecasting.forecast(config, ranks=1).memory.peak_bytes
+
+    runs, for_half = [], peak(0.5) / 0.89
+    monkeypatch.setattr(BasicTransformerBlock, "forward", count_calls)
+    for free in (1e12, for_half, 1):
+        calls.append(0)
+        monkeypatch.setattr(loop, "free_bytes", lambda *_, free=free: int(free))
+        runs.append(project.train(*settings, "train.gradient_checkpointing=auto", into=str(len(runs))))
+        assert_identical_runs(runs[0], runs[-1], 1)
+    assert calls[0] < calls[1] < calls[2] == 2 * calls[0]
+    said = [message.split()[5] for message in caplog.messages if message.startswith("Gradient checkpointing is on")]
+    assert said == ["50%", "100%"]
+
+
+def test_memory_runs_out_before_the_first_step_or_never(project, monkeypatch):
+    compute_loss, sizes = backprop.compute_loss, []
+
+    def needs_too_much(family, denoiser, batch, measure):
+        sizes.append(batch.noisy.numel())
+        torch.empty(2**60 if limit and sizes[-1] >= limit else 0, dtype=torch.uint8)
+        return compute_loss(family, denoiser, batch, measure)
+
+    monkeypatch.setattr(backprop, "compute_loss", needs_too_much)
+    limit = None
+    project.train("train.steps=2", into="roomy")
+    limit = max(sizes)
+    assert sizes[0] == limit > min(sizes)
+    with pytest.raises(RunError, match=r"Out of memory while trying the largest bucket\. Try.*train\.quantise=int8"):
+        project.train()
+    assert not list(project.output.glob("checkpoints/*"))
+
+
+def test_plans_advice_is_a_command_line_that_runs(project):
+    job = steadytune("plan", "--config", project.file, "--gpu-memory", 24, "--ranks", 2, "--json")
+    flags = [line.split()[1] for line in job.log.splitlines() if line.lstrip().startswith("--set")]
+    assert {"train.batch_size=4", "train.gradient_checkpointing=false", "distributed.strategy=ddp"} < set(flags)
+    assert project.config(*flags).train.global_batch_size == job.result["global_batch_size"] == 8
+    huge = sets("data.resolution=4096")
+    assert "nothing fits 1 x 1 GB" in steadytune("plan", "--config", project.file, *huge, "--gpu-memory", 1).log

@@ -1,0 +1,98 @@
+"""A frozen base that is quantised, or waits in host memory."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.processes import run_ranks
+from tests.projects import (
+    assert_identical_runs,
+    assert_same_training,
+    edit_weights,
+    metrics,
+    rarely,
+    resumed_copy,
+    sets,
+)
+
+SHORT = ("train.steps=3", "train.global_batch_size=4", "checkpoint.every=1", "optimizer.eps=1e-4")
+BYTES_PER_WEIGHT = {"int8": 1, "fp8": 1, "nf4": 0.5625}
+
+
+def round_trip(weight, kind):
+    """Through the library's own layers."""
+    if kind == "nf4":
+        from bitsandbytes.functional import dequantize_nf4, quantize_nf4
+
+        return dequantize_nf4(*quantize_nf4(weight.view(-1, 64), blocksize=64)).view_as(weight)
+    from torchao import quantization
+
+    layer = torch.nn.Linear(*weight.shape[::-1])
+    layer.weight.data = weight
+    settings = {"int8": quantization.Int8WeightOnlyConfig, "fp8": quantization.Float8WeightOnlyConfig}[kind]
+    quantization.quantize_(layer, settings())
+    return layer.weight.dequantize()
+
+
+def is_stored(name, tensor):
+    return "transformer_blocks." in name and tensor.ndim == 2
+
+
+def held_bytes(denoiser):
+    """Of the blocks' frozen matrices, however they are held."""
+    layers = [m for name, m in denoiser.named_modules() if "transformer_blocks." in name and "lora_" not in name]
+    tensors = [t for m in layers if isinstance(m, torch.nn.Linear) for t in (m.weight, *getattr(m, "parts", ()))]
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("flux1-dev", "int8"), ("sdxl", "nf4"), ("sdxl", "fp8"), rarely("flux1-dev", "nf4"), rarely("sdxl", "int8")],
+)
+def test_a_quantised_run_equals_a_plain_one_on_weights_rounded_beforehand(family_project, passes, name, kind):
+    project = family_project(name)
+    quantised = project.train(*SHORT, f"train.quantise={kind}")
+    small = held_bytes(passes[-1][0])
+
+    def round_blocks(tensors):
+        tensors.update({key: round_trip(t, kind) for key, t in tensors.items() if is_stored(key, t)})
+
+    model, override = project.own_model()
+    edit_weights(model / ("unet" if name == "sdxl" else "transformer"), round_blocks)
+    assert_same_training(quantised, project.train(*SHORT, override, into="rounded"), 3)
+    assert small == pytest.approx(held_bytes(passes[-1][0]) / 4 * BYTES_PER_WEIGHT[kind], rel=0.15)
+
+    exact, rough = (
+        metrics(run)[0]["loss"] for run in (project.train("train.steps=1", *SHORT[1:], into="x"), quantised)
+    )
+    assert 1e-7 < abs(rough / exact - 1) < 0.02
+
+
+@pytest.mark.parametrize("name", ["qwen-image", *map(rarely, ["flux2-dev", "sd1", "sd3", "z-image"])])
+def test_every_family_trains_on_a_quantised_base_in_bf16(family_project, name):
+    project, settings = family_project(name), ("train.steps=1", "train.global_batch_size=2", "train.precision=bf16")
+    (plain,) = metrics(project.train(*settings))
+    (small,) = metrics(project.train(*settings, "train.quantise=int8", "train.gradient_checkpointing=true", into="8"))
+    assert small["grad_norm"] != plain["grad_norm"]
+    assert (small["loss"], small["grad_norm"]) == pytest.approx((plain["loss"], plain["grad_norm"]), rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["lora", rarely("lokr")])
+def test_offloading_changes_nothing(project, passes, kind):
+    """Host and device are one here. tests/test_gpu.py has the copies."""
+    settings = (*SHORT, f"lora.kind={kind}")
+    offloaded = project.train(*settings, "train.offload_blocks=0.5")
+    blocks = [module for module in passes[0][0].modules() if type(module).__name__ == "BasicTransformerBlock"]
+    assert sum(any(hasattr(layer, "parts") for layer in block.modules()) for block in blocks) == len(blocks) // 2 > 0
+    assert_same_training(offloaded, project.train(*settings, into="plain"), 3)
+
+
+def test_a_quantised_run_resumes_exactly_on_any_ranks_and_merges_into_the_exact_base(project):
+    settings = (*SHORT, "train.quantise=nf4", "train.offload_blocks=0.5", "lora.targets=[to_q]", "export.merged=true")
+    alone = project.train(*settings)
+    assert_identical_runs(alone, project.train(*settings, into=resumed_copy(alone, 1)), 3)
+    run_ranks(project.file, *sets(*settings, f"output_dir={project.folder / 'two'}"), ranks=2)
+    assert_same_training(project.folder / "two", alone, 3)
+
+    (base,), (merged,) = (map(load_file, root.glob("**/unet/*.safetensors")) for root in (project.model, alone))
+    assert {name.split(".")[-2] for name in base if not torch.equal(base[name], merged[name])} == {"to_q"}
