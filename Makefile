@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-exhaustive lint format
+.PHONY: install demo test test-exhaustive test-gpu lint format
 
 install: $(INSTALLED)
 
@@ -20,6 +20,9 @@ test: install
 
 test-exhaustive: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive
+
+test-gpu: install
+	TEST_ON_GPU=1 $(BIN)/pytest tests/test_gpu.py
 
 lint: install
 	$(BIN)/ruff check .

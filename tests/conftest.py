@@ -6,9 +6,7 @@ gc.disable()  # until the imports are done, which it would slow by half
 # Before torch is imported: one thread, so that this process and the ranks that it starts round alike.
 os.environ |= {
     "OMP_NUM_THREADS": "1",
-    "CUDA_VISIBLE_DEVICES": "",
     "TORCHINDUCTOR_VEC_ISA_OK": "0",  # scalar kernels compile in half the time
-    "DS_ACCELERATOR": "cpu",
     "HF_ASSETS_CACHE": tempfile.mkdtemp(),  # gets what is unpacked from single files
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_OFFLINE": "1",
@@ -21,6 +19,12 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+if not os.environ.get("TEST_ON_GPU"):
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+
+from trainer.extras import hide_extras
+
+hide_extras()  # as every command does
 
 import shutil
 from functools import cache

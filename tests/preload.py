@@ -5,6 +5,9 @@ import importlib
 
 from PIL import Image
 
+from trainer.extras import hide_extras
+
+hide_extras()
 gc.disable()
 for name in (
     "trainer.run",

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.projects import assert_identical_runs, edit_weights, encoded, photo
+from tests.projects import assert_identical_runs, edit_weights, encoded, photo, rarely
 from trainer import UsageError
 from trainer.cache.keys import Encoders, Precisions
 from trainer.data.buckets import View
@@ -58,6 +58,25 @@ def test_each_change_costs_exactly_its_own_encodes(project):
     edit_weights(model / "text_encoder_2", nudge)
     assert project.encodes(moved, other) == (0, 6)
     assert project.encodes(moved, other, "cache.vae_dtype=bf16") == (12, 0)
+
+
+@pytest.mark.parametrize("name", ["sdxl", rarely("flux2-klein"), rarely("qwen-image")])
+def test_only_images_larger_than_a_tile_are_tiled_and_come_out_alike(family_project, name):
+    project, widths = family_project(name), []
+    settings = ("data.resolution=64", "data.bucket_step=16", "cache.name=tiles")
+    project.preprocess(*settings)
+    whole = project.samples(*settings)
+
+    def note_width(layer, inputs):
+        if getattr(layer, "in_channels", None) == 3 and hasattr(layer, "kernel_size"):
+            widths.append(max(inputs[0].shape[-2:]))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note_width):
+        assert project.encodes(*settings, "cache.vae_tile=64") == (6, 0), "five of the eleven are 64 px squares"
+    assert max(widths) == 64
+    for file, (_, sample) in project.samples(*settings).items():
+        tiled, plain = sample.latent["mean"].flatten(), whole[file][1].latent["mean"].flatten()
+        assert torch.cosine_similarity(tiled, plain, dim=0) > 0.9
 
 
 def test_an_unchanged_data_set_costs_a_listing(project, monkeypatch):

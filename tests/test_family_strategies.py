@@ -67,7 +67,7 @@ def test_blocks_compile_whole_and_before_the_first_step(family_project, name, mo
 
     graphs, compile_block = [], torch.compile
 
-    def backend(graph, _, options):
+    def backend(graph, _):
         graphs.append(graph)
         return graph.forward
 

@@ -4,38 +4,43 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import trainer
 from tests.processes import run_ranks
 from tests.projects import (
     assert_identical_runs,
     assert_same_training,
     edit_weights,
     metrics,
+    pixels,
     rarely,
     resumed_copy,
     sets,
 )
+from trainer.training.frozen import import_quantiser
 
 SHORT = ("train.steps=3", "train.global_batch_size=4", "checkpoint.every=1", "optimizer.eps=1e-4")
 BYTES_PER_WEIGHT = {"int8": 1, "fp8": 1, "nf4": 0.5625}
 
 
 def round_trip(weight, kind):
-    """Through the library's own layers."""
+    """As the library does it for its own layers."""
+    library = import_quantiser(kind)
     if kind == "nf4":
-        from bitsandbytes.functional import dequantize_nf4, quantize_nf4
-
-        return dequantize_nf4(*quantize_nf4(weight.view(-1, 64), blocksize=64)).view_as(weight)
-    from torchao import quantization
-
+        return library.dequantize_nf4(*library.quantize_nf4(weight.view(-1, 64), blocksize=64)).view_as(weight)
     layer = torch.nn.Linear(*weight.shape[::-1])
     layer.weight.data = weight
-    settings = {"int8": quantization.Int8WeightOnlyConfig, "fp8": quantization.Float8WeightOnlyConfig}[kind]
-    quantization.quantize_(layer, settings())
+    settings = {"int8": library.Int8WeightOnlyConfig, "fp8": library.Float8WeightOnlyConfig}[kind]
+    library.quantize_(layer, settings())
     return layer.weight.dequantize()
 
 
-def is_stored(name, tensor):
-    return "transformer_blocks." in name and tensor.ndim == 2
+def round_blocks(folder, kind):
+    def change(tensors):
+        tensors |= {
+            key: round_trip(t, kind) for key, t in tensors.items() if "transformer_blocks." in key and t.ndim == 2
+        }
+
+    edit_weights(folder, change)
 
 
 def held_bytes(denoiser):
@@ -54,11 +59,8 @@ def test_a_quantised_run_equals_a_plain_one_on_weights_rounded_beforehand(family
     quantised = project.train(*SHORT, f"train.quantise={kind}")
     small = held_bytes(passes[-1][0])
 
-    def round_blocks(tensors):
-        tensors.update({key: round_trip(t, kind) for key, t in tensors.items() if is_stored(key, t)})
-
     model, override = project.own_model()
-    edit_weights(model / ("unet" if name == "sdxl" else "transformer"), round_blocks)
+    round_blocks(model / ("unet" if name == "sdxl" else "transformer"), kind)
     assert_same_training(quantised, project.train(*SHORT, override, into="rounded"), 3)
     assert small == pytest.approx(held_bytes(passes[-1][0]) / 4 * BYTES_PER_WEIGHT[kind], rel=0.15)
 
@@ -66,6 +68,21 @@ def test_a_quantised_run_equals_a_plain_one_on_weights_rounded_beforehand(family
         metrics(run)[0]["loss"] for run in (project.train("train.steps=1", *SHORT[1:], into="x"), quantised)
     )
     assert 1e-7 < abs(rough / exact - 1) < 0.02
+
+
+def test_sample_holds_the_base_as_the_training_did(family_project):
+    project = family_project("flux1-dev")
+    project.train(*SHORT, "optimizer.lr=0.05")
+    model, rounded = project.own_model()
+    round_blocks(model / "transformer", "nf4")
+    lora = project.output / "export/pytorch_lora_weights.safetensors"
+
+    def draw(*settings):
+        (image,) = trainer.sample(project.config("sample.steps=2", *settings), ["a dog"], checkpoint=lora).images
+        return pixels(image.file)
+
+    small = draw("train.quantise=nf4", "train.offload_blocks=0.5")
+    assert (small - draw(rounded)).abs().max() < 1.5 / 255 < (small - draw()).abs().max()
 
 
 @pytest.mark.parametrize("name", ["qwen-image", *map(rarely, ["flux2-dev", "sd1", "sd3", "z-image"])])

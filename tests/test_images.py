@@ -101,6 +101,14 @@ def test_an_embedded_profile_is_applied_and_a_damaged_one_ignored():
     assert_shows(encoded(UPRIGHT, icc_profile=profile[:200]), UPRIGHT)
 
 
+def test_srgb_under_any_name_is_not_converted(monkeypatch):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    data = encoded(UPRIGHT, icc_profile=profile.replace("sRGB".encode("utf-16-be"), "mine".encode("utf-16-be")))
+    assert_shows(data, UPRIGHT)
+    monkeypatch.setattr(ImageCms.ImageCmsTransform, "apply", lambda *_: pytest.fail("it was converted"))
+    assert_shows(data, UPRIGHT)
+
+
 def test_an_image_smaller_than_its_bucket_is_enlarged_and_keeps_its_true_size():
     view = Buckets(32, 8, 4).fit(*measure(data := encoded(Image.new("RGB", (3, 2), "red")))[:2])
     assert (view.original_height, view.original_width) == (2, 3)

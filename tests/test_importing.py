@@ -124,6 +124,12 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         (KOHYA | {"huggingface_repo_id": "me/it"}, {"export.push_to": "me/it", "export.private": True}, ""),
         (KOHYA | {"seed": -1}, {"seed": 0}, "seed"),
         ({"train_data_dir": "img"}, {"method": "full"}, ""),
+        ({"train_data_dir": "img", "full_bf16": True}, {"train.stochastic_rounding": True}, ""),
+        (
+            KOHYA | {"fp8_base": True, "blocks_to_swap": 19, "full_bf16": True},
+            {"train.quantise": "fp8", "train.offload_blocks": 0.5, "train.stochastic_rounding": False},
+            "full_bf16",
+        ),
         (
             FLUX | {"timestep_sampling": "sigmoid", "discrete_flow_shift": 3, "model_prediction_type": "raw"},
             {"timesteps.distribution": "logit_normal", "timesteps.shift": 1, "model.guidance": 3.5},
@@ -183,6 +189,7 @@ def test_images_are_counted_for_epochs_and_regularisation():
 @pytest.mark.parametrize(
     ("values", "backend", "expected"),
     [
+        ({"base_model_precision": "int8-quanto"}, {}, {"train.quantise": "int8"}),
         ({}, {}, {"model.path": "black-forest-labs/FLUX.1-dev", "captions.dropout": 0.1, "timesteps.shift": 3}),
         ({}, {"repeats": 0}, {"data.sources.0.repeats": 1, "data.sources.0.several_captions": True}),
         ({"--lora_rank": "8", "--use_ema": "true"}, {}, {"lora.rank": 8, "lora.alpha": 8, "ema.decay": 0.995}),

@@ -9,12 +9,16 @@ import trainer
 from tests.processes import ROOT
 from tests.projects import rarely
 from tools.benchmark.models import SDXL_UNET
+from trainer.cluster.engines import Shares
 from trainer.data.buckets import View
 from trainer.families import open_family
+from trainer.inspection.advice import advise, room_on
 from trainer.training.adapters import choose_adapters
 from trainer.training.batches import Batch, compute_loss
+from trainer.training.footprint import estimate_footprint
 from trainer.training.losses import measure_of
 from trainer.training.networks import Networks
+from trainer.training.tracing import trace_pass
 
 KLEIN = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
 SD35 = {"num_layers": 24, "num_attention_heads": 24, "caption_projection_dim": 1536, "pos_embed_max_size": 384}
@@ -31,13 +35,51 @@ REAL = {
     "sdxl": ("sdxl", SDXL_UNET, 2.57e9),
     "z-image": ("z-image", {}, 6.15e9),
 }
+FOR_SMALL_CARDS = ("sdxl-12gb", "flux1-24gb", "flux1-12gb")
 SLOW = ("flux1-schnell", "qwen-image", "sdxl")
 LATENT_CHANNELS = {"flux2": 32, "flux2-klein": 32, "sd15": 4, "sdxl": 4}
 
 
 def test_every_shipped_config_is_tried_here():
     others = {"demo", "demo-flux", "sdxl-full", "subject"}  # tiny, or of a model that is there already
-    assert {file.stem for file in ROOT.glob("configs/*.yaml")} - set(REAL) == others
+    assert {file.stem for file in ROOT.glob("configs/*.yaml")} - {*REAL, *FOR_SMALL_CARDS} == others
+
+
+def at_real_size(family_project, name, shipped, *overrides):
+    """The shipped config, on a tiny model whose denoiser has the real one's config."""
+    tiny, settings, _ = REAL[name]
+    model, override = family_project(tiny).own_model()
+    config = trainer.load_config(shipped, [override, *overrides])
+    (model / open_family(config.model).denoiser / "config.json").write_text(json.dumps(settings))
+    return config, open_family(config.model)
+
+
+def trace_at_1024(config, family, channels):
+    return trace_pass(config, family, choose_adapters(config, family, {}), (channels, 128, 128), on_gpu=True)
+
+
+@pytest.mark.parametrize("shipped", FOR_SMALL_CARDS)
+def test_the_configs_for_small_cards_fit_them_by_the_estimate(family_project, shipped):
+    name, card = shipped.split("-")
+    config, family = at_real_size(family_project, name, shipped)
+    trace = trace_at_1024(config, family, LATENT_CHANNELS.get(name, 16))
+    room = room_on(int(card.removesuffix("gb")) * 2**30)
+    assert room / 2 < estimate_footprint(trace, config, Shares(1, 1, 1), 1, room).peak_bytes < room
+
+
+def test_advice_gives_up_no_more_than_the_card_demands(family_project):
+    config, family = at_real_size(family_project, "flux1", "flux1")
+    trace = trace_at_1024(config, family, 16)
+
+    def advice(ranks, card):
+        settings = advise(config, ranks, room_on(card * 2**30), trace).settings
+        return [settings.get(key) for key in ("distributed.strategy", "train.quantise", "train.offload_blocks")]
+
+    assert advice(1, 80) == ["ddp", None, None]
+    assert advice(4, 24) == ["fsdp2", None, None]
+    assert advice(1, 24) == ["ddp", "int8", None]
+    assert advice(1, 16) == ["ddp", "nf4", None]
+    assert advice(1, 8) == ["ddp", "nf4", 1]
 
 
 @pytest.mark.parametrize(
@@ -45,16 +87,10 @@ def test_every_shipped_config_is_tried_here():
     [("flux2-klein", "full"), *((rarely if name in SLOW else pytest.param)(name, "lora") for name in REAL)],
 )
 def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_project, name, method):
-    tiny, settings, weights = REAL[name]
-    model, override = family_project(tiny).own_model()
-    config = trainer.load_config(name, [override, f"method={method}", "lora.targets="])
-    family = open_family(config.model)
-    (model / family.denoiser / "config.json").write_text(json.dumps(settings))
-    family = open_family(config.model)
-
+    config, family = at_real_size(family_project, name, name, f"method={method}", "lora.targets=")
     with torch.device("meta"):
         denoiser = family.build_without_weights(family.denoiser)
-        assert denoiser.num_parameters() == pytest.approx(weights, rel=0.005)
+        assert denoiser.num_parameters() == pytest.approx(REAL[name][2], rel=0.005)
         Networks(family, config, choose_adapters(config, family, {}), lambda _: denoiser)
         side = config.data.resolution // 8
         latents = torch.empty(2, LATENT_CHANNELS.get(name, 16), side * 3 // 4, side * 5 // 4)

@@ -1,13 +1,14 @@
 """What is done for speed gives the plain path's result. How much it gains is for tools/benchmark to say."""
 
 import copy
+import re
 
 import peft
 import pytest
 import torch
 from diffusers.models.attention import BasicTransformerBlock
 
-from tests.processes import run_ranks
+from tests.processes import launch, run_ranks
 from tests.projects import assert_identical_runs, assert_same_training, metrics, resumed_copy, sets
 from tools.benchmark.counting import count_events
 from trainer import UsageError
@@ -50,6 +51,13 @@ def test_the_engine_for_cuda_graphs_equals_ddp(project):
     assert_same_training(project.output, project.train(*settings, into="alone"), 2)
 
 
+def test_a_run_imports_no_quantiser_that_it_does_not_use(project):
+    settings, env = sets("train.steps=1", "train.quantise=nf4"), {"PYTHONPROFILEIMPORTTIME": "1"}
+    log = launch(project.file, *settings, launcher="python", env=env).log
+    assert set(re.findall(r"\| +(bitsandbytes|torchao|kernels)\.", log)) == {"bitsandbytes"}
+    assert "Failed to load" not in log
+
+
 def test_kernels_are_chosen_for_the_run_alone(project, monkeypatch):
     compute_loss, seen = backprop.compute_loss, []
 
@@ -67,9 +75,9 @@ def test_kernels_are_chosen_for_the_run_alone(project, monkeypatch):
     assert seen == [(True, True, True)] * 5 + [(False, False, True)] * 5
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
-def test_fp8_products_are_close_and_resume_exactly(family_project, method):
-    project, settings = family_project("flux1-dev"), (*SHORT, f"method={method}", "train.precision=bf16")
+@pytest.mark.parametrize(("name", "method"), [("sdxl", "lora"), ("flux1-dev", "full")])
+def test_fp8_products_are_close_and_resume_exactly(family_project, name, method):
+    project, settings = family_project(name), (*SHORT, f"method={method}", "train.precision=bf16")
     plain, narrow = project.train(*settings, into="plain"), project.train(*settings, "train.fp8_products=true")
     for ours, theirs in zip(metrics(narrow), metrics(plain), strict=True):
         assert ours["grad_norm"] != theirs["grad_norm"]

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 Input = TypeVar("Input")
 
-_CAPTIONS_IN_A_BATCH = 32
+_CAPTIONS_FOR_AN_IMAGE = 8  # in a batch
 
 
 class CaptionJob(NamedTuple):
@@ -96,7 +96,8 @@ class Encoder:
             store.outcome.truncated = sum(
                 self._family.count_tokens(pipeline, text) > self._family.max_tokens for text in captions
             )
-            batches = _Batches(partial(self._family.encode_text, pipeline), store, _CAPTIONS_IN_A_BATCH)
+            batch_size = _CAPTIONS_FOR_AN_IMAGE * self._config.cache.batch_size
+            batches = _Batches(partial(self._family.encode_text, pipeline), store, batch_size)
             for job in jobs:
                 if job.caption is None:
                     store.add([job.key], self._family.encode_unconditional(pipeline))

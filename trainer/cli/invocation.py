@@ -16,6 +16,7 @@ import typer
 
 from trainer.errors import Interrupted, SteadyTuneError
 from trainer.exiting import exit_at_once
+from trainer.extras import hide_extras
 from trainer.report.console import printable, reporting_to_console
 from trainer.storage import without_secrets
 
@@ -43,6 +44,7 @@ def is_one_of_several_ranks() -> bool:
 @contextmanager
 def command(*, as_json: bool = False) -> Iterator[None]:
     """Shows progress while the block runs, and turns an expected failure into a message and an exit status."""
+    hide_extras()
     with reporting_to_console(_rank()):
         try:
             yield

@@ -97,8 +97,9 @@
   patterns: ['CUDA out of memory|CUDA error: out of memory|torch\.(cuda\.)?OutOfMemoryError']
   cause: The weights, the optimizer's state and one micro-batch's activations do not fit.
   remedy: >-
-    Turn on gradient checkpointing, lower the micro-batch or the resolution, or shard with FSDP2 or ZeRO. Check with
-    `nvidia-smi` that nothing else is on the GPU.
+    Turn on gradient checkpointing, lower the micro-batch or the resolution, quantise the frozen model, or shard with
+    FSDP2 or ZeRO. `steadytune plan --gpu-memory GB` suggests settings. Check with `nvidia-smi` that nothing else is on
+    the GPU.
 
 - title: The disk is full
   shows: "`No space left on device`"

@@ -22,8 +22,6 @@ SHOWN_BY_BAR = {"shown_by_bar": True}
 """Marks a log record that a terminal does not need."""
 
 _QUIET_SECONDS = 15  # without a terminal, a line of progress follows this much silence
-# diffusers imports torchao wherever it is installed, and these then warn of parts that are never used here.
-_CHATTY_ABOUT_TORCHAO = ("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao.torchao_quantizer")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -45,8 +43,6 @@ def reporting_to_console(rank: int) -> Iterator[None]:
     draws_bars = rank == 0 and console.is_interactive
     handler = _Handler(console, f"[rank {rank}] " if rank else "", draws_bars)
     logger = logging.getLogger("trainer")
-    for name in _CHATTY_ABOUT_TORCHAO:
-        logging.getLogger(name).addFilter(_is_not_about_importing)
     with ExitStack() as stack:
         logger.addHandler(handler)
         logger.setLevel(logging.WARNING if rank else logging.INFO)
@@ -58,12 +54,6 @@ def reporting_to_console(rank: int) -> Iterator[None]:
             threading.Thread(target=_write_progress_lines, args=(handler, finished), daemon=True).start()
             stack.callback(finished.set)
         yield
-
-
-def _is_not_about_importing(record: logging.LogRecord) -> bool:
-    return not re.match(
-        r"Failed to load .*/_C|Unable to import `torchao`|<enum .* register_constant", record.getMessage()
-    )
 
 
 class _Handler(logging.Handler):

@@ -20,15 +20,16 @@ from trainer.errors import RunError, UsageError
 from trainer.export.lokr import lokr_settings
 from trainer.export.trained import Trained
 from trainer.families.base import DTYPES, Family, Text, each_tensor
-from trainer.families.lora import is_text_layer, peft_layout
+from trainer.families.lora import Dora, is_text_layer, peft_layout
 from trainer.sampling.jobs import Job
 from trainer.storage import Location
 from trainer.text import count
+from trainer.training.frozen import store_frozen
 
 log = logging.getLogger(__name__)
 
 
-WAYS_TO_SAVE = ("train.precision=bf16", "a smaller sample.height and sample.width")
+WAYS_TO_SAVE = ("train.precision=bf16", "train.quantise=int8", "a smaller sample.height and sample.width")
 
 
 class NotFinite(RunError):
@@ -88,17 +89,21 @@ class Painter:
     def load(self, trained: Trained) -> Any:
         """Returns the denoiser."""
         family = self._family
-        self._assemble(denoiser := family.load(family.denoiser, self._dtype).to(self._device))
+        self._assemble(denoiser := family.load(family.denoiser, self._dtype))
         with activity.phase("loading the checkpoint"):
             state = denoiser.state_dict()
             for name, tensor in trained.replacements(state):
                 state[name].copy_(tensor)
-            tensors = peft_layout(trained.adapters_of(family, family.denoiser), f"{family.denoiser}.")
+            adapters = trained.adapters_of(family, family.denoiser)
+            tensors = peft_layout(adapters, f"{family.denoiser}.")
             if settings := lokr_settings(family, trained.lora):
                 denoiser.load_lora_adapter(tensors, prefix=family.denoiser, metadata=settings)
             elif tensors:
                 self._pipeline.load_lora_weights(tensors)
-        return denoiser
+            if not any(isinstance(adapter, Dora) for adapter in adapters.values()):  # which reads the frozen weights
+                blocks = family.repeated_blocks(denoiser.requires_grad_(False))
+                store_frozen(blocks, self._config.train, self._device, self._dtype)
+        return denoiser.to(self._device)
 
     def _assemble(self, denoiser: Any) -> None:
         family = self._family

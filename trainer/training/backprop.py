@@ -72,7 +72,7 @@ class Backprop:
 
     def _compiled(self, must_compile: bool) -> AbstractContextManager[None]:
         is_dynamic = self._family.trims_text or len(self._rehearsals) > MAX_STATIC_SHAPES
-        compile_it = partial(compile_lazily, device=self._feed.device, is_dynamic=is_dynamic)
+        compile_it = partial(compile_lazily, is_dynamic=is_dynamic)
         for block in self._family.repeated_blocks(self._networks.denoiser):
             block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
         self._measure = compile_it(self._measure)

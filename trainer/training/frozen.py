@@ -28,7 +28,7 @@ def import_quantiser(kind: str) -> Any:
 
 
 def frozen_layers(block: nn.Module) -> list[nn.Linear]:
-    layers = (layer for layer in block.modules() if type(layer) is nn.Linear)
+    layers = (layer for name, layer in block.named_modules() if type(layer) is nn.Linear and "lora_" not in name)
     return [layer for layer in layers if not layer.weight.requires_grad and layer.weight.numel() % _NF4_GROUP == 0]
 
 

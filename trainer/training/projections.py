@@ -34,7 +34,8 @@ class FusedLinear(lora.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         rows, down = self.readers.project(self.position, inputs)
         up = self.lora_B[ADAPTER].weight.to(down.dtype)
-        return self.base_layer(rows).addmm_(down, up.t(), alpha=self.scaling[ADAPTER]).view(*inputs.shape[:-1], -1)
+        add = Tensor.addmm_ if type(self.base_layer) is nn.Linear else Tensor.addmm  # others may return a view
+        return add(self.base_layer(rows), down, up.t(), alpha=self.scaling[ADAPTER]).view(*inputs.shape[:-1], -1)
 
 
 class _Readers:

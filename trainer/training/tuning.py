@@ -50,10 +50,9 @@ def rehearsal_texts(text: Text) -> list[Text]:
     return [of_lengths(text, _LONG, _LONG), of_lengths(text, _LONG, _SHORT)]
 
 
-def compile_lazily(function: Callable[..., Any], device: torch.device, *, is_dynamic: bool) -> Callable[..., Any]:
+def compile_lazily(function: Callable[..., Any], *, is_dynamic: bool) -> Callable[..., Any]:
     """As one graph, so that whatever cannot be compiled is an error, and never runs uncompiled in silence."""
-    # On a CPU, Python cannot run ahead of the kernels, so calling them from C++ is worth 6%.
-    return torch.compile(function, fullgraph=True, dynamic=is_dynamic, options={"cpp_wrapper": device.type == "cpu"})
+    return torch.compile(function, fullgraph=True, dynamic=is_dynamic)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from trainer.config.importing.kohya.tables import LEFTOVERS, SAME_MEANING
 from trainer.config.importing.training import put_batch, put_loss, put_precision
 
 _DEFAULT_STEPS = 1600
+_BLOCKS = 38  # of SD3.5 Large, and of FLUX.1 where kohya counts two single blocks as one
 
 
 def convert(draft: Draft, document: Any) -> None:
@@ -56,6 +57,18 @@ def convert(draft: Draft, document: Any) -> None:
         stage = args.get("zero_stage", int, 2)
         draft.put("distributed.strategy", f"zero{stage.value}" if stage.value else "ddp", deepspeed, stage)
     args.spare("zero_stage")
+    _put_savings(draft, args)
+
+
+def _put_savings(draft: Draft, args: Table) -> None:
+    if fp8 := [key for key in (args.get("fp8_base", bool), args.get("fp8_base_unet", bool)) if key.value]:
+        draft.put("train.quantise", "fp8", *fp8)
+    if (swapped := args.get("blocks_to_swap", int)).value:
+        draft.put("train.offload_blocks", min(round(swapped.value / _BLOCKS, 2), 1), swapped)
+    if (narrow := args.get("full_bf16", bool)).value and draft.get("method") != "full":
+        narrow.lose("an adapter is trained in fp32 here, which takes little memory")
+    else:
+        draft.copy_if_on("train.stochastic_rounding", narrow)
 
 
 def _family(args: Table) -> str:

@@ -30,8 +30,8 @@ LEFTOVERS = Leftovers(
         "not about training": "config_file output_config debug_dataset show_timesteps*",
     },
     lost={
-        "weights are not quantised, swapped or trained in 16 bits here, so this needs more memory": """
-            fp8_* full_fp16 full_bf16 *blocks_to_swap split_mode cpu_offload_checkpointing fused_*
+        "not offered here; `steadytune plan --gpu-memory` suggests other ways to save memory": """
+            fp8_* full_fp16 *blocks_to_swap split_mode cpu_offload_checkpointing fused_*
             blockwise_fused_optimizers""",
         "see distributed.offload": "offload_*",
         "the text encoders come from the model, or from model.base": "clip_l clip_g t5xxl",

@@ -13,6 +13,8 @@ from trainer.config.importing.simpletuner.outputs import put_outputs
 from trainer.config.importing.simpletuner.tables import FLOW_FAMILIES, LEFTOVERS, MODELS, SAME_MEANING
 from trainer.config.importing.training import put_batch, put_loss, put_precision
 
+_QUANTISED = {"int8": "int8", "fp8": "fp8", "nf4": "nf4", "int4": "nf4"}  # before a library's name, as in int8-quanto
+
 
 def convert(draft: Draft, document: Any) -> None:
     args = draft.table(draft.files[0], "", {}, LEFTOVERS)
@@ -45,6 +47,8 @@ def convert(draft: Draft, document: Any) -> None:
     elif family in MODELS or not family:
         _put_diffusion(draft, args)
     put_outputs(draft, args)
+    stored = args.get("base_model_precision", str, "")
+    draft.put("train.quantise", _QUANTISED.get(stored.value.partition("-")[0]), stored)
 
 
 def _put_model(draft: Draft, args: Table) -> str:

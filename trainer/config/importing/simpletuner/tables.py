@@ -85,7 +85,7 @@ LEFTOVERS = Leftovers(
         "not about training": "id i_know_what_i_am_doing _metadata",
     },
     lost={
-        "weights are not quantised or swapped here, so this needs more memory": """
+        "not offered here; `steadytune plan --gpu-memory` suggests other ways to save memory": """
             *_precision quantiz* sdnq_* ramtorch* musubi_* *group_offload* optimizer_*offload*""",
         "adapters have no dropout here": "*dropout",
         "images are scaled to their bucket whatever their size, and none is filtered out": """
