@@ -82,7 +82,14 @@ def count_exchanges(_):
             print(f"exchange in step {activity.current().done + 1}", flush=True)
         return allreduce_hook(group, bucket)
 
+    def check_views(engine, _):
+        if any(
+            p.grad is not None and p.grad.untyped_storage().nbytes() == p.grad.nbytes for p in engine.model.parameters()
+        ):
+            print("a gradient is not in its bucket", flush=True)
+
     before(Engine, "rehearse", lambda engine, _: engine.model.register_comm_hook(None, exchange))
+    before(Engine, "backward", check_views)
 
 
 def flat_engine(_):

@@ -16,7 +16,8 @@ from tests.projects import (
     resumed_copy,
     sets,
 )
-from trainer.training.frozen import import_quantiser
+from trainer.config.schema import TrainConfig
+from trainer.training.frozen import import_quantiser, store_frozen
 
 SHORT = ("train.steps=3", "train.global_batch_size=4", "checkpoint.every=1", "optimizer.eps=1e-4")
 BYTES_PER_WEIGHT = {"int8": 1, "fp8": 1, "nf4": 0.5625}
@@ -68,6 +69,15 @@ def test_a_quantised_run_equals_a_plain_one_on_weights_rounded_beforehand(family
         metrics(run)[0]["loss"] for run in (project.train("train.steps=1", *SHORT[1:], into="x"), quantised)
     )
     assert 1e-7 < abs(rough / exact - 1) < 0.02
+
+
+@pytest.mark.parametrize("kind", BYTES_PER_WEIGHT)
+def test_rows_of_zeros_stay_zeros(kind):
+    block = torch.nn.Sequential(torch.nn.Linear(64, 2, bias=False)).requires_grad_(False)
+    block[0].weight[0] = 0
+    store_frozen([block], TrainConfig(quantise=kind), torch.device("cpu"), torch.float32)
+    zero, other = block(torch.ones(1, 64))[0]
+    assert zero == 0 != other
 
 
 def test_sample_holds_the_base_as_the_training_did(family_project):

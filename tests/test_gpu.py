@@ -47,10 +47,11 @@ def test_nccl_starts_on_every_gpu(project, strategy):
     [
         ("sdxl", "train.precision=bf16", 0.1),
         ("sdxl", "train.precision=fp16", 0.1),
-        ("sdxl", "train.precision=bf16 train.attention=cudnn", 0.1),
         ("sdxl", "train.precision=bf16 train.attention=flash", 0.1),
         ("sdxl", "train.compile=true train.gradient_checkpointing=0.5", 1e-3),
         ("sdxl", "train.cuda_graphs=true", 1e-3),
+        ("sdxl", "train.cuda_graphs=true train.precision=bf16", 0.1),
+        ("sdxl", "train.cuda_graphs=true train.precision=fp16", 0.1),
         ("flux1-dev", "train.cuda_graphs=true train.compile=true train.gradient_checkpointing=true", 1e-3),
         ("flux1-dev", "train.quantise=int8", 0.05),
         ("flux1-dev", "train.quantise=fp8", 0.1),
@@ -66,6 +67,12 @@ def test_a_lever_follows_the_plain_run_and_resumes_exactly(family_project, name,
     plain = project.train(*EXACT, *(setting for setting in chosen if setting.startswith("method")), into="plain")
     assert_close_runs(output := project.train(*chosen), plain, tolerance)
     assert_identical_runs(output, project.train(*chosen, into=resumed_copy(output, 1)), 3)
+
+
+@pytest.mark.parametrize("attention", ["auto", "cudnn"])
+def test_kernels_that_are_not_deterministic_follow_the_plain_run(project, attention):
+    fast = project.train(*SHORT, "train.precision=bf16", f"train.attention={attention}")
+    assert_close_runs(fast, project.train(*EXACT, into="plain"), 0.1)
 
 
 def test_offloaded_layers_wait_in_pinned_memory_and_change_nothing(family_project, passes):

@@ -15,6 +15,7 @@ from tests.models import stock
 from tests.processes import run_ranks
 from tests.projects import assert_identical_runs, assert_same_training, distance, metrics, pixels, rarely, saved, sets
 from trainer.cache.reader import CacheReader
+from trainer.extras import import_extra
 from trainer.families import open_family
 
 ONE_STEP = ("train.steps=1", "optimizer.warmup_steps=0")
@@ -127,7 +128,6 @@ def test_lora_plus_multiplies_the_up_matrices_rate_and_rslora_the_scale(project)
 
 
 def library_optimizer(name, parameters):
-    import bitsandbytes
     import prodigyopt
     import schedulefree
     from transformers.optimization import Adafactor
@@ -136,6 +136,7 @@ def library_optimizer(name, parameters):
         return prodigyopt.Prodigy(parameters, weight_decay=0.01, use_bias_correction=True, safeguard_warmup=True)
     if name == "adafactor":
         return Adafactor(parameters, 1e-3, weight_decay=0.01, scale_parameter=False, relative_step=False)
+    bitsandbytes = import_extra("bitsandbytes", "optimizers", "this test")
     kind = {"adamw8bit": bitsandbytes.optim.AdamW8bit, "schedulefree": schedulefree.AdamWScheduleFree}[name]
     return kind(parameters, lr=1e-3, weight_decay=0.01)
 

@@ -42,6 +42,7 @@ def test_fused_projections_equal_pefts_in_fewer_calls(targets):
 
 def test_gradients_are_exchanged_once_a_step_however_many_passes_it_has(project):
     job = run_ranks(project.file, *sets("train.steps=3"), ranks=2, fault="count_exchanges:0:0 count_exchanges:1:0")
+    assert "not in its bucket" not in job.log
     assert [line[-1] for line in job.log.splitlines() if line.startswith("exchange in step")] == ["1", "2", "3"]
 
 
@@ -54,8 +55,8 @@ def test_the_engine_for_cuda_graphs_equals_ddp(project):
 def test_a_run_imports_no_quantiser_that_it_does_not_use(project):
     settings, env = sets("train.steps=1", "train.quantise=nf4"), {"PYTHONPROFILEIMPORTTIME": "1"}
     log = launch(project.file, *settings, launcher="python", env=env).log
-    assert set(re.findall(r"\| +(bitsandbytes|torchao|kernels)\.", log)) == {"bitsandbytes"}
-    assert "Failed to load" not in log
+    assert set(re.findall(r"\| +(bitsandbytes|torchao)\.", log)) == {"bitsandbytes"}
+    assert "kernels-community" not in log, "bitsandbytes has turned to the hub"
 
 
 def test_kernels_are_chosen_for_the_run_alone(project, monkeypatch):
@@ -90,6 +91,7 @@ def test_fp8_products_are_close_and_resume_exactly(family_project, name, method)
     [
         ("sdxl", "train.cuda_graphs=true", "cuda_graphs needs a GPU"),
         ("sdxl", "train.attention=cudnn", "attention cudnn needs a GPU"),
+        ("sdxl", "train.attention=cudnn train.deterministic=true", "which the attention cudnn is not"),
         ("qwen-image", "train.cuda_graphs=true", "captions of one length"),
         ("sdxl", "train.cuda_graphs=true lora.text_encoder=true", "cannot record lora.text_encoder"),
         ("sdxl", "train.cuda_graphs=true train.offload_blocks=1", "both cuda_graphs and offload_blocks"),

@@ -3,13 +3,12 @@
 import importlib
 import logging
 import sys
+from contextlib import ExitStack
 from types import ModuleType
 
 from trainer.errors import UsageError
 
-# diffusers and peft import the first two wherever they are installed, which takes a second. With the third,
-# importing bitsandbytes asks the hub for code on recent CPUs, and stalls on a node that cannot reach it.
-_EAGERLY_IMPORTED = ("bitsandbytes", "torchao", "kernels")
+_EAGERLY_IMPORTED = ("bitsandbytes", "torchao")  # by diffusers and peft, wherever they are installed
 _hidden: set[str] = set()
 
 
@@ -32,8 +31,10 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 def _reveal(package: str, module: str) -> ModuleType:
     _hidden.remove(package)
     del sys.modules[package]
-    logging.disable(logging.WARNING)  # they warn of missing kernels that are never used here
-    try:
+    with ExitStack() as undo:
+        # On recent CPUs, bitsandbytes has `kernels` fetch code from the hub, which stalls a node that cannot reach it.
+        undo.callback(sys.modules.update, kernels=importlib.import_module("kernels"))
+        sys.modules.update(dict.fromkeys(["kernels"]))  # type: ignore[arg-type]
+        undo.callback(logging.disable, logging.NOTSET)
+        logging.disable(logging.WARNING)  # both warn of missing kernels that are never used here
         return importlib.import_module(module)
-    finally:
-        logging.disable(logging.NOTSET)

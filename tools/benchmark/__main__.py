@@ -4,9 +4,9 @@ import argparse
 import platform
 import shutil
 import tempfile
-import time
 from pathlib import Path
 
+import psutil
 import torch
 
 from tools.benchmark import models, photos
@@ -20,11 +20,11 @@ _MODELS = {
     "sdxl": (models.save_sdxl, 1024, 1),
     "flux1": (models.save_flux1, 512, 1),
 }
-_GPU_MINUTES = 7.5
+_GPU_MINUTES = 7  # which leaves one for the counting that follows
 
 
 def main() -> None:
-    began, on_gpu = time.time(), torch.cuda.is_available()
+    began, on_gpu = psutil.Process().create_time(), torch.cuda.is_available()
     parser = argparse.ArgumentParser("python -m tools.benchmark")
     parser.add_argument("part", choices=PARTS)
     parser.add_argument("--model", choices=_MODELS, default="sdxl" if on_gpu else "small-sdxl")
@@ -40,6 +40,9 @@ def main() -> None:
         "--minutes", type=float, default=_GPU_MINUTES if on_gpu else 120, help="then print what there is"
     )
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for SteadyTune")
+    parser.add_argument(
+        "--only", default="", metavar="WORD", help="race only those with this in their name, and the first"
+    )
     options = parser.parse_args()
 
     save_model, resolution, batch_size = _MODELS[options.model]
@@ -59,6 +62,7 @@ def main() -> None:
             began + 60 * options.minutes,
             options.diffusers and options.diffusers.resolve(),
             options.set,
+            options.only,
         )
         machine = (
             torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads of {platform.machine()}"

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +44,9 @@ class Arena:
     steps: int
     deadline: float
     diffusers: Path | None
-    overrides: Sequence[str] = field(default_factory=tuple)
+    overrides: Sequence[str]
+    only: str
+    """A part of the names of the contestants that are to race the first."""
 
     @property
     def config_file(self) -> Path:
@@ -52,7 +54,7 @@ class Arena:
             "output_dir": str(self.folder / "out"),
             "model": {"path": str(self.model)},
             "data": {"resolution": self.resolution, "max_aspect_ratio": 1, "sources": [str(self.photos)]},
-            "cache": {"path": str(self.folder / "cache"), "batch_size": self.batch_size},
+            "cache": {"path": str(self.folder / "cache")},
             "lora": {"rank": RANK, "targets": TARGETS},
             "train": {"steps": 1000, "batch_size": self.batch_size, "precision": self.precision, "compile": False},
         }

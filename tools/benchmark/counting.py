@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 _READS = ("aten::_local_scalar_dense", "aten::nonzero")  # on a GPU, each waits for all work before it
+_WAITS = ("cudaStreamSynchronize", "cudaEventSynchronize")
 _LAUNCHES = ("cudaLaunchKernel", "cuLaunchKernel", "cudaGraphLaunch")
 
 
@@ -13,7 +16,7 @@ def count_events(events: Iterable[Any]) -> dict[str, float]:
         counts["operators"] += event.name.startswith("aten::") and not any(
             c.startswith("aten::") for c in _callers(event)
         )
-        counts["synchronisations"] += event.name in _READS
+        counts["synchronisations"] += event.name in (_WAITS if torch.cuda.is_available() else _READS)
         counts["launches"] += event.name.startswith(_LAUNCHES)
     return counts
 

@@ -47,7 +47,7 @@ def train(arena: Arena, rounds: int) -> None:
 
 
 def levers(arena: Arena, rounds: int) -> None:
-    """What only a GPU has. Each compiles anew, so run it again to get further down the list."""
+    """What only a GPU has. Each compiles anew, so at a real size take them one by one, with `--only`."""
     _fill_cache(arena)
     others = [arena.steadytune(lever, _COMPILED, lever) for lever in _GPU_LEVERS]
     _race(arena, [arena.steadytune("Compiled", _COMPILED), *others], rounds)
@@ -67,7 +67,7 @@ def preprocess(arena: Arena, rounds: int) -> None:
 
 def buckets(arena: Arena, rounds: int) -> None:
     """An epoch from an empty compiler cache, and then again."""
-    step = max(arena.resolution // 16, 16)
+    step = max(arena.resolution // 32, 8)
     shapes = photos.write_shapes(
         arena.folder / "shapes", Buckets(arena.resolution, step, 4), _BUCKETS, arena.batch_size
     )
@@ -129,7 +129,8 @@ def _race(arena: Arena, contestants: Sequence[Contestant], rounds: int) -> None:
         }
         return {label: value for label, value in shown.items() if value is not None}
 
-    print_table(_alternate(contestants, rounds, run), ratios=["Images/s"])
+    racing = [contestants[0], *(other for other in contestants[1:] if arena.only in other.name)]
+    print_table(_alternate(racing, rounds, run), ratios=["Images/s"])
     print(
         f"A LoRA step takes {flops / 1e9:,.1f} GFLOP an image. A large product runs at {peak_rate / 1e9:,.0f} GFLOP/s."
     )

@@ -49,6 +49,8 @@ class Outcome:
 class Encoder:
     def __init__(self, config: Config, family: Family, device: torch.device, threads: int) -> None:
         self._config, self._family, self._device, self._threads = config, family, device, threads
+        # A CPU gains nothing from a batch, and spends a fifth of its time getting fresh pages for one.
+        self._batch_size = config.cache.batch_size or (4 if device.type == "cuda" else 1)
 
     @property
     def _precisions(self) -> Precisions:
@@ -72,8 +74,8 @@ class Encoder:
             return self._family.encode_images(vae(), (pixels / 127.5 - 1).to(dtype))
 
         with self._storing(self._precisions.stored_latents) as store:
-            batches = _Batches(encode, store, self._config.cache.batch_size)
-            ahead = self._threads + 2 * self._config.cache.batch_size
+            batches = _Batches(encode, store, self._batch_size)
+            ahead = self._threads + 2 * self._batch_size
             for job, image in render_all(jobs, self._config, threads=self._threads, ahead=ahead):
                 if isinstance(image, Image.Image) and job.use != "pixels":
                     cells = torch.from_numpy(np.array(image.reduce(self._family.downscale))) / 255
@@ -96,7 +98,7 @@ class Encoder:
             store.outcome.truncated = sum(
                 self._family.count_tokens(pipeline, text) > self._family.max_tokens for text in captions
             )
-            batch_size = _CAPTIONS_FOR_AN_IMAGE * self._config.cache.batch_size
+            batch_size = _CAPTIONS_FOR_AN_IMAGE * self._batch_size
             batches = _Batches(partial(self._family.encode_text, pipeline), store, batch_size)
             for job in jobs:
                 if job.caption is None:

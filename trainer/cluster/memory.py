@@ -1,15 +1,15 @@
 """A device's memory."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import psutil
 import torch
 
-from trainer.config import Config
-from trainer.errors import RunError
+from trainer.config import Config, with_values
+from trainer.errors import RunError, UsageError
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -41,13 +41,14 @@ def ways_to_save(config: Config) -> Iterator[str]:
         yield "train.precision=bf16"
     if not config.cache.captions:
         yield "cache.captions=true"
-    if distributed.strategy == "ddp" and config.trained_kind in ("lora", "lokr"):
-        if train.quantise != "nf4":
-            yield f"train.quantise={'int8' if train.quantise == 'none' else 'nf4'}"
-        if train.offload_blocks < 1:
-            yield "train.offload_blocks=1"
-    if distributed.strategy == "ddp" and config.method == "full" and not train.stochastic_rounding:
-        yield "train.stochastic_rounding=true"
+    smaller = {
+        "quantise": "int8" if train.quantise == "none" else "nf4",
+        "offload_blocks": 1,
+        "stochastic_rounding": True,
+    }
+    for key, value in smaller.items():
+        if getattr(train, key) != value and if_allowed(config, {f"train.{key}": value}):
+            yield f"train.{key}={str(value).lower()}"
     if distributed.strategy == "fsdp2":
         yield "a larger distributed.shard_size"
     elif distributed.strategy != "zero3":
@@ -55,6 +56,15 @@ def ways_to_save(config: Config) -> Iterator[str]:
     if distributed.offload != "all":
         yield "distributed.strategy=zero3 with distributed.offload=all"
     yield "a lower data.resolution"
+
+
+def if_allowed(config: Config, settings: Mapping[str, object]) -> Config | None:
+    """The config with those settings, unless they go against its optimizer, adapter, precision or strategy."""
+    try:
+        changed = with_values(config, settings, "")
+    except UsageError:
+        return None
+    return None if changed.train.compile is True and changed.distributed.strategy == "zero3" else changed
 
 
 def ever_leaner(ranks: int) -> Iterator[dict[str, Any]]:

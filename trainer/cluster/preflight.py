@@ -51,6 +51,9 @@ def examine(members: Sequence[Member], facts: Sequence[Facts], config: Config, *
     if trains:
         kinds = values_of(lambda own: "a GPU" if own.gpu else "no GPU")
         require_agreement(members, kinds, "The devices", "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES there.")
+        if config.train.stochastic_rounding:  # a GPU's random numbers depend on its model, and the weights would part
+            remedy = "train.stochastic_rounding needs GPUs of one model."
+            require_agreement(members, [member.device for member in members], "The GPUs", remedy)
         for gpu, sharing in _grouped(members, [own.gpu for own in facts]).items():
             if gpu and len(sharing) > 1:
                 remedy = "Start one rank for each GPU, and let every rank of a host see all its GPUs."

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainer.cluster.engines import shares_of
-from trainer.cluster.memory import ever_leaner
-from trainer.config import Config, flatten, with_values
-from trainer.errors import UsageError
+from trainer.cluster.memory import ever_leaner, if_allowed
+from trainer.config import Config, flatten
 from trainer.training.footprint import USABLE_SHARE, estimate_footprint
 from trainer.training.tracing import Trace
 
@@ -33,9 +32,7 @@ def advise(config: Config, ranks: int, room: float, trace: Trace) -> Advice | No
         fitting = []
         for batch_size in _batch_sizes(images, ranks):
             settings = {"train.batch_size": batch_size, "train.global_batch_size": images, **savings}
-            try:
-                tried = with_values(config, settings | {"train.gradient_checkpointing": "auto"}, "")
-            except UsageError:  # not with this optimizer, adapter or precision
+            if not (tried := if_allowed(config, settings | {"train.gradient_checkpointing": "auto"})):
                 break
             footprint = estimate_footprint(trace, tried, shares_of(tried.distributed, ranks), ranks, room)
             if footprint.peak_bytes <= room:

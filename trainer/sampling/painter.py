@@ -29,7 +29,7 @@ from trainer.training.frozen import store_frozen
 log = logging.getLogger(__name__)
 
 
-WAYS_TO_SAVE = ("train.precision=bf16", "train.quantise=int8", "a smaller sample.height and sample.width")
+WAYS_TO_SAVE = ("train.precision=bf16", "train.quantise=int8, for a LoRA", "a smaller sample.height and sample.width")
 
 
 class NotFinite(RunError):

@@ -56,7 +56,8 @@ def _footprint(trace: Trace, config: Config, shares: Shares, ranks: int, checkpo
     if train.quantise != "none" or train.offload_blocks:
         working += trace.largest_layer * dtype.itemsize
     if train.stochastic_rounding:
-        working = max(working, min(CHUNK_WEIGHTS + trace.largest_layer, trace.weights) * WORKING_BYTES_PER_WEIGHT)
+        updating = min(CHUNK_WEIGHTS + trace.largest_layer, trace.weights) * WORKING_BYTES_PER_WEIGHT
+        working = working + updating if train.cuda_graphs else max(working, updating)  # graphs keep their memory
     optimizer = int(trace.trained_weights * state_bytes_on_device(config) * shares.optimizer)
     parts = int(weights * shares.weights) + trace.text_encoder_bytes, gradients, optimizer, working
     return Footprint(trace.precision, trace.trained_weights, checkpointing, *parts, peak_bytes=sum(parts))

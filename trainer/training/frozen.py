@@ -69,8 +69,10 @@ def _pack(weight: Tensor, kind: str) -> list[Tensor]:
     if kind == "nf4":
         values, state = library.quantize_4bit(weight, blocksize=_NF4_GROUP, quant_type="nf4")
         return [values, state.absmax]
-    tensor_class = library.Int8Tensor if kind == "int8" else library.Float8Tensor
-    packed = tensor_class.from_hp(weight.float(), granularity=library.PerRow())
+    if kind == "int8":
+        packed = library.Int8Tensor.from_hp(weight.float(), granularity=library.PerRow())
+    else:  # without the bound, a row of zeros would be divided by zero
+        packed = library.Float8Tensor.from_hp(weight.float(), granularity=library.PerRow(), hp_value_lb=1e-12)
     return [packed.qdata, packed.scale]
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer import activity
+from trainer.cluster.memory import release_memory
 from trainer.training.batches import Batch
 
 Losses = tuple[Tensor, Tensor]
@@ -25,6 +26,7 @@ class Graphs:
         # No pass needs anything that another has left, so all share one pool, which the largest has sized.
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         batches = list(rehearsals)
+        release_memory()  # autograd nodes of earlier passes would tie the gradients to their stream
         stream.wait_stream(torch.cuda.current_stream())
         with activity.phase("recording CUDA graphs", len(batches)) as phase:
             with torch.cuda.stream(stream):

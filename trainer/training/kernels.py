@@ -1,12 +1,10 @@
 """Which of torch's kernels a run uses."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from accelerate.utils import patch_environment
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -16,11 +14,12 @@ from trainer.extras import import_extra
 from trainer.families import Family
 from trainer.training.frozen import import_quantiser
 
+# Each is followed by those for what it cannot take, such as a mask or the VAE's one wide head.
 _ATTENTION = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
 }
 _FIRST_WITH_FP8 = (8, 9)
 _FP8_SIDE_MULTIPLE = 16
@@ -45,13 +44,12 @@ def check_kernels(train: TrainConfig, family: Family, device: torch.device) -> N
 @contextmanager
 def chosen_kernels(train: TrainConfig) -> Iterator[None]:
     with ExitStack() as undo:
-        if first := _ATTENTION.get(train.attention):
-            # The others stay on for what it cannot take, such as a mask or the VAE's one wide head.
-            others = [backend for backend in _ATTENTION.values() if first not in (backend, SDPBackend.MATH)]
-            undo.enter_context(sdpa_kernel([first, *others], set_priority=True))
+        if train.attention != "auto":
+            order = list(_ATTENTION.values())[list(_ATTENTION).index(train.attention) :]
+            undo.enter_context(sdpa_kernel(order, set_priority=True))
+            # The compiler's cache does not know of this choice, and would hand back another's code.
+            undo.enter_context(torch.compiler.config.patch(cache_key_tag=f"attention {train.attention}"))
         if train.deterministic:
-            workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            undo.enter_context(patch_environment(CUBLAS_WORKSPACE_CONFIG=workspace))
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)  # the compiler follows it, and stops timing its reductions
         yield

@@ -20,6 +20,10 @@ class DdpEngine(WholeEngine):
     def micro_batch(self, *, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self._accelerator.no_sync(self.model)
 
+    def clear_gradients(self) -> None:
+        # DDP keeps its buckets, and gradients that were no longer views of them would take their memory again.
+        self._optimizer.zero_grad(set_to_none=self._team.size == 1)
+
     def close(self) -> None:
         # Accelerate has no public reset, and the next run would inherit this one's device and ranks.
         AcceleratorState._reset_state(reset_partial_state=True)

@@ -130,8 +130,8 @@ class CacheConfig(Section):
     """The ranks that read and encode."""
     captions: bool = True
     """Store encoded captions. If not, they are encoded in each step, and every device holds the text encoders."""
-    batch_size: PositiveInt = 4
-    """Images in one call of the VAE. The text encoders take eight times as many captions."""
+    batch_size: PositiveInt | None = None
+    """Images in one call of the VAE, with eight times as many captions in the text encoders'. 4 on a GPU, else 1."""
     vae_tile: Annotated[int, Field(ge=64, le=8192, multiple_of=64)] | None = None
     """Encode larger images in overlapping tiles of this side, in less memory. Their latents differ a little."""
     dtype: Literal["auto", Precision] = "auto"

@@ -101,6 +101,8 @@ class TrainConfig(Section):
         for first, second in _EXCLUSIVE:
             if self.uses(first) and self.uses(second):
                 raise ValueError(f"has both {first} and {second}, which do not work together")
+        if self.deterministic and self.attention == "cudnn":
+            raise ValueError("has deterministic, which the attention cudnn is not")
         if self.stochastic_rounding and self.precision not in ("auto", "bf16"):
             raise ValueError(f"has stochastic_rounding, which needs the precision bf16, not {self.precision}")
         return self
