@@ -109,12 +109,16 @@ def test_ranks_with_another_config_or_library_are_named(project):
         assert [culprit["rank"] for culprit in culprits] == [int(fault.split(":")[1])]
 
 
-def examine_gpus(project, uuids, **machine):
+def examine_gpus(project, uuids, *settings, **machine):
     members = [
-        Member(rank=r, local_rank=r % 2, host="ab"[r // 2], address=None, device="", pid=0, started=0) for r in range(4)
+        Member(rank=r, local_rank=r % 2, host="ab"[r // 2], address=None, device=f"model {r // 3}", pid=0, started=0)
+        for r in range(4)
     ]
     examine(
-        members, [Facts(machine=Machine(**machine), gpu=gpu, config={}) for gpu in uuids], project.config(), trains=True
+        members,
+        [Facts(machine=Machine(**machine), gpu=gpu, config={}) for gpu in uuids],
+        project.config(*settings),
+        trains=True,
     )
 
 
@@ -123,6 +127,8 @@ def test_shared_and_missing_gpus_and_hazards(project, caplog):
         examine_gpus(project, "wxyy")
     with pytest.raises(UsageError, match="a GPU for ranks 0, 1 on a but no GPU for ranks 2, 3 on b"):
         examine_gpus(project, ["w", "x", None, None])
+    with pytest.raises(UsageError, match=r"model 1 for rank 3 on b.*stochastic_rounding needs GPUs of one model"):
+        examine_gpus(project, "wxyz", "method=full", "train.stochastic_rounding=true")
     examine_gpus(project, "wxyz", gpus=["H100"] * 2, shared_memory_bytes=64 << 20)
     assert caplog.messages == [
         "For ranks 0, 1 on a; 2, 3 on b: /dev/shm has less than 1 GB free, and NCCL keeps buffers there. "

@@ -48,8 +48,8 @@ def test_the_denoisers_inputs_equal_the_pipelines(family_project, name):
     with denoiser_calls() as ours:
         project.train(*settings, "train.steps=1")
 
-    assert len(ours) == 2
-    for call in ours:
+    assert len(ours) == 3, "the trial of the largest bucket, and a pass for each"
+    for call in ours[1:]:
         (latent,), (time,) = LATENTS & set(call.inputs), TIMES & set(call.inputs)
         assert stacked(call.inputs[latent]).dtype == torch.float32
         assert call.inputs[time].dtype in (torch.float32, torch.int64)

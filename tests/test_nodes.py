@@ -56,6 +56,7 @@ def launch_on(nodes, project, launcher_config, *arguments):
         return jobs[0].log
 
 
+@pytest.mark.exhaustive
 def test_a_users_deepspeed_file_on_two_nodes_with_private_disks(family_project, nodes):
     """FLUX.1. Only the first node has the photos and a checkpoint."""
     project = family_project("flux1-dev")

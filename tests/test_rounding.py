@@ -66,6 +66,7 @@ def test_a_run_follows_the_plain_one_in_half_the_memory_and_resumes_exactly(proj
         assert distance(saved(crossed, 3), saved(start, 3)) < 0.5 * change
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_round_alike(project):
     """The ranks' weights are compared by the fault, since nothing in DDP would notice if they parted."""
     job = run_ranks(

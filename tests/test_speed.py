@@ -46,12 +46,14 @@ def test_gradients_are_exchanged_once_a_step_however_many_passes_it_has(project)
     assert [line[-1] for line in job.log.splitlines() if line.startswith("exchange in step")] == ["1", "2", "3"]
 
 
+@pytest.mark.exhaustive
 def test_the_engine_for_cuda_graphs_equals_ddp(project):
     settings, fault = (*SHORT, "method=full", "train.global_batch_size=8"), "flat_engine:0:0 flat_engine:1:0"
     run_ranks(project.file, *sets(*settings), ranks=2, fault=fault)
     assert_same_training(project.output, project.train(*settings, into="alone"), 2)
 
 
+@pytest.mark.exhaustive
 def test_a_run_imports_no_quantiser_that_it_does_not_use(project):
     settings, env = sets("train.steps=1", "train.quantise=nf4"), {"PYTHONPROFILEIMPORTTIME": "1"}
     log = launch(project.file, *settings, launcher="python", env=env).log

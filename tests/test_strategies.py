@@ -156,6 +156,7 @@ def test_a_sharded_model_is_never_whole_in_a_ranks_memory(project, large_model, 
     assert share > 0.9 if strategy == "ddp" else share < 0.75
 
 
+@pytest.mark.exhaustive
 def test_zero3_has_worked_out_its_schedule_before_the_first_step(project):
     """Else that step takes ten times as long as the others, and may pass for a hang."""
     calls = Counter()

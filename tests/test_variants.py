@@ -22,7 +22,7 @@ from trainer.data.variants import caption_variants
 from trainer.families import open_family
 from trainer.inspection.forecast import forecast
 from trainer.inspection.preview import write_preview
-from trainer.training.losses import sample_losses
+from trainer.training.losses import measure_of
 
 TAGS = "sks, dog, red, ball, grass, sun"
 
@@ -97,7 +97,7 @@ def test_a_masked_pixel_gives_no_gradient(project, passes, kind):
     expected, seen = torch.from_numpy(grey[2::4, 2::4] / 255).float(), Counter()
     for _, batch in passes:
         errors = torch.ones_like(batch.target, requires_grad=True)
-        sample_losses(errors, batch.masks, project.config().loss).sum().backward()
+        measure_of(project.config().loss)(errors, torch.zeros(()), batch.masks).sum().backward()
         for gradient, view in zip(errors.grad * errors[0].numel() / 2, batch.views, strict=True):
             is_whole = bool((gradient == 1).all())
             seen[is_whole, bool(view[6])] += 1

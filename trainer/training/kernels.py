@@ -48,7 +48,8 @@ def chosen_kernels(train: TrainConfig) -> Iterator[None]:
             order = list(_ATTENTION.values())[list(_ATTENTION).index(train.attention) :]
             undo.enter_context(sdpa_kernel(order, set_priority=True))
             # The compiler's cache does not know of this choice, and would hand back another's code.
-            undo.enter_context(torch.compiler.config.patch(cache_key_tag=f"attention {train.attention}"))
+            tag = torch.compiler.config.patch(cache_key_tag=train.attention)  # type: ignore[attr-defined]
+            undo.enter_context(tag)
         if train.deterministic:
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)  # the compiler follows it, and stops timing its reductions
