@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("--model", choices=_MODELS, default="sdxl" if on_gpu else "small-sdxl")
     parser.add_argument("--diffusers", type=Path, help="a checkout of diffusers, whose SDXL scripts then take part")
     parser.add_argument("--photos", type=Path, help="a folder with JPEG files, instead of made-up ones")
+    parser.add_argument("--images", type=int, default=128)
     parser.add_argument("--folder", type=Path, help="keeps the model and the caches for the next part")
     parser.add_argument("--resolution", type=int)
     parser.add_argument("--batch-size", type=int)
@@ -54,7 +55,7 @@ def main() -> None:
         arena = Arena(
             folder,
             folder / "model",
-            photos.write_photos(folder / "photos", options.photos),
+            photos.write_photos(folder / "photos", options.photos, options.images),
             options.resolution or resolution,
             options.batch_size or batch_size,
             options.precision,

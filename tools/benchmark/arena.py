@@ -19,8 +19,6 @@ ROOT = Path(__file__).parents[2]
 RANK = 16
 TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]  # those that diffusers' script adapts
 
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "false"}
-
 
 class Contestant(NamedTuple):
     name: str
@@ -103,7 +101,7 @@ class Arena:
         watching = {"out": str(figures), "launched": time.time(), "timed_call": contestant.timed_call}
         watching |= {"steps": steps or 1 - WARM_UP_STEPS, "counts": counts, "samples_memory": samples_memory}
         places = {"TORCHINDUCTOR_CACHE_DIR": "compiler", "HF_DATASETS_CACHE": "datasets"}
-        env = os.environ | _OFFLINE | {name: str(self.folder / place) for name, place in places.items()}
+        env = os.environ | {name: str(self.folder / place) for name, place in places.items()}
         if samples_memory:  # else malloc keeps a varying part of what is freed
             env["MALLOC_MMAP_THRESHOLD_"] = "65536"
         command = [sys.executable, "-m", "tools.benchmark.watcher", json.dumps(watching), *contestant.command]

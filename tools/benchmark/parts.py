@@ -59,7 +59,7 @@ def preprocess(arena: Arena, rounds: int) -> None:
 
     def run(contestant: Contestant) -> dict[str, float]:
         arena.forget("cache", "datasets")
-        return {"Images/s": photos.COUNT / arena.run(contestant)["preprocessing"]}
+        return {"Images/s": len(list(arena.photos.glob("*.jpg"))) / arena.run(contestant)["preprocessing"]}
 
     print_table(_alternate([*peers, ours], rounds, run), ratios=["Images/s"])
     print(f"Against a full decode, the lowest PSNR is {photos.lowest_psnr(arena.photos, arena.resolution):.1f} dB.")

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,19 +13,17 @@ from PIL import Image
 from trainer.data.buckets import Buckets
 from trainer.data.images import measure, render
 
-COUNT = 128
-
 _SIDE = 1280
 
 
-def write_photos(folder: Path, originals: Path | None) -> Path:
+def write_photos(folder: Path, originals: Path | None, count: int) -> Path:
     """The JPEGs under `originals`, in turn, or made-up ones. In the layout that every contestant reads."""
     found = sorted(file for file in originals.rglob("*") if file.suffix in (".jpg", ".jpeg")) if originals else []
     if originals and not found:
         raise SystemExit(f"{originals} has no JPEG files.")
-    # A byte after the image's end makes a copy another file to any cache.
+    # A number after the image's end makes a copy another file to any cache.
     copies = (
-        found[n % len(found)].read_bytes() + bytes([n]) if found else _made_up(n, _SIDE, _SIDE) for n in range(COUNT)
+        found[n % len(found)].read_bytes() + b"%d" % n if found else _made_up(n, _SIDE, _SIDE) for n in range(count)
     )
     return _write(folder, list(copies))
 
@@ -60,7 +59,8 @@ def _made_up(seed: int, height: int, width: int) -> bytes:
 
 
 def _write(folder: Path, files: Sequence[bytes]) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
     with (folder / "metadata.jsonl").open("w") as captions:
         for number, data in enumerate(files):
             (folder / f"{number}.jpg").write_bytes(data)

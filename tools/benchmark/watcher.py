@@ -120,6 +120,10 @@ if __name__ == "__main__":
     if timed_call:
         owner, _, name = timed_call.rpartition(".")
         watcher.time_calls(pkgutil.resolve_name(owner), name)
+    if (
+        Path(sys.argv[0]).name != "train.py"
+    ):  # a peer is not to be slowed by importing what only SteadyTune's extras bring
+        sys.modules.update(dict.fromkeys(("bitsandbytes", "torchao")))  # type: ignore[arg-type]
     sys.path.insert(0, str(Path(sys.argv[0]).parent))
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
