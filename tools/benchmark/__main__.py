@@ -63,6 +63,7 @@ def main() -> None:
             began + 60 * options.minutes,
             options.diffusers and options.diffusers.resolve(),
             options.set,
+            not on_gpu and options.model == "small-sdxl",  # the others would not fit beside each other
             options.only,
         )
         machine = (

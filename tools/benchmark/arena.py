@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,9 @@ from tools.benchmark.watcher import WARM_UP_STEPS
 ROOT = Path(__file__).parents[2]
 RANK = 16
 TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]  # those that diffusers' script adapts
+
+Run = Generator[None, None, dict[str, float]]
+"""Yields whenever it lets another have the machine, and returns its figures."""
 
 
 class Contestant(NamedTuple):
@@ -43,6 +47,8 @@ class Arena:
     deadline: float
     diffusers: Path | None
     overrides: Sequence[str]
+    takes_turns: bool
+    """All contestants of a round are alive at once, and take their timed steps in turn."""
     only: str
     """A part of the names of the contestants that are to race the first."""
 
@@ -60,7 +66,8 @@ class Arena:
         return file
 
     def steadytune(self, name: str, *overrides: str, phase: Sequence[str] = ()) -> Contestant:
-        sets = [word for override in (*self.overrides, *overrides) for word in ("--set", override)]
+        own = f"output_dir={json.dumps(str(self.folder / 'runs' / name / 'out'))}"
+        sets = [word for override in (*self.overrides, *overrides, own) for word in ("--set", override)]
         return Contestant(name, [str(ROOT / "train.py"), "--config", str(self.config_file), *phase, *sets])
 
     def plain_loop(self) -> Contestant:
@@ -94,24 +101,36 @@ class Arena:
 
     def run(
         self, contestant: Contestant, *, steps: int | None = None, counts: bool = False, samples_memory: bool = False
-    ) -> dict[str, float]:
+    ) -> Run:
         """In a process of its own. Without timed `steps`, it ends after its first."""
-        self.forget("out")
-        figures, log = self.folder / "figures.json", self.folder / "last.log"
+        if (seconds := self.deadline - time.time()) < 1:
+            raise Unfinished("the time is up")
+        self.forget(own := f"runs/{contestant.name}")
+        (folder := self.folder / own).mkdir(parents=True)
+        figures, log = folder / "figures.json", folder / "log"
         watching = {"out": str(figures), "launched": time.time(), "timed_call": contestant.timed_call}
         watching |= {"steps": steps or 1 - WARM_UP_STEPS, "counts": counts, "samples_memory": samples_memory}
+        watching |= {"seconds": int(seconds), "takes_turns": self.takes_turns}
         places = {"TORCHINDUCTOR_CACHE_DIR": "compiler", "HF_DATASETS_CACHE": "datasets"}
         env = os.environ | {name: str(self.folder / place) for name, place in places.items()}
         if samples_memory:  # else malloc keeps a varying part of what is freed
             env["MALLOC_MMAP_THRESHOLD_"] = "65536"
         command = [sys.executable, "-m", "tools.benchmark.watcher", json.dumps(watching), *contestant.command]
-        if (seconds := self.deadline - time.time()) <= 0:
-            raise Unfinished("the time is up")
-        with log.open("w") as output:
+        with log.open("w") as output, subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=output) as job:
             try:
-                subprocess.run(command, cwd=ROOT, env=env, stdout=output, stderr=output, timeout=seconds, check=True)
-            except subprocess.TimeoutExpired:
-                raise Unfinished("the time is up") from None
-            except subprocess.CalledProcessError:
-                raise Unfinished("it failed:\n" + "\n".join(log.read_text().splitlines()[-12:])) from None
+                while _pauses(job):
+                    yield
+                    job.send_signal(signal.SIGCONT)
+            finally:
+                job.kill()
+        if job.returncode == -signal.SIGALRM:
+            raise Unfinished("the time is up")
+        if job.returncode:
+            raise Unfinished("it failed:\n" + "\n".join(log.read_text().splitlines()[-12:]))
         return dict(json.loads(figures.read_text()))
+
+
+def _pauses(job: subprocess.Popen) -> bool:
+    """Waits until it does, or ends."""
+    change = os.waitid(os.P_PID, job.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    return change is not None and change.si_code == os.CLD_STOPPED

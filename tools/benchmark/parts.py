@@ -1,6 +1,7 @@
 """The contests."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import trainer
 from tools.benchmark import photos, plain_loop
-from tools.benchmark.arena import RANK, TARGETS, Arena, Contestant, Unfinished
+from tools.benchmark.arena import RANK, TARGETS, Arena, Contestant, Run, Unfinished
 from tools.benchmark.table import Results, print_table
 from trainer.data.buckets import Buckets
 from trainer.families import open_family
@@ -57,9 +58,10 @@ def preprocess(arena: Arena, rounds: int) -> None:
     ours = arena.steadytune("SteadyTune", phase=("--phase", "preprocess"))._replace(timed_call="trainer.run.fill_cache")
     peers = [peer._replace(timed_call="datasets.Dataset.map") for peer in arena.diffusers_scripts()[1:]]
 
-    def run(contestant: Contestant) -> dict[str, float]:
+    def run(contestant: Contestant) -> Run:
         arena.forget("cache", "datasets")
-        return {"Images/s": len(list(arena.photos.glob("*.jpg"))) / arena.run(contestant)["preprocessing"]}
+        figures = yield from arena.run(contestant)
+        return {"Images/s": len(list(arena.photos.glob("*.jpg"))) / figures["preprocessing"]}
 
     print_table(_alternate([*peers, ours], rounds, run), ratios=["Images/s"])
     print(f"Against a full decode, the lowest PSNR is {photos.lowest_psnr(arena.photos, arena.resolution):.1f} dB.")
@@ -77,8 +79,8 @@ def buckets(arena: Arena, rounds: int) -> None:
     arena.forget("compiler")
     names = {"graphs": "Graphs before step 1", "late_graphs": "Graphs after it", "cache_misses": "Not in the cache"}
 
-    def run(contestant: Contestant) -> dict[str, float]:
-        figures = arena.run(contestant, steps=_BUCKETS)
+    def run(contestant: Contestant) -> Run:
+        figures = yield from replace(arena, takes_turns=False).run(contestant, steps=_BUCKETS)
         return {"Compiling, s": figures["compiling"]} | {label: figures[name] for name, label in names.items()}
 
     print_table(_alternate([arena.steadytune(name, _COMPILED) for name in ("First start", "Restart")], 1, run))
@@ -90,10 +92,10 @@ def memory(arena: Arena, rounds: int) -> None:
     _fill_cache(arena)
     savings = {" ".join(settings): settings for settings in _SAVINGS}
 
-    def run(contestant: Contestant) -> dict[str, float]:
+    def run(contestant: Contestant) -> Run:
         config = trainer.load_config(arena.config_file, [*arena.overrides, *savings[contestant.name]])
         estimate = forecast(config, ranks=1).memory.peak_bytes
-        measured = arena.run(contestant, steps=-1, samples_memory=True)["tensor_bytes"]
+        measured = (yield from arena.run(contestant, steps=-1, samples_memory=True))["tensor_bytes"]
         return {
             "Estimated, GB": estimate / 1e9,
             "Measured, GB": measured / 1e9,
@@ -111,8 +113,8 @@ def _race(arena: Arena, contestants: Sequence[Contestant], rounds: int) -> None:
     peak_rate, counted = _product_rate(arena), set()
     flops = _lora_flops_per_image(arena)
 
-    def run(contestant: Contestant) -> dict[str, float]:
-        figures = arena.run(contestant, steps=arena.steps, counts=contestant.name not in counted)
+    def run(contestant: Contestant) -> Run:
+        figures = yield from arena.run(contestant, steps=arena.steps, counts=contestant.name not in counted)
         counted.add(contestant.name)
         rate = arena.steps * arena.batch_size / figures["seconds"]
         shown = {
@@ -136,17 +138,20 @@ def _race(arena: Arena, contestants: Sequence[Contestant], rounds: int) -> None:
     )
 
 
-def _alternate(
-    contestants: Sequence[Contestant], rounds: int, run: Callable[[Contestant], dict[str, float]]
-) -> Results:
+def _alternate(contestants: Sequence[Contestant], rounds: int, run: Callable[[Contestant], Run]) -> Results:
     """In turn, so that a machine's changes of pace hit all alike."""
     results: Results = {contestant.name: [] for contestant in contestants}
     for number in range(rounds):
-        for contestant in (contestant for contestant in contestants if len(results[contestant.name]) == number):
+        waiting = deque((each.name, run(each)) for each in contestants if len(results[each.name]) == number)
+        while waiting:
+            name, running = waiting.popleft()
             try:
-                results[contestant.name].append(run(contestant))
+                next(running)
+                waiting.append((name, running))
+            except StopIteration as end:
+                results[name].append(end.value)
             except Unfinished as reason:
-                print(f"{contestant.name} did not finish round {number + 1}: {reason}", flush=True)
+                print(f"{name} did not finish round {number + 1}: {reason}", flush=True)
     return results
 
 

@@ -5,6 +5,7 @@ import os
 import pkgutil
 import re
 import runpy
+import signal
 import sys
 import threading
 import time
@@ -21,10 +22,12 @@ WARM_UP_STEPS = 3
 
 
 class Watcher:
-    def __init__(self, out: str, launched: float, steps: int, counts: bool, samples_memory: bool) -> None:
+    def __init__(
+        self, out: str, launched: float, steps: int, counts: bool, samples_memory: bool, takes_turns: bool
+    ) -> None:
         """It times `steps` after the warm-up, perhaps counts what one more calls, and ends the process."""
         self._out, self._launched, self._last, self._counts = Path(out), launched, WARM_UP_STEPS + steps, counts
-        self._step, self._figures = 0, dict[str, float]()
+        self._step, self._figures, self._takes_turns = 0, dict[str, float](), takes_turns
         register_optimizer_step_post_hook(self._after_step)
         if samples_memory and not torch.cuda.is_available():
             threading.Thread(target=self._sample_memory, daemon=True).start()
@@ -53,6 +56,10 @@ class Watcher:
             self._graphs_at_first = _compiler_count("stats", "unique_graphs")
         if self._step == min(WARM_UP_STEPS, self._last):
             self._began, self._waited = _now(), _seconds_in("waiting for data")
+        if self._takes_turns and WARM_UP_STEPS <= self._step < self._last:
+            paused = _now()
+            signal.raise_signal(signal.SIGSTOP)  # all its threads, so that it reads no data in another's time
+            self._began += _now() - paused
         if self._step == self._last:
             self._record()
             if not self._counts:
@@ -116,6 +123,7 @@ if __name__ == "__main__":
     _, settings, *sys.argv = sys.argv
     options = json.loads(settings)
     timed_call = options.pop("timed_call")
+    signal.alarm(options.pop("seconds"))
     watcher = Watcher(**options)
     if timed_call:
         owner, _, name = timed_call.rpartition(".")
