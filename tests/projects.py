@@ -75,7 +75,7 @@ class Project:
             "output_dir": str(self.output),
             "model": {"path": str(model)},
             "data": {"resolution": 32, "bucket_step": 8, "sources": [{"path": str(photos)}]},
-            "cache": {"path": str(self.cache), "batch_size": 4},
+            "cache": {"path": str(self.cache)},
             "lora": {"rank": 8, "alpha": 2},
             "train": {
                 "steps": 6,

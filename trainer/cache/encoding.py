@@ -49,8 +49,9 @@ class Outcome:
 class Encoder:
     def __init__(self, config: Config, family: Family, device: torch.device, threads: int) -> None:
         self._config, self._family, self._device, self._threads = config, family, device, threads
-        # A CPU gains nothing from a batch, and spends a fifth of its time getting fresh pages for one.
-        self._batch_size = config.cache.batch_size or (4 if device.type == "cuda" else 1)
+        # With all but tiny images, a CPU spends a fifth of its time getting fresh pages for a batch.
+        is_large_for_cpu = device.type == "cpu" and (config.data.resolution or family.native_resolution) >= 256
+        self._batch_size = config.cache.batch_size or (1 if is_large_for_cpu else 4)
 
     @property
     def _precisions(self) -> Precisions:

@@ -131,7 +131,7 @@ class CacheConfig(Section):
     captions: bool = True
     """Store encoded captions. If not, they are encoded in each step, and every device holds the text encoders."""
     batch_size: PositiveInt | None = None
-    """Images in one call of the VAE, with eight times as many captions in the text encoders'. 4 on a GPU, else 1."""
+    """Images in one call of the VAE, or eight times as many captions. By default 4, or 1 on a CPU from 256 px."""
     vae_tile: Annotated[int, Field(ge=64, le=8192, multiple_of=64)] | None = None
     """Encode larger images in overlapping tiles of this side, in less memory. Their latents differ a little."""
     dtype: Literal["auto", Precision] = "auto"
