@@ -170,6 +170,16 @@ def test_another_vae_costs_the_latents_only_and_goes_into_the_export(family_proj
         project.preprocess(f"model.vae={project.model}/unet/diffusion_pytorch_model.safetensors")
 
 
+def test_a_folder_that_is_quantised_already_is_refused(project):
+    model, override = project.own_model()
+    file = model / "text_encoder/config.json"
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"quantization_config": {"quant_method": "bitsandbytes"}})
+    )
+    with pytest.raises(trainer.UsageError, match=r"text_encoder is quantised\. Use the original"):
+        project.preprocess(override)
+
+
 def test_a_model_opens_offline_from_an_older_clients_read_only_downloads(project, monkeypatch):
     repository, commit = project.folder / "hub/models--someone--model", "a" * 40
     shutil.copytree(project.model, repository / "snapshots" / commit)

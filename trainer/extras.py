@@ -8,13 +8,13 @@ from types import ModuleType
 
 from trainer.errors import UsageError
 
-_EAGERLY_IMPORTED = ("bitsandbytes", "torchao")  # by diffusers and peft, wherever they are installed
+EAGERLY_IMPORTED = ("bitsandbytes", "torchao")  # by diffusers and peft, wherever they are installed
 _hidden: set[str] = set()
 
 
 def hide_extras() -> None:
     """From other libraries, until `import_extra` asks for one. Only for a process that is ours alone."""
-    _hidden.update(package for package in _EAGERLY_IMPORTED if package not in sys.modules)
+    _hidden.update(package for package in EAGERLY_IMPORTED if package not in sys.modules)
     sys.modules.update(dict.fromkeys(_hidden))  # type: ignore[arg-type]
 
 

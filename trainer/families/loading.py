@@ -10,6 +10,7 @@ from torch import nn
 
 from trainer import activity
 from trainer.errors import UsageError
+from trainer.extras import EAGERLY_IMPORTED
 from trainer.families.files import ModelFiles
 
 
@@ -21,6 +22,8 @@ def load_component(files: ModelFiles, component: str, dtype: torch.dtype | None)
         try:
             if not issubclass(component_class, nn.Module):
                 return component_class.from_pretrained(folder)
+            if (files.config(component).get("quantization_config") or {}).get("quant_method") in EAGERLY_IMPORTED:
+                raise UsageError(f"{folder} is quantised. Use the original, and set train.quantise to hold it small.")
             model, report = component_class.from_pretrained(
                 folder,
                 variant=files.variant(component),
