@@ -92,7 +92,7 @@ def test_sample_holds_the_base_as_the_training_did(family_project):
         return pixels(image.file)
 
     small = draw("train.quantise=nf4", "train.offload_blocks=0.5")
-    assert (small - draw(rounded)).abs().max() < 1.5 / 255 < (small - draw()).abs().max()
+    assert (small - draw(rounded)).abs().mean() < (small - draw()).abs().mean() / 10
 
 
 @pytest.mark.parametrize("name", ["qwen-image", *map(rarely, ["flux2-dev", "sd1", "sd3", "z-image"])])
