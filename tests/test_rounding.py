@@ -58,12 +58,12 @@ def test_a_run_follows_the_plain_one_in_half_the_memory_and_resumes_exactly(proj
     wide = project.train(*plain, into="wide")
     assert [m["loss"] for m in metrics(narrow)] == pytest.approx([m["loss"] for m in metrics(wide)], rel=0.02)
     change = distance(saved(wide, 3), saved(wide, 1))
-    assert distance(saved(narrow, 3), saved(wide, 3)) < 0.75 * change
+    assert distance(saved(narrow, 3), saved(wide, 3)) < 0.3 * change
     assert saved(narrow, 3, "optimizer").keys() == saved(wide, 3, "optimizer").keys()
 
     for start, ending in ((narrow, plain), (wide, settings)):
         crossed = project.train(*ending, into=resumed_copy(start, 2))
-        assert distance(saved(crossed, 3), saved(start, 3)) < 0.5 * change
+        assert distance(saved(crossed, 3), saved(start, 3)) < 0.2 * change
 
 
 @pytest.mark.exhaustive
