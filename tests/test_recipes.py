@@ -1,7 +1,5 @@
 """Each recipe's effect, against a value that is worked out here."""
 
-import shutil
-
 import pytest
 import torch
 from diffusers import DDPMScheduler
@@ -13,7 +11,17 @@ import trainer
 from tests.faults import AND
 from tests.models import stock
 from tests.processes import run_ranks
-from tests.projects import assert_identical_runs, assert_same_training, distance, metrics, pixels, rarely, saved, sets
+from tests.projects import (
+    assert_identical_runs,
+    assert_same_training,
+    distance,
+    metrics,
+    pixels,
+    rarely,
+    resumed_copy,
+    saved,
+    sets,
+)
 from trainer.cache.reader import CacheReader
 from trainer.extras import import_extra
 from trainer.families import open_family
@@ -169,8 +177,8 @@ def test_an_optimizer_steps_as_in_its_library_and_resumes_bit_for_bit(family_pro
         optimizer.eval()
         assert distance(saved(project.output, 3, "averaged"), weights) < 0.3 * distance(trained_at, weights)
 
-    resumed = shutil.copytree(project.output, project.folder / "resumed", ignore=shutil.ignore_patterns("step-3"))
-    assert_identical_runs(project.train(*settings, *average, into="resumed"), project.output, 3)
+    resumed = resumed_copy(project.output, 2)
+    assert_identical_runs(project.train(*settings, *average, into=resumed), project.output, 3)
     assert distance(saved(resumed, 3, "averaged"), saved(project.output, 3, "averaged")) == 0
     with pytest.raises(trainer.UsageError, match=f"optimizer.name was {name}"):
         project.train("method=full")

@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 
+from trainer.cluster.engines import why_not_compile
 from trainer.config import Config, with_values
 from trainer.errors import RunError, UsageError
 
@@ -64,7 +65,7 @@ def if_allowed(config: Config, settings: Mapping[str, object]) -> Config | None:
         changed = with_values(config, settings, "")
     except UsageError:
         return None
-    return None if changed.train.compile is True and changed.distributed.strategy == "zero3" else changed
+    return None if changed.train.compile is True and why_not_compile(changed) else changed
 
 
 def ever_leaner(ranks: int) -> Iterator[dict[str, Any]]:
