@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from diffusers.models.attention import BasicTransformerBlock
 from tests.processes import steadytune
 from tests.projects import assert_identical_runs, rarely, sets
 from trainer import RunError, activity
+from trainer.cluster.memory import ways_to_save
 from trainer.inspection import forecast as forecasting
 from trainer.training import backprop, loop, tracing
 
@@ -101,6 +103,19 @@ def test_memory_runs_out_before_the_first_step_or_never(project, monkeypatch):
     with pytest.raises(RunError, match=r"Out of memory while trying the largest bucket\. Try.*train\.quantise=int8"):
         project.train()
     assert not list(project.output.glob("checkpoints/*"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "strategies"),
+    [
+        ("", ["fsdp2", "zero3"]),
+        ("train.compile=true", ["fsdp2"]),
+        ("distributed.strategy=zero2 distributed.offload=optimizer", ["zero3"]),
+        ("train.quantise=int8", []),
+    ],
+)
+def test_no_strategy_is_advised_that_would_be_refused(project, settings, strategies):
+    assert re.findall(r"strategy=(\w+)", " ".join(ways_to_save(project.config(*settings.split())))) == strategies
 
 
 def test_plans_advice_is_a_command_line_that_runs(project):

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import psutil
 import torch
@@ -33,6 +32,7 @@ def explaining_lack_of_memory(remedies: Iterable[str]) -> Iterator[None]:
 
 
 def ways_to_save(config: Config) -> Iterator[str]:
+    """Only those that the config would accept."""
     train, distributed = config.train, config.distributed
     if train.gradient_checkpointing != 1:
         yield "train.gradient_checkpointing=true"
@@ -50,11 +50,12 @@ def ways_to_save(config: Config) -> Iterator[str]:
     for key, value in smaller.items():
         if getattr(train, key) != value and if_allowed(config, {f"train.{key}": value}):
             yield f"train.{key}={str(value).lower()}"
+    can_be_fsdp2 = distributed.offload != "optimizer" and if_allowed(config, {"distributed.strategy": "fsdp2"})
     if distributed.strategy == "fsdp2":
         yield "a larger distributed.shard_size"
-    elif distributed.strategy != "zero3":
+    elif distributed.strategy != "zero3" and can_be_fsdp2:
         yield "distributed.strategy=fsdp2 on several GPUs"
-    if distributed.offload != "all":
+    if distributed.offload != "all" and if_allowed(config, {"distributed.strategy": "zero3"}):
         yield "distributed.strategy=zero3 with distributed.offload=all"
     yield "a lower data.resolution"
 
@@ -66,23 +67,6 @@ def if_allowed(config: Config, settings: Mapping[str, object]) -> Config | None:
     except UsageError:
         return None
     return None if changed.train.compile is True and why_not_compile(changed) else changed
-
-
-def ever_leaner(ranks: int) -> Iterator[dict[str, Any]]:
-    """Ways to hold the model: those that leave the weights as they would be, then those that round, then slow ones."""
-    plain = {"distributed.strategy": "ddp", "distributed.offload": "none", "train.quantise": "none"}
-    unchanged = plain | {"train.offload_blocks": 0, "train.stochastic_rounding": False}
-    ways: list[dict[str, Any]] = [
-        {},
-        *({"distributed.strategy": strategy} for strategy in ("zero2", "fsdp2") if ranks > 1),
-        {"train.stochastic_rounding": True},
-        {"train.quantise": "int8"},
-        {"train.quantise": "nf4"},
-        *({"train.quantise": "nf4", "train.offload_blocks": share} for share in (0.5, 1)),
-        {"distributed.strategy": "zero2", "distributed.offload": "optimizer"},
-        {"distributed.strategy": "zero3", "distributed.offload": "all"},
-    ]
-    return (unchanged | way for way in ways)
 
 
 def release_memory() -> None:

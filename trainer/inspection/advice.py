@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from trainer.cluster.engines import shares_of
-from trainer.cluster.memory import ever_leaner, if_allowed
+from trainer.cluster.memory import if_allowed
 from trainer.config import Config, flatten
 from trainer.training.footprint import USABLE_SHARE, estimate_footprint
 from trainer.training.tracing import Trace
@@ -28,7 +29,7 @@ def room_on(card_bytes: float) -> float:
 def advise(config: Config, ranks: int, room: float, trace: Trace) -> Advice | None:
     """What changes the weights least comes first, then the least recomputing, then the largest micro-batch."""
     images = config.train.global_batch_size or config.train.batch_size * ranks
-    for savings in ever_leaner(ranks):
+    for savings in _ever_leaner(ranks):
         fitting = []
         for batch_size in _batch_sizes(images, ranks):
             settings = {"train.batch_size": batch_size, "train.global_batch_size": images, **savings}
@@ -49,6 +50,23 @@ def advise(config: Config, ranks: int, room: float, trace: Trace) -> Advice | No
                 news | {"train.gradient_checkpointing": share if share % 1 else bool(share)}, footprint.peak_bytes
             )
     return None
+
+
+def _ever_leaner(ranks: int) -> Iterator[dict[str, Any]]:
+    """Ways to hold the model: those that leave the weights as they would be, then those that round, then slow ones."""
+    plain = {"distributed.strategy": "ddp", "distributed.offload": "none", "train.quantise": "none"}
+    unchanged = plain | {"train.offload_blocks": 0, "train.stochastic_rounding": False}
+    ways: list[dict[str, Any]] = [
+        {},
+        *({"distributed.strategy": strategy} for strategy in ("zero2", "fsdp2") if ranks > 1),
+        {"train.stochastic_rounding": True},
+        {"train.quantise": "int8"},
+        {"train.quantise": "nf4"},
+        *({"train.quantise": "nf4", "train.offload_blocks": share} for share in (0.5, 1)),
+        {"distributed.strategy": "zero2", "distributed.offload": "optimizer"},
+        {"distributed.strategy": "zero3", "distributed.offload": "all"},
+    ]
+    return (unchanged | way for way in ways)
 
 
 def _batch_sizes(images: int, ranks: int) -> Iterator[int]:
