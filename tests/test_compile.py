@@ -1,9 +1,12 @@
 """Compiled blocks change speed alone."""
 
 import pytest
+import torch
 
 from tests.processes import launch, run_ranks
 from tests.projects import assert_identical_runs, assert_same_training, distance, metrics, resumed_copy, saved, sets
+from trainer.config.schema import TrainConfig
+from trainer.training.kernels import chosen_kernels
 
 
 def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):
@@ -39,3 +42,20 @@ def test_without_a_compiler_auto_says_so_and_trains(project):
     job = launch(project.file, launcher="python", env=broken | {"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"})
     assert "Compiling failed, so training runs uncompiled" in job.log
     assert len(metrics(project.output)) == 6
+
+
+@pytest.mark.exhaustive
+def test_the_compilers_cache_keeps_each_attention_apart(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    tokens = torch.randn(1, 2, 8, 8)
+
+    def runs_flash(attention):
+        torch.compiler.reset()  # as a restart does, which keeps the cache on disk
+        attend = torch.compile(lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x))
+        with chosen_kernels(TrainConfig(attention=attention)):
+            attend(tokens)
+            with torch.profiler.profile() as profiler:
+                attend(tokens)
+        return any("flash_attention" in event.name for event in profiler.events())
+
+    assert [runs_flash("flash"), runs_flash("math")] == [True, False]
