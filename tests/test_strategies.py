@@ -158,12 +158,15 @@ def test_a_sharded_model_is_never_whole_in_a_ranks_memory(project, large_model, 
 
 @pytest.mark.exhaustive
 def test_zero3_has_worked_out_its_schedule_before_the_first_step(project):
-    """Else that step takes ten times as long as the others, and may pass for a hang."""
-    calls = Counter()
+    """That takes ten times as long as a step, and must not pass for a hang, there or before it."""
+    calls, calls_without_progress = Counter(), Counter()
 
     def count(*_):
-        if activity.current().name == activity.TRAINING:
-            calls[activity.current().done] += 1
+        phase = activity.current()
+        if phase.name == activity.TRAINING:
+            calls[phase.done] += 1
+        elif phase.name == "trying the largest bucket":
+            calls_without_progress[phase.last_progress] += 1
 
     sys.setprofile(count)
     try:
@@ -171,3 +174,4 @@ def test_zero3_has_worked_out_its_schedule_before_the_first_step(project):
     finally:
         sys.setprofile(None)
     assert calls[0] < 1.3 * calls[1]
+    assert max(calls_without_progress.values()) < calls[1] / 2

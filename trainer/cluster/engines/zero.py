@@ -8,7 +8,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
 from io import StringIO
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
+from trainer import activity
 from trainer.cluster.deepspeed_json import read_deepspeed_json, tuning_in
 from trainer.cluster.engines.base import Engine, Rehearse
 from trainer.cluster.engines.group import Group
@@ -63,12 +64,13 @@ class ZeroEngine(Engine):
         """Its gradients of zero stay for the first step to add to.
 
         Stage 3 records its first pass, and in the second works out when to release each weight. That takes many
-        times as long as a step, and would pass for a hang.
+        times as long as a step, so each layer counts as progress.
         """
         self._rehearse = forward
-        for _ in range(2 if self._stage == 3 else 1):
-            with self.micro_batch(last=False):
-                self.backward(forward())
+        with nn.modules.module.register_module_forward_hook(_show_progress) if self._stage == 3 else nullcontext():
+            for _ in range(2 if self._stage == 3 else 1):
+                with self.micro_batch(last=False):
+                    self.backward(forward())
 
     @contextmanager
     def micro_batch(self, *, last: bool) -> Iterator[None]:
@@ -134,6 +136,14 @@ class ZeroEngine(Engine):
         length = parameter.ds_tensor.numel()
         own = whole.flatten()[self._team.rank * length :][:length]
         return nn.functional.pad(own, (0, length - len(own)))
+
+
+def _show_progress(layer: nn.Module, inputs: object, output: object) -> None:
+    """Now, and when the backward pass comes by."""
+    phase = activity.current()
+    phase.advance(0)
+    if isinstance(output, Tensor) and output.requires_grad:
+        output.register_hook(lambda _: phase.advance(0))
 
 
 class _Autocasting(nn.Module):
