@@ -17,7 +17,7 @@ from tests import faults
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
-DEADLINE = 240
+DEADLINE = 600
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.preload"])

@@ -14,7 +14,7 @@ def benchmark(part, folder, model, *arguments):
     (folder / "small-sdxl/model").symlink_to(model)
     sizes = ("--folder", folder, "--batch-size", 2, "--rounds", 1, "--steps", 2)
     with Job([sys.executable, "-m", "tools.benchmark", part, *sizes, *arguments], cwd=ROOT) as job:
-        log = job.finish(deadline=600).log
+        log = job.finish().log
     assert "did not finish" not in log, log
     rows = (line.strip("|").split("|") for line in log.splitlines() if line.startswith("|"))
     return {label.strip(): [cell.strip() for cell in cells] for label, *cells in rows}, log

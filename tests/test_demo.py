@@ -16,7 +16,7 @@ from trainer.demo.shapes import COLOURS, SHAPES
 
 def run(*command, **options):
     with Job(command, **options) as job:
-        return job.finish(deadline=600)
+        return job.finish()
 
 
 def pip(*arguments):

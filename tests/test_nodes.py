@@ -52,7 +52,7 @@ def launch_on(nodes, project, launcher_config, *arguments):
         lambda n: [BIN / "accelerate", "launch", "--config_file", file, "--machine_rank", n, *command]
     ) as jobs:
         for job in jobs:
-            job.finish(deadline=600)
+            job.finish()
         return jobs[0].log
 
 

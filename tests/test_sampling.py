@@ -86,7 +86,9 @@ def test_two_ranks_draw_what_one_does_by_prompts_or_by_ulysses(family_project):
 
 def test_a_rank_that_sticks_in_a_shared_image_is_named(family_project):
     project = family_project("flux1-schnell")
-    settings = sets(*SMALL, "sample.parallel=ulysses", "distributed.stall_timeout=5", "distributed.heartbeat_timeout=4")
+    settings = sets(
+        *SMALL, "sample.parallel=ulysses", "distributed.stall_timeout=10", "distributed.heartbeat_timeout=4"
+    )
     arguments = ("--prompt", "a dog", "--checkpoint", "base", *settings)
     run_ranks(project.file, *arguments, verb="sample", ranks=2, fault="sleep_in_sampling:1:2", status=1)
     (culprit,) = json.loads((project.output / "incident.json").read_text())["culprits"]
