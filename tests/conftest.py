@@ -37,7 +37,7 @@ from tests.models import save_model
 from tests.projects import CAPTIONS, SIZES, Project, photo
 from tests.s3 import Bucket, S3Server
 from trainer.demo.model import build_tiny_sdxl
-from trainer.training import backprop
+from trainer.training import step as backprop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

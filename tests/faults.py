@@ -59,7 +59,7 @@ def wait_for_signal_at_step(step):
 def compare_weights_at_step(step):
     import torch
 
-    from trainer.cluster.engines import Engine
+    from trainer.parallel.engines import Engine
 
     def compare(engine, _):
         if next(steps) == step:
@@ -75,7 +75,7 @@ def count_exchanges(_):
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
     from trainer import activity
-    from trainer.cluster.engines import Engine
+    from trainer.parallel.engines import Engine
 
     def exchange(group, bucket):
         if bucket.is_last() and activity.current().name == activity.TRAINING:
@@ -94,19 +94,19 @@ def count_exchanges(_):
 
 def flat_engine(_):
     """Without the graphs, which need a GPU."""
-    from trainer.cluster import engines
+    from trainer.parallel import engines
 
     engines.DdpEngine = engines.FlatEngine
 
 
 def poison_step(step):
-    from trainer.training import backprop
+    from trainer.training import step as backprop
 
     before(backprop, "compute_loss", lambda _, __, batch, ___: batch.plan.step == step and batch.noisy.fill_(math.nan))
 
 
 def small_parts(_):
-    from trainer.training import saving
+    from trainer.checkpoint import saving
 
     saving.PART_BYTES = 100_000
 
@@ -119,8 +119,8 @@ def hold_uploads(_):
 
 def report_held(step):
     """How many values this rank keeps."""
-    from trainer.training.backprop import Backprop
     from trainer.training.loop import Loop
+    from trainer.training.step import Backprop
 
     loops, gradients = [], []
     before(Loop, "run", lambda loop, *_, **__: loops.append(loop))
@@ -182,7 +182,7 @@ def kill_in_save(number):
 
 
 def straggle(milliseconds):
-    from trainer.training import backprop
+    from trainer.training import step as backprop
 
     before(backprop, "compute_loss", lambda *_: time.sleep(milliseconds / 1000))
 
@@ -194,7 +194,8 @@ def report_variables(step):
 
 
 def hurry(seconds):
-    from trainer.cluster import rendezvous, team
+    from trainer.cluster import control_plane as team
+    from trainer.cluster import rendezvous
 
     team._MIN_ARRIVAL_SECONDS, rendezvous._REMINDER_SECONDS = 2 * seconds, seconds
 
@@ -238,10 +239,11 @@ def strike_in(place, action, number):
     import torch.distributed
 
     from trainer import activity, export
+    from trainer.checkpoint import saving
     from trainer.families.base import Family
-    from trainer.families.files import ModelFiles
-    from trainer.sampling import painter
-    from trainer.training import backprop, saving
+    from trainer.families.loading.files import ModelFiles
+    from trainer.sampling import generator as painter
+    from trainer.training import step as backprop
 
     owner, name = {
         "encoding": (Family, "encode_images"),

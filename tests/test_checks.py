@@ -10,7 +10,7 @@ import pytest
 from tests.processes import run_ranks, started_ranks
 from tests.projects import sets
 from trainer import UsageError
-from trainer.cluster.preflight import Facts, examine
+from trainer.cluster.health.preflight import Facts, examine
 from trainer.cluster.rendezvous import Member
 from trainer.diagnosis.machine import Machine
 

@@ -12,7 +12,7 @@ from PIL import Image
 import trainer
 from tests.processes import steadytune
 from tests.projects import encoded, metrics, photo, sets, write_files
-from trainer.cache.upkeep import describe_cache, prune_cache, verify_cache
+from trainer.cache.maintenance import describe_cache, prune_cache, verify_cache
 from trainer.families import Family
 from trainer.inspection.forecast import forecast
 from trainer.inspection.preview import write_preview

@@ -6,7 +6,7 @@ import torch
 from tests.processes import launch, run_ranks
 from tests.projects import assert_identical_runs, assert_same_training, distance, metrics, resumed_copy, saved, sets
 from trainer.config.schema import TrainConfig
-from trainer.training.kernels import chosen_kernels
+from trainer.model.kernels import chosen_kernels
 
 
 def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):

@@ -14,8 +14,8 @@ from safetensors import safe_open
 from tests.processes import ForkedJob, run_ranks, steadytune
 from tests.projects import flip_byte, pairs, sets, tar_members, write_tar
 from trainer import RunError, UsageError, preprocess
-from trainer.cache.parts import JobPart
-from trainer.cache.upkeep import verify_cache
+from trainer.cache.build.parts import JobPart
+from trainer.cache.maintenance import verify_cache
 from trainer.families import Family
 from trainer.storage import FileInfo
 
@@ -162,7 +162,7 @@ def test_a_full_disk_is_a_clear_error_that_loses_nothing(project, monkeypatch):
 
 
 def test_shards_that_vanish_before_the_commit_are_noticed(project, monkeypatch):
-    monkeypatch.setattr("trainer.cache.planning.report", lambda _: shutil.rmtree(project.cache / "shards"))
+    monkeypatch.setattr("trainer.cache.build.planning.report", lambda _: shutil.rmtree(project.cache / "shards"))
     with pytest.raises(RunError, match=r"2 shards of .* vanished"):
         project.preprocess()
     assert project.manifest() is None

@@ -11,9 +11,9 @@ from tests.models import BUILDERS, denoiser_calls, denoiser_of, stock
 from tests.processes import steadytune
 from tests.projects import saved, sets
 from trainer.export import pipeline as pipeline_export
-from trainer.export.reading import parse_lora
 from trainer.families import open_family
 from trainer.families.flux1 import Flux1
+from trainer.model.lora_files import parse_lora
 
 FILES = ("pytorch_lora_weights.safetensors", "lora.comfy.safetensors")
 MIXED = ("optimizer.lr=0.05", "optimizer.warmup_steps=0", "train.steps=2", "lora.ranks={to_q: 3, to_out.0: 5}")

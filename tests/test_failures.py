@@ -15,10 +15,10 @@ from tests.nodes import ADDRESSES, Nodes
 from tests.processes import BIN, ROOT, Job, launch, run_ranks, started_ranks
 from tests.projects import metrics, sets
 from trainer import RunError
-from trainer.cluster.judging import Heard, Heartbeat, Judge
+from trainer.cluster.health.failure_detection import Heard, Heartbeat, Judge
 from trainer.cluster.rendezvous import Member
 from trainer.config.schema import DistributedConfig
-from trainer.training import backprop
+from trainer.training import step as backprop
 
 HEARTBEAT, TIMEOUT, STALL = 4, 8, 14
 LIMITS = sets(

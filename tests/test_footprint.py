@@ -11,9 +11,11 @@ from diffusers.models.attention import BasicTransformerBlock
 from tests.processes import steadytune
 from tests.projects import assert_identical_runs, rarely, sets
 from trainer import RunError, activity
-from trainer.cluster.memory import ways_to_save
 from trainer.inspection import forecast as forecasting
-from trainer.training import backprop, loop, tracing
+from trainer.model.memory import tracing
+from trainer.model.memory.remedies import ways_to_save
+from trainer.training import loop
+from trainer.training import step as backprop
 
 ONE_STEP = ("train.steps=1", "train.precision=fp32", "report.html=false")
 

@@ -17,7 +17,7 @@ from tests.projects import (
     sets,
 )
 from trainer.config.schema import TrainConfig
-from trainer.training.frozen import import_quantiser, store_frozen
+from trainer.model.quantisation import import_quantiser, store_frozen
 
 SHORT = ("train.steps=3", "train.global_batch_size=4", "checkpoint.every=1", "optimizer.eps=1e-4")
 BYTES_PER_WEIGHT = {"int8": 1, "fp8": 1, "nf4": 0.5625}

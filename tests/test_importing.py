@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from trainer.cli.commands import app
 from trainer.config import flatten, load_config
-from trainer.config.importing import import_config
 from trainer.errors import UsageError
+from trainer.importing import import_config
 
 KOHYA = {"pretrained_model_name_or_path": "m.safetensors", "train_data_dir": "img", "network_module": "networks.lora"}
 FLUX = KOHYA | {"network_module": "networks.lora_flux"}

@@ -11,9 +11,9 @@ import torch
 from tests.processes import BIN, ROOT, Job, free_port, launch, run_ranks
 from tests.projects import assert_identical_runs, assert_same_training, metrics, sets
 from trainer import UsageError
-from trainer.cluster.engines.fsdp import choose_shard_size
 from trainer.cluster.launcher import LauncherChoices, reconcile
 from trainer.cluster.topology import Topology
+from trainer.parallel.engines.fsdp import choose_shard_size
 
 ON_PATH = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 

@@ -13,8 +13,8 @@ from tests.processes import run_ranks
 from tests.projects import assert_identical_runs, metrics, photo, pixels, rarely, saved, sets
 from trainer import run
 from trainer.families.base import Family
-from trainer.sampling.painter import Painter
-from trainer.training import looks
+from trainer.sampling.generator import Painter
+from trainer.training import callbacks as looks
 
 LOOKS = ("validation={split: 0.2, every: 1}", "sample={prompts: [a dog, a cat], steps: 2, every: 2}", "export.every=2")
 SHORT = ("train.steps=3", "train.global_batch_size=2", "optimizer={lr: 0.01}")

@@ -13,9 +13,9 @@ from tests.projects import distance, edit_weights, metrics, saved
 from trainer import RunError, UsageError, activity
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config.schema import OptimizerConfig
-from trainer.training import backprop
+from trainer.model.compile import should_compile
+from trainer.training import step as backprop
 from trainer.training.optimizer import learning_rate
-from trainer.training.tuning import should_compile
 
 
 def test_a_run_equals_a_plain_loop_over_the_same_samples(project, passes):

@@ -13,8 +13,9 @@ import trainer
 from tests.models import stock
 from tests.processes import started_ranks
 from tests.projects import assert_identical_runs, edit_weights, sets, write_files
-from trainer.families import detect_base, ldm, open_family
-from trainer.families.single_file import SingleFile
+from trainer.families import detect_base, open_family
+from trainer.families.loading import ldm
+from trainer.families.loading.single_file import SingleFile
 
 SHORT = ("train.steps=1", "train.global_batch_size=2")
 PREFIX = "model.diffusion_model."

@@ -17,7 +17,7 @@ from tests.projects import assert_identical_runs, encoded, pairs, photo, sets, t
 from tests.s3 import KEY, SECRET, WEED, Relay
 from tests.tables import dataset_of
 from trainer import RunError, UsageError
-from trainer.cache.upkeep import prune_cache, verify_cache
+from trainer.cache.maintenance import prune_cache, verify_cache
 from trainer.config import dump_config
 from trainer.storage import locate, without_secrets
 from trainer.storage.urls import options_for

@@ -9,16 +9,16 @@ import trainer
 from tests.processes import ROOT
 from tests.projects import rarely
 from tools.benchmark.models import SDXL_UNET
-from trainer.cluster.engines import Shares
 from trainer.data.buckets import View
 from trainer.families import open_family
 from trainer.inspection.advice import advise, room_on
-from trainer.training.adapters import choose_adapters
+from trainer.model.adapters import choose_adapters
+from trainer.model.memory.estimate import estimate_footprint
+from trainer.model.memory.tracing import trace_pass
+from trainer.model.networks import Networks
+from trainer.parallel.engines import Shares
 from trainer.training.batches import Batch, compute_loss
-from trainer.training.footprint import estimate_footprint
 from trainer.training.losses import measure_of
-from trainer.training.networks import Networks
-from trainer.training.tracing import trace_pass
 
 KLEIN = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
 SD35 = {"num_layers": 24, "num_attention_heads": 24, "caption_projection_dim": 1536, "pos_embed_max_size": 384}

@@ -10,8 +10,8 @@ import trainer
 from tests.processes import run_ranks, started_ranks
 from tests.projects import assert_identical_runs, distance, edit_weights, flip_byte, metrics, photo, saved, sets
 from trainer import UsageError
-from trainer.training import output as output_module
-from trainer.training.output import Output
+from trainer.checkpoint import output as output_module
+from trainer.checkpoint.output import Output
 
 
 def checkpoints(output):

@@ -7,8 +7,8 @@ import torch
 
 from tests.processes import run_ranks
 from tests.projects import assert_identical_runs, distance, metrics, resumed_copy, saved, sets
-from trainer.training import rounding
-from trainer.training.rounding import RoundingAdamW, round_stochastically
+from trainer.model import stochastic_rounding
+from trainer.model.stochastic_rounding import RoundingAdamW, round_stochastically
 
 ROUNDING = ("method=full", "train.stochastic_rounding=true", "train.steps=3", "train.global_batch_size=4")
 ADAM = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
@@ -28,7 +28,7 @@ def test_what_bf16_holds_is_left_alone():
 
 
 def test_updates_too_small_for_bf16_add_up_as_in_fp32(monkeypatch):
-    monkeypatch.setattr(rounding, "CHUNK_WEIGHTS", 30_000)
+    monkeypatch.setattr(stochastic_rounding, "CHUNK_WEIGHTS", 30_000)
     kinds = {
         "fp32": (torch.float32, lambda weights: torch.optim.AdamW(weights, **ADAM)),
         "nearest": (torch.bfloat16, lambda weights: torch.optim.AdamW(weights, **ADAM)),

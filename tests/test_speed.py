@@ -12,9 +12,9 @@ from tests.processes import launch, run_ranks
 from tests.projects import assert_identical_runs, assert_same_training, metrics, resumed_copy, sets
 from tools.benchmark.counting import count_events
 from trainer import UsageError
-from trainer.training import backprop
-from trainer.training.adapters import ADAPTER
-from trainer.training.projections import fuse_projections
+from trainer.model.adapters import ADAPTER
+from trainer.model.projections import fuse_projections
+from trainer.training import step as backprop
 
 SHORT = ("train.steps=2", "train.global_batch_size=4", "checkpoint.every=1", "optimizer.eps=1e-4")
 

@@ -20,11 +20,10 @@ import trainer
 from tests.projects import photo
 from tests.s3 import Bucket, Relay, S3Server
 from tools.benchmark.models import save_small_sdxl
-from trainer.cache.fitness import require_manifest
-from trainer.cache.inventory import list_shards
+from trainer.cache.compatibility import require_manifest
 from trainer.cache.keys import Encoders, Precisions
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import Recipe, Sample, Variant, commit_manifest
+from trainer.cache.manifest import Recipe, Sample, Variant, commit_manifest, list_shards
 from trainer.cache.reader import CacheReader
 from trainer.cache.shards import ShardWriter, read_entries
 from trainer.config.schema import TimestepsConfig

@@ -14,10 +14,10 @@ from torch.distributed import TCPStore
 
 from tests.processes import free_port
 from trainer import Config
-from trainer.cluster.judging import Heartbeat, Judge
-from trainer.cluster.pulse import Pulse, beat_interval
+from trainer.cluster.control_plane import assemble
+from trainer.cluster.health.failure_detection import Heartbeat, Judge
+from trainer.cluster.health.heartbeats import Pulse, beat_interval
 from trainer.cluster.rendezvous import Member
-from trainer.cluster.team import assemble
 from trainer.config.schema import DistributedConfig
 
 RANKS, SECONDS = 1024, 20

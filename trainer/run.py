@@ -7,49 +7,50 @@ from functools import partial
 from pathlib import PurePath
 
 from trainer import activity, demo
-from trainer.cache.builder import fill_cache
+from trainer.cache.build.builder import fill_cache
+from trainer.cache.build.parts import JobPart
 from trainer.cache.mirror import Mirror
-from trainer.cache.parts import JobPart
 from trainer.cache.reader import CacheReader
 from trainer.cache.replicas import check_caches, obtain_manifest
-from trainer.cluster.engines import start_engine
-from trainer.cluster.incident import archive_incident
+from trainer.checkpoint.disk_space import check_room
+from trainer.checkpoint.output import Output
+from trainer.checkpoint.saving import Saver
+from trainer.checkpoint.selection import choose, open_choice, trained_in
+from trainer.cluster.control_plane import Team, assemble
+from trainer.cluster.health.incident import archive_incident
+from trainer.cluster.health.preflight import check_cluster
+from trainer.cluster.health.probe import Links, probe_links
 from trainer.cluster.launcher import reconcile
-from trainer.cluster.memory import explaining_lack_of_memory, release_memory, ways_to_save
-from trainer.cluster.preflight import check_cluster
-from trainer.cluster.probe import Links, probe_links
+from trainer.cluster.memory import explaining_lack_of_memory, release_memory
 from trainer.cluster.rendezvous import describe_members
-from trainer.cluster.team import Team, assemble
 from trainer.config import Config
 from trainer.data.sources import check_sources_exist
 from trainer.errors import Interrupted, UsageError
+from trainer.evaluation.samples import Gallery
 from trainer.export import export
 from trainer.export.card import write_card
 from trainer.export.hub import create_repository, push
-from trainer.export.reading import initial_lora, relay_lora
 from trainer.export.single_file import check_single_file
 from trainer.families import Family, open_family
-from trainer.families.fingerprints import require_same
+from trainer.families.loading.fingerprints import require_same
+from trainer.model.kernels import check_kernels, chosen_kernels
+from trainer.model.lora_files import initial_lora, relay_lora
+from trainer.model.memory.remedies import ways_to_save
+from trainer.parallel.engines import start_engine
 from trainer.report.history import VALIDATION, best_of
-from trainer.report.lines import read_lines
 from trainer.report.page import Run
 from trainer.report.recorder import Recorder
 from trainer.report.trackers import import_trackers
 from trainer.results import PreprocessResult, TrainResult
-from trainer.sampling.gallery import Gallery
+from trainer.sampling.generator import Painter
 from trainer.sampling.jobs import plan_jobs
-from trainer.sampling.painter import Painter
 from trainer.sampling.regularisation import check_none_lacking, draw_lacking
 from trainer.storage import is_url
-from trainer.training.choosing import choose, open_choice, trained_in
-from trainer.training.kernels import check_kernels, chosen_kernels
-from trainer.training.looks import Look, lacking_looks, snapshot, validate
+from trainer.storage.json_lines import read_lines
+from trainer.training.callbacks import Look, lacking_looks, snapshot, validate
 from trainer.training.loop import Loop, Stop
 from trainer.training.optimizer import import_library
-from trainer.training.output import Output
 from trainer.training.plan import RunPlan, plan_run
-from trainer.training.room import check_room
-from trainer.training.saving import Saver
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from trainer.cache.layout import FORMAT, Cache
 from trainer.cache.tables import rows_of_table, table_from_bytes, table_of_rows, table_to_bytes
 from trainer.concurrency import map_ahead
 from trainer.digests import digest_values
-from trainer.families.fingerprints import digest_whole_file
+from trainer.families.loading.fingerprints import digest_whole_file
 from trainer.storage import LocalLocation, Location
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from trainer.data.buckets import View
 from trainer.data.images import PIXELS_VERSION
 from trainer.digests import digest_values
 from trainer.families import Family
-from trainer.families.fingerprints import digest_config, fingerprint
+from trainer.families.loading.fingerprints import digest_config, fingerprint
 
 
 @dataclass(frozen=True)

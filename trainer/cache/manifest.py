@@ -9,7 +9,7 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from trainer.cache.keys import Encoders
-from trainer.cache.layout import FORMAT, Cache, check_format
+from trainer.cache.layout import FORMAT, Cache, check_format, id_in
 from trainer.cache.shards import Entry
 from trainer.cache.tables import rows_of_table, table_from_bytes, table_of_rows, table_to_bytes
 from trainer.data.buckets import View
@@ -133,6 +133,10 @@ class Manifest:
 
     def skipped(self) -> list[Skipped]:
         return [Skipped(*row) for row in rows_of_table(self.table("skipped"))]
+
+
+def list_shards(cache: Cache) -> dict[str, ShardInfo]:
+    return {id_in(file.path): ShardInfo(id_in(file.path), file.size, file.stamp) for file in cache.shard_files()}
 
 
 def open_manifest(cache: Cache, manifest_id: str) -> Manifest | None:

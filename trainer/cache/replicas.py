@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from trainer import activity
 from trainer.cache.claims import claimed_under, record_claim
-from trainer.cache.fitness import find_lacking_shards
+from trainer.cache.compatibility import find_lacking_shards
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import (
     MARKER,
@@ -16,12 +16,12 @@ from trainer.cache.manifest import (
     open_manifest,
     point_name_at,
 )
-from trainer.cluster.engines.group import Group
-from trainer.cluster.preflight import require_agreement
-from trainer.cluster.team import Team
+from trainer.cluster.control_plane import Team
+from trainer.cluster.health.preflight import require_agreement
 from trainer.cluster.visibility import ranks_sharing
 from trainer.config import Config
 from trainer.errors import UsageError
+from trainer.parallel.group import Group
 from trainer.storage import LocalLocation, Location, StorageError
 from trainer.text import count, name_some, size
 

@@ -16,7 +16,7 @@ def info(config_file: ConfigOption, overrides: SetOption = None, as_json: JsonOp
     """List the cache's data sets, and who relies on each."""
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
-        from trainer.cache.upkeep import describe_cache
+        from trainer.cache.maintenance import describe_cache
 
         cache = describe_cache(config)
     say(f"{cache.path}: {size(cache.bytes)} in {count(cache.shards, 'shard')}, {size(cache.unused_bytes)} unused")
@@ -35,7 +35,7 @@ def verify(config_file: ConfigOption, overrides: SetOption = None, as_json: Json
     """Check every entry of this config's data set against its checksum."""
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
-        from trainer.cache.upkeep import verify_cache
+        from trainer.cache.maintenance import verify_cache
 
         result = verify_cache(config)
     if result.damaged:
@@ -66,7 +66,7 @@ def prune(
     """Remove the shards and manifests that no data set and no run relies on."""
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
-        from trainer.cache.upkeep import prune_cache
+        from trainer.cache.maintenance import prune_cache
 
         result = prune_cache(config, forget=forget or (), min_age_hours=min_age, dry_run=dry_run)
     removed = f"{count(result.manifests, 'manifest')} and {count(result.shards, 'shard')}, {size(result.bytes)}"

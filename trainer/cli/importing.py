@@ -20,7 +20,7 @@ def import_(
 ) -> None:
     """Convert a kohya or SimpleTuner config, and list what is not carried over."""
     with command(as_json=as_json):
-        from trainer.config.importing import describe, import_config
+        from trainer.importing import describe, import_config
 
         result = import_config(file, out)
     say(*describe(result), "", f"Wrote {out}. `steadytune plan` shows what it amounts to.")

@@ -15,7 +15,7 @@ import psutil
 from pydantic import BaseModel
 from torch.distributed import DistError, HashStore, PrefixStore, Store, TCPStore
 
-from trainer.cluster.incident import Culprit, PeerFailure, Verdict
+from trainer.cluster.health.incident import Culprit, PeerFailure, Verdict
 from trainer.cluster.network import address_towards
 from trainer.cluster.topology import Topology
 from trainer.errors import RunError, UsageError

@@ -3,7 +3,7 @@
 import uuid
 from contextlib import suppress
 
-from trainer.cluster.team import Team
+from trainer.cluster.control_plane import Team
 from trainer.storage import Location, StorageError
 
 

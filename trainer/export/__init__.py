@@ -8,8 +8,8 @@ from trainer.errors import UsageError
 from trainer.export.lora import export_lora
 from trainer.export.pipeline import export_pipeline
 from trainer.export.single_file import export_single_file
-from trainer.export.trained import Trained
 from trainer.families import Family
+from trainer.model.trained import Trained
 from trainer.storage import Location
 
 __all__ = ["export"]

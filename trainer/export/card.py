@@ -9,7 +9,7 @@ from trainer.config import Config
 from trainer.export.lora import COMFY_FILE, DIFFUSERS_FILE
 from trainer.export.metadata import base_model_of, title_of, trigger_words_of
 from trainer.families import Family
-from trainer.families.repository import is_single_file
+from trainer.families.loading.repository import is_single_file
 from trainer.storage import Location
 
 _KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "full": "full fine-tune"}

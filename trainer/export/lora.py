@@ -12,10 +12,10 @@ from trainer.errors import RunError, UsageError
 from trainer.export.casting import cast_for_export
 from trainer.export.lokr import METADATA_KEY, lokr_settings
 from trainer.export.metadata import describe_export
-from trainer.export.reading import as_diffusers_loads, parse_lora
-from trainer.export.trained import Trained
 from trainer.families.base import Family, Tensors
 from trainer.families.lora import MAGNITUDE, Adapter, Dora, Lora, adapter_from, flat_layout, is_text_layer, peft_layout
+from trainer.model.lora_files import as_diffusers_loads, parse_lora
+from trainer.model.trained import Trained
 from trainer.storage import Location
 
 DIFFUSERS_FILE, COMFY_FILE = "pytorch_lora_weights.safetensors", "lora.comfy.safetensors"

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from trainer.config import Config
-from trainer.export.trained import Trained
 from trainer.families import Family
+from trainer.model.trained import Trained
 from trainer.storage import without_secrets
 
 _PREDICTIONS = {"epsilon": "epsilon", "v_prediction": "v"}

@@ -15,9 +15,9 @@ from trainer import activity
 from trainer.config import Config
 from trainer.export.casting import cast_for_export
 from trainer.export.metadata import describe_export
-from trainer.export.trained import Trained
 from trainer.families.base import DTYPES, Family, Tensors
-from trainer.families.files import INDEX
+from trainer.families.loading.files import INDEX
+from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location
 
 log = logging.getLogger(__name__)

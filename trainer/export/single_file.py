@@ -11,8 +11,8 @@ from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.export.casting import cast_for_export
 from trainer.export.metadata import describe_export
-from trainer.export.trained import Trained
 from trainer.families import FAMILIES, Family
+from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location
 
 

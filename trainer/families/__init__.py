@@ -5,15 +5,15 @@ import logging
 from trainer.config.schema import ModelConfig
 from trainer.errors import UsageError
 from trainer.families.base import Family
-from trainer.families.files import INDEX, ModelFiles
 from trainer.families.flux1 import Flux1
 from trainer.families.flux2 import Flux2, Flux2Klein
+from trainer.families.loading.files import INDEX, ModelFiles
+from trainer.families.loading.repository import Repository, fetch_file, is_single_file
+from trainer.families.loading.single_file import SingleFile
 from trainer.families.qwen_image import QwenImage
-from trainer.families.repository import Repository, fetch_file, is_single_file
 from trainer.families.sd import SD
 from trainer.families.sd3 import SD3
 from trainer.families.sdxl import SDXL
-from trainer.families.single_file import SingleFile
 from trainer.families.z_image import ZImage
 
 __all__ = ["FAMILIES", "Family", "open_family"]

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from trainer.config.schema import ModelConfig, Precision, TimestepsConfig
 from trainer.errors import UsageError
-from trainer.families.files import ModelFiles
-from trainer.families.loading import load_component, settings_of
+from trainer.families.loading.components import load_component, settings_of
+from trainer.families.loading.files import ModelFiles
+from trainer.families.loading.single_file import Signature
 from trainer.families.lora import Lora, is_text_layer, peft_layout
 from trainer.families.objectives import Objective
-from trainer.families.single_file import Signature
 
 Tensors = dict[str, Tensor]
 Text = dict[str, Any]

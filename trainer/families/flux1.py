@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from trainer.families.base import JOINT_ATTENTION, Text
 from trainer.families.flow import FlowFamily, pack, positions, unpack
-from trainer.families.single_file import Signature
+from trainer.families.loading.single_file import Signature
 
 
 class Flux1(FlowFamily):

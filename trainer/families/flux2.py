@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from trainer.families.base import JOINT_ATTENTION, Tensors, Text
 from trainer.families.flow import FlowFamily, count_chat_tokens, pack, positions, unpack
+from trainer.families.loading.single_file import Signature
 from trainer.families.lora import Adapter, AnyAdapter, Lora, fuse, peft_layout
-from trainer.families.single_file import Signature
 
 _SAMPLING_STEPS = 50  # the shift depends on them too, and this is the pipeline's default
 _FUSED = {"img_attn.qkv": ("to_q", "to_k", "to_v"), "txt_attn.qkv": ("add_q_proj", "add_k_proj", "add_v_proj")}

@@ -8,9 +8,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainer.families.base import JOINT_ATTENTION, Tensors, Text
 from trainer.families.flow import FlowFamily, pack, unpack
-from trainer.families.loading import settings_of
+from trainer.families.loading.components import settings_of
+from trainer.families.loading.single_file import Signature
 from trainer.families.lora import Lora, peft_layout
-from trainer.families.single_file import Signature
 
 
 class QwenImage(FlowFamily):

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from trainer.config.schema import Precision, TimestepsConfig
 from trainer.errors import UsageError
-from trainer.families import ldm
 from trainer.families.base import Family, Tensors, Text
+from trainer.families.loading import ldm
+from trainer.families.loading.single_file import Signature
 from trainer.families.lora import Lora, is_text_layer, kohya_layout
 from trainer.families.objectives import Diffusion, Objective
-from trainer.families.single_file import Signature
 
 _CHUNKS = {77: 1, 150: 2, 225: 3, 300: 4}
 _CROSS_ATTENTION = "input_blocks.1.1.transformer_blocks.0.attn2.to_k.weight"

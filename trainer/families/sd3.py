@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from trainer.families.base import JOINT_ATTENTION, Text
 from trainer.families.flow import FlowFamily
-from trainer.families.single_file import Signature
+from trainer.families.loading.single_file import Signature
 
 _CLIP_TOKENS = 77
 _FIRST_BLOCK = "joint_blocks.0.x_block"

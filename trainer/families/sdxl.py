@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.families import ldm
 from trainer.families.base import Tensors, Text
+from trainer.families.loading import ldm
+from trainer.families.loading.single_file import Signature
 from trainer.families.sd import SD
-from trainer.families.single_file import Signature
 
 
 class SDXL(SD):

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from trainer.families.base import ATTENTION, Tensors, Text
 from trainer.families.flow import FlowFamily, count_chat_tokens
+from trainer.families.loading.single_file import Signature
 from trainer.families.lora import Lora, peft_layout
-from trainer.families.single_file import Signature
 
 
 class ZImage(FlowFamily):

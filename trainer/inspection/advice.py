@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.cluster.engines import shares_of
-from trainer.cluster.memory import if_allowed
 from trainer.config import Config, flatten
-from trainer.training.footprint import USABLE_SHARE, estimate_footprint
-from trainer.training.tracing import Trace
+from trainer.model.memory.estimate import USABLE_SHARE, estimate_footprint
+from trainer.model.memory.remedies import if_allowed
+from trainer.model.memory.tracing import Trace
+from trainer.parallel.engines import shares_of
 
 _CONTEXT_BYTES = 0.8e9  # what CUDA and its libraries take before any tensor
 _MAX_BATCH_SIZE = 16

@@ -8,23 +8,23 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.cache import planning
-from trainer.cache.fitness import find_fitting_manifest
+from trainer.cache.build import planning
+from trainer.cache.compatibility import find_fitting_manifest
 from trainer.cache.keys import Precisions
 from trainer.cache.reader import CacheReader
-from trainer.cluster.engines import shares_of
 from trainer.config import Config
 from trainer.config.schema import DEFAULT_STEPS
-from trainer.export.reading import initial_lora
 from trainer.families import Family, open_family
 from trainer.families.base import DTYPES
 from trainer.inspection.advice import Advice, advise, room_on
 from trainer.inspection.survey import survey
+from trainer.model.adapters import choose_adapters
+from trainer.model.lora_files import initial_lora
+from trainer.model.memory.estimate import Footprint, estimate_footprint
+from trainer.model.memory.tracing import trace_pass
+from trainer.parallel.engines import shares_of
 from trainer.results import Skipped
-from trainer.training.adapters import choose_adapters
-from trainer.training.footprint import Footprint, estimate_footprint
 from trainer.training.order import BatchOrder
-from trainer.training.tracing import trace_pass
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from PIL import Image
 
 from trainer import activity
-from trainer.cache import planning
-from trainer.cache.pixels import reading_threads, render_all
+from trainer.cache.build import planning
+from trainer.cache.build.pixels import reading_threads, render_all
 from trainer.config import Config
 from trainer.data.sources.finding import would_list
 from trainer.errors import UsageError

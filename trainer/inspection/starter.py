@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from trainer.cache import planning
+from trainer.cache.build import planning
 from trainer.config import Config
 from trainer.config.new_file import check_is_new, output_dir_for
 from trainer.data.sources import check_sources_exist

@@ -1,10 +1,10 @@
 """What a config's sources hold, found by the very code that fills the cache."""
 
-from trainer.cache import planning
+from trainer.cache.build import planning
+from trainer.cache.build.pixels import reading_threads
+from trainer.cache.build.scanning import Scanner
 from trainer.cache.index import FileIndex
 from trainer.cache.layout import Cache
-from trainer.cache.pixels import reading_threads
-from trainer.cache.scanning import Scanner
 from trainer.config import Config
 from trainer.families import Family
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from itertools import takewhile
 
-from trainer.report.lines import Line, Lines
 from trainer.storage import Location
+from trainer.storage.json_lines import Line, Lines
 
 VALIDATION, SAMPLES = "validation.jsonl", "samples/index.jsonl"
 

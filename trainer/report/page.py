@@ -22,8 +22,8 @@ from trainer.export.metadata import title_of
 from trainer.report import charts
 from trainer.report.hardest import Hardest
 from trainer.report.history import History, best_of, comparable
-from trainer.report.lines import Line
 from trainer.storage import LocalLocation, Location, StorageError
+from trainer.storage.json_lines import Line
 
 _STEPS_SHOWN, _IMAGES_SHOWN, _HARDEST_SHOWN, _ROWS_SHOWN = 12, 24, 12, 200
 _THUMBNAIL_SIDE = 256

@@ -2,22 +2,22 @@
 
 import logging
 
-from trainer.cluster.context_parallel import check_context_parallel, split_tokens
-from trainer.cluster.engines.group import process_group
+from trainer.checkpoint.output import Output
+from trainer.checkpoint.selection import Choice, choose, open_choice
+from trainer.cluster.control_plane import assemble
+from trainer.cluster.health.preflight import check_cluster
+from trainer.cluster.health.probe import probe_links
 from trainer.cluster.launcher import reconcile
 from trainer.cluster.memory import explaining_lack_of_memory
-from trainer.cluster.preflight import check_cluster
-from trainer.cluster.probe import probe_links
 from trainer.cluster.rendezvous import describe_members
-from trainer.cluster.team import assemble
 from trainer.config import Config
-from trainer.families.fingerprints import require_same
+from trainer.families.loading.fingerprints import require_same
+from trainer.parallel.context import check_context_parallel, split_tokens
+from trainer.parallel.group import process_group
 from trainer.results import SampledImage, SampleResult
+from trainer.sampling.generator import WAYS_TO_SAVE, Painter, draw_all
 from trainer.sampling.jobs import plan_jobs
-from trainer.sampling.painter import WAYS_TO_SAVE, Painter, draw_all
 from trainer.text import count
-from trainer.training.choosing import Choice, choose, open_choice
-from trainer.training.output import Output
 
 log = logging.getLogger(__name__)
 

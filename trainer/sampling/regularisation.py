@@ -3,17 +3,17 @@
 import logging
 from functools import partial
 
+from trainer.cluster.control_plane import Team
 from trainer.cluster.memory import explaining_lack_of_memory, release_memory
-from trainer.cluster.team import Team
 from trainer.config import Config
 from trainer.config.schema import SampleConfig, SourceConfig
 from trainer.data.images import IMAGE_EXTENSIONS
 from trainer.data.sources.base import extension
 from trainer.errors import UsageError
-from trainer.export.trained import Trained
 from trainer.families import Family
+from trainer.model.trained import Trained
+from trainer.sampling.generator import Painter, draw_all
 from trainer.sampling.jobs import Job, file_name
-from trainer.sampling.painter import Painter, draw_all
 from trainer.text import count
 
 log = logging.getLogger(__name__)

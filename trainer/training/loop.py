@@ -10,34 +10,34 @@ from typing import NamedTuple
 from trainer import activity
 from trainer.cache.manifest import Recipe
 from trainer.cache.reader import CacheReader
-from trainer.cluster.engines import Engine
+from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.output import Output
+from trainer.checkpoint.saving import Saver
 from trainer.cluster.memory import free_bytes
 from trainer.cluster.signals import signals_deferred
 from trainer.families.base import Family
 from trainer.families.lora import Adapter
+from trainer.model.activation_checkpointing import recompute
+from trainer.model.kernels import multiply_in_fp8
+from trainer.model.memory.estimate import USABLE_SHARE, estimate_footprint
+from trainer.model.memory.tracing import trace_pass
+from trainer.model.networks import Networks
+from trainer.model.projections import fuse_projections
+from trainer.model.quantisation import store_frozen
+from trainer.parallel.engines import Engine
 from trainer.report.recorder import Recorder
 from trainer.text import count, size
-from trainer.training.averaging import Average
-from trainer.training.backprop import Backprop
 from trainer.training.batches import Batch, Feed
+from trainer.training.callbacks import CutShort, Look, Looks, Trainee, is_due, lacking_looks, looks_at
 from trainer.training.captions import LiveCaptions, TrainedCaptions
-from trainer.training.checkpoints import Checkpoint
-from trainer.training.footprint import USABLE_SHARE, estimate_footprint
-from trainer.training.frozen import store_frozen
-from trainer.training.journal import Journal, Pass
-from trainer.training.kernels import multiply_in_fp8
-from trainer.training.looks import CutShort, Look, Looks, Trainee, is_due, lacking_looks, looks_at
-from trainer.training.networks import Networks
+from trainer.training.ema import Average
+from trainer.training.metrics import Journal, Pass
 from trainer.training.optimizer import create_optimizer, learning_rate
 from trainer.training.order import MicroBatch
-from trainer.training.output import Output
-from trainer.training.pace import Pace
 from trainer.training.plan import RunPlan
-from trainer.training.projections import fuse_projections
-from trainer.training.recomputing import recompute
-from trainer.training.saving import Saver
 from trainer.training.state import TrainingState
-from trainer.training.tracing import trace_pass
+from trainer.training.step import Backprop
+from trainer.training.stragglers import Pace
 
 log = logging.getLogger(__name__)
 

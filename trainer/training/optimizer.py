@@ -9,20 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.config import Config
 from trainer.config.schema import OptimizerConfig
 from trainer.extras import import_extra
 from trainer.families.lora import UP, is_text_layer
-from trainer.training.rounding import RoundingAdamW
+from trainer.model.stochastic_rounding import RoundingAdamW
 
-_STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "schedulefree": 8}
 _LIBRARIES = {"adamw8bit": "bitsandbytes", "prodigy": "prodigyopt", "schedulefree": "schedulefree"}
 # What optimizers keep in their parameter groups, beside the settings.
 _RUNNING_VALUES = ("k", "d", "d_max", "d_numerator", "weight_sum", "lr_max", "roundings")
-
-
-def state_bytes_per_weight(config: Config) -> int:
-    return _STATE_BYTES[config.optimizer.name] + 4 * (config.ema.decay is not None)
 
 
 def import_library(config: OptimizerConfig) -> Any:

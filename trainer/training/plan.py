@@ -6,25 +6,25 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trainer.cache.fitness import check_fitness, find_fitting_manifest
+from trainer.cache.compatibility import check_fitness, find_fitting_manifest
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Manifest, open_manifest
 from trainer.cache.reader import CacheReader
+from trainer.checkpoint.format import Checkpoint, Checkpoints, Marker, Provenance
+from trainer.checkpoint.resuming import check_resumable
+from trainer.cluster.control_plane import Team
 from trainer.cluster.launcher import LauncherChoices
-from trainer.cluster.team import Team
 from trainer.config import Config, plain_config
 from trainer.config.schema import DEFAULT_STEPS
 from trainer.errors import UsageError
-from trainer.export.reading import initial_lora
 from trainer.families import Family
-from trainer.families.fingerprints import fingerprint_denoiser
+from trainer.families.loading.fingerprints import fingerprint_denoiser
+from trainer.model.adapters import choose_adapters
+from trainer.model.compile import should_compile
+from trainer.model.lora_files import initial_lora
 from trainer.results import PreprocessResult
-from trainer.training.adapters import choose_adapters
-from trainer.training.checkpoints import Checkpoint, Checkpoints, Marker, Provenance
 from trainer.training.held_out import hold_out
 from trainer.training.order import ORDER_VERSION, BatchOrder
-from trainer.training.resuming import check_resumable
-from trainer.training.tuning import should_compile
 
 log = logging.getLogger(__name__)
 

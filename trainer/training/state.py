@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from trainer import activity
-from trainer.cluster.engines.base import EMA, Engine
+from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.saving import NamedTensors
 from trainer.config import Config
-from trainer.training.checkpoints import Checkpoint
+from trainer.parallel.engines.base import EMA, Engine
 from trainer.training.optimizer import restore_running_values, running_values
-from trainer.training.saving import NamedTensors
 
 log = logging.getLogger(__name__)
 

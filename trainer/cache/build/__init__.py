@@ -1,0 +1,1 @@
+"""Preprocessing: from the sources to a complete cache."""

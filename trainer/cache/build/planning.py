@@ -1,0 +1,178 @@
+"""From what the sources hold to the samples of a data set."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from trainer import activity
+from trainer.cache.build.masks import Mask, Masks, list_masks
+from trainer.cache.build.pixels import ImageJob
+from trainer.cache.compatibility import describe_sources, describe_variants
+from trainer.cache.index import Record
+from trainer.cache.keys import Encoders
+from trainer.cache.manifest import Recipe
+from trainer.config import Config
+from trainer.config.schema import SourceConfig
+from trainer.data.buckets import Buckets, View
+from trainer.data.captions import clean_caption
+from trainer.data.sources import Container, Listing, list_source, name_neighbours
+from trainer.data.variants import caption_variants
+from trainer.errors import UsageError
+from trainer.families import Family
+from trainer.results import Skipped
+from trainer.text import count, name_some
+
+log = logging.getLogger(__name__)
+
+_SKIPS_SHOWN = 20
+
+
+class Picture(NamedTuple):
+    """A usable image, fitted into its buckets."""
+
+    container: Container
+    record: Record
+    views: tuple[tuple[View, ...], ...]
+    """For each resolution, its crops and flips."""
+    mask: Mask | None
+    caption: str | None
+    repeats: int
+
+    @property
+    def source(self) -> str:
+        return self.container.name(self.record.member)
+
+    def settings(self, config: Config) -> SourceConfig:
+        return config.data.sources[self.container.root.source]
+
+    def captions(self, config: Config) -> tuple[str, ...]:
+        is_regularisation = self.settings(config).regularisation
+        return caption_variants(self.caption or "", config.captions, is_regularisation=is_regularisation)
+
+    def jobs(self, view: View, key: str, mask_key: str) -> Iterator[ImageJob]:
+        yield ImageJob(key, self.container, self.record.member, self.record.digest, view)
+        if self.mask:
+            container, record, is_alpha = self.mask
+            yield ImageJob(
+                mask_key, container, record.member, record.digest, view, "alpha mask" if is_alpha else "grey mask"
+            )
+
+
+@dataclass
+class Plan:
+    pictures: list[Picture] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+class Shapes(NamedTuple):
+    resolution: int
+    bucket_step: int
+    max_aspect_ratio: float
+
+
+def choose_shapes(config: Config, family: Family) -> Shapes:
+    data, multiple = config.data, family.side_multiple
+    resolution = data.resolution or family.native_resolution
+    step = data.bucket_step
+    if step > resolution and "bucket_step" not in data.model_fields_set:
+        step = multiple
+    if step % multiple or step > min([resolution, *data.extra_resolutions]):
+        raise UsageError(
+            f"data.bucket_step is {step}. It should be a multiple of {multiple} for this model, "
+            f"and at most data.resolution ({min([resolution, *data.extra_resolutions])})."
+        )
+    return Shapes(resolution, step, data.max_aspect_ratio)
+
+
+def write_recipe(config: Config, shapes: Shapes, encoders: Encoders) -> Recipe:
+    return Recipe(
+        encoders=encoders,
+        background=config.data.background,
+        sources=describe_sources(config),
+        variants=describe_variants(config),
+        holds_captions=config.cache.captions,
+        **shapes._asdict(),
+    )
+
+
+def list_sources(config: Config) -> Listing:
+    whole = Listing()
+    with activity.phase("listing the sources"):
+        for index in range(len(config.data.sources)):
+            listing, masks = list_source(config, index), list_masks(config, index)
+            places = {f"{mask.root.address}/{mask.path}" for mask in masks}  # their folder may lie in the source
+            whole.containers += [
+                c for c in listing.containers if not places or f"{c.root.address}/{c.path}" not in places
+            ]
+            whole.masks += masks
+            whole.skipped += listing.skipped
+            whole.other_files += listing.other_files
+    return whole
+
+
+def plan_pictures(config: Config, shapes: Shapes, listing: Listing, records: dict[Container, list[Record]]) -> Plan:
+    data, plan, masks = config.data, Plan(skipped=list(listing.skipped)), Masks(config, listing.masks, records)
+    resolutions = dict.fromkeys([shapes.resolution, *data.extra_resolutions])
+    buckets = [Buckets(*shapes._replace(resolution=resolution)) for resolution in resolutions]
+
+    @cache
+    def views(height: int, width: int) -> tuple[tuple[View, ...], ...]:
+        return tuple(each.fit(height, width).variants(data.crops, flip=data.flip) for each in buckets)
+
+    defaults = [source.caption and (clean_caption(source.caption) or "") for source in config.data.sources]
+    for container in listing.containers:
+        index = container.root.source
+        repeats = config.data.sources[index].repeats * container.repeats
+        for record in records[container]:
+            try:
+                if record.problem:
+                    raise ValueError(record.problem)
+                mask = masks.of(container, record)
+            except ValueError as problem:
+                plan.skipped.append(Skipped(container.name(record.member), str(problem)))
+                continue
+            caption = container.caption or record.caption or defaults[index]
+            caption = container.fallback_caption if caption is None else caption
+            plan.pictures.append(Picture(container, record, views(record.height, record.width), mask, caption, repeats))
+    return plan
+
+
+def check_captions(config: Config, plan: Plan, listing: Listing) -> None:
+    bare = [picture.source for picture in plan.pictures if picture.caption is None]
+    if config.captions.trigger or config.captions.prefix or config.captions.suffix:
+        return  # which is their caption
+    if bare and len(bare) == len(plan.pictures):
+        others = name_some(name_neighbours(listing, config))
+        raise UsageError(
+            f"No image has a caption. Found {name_some(bare, 3)}, and beside them {others}.\n"
+            "Put each caption in a .txt file named like its image, or give them all one:\n"
+            "  --set data.sources.0.caption='a photo of sks dog'"
+        )
+    if bare:
+        log.warning("No caption for %s, trained with an empty one: %s.", count(len(bare), "image"), name_some(bare, 3))
+
+
+def check_skips(config: Config, usable: int, skipped: list[Skipped]) -> None:
+    total = usable + len(skipped)
+    if usable == 0 or len(skipped) > total * config.data.max_skipped:
+        raise UsageError(
+            f"{len(skipped):,} of {count(total, 'image')} cannot be used, "
+            f"and data.max_skipped allows {config.data.max_skipped:.0%}:{_list_skips(skipped)}"
+        )
+
+
+def report(plan: Plan) -> None:
+    if plan.skipped:
+        log.warning("Skipped %s:%s", count(len(plan.skipped), "image"), _list_skips(plan.skipped))
+    small = [p.source for p in plan.pictures if any(view.scaled_size[0] > view.original_height for view, *_ in p.views)]
+    if small:
+        log.warning("Enlarged %s to fill the bucket: %s.", count(len(small), "image"), name_some(small, 3))
+
+
+def _list_skips(skipped: list[Skipped]) -> str:
+    lines = [f"{item.source}: {item.reason}" for item in sorted(skipped)[:_SKIPS_SHOWN]]
+    if len(skipped) > _SKIPS_SHOWN:
+        lines.append(f"and {len(skipped) - _SKIPS_SHOWN:,} more; `--phase preprocess --json` lists all")
+    return "".join(f"\n  {line}" for line in lines)

@@ -1,0 +1,143 @@
+"""Finding out what the sources hold: each image's hash, size and caption."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trainer import activity
+from trainer.cache.index import FileIndex, Record
+from trainer.cluster.worker_pool import Crew
+from trainer.concurrency import map_ahead
+from trainer.config import Config
+from trainer.data.images import decoder_signature, measure
+from trainer.data.sources import CaptionPart, Container, Part, read_parts
+from trainer.digests import digest_bytes, digest_values
+from trainer.storage import is_url
+
+_ROUND_BYTES = 4 << 30  # that each rank reads between two saves of the index
+
+
+@dataclass
+class Scanned:
+    container: Container
+    records: list[Record] = field(default_factory=list)
+    is_lasting: bool = True
+    """False if the same stamp may give other records next time, as after an I/O error."""
+
+
+class _Reading(NamedTuple):
+    container: Container
+    is_caption: bool
+    record: Record
+    is_lasting: bool = True
+
+
+class Scanner:
+    def __init__(self, config: Config, threads: int) -> None:
+        self._config, self._threads = config, threads
+
+    def stamps(self, containers: list[Container]) -> list[str | None]:
+        """Equal on two hosts only if they see the very same files. A copy has another change time."""
+        local = [c for c in containers if not is_url(c.root.path)]
+        infos = ((self._config.locate(c.root.path) / c.path).info() for c in local)
+        return [info and info.stamp for info in infos]
+
+    def scan(self, containers: list[Container]) -> list[Scanned]:
+        """The task that ranks share."""
+        results = {container: Scanned(container) for container in containers}
+        captions: dict[tuple[Container, str], Record] = {}
+        for container, is_caption, record, is_lasting in map_ahead(
+            _read, self._parts(containers), threads=self._threads
+        ):
+            results[container].is_lasting &= is_lasting
+            if is_caption:
+                captions[container, record.member] = record
+            else:
+                results[container].records.append(record)
+        for container, scanned in results.items():
+            scanned.records = [_captioned(r, captions.get((container, r.member))) for r in scanned.records]
+        return list(results.values())
+
+    def scan_changed(
+        self, containers: list[Container], index: FileIndex, crew: Crew | None
+    ) -> dict[Container, list[Record]]:
+        """On the leader: every container's records, reading only those that the index does not know."""
+        known = {container: self._recall(index, container) for container in containers}
+        records = {container: found for container, found in known.items() if found is not None}
+        changed = [container for container in known if container not in records]
+        with activity.phase("reading files", len(changed), shared=True):
+            for batch in _rounds(changed, _ROUND_BYTES * (crew.size if crew else 1)):
+                for share in crew.share_out(self.scan, batch) if crew else [self.scan(batch)]:
+                    for scanned in share:
+                        records[scanned.container] = scanned.records
+                        if scanned.is_lasting:
+                            self._remember(index, scanned.container, scanned.records)
+                index.save()
+        return records
+
+    def correct(self, index: FileIndex, container: Container, records: list[Record]) -> None:
+        """Only what the index knows already. The rest is not covered by its stamp."""
+        if self._recall(index, container) is not None:
+            self._remember(index, container, records)
+
+    def _recall(self, index: FileIndex, container: Container) -> list[Record] | None:
+        return index.recall(self._file(container), container.stamp, _stamp_of_failure(container))
+
+    def _remember(self, index: FileIndex, container: Container, records: list[Record]) -> None:
+        failed = any(record.problem for record in records)
+        index.remember(self._file(container), _stamp_of_failure(container) if failed else container.stamp, records)
+
+    def _file(self, container: Container) -> str:
+        address = "/".join(filter(None, (container.root.address, container.path)))
+        source = self._config.data.sources[container.root.source]
+        columns = () if container.kind == "image" else (source.image_column, source.caption_column)
+        return digest_values(address, *columns, *["several"] * source.several_captions)
+
+    def _parts(self, containers: list[Container]) -> Iterator[tuple[Container, Part]]:
+        phase = activity.current()
+        for container in containers:
+            for part in read_parts(container, self._config):
+                yield container, part
+                phase.advance(0)
+            phase.advance()
+
+
+def _read(item: tuple[Container, Part]) -> _Reading:
+    container, part = item
+    is_caption, is_covered = isinstance(part, CaptionPart), isinstance(part, CaptionPart) or part.is_covered
+    try:
+        if isinstance(part, CaptionPart):
+            record = Record(part.member, caption=part.read())
+        else:
+            data = part.read()
+            record = Record(part.member, digest_bytes(data), *measure(data))
+    except ValueError as error:
+        record = Record(part.member, problem=str(error))
+    except OSError as error:
+        return _Reading(container, is_caption, Record(part.member, problem=f"it cannot be read: {error}"), False)
+    return _Reading(container, is_caption, record, is_covered)
+
+
+def _captioned(image: Record, caption: Record | None) -> Record:
+    if caption is None or image.problem:
+        return image
+    if caption.problem:
+        return Record(image.member, problem=f"its caption cannot be used: {caption.problem}")
+    return image._replace(caption=caption.caption)
+
+
+def _stamp_of_failure(container: Container) -> str:
+    # A file that failed is tried again once a decoder is installed or upgraded.
+    return f"{container.stamp} {decoder_signature()}"
+
+
+def _rounds(containers: list[Container], most_bytes: int) -> Iterator[list[Container]]:
+    batch: list[Container] = []
+    size = 0
+    for container in containers:
+        batch.append(container)
+        size += container.size
+        if size >= most_bytes:
+            yield batch
+            batch, size = [], 0
+    yield batch

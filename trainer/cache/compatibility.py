@@ -1,0 +1,116 @@
+"""Whether a cache that was filled elsewhere is the one that this config means."""
+
+import logging
+import os
+from collections.abc import Iterator
+
+from trainer.cache.claims import claimed_under
+from trainer.cache.index import FileIndex
+from trainer.cache.keys import fingerprint_text, fingerprint_vae
+from trainer.cache.layout import Cache, id_in
+from trainer.cache.manifest import Manifest, ShardInfo, list_shards, newest_manifest, open_manifest
+from trainer.config import Config, flatten
+from trainer.errors import UsageError
+from trainer.families import Family
+from trainer.families.loading.fingerprints import digest_config
+from trainer.storage import is_url, without_secrets
+from trainer.text import count
+
+log = logging.getLogger(__name__)
+
+
+def require_manifest(config: Config) -> Manifest:
+    cache, name = Cache.of(config), config.cache.name
+    if manifest := newest_manifest(cache, name):
+        return manifest
+    if others := [file.path.removesuffix(".json") for file in cache.names.files() if id_in(file.path) != name]:
+        found = f"has no data set `{name}` (cache.name), only {', '.join(others)}"
+    else:
+        found = "is incomplete: preprocessing has not finished" if list_shards(cache) else "is empty or absent"
+    raise UsageError(f"The cache {cache} {found}. Run --phase preprocess first.")
+
+
+def find_fitting_manifest(config: Config, family: Family) -> Manifest:
+    """The newest under `cache.name`. If another config has made that one, the newest that suits this config."""
+    newest = require_manifest(config)
+    if not any(_differences(newest, config, family)):
+        return newest
+    for manifest_id in claimed_under(newest.cache, config.cache.name):
+        manifest = open_manifest(newest.cache, manifest_id)
+        if manifest and not any(_differences(manifest, config, family)):
+            log.warning(
+                "The newest data set `%s` was made for another config, so an earlier one is used. "
+                "Give each config a cache.name of its own.",
+                config.cache.name,
+            )
+            return manifest
+    return newest
+
+
+def check_fitness(manifest: Manifest, config: Config, family: Family) -> None:
+    if differences := list(_differences(manifest, config, family)):
+        raise UsageError(
+            "\n  ".join([f"The cache {manifest.cache} was made for something else:", *differences])
+            + "\nRun --phase preprocess with this config. It encodes only what the cache lacks."
+        )
+    if lacking := find_lacking_shards(manifest.cache, manifest.shards()):
+        raise UsageError(
+            f"The cache {manifest.cache} is incomplete: {count(len(lacking), 'shard')} missing or cut short, "
+            f"such as {manifest.cache.shard(lacking[0])}. Finish copying it, or run --phase preprocess."
+        )
+
+
+def find_lacking_shards(cache: Cache, shards: list[ShardInfo]) -> list[str]:
+    sizes = {shard: info.size for shard, info in list_shards(cache).items()}
+    return [info.shard for info in shards if sizes.get(info.shard) != info.size]
+
+
+def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator[str]:
+    recipe, files, data = manifest.marker.recipe, family.files, config.data
+    if recipe.encoders.family != family.name:
+        yield f"the family {recipe.encoders.family}, but model.path is {family.name}"
+        return
+
+    if recipe.encoders.text_settings != family.text_settings:
+        yield f"text encoded with {recipe.encoders.text_settings}, but this config has {family.text_settings}"
+    has_vae_config = files.has_config("vae")
+    # A config without sources leaves it to the cache to say how they were prepared.
+    keys = data.model_fields_set | ({"max_aspect_ratio", "background"} if data.sources else set())
+    keys |= {"bucket_step"} if data.sources and data.bucket_step <= recipe.resolution else set()
+    asked = {key: getattr(data, key) for key in keys & {"bucket_step", "max_aspect_ratio", "background"}}
+    if resolution := data.resolution or (has_vae_config and family.native_resolution):
+        asked["resolution"] = resolution
+    if data.sources:
+        asked["sources"] = describe_sources(config)
+    for key, value in sorted(asked.items()):
+        if getattr(recipe, key) != value:
+            yield f"data.{key} {getattr(recipe, key)}, but this config has {value}"
+
+    if (variants := describe_variants(config)) != recipe.variants and (variants or data.sources):
+        yield f"the variants {recipe.variants or 'none'}, but this config has {variants or 'none'}"
+
+    # Weights are compared where they happen to be at hand. Training never downloads them.
+    index = FileIndex.of_models(manifest.cache)
+    if has_vae_config and digest_config(files.config("vae")) != recipe.encoders.vae_config:
+        yield f"a VAE with another config than that of {config.model.path}"
+    elif files.is_at_hand("vae") and fingerprint_vae(family, index) != recipe.encoders.vae:
+        yield f"a VAE with other weights than those of {config.model.path}"
+    if all(map(files.is_at_hand, family.text_components)) and fingerprint_text(family, index) != recipe.encoders.text:
+        yield f"other text encoders than those of {config.model.path}"
+
+
+def describe_sources(config: Config) -> list[dict[str, object]]:
+    return [
+        source.model_dump(exclude_defaults=True)
+        | {key: _plain_path(path) for key, path in (("path", source.path), ("mask", source.mask)) if path}
+        for source in config.data.sources
+    ]
+
+
+def describe_variants(config: Config) -> dict[str, object]:
+    data = config.data.model_dump(include={"extra_resolutions", "flip", "crops"}, exclude_defaults=True)
+    return flatten({"data": data, "captions": config.captions.model_dump(exclude={"dropout"}, exclude_defaults=True)})
+
+
+def _plain_path(path: str) -> str:
+    return without_secrets(path).rstrip("/") if is_url(path) else os.path.normpath(path)

@@ -1,0 +1,1 @@
+"""Checkpoints and the output folder: their format, saving, resuming and selecting."""

@@ -1,0 +1,41 @@
+"""Whether a run's checkpoints and export will fit, before it spends an hour to find out."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from trainer.checkpoint.output import Output
+from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.families.base import DTYPES, Family
+from trainer.model.adapters import choose_adapters
+from trainer.model.memory.estimate import state_bytes_per_weight
+from trainer.model.meta_model import count_weights, outline
+from trainer.storage import LocalLocation
+from trainer.text import size
+
+log = logging.getLogger(__name__)
+
+
+def check_room(config: Config, family: Family, output: Output, share: float = 1) -> None:
+    """`share` is this host's part of a checkpoint that goes to a store."""
+    # The layers of lora.init_from are not known yet, and the usual ones stand in.
+    networks = outline(config, family, choose_adapters(config, family, initial={}))
+    weights, trained = count_weights(networks.denoiser), count_weights(networks, trained_only=True)
+    checkpoint = trained * (4 + state_bytes_per_weight(config))
+    whole_copies = (config.method == "full" or config.export.merged) + config.export.single_file
+    export = (2 * trained * (config.method == "lora") + weights * whole_copies) * DTYPES[config.export.dtype].itemsize
+    if whole_copies:
+        copied = [name for name in family.files.components if name != family.denoiser and family.files.is_at_hand(name)]
+        export += whole_copies * sum(file.stat().st_size for name in copied for file in family.files.fetch(name))
+    if isinstance(output.root, LocalLocation):
+        disk, remedy = output.root, "Free some space, or choose another output_dir."
+        held = sum(file.size for file in output.checkpoints.folder.files())
+        at_most = (config.checkpoint.keep + 1 + bool(config.validation.split)) * checkpoint + export - held
+    else:  # each checkpoint passes through this folder on its way to the store
+        disk, remedy = LocalLocation(Path(tempfile.gettempdir())), "Free some space, or set TMPDIR."
+        at_most = checkpoint = int(checkpoint * share)
+    if (free := disk.free_bytes()) < checkpoint:
+        raise UsageError(f"{disk} has {size(free)} free, and a checkpoint takes {size(checkpoint)}. {remedy}")
+    if free < at_most:
+        log.warning("%s has %s free, and the run may need %s. Lower checkpoint.keep.", disk, size(free), size(at_most))

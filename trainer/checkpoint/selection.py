@@ -1,0 +1,126 @@
+"""What `--checkpoint` names: a step, a checkpoint's folder, a LoRA file, an exported model, or the base model."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+from pydantic import BaseModel
+from torch import Tensor
+
+from trainer.checkpoint.format import MARKER, Checkpoint, Marker, Provenance, Relay, read_here
+from trainer.checkpoint.output import Output
+from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.families import Family, open_family
+from trainer.families.loading.files import INDEX
+from trainer.families.loading.fingerprints import fingerprint_denoiser
+from trainer.families.loading.repository import is_single_file
+from trainer.families.lora import Lora, adapter_from
+from trainer.model.lora_files import is_adapter_file, read_lora, relay_lora
+from trainer.model.trained import Trained
+from trainer.report.history import VALIDATION, best_of
+from trainer.storage import LocalLocation, Location
+from trainer.storage.json_lines import read_lines
+
+log = logging.getLogger(__name__)
+
+BASE, BEST = "base", "best"
+
+
+class Choice(BaseModel):
+    """With none of its optional fields, the base model."""
+
+    label: str
+    marker: Marker | None = None
+    lora_file: str | None = None
+    model: str | None = None
+
+    def open_model(self, config: Config) -> tuple[Config, Family]:
+        """The model that is meant, and the config with what the checkpoint's run settled."""
+        model, data = config.model, config.data
+        if self.model:
+            own_base = model.base if is_single_file(model.path) else model.path
+            base = own_base if is_single_file(self.model) else None
+            model = model.model_copy(update={"path": self.model, "base": base, "revision": None})
+        family = open_family(model)
+        if self.marker:
+            if (trained := self.marker.provenance.family) != family.name:
+                raise UsageError(f"The checkpoint is of the family {trained}, but model.path is {family.name}.")
+            then = Config.model_validate(self.marker.provenance.config)
+            model = model.model_copy(
+                update=then.model.model_dump(include={"prediction_type", "zero_terminal_snr", "clip_skip"})
+            )
+            data = data.model_copy(update={"resolution": data.resolution or then.data.resolution})
+        return config.model_copy(update={"model": model, "data": data}), type(family)(family.files, model)
+
+
+def choose(config: Config, named: str | None) -> Choice:
+    """Without a name, the run's newest checkpoint."""
+    checkpoints = Output.of(config).checkpoints
+    if named == BASE:
+        return Choice(label=BASE)
+    if named == BEST:
+        saved, lines = checkpoints.steps(), read_lines(Output.of(config).root / VALIDATION)
+        if not (best := best_of([line for line in lines if line["step"] in saved])):
+            raise UsageError("No checkpoint is the best, since none has been validated. See validation.split.")
+        named = str(best["step"])
+    if named is None:
+        if not (newest := checkpoints.newest_intact()):
+            raise UsageError(
+                f"There is no checkpoint in {checkpoints.folder}. `--checkpoint base` uses the model as it is."
+            )
+        return Choice(label=f"step-{newest.marker.step}", marker=newest.marker)
+    if named.isdecimal() and int(named) not in (steps := checkpoints.steps()):
+        raise UsageError(f"{checkpoints.folder} has no step {named}, only {', '.join(map(str, steps)) or 'nothing'}.")
+    if is_single_file(named):
+        label = f"from-{Path(named).stem}"
+        return (
+            Choice(label=label, lora_file=named) if is_adapter_file(config, named) else Choice(label=label, model=named)
+        )
+    folder = _folder_of(config, named)
+    if named.isdecimal() or (folder / MARKER).info():
+        marker = Checkpoint.open(folder).marker
+        return Choice(label=f"step-{marker.step}", marker=marker)
+    if isinstance(folder, LocalLocation) and (folder / INDEX).info():
+        return Choice(label=f"from-{folder.path.resolve().name}", model=named)
+    raise UsageError(
+        f"--checkpoint: {folder} is not a step, a checkpoint's folder, a .safetensors file or a local pipeline."
+    )
+
+
+def open_choice(config: Config, family: Family, named: str | None, choice: Choice, relay: Relay = read_here) -> Trained:
+    if choice.lora_file:
+        read = partial(read_lora, config, family, choice.lora_file, "--checkpoint", with_text=True)
+        return Trained(lora=relay_lora(read, relay))
+    if not choice.marker:
+        return Trained()
+    then = choice.marker.provenance
+    folder = _folder_of(config, named if named and named != BEST else str(choice.marker.step))
+    if then.denoiser != fingerprint_denoiser(family):
+        log.warning("%s was trained on other weights than those of %s.", folder, config.model.path)
+    return trained_in(Checkpoint(folder, choice.marker), family, config, relay)
+
+
+def trained_in(checkpoint: Checkpoint, family: Family, config: Config, relay: Relay = read_here) -> Trained:
+    marker = checkpoint.marker
+    group = "averaged" if config.export.averaged and checkpoint.has("averaged") else "weights"
+
+    def weights() -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in checkpoint.tensors(group, relay):
+            yield name.removeprefix(f"{family.denoiser}."), tensor
+
+    if not marker.provenance.adapters:
+        return Trained(step=marker.step, weights=weights)
+    lora = adapters_in(checkpoint.tensors(group, relay), family, marker.provenance)
+    family.check_fits(lora, str(checkpoint.folder))
+    return Trained(step=marker.step, lora=lora)
+
+
+def adapters_in(weights: Iterable[tuple[str, Tensor]], family: Family, provenance: Provenance) -> Lora:
+    tensors, scale = dict(weights), Config.model_validate(provenance.config).lora.scale
+    return {layer: adapter_from(tensors, ".".join(family.place_of(layer)), scale) for layer in provenance.adapters}
+
+
+def _folder_of(config: Config, named: str) -> Location:
+    return Output.of(config).checkpoints.at(int(named)) if named.isdecimal() else config.locate(named)

@@ -1,0 +1,211 @@
+"""The ranks of a job, and messages between them that need no process group.
+
+A wait here has no timeout. It lasts as long as the other ranks are alive, and the watchdog ends it when one is not.
+"""
+
+import logging
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch
+from pydantic import TypeAdapter
+from torch.distributed import DistError, PrefixStore, ProcessGroup, Store
+
+from trainer import activity
+from trainer.cluster.health.failure_detection import is_lost_connection, verdict_on
+from trainer.cluster.health.incident import ClusterError, PeerFailure, write_incident
+from trainer.cluster.health.watchdog import Watchdog
+from trainer.cluster.launcher import LauncherChoices
+from trainer.cluster.rendezvous import POLL_SECONDS, Meeting, Member, describe_self, launcher_holds_store, meet
+from trainer.cluster.signals import signals_raise
+from trainer.cluster.topology import Topology
+from trainer.config.schema import Config, DistributedConfig
+from trainer.errors import Interrupted, SteadyTuneError, UsageError
+from trainer.storage import Location
+
+log = logging.getLogger(__name__)
+
+Value = TypeVar("Value")
+
+_PIECE_BYTES = 4 << 20  # the store refuses values over 8 MiB
+_FAREWELL_SECONDS = 3
+_MIN_ARRIVAL_SECONDS = 30  # ranks differ by this much in importing torch from a network disk
+
+
+class Team:
+    """Every rank must make the same calls in the same order. Rank 0 leads."""
+
+    def __init__(
+        self, me: Member, device: torch.device, meeting: Meeting, limits: DistributedConfig, output: Location
+    ) -> None:
+        self.me, self.rank, self.device, self.members = me, me.rank, device, meeting.members
+        self._meeting, self._limits = meeting, limits
+        self._round = 0
+        self._store = meeting.connect(limits.heartbeat_timeout)
+        self._watchdog = Watchdog(meeting, me, limits, output)
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def ranks_by_node(self) -> list[int]:
+        firsts = sorted({0, *(member.rank for member in self.members if member.local_rank == 0)})
+        return [end - first for first, end in pairwise([*firsts, self.size])]
+
+    @property
+    def ranks_on_this_host(self) -> int:
+        return sum(member.is_beside(self.me) for member in self.members)
+
+    def lead(self, work: Callable[[], Value], kind: Any = Any) -> Value:
+        """Run `work` on the leader alone, and give its result, of type `kind`, to every rank."""
+        if self.size == 1:
+            return work()
+        codec, topic = codec_of(kind), self._next_topic()
+        if not self.leads:
+            return codec.validate_json(self._receive(topic))
+        value = work()
+        self._send(topic, codec.dump_json(value))
+        return value
+
+    def scatter(self, messages: list[bytes]) -> bytes:
+        """Give each rank its own one of the leader's messages."""
+        topic = self._next_topic()
+        if not self.leads:
+            return self._receive(f"{topic}/{self.rank}", last_reader=True)
+        for rank in range(1, self.size):
+            self._send(f"{topic}/{rank}", messages[rank])
+        return messages[0]
+
+    def gather(self, message: bytes) -> list[bytes]:
+        """Every rank's message on the leader. The others get an empty list, and do not wait."""
+        topic = self._next_topic()
+        if not self.leads:
+            self._send(f"{topic}/{self.rank}", message)
+            return []
+        return [message, *(self._receive(f"{topic}/{rank}", last_reader=True) for rank in range(1, self.size))]
+
+    def poll(self, value: Value, kind: Any) -> list[Value]:
+        """Every rank's value, of type `kind`, on every rank."""
+        codec = codec_of(kind)
+        messages = self.gather(codec.dump_json(value))
+        return self.lead(lambda: list(map(codec.validate_json, messages)), list[kind])
+
+    def barrier(self) -> None:
+        self.gather(b"")
+        self.lead(lambda: None)
+
+    def fresh_prefix(self) -> str:
+        """For keys in the store that nothing else uses. The same on all ranks."""
+        return f"{self._meeting.life}/{self._next_topic()}"
+
+    def store_for_process_group(self) -> Store:
+        # Its waits are long because a rank may be slow to arrive. One that never does is the watchdog's to name.
+        return PrefixStore(self._next_topic(), self._meeting.connect(self._limits.stall_timeout))
+
+    def watch(self, groups: list[ProcessGroup]) -> None:
+        """Count these groups' collectives in the heartbeats, which tells a stuck rank from those that wait for it."""
+        self._watchdog.groups = groups
+
+    def _next_topic(self) -> str:
+        self._round += 1
+        return f"round/{self._round}"
+
+    def _send(self, topic: str, message: bytes) -> None:
+        packed = zlib.compress(message, level=1)
+        starts = range(0, len(packed), _PIECE_BYTES)
+        for number, start in enumerate(starts):
+            self._store.set(f"{topic}#{number}", packed[start : start + _PIECE_BYTES])  # type: ignore[arg-type]
+        self._store.set(topic, str(len(starts)))
+
+    def _receive(self, topic: str, *, last_reader: bool = False) -> bytes:
+        pause = POLL_SECONDS / 16
+        with activity.waiting():
+            while not self._store.check([topic]):
+                if self._watchdog.verdict:
+                    raise PeerFailure(self._watchdog.verdict)
+                time.sleep(pause)
+                pause = min(pause * 1.2, 10 * POLL_SECONDS)
+        keys = [f"{topic}#{number}" for number in range(int(self._store.get(topic)))]
+        message = zlib.decompress(b"".join(self._store.get(key) for key in keys))
+        if last_reader:
+            for key in (topic, *keys):
+                self._store.delete_key(key)
+        return message
+
+    @contextmanager
+    def sharing_its_fate(self) -> Iterator[None]:
+        """If the block fails on one rank, it fails on all, and all name that rank."""
+        try:
+            yield
+            self.gather(b"")
+            self._watchdog.expect_departures()
+            self.lead(lambda: None)
+        except BaseException as error:
+            if self.size == 1:
+                raise
+            own = verdict_on(error, self.me, self._watchdog.judge)
+            verdict = self._watchdog.accuse(own, lost_connection=is_lost_connection(error))
+            is_expected = isinstance(error, SteadyTuneError | Interrupted)
+            if verdict.raised_by != self.rank and not (is_expected and verdict.error == own.error):
+                raise PeerFailure(verdict) from None
+            error.add_note(verdict.message)
+            raise
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
+        # The store lives in the leader or its launcher, which therefore stays until the others have read it.
+        self._watchdog.expect_departures()
+        self._watchdog.stop()
+        verdict, deadline = self._watchdog.verdict, time.monotonic() + _FAREWELL_SECONDS
+        if verdict and verdict.is_guess:
+            return
+        others = self.size - (len(verdict.culprits) if verdict and verdict.raised_by is None else 0)
+        stays = self.me.is_beside(self.members[0]) if launcher_holds_store() else self.leads
+        with suppress(DistError):
+            left = self._store.add("left", 1)
+            while stays and left < others and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
+                left = self._store.add("left", 0)
+
+
+@contextmanager
+def assemble(config: Config) -> Iterator[Team]:
+    """Claim this rank's device and meet the other ranks."""
+    topology, launcher, limits = Topology.from_environment(), LauncherChoices.from_environment(), config.distributed
+    output = config.locate(config.output_dir)
+    if launcher.dropped_ranks:
+        log.warning("The launcher started only one of the processes asked for. Add --multi_gpu, also for CPU ranks.")
+    with signals_raise():
+        device, lacks_device = torch.device("cpu"), None
+        try:
+            device = topology.claim_device(use_cpu=launcher.use_cpu)
+        except UsageError as error:  # raised once the others can hear of it
+            lacks_device = ClusterError(str(error), "", [topology.rank])
+        me = describe_self(topology, torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu")
+        try:
+            meeting = meet(me, topology.world_size, max(limits.timeout, _MIN_ARRIVAL_SECONDS))
+        except PeerFailure as absence:
+            if me.local_rank == 0:
+                write_incident(output, absence.verdict, "", {})
+            raise
+        team = Team(me, device, meeting, limits, output)
+        with team.sharing_its_fate():
+            if lacks_device:
+                raise lacks_device
+            yield team
+
+
+@cache
+def codec_of(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)

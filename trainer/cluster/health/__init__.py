@@ -1,0 +1,1 @@
+"""Checks before a run, and failure detection during it."""

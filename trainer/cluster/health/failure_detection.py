@@ -1,0 +1,122 @@
+"""From heartbeats to a verdict. It names the rank that stopped, never the ones that wait for it."""
+
+import re
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pydantic import BaseModel
+from torch.distributed import DistError
+
+from trainer import activity
+from trainer.cluster.health.incident import ClusterError, Culprit, Verdict, name_ranks
+from trainer.cluster.rendezvous import Member
+from trainer.config.schema import DistributedConfig
+from trainer.errors import Interrupted, SteadyTuneError
+from trainer.storage import without_secrets
+
+_MAX_ERROR_CHARACTERS = 20_000
+SILENCE_AFTER_A_LOST_CONNECTION = 5  # a closed connection has already shown that some rank is gone
+
+
+class Heartbeat(BaseModel):
+    number: int = 0
+    phase: str = "starting"
+    step: int | None = None
+    done: int = 0
+    is_ordinary: bool = False
+    idle_seconds: float = 0
+    """Since its last progress."""
+    is_waiting: bool = False
+    """For another rank, outside any collective."""
+    collectives: int = 0
+    """Those that it has entered."""
+    lost_connection: bool = False
+
+
+class Heard(NamedTuple):
+    beat: Heartbeat
+    at: float
+
+
+@dataclass(frozen=True)
+class Judge:
+    members: Sequence[Member]
+    limits: DistributedConfig
+    heard: Mapping[int, Heard]
+
+    def culprit(self, rank: int) -> Culprit:
+        beat = self.heard[rank].beat if rank in self.heard else Heartbeat(phase="running")
+        return Culprit(rank=rank, host=self.members[rank].host, phase=beat.phase, step=beat.step)
+
+    def blame(self, ranks: Sequence[int], what: str, remedy: str) -> Verdict:
+        culprits = list(map(self.culprit, ranks))
+        return Verdict(
+            culprits=culprits, cause=f"R{name_ranks(culprits)[1:]} {what} {culprits[0].doing}.", remedy=remedy
+        )
+
+    def silence(self, now: float) -> Verdict | None:
+        limit = self.limits.heartbeat_timeout
+        if any(beat.lost_connection for beat, _ in self.heard.values()):
+            limit = min(limit, SILENCE_AFTER_A_LOST_CONNECTION)
+        if all(now - at <= limit for _, at in self.heard.values()):
+            return None
+        silent = [rank for rank, (_, at) in self.heard.items() if now - at > limit / 2]  # a node's ranks go together
+        remedy = "That means killed, frozen or cut off: look at that host's log, memory and network."
+        return self.blame(silent, f"went silent for {limit:g} s", f"{remedy} The same command resumes.")
+
+    def stall(self) -> Verdict | None:
+        """Takes every rank's heartbeat. A rank inside a collective has entered one more than the rank it waits for."""
+        working = {
+            rank: beat for rank, (beat, _) in self.heard.items() if not (beat.is_waiting or beat.lost_connection)
+        }
+        fewest = min((beat.collectives for beat in working.values()), default=0)
+        behind = {rank: beat for rank, beat in working.items() if beat.collectives == fewest}
+        if not any(beat.idle_seconds > self._limit(beat) for beat in behind.values()):
+            return None
+        stuck = [rank for rank, beat in behind.items() if beat.idle_seconds > self._limit(beat) / 2]
+        beat = behind[stuck[0]]
+        key = "timeout" if beat.is_ordinary else "stall_timeout"
+        remedy = f"Its stack is in incident.json. If it was only slow, raise distributed.{key}."
+        if len(stuck) == len(self.members) > 1:
+            remedy = (
+                "No rank is behind the others, so suspect what they share: the network, the GPUs' links or the "
+                "storage. incident.json has their stacks, and `--phase check` tests the links."
+            )
+        return self.blame(stuck, f"made no progress for {self._limit(beat):g} s (distributed.{key})", remedy)
+
+    def _limit(self, beat: Heartbeat) -> float:
+        return self.limits.timeout if beat.is_ordinary else self.limits.stall_timeout
+
+
+def is_lost_connection(error: BaseException) -> bool:
+    """Whether it may only be what another rank's end looks like from here."""
+    is_libraries = isinstance(error, RuntimeError) and not isinstance(error, SteadyTuneError)
+    return isinstance(error, DistError) or (is_libraries and bool(re.search(r"gloo|NCCL|by peer", str(error))))
+
+
+def verdict_on(error: BaseException, me: Member, judge: Judge) -> Verdict:
+    """One line for the other ranks. The rank itself shows all of it."""
+    status = getattr(error, "exit_status", 1)
+    if isinstance(error, ClusterError):
+        culprits = [judge.culprit(rank).model_copy(update={"phase": "checking the cluster"}) for rank in error.ranks]
+        texts = {"cause": error.cause, "remedy": error.remedy, "error": str(error)}
+        return Verdict.model_validate({"culprits": culprits, "exit_status": status, "raised_by": me.rank, **texts})
+    phase, step = getattr(error, "during", (activity.current().name, None))
+    culprit = Culprit(rank=me.rank, host=me.host, phase=phase, step=step)
+    if isinstance(error, SteadyTuneError | Interrupted):
+        cause, remedy, whole = f"Rank {me} stopped: {str(error).splitlines()[0]}", "", str(error)
+    else:
+        summary = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+        cause, remedy = f"Rank {me} failed {culprit.doing}: {summary}.", "Its log and incident.json have the traceback."
+        whole = "".join(traceback.format_exception(error))
+    return Verdict(
+        culprits=[culprit],
+        cause=without_secrets(cause),
+        remedy=remedy or ("The same command resumes once that is put right." if status == 1 else ""),
+        exit_status=status,
+        raised_by=me.rank,
+        error=without_secrets(whole)[-_MAX_ERROR_CHARACTERS:],
+        is_incident=status == 1,
+    )

@@ -1,0 +1,94 @@
+"""What is checked before any model loads, so that a cluster that cannot work says so in seconds."""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+
+from trainer import activity
+from trainer.cluster.control_plane import Team
+from trainer.cluster.deepspeed_json import read_deepspeed_json
+from trainer.cluster.health.incident import ClusterError, name_ranks
+from trainer.cluster.rendezvous import Member
+from trainer.config import Config, flatten, plain_config
+from trainer.diagnosis.hazards import hazards_of
+from trainer.diagnosis.machine import Machine, describe_machine
+from trainer.storage import is_url
+
+log = logging.getLogger(__name__)
+
+_MAY_DIFFER = ("output_dir", "cache.mirror", "cache.mirror_gb", "model.base", "model.vae")  # and every `path`
+
+
+class Facts(BaseModel):
+    machine: Machine
+    gpu: str | None
+    """The UUID of this rank's."""
+    config: dict[str, Any]
+
+
+def check_cluster(team: Team, config: Config, *, trains: bool) -> None:
+    if team.size == 1:
+        return
+    with activity.phase("checking the cluster"):
+        gpu = str(torch.cuda.get_device_properties(team.device).uuid) if team.device.type == "cuda" else None
+        values = plain_config(config)
+        if file := config.distributed.deepspeed_config:
+            values["DeepSpeed's config"] = read_deepspeed_json(file)
+        if is_url(config.output_dir):  # hosts may mount one folder at different paths, but a URL is a URL
+            values["output_dir as a URL"] = values["output_dir"]
+        own = Facts(machine=describe_machine(), gpu=gpu, config=flatten(values))
+        messages = team.gather(own.model_dump_json().encode())
+        team.lead(lambda: examine(team.members, list(map(Facts.model_validate_json, messages)), config, trains=trains))
+
+
+def examine(members: Sequence[Member], facts: Sequence[Facts], config: Config, *, trains: bool) -> None:
+    def values_of(get: Callable[[Facts], Any]) -> list[str]:
+        return [str(get(own)) for own in facts]
+
+    if trains:
+        kinds = values_of(lambda own: "a GPU" if own.gpu else "no GPU")
+        require_agreement(members, kinds, "The devices", "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES there.")
+        if config.train.stochastic_rounding:  # a GPU's random numbers depend on its model, and the weights would part
+            remedy = "train.stochastic_rounding needs GPUs of one model."
+            require_agreement(members, [member.device for member in members], "The GPUs", remedy)
+        for gpu, sharing in _grouped(members, [own.gpu for own in facts]).items():
+            if gpu and len(sharing) > 1:
+                remedy = "Start one rank for each GPU, and let every rank of a host see all its GPUs."
+                raise ClusterError(
+                    f"The GPU {gpu} is taken by {name_ranks(sharing)}.", remedy, [m.rank for m in sharing]
+                )
+    libraries = {name for own in facts for name in own.machine.versions}
+    unused = {"deepspeed"} if not config.distributed.strategy.startswith("zero") else set()
+    for name in sorted(libraries - unused - (set() if trains else {"nccl"})):
+        versions = [own.machine.versions.get(name, "none") for own in facts]
+        require_agreement(members, versions, f"The versions of {name}", "Install the same on every host.")
+    for key in sorted({key for own in facts for key in own.config}):
+        if key not in _MAY_DIFFER and not key.endswith((".path", ".mask")):
+            values = [str(own.config.get(key)) for own in facts]
+            require_agreement(members, values, f"The values of {key}", "Give every host the same config and command.")
+
+    found: dict[str, list[Member]] = {}
+    for member, own in zip(members, facts, strict=True):
+        for hazard in hazards_of(own.machine) if trains else ():
+            found.setdefault(str(hazard), []).append(member)
+    for warning, affected in found.items():
+        log.warning("For %s: %s", name_ranks(affected), warning)
+
+
+def require_agreement(members: Sequence[Member], values: Sequence[str], what: str, remedy: str) -> None:
+    """Blames all but the largest group, and among equals all but rank 0's."""
+    groups = _grouped(members, values)
+    if len(groups) > 1:
+        usual = max(groups.values(), key=len)
+        sides = " but ".join(f"{value} for {name_ranks(group)}" for value, group in list(groups.items())[:4])
+        raise ClusterError(f"{what} differ: {sides}.", remedy, [m.rank for m in members if m not in usual])
+
+
+def _grouped(members: Sequence[Member], values: Sequence[Hashable]) -> dict[Hashable, list[Member]]:
+    groups: dict[Hashable, list[Member]] = {}
+    for member, value in zip(members, values, strict=True):
+        groups.setdefault(value, []).append(member)
+    return groups

@@ -1,0 +1,1 @@
+"""The loop's callbacks: validation, samples and snapshots."""

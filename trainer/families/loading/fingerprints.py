@@ -1,0 +1,70 @@
+"""Telling one model's weights from another's."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainer import activity
+from trainer.cluster.control_plane import Team
+from trainer.digests import LENGTH, digest_values
+from trainer.errors import UsageError
+from trainer.families.base import Family
+from trainer.families.loading.files import ModelFiles
+
+_BLOCK_BYTES = 16 << 20
+_SAMPLES, _SAMPLE_BYTES = 1024, 1024
+
+
+def fingerprint(files: ModelFiles, components: list[str], digest_file: Callable[[Path], str]) -> str:
+    """Independent of where the model lies, and of which library version saved its configs."""
+    digests = {
+        component: sorted(
+            digest_config(json.loads(file.read_bytes())) if file.name == "config.json" else digest_file(file)
+            for file in files.fetch(component)
+        )
+        for component in components
+    }
+    return digest_values(digests)
+
+
+def fingerprint_denoiser(family: Family) -> str:
+    return fingerprint(family.files, [family.denoiser], digest_file_samples)
+
+
+def require_same(family: Family, components: list[str], team: Team) -> None:
+    """Or ranks would mix two hosts' differing weights into one model."""
+    if team.size > 1:
+        found = team.poll(fingerprint(family.files, components, digest_file_samples), str)
+        if others := [member for member, own in zip(team.members, found, strict=True) if own != found[0]]:
+            raise UsageError(
+                f"The {components[0]} at model.path differs between rank 0 and rank {others[0]}. "
+                "Give every host the same model."
+            )
+
+
+def digest_config(config: dict[str, Any]) -> str:
+    return digest_values(
+        {key: value for key, value in config.items() if key[0] != "_" and key != "transformers_version"}
+    )
+
+
+def digest_whole_file(file: Path) -> str:
+    digest = hashlib.sha256()
+    with activity.phase(f"hashing {file.parent.name}") as phase, file.open("rb") as stream:
+        while block := stream.read(_BLOCK_BYTES):
+            digest.update(block)
+            phase.advance()
+    return digest.hexdigest()[:LENGTH]
+
+
+def digest_file_samples(file: Path) -> str:
+    """Reads one MiB, spread over the file. Enough to tell two fine-tunes apart at every start of a run."""
+    size = file.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with file.open("rb", buffering=0) as stream:
+        for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+            stream.seek(offset)
+            digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:LENGTH]

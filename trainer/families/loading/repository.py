@@ -1,0 +1,126 @@
+"""The files of a folder or of a hub repository. Only what is asked for is downloaded."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+)
+from tqdm import tqdm
+
+from trainer import activity
+from trainer.errors import UsageError
+from trainer.families.loading.host_lock import in_turn
+
+_HUB_ID = r"\w[\w.-]*/[\w.-]+"
+_HUB_FILE = re.compile(rf"({_HUB_ID})/()(.+)")
+_HUB_LINK = re.compile(rf"https://huggingface\.co/({_HUB_ID})/(?:blob|resolve)/([^/]+)/(.+)")
+
+
+class Repository:
+    def __init__(self, path: str, key: str, revision: str | None = None, *, first: str) -> None:
+        """`key` is the config's, for messages. Asking the hub for the file `first` settles the commit."""
+        self.path, self.key = path, key
+        self.folder = Path(path).expanduser()
+        self._commit: str | None = None
+        if self.folder.is_dir():
+            self.names = _names_in(self.folder)
+            return
+        if self.folder.is_file() or path.endswith((".ckpt", ".pt", ".pth", ".bin", ".gguf")):
+            raise UsageError(f"{key}: {path} is not a .safetensors file. Pickles and GGUF files are never opened.")
+        if not re.fullmatch(_HUB_ID, path):
+            raise UsageError(f"{key}: {path} is neither a folder nor a hub id like `owner/name`.")
+        with self._explaining_hub_errors():
+            self.folder = self._snapshot([first], revision)
+            self._commit = self.folder.name  # so that all components come from one commit
+        try:
+            self.names = sorted(file.path for file in huggingface_hub.get_cached_repo_tree(path, revision=self._commit))
+        except CachedRepoTreeNotFoundError:  # offline, with what an older client has downloaded
+            self.names = _names_in(self.folder)
+
+    def is_downloaded(self, names: list[str]) -> bool:
+        return all((self.folder / name).is_file() for name in names)
+
+    def fetch(self, names: list[str]) -> list[Path]:
+        if self._commit and not self.is_downloaded(names):
+            with self._explaining_hub_errors():
+                self._snapshot(names, self._commit)
+        return [self.folder / name for name in names]
+
+    def _snapshot(self, names: list[str], revision: str | None) -> Path:
+        with activity.phase(f"downloading {names[0].partition('/')[0]}"), in_turn(self.path, *names):
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.path, revision=revision, allow_patterns=names, tqdm_class=_DownloadProgress
+                )
+            )
+
+    @contextmanager
+    def _explaining_hub_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except GatedRepoError:
+            raise UsageError(
+                f"{self.key}: {self.path} is gated. Accept its terms at https://huggingface.co/{self.path}, "
+                "then run `hf auth login` or set HF_TOKEN."
+            ) from None
+        except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
+            reason = " ".join(str(error.__cause__ or error).split("\n")[:1])
+            raise UsageError(
+                f"{self.key}: {self.path} is not a folder here, and the hub did not provide it ({reason}). "
+                "Check the name and the network; a private model needs `hf auth login` or HF_TOKEN."
+            ) from None
+
+
+def _names_in(folder: Path) -> list[str]:
+    files = (file for depth in ("", "*/") for file in folder.glob(f"{depth}[!.]*") if file.is_file())
+    return sorted(str(file.relative_to(folder)) for file in files)
+
+
+def is_single_file(path: str) -> bool:
+    return path.removesuffix("?download=true").lower().endswith((".safetensors", ".sft"))
+
+
+def fetch_file(path: str, key: str, revision: str | None = None) -> Path:
+    """A local file, or one on the hub as `owner/name/file` or as the link to it."""
+    local = Path(path).expanduser()
+    if local.is_file():
+        return local
+    match = _HUB_LINK.fullmatch(path.removesuffix("?download=true")) or _HUB_FILE.fullmatch(path)
+    if not match or Path(local.parts[0]).is_dir():
+        raise UsageError(f"{key}: there is no file {path}.")
+    name, linked_revision, file = match.groups()
+    repository = Repository(name, key, revision or linked_revision or None, first=file)
+    if file not in repository.names:
+        raise UsageError(f"{key}: {name} has no file {file}.")
+    return repository.fetch([file])[0]
+
+
+class _DownloadProgress(tqdm):
+    """Passes the hub's progress on to the current phase, and draws nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        self._counts_bytes = kwargs.get("unit") == "B"
+        self._phase = activity.current()
+        super().__init__(*args, **kwargs | {"disable": True})
+
+    def update(self, n: float | None = 1) -> None:
+        self.n += n or 0
+        self._phase.advance(0)
+        if self._counts_bytes and self.total:
+            self._phase.total, self._phase.note = int(self.total) >> 20 or None, "MiB"
+            self._phase.done = max(self._phase.done, int(self.n) >> 20)
+
+    def set_description(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    set_description_str = set_postfix_str = set_description

@@ -1,0 +1,167 @@
+"""Our config as it grows. The schema judges each setting when it is put in, so the whole is valid at all times."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trainer.config.new_file import output_dir_for
+from trainer.config.schema import Config, SourceConfig
+from trainer.errors import UsageError
+from trainer.importing.files import find_named
+from trainer.importing.keys import Key, Leftovers, Table
+
+BLANK = "FILL_IN"
+_MOST_TABLES = 2000
+
+
+@dataclass(frozen=True)
+class Omission:
+    key: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Each key of the peer's files is in just one of `carried`, `not_carried` and `needless`."""
+
+    config: str
+    trainer: str
+    files: list[str]
+    carried: dict[str, list[str]]
+    not_carried: list[Omission]
+    needless: list[Omission]
+    fill_in: list[str]
+    notes: list[str]
+
+
+class Draft:
+    def __init__(self, peer: str, file: Path) -> None:
+        self.peer, self.files = peer, [file]
+        self.values: dict[str, Any] = {"output_dir": BLANK, "model": {"path": BLANK}, "data": {}}
+        self.sources: list[dict[str, Any]] = []
+        self.notes: list[str] = []
+        self._tables: list[tuple[Table, Leftovers]] = []
+
+    def table(self, file: Path, prefix: str, values: object, leftovers: Leftovers) -> Table:
+        if not isinstance(values, dict):
+            raise UsageError(f"{file}: {prefix.rstrip('.') or 'the top level'} should be a section of keys.")
+        if len(self._tables) >= _MOST_TABLES:
+            raise UsageError(f"{file} has more than {_MOST_TABLES:,} sections.")
+        self._tables.append((Table(file, prefix, values), leftovers))
+        return self._tables[-1][0]
+
+    def arguments(self, table: Table, key: Key, items: Sequence[object], leftovers: Leftovers) -> Table:
+        """From items such as `conv_dim=8`."""
+        arguments = self.table(table.file, f"{key.name}.", {}, leftovers)
+        for item in items:
+            if not (isinstance(item, str) and "=" in item):
+                raise table.mistake(key, "made of items such as name=value")
+            name, _, value = (part.strip() for part in item.partition("="))
+            arguments.add(name, arguments.prefix + name, value.strip("'\""))
+        key.spare("its items are listed on their own")
+        return arguments
+
+    def follow(self, key: Key, *, is_required: bool = True) -> Path | None:
+        """The file that the key names."""
+        if not key.value:
+            return None
+        if file := find_named(key.value, self.files[0]):
+            self.files.append(file)
+            key.spare("read, and its keys are listed on their own")
+        elif is_required:
+            raise UsageError(
+                f"{self.files[0]}: {key.name} names {key.value}, which is not there. "
+                f"Correct the path, or put that file beside {self.files[0].name}."
+            )
+        else:
+            key.lose("the file is not there; put it beside the config and import again")
+        return file
+
+    def get(self, path: str, default: Any = None) -> Any:
+        section, _, name = path.rpartition(".")
+        return (self.values.get(section, {}) if section else self.values).get(name, default)
+
+    def put(self, path: str, value: object, *keys: Key) -> bool:
+        """Of two settings that the schema refuses together, the earlier one stays."""
+        if value is None:
+            return False
+        section, _, name = path.rpartition(".")
+        values = self.values | ({section: self.values.get(section, {}) | {name: value}} if section else {name: value})
+        if is_valid := _accepts(Config, values, path, keys):
+            self.values = values
+        return is_valid
+
+    def copy(self, path: str, key: Key) -> bool:
+        return self.put(path, key.value, key)
+
+    def copy_all(self, table: Table, rows: Sequence[tuple[str, type, object, str]]) -> None:
+        """Each row has the peer's name, kind and default, and our key."""
+        for name, kind, default, path in rows:
+            self.copy(path, table.get(name, kind, default))
+
+    def copy_if_on(self, path: str, key: Key) -> bool:
+        return bool(key.value) and self.copy(path, key)
+
+    def agree(self, path: str, choices: Sequence[tuple[object, Key]]) -> None:
+        """For what a peer sets for each data set, and we for all: the first one's counts."""
+        for value, key in choices:
+            if value != choices[0][0]:
+                key.lose(f"{path} is one setting for all sources, and follows the first")
+        if choices and choices[0][0]:
+            self.put(path, choices[0][0], *dict.fromkeys(key for value, key in choices if value == choices[0][0]))
+
+    def put_in_source(self, source: dict[str, Any], name: str, value: object, *keys: Key) -> None:
+        if value is not None and _accepts(SourceConfig, source | {name: value}, f"data.sources.{name}", keys):
+            source[name] = value
+
+    def finish(self, out: Path) -> tuple[dict[str, Any], Imported]:
+        if self.get("output_dir") == BLANK:
+            self.put("output_dir", output_dir_for(out))
+        sources = self.sources or [{"path": BLANK}]
+        values = self.values | {"data": self.values["data"] | {"sources": sources}}
+        paths = {"model.path": self.get("model.path")}
+        paths |= {f"data.sources.{index}.path": source["path"] for index, source in enumerate(sources)}
+        others = {name: self.get(name, "") for name in ("output_dir", "model.vae", "lora.init_from")}
+        if on_drives := [name for name, path in (paths | others).items() if re.match(r"[A-Za-z]:/", path)]:
+            self.notes.append(f"These are on a Windows drive, so correct them elsewhere: {', '.join(on_drives)}.")
+        keys = self._judged_keys()
+        return values, Imported(
+            config=str(out),
+            trainer=self.peer,
+            files=[str(file) for file in self.files],
+            carried={key.name: key.targets for key in keys if key.targets and not key.lost},
+            not_carried=[
+                Omission(key.name + " (its default)" * (not key.is_given), key.lost) for key in keys if key.lost
+            ],
+            needless=[Omission(k.name, k.needless) for k in keys if k.needless and not (k.targets or k.lost)],
+            fill_in=[name for name, path in paths.items() if path == BLANK],
+            notes=list(dict.fromkeys(self.notes)),
+        )
+
+    def _judged_keys(self) -> list[Key]:
+        keys = []
+        for table, leftovers in self._tables:
+            for name, key in table.keys.items():
+                if key.is_given and not (key.targets or key.lost or key.needless):
+                    leftovers.judge(name, key)
+            keys += [key for key in (*table.keys.values(), *table.overruled) if key.is_given or key.lost]
+        return keys
+
+
+def _accepts(section: type[Config | SourceConfig], values: dict[str, Any], path: str, keys: Sequence[Key]) -> bool:
+    try:
+        section.model_validate(values)
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        message = mistake["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        for key in keys:
+            key.lose(f"refused here: {'.'.join(map(str, mistake['loc']))} {message}".replace("  ", " "))
+        return False
+    for key in keys:
+        if path not in key.targets:
+            key.targets.append(path)
+    return True

@@ -1,0 +1,152 @@
+"""A peer's keys, each of which remembers what became of it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import UsageError
+from trainer.importing.files import REPEATED
+from trainer.storage import without_secrets
+
+OVERRULED = "overruled by another key"
+_OFF = "off, or without effect at this value"
+_LARGEST = 1e19  # above any seed, and small enough for all arithmetic
+_EXPECTED = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Path: "a path",
+    list: "a list",
+    dict: "a section of keys",
+}
+
+
+@dataclass(eq=False)
+class Key:
+    """Reasons never quote a value, which might be a secret."""
+
+    name: str
+    value: Any
+    is_given: bool = True
+    """If not, the value is the peer's default."""
+    targets: list[str] = field(default_factory=list)
+    lost: str | None = None
+    needless: str | None = None
+
+    def lose(self, reason: str) -> None:
+        self.lost = self.lost or reason
+
+    def spare(self, reason: str = "without effect beside the other settings") -> None:
+        """Counts only if the key ends up neither carried nor lost."""
+        self.needless = self.needless or reason
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """What to say of the keys that no code asks for. Each reason has patterns, with spaces between them."""
+
+    needless: Mapping[str, str]
+    lost: Mapping[str, str]
+    neutral: Mapping[str, tuple[object, ...]]
+    """The values, besides false, 0 and nothing, at which a key does nothing."""
+
+    def judge(self, name: str, key: Key) -> None:
+        if name.endswith(REPEATED):
+            key.spare(OVERRULED)
+        elif reason := _reason(name, self.needless):
+            key.spare(reason)
+        elif not key.value or key.value in ("false", "False", "None", "none", *self.neutral.get(name, ())):
+            key.spare(_OFF)
+        else:
+            key.lose(_reason(name, self.lost) or "no counterpart here")
+
+
+class Table:
+    """One level of a peer's file."""
+
+    def __init__(self, file: Path, prefix: str, values: Mapping[str, Any]) -> None:
+        self.file, self.prefix = file, prefix
+        self.keys = {name: Key(prefix + name, value) for name, value in values.items()}
+        self.overruled: list[Key] = []
+
+    def add(self, name: str, label: str, value: object) -> None:
+        """The last of several spellings counts, as it does for the peers."""
+        if earlier := self.keys.get(name):
+            self.overruled.append(Key(earlier.name + REPEATED, None, needless=OVERRULED))
+        self.keys[name] = Key(label, value)
+
+    def get(self, name: str, kind: type = object, default: object = None) -> Key:
+        """Both peers pass values through argparse, so `"1e-4"` is a number and `"true"` is true."""
+        key = self.keys.setdefault(name, Key(self.prefix + name, None, is_given=False))
+        if not self.has(name):
+            if key.is_given:
+                key.spare(_OFF)
+                self.overruled.append(key)
+                key = self.keys[name] = Key(key.name, None, is_given=False)
+            key.value = default
+            return key
+        try:
+            key.value = _convert(key.value, kind)
+        except (ValueError, OverflowError):
+            raise self.mistake(key, _EXPECTED[kind]) from None
+        if kind is Path and (clean := without_secrets(key.value)) != key.value:
+            key.value = clean
+            key.lose("the URL's credentials are not copied; put them in the environment")
+        return key
+
+    def has(self, name: str) -> bool:
+        key = self.keys.get(name)
+        return key is not None and key.is_given and key.value not in (None, "", "None")
+
+    def first(self, *names: str) -> str:
+        """Of several names for one setting, the first that is given."""
+        chosen = next(filter(self.has, names), names[0])
+        for name in names:
+            if name != chosen and name in self.keys:
+                self.keys[name].spare(OVERRULED)
+        return chosen
+
+    def spare(self, *names: str) -> None:
+        for name in names:
+            if name in self.keys:
+                self.keys[name].spare()
+
+    def mistake(self, key: Key, expected: str) -> UsageError:
+        return UsageError(f"{self.file}: {key.name} should be {expected}.")
+
+
+def inherited(tables: Iterable[Table], name: str, kind: type, default: object = None) -> Key:
+    """From the first table that has it, or else the last one's default."""
+    keys = [table.get(name, kind, default) for table in tables]
+    chosen = next((key for key in keys if key.is_given), keys[-1])
+    for key in keys:
+        if key is not chosen:
+            key.spare(OVERRULED)
+    return chosen
+
+
+def number(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | str) or not abs(float(value)) < _LARGEST:
+        raise ValueError
+    return value if isinstance(value, int) else float(value)
+
+
+def _convert(value: Any, kind: type) -> Any:
+    if kind is bool:
+        return bool(("false", "true", "0", "1").index(str(value).lower()) % 2)
+    if kind is float:
+        return number(value)
+    if kind is int:
+        if number(value) % 1:
+            raise ValueError
+        return int(number(value))
+    if not isinstance(value, str if kind is Path else kind):
+        raise ValueError
+    return str(value).replace("\\", "/") if kind is Path else value  # Windows reads either slash
+
+
+def _reason(name: str, reasons: Mapping[str, str]) -> str | None:
+    return next((why for why, names in reasons.items() if any(fnmatchcase(name, n) for n in names.split())), None)

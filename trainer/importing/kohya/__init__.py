@@ -1,0 +1,108 @@
+"""kohya's sd-scripts. The defaults in this package are those of its argument parsers."""
+
+from pathlib import Path
+from typing import Any
+
+from trainer.importing.draft import Draft
+from trainer.importing.keys import Table
+from trainer.importing.kohya.data import put_data
+from trainer.importing.kohya.network import put_network, put_text_encoder
+from trainer.importing.kohya.noise import put_noise
+from trainer.importing.kohya.optimizing import put_optimizing
+from trainer.importing.kohya.outputs import put_outputs
+from trainer.importing.kohya.tables import LEFTOVERS, SAME_MEANING
+from trainer.importing.training import put_batch, put_loss, put_precision
+
+_DEFAULT_STEPS = 1600
+_BLOCKS = 38  # of SD3.5 Large, and of FLUX.1 where kohya counts two single blocks as one
+
+
+def convert(draft: Draft, document: Any) -> None:
+    data = {name: document.pop(name) for name in ("general", "datasets") if name in document and "datasets" in document}
+    args = draft.table(draft.files[0], "", {}, LEFTOVERS)
+    for name, value in document.items():
+        for inner, item in value.items() if isinstance(value, dict) else [(name, value)]:  # sections mean nothing
+            args.add(inner, inner, item)
+    is_alone = not args.keys
+    batch, samples = put_data(draft, args, data, is_alone=is_alone)
+    put_batch(draft, batch, args.get("gradient_accumulation_steps", int, 1))
+    if is_alone:
+        draft.notes.append("A data set file says nothing of the model or the training, so those have our defaults.")
+        return
+
+    family = _family(args)
+    draft.copy_all(args, SAME_MEANING)
+    _put_model(draft, args, family)
+    options = put_network(draft, args, family)
+    put_precision(draft, "train.precision", args.get("mixed_precision", str))
+    draft.copy_if_on("train.compile", args.get("torch_compile", bool))
+
+    epochs, steps = args.get("max_train_epochs", int), args.get("max_train_steps", int, _DEFAULT_STEPS)
+    if draft.copy_if_on("train.epochs", epochs):
+        steps.spare("kohya lets max_train_epochs overrule it")
+    else:
+        draft.copy_if_on("train.steps", steps)
+    per_step = draft.get("train.global_batch_size") or draft.get("train.batch_size", 1)
+    epoch_steps = -(-samples // per_step) or None
+
+    put_optimizing(draft, args, epoch_steps)
+    put_text_encoder(draft, args, family)
+    if options:  # after the optimizer, which matters more where the two are refused together
+        ratio = options.get(options.first("loraplus_unet_lr_ratio", "loraplus_lr_ratio"), float)
+        draft.copy_if_on("optimizer.lora_plus", ratio)
+    put_loss(draft, args)
+    put_noise(draft, args, family)
+    put_outputs(draft, args, family, epoch_steps)
+    if (deepspeed := args.get("deepspeed", bool)).value:
+        stage = args.get("zero_stage", int, 2)
+        draft.put("distributed.strategy", f"zero{stage.value}" if stage.value else "ddp", deepspeed, stage)
+    args.spare("zero_stage")
+    _put_savings(draft, args)
+
+
+def _put_savings(draft: Draft, args: Table) -> None:
+    if fp8 := [key for key in (args.get("fp8_base", bool), args.get("fp8_base_unet", bool)) if key.value]:
+        draft.put("train.quantise", "fp8", *fp8)
+    if (swapped := args.get("blocks_to_swap", int)).value:
+        draft.put("train.offload_blocks", min(round(swapped.value / _BLOCKS, 2), 1), swapped)
+    if (narrow := args.get("full_bf16", bool)).value and draft.get("method") != "full":
+        narrow.lose("an adapter is trained in fp32 here, which takes little memory")
+    else:
+        draft.copy_if_on("train.stochastic_rounding", narrow)
+
+
+def _family(args: Table) -> str:
+    """kohya has a script for each family, and the file does not name it. `sd` stands for SDXL too."""
+    module = args.get("network_module", str, "").value
+    model = args.get("pretrained_model_name_or_path", str, "").value.lower().replace("\\", "/").rpartition("/")[2]
+    if module == "networks.lora":
+        return "sd"
+    if "sd3" in module or args.has("clip_g") or model.startswith(("sd3", "stable-diffusion-3")):
+        return "sd3"
+    return "flux" if "flux" in module or args.has("ae") or args.has("t5xxl") or model.startswith("flux") else "sd"
+
+
+def _put_model(draft: Draft, args: Table, family: str) -> None:
+    if draft.get("model.path").lower().endswith((".ckpt", ".pt")):
+        draft.notes.append("model.path is a pickle, which is never opened here. Name its .safetensors instead.")
+    draft.copy("model.vae", args.get(args.first("ae", "vae") if family == "flux" else "vae", Path))
+    if (v := args.get("v_parameterization", bool)).value:
+        draft.put("model.prediction_type", "v_prediction", v)
+    if (zero := args.get("zero_terminal_snr", bool)).value and not v.value:
+        zero.lose("it needs v_parameterization here")
+    else:
+        draft.copy_if_on("model.zero_terminal_snr", zero)
+    if family == "sd":
+        if (tokens := args.get("max_token_length", int, 75)).value > 77:
+            draft.copy("model.max_tokens", tokens)
+        tokens.spare("the same as the default here")
+        if (skip := args.get("clip_skip", int, 1)).value > 1 and "xl" not in draft.get("model.path").lower():
+            draft.copy("model.clip_skip", skip)
+            draft.notes.append("If the model is SDXL, remove model.clip_skip: kohya ignores it there.")
+        skip.spare("it changes nothing for this model")
+        args.spare("t5xxl_max_token_length", "guidance_scale")
+        return
+    draft.copy("model.max_tokens", args.get("t5xxl_max_token_length", int))
+    if family == "flux":
+        draft.copy("model.guidance", args.get("guidance_scale", float, 3.5))
+    args.spare("max_token_length", "clip_skip", "guidance_scale")

@@ -1,0 +1,163 @@
+"""kohya's data: a data set file, or `train_data_dir` and `reg_data_dir`."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import UsageError
+from trainer.importing.draft import BLANK, Draft
+from trainer.importing.files import read_document
+from trainer.importing.keys import OVERRULED, Key, Table, inherited
+from trainer.importing.kohya.counting import count_samples
+from trainer.importing.kohya.tables import LEFTOVERS
+from trainer.importing.sources import Sized, put_sources
+
+Levels = tuple[Table, ...]  # a subset, its data set, [general], and the training file
+
+_FOR_ALL_SOURCES = (
+    ("flip_aug", bool, False, "data.flip"),
+    ("bucket_reso_steps", int, 0, "data.bucket_step"),
+    ("shuffle_caption", bool, False, "captions.shuffle_tags"),
+    ("keep_tokens", int, 0, "captions.keep_tags"),
+    ("caption_dropout_rate", float, 0, "captions.dropout"),
+    ("caption_tag_dropout_rate", float, 0, "captions.tag_dropout"),
+    ("validation_split", float, 0, "validation.split"),
+)
+_RANDOM_CROPS = 4
+
+
+def put_data(draft: Draft, args: Table, document: Any, *, is_alone: bool) -> tuple[list[Key], int]:
+    """Gives the keys of the batch size, and the samples in an epoch, or 0 if they cannot be counted."""
+    file = args.file
+    if not document and (named := draft.follow(args.get("dataset_config", Path))):
+        file, (document, _) = named, read_document(named)
+    if document or file != args.file:
+        subsets = _subsets(draft, args, file, document)
+        sources = [(_subset_source(draft, levels), levels) for levels in subsets]
+        args.spare("train_data_dir", "reg_data_dir", "in_json", "dataset_repeats")
+    else:
+        sources = [(source, (args,)) for source in _folder_sources(draft, args)]
+    sources.sort(key=lambda pair: pair[0].get("regularisation", False))  # the subject's settings should count
+    all_levels = [levels for _, levels in sources]
+
+    for source, levels in sources:
+        _put_source_options(draft, source, levels, is_alone=is_alone)
+    put_sources(draft, [Sized(source, *_side(levels)) for source, levels in sources])
+    for name, kind, default, path in _FOR_ALL_SOURCES:
+        keys = [inherited(levels, name, kind, default) for levels in all_levels]
+        draft.agree(path, [(key.value, key) for key in keys])
+    for name in ("prefix", "suffix"):
+        keys = [inherited(levels, f"caption_{name}", str, "") for levels in all_levels]
+        draft.agree(f"captions.{name}", [(key.value.strip(", "), key) for key in keys])  # we add the comma
+    _put_buckets(draft, all_levels)
+
+    general = args.get("train_batch_size", int, 1)
+    general.spare(OVERRULED)
+    batches = [inherited(levels[1:-1], "batch_size", int) if levels[1:] else general for levels in all_levels]
+    return [key if key.is_given else general for key in batches], count_samples(draft)
+
+
+def _subsets(draft: Draft, args: Table, file: Path, document: Any) -> list[Levels]:
+    top = draft.table(file, "", document, LEFTOVERS)
+    general = draft.table(file, "general.", top.get("general", dict, {}).value, LEFTOVERS)
+    subsets: list[Levels] = []
+    for index, values in enumerate(top.get("datasets", list, []).value):
+        dataset = draft.table(file, f"datasets.{index}.", values, LEFTOVERS)
+        for inner, subset in enumerate(dataset.get("subsets", list, []).value):
+            subsets.append(
+                (draft.table(file, f"{dataset.prefix}subsets.{inner}.", subset, LEFTOVERS), dataset, general, args)
+            )
+        del dataset.keys["subsets"]
+    del top.keys["general"], top.keys["datasets"]
+    if not subsets:
+        raise UsageError(f"{file} has no [[datasets.subsets]], so it names no images.")
+    return subsets
+
+
+def _subset_source(draft: Draft, levels: Levels) -> dict[str, Any]:
+    source: dict[str, Any] = {"path": BLANK}
+    for name, key in (
+        ("path", levels[0].get("image_dir", Path)),
+        ("caption", inherited(levels, "class_tokens", str)),
+        ("repeats", inherited(levels, "num_repeats", int, levels[-1].get("dataset_repeats", int, 1).value)),
+    ):
+        draft.put_in_source(source, name, key.value, key)
+    source["folder_repeats"] = False  # in a data set file, a folder's name means nothing
+    if (is_regularisation := levels[0].get("is_reg", bool)).value:
+        draft.put_in_source(source, "regularisation", True, is_regularisation)
+    return source
+
+
+def _folder_sources(draft: Draft, args: Table) -> list[dict[str, Any]]:
+    source: dict[str, Any] = {"path": BLANK}
+    folder, regularisation = args.get("train_data_dir", Path), args.get("reg_data_dir", Path)
+    draft.put_in_source(source, "path", folder.value, folder)
+    if args.has("in_json"):
+        repeats = args.get("dataset_repeats", int, 1)
+        draft.put_in_source(source, "repeats", repeats.value, repeats)
+        source["folder_repeats"] = False
+    args.spare("dataset_repeats")
+    if not regularisation.value:
+        return [source]
+    second: dict[str, Any] = {"path": BLANK, "regularisation": True}
+    draft.put_in_source(second, "path", regularisation.value, regularisation)
+    return [source, second]
+
+
+def _put_source_options(draft: Draft, source: dict[str, Any], levels: Levels, *, is_alone: bool) -> None:
+    weight = levels[-1].get("prior_loss_weight", float)
+    weight.spare("only for regularisation images")
+    if source.get("regularisation"):
+        draft.put_in_source(source, "weight", weight.value, weight)
+
+    masked, masks = levels[-1].get("masked_loss", bool), inherited(levels, "conditioning_data_dir", Path)
+    if masks.value and (masked.value or is_alone):
+        draft.put_in_source(source, "mask", masks.value, masks, masked)
+        if is_alone:
+            draft.notes.append("conditioning_data_dir is taken as masks. Remove `mask` if it was for a ControlNet.")
+    elif (alpha := inherited(levels, "alpha_mask", bool)).value:
+        draft.put_in_source(source, "mask", "alpha", alpha, masked)
+    masked.spare()
+
+    if (wildcards := inherited(levels, "enable_wildcard", bool)).value:
+        draft.put_in_source(source, "several_captions", True, wildcards)
+        wildcards.lose("each line is a caption, but {a|b} is not expanded")
+    for name in ("caption_extension", "caption_extention"):  # kohya reads both spellings
+        if (extension := inherited(levels, name, str, ".txt")).value.lstrip(".") not in ("txt", "caption"):
+            extension.lose("sidecars must end in .txt or .caption here")
+        extension.spare("sidecars are found by themselves")
+
+
+def _side(levels: Levels) -> tuple[int | None, Key]:
+    key = inherited(levels, "resolution", object)
+    if not key.is_given:
+        return None, key
+    sides = _sides(levels, key)
+    return round(math.sqrt(sides[0] * sides[-1])), key
+
+
+def _sides(levels: Levels, key: Key) -> list[int]:
+    if re.fullmatch(r"[\[ ']*\d{1,6}[ ']*(,[ ']*\d{1,6})?[\] ']*", text := str(key.value)):
+        return [int(side) for side in re.findall(r"\d+", text)]
+    owner = next(table for table in levels if table.keys.get("resolution") is key)
+    raise owner.mistake(key, "a number of pixels, or a width and a height")
+
+
+def _put_buckets(draft: Draft, all_levels: list[Levels]) -> None:
+    ratios: list[tuple[object, Key]] = []
+    for levels in all_levels:
+        enabled, resolution = inherited(levels, "enable_bucket", bool, False), inherited(levels, "resolution", object)
+        is_square = not resolution.is_given or len(set(_sides(levels, resolution))) == 1
+        ratios.append((1 if is_square and not enabled.value else None, enabled))
+        enabled.spare("buckets are always on")
+        if not (enabled.value or is_square):
+            enabled.lose("images go to buckets of the same area here, not to one oblong size")
+        if not enabled.value:
+            for table in levels:
+                table.spare("min_bucket_reso", "max_bucket_reso", "bucket_no_upscale")
+    draft.agree("data.max_aspect_ratio", ratios)
+    crops = [inherited(levels, "random_crop", bool) for levels in all_levels]
+    draft.agree("data.crops", [(_RANDOM_CROPS if key.value else None, key) for key in crops])
+    if draft.get("data.crops"):
+        draft.notes.append(f"random_crop becomes {_RANDOM_CROPS} cached crops of each image: see data.crops.")

@@ -1,0 +1,76 @@
+"""kohya's optimizer and schedule."""
+
+from trainer.importing.draft import Draft
+from trainer.importing.keys import Table
+from trainer.importing.kohya.tables import LEFTOVERS
+from trainer.importing.training import put_optimizer
+
+_OPTIMIZERS = {
+    "adamw": "adamw",
+    "pagedadamw": "adamw",
+    "pagedadamw32bit": "adamw",
+    "adamw8bit": "adamw8bit",
+    "pagedadamw8bit": "adamw8bit",
+    "adafactor": "adafactor",
+    "prodigy": "prodigy",
+    "adamwschedulefree": "schedulefree",
+}
+_SCHEDULES = {
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+    "linear": "linear",
+    "cosine": "cosine",
+    # With one cycle and a power of 1 these are the same. Other values are listed as lost.
+    "cosine_with_restarts": "cosine",
+    "cosine_with_min_lr": "cosine",
+    "polynomial": "linear",
+}
+
+
+def put_optimizing(draft: Draft, args: Table, epoch_steps: int | None) -> None:
+    items = args.get("optimizer_args", list, [])
+    arguments = draft.arguments(args, items, items.value, LEFTOVERS)
+    name = args.get("optimizer_type", str, "AdamW")
+    ours = _OPTIMIZERS.get(name.value.lower().rpartition(".")[2])
+    if (eight_bits := args.get("use_8bit_adam", bool)).value and not name.is_given:
+        name, ours = eight_bits, "adamw8bit"
+
+    rate = args.get("learning_rate", float, 2e-6)
+    if draft.get("method") == "lora" and args.get("unet_lr", float).value:
+        rate.spare("unet_lr overrules it")
+        rate = args.get("unet_lr")
+    if draft.get("method") == "lora" and args.get("unet_lr", float).value == 0:
+        args.get("unet_lr").lose("the denoiser is always trained here")
+    if ours == "adafactor":
+        relative = arguments.get("relative_step", bool, True)
+        if relative.value or arguments.get("warmup_init", bool).value:
+            for key in (relative, rate):
+                key.lose("Adafactor does not find its own rate here, so check optimizer.lr")
+        if (scaled := arguments.get("scale_parameter", bool, True)).value:
+            scaled.lose("Adafactor's rate is not scaled by the size of the weights here")
+    if ours == "prodigy":
+        for option in ("use_bias_correction", "safeguard_warmup", "decouple"):
+            if not (key := arguments.get(option, bool, option == "decouple")).value:
+                key.lose("always on here")
+            key.spare("always on here")
+    put_optimizer(draft, name, ours, rate, arguments)
+    if draft.get("optimizer.name") in ("adafactor", "prodigy", "schedulefree"):  # these libraries' default is 0
+        draft.put("optimizer.weight_decay", draft.get("optimizer.weight_decay", 0.0))
+
+    if draft.get("optimizer.name") == "schedulefree":
+        draft.copy("optimizer.warmup_steps", arguments.get("warmup_steps", int))
+        args.spare("lr_scheduler", "lr_warmup_steps")
+    else:
+        _put_schedule(draft, args, epoch_steps)
+
+
+def _put_schedule(draft: Draft, args: Table, epoch_steps: int | None) -> None:
+    schedule, warmup = args.get("lr_scheduler", str, "constant"), args.get("lr_warmup_steps", float, 0)
+    if not draft.put("optimizer.schedule", _SCHEDULES.get(schedule.value), schedule):
+        schedule.lose("the schedules here are constant, linear and cosine; constant stands in")
+    if not 0 < warmup.value < 1:
+        draft.put("optimizer.warmup_steps", int(warmup.value) or None, warmup)
+    elif steps := draft.get("train.steps") or draft.get("train.epochs", 0) * (epoch_steps or 0):
+        draft.put("optimizer.warmup_steps", int(warmup.value * steps), warmup)
+    else:
+        warmup.lose("a share of an unknown number of steps; `steadytune plan` shows them, for optimizer.warmup_steps")

@@ -1,0 +1,32 @@
+"""LyCORIS's options, which both peers pass on to that library."""
+
+from trainer.importing.draft import Draft
+from trainer.importing.keys import Key, Table
+
+_HIGHEST_RANK = 4096
+
+
+def put_lycoris(draft: Draft, options: Table, rank: Key, alpha: Key) -> None:
+    algorithm, dora = options.get("algo", str, "lora"), options.get("dora_wd", bool)
+    if algorithm.value.lower() != "lokr":
+        if algorithm.value.lower() not in ("lora", "locon"):
+            algorithm.lose("the adapters here are lora, dora and lokr; a LoRA stands in")
+        draft.put("lora.kind", "dora" if dora.value else "lora", algorithm, dora)
+        put_rank(draft, rank, alpha)
+        return
+    draft.put("lora.kind", "lokr", algorithm)
+    factor, full = options.get("factor", int, -1), options.get("full_matrix", bool)
+    if factor.value > 0:
+        draft.copy("lora.factor", factor)
+    factor.spare("the same as the default here")
+    if full.value or rank.value > _HIGHEST_RANK:
+        # A huge rank is how LyCORIS is asked for a whole second matrix, and it then ignores alpha.
+        draft.put("lora.rank", _HIGHEST_RANK, rank, full)
+        alpha.spare()
+    else:
+        put_rank(draft, rank, alpha)
+
+
+def put_rank(draft: Draft, rank: Key, alpha: Key) -> None:
+    draft.copy("lora.rank", rank)
+    draft.put("lora.alpha", alpha.value or draft.get("lora.rank"), alpha)  # to the peers, 0 means the rank

@@ -1,0 +1,112 @@
+"""SimpleTuner. The defaults in this package are those of its registry of fields."""
+
+from pathlib import Path
+from typing import Any
+
+from trainer.importing.draft import Draft
+from trainer.importing.files import read_document
+from trainer.importing.keys import Table
+from trainer.importing.simpletuner.adapters import put_adapters
+from trainer.importing.simpletuner.data import put_data
+from trainer.importing.simpletuner.optimizing import put_optimizing
+from trainer.importing.simpletuner.outputs import put_outputs
+from trainer.importing.simpletuner.tables import FLOW_FAMILIES, LEFTOVERS, MODELS, SAME_MEANING
+from trainer.importing.training import put_batch, put_loss, put_precision
+
+_QUANTISED = {"int8": "int8", "fp8": "fp8", "nf4": "nf4", "int4": "nf4"}  # before a library's name, as in int8-quanto
+
+
+def convert(draft: Draft, document: Any) -> None:
+    args = draft.table(draft.files[0], "", {}, LEFTOVERS)
+    if isinstance(document, list):
+        put_data(draft, args, args.file, document)
+        draft.notes.append("A data backend file says nothing of the model or the training, so those have our defaults.")
+        return
+    for name, value in document.items():
+        args.add(name.removeprefix("--"), name.removeprefix("--"), value)
+
+    family = _put_model(draft, args)
+    draft.copy_all(args, SAME_MEANING)
+    file = draft.follow(args.get("data_backend_config", Path))
+    put_data(draft, args, file or args.file, read_document(file)[0] if file else [{}])
+    accumulation = args.get("gradient_accumulation_steps", int, 1)
+    put_batch(draft, [args.get("train_batch_size", int, 4)], accumulation, args.get("num_processes", int))
+    if draft.copy_if_on("train.steps", args.get("max_train_steps", int)):
+        args.spare("num_train_epochs")
+    else:
+        draft.copy_if_on("train.epochs", args.get("num_train_epochs", int, 1))
+    put_precision(draft, "train.precision", args.get("mixed_precision", str))
+    if (backend := args.get("dynamo_backend", str, "no")).value != "no":
+        draft.put("train.compile", True, backend)
+
+    put_adapters(draft, args, family)
+    put_optimizing(draft, args)
+    put_loss(draft, args)
+    if family in FLOW_FAMILIES:
+        _put_flow(draft, args)
+    elif family in MODELS or not family:
+        _put_diffusion(draft, args)
+    put_outputs(draft, args)
+    stored = args.get("base_model_precision", str, "")
+    draft.put("train.quantise", _QUANTISED.get(stored.value.partition("-")[0]), stored)
+
+
+def _put_model(draft: Draft, args: Table) -> str:
+    key, path = args.get("model_family", str, ""), args.get("pretrained_model_name_or_path", Path)
+    family = key.value.lower().replace("-", "_")
+    flavours = MODELS.get(family, {})
+    flavour = args.get("model_flavour", str, next(iter(flavours), ""))
+    if family and not flavours:
+        for lost in (key, flavour, path):
+            if lost.is_given:
+                lost.lose("this family is not trained here; see docs/families.md")
+        return family
+    key.spare("detected from the model")
+    if flavour.value.startswith(("kontext", "edit")):
+        for lost in (flavour, path) if path.is_given else (flavour,):
+            lost.lose("editing models are not trained here")
+    elif draft.copy("model.path", path):
+        flavour.spare("the model's path overrules it")
+    elif not draft.put("model.path", flavours.get(flavour.value), key, flavour) and flavour.is_given:
+        flavour.lose("not a flavour that is known here; name its model in model.path")
+    if family == "z_image" and flavour.value.startswith("turbo") and not args.get("disable_assistant_lora", bool).value:
+        args.get("assistant_lora_path").lose(
+            "Turbo is trained without an assistant LoRA here, so it may need more steps"
+        )
+
+    vae = args.get("pretrained_vae_model_name_or_path", Path, "")
+    if "sdxl" in vae.value and family != "sdxl":
+        vae.spare("SimpleTuner ignores SDXL's VAE for other families")
+    else:
+        draft.copy_if_on("model.vae", vae)
+    if family == "flux":
+        draft.copy("model.guidance", args.get("flux_guidance_value", float))
+    return family
+
+
+def _put_flow(draft: Draft, args: Table) -> None:
+    args.spare("offset_noise", "noise_offset", "noise_offset_probability", "snr_gamma", "prediction_type")
+    if (uniform := args.get("flow_use_uniform_schedule", bool)).value:
+        draft.put("timesteps.distribution", "uniform", uniform)
+        args.spare("flow_sigmoid_scale")
+    else:
+        draft.copy("timesteps.logit_std", args.get("flow_sigmoid_scale", float))
+    shift = args.get(args.first("flow_schedule_shift", "flux_schedule_shift"), float, 3.0)
+    automatic = args.get(args.first("flow_schedule_auto_shift", "flux_schedule_auto_shift"), bool)
+    if automatic.value:
+        automatic.spare("the same as the default here")
+        shift.spare("flow_schedule_auto_shift overrules it")
+    else:
+        draft.put("timesteps.shift", shift.value or 1.0, shift)
+
+
+def _put_diffusion(draft: Draft, args: Table) -> None:
+    draft.copy("model.prediction_type", args.get("prediction_type", str))
+    draft.copy_if_on("model.zero_terminal_snr", args.get("rescale_betas_zero_snr", bool))
+    draft.copy_if_on("loss.min_snr_gamma", args.get("snr_gamma", float))
+    offset, chance = args.get("noise_offset", float, 0.1), args.get("noise_offset_probability", float, 0.25)
+    if (is_on := args.get("offset_noise", bool)).value and chance.value:
+        draft.put("loss.noise_offset", offset.value, is_on, offset, chance)
+        if chance.value < 1:
+            chance.lose("every sample gets the offset here")
+    args.spare("noise_offset", "noise_offset_probability", "offset_noise")

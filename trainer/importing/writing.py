@@ -1,0 +1,86 @@
+"""The imported config as text, and the account of it for people."""
+
+import math
+import textwrap
+from typing import Any
+
+import yaml
+
+from trainer.config.loading import MAX_BYTES
+from trainer.config.parsing import parse_yaml
+from trainer.config.schema import Config
+from trainer.errors import UsageError
+from trainer.importing.draft import BLANK, Imported, Omission
+from trainer.text import count
+
+_LONGEST_NAME = 200
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.Node:
+        # Only double quotes keep every kind of line break as it is.
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if text.isprintable() else '"')
+
+    def represent_items(self, items: list[Any]) -> yaml.Node:
+        is_short = not any(isinstance(item, dict) or " " in str(item) for item in items)
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=is_short)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(list, _Dumper.represent_items)
+
+
+def render(values: dict[str, Any], result: Imported) -> bytes:
+    ordered = {name: values[name] for name in Config.model_fields if name in values}
+    body = yaml.dump(ordered, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
+    head = [
+        _one_line(f"Imported from {result.trainer}: {', '.join(result.files)}"),
+        "Paths are relative to the working folder. What was not carried over is listed at the end.",
+    ]
+    text = f"{_comments(head)}{body}\n{_comments(describe(result))}"
+    if len(text.encode()) > MAX_BYTES:
+        raise UsageError(f"{result.files[0]} would give a config of more than 1 MiB, which is the most that is read.")
+    parse_yaml(text, result.config)  # which limits the number of values
+    return text.encode()
+
+
+def describe(result: Imported) -> list[str]:
+    lines = [f"Carried over {count(len(result.carried), 'key')}."]
+    lines += _grouped("Not needed here:", result.needless)
+    lines += _grouped("Not carried over, or only in part, so results may differ:", result.not_carried)
+    if result.notes:
+        lines += ["", "Notes:", *(line for note in result.notes for line in _wrapped(note))]
+    if result.fill_in:
+        lines += ["", f"Before you train, replace {BLANK} in: {', '.join(result.fill_in)}"]
+    return lines
+
+
+def _grouped(title: str, omissions: list[Omission]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for omission in omissions:
+        names.setdefault(omission.reason, []).append(omission.key[:_LONGEST_NAME])
+    lines = [line for reason, keys in names.items() for line in _wrapped(f"{', '.join(keys)}: {reason}")]
+    return ["", title, *lines] if lines else []
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(
+        _one_line(text),
+        116,
+        initial_indent="- ",
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _one_line(text: str) -> str:
+    """A key's name must not be able to end a comment."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _comments(lines: list[str]) -> str:
+    return "".join(f"# {line}".rstrip() + "\n" for line in lines)

@@ -1,0 +1,1 @@
+"""The networks of a run: adapters, quantisation, offloading and compiling."""

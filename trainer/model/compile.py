@@ -1,0 +1,82 @@
+"""Compiling: whether it pays, and doing it before the first step."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from trainer import activity
+from trainer.cluster.health.failure_detection import is_lost_connection
+from trainer.cluster.launcher import LauncherChoices
+from trainer.cluster.memory import is_out_of_memory
+from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.families.base import Text
+from trainer.parallel.engines import why_not_compile
+
+log = logging.getLogger(__name__)
+
+MICRO_BATCHES_TO_EARN_COMPILING = 1000
+MAX_STATIC_SHAPES = 2  # more buckets than this share one compiled form with dynamic shapes
+_SHORT, _LONG = 23, 151  # tokens, far enough apart to stay unequal when a model rounds them up
+
+
+def should_compile(config: Config, launcher: LauncherChoices, micro_batches_per_rank: int) -> bool:
+    """Counts the whole run, not what is left of it, so that a resume chooses the same kernels."""
+    asked = config.train.compile
+    if obstacle := "peft's DoRA cannot be traced" if config.trained_kind == "dora" else why_not_compile(config):
+        if asked is True:
+            raise UsageError(f"train.compile is true, but {obstacle}.")
+        if asked == "auto" and launcher.dynamo_backend:
+            log.warning("The launcher asks for compiling, but %s.", obstacle)
+        return False
+    if asked != "auto":
+        return bool(asked)
+    return launcher.dynamo_backend is not None or micro_batches_per_rank >= MICRO_BATCHES_TO_EARN_COMPILING
+
+
+def of_lengths(text: Text, first: int, others: int) -> Text:
+    """Stand-ins for trimmed captions."""
+    return {
+        name: [row.new_ones(others if number else first, *row.shape[1:]) for number, row in enumerate(rows)]
+        for name, rows in text.items()
+    }
+
+
+def rehearsal_texts(text: Text) -> list[Text]:
+    """Trimmed captions of one length, then of several, which take a mask and so another graph."""
+    return [of_lengths(text, _LONG, _LONG), of_lengths(text, _LONG, _SHORT)]
+
+
+def compile_lazily(function: Callable[..., Any], *, is_dynamic: bool) -> Callable[..., Any]:
+    """As one graph, so that whatever cannot be compiled is an error, and never runs uncompiled in silence."""
+    return torch.compile(function, fullgraph=True, dynamic=is_dynamic)
+
+
+@contextmanager
+def warmed_up(rehearsals: Sequence[Callable[[], None]], *, required: bool) -> Iterator[None]:
+    """Compile, by running every bucket once.
+
+    The order is fixed because kernels are tuned to the first shape that they meet, and a resume must get the same.
+    """
+    # A private name, since `optimize_ddp` has no public one. It would cut graphs differently inside DDP than here.
+    settings = {"recompile_limit": 256, "optimize_ddp": False}
+    with torch._dynamo.config.patch(settings), ExitStack() as fallback:
+        try:
+            with activity.phase("compiling", len(rehearsals)) as phase:
+                for rehearse in rehearsals:
+                    rehearse()
+                    phase.advance()
+        except RuntimeError as error:
+            if is_out_of_memory(error) or is_lost_connection(error):
+                raise
+            reason = str(error).strip().splitlines()[0]
+            if required:
+                raise UsageError(
+                    f"Compiling failed: {reason}. Put that right, or set train.compile to false."
+                ) from None
+            log.warning("Compiling failed, so training runs uncompiled: %s", reason)
+            fallback.enter_context(torch.compiler.set_stance("force_eager"))
+        yield

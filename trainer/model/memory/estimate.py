@@ -1,0 +1,84 @@
+"""The most memory that a step's tensors take on one device, uncompiled."""
+
+from dataclasses import dataclass
+
+from trainer.config import Config
+from trainer.config.schema import TrainConfig
+from trainer.families.base import DTYPES
+from trainer.model.activation_checkpointing import is_among
+from trainer.model.memory.tracing import Stretch, Trace
+from trainer.model.quantisation import bytes_on_device
+from trainer.model.stochastic_rounding import CHUNK_WEIGHTS, WORKING_BYTES_PER_WEIGHT
+from trainer.parallel.engines import Shares
+
+USABLE_SHARE = 0.9
+"""Of free memory. The rest goes to the allocator's fragments, and to the libraries' workspaces."""
+
+_STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "schedulefree": 8}
+_TEMPORARIES = 2  # of a block's largest tensor, which its backward pass needs beside what was kept
+_CHECKPOINTING = (0.0, 0.25, 0.5, 0.75, 1.0)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    precision: str
+    trained_weights: int
+    checkpointing: float
+    """The share of blocks that are run again."""
+    weight_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    activation_bytes: int
+    """All else that is held at the peak."""
+    peak_bytes: int
+
+
+def estimate_footprint(trace: Trace, config: Config, shares: Shares, ranks: int, room: float) -> Footprint:
+    """With `gradient_checkpointing: auto`, that of the least checkpointing that fits in `room` bytes."""
+    asked = config.train.gradient_checkpointing
+    for share in _CHECKPOINTING if asked == "auto" else [float(asked)]:
+        if (footprint := _footprint(trace, config, shares, ranks, share)).peak_bytes <= room:
+            break
+    return footprint
+
+
+def _footprint(trace: Trace, config: Config, shares: Shares, ranks: int, checkpointing: float) -> Footprint:
+    train, dtype = config.train, DTYPES[trace.precision]
+    trained_size = dtype.itemsize if train.stochastic_rounding else 4
+    frozen = (trace.weights - trace.trained_weights - sum(trace.frozen_by_block)) * dtype.itemsize
+    weights = frozen + bytes_on_device(trace.frozen_by_block, train, dtype) + trace.trained_weights * trained_size
+    gradients = int(trace.trained_weights * trained_size * shares.gradients)
+    # With one pass a step, gradients take the place of the activations that they come from.
+    is_one_pass = ranks == 1 and train.global_batch_size in (None, train.batch_size) and not train.cuda_graphs
+    working = _backward_peak(trace.stretches, train, checkpointing, trained_size if is_one_pass else 0)
+    if shares.weights < 1:  # the block in use, and the next
+        working += 2 * trace.largest_block * (dtype.itemsize + trained_size * (config.method == "full"))
+    if train.quantise != "none" or train.offload_blocks:
+        working += trace.largest_layer * dtype.itemsize
+    if train.stochastic_rounding:
+        updating = min(CHUNK_WEIGHTS + trace.largest_layer, trace.weights) * WORKING_BYTES_PER_WEIGHT
+        working = working + updating if train.cuda_graphs else max(working, updating)  # graphs keep their memory
+    optimizer = int(trace.trained_weights * state_bytes_on_device(config) * shares.optimizer)
+    parts = int(weights * shares.weights) + trace.text_encoder_bytes, gradients, optimizer, working
+    return Footprint(trace.precision, trace.trained_weights, checkpointing, *parts, peak_bytes=sum(parts))
+
+
+def state_bytes_per_weight(config: Config) -> int:
+    return _STATE_BYTES[config.optimizer.name] + 4 * (config.ema.decay is not None)
+
+
+def state_bytes_on_device(config: Config) -> int:
+    """For each trained weight, before any sharding."""
+    is_average_away = config.ema.on_cpu and config.ema.decay is not None
+    return state_bytes_per_weight(config) - 4 * config.train.stochastic_rounding - 4 * is_average_away
+
+
+def _backward_peak(stretches: list[Stretch], train: TrainConfig, checkpointing: float, bytes_to_come: int) -> int:
+    """When the backward pass is in a stretch, those before still hold theirs, and lack their gradients."""
+    peak, before, batch_size = 0, 0, train.batch_size
+    for stretch in stretches:
+        whole = batch_size * stretch.kept + (0 if train.stochastic_rounding else stretch.casts)
+        peak = max(peak, before + whole + batch_size * _TEMPORARIES * stretch.largest)
+        is_run_again = stretch.block is not None and is_among(stretch.block, checkpointing)
+        before += (batch_size * stretch.inputs if is_run_again else whole) - bytes_to_come * stretch.trained_weights
+    return peak

@@ -1,0 +1,45 @@
+"""The settings to suggest when a run is out of memory."""
+
+from collections.abc import Iterator, Mapping
+
+from trainer.config import Config, with_values
+from trainer.errors import UsageError
+from trainer.parallel.engines import why_not_compile
+
+
+def ways_to_save(config: Config) -> Iterator[str]:
+    """Only those that the config would accept."""
+    train, distributed = config.train, config.distributed
+    if train.gradient_checkpointing != 1:
+        yield "train.gradient_checkpointing=true"
+    if train.batch_size > 1:
+        yield f"train.batch_size=1 with train.global_batch_size={train.global_batch_size}, for the same images a step"
+    if train.precision == "fp32":
+        yield "train.precision=bf16"
+    if not config.cache.captions:
+        yield "cache.captions=true"
+    smaller = {
+        "quantise": "int8" if train.quantise == "none" else "nf4",
+        "offload_blocks": 1,
+        "stochastic_rounding": True,
+    }
+    for key, value in smaller.items():
+        if getattr(train, key) != value and if_allowed(config, {f"train.{key}": value}):
+            yield f"train.{key}={str(value).lower()}"
+    can_be_fsdp2 = distributed.offload != "optimizer" and if_allowed(config, {"distributed.strategy": "fsdp2"})
+    if distributed.strategy == "fsdp2":
+        yield "a larger distributed.shard_size"
+    elif distributed.strategy != "zero3" and can_be_fsdp2:
+        yield "distributed.strategy=fsdp2 on several GPUs"
+    if distributed.offload != "all" and if_allowed(config, {"distributed.strategy": "zero3"}):
+        yield "distributed.strategy=zero3 with distributed.offload=all"
+    yield "a lower data.resolution"
+
+
+def if_allowed(config: Config, settings: Mapping[str, object]) -> Config | None:
+    """The config with those settings, unless they go against its optimizer, adapter, precision or strategy."""
+    try:
+        changed = with_values(config, settings, "")
+    except UsageError:
+        return None
+    return None if changed.train.compile is True and why_not_compile(changed) else changed

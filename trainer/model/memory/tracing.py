@@ -1,0 +1,183 @@
+"""What a forward pass keeps for the backward one, block by block, found on tensors that have shapes and no data."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from trainer.cache.keys import Precisions
+from trainer.config import Config
+from trainer.data.buckets import View
+from trainer.families.base import DTYPES, Family
+from trainer.families.lora import is_text_layer
+from trainer.model.adapters import Ranks
+from trainer.model.meta_model import count_weights, outline
+from trainer.model.projections import fuse_projections
+from trainer.model.quantisation import frozen_layers
+
+_NARROWED = (functional.linear, functional.conv2d, functional.scaled_dot_product_attention, torch.matmul)
+_WIDENED_ON_GPUS = (functional.layer_norm, functional.group_norm, functional.rms_norm, functional.softmax, Tensor.pow)
+
+
+@dataclass
+class Stretch:
+    """A block, or what lies between two. In bytes for one sample, except the last two fields."""
+
+    block: int | None = None
+    """Its number among those that gradient checkpointing can run again."""
+    inputs: int = 0
+    kept: int = 0
+    largest: int = 0
+    casts: int = 0
+    """Of trained weights, whatever the batch size."""
+    trained_weights: int = 0
+
+
+@dataclass(frozen=True)
+class Trace:
+    precision: str
+    weights: int
+    trained_weights: int
+    frozen_by_block: list[int]
+    """The weights that can be quantised or offloaded."""
+    largest_block: int
+    largest_layer: int
+    text_encoder_bytes: int
+    """Of those that encode in each step without being trained."""
+    stretches: list[Stretch]
+
+
+def trace_pass(config: Config, family: Family, ranks: Ranks, latent: tuple[int, ...], *, on_gpu: bool) -> Trace:
+    precision = ("bf16" if on_gpu else "fp32") if config.train.precision == "auto" else config.train.precision
+    dtype = DTYPES[precision]
+    networks = outline(config, family, ranks)
+    with torch.device("meta"):
+        text = family.stack_text(
+            [{key: torch.empty(shape, dtype=dtype) for key, shape in family.text_shapes().items()}]
+        )
+        inputs = torch.empty(1, *latent), torch.zeros(1), text, torch.zeros(1, len(View._fields))
+    for parameter in networks.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    fuse_projections(networks, dtype)
+    denoiser, tracer = networks.denoiser, _Tracer(dtype, on_gpu)
+    denoiser.enable_gradient_checkpointing(tracer.run_block)
+    with tracer, torch.autograd.graph.saved_tensors_hooks(tracer.keep, lambda _: torch.empty(0)):
+        tracer.weights |= {parameter.untyped_storage() for parameter in networks.parameters()}
+        family.predict(denoiser, *inputs)
+    kinds = set(family.repeated_blocks(denoiser))
+    blocks = [block for _, block in denoiser.named_modules(remove_duplicate=False) if block in kinds][::-1]
+    return Trace(
+        precision,
+        weights=count_weights(networks),
+        trained_weights=count_weights(networks, trained_only=True),
+        frozen_by_block=[sum(layer.weight.numel() for layer in frozen_layers(block)) for block in blocks],
+        largest_block=max(map(count_weights, kinds)),
+        largest_layer=max(parameter.numel() for parameter in denoiser.parameters()),
+        text_encoder_bytes=0
+        if config.cache.captions or networks.text_encoders
+        else _text_encoder_bytes(config, family),
+        stretches=tracer.stretches,
+    )
+
+
+def _text_encoder_bytes(config: Config, family: Family) -> int:
+    encoders = map(family.build_without_weights, filter(is_text_layer, family.text_components))
+    return sum(map(count_weights, encoders)) * DTYPES[Precisions.of(config, family).text_encoder].itemsize
+
+
+def _storages() -> "weakref.WeakSet[torch.UntypedStorage]":
+    return weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class _Tracer(TorchFunctionMode):
+    """It stands in for autocast and for fused attention, which know no meta tensors."""
+
+    dtype: torch.dtype
+    on_gpu: bool
+    stretches: list[Stretch] = field(default_factory=lambda: [Stretch()])
+    weights: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=_storages)
+    _casts: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=_storages)
+    _kept: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=_storages)
+    _inputs: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=_storages)
+    _repeats: dict[object, list[tuple[Stretch, Any]]] = field(default_factory=dict)
+
+    def keep(self, tensor: Tensor) -> None:
+        if (storage := tensor.untyped_storage()) in self._casts:
+            self.stretches[-1].casts += _first_sight(tensor, self._kept)
+        elif storage not in self.weights:
+            self.stretches[-1].kept += _first_sight(tensor, self._kept)
+
+    def run_block(self, block: nn.Module, *inputs: Any) -> Any:
+        tensors, number = list(_tensors_in(inputs)), len(self.stretches) // 2
+        own = Stretch(number, inputs=sum(_first_sight(tensor, self._inputs) for tensor in tensors))
+        earlier = self._repeats.setdefault((block, *((t.shape, t.dtype, t.requires_grad) for t in tensors)), [])
+        # Tracing is slow, and a third block of a kind keeps what the second did. The first also keeps what all share.
+        if len(earlier) > 1:
+            like, outputs = earlier[-1]
+            self.stretches.append(replace(like, block=number))
+            outputs = outputs.clone() if isinstance(outputs, Tensor) else outputs
+        else:
+            own.trained_weights = count_weights(block, trained_only=True)
+            self.stretches.append(own)
+            earlier.append((own, outputs := block(*inputs)))
+        self.stretches.append(Stretch())
+        return outputs
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        widens = self.on_gpu and function in _WIDENED_ON_GPUS
+        if function in _NARROWED or widens:
+            dtype = torch.float32 if widens else self.dtype
+            args = tuple(self._cast(value, dtype) for value in args)
+            kwargs = {name: self._cast(value, dtype) for name, value in kwargs.items()}
+        if function is functional.scaled_dot_product_attention:
+            result = _Attention.apply(*args[:3], *(kwargs[name] for name in ("query", "key", "value")[len(args) :]))
+        else:
+            result = function(*args, **kwargs)
+        if isinstance(result, Tensor) and (storage := result.untyped_storage()) not in self.weights:
+            if function is torch.cat and isinstance(args[0][0], nn.Parameter):
+                self.weights.add(storage)
+            elif function is Tensor.to and isinstance(args[0], nn.Parameter):
+                self._casts.add(storage)
+            elif storage not in self._casts:
+                self.stretches[-1].largest = max(self.stretches[-1].largest, storage.nbytes())
+        return result
+
+    def _cast(self, value: Any, dtype: torch.dtype) -> Any:
+        if not (isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype):
+            return value
+        cast = value.to(dtype)
+        if value.untyped_storage() in self.weights:
+            self._casts.add(cast.untyped_storage())
+        return cast
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output = torch.empty_like(query)
+        context.save_for_backward(query, key, value, output)
+        return output
+
+
+def _first_sight(tensor: Tensor, seen: "weakref.WeakSet[torch.UntypedStorage]") -> int:
+    """Its bytes, unless they are counted already."""
+    if (storage := tensor.untyped_storage()) in seen:
+        return 0
+    seen.add(storage)
+    return storage.nbytes()
+
+
+def _tensors_in(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+        elif isinstance(value, Tensor):
+            yield value

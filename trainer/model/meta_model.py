@@ -1,0 +1,36 @@
+"""A run's networks without weights, for counting and tracing."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.config import Config
+from trainer.families import Family
+from trainer.model.adapters import Ranks
+from trainer.model.networks import Networks
+
+
+def outline(config: Config, family: Family, ranks: Ranks) -> Networks:
+    """One block stands in all the places of those like it, since adapting each would take most of the time."""
+    denoiser, first_of_kind = family.build_without_weights(family.denoiser), dict[object, nn.Module]()
+    blocks, dropped = set(family.repeated_blocks(denoiser)), set[str]()
+    for place, block in [(place, block) for place, block in denoiser.named_modules() if block in blocks]:
+        shapes = {f"{place}.{name}": parameter.shape for name, parameter in block.named_parameters()}
+        layers = [name.rpartition(".")[0] for name in shapes]
+        kind = (*shapes.values(), *map(ranks.get, layers), *map(family.is_unused, shapes))
+        if (first := first_of_kind.setdefault(kind, block)) is not block:
+            denoiser.set_submodule(place, first)
+            dropped.update(layers)
+
+    def build(component: str) -> Any:
+        return denoiser if component == family.denoiser else family.build_without_weights(component)
+
+    with torch.device("meta"):
+        return Networks(family, config, {name: rank for name, rank in ranks.items() if name not in dropped}, build)
+
+
+def count_weights(model: nn.Module, *, trained_only: bool = False) -> int:
+    """In all the places where they stand."""
+    parameters = (parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    return sum(parameter.numel() for parameter in parameters if parameter.requires_grad or not trained_only)

@@ -1,0 +1,49 @@
+"""The networks that a step runs, and which of their weights it trains."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from trainer.config import Config
+from trainer.families import Family
+from trainer.families.lora import Adapter, stored_name
+from trainer.model.adapters import ADAPTER, Ranks, add_adapters, start_from
+
+
+class Networks(nn.Module):
+    """The denoiser, and the text encoders if they are trained. To a strategy they are one model with one pass."""
+
+    def __init__(self, family: Family, config: Config, ranks: Ranks, build: Callable[[str], Any]) -> None:
+        """`build` gives a component, with or without its weights."""
+        super().__init__()
+        self._family, by_component = family, {family.denoiser: dict[str, int]()}
+        for layer, rank in ranks.items():
+            component, name = family.place_of(layer)
+            by_component.setdefault(component, {})[name] = rank
+        for component, own_ranks in by_component.items():
+            self.add_module(component, model := build(component).train(component == family.denoiser))
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_(config.method == "full" and not family.is_unused(name))
+            if own_ranks:
+                add_adapters(model, config, own_ranks)
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+    @property
+    def denoiser(self) -> Any:
+        return self.get_submodule(self._family.denoiser)
+
+    @property
+    def text_encoders(self) -> dict[str, nn.Module]:
+        return {name: model for name, model in self.named_children() if name != self._family.denoiser}
+
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        """By the names that checkpoints use."""
+        return {stored_name(name, ADAPTER): p for name, p in self.named_parameters() if p.requires_grad}
+
+    def start_from(self, initial: Mapping[str, Adapter], scale: float) -> None:
+        for layer, adapter in initial.items():
+            if not self._family.is_unused(layer):
+                start_from(self.get_submodule(".".join(self._family.place_of(layer))), adapter, scale)

@@ -1,0 +1,1 @@
+"""The device mesh, process groups, and an engine for each strategy."""

@@ -1,0 +1,46 @@
+"""All ranks working on one image, each on a part of its tokens."""
+
+from typing import Any
+
+from diffusers import ContextParallelConfig, ParallelConfig
+from torch.distributed.device_mesh import init_device_mesh
+
+from trainer.cluster.control_plane import Team
+from trainer.errors import UsageError
+from trainer.parallel.group import Group, connecting
+
+
+def check_context_parallel(kind: str, denoiser_class: Any, image_tokens: int, team: Team) -> None:
+    if not denoiser_class._cp_plan:  # diffusers has no public way to ask
+        raise UsageError(
+            f"sample.parallel is {kind}, but diffusers cannot split a {denoiser_class.__name__}. Use prompts."
+        )
+    if kind == "ring" and team.device.type != "cuda":
+        raise UsageError("sample.parallel is ring, which has kernels only for GPUs. Use ulysses.")
+    if team.device.type == "cpu" and image_tokens % team.size:  # gloo gathers only equal parts
+        raise UsageError(
+            f"On CPU ranks, the image's {image_tokens} tokens must divide by the {team.size} ranks. "
+            "Change sample.height or sample.width."
+        )
+
+
+def split_tokens(denoiser: Any, kind: str, group: Group) -> None:
+    team = group.team
+    # The `anything` forms take lengths and heads that do not divide by the ranks.
+    context = ContextParallelConfig(**{f"{kind}_degree": team.size, f"{kind}_anything": True})
+    parallel = ParallelConfig(context_parallel_config=context)
+    with connecting(team):
+        mesh = init_device_mesh(team.device.type, context.mesh_shape, mesh_dim_names=context.mesh_dim_names)
+        parallel.setup(team.rank, team.size, team.device, mesh=mesh)
+    for subgroup in mesh.get_all_groups():
+        group.adopt(subgroup)
+    if kind == "ring":
+        denoiser.set_attention_backend("_native_cudnn")  # the default does not give the sums that ring joins parts by
+
+    def already_resolved(_: object) -> Any:
+        denoiser._parallel_config = parallel
+        return parallel
+
+    # diffusers' own takes the device from the global rank, and divides by zero on CPU ranks.
+    denoiser._resolve_parallel_config = already_resolved
+    denoiser.enable_parallelism(config=parallel)

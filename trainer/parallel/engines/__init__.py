@@ -1,0 +1,43 @@
+"""The strategies, each behind the few calls that the loop needs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trainer.cluster.control_plane import Team
+from trainer.config import Config
+from trainer.parallel.engines.base import Engine, Shares, shares_of
+from trainer.parallel.engines.ddp import DdpEngine
+from trainer.parallel.engines.flat import FlatEngine
+from trainer.parallel.group import process_group
+
+__all__ = ["Engine", "Shares", "shares_of", "start_engine", "why_not_compile"]
+
+
+def why_not_compile(config: Config) -> str | None:
+    if config.distributed.strategy == "zero3":
+        return "zero3 swaps each layer's weights in and out, which compiled code cannot follow; fsdp2 can be compiled"
+    return None
+
+
+@contextmanager
+def start_engine(team: Team, config: Config) -> Iterator[Engine]:
+    """Create the process group. No rank may call this before the cache is complete."""
+    strategy = config.distributed.strategy
+    kind: type[Engine] = FlatEngine if config.train.cuda_graphs else DdpEngine
+    if strategy == "fsdp2":
+        from trainer.parallel.engines.fsdp import FsdpEngine
+
+        kind = FsdpEngine
+    elif strategy.startswith("zero"):
+        from trainer.parallel.engines.zero import ZeroEngine
+
+        kind = ZeroEngine
+    # Under torchrun, Accelerate expects a group even of one.
+    needs_group = team.size > 1 or strategy != "ddp" or "LOCAL_RANK" in os.environ
+    with process_group(team, needed=needs_group) as group:
+        engine = kind(team, config, group)
+        try:
+            yield engine
+        finally:
+            engine.close()

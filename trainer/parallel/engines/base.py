@@ -1,0 +1,182 @@
+"""What a strategy must do, with the defaults of one that leaves the optimizer to torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainer import activity
+from trainer.cluster.control_plane import Team
+from trainer.config import Config
+from trainer.config.schema import DistributedConfig
+from trainer.parallel.engines.loss_scale import LossScale
+from trainer.parallel.group import Group
+
+EMA = "ema"
+"""The name of the weights' moving average among the optimizer's states."""
+
+Rehearse = Callable[[], Tensor]
+"""A forward pass through the engine's model, whose loss has no weight."""
+
+
+class Shares(NamedTuple):
+    """How much of each a device holds."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+
+
+def shares_of(distributed: DistributedConfig, ranks: int) -> Shares:
+    """`fsdp2` is taken to shard over all these ranks, unless it has a `shard_size`."""
+    own = 1 / (distributed.shard_size or ranks) if distributed.strategy == "fsdp2" else 1 / ranks
+    state = 0 if distributed.offload in ("optimizer", "all") else own
+    return {
+        "zero1": Shares(1, 1, state),
+        "zero2": Shares(1, state, state),
+        "zero3": Shares(0 if distributed.offload in ("weights", "all") else own, state, state),
+        "fsdp2": Shares(own, own, own),
+    }.get(distributed.strategy, Shares(1, 1, 1))
+
+
+class Engine(ABC):
+    """Sums gradients over micro-batches and ranks, and applies them unless they are not finite.
+
+    Set-up is `place`, `prepare`, `rehearse` and perhaps `restore`. Every rank makes every call.
+    """
+
+    model: nn.Module
+    """The model to call, after `place`."""
+    needs_equal_batches = False
+    gathers_by_layer = False
+    """A weight is whole only while its own module is being called."""
+
+    def __init__(self, team: Team, config: Config, group: Group) -> None:
+        self._team, self._config, self.group = team, config, group
+        self.shares = shares_of(config.distributed, team.size)
+        precision = config.train.precision
+        self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+        self.loss_scale = LossScale(team.device, enabled=precision == "fp16")
+
+    def autocast(self) -> AbstractContextManager[object]:
+        # Each weight is used once in a pass, so a cache of their casts would only keep them all alive.
+        enabled = self.dtype != torch.float32
+        return torch.autocast(self._team.device.type, self.dtype if enabled else None, enabled, cache_enabled=False)
+
+    @abstractmethod
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        """Put a memory-mapped model on the device. `blocks` are the units of sharding, inner ones first."""
+
+    def prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._team.barrier()  # loading and compiling take each rank its own time
+
+    def rehearse(self, forward: Rehearse) -> None:
+        """A pass that changes nothing, and gets over with whatever a library does only at first.
+
+        DDP, for one, then lays its buckets out anew, which changes the order of each sum of three or more terms.
+        """
+        with self.micro_batch(last=True):
+            self.backward(forward())
+        self.clear_gradients()
+
+    @abstractmethod
+    def micro_batch(self, *, last: bool) -> AbstractContextManager[object]:
+        """Wraps one forward and backward pass."""
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * (self.loss_scale.value * self._team.size)).backward()  # ranks are averaged, and we want their sum
+
+    def step(self, lr: float) -> Tensor:
+        """Clip and apply the gradient, and return its norm. With a fused optimizer, nothing waits for the device."""
+        self._set_rate(lr)
+        scale, most = self.loss_scale.value, self._config.train.max_grad_norm
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        norm = self._norm(gradients) / scale
+        divisor = scale * ((norm + 1e-6) / most).clamp(min=1) if most else scale
+        if self._optimizer.defaults.get("fused"):
+            # It divides the gradient by the first, and skips the update on the second. GradScaler's way in.
+            vars(self._optimizer).update(grad_scale=divisor, found_inf=(~norm.isfinite()).float())
+            self._optimizer.step()
+        elif norm.isfinite():
+            for gradient in gradients:
+                gradient /= divisor
+            self._optimizer.step()
+        self.clear_gradients()
+        self.loss_scale.update(norm.isfinite())
+        return norm
+
+    def clear_gradients(self) -> None:
+        self._optimizer.zero_grad()
+
+    def state_names(self, parameter: nn.Parameter) -> list[str]:
+        return sorted(self._optimizer.state.get(parameter, ()))
+
+    def whole(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
+        """A trained weight or one of its optimizer states, with all its shards."""
+        own = torch.as_tensor(self._optimizer.state[parameter][state]) if state else parameter.detach()
+        return self._gathered(own.float() if own.dtype == torch.bfloat16 else own)
+
+    @torch.no_grad()
+    def restore(
+        self, weights: Iterable[tuple[nn.Parameter, Tensor]], states: Iterable[tuple[nn.Parameter, str, Tensor]]
+    ) -> None:
+        """From whole tensors, of which only one is needed at a time."""
+        for parameter, weight in weights:
+            parameter.copy_(self._shard_like(parameter, weight))
+        for parameter, name, value in states:
+            own: Tensor | int
+            if name == "step" and not value.is_floating_point():  # the optimizers that count in Python
+                own = int(value)
+            elif name == EMA and self._config.ema.on_cpu:
+                own = value.clone()
+            elif value.shape != parameter.shape or not value.is_floating_point():
+                own = value.to(self._team.device, copy=True)
+            else:  # the fused kernel walks raw memory, so a moment must have its parameter's strides
+                dtype = value.dtype if name == EMA else parameter.dtype
+                own = torch.empty_like(parameter, dtype=dtype).copy_(self._shard_like(parameter, value))
+            self._optimizer.state[parameter][name] = own
+
+    def close(self) -> None:  # noqa: B027
+        """Undo what the libraries keep in globals, so that another run can follow in this process."""
+
+    def _set_rate(self, lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr * group["lr_scale"]
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        return nn.utils.get_total_norm(gradients).float()
+
+    def _gathered(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _shard_like(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        return whole
+
+    def _load(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Copy from the file to the device: in the precision of the run, or fp32 if they are trained."""
+        for parameter in parameters:
+            is_wide = parameter.requires_grad and not self._config.train.stochastic_rounding
+            dtype = torch.float32 if is_wide else self.dtype
+            # A collective that wrote into the mapped file's pages would make them this process's own, for good.
+            parameter.data = parameter.data.to(self._team.device, dtype, copy=True)
+            activity.current().advance(0)
+
+    def _load_buffers(self, model: nn.Module) -> None:
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(self._team.device, copy=True)
+
+
+class WholeEngine(Engine):
+    """Every rank holds all the weights."""
+
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        self._load(model.parameters())
+        self.model = model.to(self._team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if self._config.lora.kind == "dora":  # peft flattens its convolutions with `view`
+            for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+                parameter.data = parameter.data.contiguous()

@@ -1,0 +1,49 @@
+"""Every rank holds everything, and gradients are summed at the end of a step."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import GradientAccumulationPlugin, patch_environment
+
+from trainer.errors import RunError
+from trainer.parallel.engines.base import WholeEngine
+
+
+class DdpEngine(WholeEngine):
+    def prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        super().prepare(optimizer)
+        self._accelerator = self._start_accelerate()
+        self.model = self._accelerator.prepare_model(self.model, device_placement=False)
+
+    def micro_batch(self, *, last: bool) -> AbstractContextManager[object]:
+        return nullcontext() if last else self._accelerator.no_sync(self.model)
+
+    def clear_gradients(self) -> None:
+        # DDP keeps its buckets, and gradients that were no longer views of them would take their memory again.
+        self._optimizer.zero_grad(set_to_none=self._team.size == 1)
+
+    def close(self) -> None:
+        # Accelerate has no public reset, and the next run would inherit this one's device and ranks.
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+
+    def _start_accelerate(self) -> Accelerator:
+        team = self._team
+        with patch_environment(ACCELERATE_USE_DEEPSPEED="false"):  # its stage 0 is DDP
+            accelerator = Accelerator(
+                cpu=team.device.type == "cpu",
+                # These are done by us, whatever the launcher has exported. Accelerate would drop fp16 on CPU in
+                # silence, compile the whole model instead of its blocks, and divide the loss by a fixed count.
+                mixed_precision="no",
+                dynamo_backend="no",
+                gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
+                kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
+            )
+        if accelerator.num_processes != team.size or accelerator.device.type != team.device.type:
+            raise RunError(
+                f"Accelerate set up {accelerator.num_processes} ranks on {accelerator.device}, "
+                f"but the job has {team.size} on {team.device}."
+            )
+        return accelerator

@@ -1,0 +1,34 @@
+"""DDP's arithmetic without its hooks, which a replayed CUDA graph would never call."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.parallel.engines.base import WholeEngine
+
+
+class FlatEngine(WholeEngine):
+    """All gradients lie in one buffer that never moves, and one collective a step sums it."""
+
+    def prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        super().prepare(optimizer)
+        sizes = [parameter.numel() for parameter in self._parameters]
+        self._gradients = self._parameters[0].new_zeros(sum(sizes))
+        for parameter, gradient in zip(self._parameters, self._gradients.split(sizes), strict=True):
+            parameter.grad = gradient.as_strided(parameter.shape, parameter.stride())
+
+    def micro_batch(self, *, last: bool) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def step(self, lr: float) -> Tensor:
+        if self._team.size > 1:
+            dist.all_reduce(self._gradients.div_(self._team.size))
+        return super().step(lr)
+
+    def clear_gradients(self) -> None:
+        self._gradients.zero_()
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        return super()._norm([self._gradients])

@@ -1,0 +1,208 @@
+"""DeepSpeed's ZeRO: stage 1 shards the optimizer, 2 the gradients too, and 3 the weights too.
+
+DeepSpeed is told that the model is fp32, and autocast happens inside it. Its own bf16 would round the trained weights
+before it makes their fp32 masters. It is called directly, since Accelerate's plugin can drop it without a word.
+"""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
+from io import StringIO
+from typing import Any
+
+import torch
+from accelerate.utils import patch_environment
+from torch import Tensor, nn
+
+from trainer import activity
+from trainer.cluster.control_plane import Team
+from trainer.cluster.deepspeed_json import read_deepspeed_json, tuning_in
+from trainer.config import Config
+from trainer.errors import RunError, UsageError
+from trainer.extras import import_extra
+from trainer.parallel.engines.base import Engine, Rehearse
+from trainer.parallel.group import Group
+
+
+class ZeroEngine(Engine):
+    def __init__(self, team: Team, config: Config, group: Group) -> None:
+        super().__init__(team, config, group)
+        self._stage, self._settings = int(config.distributed.strategy[-1]), _settings(config, team.size)
+        self._undo = ExitStack()
+        self._undo.enter_context(patch_environment(LOCAL_RANK=team.me.local_rank))  # unset without a launcher
+        self._deepspeed = self._undo.enter_context(_deepspeed_on(team.device, self._settings))
+        # It runs a hook for each tensor that a module returns, which can be one a sample, and compares ranks' counts.
+        self.needs_equal_batches = self.gathers_by_layer = self._stage == 3
+
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        self._load_buffers(model)
+        self._team.barrier()
+        for unit in (*blocks, model) if self._stage == 3 else (model,):
+            self._load(parameter for parameter in unit.parameters() if not hasattr(parameter, "ds_id"))
+            if self._stage == 3:
+                self._deepspeed.zero.Init(module=unit, config_dict_or_path=self._settings, dtype=torch.float32)
+        self.model = model
+
+    def prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        super().prepare(optimizer)
+        model = _Autocasting(self.model, self.autocast)
+        with redirect_stdout(StringIO()):
+            self._engine = self._deepspeed.initialize(model=model, optimizer=optimizer, config=self._settings)[0]
+        self._undo.callback(self._engine.destroy)
+        self.model = self._engine
+        if (found := (self._engine.zero_optimization_stage(), self._engine.world_size)) != (
+            self._stage,
+            self._team.size,
+        ):
+            raise RunError(
+                f"DeepSpeed set up stage {found[0]} on {found[1]} ranks, not {self._stage} on {self._team.size}."
+            )
+
+    def rehearse(self, forward: Rehearse) -> None:
+        """Its gradients of zero stay for the first step to add to.
+
+        Stage 3 records its first pass, and in the second works out when to release each weight. That takes many
+        times as long as a step, so each layer counts as progress.
+        """
+        self._rehearse = forward
+        with nn.modules.module.register_module_forward_hook(_show_progress) if self._stage == 3 else nullcontext():
+            for _ in range(2 if self._stage == 3 else 1):
+                with self.micro_batch(last=False):
+                    self.backward(forward())
+
+    @contextmanager
+    def micro_batch(self, *, last: bool) -> Iterator[None]:
+        self._engine.set_gradient_accumulation_boundary(last)
+        if self.loss_scale.enabled:
+            self._engine.optimizer.override_loss_scale(self.loss_scale.value.item())
+        yield
+
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss * self._team.size, scale_wrt_gas=False)
+
+    def step(self, lr: float) -> Tensor:
+        """DeepSpeed clips, and skips a gradient that is not finite. It waits for the device to find out."""
+        norm = self._apply(lr)
+        self.loss_scale.update(norm.isfinite())
+        return norm
+
+    def state_names(self, parameter: nn.Parameter) -> list[str]:
+        return sorted(next(iter(self._optimizer.state.values()), ()))
+
+    def whole(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
+        if state == "step":
+            return next(iter(self._optimizer.state.values()))["step"]
+        if state:
+            return self._deepspeed.utils.safe_get_full_optimizer_state(parameter, state)
+        return self._deepspeed.utils.safe_get_full_fp32_param(parameter)
+
+    def restore(
+        self, weights: Iterable[tuple[nn.Parameter, Tensor]], states: Iterable[tuple[nn.Parameter, str, Tensor]]
+    ) -> None:
+        tools = self._deepspeed.utils
+        set_weight = tools.safe_set_local_fp32_param if self._stage == 3 else tools.safe_set_full_fp32_param
+        set_state = tools.safe_set_local_optimizer_state if self._stage == 3 else tools.safe_set_full_optimizer_state
+        for parameter, weight in weights:
+            set_weight(parameter, self._shard_like(parameter, weight))
+        # A step that changes nothing copies those masters into the model, and creates the optimizer's state.
+        with self.micro_batch(last=True):
+            self.backward(self._rehearse())
+        if not self._apply(lr=0).isfinite():
+            raise RunError("The model's output is not finite, even before the first step. Check its weights.")
+        shards = list(self._optimizer.state.values())
+        for parameter, name, value in states:
+            if name != "step":
+                set_state(parameter, self._shard_like(parameter, value), name)
+            for shard in shards if name == "step" else ():
+                shard["step"].copy_(value)
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _apply(self, lr: float) -> Tensor:
+        self._set_rate(lr)
+        is_first = not any(self._optimizer.state.values())
+        self._engine.step()
+        if is_first and self._stage < 3 and any(self._optimizer.state.values()):
+            _link_every_group(self._engine.optimizer)
+        return torch.as_tensor(self._engine.get_global_grad_norm(), dtype=torch.float32, device=self._team.device)
+
+    def _shard_like(self, parameter: Any, whole: Tensor) -> Tensor:
+        if self._stage < 3:
+            return whole
+        # DeepSpeed's setters for whole tensors fail on one whose size does not divide by the ranks.
+        length = parameter.ds_tensor.numel()
+        own = whole.flatten()[self._team.rank * length :][:length]
+        return nn.functional.pad(own, (0, length - len(own)))
+
+
+def _show_progress(layer: nn.Module, inputs: object, output: object) -> None:
+    """Now, and when the backward pass comes by."""
+    phase = activity.current()
+    phase.advance(0)
+    if isinstance(output, Tensor) and output.requires_grad:
+        output.register_hook(lambda _: phase.advance(0))
+
+
+class _Autocasting(nn.Module):
+    """DeepSpeed turns off any autocast from outside."""
+
+    def __init__(self, model: nn.Module, autocast: Callable[[], AbstractContextManager[object]]) -> None:
+        super().__init__()
+        self.model, self._autocast = model, autocast
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self._autocast():
+            return self.model(*args, **kwargs)
+
+
+def _link_every_group(zero: Any) -> None:
+    """DeepSpeed finds each weight's state once, when only the first parameter group has any."""
+    zero._hp_optimizer_states_linked = False
+    zero._lazy_init_hp_params_optimizer_state()
+
+
+def _settings(config: Config, ranks: int) -> dict[str, Any]:
+    distributed, train = config.distributed, config.train
+    tuning = tuning_in(read_deepspeed_json(distributed.deepspeed_config)) if distributed.deepspeed_config else {}
+    zero = tuning.get("zero_optimization", {}) | {"stage": int(distributed.strategy[-1])}
+    for key, what in (("offload_optimizer", "optimizer"), ("offload_param", "weights")):
+        asked = zero.pop(key, None) or {}
+        if distributed.offload in (what, "all"):
+            zero[key] = {"pin_memory": torch.cuda.is_available()} | asked | {"device": "cpu"}
+    passes = -(-(train.global_batch_size or 1) // (train.batch_size * ranks))
+    return tuning | {
+        "zero_optimization": zero,
+        "train_micro_batch_size_per_gpu": train.batch_size,
+        "gradient_accumulation_steps": passes,
+        "gradient_clipping": train.max_grad_norm,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the CPU too, and needs no compiler
+    }
+
+
+@contextmanager
+def _deepspeed_on(device: torch.device, settings: dict[str, Any]) -> Iterator[Any]:
+    """DeepSpeed, joined to our process group."""
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    linear = nn.functional.linear
+    with redirect_stdout(StringIO()):
+        deepspeed = import_extra("deepspeed", "deepspeed", "ZeRO")
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on CPU ranks it would compile for minutes
+    deepspeed.init_distributed()
+    # Else it clones the group: a second communicator, created in mid-run, with a timeout that is not ours.
+    deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
+    # torch warns of the names that DeepSpeed calls, again in every step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    try:
+        try:
+            deepspeed.DeepSpeedConfig(settings)
+        except (AssertionError, TypeError, ValueError) as error:
+            raise UsageError(f"DeepSpeed refuses its config: {error}") from None
+        yield deepspeed
+    finally:
+        # It has no way to forget a process group, and stage 3 replaces `linear` for good.
+        deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
+        nn.functional.linear = linear

@@ -1,0 +1,33 @@
+"""An exponential moving average of the trained weights.
+
+It lives in the optimizer's state, so every strategy shards, offloads, saves and restores it as it does Adam's moments.
+"""
+
+import torch
+
+from trainer.config.schema import EmaConfig
+from trainer.parallel.engines.base import EMA
+
+
+class Average:
+    def __init__(self, optimizer: torch.optim.Optimizer, config: EmaConfig) -> None:
+        self._decay, self._on_cpu = config.decay or 0.0, config.on_cpu
+        self.step = 0
+        """The one that is being taken."""
+        if config.decay is not None:
+            optimizer.register_step_post_hook(self._update)
+
+    @torch.no_grad()
+    def _update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        # The decay starts low, or a short run's average would mostly be its start.
+        decay = min(self._decay, (1 + self.step) / (10 + self.step))
+        # A fused optimizer is also called on a gradient that is not finite, and decides on the device to skip it.
+        share = (1 - decay) * (1 - getattr(optimizer, "found_inf", torch.zeros(())))
+        share = share.cpu() if self._on_cpu else share
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            if state := optimizer.state.get(parameter):
+                weight = parameter.detach().to("cpu" if self._on_cpu else parameter.device, torch.float32)
+                if EMA in state:
+                    state[EMA].lerp_(weight, share)
+                else:
+                    state[EMA] = weight.clone()

@@ -1,0 +1,125 @@
+"""Each step's loss and gradient norm, left on the device until a log step asks for them."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.errors import RunError
+from trainer.parallel.group import Group
+from trainer.report.recorder import Recorder, StepMetrics
+from trainer.training.order import BatchOrder, MicroBatch
+from trainer.training.stragglers import Pace
+
+log = logging.getLogger(__name__)
+
+_TIMESTEPS = 1000  # where they are counted in whole numbers
+_MAX_BAD_STEPS = 3
+_MAX_OVERFLOWS = 30  # fp16's loss scale halves with each, and finds its level in far fewer
+
+
+class Pass(NamedTuple):
+    plan: MicroBatch
+    loss: Tensor
+    """Its part of the step's."""
+    sample_losses: Tensor
+    timesteps: Tensor
+
+
+class _Step(NamedTuple):
+    number: int
+    passes: list[Pass]
+    grad_norm: Tensor
+    lr: float
+
+
+class Journal:
+    def __init__(
+        self,
+        group: Group,
+        pace: Pace,
+        order: BatchOrder | None,
+        recorder: Recorder | None,
+        *,
+        steps: int,
+        scales_loss: bool,
+    ) -> None:
+        """Only the leader has a `recorder`. With `order`, the samples are ranked by their losses."""
+        self._group, self._recorder, self._scales_loss = group, recorder, scales_loss
+        self._pace, self._order = pace, order
+        self._max_bad_steps = min(_MAX_BAD_STEPS, steps)
+        self._unread: list[_Step] = []
+        self._bad_steps = self._overflows = 0
+        self._images, self._since = 0, time.perf_counter()
+
+    def add(self, step: int, passes: list[Pass], grad_norm: Tensor, lr: float) -> None:
+        self._unread.append(_Step(step, passes, grad_norm, lr))
+        self._images += passes[0].plan.step_samples
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For what is not training, and should not count against its speed."""
+        began = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - began
+
+    def review(self, *, log_it: bool) -> None:
+        """Wait for the device, stop a run that has diverged, and perhaps log the latest step. All ranks call this."""
+        steps, self._unread = self._unread, []
+        own = [torch.stack([each.loss for each in step.passes]).sum() for step in steps]
+        losses = self._group.sum(torch.stack(own)).tolist()
+        if self._order:
+            self._rank_samples(steps, self._order)
+        norms = torch.stack([step.grad_norm for step in steps]).tolist()
+        if self._group.team.size > 1:
+            paces = self._group.sum(self._pace.take().to(self._group.team.device)).cpu()
+            if self._recorder:
+                self._pace.compare(paces, len(steps))
+        for step, loss, norm in zip(steps, losses, norms, strict=True):
+            self._check(step.number, loss, norm)
+        if log_it and self._recorder:
+            now = time.perf_counter()
+            rate = self._images / (now - self._since)
+            self._recorder.step(StepMetrics(steps[-1].number, losses[-1], steps[-1].lr, norms[-1], rate))
+            self._images, self._since = 0, now
+
+    def _rank_samples(self, steps: list[_Step], order: BatchOrder) -> None:
+        slots = torch.zeros(
+            len(steps), 2, order.micro_batches_per_step * order.batch_size, device=self._group.team.device
+        )
+        for row, step in zip(slots, steps, strict=True):
+            for plan, _, losses, timesteps in (each for each in step.passes if not each.plan.is_filler):
+                levels = timesteps if timesteps.is_floating_point() else timesteps / _TIMESTEPS
+                real = len(plan.samples)
+                row[:, plan.first_slot : plan.first_slot + real] = torch.stack([losses, levels])[:, :real]
+        slots = self._group.sum(slots)
+        if self._recorder:
+            for (losses, levels), step in zip(slots.cpu().numpy(), steps, strict=True):
+                # An empty slot has no loss, and so does not count.
+                samples = [batch + [0] * (order.batch_size - len(batch)) for batch in order.global_batch(step.number)]
+                self._recorder.hardest.add(np.ravel(samples), losses, levels)
+
+    def _check(self, step: int, loss: float, grad_norm: float) -> None:
+        if math.isfinite(grad_norm):
+            self._bad_steps = self._overflows = 0
+            return
+        if self._scales_loss and math.isfinite(loss):
+            self._overflows += 1
+            what = "its gradient overflowed fp16, and the loss scale is lowered"
+        else:
+            self._bad_steps += 1
+            what = f"its {'gradient' if math.isfinite(loss) else 'loss'} is not finite"
+        if self._recorder:
+            log.warning("Step %d changed nothing: %s.", step, what)
+        if self._bad_steps >= self._max_bad_steps or self._overflows >= _MAX_OVERFLOWS:
+            raise RunError(
+                f"Training stopped at step {step}: the loss or gradient was not finite in "
+                f"{self._bad_steps + self._overflows} steps in a row. None of them was applied. "
+                "Lower optimizer.lr, use bf16 or fp32 for train.precision, or check the model's weights."
+            )

@@ -1,0 +1,108 @@
+"""A micro-batch's forward and backward pass, and what is tuned and tried before the first."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from trainer import activity
+from trainer.families.base import Family
+from trainer.model.compile import MAX_STATIC_SHAPES, compile_lazily, of_lengths, rehearsal_texts, warmed_up
+from trainer.model.memory.estimate import state_bytes_on_device
+from trainer.model.networks import Networks
+from trainer.parallel.engines import Engine
+from trainer.training.batches import Batch, Feed, compute_loss
+from trainer.training.cuda_graphs import Graphs, Losses
+from trainer.training.losses import Measure, measure_of
+from trainer.training.order import MicroBatch
+from trainer.training.stragglers import Pace
+
+
+class Backprop:
+    def __init__(
+        self,
+        family: Family,
+        engine: Engine,
+        networks: Networks,
+        feed: Feed,
+        pace: Pace,
+        rehearsals: Sequence[MicroBatch],
+    ) -> None:
+        """`rehearsals` has a weightless micro-batch of each bucket, the largest first."""
+        self._family, self._engine, self._networks, self._feed, self._pace = family, engine, networks, feed, pace
+        self._config, self._rehearsals = feed.config, rehearsals
+        self._measure: Measure = measure_of(self._config.loss)
+        self._graphs: Graphs | None = None
+
+    @contextmanager
+    def prepared(self, optimizer: torch.optim.Optimizer, trained_weights: int, *, must_compile: bool) -> Iterator[None]:
+        with self._compiled(must_compile) if self._config.train.compile else nullcontext():
+            with activity.phase("preparing the optimizer"):
+                self._engine.prepare(optimizer)
+            self._try_largest(trained_weights)
+            if self._config.train.cuda_graphs:
+                self._graphs = Graphs(self._run_eagerly, map(self._feed.load, self._rehearsals))
+                self._engine.clear_gradients()
+            yield
+
+    def run(self, batch: Batch) -> Losses:
+        """Adds to the gradients. Returns this micro-batch's part of the step's loss, and each sample's own."""
+        with self._engine.micro_batch(last=batch.plan.is_last):
+            with self._pace.forward(0 if batch.plan.is_filler else len(batch.plan.samples)):
+                if self._graphs:
+                    return self._graphs.replay(batch)
+                loss, sample_losses = self._loss(batch)
+            self._engine.backward(loss)
+        return loss.detach(), sample_losses
+
+    def _run_eagerly(self, batch: Batch) -> Losses:
+        loss, sample_losses = self._loss(batch)
+        self._engine.backward(loss)
+        return loss.detach(), sample_losses
+
+    def _loss(self, batch: Batch) -> Losses:
+        denoiser = self._networks.denoiser
+        with self._engine.autocast():
+            losses = self._engine.model(
+                lambda: compute_loss(self._family, denoiser, self._feed.completed(batch), self._measure)
+            )
+        return (losses * batch.weights).sum(), losses.detach()
+
+    def _compiled(self, must_compile: bool) -> AbstractContextManager[None]:
+        is_dynamic = self._family.trims_text or len(self._rehearsals) > MAX_STATIC_SHAPES
+        compile_it = partial(compile_lazily, is_dynamic=is_dynamic)
+        for block in self._family.repeated_blocks(self._networks.denoiser):
+            block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
+        self._measure = compile_it(self._measure)
+        # A sharded pass that has failed halfway leaves the ranks at different collectives.
+        required = must_compile or self._engine.shares.weights < 1
+        return warmed_up([partial(self._warm_up, plan) for plan in self._rehearsals], required=required)
+
+    def _warm_up(self, plan: MicroBatch) -> None:
+        """Forward and backward passes that leave no trace."""
+        batch = self._feed.load(plan)
+        for text in rehearsal_texts(batch.text) if self._family.trims_text else [batch.text]:
+            self._loss(batch._replace(text=text))[0].backward()
+        self._networks.zero_grad()
+
+    def _try_largest(self, trained_weights: int) -> None:
+        """So that memory runs out now or never. Empty bytes stand in for what only later passes would find there."""
+        train, team, shares = self._config.train, self._engine.group.team, self._engine.shares
+        later = state_bytes_on_device(self._config) * shares.optimizer
+        if team.size == 1 and train.global_batch_size != train.batch_size and not train.cuda_graphs:
+            later += (2 if train.stochastic_rounding else 4) * shares.gradients
+
+        def forward() -> Tensor:
+            batch = self._feed.load(self._rehearsals[0])
+            if self._family.trims_text:
+                longest = self._family.max_tokens
+                batch = batch._replace(text=of_lengths(batch.text, longest, longest // 2))
+            activity.current().advance(0)
+            return self._loss(batch)[0]
+
+        with activity.phase("trying the largest bucket"):
+            stand_in = torch.empty(int(trained_weights * later), dtype=torch.uint8, device=team.device)
+            self._engine.rehearse(forward)
+            del stand_in

@@ -1,0 +1,82 @@
+"""Noticing a rank that keeps the others waiting.
+
+A step takes all ranks equally long, so what is compared is the part that each does alone: waiting for its data, and the
+forward pass unless that gathers sharded weights.
+"""
+
+import logging
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from trainer.cluster.control_plane import Team
+
+log = logging.getLogger(__name__)
+
+_WINDOW_STEPS, _WINDOWS = 10, 3
+_SLOWER, _SHARE_OF_TIME = 1.5, 0.1
+
+
+class Pace:
+    def __init__(self, team: Team, *, times_forward: bool) -> None:
+        self._team, self._times_forward = team, times_forward and team.size > 1
+        self._seconds, self._images = 0.0, 0
+        self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+        self._window = torch.zeros(2, team.size)
+        self._window_steps, self._window_began = 0, time.perf_counter()
+        self._streaks = [0] * team.size
+
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._seconds += time.perf_counter() - began
+
+    @contextmanager
+    def forward(self, images: int) -> Iterator[None]:
+        self._images += images
+        if not (self._times_forward and images):
+            yield
+        elif self._team.device.type == "cuda":
+            began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            began.record()
+            yield
+            ended.record()
+            self._events.append((began, ended))
+        else:
+            with self.on_host():
+                yield
+
+    def take(self) -> torch.Tensor:
+        """This rank's seconds and images since the last call, in its own column. The device must have caught up."""
+        own = torch.zeros(2, self._team.size)
+        own[0, self._team.rank] = self._seconds + sum(began.elapsed_time(ended) for began, ended in self._events) / 1000
+        own[1, self._team.rank] = self._images
+        self._seconds, self._images, self._events = 0.0, 0, []
+        return own
+
+    def compare(self, everyones: torch.Tensor, steps: int) -> None:
+        """Takes the sum of all ranks' `take`."""
+        self._window += everyones
+        self._window_steps += steps
+        if self._window_steps < _WINDOW_STEPS:
+            return
+        (seconds, images), now = self._window.tolist(), time.perf_counter()
+        paces = {rank: seconds[rank] / images[rank] for rank in range(self._team.size) if images[rank]}
+        usual = statistics.median_low(paces.values())
+        for rank, pace in paces.items():
+            is_slow = pace > _SLOWER * usual and (pace - usual) * images[rank] > _SHARE_OF_TIME * (
+                now - self._window_began
+            )
+            has_been_named = self._streaks[rank] >= _WINDOWS
+            self._streaks[rank] = self._streaks[rank] + 1 if is_slow or has_been_named else 0
+            if self._streaks[rank] == _WINDOWS:
+                log.warning(
+                    "Rank %s keeps the others waiting: %.3g s an image, against the usual %.3g s. Check its GPU's "
+                    "clock and temperature, other jobs on its host, and its access to the cache.",
+                    *(self._team.members[rank], pace, usual),
+                )
+        self._window, self._window_steps, self._window_began = torch.zeros_like(self._window), 0, now
