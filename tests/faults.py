@@ -88,7 +88,7 @@ def count_exchanges(_):
         ):
             print("a gradient is not in its bucket", flush=True)
 
-    before(Engine, "rehearse", lambda engine, _: engine.model.register_comm_hook(None, exchange))
+    before(Engine, "warm_up", lambda engine, _: engine.model.register_comm_hook(None, exchange))
     before(Engine, "backward", check_views)
 
 
@@ -120,7 +120,7 @@ def hold_uploads(_):
 def report_held(step):
     """How many values this rank keeps."""
     from trainer.training.loop import Loop
-    from trainer.training.step import Backprop
+    from trainer.training.step import ForwardBackward
 
     loops, gradients = [], []
     before(Loop, "run", lambda loop, *_, **__: loops.append(loop))
@@ -147,7 +147,7 @@ def report_held(step):
         }
         print("held", json.dumps(held), flush=True)
 
-    before(Backprop, "_loss", count_gradients)
+    before(ForwardBackward, "_loss", count_gradients)
     at_step(step + 1, report)
 
 
@@ -194,10 +194,10 @@ def report_variables(step):
 
 
 def hurry(seconds):
-    from trainer.cluster import control_plane as team
+    from trainer.cluster import control_plane as control
     from trainer.cluster import rendezvous
 
-    team._MIN_ARRIVAL_SECONDS, rendezvous._REMINDER_SECONDS = 2 * seconds, seconds
+    control._MIN_ARRIVAL_SECONDS, rendezvous._REMINDER_SECONDS = 2 * seconds, seconds
 
 
 def show_gpus(number):
@@ -248,7 +248,7 @@ def strike_in(place, action, number):
     owner, name = {
         "encoding": (Family, "encode_images"),
         "downloading": (ModelFiles, "fetch"),
-        "compiling": (backprop.Backprop, "_warm_up"),
+        "compiling": (backprop.ForwardBackward, "_warm_up"),
         "training": (backprop, "compute_loss"),
         "saving": (saving.Saver, "_own_parts"),
         "exporting": (export, "export_lora"),

@@ -15,7 +15,7 @@ from tests.nodes import ADDRESSES, Nodes
 from tests.processes import BIN, ROOT, Job, launch, run_ranks, started_ranks
 from tests.projects import metrics, sets
 from trainer import RunError
-from trainer.cluster.health.failure_detection import Heard, Heartbeat, Judge
+from trainer.cluster.health.failure_detection import FailureDetector, Heard, Heartbeat
 from trainer.cluster.rendezvous import Member
 from trainer.config.schema import DistributedConfig
 from trainer.training import step as backprop
@@ -173,7 +173,7 @@ def stuck(*beats):
         Member(rank=r, local_rank=r, host="a", address=None, device="", pid=0, started=0) for r in range(len(beats))
     ]
     heard = {rank: Heard(Heartbeat(**beat), 0) for rank, beat in enumerate(beats)}
-    verdict = Judge(members, DistributedConfig(timeout=10, stall_timeout=100), heard).stall()
+    verdict = FailureDetector(members, DistributedConfig(timeout=10, stall_timeout=100), heard).stall()
     return verdict and [culprit.rank for culprit in verdict.culprits]
 
 

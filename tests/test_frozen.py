@@ -17,7 +17,7 @@ from tests.projects import (
     sets,
 )
 from trainer.config.schema import TrainConfig
-from trainer.model.quantisation import import_quantiser, store_frozen
+from trainer.model.quantisation import compress_frozen_layers, import_quantiser
 
 SHORT = ("train.steps=3", "train.global_batch_size=4", "checkpoint.every=1", "optimizer.eps=1e-4")
 BYTES_PER_WEIGHT = {"int8": 1, "fp8": 1, "nf4": 0.5625}
@@ -75,7 +75,7 @@ def test_a_quantised_run_equals_a_plain_one_on_weights_rounded_beforehand(family
 def test_rows_of_zeros_stay_zeros(kind):
     block = torch.nn.Sequential(torch.nn.Linear(64, 2, bias=False)).requires_grad_(False)
     block[0].weight[0] = 0
-    store_frozen([block], TrainConfig(quantise=kind), torch.device("cpu"), torch.float32)
+    compress_frozen_layers([block], TrainConfig(quantise=kind), torch.device("cpu"), torch.float32)
     zero, other = block(torch.ones(1, 64))[0]
     assert zero == 0 != other
 

@@ -13,7 +13,7 @@ from tests.processes import run_ranks
 from tests.projects import assert_identical_runs, metrics, photo, pixels, rarely, saved, sets
 from trainer import run
 from trainer.families.base import Family
-from trainer.sampling.generator import Painter
+from trainer.sampling.generator import ImageGenerator
 from trainer.training import callbacks as looks
 
 LOOKS = ("validation={split: 0.2, every: 1}", "sample={prompts: [a dog, a cat], steps: 2, every: 2}", "export.every=2")
@@ -131,8 +131,10 @@ def test_prompts_that_the_cache_lacks_are_encoded_and_a_wrong_size_is_refused_fi
 
 
 def test_samples_that_run_out_of_memory_lose_nothing_even_at_the_last_step(family_project, monkeypatch):
-    project, draw, calls = family_project("sd1"), Painter.draw, iter([False, True, False, True, False])
-    monkeypatch.setattr(Painter, "draw", lambda *given: torch.empty(1 << 60) if next(calls) else draw(*given))
+    project, draw, calls = family_project("sd1"), ImageGenerator.generate, iter([False, True, False, True, False])
+    monkeypatch.setattr(
+        ImageGenerator, "generate", lambda *given: torch.empty(1 << 60) if next(calls) else draw(*given)
+    )
     settings = (*SHORT, *LOOKS, "sample.prompts=[a dog]", "checkpoint.every=9", "validation.every=2")
     for step in (2, 3):  # the first is saved only as the best
         with pytest.raises(trainer.RunError, match=r"Out of memory while sampling.*sample\.height"):

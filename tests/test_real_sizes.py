@@ -18,7 +18,7 @@ from trainer.model.memory.tracing import trace_pass
 from trainer.model.networks import Networks
 from trainer.parallel.engines import Shares
 from trainer.training.batches import Batch, compute_loss
-from trainer.training.losses import measure_of
+from trainer.training.losses import make_loss_fn
 
 KLEIN = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
 SD35 = {"num_layers": 24, "num_attention_heads": 24, "caption_projection_dim": 1536, "pos_embed_max_size": 384}
@@ -89,7 +89,7 @@ def test_advice_gives_up_no_more_than_the_card_demands(family_project):
 def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_project, name, method):
     config, family = at_real_size(family_project, name, name, f"method={method}", "lora.targets=")
     with torch.device("meta"):
-        denoiser = family.build_without_weights(family.denoiser)
+        denoiser = family.on_meta_device(family.denoiser)
         assert denoiser.num_parameters() == pytest.approx(REAL[name][2], rel=0.005)
         Networks(family, config, choose_adapters(config, family, {}), lambda _: denoiser)
         side = config.data.resolution // 8
@@ -98,7 +98,7 @@ def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_pro
         batch = Batch(
             None, latents, torch.zeros(2), latents, torch.zeros(2, len(View._fields)), torch.ones(2), latents, text
         )
-    compute_loss(family, denoiser, batch, measure_of(config.loss)).sum().backward()
+    compute_loss(family, denoiser, batch, make_loss_fn(config.loss)).sum().backward()
 
     assert [name for name, p in denoiser.named_parameters() if p.requires_grad and p.grad is None] == []
     blocks = family.repeated_blocks(denoiser)

@@ -16,13 +16,13 @@ from tests.models import stock
 from tests.processes import run_ranks
 from tests.projects import encoded, metrics, photo, sets, write_files, write_tar
 from tests.tables import dataset_of
-from trainer.cache.reader import CacheReader, Choice
+from trainer.cache.reader import CacheReader, VariantDraw
 from trainer.config.schema import CaptionsConfig
 from trainer.data.variants import caption_variants
 from trainer.families import open_family
 from trainer.inspection.forecast import forecast
 from trainer.inspection.preview import write_preview
-from trainer.training.losses import measure_of
+from trainer.training.losses import make_loss_fn
 
 TAGS = "sks, dog, red, ball, grass, sun"
 
@@ -62,7 +62,7 @@ def test_flips_crops_and_resolutions_are_cached_and_drawn_evenly(project, passes
 
     # The left crop, mirrored, is the right crop of the mirrored image.
     vae, family = stock(project.model).vae, open_family(project.config().model)
-    (sample,) = reader.read([int(reader.shapes[:, 0].argmax())], [Choice(view=0.55)])
+    (sample,) = reader.read([int(reader.shapes[:, 0].argmax())], [VariantDraw(view=0.55)])
     pixels = torch.from_numpy(np.asarray(wide)[:, ::-1][:, 64:].copy()).permute(2, 0, 1)[None] / 127.5 - 1
     torch.testing.assert_close(
         sample.latent["mean"], family.encode_images(vae, pixels)["mean"][0], rtol=1e-4, atol=1e-5
@@ -97,7 +97,7 @@ def test_a_masked_pixel_gives_no_gradient(project, passes, kind):
     expected, seen = torch.from_numpy(grey[2::4, 2::4] / 255).float(), Counter()
     for _, batch in passes:
         errors = torch.ones_like(batch.target, requires_grad=True)
-        measure_of(project.config().loss)(errors, torch.zeros(()), batch.masks).sum().backward()
+        make_loss_fn(project.config().loss)(errors, torch.zeros(()), batch.masks).sum().backward()
         for gradient, view in zip(errors.grad * errors[0].numel() / 2, batch.views, strict=True):
             is_whole = bool((gradient == 1).all())
             seen[is_whole, bool(view[6])] += 1

@@ -30,7 +30,7 @@ from trainer.config.schema import TimestepsConfig
 from trainer.data.buckets import Buckets
 from trainer.demo.model import build_tiny_sdxl
 from trainer.families.objectives import Diffusion
-from trainer.training.batches import Batch, Feed
+from trainer.training.batches import Batch, BatchLoader
 from trainer.training.order import BatchOrder
 
 DELAY_SECONDS = 0.03
@@ -130,7 +130,9 @@ def _batches(config: trainer.Config, steps: Iterable[int]) -> Iterator[Batch]:
     order = BatchOrder(reader.shapes, reader.repeats, seed=0, batch_size=4, global_batch_size=32)
     objective = Diffusion({"beta_schedule": "linear"}, "epsilon", TimestepsConfig())
     plans = (plan for step in steps for plan in order.share(step, rank=0, ranks=8))
-    return Feed(reader, order, config, objective, default_collate, torch.device("cpu"), torch.float32).stream(plans)
+    return BatchLoader(reader, order, config, objective, default_collate, torch.device("cpu"), torch.float32).stream(
+        plans
+    )
 
 
 def _reach_first_batch(config: trainer.Config, step: int) -> tuple[float, float]:

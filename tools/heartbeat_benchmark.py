@@ -14,9 +14,9 @@ from torch.distributed import TCPStore
 
 from tests.processes import free_port
 from trainer import Config
-from trainer.cluster.control_plane import assemble
-from trainer.cluster.health.failure_detection import Heartbeat, Judge
-from trainer.cluster.health.heartbeats import Pulse, beat_interval
+from trainer.cluster.control_plane import join_job
+from trainer.cluster.health.failure_detection import FailureDetector, Heartbeat
+from trainer.cluster.health.heartbeats import HeartbeatStore, beat_interval
 from trainer.cluster.rendezvous import Member
 from trainer.config.schema import DistributedConfig
 
@@ -44,14 +44,14 @@ def cost_to_the_store() -> None:
     others.start()
     reports.get(timeout=300)
 
-    pulse, interval = Pulse(_client(port), 0, RANKS), beat_interval(RANKS, limits.heartbeat_timeout)
+    pulse, interval = HeartbeatStore(_client(port), 0, RANKS), beat_interval(RANKS, limits.heartbeat_timeout)
     members = [Member(rank=r, local_rank=0, host="", address=None, device="", pid=0, started=0) for r in range(RANKS)]
     rounds: list[float] = []
-    judge = Judge(members, limits, pulse.heard)
+    detector = FailureDetector(members, limits, pulse.heard)
     began, served = time.monotonic(), sum(psutil.Process(server.pid).cpu_times()[:2])
     while (now := time.monotonic() - began) < SECONDS:
         pulse.exchange(Heartbeat(number=len(rounds) + 1), now)
-        assert not (judge.silence(now) or judge.stall())
+        assert not (detector.silence(now) or detector.stall())
         rounds.append(time.monotonic() - began - now)
         time.sleep(interval)
     busy = (sum(psutil.Process(server.pid).cpu_times()[:2]) - served) / (time.monotonic() - began)
@@ -65,7 +65,7 @@ def _idle_rank(rank: int, port: int, shares: "Queue[float]") -> None:
     os.environ |= {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
     config = Config.model_validate({"output_dir": tempfile.gettempdir(), "model": {"path": "unused"}})
-    with assemble(config):
+    with join_job(config):
         time.sleep(1)
         processes = [psutil.Process(), *psutil.Process().children()]
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
@@ -83,7 +83,7 @@ def _client(port: int) -> TCPStore:
 
 
 def _simulate_others(port: int, reports: "Queue[float]") -> None:
-    pulses = [Pulse(_client(port), rank, RANKS) for rank in range(1, RANKS)]
+    pulses = [HeartbeatStore(_client(port), rank, RANKS) for rank in range(1, RANKS)]
     interval, seconds = beat_interval(RANKS, DistributedConfig().heartbeat_timeout), []
     reports.put(0)
     began = time.monotonic()

@@ -12,11 +12,12 @@ from trainer.cache.build.parts import JobPart
 from trainer.cache.mirror import Mirror
 from trainer.cache.reader import CacheReader
 from trainer.cache.replicas import check_caches, obtain_manifest
-from trainer.checkpoint.disk_space import check_room
+from trainer.checkpoint.disk_space import check_disk_space
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.saving import Saver
-from trainer.checkpoint.selection import choose, open_choice, trained_in
-from trainer.cluster.control_plane import Team, assemble
+from trainer.checkpoint.scores import VALIDATION, best_of
+from trainer.checkpoint.selection import load_selection, select_checkpoint, trained_in
+from trainer.cluster.control_plane import ControlPlane, join_job
 from trainer.cluster.health.incident import archive_incident
 from trainer.cluster.health.preflight import check_cluster
 from trainer.cluster.health.probe import Links, probe_links
@@ -26,7 +27,7 @@ from trainer.cluster.rendezvous import describe_members
 from trainer.config import Config
 from trainer.data.sources import check_sources_exist
 from trainer.errors import Interrupted, UsageError
-from trainer.evaluation.samples import Gallery
+from trainer.evaluation.samples import SampleCallback
 from trainer.export import export
 from trainer.export.card import write_card
 from trainer.export.hub import create_repository, push
@@ -37,14 +38,13 @@ from trainer.model.kernels import check_kernels, chosen_kernels
 from trainer.model.lora_files import initial_lora, relay_lora
 from trainer.model.memory.remedies import ways_to_save
 from trainer.parallel.engines import start_engine
-from trainer.report.history import VALIDATION, best_of
 from trainer.report.page import Run
 from trainer.report.recorder import Recorder
 from trainer.report.trackers import import_trackers
 from trainer.results import PreprocessResult, TrainResult
-from trainer.sampling.generator import Painter
+from trainer.sampling.generator import ImageGenerator
 from trainer.sampling.jobs import plan_jobs
-from trainer.sampling.regularisation import check_none_lacking, draw_lacking
+from trainer.sampling.regularisation import check_none_missing, generate_missing
 from trainer.storage import is_url
 from trainer.storage.json_lines import read_lines
 from trainer.training.callbacks import Look, lacking_looks, snapshot, validate
@@ -57,41 +57,41 @@ log = logging.getLogger(__name__)
 
 def preprocess(config: Config, shard: str | None) -> PreprocessResult:
     part = JobPart.parse(shard) if shard is not None else None
-    with assemble(config) as team:
-        check_cluster(team, config, trains=False)
-        team.lead(lambda: _find_inputs(config))
-        team.lead(lambda: check_none_lacking(config))
-        return fill_cache(config, open_family(config.model), team, part)
+    with join_job(config) as control:
+        check_cluster(control, config, trains=False)
+        control.on_rank0(lambda: _find_inputs(config))
+        control.on_rank0(lambda: check_none_missing(config))
+        return fill_cache(config, open_family(config.model), control, part)
 
 
 def train(config: Config, *, preprocess: bool) -> TrainResult:
     activity.seconds_spent(reset=True)
-    with assemble(config) as team, ExitStack() as held:
-        config, _ = _start(config, team)
+    with join_job(config) as control, ExitStack() as held:
+        config, _ = _start(config, control)
         if preprocess:
-            team.lead(lambda: _find_inputs(config))
+            control.on_rank0(lambda: _find_inputs(config))
         else:
-            check_caches(config, team)
+            check_caches(config, control)
         family, output = open_family(config.model), Output.of(config)
-        team.lead(lambda: _check_wishes(config, family, team))
-        team.lead(lambda: held.enter_context(output.claimed()))
-        team.lead(lambda: archive_incident(output.root))
-        if team.leads or (team.me.local_rank == 0 and is_url(config.output_dir)):
-            check_room(config, family, output, share=team.ranks_on_this_host / team.size)
-        writers = output.find_writers(team)
+        control.on_rank0(lambda: _check_wishes(config, family, control))
+        control.on_rank0(lambda: held.enter_context(output.claimed()))
+        control.on_rank0(lambda: archive_incident(output.root))
+        if control.is_rank0 or (control.me.local_rank == 0 and is_url(config.output_dir)):
+            check_disk_space(config, family, output, share=control.ranks_on_this_host / control.size)
+        writers = output.find_writers(control)
 
         if preprocess:
-            draw_lacking(config, family, team)
-        filled = fill_cache(config, family, team) if preprocess else None
-        plan = team.lead(lambda: plan_run(config, family, team, output.checkpoints, filled), RunPlan)
+            generate_missing(config, family, control)
+        filled = fill_cache(config, family, control) if preprocess else None
+        plan = control.on_rank0(lambda: plan_run(config, family, control, output.checkpoints, filled), RunPlan)
         stop = None
-        if plan.start == plan.steps and not team.lead(lambda: lacking_looks(plan, output), list[Look]):
+        if plan.start == plan.steps and not control.on_rank0(lambda: lacking_looks(plan, output), list[Look]):
             log.info("Step %d is already done. Raise train.steps to go on.", plan.steps)
         else:
-            stop = _train(config, plan, family, team, output, writers, opens_sources=preprocess)
+            stop = _train(config, plan, family, control, output, writers, opens_sources=preprocess)
             release_memory()
         if stop is None:
-            exports = team.lead(lambda: _export(plan, family, team, output))
+            exports = control.on_rank0(lambda: _export(plan, family, control, output))
             return TrainResult(plan.steps, plan.start or None, str(output.checkpoints.at(plan.steps)), exports, filled)
     # Only now that the ranks have parted in good order: a launcher kills the rest as soon as one has exited.
     raise Interrupted(stop.signal_number, f"Step {stop.step} is saved, and the same command resumes from it.")
@@ -99,22 +99,22 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
 
 def check(config: Config) -> dict[str, object]:
     """What a run checks before it loads its model."""
-    with assemble(config) as team:
-        config, links = _start(config, team)
-        check_caches(config, team)
+    with join_job(config) as control:
+        config, links = _start(config, control)
+        check_caches(config, control)
         output = Output.of(config)
-        team.lead(lambda: _check_output(config, output))
-        output.find_writers(team)
+        control.on_rank0(lambda: _check_output(config, output))
+        output.find_writers(control)
         log.info("The cluster is ready.")
-        ranks = [member.model_dump(include={"rank", "host", "device"}) for member in team.members]
+        ranks = [member.model_dump(include={"rank", "host", "device"}) for member in control.members]
         return {"ranks": ranks, "links": links and links._asdict()}
 
 
 def export_checkpoint(config: Config, named: str | None, formats: Collection[str], out: str | None) -> list[str]:
-    choice = choose(config, named)
-    config, family = choice.open_model(config)
-    folder = config.locate(out) if out else Output.of(config).export / choice.label
-    return _announce(export(config, family, open_choice(config, family, named, choice), folder, formats))
+    selection = select_checkpoint(config, named)
+    config, family = selection.open_model(config)
+    folder = config.locate(out) if out else Output.of(config).export / selection.label
+    return _announce(export(config, family, load_selection(config, family, named, selection), folder, formats))
 
 
 def _check_output(config: Config, output: Output) -> None:
@@ -124,17 +124,17 @@ def _check_output(config: Config, output: Output) -> None:
     except UsageError as error:
         log.warning("The room for checkpoints is not checked. %s", error)
     else:
-        check_room(config, family, output)
+        check_disk_space(config, family, output)
 
 
-def _start(config: Config, team: Team) -> tuple[Config, Links | None]:
-    config = reconcile(config, team.device, team.size)
+def _start(config: Config, control: ControlPlane) -> tuple[Config, Links | None]:
+    config = reconcile(config, control.device, control.size)
     strategy, offload = config.distributed.strategy, config.distributed.offload
     offloading = "" if offload == "none" else f" offloading {offload}"
-    log.info("%s, strategy %s%s, %s", describe_members(team.members), strategy, offloading, config.train.precision)
+    log.info("%s, strategy %s%s, %s", describe_members(control.members), strategy, offloading, config.train.precision)
     import_library(config.optimizer)  # so that a missing one is said before the preprocessing
-    check_cluster(team, config, trains=True)
-    return config, probe_links(team, config.distributed)
+    check_cluster(control, config, trains=True)
+    return config, probe_links(control, config.distributed)
 
 
 def _find_inputs(config: Config) -> None:
@@ -143,14 +143,14 @@ def _find_inputs(config: Config) -> None:
     check_sources_exist(config)
 
 
-def _check_wishes(config: Config, family: Family, team: Team) -> None:
+def _check_wishes(config: Config, family: Family, control: ControlPlane) -> None:
     """What would otherwise fail only after the preprocessing or the training."""
-    check_kernels(config.train, family, team.device)
+    check_kernels(config.train, family, control.device)
     if config.export.single_file:
         check_single_file(family)
     if config.sample.every:
         plan_jobs(config)
-        Painter(config, family, team.device)
+        ImageGenerator(config, family, control.device)
     if config.validation.every and not config.validation.split:
         log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
     import_trackers(config)
@@ -161,42 +161,42 @@ def _train(
     config: Config,
     plan: RunPlan,
     family: Family,
-    team: Team,
+    control: ControlPlane,
     output: Output,
     writers: list[int],
     *,
     opens_sources: bool,
 ) -> Stop | None:
-    require_same(family, [family.denoiser], team)
+    require_same(family, [family.denoiser], control)
     with (
         explaining_lack_of_memory(ways_to_save(plan.config)),
         chosen_kernels(config.train),
-        start_engine(team, plan.config) as engine,
+        start_engine(control, plan.config) as engine,
     ):
         manifest = obtain_manifest(config, engine.group, plan.provenance.manifest, plan.provenance.dataset)
         if config.lora.text_encoder or not manifest.marker.recipe.holds_captions:
-            require_same(family, family.text_components, team)
+            require_same(family, family.text_components, control)
         reader = CacheReader(manifest, Mirror.of(config.cache, manifest))
-        run = Run(output.root, family.name, plan.start, plan.steps, team.size, plan.held_out, opens_sources)
-        with Recorder(plan.config, run, reader) if team.leads else nullcontext() as recorder:
+        run = Run(output.root, family.name, plan.start, plan.steps, control.size, plan.held_out, opens_sources)
+        with Recorder(plan.config, run, reader) if control.is_rank0 else nullcontext() as recorder:
             looks = {Look.VALIDATION: partial(validate, recorder), Look.SNAPSHOT: partial(snapshot, output)}
             if config.sample.every:
-                looks[Look.SAMPLES] = partial(Gallery(plan, family, team, reader, recorder).take)
+                looks[Look.SAMPLES] = partial(SampleCallback(plan, family, control, reader, recorder).take)
             initial = {}
             if config.method == "lora" and config.lora.init_from and not plan.start:
-                initial = relay_lora(lambda: initial_lora(config, family), engine.group.leaders_bytes)
+                initial = relay_lora(lambda: initial_lora(config, family), engine.group.broadcast_bytes)
             loop = Loop(plan, family, engine, reader, initial)
             saver = Saver(output, engine.group, writers, plan.provenance, plan.start)
             return loop.run(output, saver, recorder, looks, must_compile=config.train.compile is True)
 
 
-def _export(plan: RunPlan, family: Family, team: Team, output: Output) -> list[str]:
+def _export(plan: RunPlan, family: Family, control: ControlPlane, output: Output) -> list[str]:
     config, folder = plan.config, output.export
     exports = export(config, family, trained_in(output.checkpoints.open(plan.steps), family, config), folder)
     card = write_card(config, family, plan.steps, plan.provenance.samples - len(plan.held_out), folder)
     names = [PurePath(path).name for path in (*exports, str(card))]
     if config.demo:
-        exports.append(demo.draw_samples(config, team.device))
+        exports.append(demo.draw_samples(config, control.device))
     _announce(exports)
     if (best := best_of(read_lines(output.root / VALIDATION))) and best["step"] != plan.steps:
         log.info("Step %d was better in validation. `steadytune export --checkpoint best` writes it.", best["step"])

@@ -158,7 +158,7 @@ def _alternate(contestants: Sequence[Contestant], rounds: int, run: Callable[[Co
 def _lora_flops_per_image(arena: Arena) -> int:
     family = open_family(trainer.load_config(arena.config_file).model)
     with torch.device("meta"):
-        denoiser = plain_loop.with_lora(family.build_without_weights(family.denoiser), RANK, TARGETS)
+        denoiser = plain_loop.with_lora(family.on_meta_device(family.denoiser), RANK, TARGETS)
     with FlopCounterMode(display=False) as counter:
         plain_loop.loss_of(denoiser, arena.resolution // 8, batch_size=1)().backward()
     return counter.get_total_flops()

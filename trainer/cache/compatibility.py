@@ -30,7 +30,7 @@ def require_manifest(config: Config) -> Manifest:
     raise UsageError(f"The cache {cache} {found}. Run --phase preprocess first.")
 
 
-def find_fitting_manifest(config: Config, family: Family) -> Manifest:
+def find_compatible_manifest(config: Config, family: Family) -> Manifest:
     """The newest under `cache.name`. If another config has made that one, the newest that suits this config."""
     newest = require_manifest(config)
     if not any(_differences(newest, config, family)):
@@ -47,20 +47,20 @@ def find_fitting_manifest(config: Config, family: Family) -> Manifest:
     return newest
 
 
-def check_fitness(manifest: Manifest, config: Config, family: Family) -> None:
+def check_compatible(manifest: Manifest, config: Config, family: Family) -> None:
     if differences := list(_differences(manifest, config, family)):
         raise UsageError(
             "\n  ".join([f"The cache {manifest.cache} was made for something else:", *differences])
             + "\nRun --phase preprocess with this config. It encodes only what the cache lacks."
         )
-    if lacking := find_lacking_shards(manifest.cache, manifest.shards()):
+    if lacking := find_missing_shards(manifest.cache, manifest.shards()):
         raise UsageError(
             f"The cache {manifest.cache} is incomplete: {count(len(lacking), 'shard')} missing or cut short, "
             f"such as {manifest.cache.shard(lacking[0])}. Finish copying it, or run --phase preprocess."
         )
 
 
-def find_lacking_shards(cache: Cache, shards: list[ShardInfo]) -> list[str]:
+def find_missing_shards(cache: Cache, shards: list[ShardInfo]) -> list[str]:
     sizes = {shard: info.size for shard, info in list_shards(cache).items()}
     return [info.shard for info in shards if sizes.get(info.shard) != info.size]
 

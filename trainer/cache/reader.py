@@ -30,7 +30,7 @@ class CachedSample(NamedTuple):
     weight: float
 
 
-class Choice(NamedTuple):
+class VariantDraw(NamedTuple):
     """Uniform numbers in [0, 1), which pick among a sample's variants."""
 
     dropout: float = 0
@@ -65,11 +65,11 @@ class CacheReader:
         latent_bytes = pc.sum(pc.list_flatten(sizes.take(pc.unique(latents)))).as_py()
         return latent_bytes, pc.sum(pc.list_flatten(sizes)).as_py() - latent_bytes
 
-    def read(self, numbers: list[int], choices: Sequence[Choice] = ()) -> list[CachedSample]:
+    def read(self, numbers: list[int], draws: Sequence[VariantDraw] = ()) -> list[CachedSample]:
         """Without `choices`, each sample's first view and caption."""
-        rows, choices = [_row(self._samples, number) for number in numbers], choices or [Choice()] * len(numbers)
-        views = [_pick(row["views"], choice.view) for row, choice in zip(rows, choices, strict=True)]
-        captions = [_pick(row["captions"] or [None], choice.caption) for row, choice in zip(rows, choices, strict=True)]
+        rows, draws = [_row(self._samples, number) for number in numbers], draws or [VariantDraw()] * len(numbers)
+        views = [_pick(row["views"], draw.view) for row, draw in zip(rows, draws, strict=True)]
+        captions = [_pick(row["captions"] or [None], draw.caption) for row, draw in zip(rows, draws, strict=True)]
         images = {entry for view in views for entry in (view["entry"], view["mask"])} - {None}
         reads = {entry: self._pool.submit(self._read_entry, entry) for entry in images}
         reads |= {entry: self._pool.submit(self._read_text, entry) for entry in set(captions) - {None}}
@@ -84,8 +84,8 @@ class CacheReader:
             for row, view, caption in zip(rows, views, captions, strict=True)
         ]
 
-    def captions(self, numbers: list[int], choices: Sequence[Choice]) -> list[str]:
-        return [_pick(self._captions[n].as_py(), choice.caption) for n, choice in zip(numbers, choices, strict=True)]
+    def captions(self, numbers: list[int], draws: Sequence[VariantDraw]) -> list[str]:
+        return [_pick(self._captions[n].as_py(), draw.caption) for n, draw in zip(numbers, draws, strict=True)]
 
     @cached_property
     def _captions(self) -> pa.ChunkedArray:

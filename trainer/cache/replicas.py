@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from trainer import activity
 from trainer.cache.claims import claimed_under, record_claim
-from trainer.cache.compatibility import find_lacking_shards
+from trainer.cache.compatibility import find_missing_shards
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import (
     MARKER,
@@ -16,7 +16,7 @@ from trainer.cache.manifest import (
     open_manifest,
     point_name_at,
 )
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.health.preflight import require_agreement
 from trainer.cluster.visibility import ranks_sharing
 from trainer.config import Config
@@ -30,52 +30,54 @@ log = logging.getLogger(__name__)
 
 def obtain_manifest(config: Config, group: Group, manifest_id: str, dataset: str) -> Manifest:
     """Every rank calls this. One rank of each host that lacks the data set fetches what it lacks from the leader."""
-    team, cache = group.team, Cache.of(config)
-    beside_leader = ranks_sharing(team, cache.root)
+    control, cache = group.control, Cache.of(config)
+    beside_leader = ranks_sharing(control, cache.root)
     own = (
         open_manifest(cache, manifest_id)
-        if team.rank in beside_leader
+        if control.rank in beside_leader
         else _complete_copy(config, manifest_id, dataset)
     )
-    lacking = [rank for rank, has_it in enumerate(team.poll(own is not None, bool)) if not has_it]
+    lacking = [rank for rank, has_it in enumerate(control.all_gather(own is not None, bool)) if not has_it]
     if unfit := set(lacking) & set(beside_leader):
-        raise UsageError(f"Rank {team.members[min(unfit)]} cannot read the manifest {manifest_id} in {cache}.")
+        raise UsageError(f"Rank {control.members[min(unfit)]} cannot read the manifest {manifest_id} in {cache}.")
 
     receivers = []
     while lacking:
         receivers.append(lacking[0])
-        lacking = sorted(set(lacking) - set(ranks_sharing(team, cache.root, owner=lacking[0])))
+        lacking = sorted(set(lacking) - set(ranks_sharing(control, cache.root, owner=lacking[0])))
     if receivers:
-        _copy(config, group, own if team.leads else None, manifest_id, receivers)
+        _copy(config, group, own if control.is_rank0 else None, manifest_id, receivers)
     manifest = own or open_manifest(cache, manifest_id)
     if manifest is None:
-        raise UsageError(f"The cache {cache} was copied to the host of rank {team.me}, but that rank cannot see it.")
-    if team.leads or team.rank in receivers:
+        raise UsageError(f"The cache {cache} was copied to the host of rank {control.me}, but that rank cannot see it.")
+    if control.is_rank0 or control.rank in receivers:
         with suppress(StorageError):  # a cluster may only be allowed to read the cache
             record_claim(config, "train", manifest.id)
     return manifest
 
 
-def check_caches(config: Config, team: Team) -> None:
+def check_caches(config: Config, control: ControlPlane) -> None:
     """Without preprocessing: every host can read what it has, and none has built other data under the same name."""
     cache = Cache.of(config)
     manifest = None
     # What a host lacks is fetched later, and what the leader lacks is named then.
-    with suppress(FileNotFoundError, *(() if team.leads else (DamagedManifest,))):
-        if team.me.local_rank == 0 and (manifest := newest_manifest(cache, config.cache.name)):
+    with suppress(FileNotFoundError, *(() if control.is_rank0 else (DamagedManifest,))):
+        if control.me.local_rank == 0 and (manifest := newest_manifest(cache, config.cache.name)):
             cache.shard(manifest.shards()[0].shard).read_range(0, 8)
     # An earlier copy from the leader is simply brought up to date.
-    is_own = manifest and (team.leads or manifest.id in claimed_under(cache, config.cache.name, "preprocess"))
+    is_own = manifest and (control.is_rank0 or manifest.id in claimed_under(cache, config.cache.name, "preprocess"))
     identity = (
         f"{manifest.marker.dataset} ({count(manifest.marker.samples, 'sample')})" if manifest and is_own else None
     )
     held = {
-        member.rank: value for member, value in zip(team.members, team.poll(identity, str | None), strict=True) if value
+        member.rank: value
+        for member, value in zip(control.members, control.all_gather(identity, str | None), strict=True)
+        if value
     }
     remedy = (
         f"Preprocess the same data on each, or delete {cache} from all but the first host, which then shares its own."
     )
-    require_agreement([team.members[rank] for rank in held], list(held.values()), "The cached data sets", remedy)
+    require_agreement([control.members[rank] for rank in held], list(held.values()), "The cached data sets", remedy)
 
 
 def _complete_copy(config: Config, manifest_id: str, dataset: str) -> Manifest | None:
@@ -92,25 +94,25 @@ def _complete_copy(config: Config, manifest_id: str, dataset: str) -> Manifest |
 
 def _shards_to_fetch(cache: Cache, shards: list[ShardInfo]) -> list[str]:
     suspects = {file.path for file in cache.suspects.files()}
-    return sorted({*find_lacking_shards(cache, shards), *(info.shard for info in shards if info.shard in suspects)})
+    return sorted({*find_missing_shards(cache, shards), *(info.shard for info in shards if info.shard in suspects)})
 
 
 def _copy(config: Config, group: Group, source: Manifest | None, manifest_id: str, receivers: list[int]) -> None:
-    team, cache = group.team, Cache.of(config)
-    receives = team.rank in receivers
-    shards, tables = team.lead(
+    control, cache = group.control, Cache.of(config)
+    receives = control.rank in receivers
+    shards, tables = control.on_rank0(
         lambda: (source.shards(), list(source.marker.tables)) if source else ([], []), tuple[list[ShardInfo], list[str]]
     )
     wanted = set(_shards_to_fetch(cache, shards) if receives else ())
     room = sum(info.size for info in shards if info.shard in wanted)
     if isinstance(cache.root, LocalLocation) and room > (free := cache.root.free_bytes()):
         raise UsageError(f"{cache} has {size(free)} free, and its copy needs {size(room)}. Use a URL as cache.path.")
-    needed = sorted(set().union(*team.poll(wanted, set[str])))
-    hosts = name_some([f"rank {team.members[rank]}" for rank in receivers])
+    needed = sorted(set().union(*control.all_gather(wanted, set[str])))
+    hosts = name_some([f"rank {control.members[rank]}" for rank in receivers])
     log.info("Copying %s of the cache %s to the disks of %s", count(len(needed), "shard"), cache, hosts)
 
     def send(file: Location, is_wanted: bool) -> None:
-        data = group.leaders_bytes(file.read)
+        data = group.broadcast_bytes(file.read)
         if is_wanted:
             file.write(data)
 
@@ -124,4 +126,4 @@ def _copy(config: Config, group: Group, source: Manifest | None, manifest_id: st
             send(cache.manifests / manifest_id / name, receives)
         if receives:
             point_name_at(cache, config.cache.name, manifest_id)
-        team.barrier()
+        control.barrier()

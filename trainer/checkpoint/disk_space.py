@@ -10,17 +10,17 @@ from trainer.errors import UsageError
 from trainer.families.base import DTYPES, Family
 from trainer.model.adapters import choose_adapters
 from trainer.model.memory.estimate import state_bytes_per_weight
-from trainer.model.meta_model import count_weights, outline
+from trainer.model.meta_model import build_meta_model, count_weights
 from trainer.storage import LocalLocation
 from trainer.text import size
 
 log = logging.getLogger(__name__)
 
 
-def check_room(config: Config, family: Family, output: Output, share: float = 1) -> None:
+def check_disk_space(config: Config, family: Family, output: Output, share: float = 1) -> None:
     """`share` is this host's part of a checkpoint that goes to a store."""
     # The layers of lora.init_from are not known yet, and the usual ones stand in.
-    networks = outline(config, family, choose_adapters(config, family, initial={}))
+    networks = build_meta_model(config, family, choose_adapters(config, family, initial={}))
     weights, trained = count_weights(networks.denoiser), count_weights(networks, trained_only=True)
     checkpoint = trained * (4 + state_bytes_per_weight(config))
     whole_copies = (config.method == "full" or config.export.merged) + config.export.single_file

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import IO, Self
 
 from trainer.checkpoint.format import Checkpoints
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.visibility import ranks_sharing
 from trainer.config import Config
 from trainer.errors import RunError, UsageError
@@ -72,13 +72,13 @@ class Output:
         if not isinstance(self.root, LocalLocation) and (self.root / ".lock").read() != self._token:
             raise RunError(f"A later run has taken over {self.root}, so this one stops without saving.")
 
-    def find_writers(self, team: Team) -> list[int]:
+    def find_writers(self, control: ControlPlane) -> list[int]:
         """The ranks that see the leader's folder. Refuses to go on if another host has a later checkpoint."""
-        writers = ranks_sharing(team, self.root)
-        if len(writers) < team.size:
-            newest = team.poll(max(self.checkpoints.steps(), default=0), int)
+        writers = ranks_sharing(control, self.root)
+        if len(writers) < control.size:
+            newest = control.all_gather(max(self.checkpoints.steps(), default=0), int)
             if max(newest) > newest[0]:
-                holder, leader = team.members[newest.index(max(newest))], team.members[0]
+                holder, leader = control.members[newest.index(max(newest))], control.members[0]
                 raise UsageError(
                     f"Rank {holder} has {self.checkpoints.at(max(newest))}, but rank {leader} reads the checkpoints, "
                     f"and has {f'only step {newest[0]}' if newest[0] else 'none'} there. Make that host machine 0, "

@@ -39,18 +39,20 @@ class Saver:
     """Every rank makes every call. The ranks in `writers` see the output folder, and take its files in turn."""
 
     def __init__(self, output: Output, group: Group, writers: list[int], provenance: Provenance, start: int) -> None:
-        self._output, self._checkpoints, self._group, self._team = output, output.checkpoints, group, group.team
+        self._output, self._checkpoints, self._group, self._control = output, output.checkpoints, group, group.control
         self._writers, self._provenance = writers, provenance
         self._writer, self._uploader = Background(), Background()
         self._unfinished: _Save | None = None
         self.latest = start
         self.best: int | None = None
         """A step whose checkpoint is not to be removed."""
-        self._damaged = {step for step in self._checkpoints.steps() if step > start} if self._team.leads else set()
+        self._damaged = (
+            {step for step in self._checkpoints.steps() if step > start} if self._control.is_rank0 else set()
+        )
         self._spool: LocalLocation | None = None
         if not isinstance(output.root, LocalLocation):
             # Named after the run, so that the next start clears what a killed one left.
-            name = f"steadytune-{digest_values(output.root.address)}-{self._team.rank}"
+            name = f"steadytune-{digest_values(output.root.address)}-{self._control.rank}"
             self._spool = LocalLocation(Path(tempfile.gettempdir(), name))
             self._spool.remove()
 
@@ -64,7 +66,7 @@ class Saver:
         save = _Save(Marker(step=step, provenance=self._provenance, files={}, **values))
         draft = self._checkpoints.at(step).draft()
         with activity.phase("saving a checkpoint"):
-            self._team.lead(lambda: self._begin(step))
+            self._control.on_rank0(lambda: self._begin(step))
             for name, tensors in self._own_parts(groups):
                 self._wait(save.checksums.values())  # so that at most two parts are in memory
                 save.checksums[name] = self._writer.submit(_write, (self._spool or draft) / name, tensors)
@@ -86,9 +88,11 @@ class Saver:
         with activity.phase("saving a checkpoint"):
             self._wait(save.uploads)
             own = {name: checksum.result() for name, checksum in save.checksums.items()}
-            files = dict(sorted(item for share in self._team.poll(own, dict[str, int]) for item in share.items()))
+            files = dict(
+                sorted(item for share in self._control.all_gather(own, dict[str, int]) for item in share.items())
+            )
             marker = save.marker.model_copy(update={"files": files})
-            self._team.lead(lambda: self._commit(marker))
+            self._control.on_rank0(lambda: self._commit(marker))
         self._unfinished = None
         if self._spool:
             self._spool.remove()
@@ -115,7 +119,7 @@ class Saver:
                 if size >= PART_BYTES:
                     yield from [(f"{group}-{number:05}.safetensors", part)] if part else ()
                     part, size, number, turn = {}, 0, number + 1, turn + 1
-                if self._writers[turn % len(self._writers)] == self._team.rank:
+                if self._writers[turn % len(self._writers)] == self._control.rank:
                     part[name] = tensor.to("cpu", copy=True).contiguous()
                 size += tensor.nbytes
                 activity.current().advance(0)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainer.checkpoint.format import MARKER, Checkpoint, Marker, Provenance, Relay, read_here
 from trainer.checkpoint.output import Output
+from trainer.checkpoint.scores import VALIDATION, best_of
 from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.families import Family, open_family
@@ -19,7 +20,6 @@ from trainer.families.loading.repository import is_single_file
 from trainer.families.lora import Lora, adapter_from
 from trainer.model.lora_files import is_adapter_file, read_lora, relay_lora
 from trainer.model.trained import Trained
-from trainer.report.history import VALIDATION, best_of
 from trainer.storage import LocalLocation, Location
 from trainer.storage.json_lines import read_lines
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 BASE, BEST = "base", "best"
 
 
-class Choice(BaseModel):
+class Selection(BaseModel):
     """With none of its optional fields, the base model."""
 
     label: str
@@ -55,11 +55,11 @@ class Choice(BaseModel):
         return config.model_copy(update={"model": model, "data": data}), type(family)(family.files, model)
 
 
-def choose(config: Config, named: str | None) -> Choice:
+def select_checkpoint(config: Config, named: str | None) -> Selection:
     """Without a name, the run's newest checkpoint."""
     checkpoints = Output.of(config).checkpoints
     if named == BASE:
-        return Choice(label=BASE)
+        return Selection(label=BASE)
     if named == BEST:
         saved, lines = checkpoints.steps(), read_lines(Output.of(config).root / VALIDATION)
         if not (best := best_of([line for line in lines if line["step"] in saved])):
@@ -70,36 +70,40 @@ def choose(config: Config, named: str | None) -> Choice:
             raise UsageError(
                 f"There is no checkpoint in {checkpoints.folder}. `--checkpoint base` uses the model as it is."
             )
-        return Choice(label=f"step-{newest.marker.step}", marker=newest.marker)
+        return Selection(label=f"step-{newest.marker.step}", marker=newest.marker)
     if named.isdecimal() and int(named) not in (steps := checkpoints.steps()):
         raise UsageError(f"{checkpoints.folder} has no step {named}, only {', '.join(map(str, steps)) or 'nothing'}.")
     if is_single_file(named):
         label = f"from-{Path(named).stem}"
         return (
-            Choice(label=label, lora_file=named) if is_adapter_file(config, named) else Choice(label=label, model=named)
+            Selection(label=label, lora_file=named)
+            if is_adapter_file(config, named)
+            else Selection(label=label, model=named)
         )
     folder = _folder_of(config, named)
     if named.isdecimal() or (folder / MARKER).info():
         marker = Checkpoint.open(folder).marker
-        return Choice(label=f"step-{marker.step}", marker=marker)
+        return Selection(label=f"step-{marker.step}", marker=marker)
     if isinstance(folder, LocalLocation) and (folder / INDEX).info():
-        return Choice(label=f"from-{folder.path.resolve().name}", model=named)
+        return Selection(label=f"from-{folder.path.resolve().name}", model=named)
     raise UsageError(
         f"--checkpoint: {folder} is not a step, a checkpoint's folder, a .safetensors file or a local pipeline."
     )
 
 
-def open_choice(config: Config, family: Family, named: str | None, choice: Choice, relay: Relay = read_here) -> Trained:
-    if choice.lora_file:
-        read = partial(read_lora, config, family, choice.lora_file, "--checkpoint", with_text=True)
+def load_selection(
+    config: Config, family: Family, named: str | None, selection: Selection, relay: Relay = read_here
+) -> Trained:
+    if selection.lora_file:
+        read = partial(read_lora, config, family, selection.lora_file, "--checkpoint", with_text=True)
         return Trained(lora=relay_lora(read, relay))
-    if not choice.marker:
+    if not selection.marker:
         return Trained()
-    then = choice.marker.provenance
-    folder = _folder_of(config, named if named and named != BEST else str(choice.marker.step))
+    then = selection.marker.provenance
+    folder = _folder_of(config, named if named and named != BEST else str(selection.marker.step))
     if then.denoiser != fingerprint_denoiser(family):
         log.warning("%s was trained on other weights than those of %s.", folder, config.model.path)
-    return trained_in(Checkpoint(folder, choice.marker), family, config, relay)
+    return trained_in(Checkpoint(folder, selection.marker), family, config, relay)
 
 
 def trained_in(checkpoint: Checkpoint, family: Family, config: Config, relay: Relay = read_here) -> Trained:

@@ -37,7 +37,7 @@ _FAREWELL_SECONDS = 3
 _MIN_ARRIVAL_SECONDS = 30  # ranks differ by this much in importing torch from a network disk
 
 
-class Team:
+class ControlPlane:
     """Every rank must make the same calls in the same order. Rank 0 leads."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Team:
         return len(self.members)
 
     @property
-    def leads(self) -> bool:
+    def is_rank0(self) -> bool:
         return self.rank == 0
 
     @property
@@ -66,12 +66,12 @@ class Team:
     def ranks_on_this_host(self) -> int:
         return sum(member.is_beside(self.me) for member in self.members)
 
-    def lead(self, work: Callable[[], Value], kind: Any = Any) -> Value:
+    def on_rank0(self, work: Callable[[], Value], kind: Any = Any) -> Value:
         """Run `work` on the leader alone, and give its result, of type `kind`, to every rank."""
         if self.size == 1:
             return work()
         codec, topic = codec_of(kind), self._next_topic()
-        if not self.leads:
+        if not self.is_rank0:
             return codec.validate_json(self._receive(topic))
         value = work()
         self._send(topic, codec.dump_json(value))
@@ -80,7 +80,7 @@ class Team:
     def scatter(self, messages: list[bytes]) -> bytes:
         """Give each rank its own one of the leader's messages."""
         topic = self._next_topic()
-        if not self.leads:
+        if not self.is_rank0:
             return self._receive(f"{topic}/{self.rank}", last_reader=True)
         for rank in range(1, self.size):
             self._send(f"{topic}/{rank}", messages[rank])
@@ -89,20 +89,20 @@ class Team:
     def gather(self, message: bytes) -> list[bytes]:
         """Every rank's message on the leader. The others get an empty list, and do not wait."""
         topic = self._next_topic()
-        if not self.leads:
+        if not self.is_rank0:
             self._send(f"{topic}/{self.rank}", message)
             return []
         return [message, *(self._receive(f"{topic}/{rank}", last_reader=True) for rank in range(1, self.size))]
 
-    def poll(self, value: Value, kind: Any) -> list[Value]:
+    def all_gather(self, value: Value, kind: Any) -> list[Value]:
         """Every rank's value, of type `kind`, on every rank."""
         codec = codec_of(kind)
         messages = self.gather(codec.dump_json(value))
-        return self.lead(lambda: list(map(codec.validate_json, messages)), list[kind])
+        return self.on_rank0(lambda: list(map(codec.validate_json, messages)), list[kind])
 
     def barrier(self) -> None:
         self.gather(b"")
-        self.lead(lambda: None)
+        self.on_rank0(lambda: None)
 
     def fresh_prefix(self) -> str:
         """For keys in the store that nothing else uses. The same on all ranks."""
@@ -143,17 +143,17 @@ class Team:
         return message
 
     @contextmanager
-    def sharing_its_fate(self) -> Iterator[None]:
+    def propagating_failures(self) -> Iterator[None]:
         """If the block fails on one rank, it fails on all, and all name that rank."""
         try:
             yield
             self.gather(b"")
             self._watchdog.expect_departures()
-            self.lead(lambda: None)
+            self.on_rank0(lambda: None)
         except BaseException as error:
             if self.size == 1:
                 raise
-            own = verdict_on(error, self.me, self._watchdog.judge)
+            own = verdict_on(error, self.me, self._watchdog.detector)
             verdict = self._watchdog.accuse(own, lost_connection=is_lost_connection(error))
             is_expected = isinstance(error, SteadyTuneError | Interrupted)
             if verdict.raised_by != self.rank and not (is_expected and verdict.error == own.error):
@@ -171,7 +171,7 @@ class Team:
         if verdict and verdict.is_guess:
             return
         others = self.size - (len(verdict.culprits) if verdict and verdict.raised_by is None else 0)
-        stays = self.me.is_beside(self.members[0]) if launcher_holds_store() else self.leads
+        stays = self.me.is_beside(self.members[0]) if launcher_holds_store() else self.is_rank0
         with suppress(DistError):
             left = self._store.add("left", 1)
             while stays and left < others and time.monotonic() < deadline:
@@ -180,7 +180,7 @@ class Team:
 
 
 @contextmanager
-def assemble(config: Config) -> Iterator[Team]:
+def join_job(config: Config) -> Iterator[ControlPlane]:
     """Claim this rank's device and meet the other ranks."""
     topology, launcher, limits = Topology.from_environment(), LauncherChoices.from_environment(), config.distributed
     output = config.locate(config.output_dir)
@@ -199,11 +199,11 @@ def assemble(config: Config) -> Iterator[Team]:
             if me.local_rank == 0:
                 write_incident(output, absence.verdict, "", {})
             raise
-        team = Team(me, device, meeting, limits, output)
-        with team.sharing_its_fate():
+        control = ControlPlane(me, device, meeting, limits, output)
+        with control.propagating_failures():
             if lacks_device:
                 raise lacks_device
-            yield team
+            yield control
 
 
 @cache

@@ -31,7 +31,7 @@ _OURS = {name.partition(".")[0] for name in _SAME_MEANING} | {
 }
 
 
-class Choice(NamedTuple):
+class LauncherSetting(NamedTuple):
     key: str
     value: object
     origin: str
@@ -53,15 +53,15 @@ def tuning_in(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in _OURS}
 
 
-def choices_in(values: dict[str, Any], file: str, batch_size: int, ranks: int) -> Iterator[Choice]:
+def choices_in(values: dict[str, Any], file: str, batch_size: int, ranks: int) -> Iterator[LauncherSetting]:
     def get(name: str) -> Any:
         value: Any = values
         for part in name.split("."):
             value = value.get(part) if isinstance(value, dict) else None
         return tuple(value) if isinstance(value, list) else value
 
-    def choice(key: str, value: object, name: str) -> Choice:
-        return Choice(key, value, f"{name} in {file} is {get(name)}")
+    def choice(key: str, value: object, name: str) -> LauncherSetting:
+        return LauncherSetting(key, value, f"{name} in {file} is {get(name)}")
 
     stage = get("zero_optimization.stage")
     devices = (get(f"zero_optimization.offload_{what}.device") for what in ("optimizer", "param"))
@@ -73,7 +73,7 @@ def choices_in(values: dict[str, Any], file: str, batch_size: int, ranks: int) -
     if isinstance(accumulation := get("gradient_accumulation_steps"), int) and accumulation > 1:
         total = accumulation * (get("train_micro_batch_size_per_gpu") or batch_size) * ranks
         origin = f"gradient_accumulation_steps in {file} is {accumulation}, which makes it {total}"
-        yield Choice("train.global_batch_size", total, origin)
+        yield LauncherSetting("train.global_batch_size", total, origin)
     for name, precision in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
         if get(f"{name}.enabled"):
             yield choice("train.precision", precision, f"{name}.enabled")
@@ -87,18 +87,22 @@ def choices_in(values: dict[str, Any], file: str, batch_size: int, ranks: int) -
         yield choice("optimizer.schedule", _SCHEDULES.get(scheduler, scheduler), "scheduler.type")
 
 
-def stage_choice(stage: object, name: str) -> Iterator[Choice]:
+def stage_choice(stage: object, name: str) -> Iterator[LauncherSetting]:
     if stage is not None:
-        yield Choice("distributed.strategy", "ddp" if str(stage) == "0" else f"zero{stage}", f"{name} is {stage}")
+        yield LauncherSetting(
+            "distributed.strategy", "ddp" if str(stage) == "0" else f"zero{stage}", f"{name} is {stage}"
+        )
 
 
-def offload_choice(optimizer: object, weights: object = None, *, stage: object, origin: str) -> Iterator[Choice]:
+def offload_choice(
+    optimizer: object, weights: object = None, *, stage: object, origin: str
+) -> Iterator[LauncherSetting]:
     if "nvme" in (optimizer, weights):
         raise UsageError(f"{origin} offloads to NVMe, which is not supported. Use cpu.")
     # Below stage 3, DeepSpeed ignores what is said about the weights.
     offloaded = (optimizer == "cpu", weights == "cpu" and str(stage) not in ("0", "1", "2"))
     if what := {(True, False): "optimizer", (False, True): "weights", (True, True): "all"}.get(offloaded):
-        yield Choice("distributed.offload", what, f"{origin} offloads {what} to the CPU")
+        yield LauncherSetting("distributed.offload", what, f"{origin} offloads {what} to the CPU")
 
 
 def _without_auto(values: dict[str, Any]) -> dict[str, Any]:

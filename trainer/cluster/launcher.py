@@ -8,7 +8,13 @@ from typing import Self
 
 import torch
 
-from trainer.cluster.deepspeed_json import Choice, choices_in, offload_choice, read_deepspeed_json, stage_choice
+from trainer.cluster.deepspeed_json import (
+    LauncherSetting,
+    choices_in,
+    offload_choice,
+    read_deepspeed_json,
+    stage_choice,
+)
 from trainer.config import Config, with_values
 from trainer.config.schema import Precision
 from trainer.errors import UsageError
@@ -20,7 +26,7 @@ _NOT_A_CHOICE = ("", "no", "false", "none", "auto")
 class LauncherChoices:
     """`accelerate launch` exports its defaults too. They are not choices, and are left out here."""
 
-    settings: tuple[Choice, ...]
+    settings: tuple[LauncherSetting, ...]
     dynamo_backend: str | None
     accumulation_steps: int | None
     uses_deepspeed: bool
@@ -65,9 +71,9 @@ def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
     return with_values(config, settled, "the config")
 
 
-def _settings_in(chosen: Mapping[str, str]) -> Iterator[Choice]:
-    def setting(key: str, name: str, value: object) -> Choice:
-        return Choice(key, value, f"the launcher's {name} is {value}")
+def _settings_in(chosen: Mapping[str, str]) -> Iterator[LauncherSetting]:
+    def setting(key: str, name: str, value: object) -> LauncherSetting:
+        return LauncherSetting(key, value, f"the launcher's {name} is {value}")
 
     if precision := chosen.get("ACCELERATE_MIXED_PRECISION"):
         yield setting("train.precision", "mixed_precision", precision)
@@ -81,16 +87,16 @@ def _settings_in(chosen: Mapping[str, str]) -> Iterator[Choice]:
         yield from stage_choice(stage, "the launcher's zero_stage")
         yield from offload_choice(*devices, stage=stage, origin="the launcher's config")
     if "ACCELERATE_USE_FSDP" in chosen:
-        yield Choice("distributed.strategy", "fsdp2", "the launcher's distributed_type is FSDP")
+        yield LauncherSetting("distributed.strategy", "fsdp2", "the launcher's distributed_type is FSDP")
         if "FSDP_OFFLOAD_PARAMS" in chosen:
-            yield Choice("distributed.offload", "all", "the launcher's fsdp_offload_params is true")
+            yield LauncherSetting("distributed.offload", "all", "the launcher's fsdp_offload_params is true")
         if "FSDP_ACTIVATION_CHECKPOINTING" in chosen:
             yield setting("train.gradient_checkpointing", "fsdp_activation_checkpointing", True)
         if shard_size := chosen.get("PARALLELISM_CONFIG_DP_SHARD_SIZE"):
             yield setting("distributed.shard_size", "parallelism_config_dp_shard_size", int(shard_size))
 
 
-def _adopt(config: Config, choices: Iterable[Choice]) -> Config:
+def _adopt(config: Config, choices: Iterable[LauncherSetting]) -> Config:
     for key, value, origin in choices:
         *sections, name = key.split(".")
         section = reduce(getattr, sections, config)

@@ -3,22 +3,22 @@
 import uuid
 from contextlib import suppress
 
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.storage import Location, StorageError
 
 
-def ranks_sharing(team: Team, folder: Location, owner: int = 0) -> list[int]:
+def ranks_sharing(control: ControlPlane, folder: Location, owner: int = 0) -> list[int]:
     """The ranks whose `folder` is the very one that `owner` has. If it is read-only, only `owner` is known to."""
-    if team.size == 1:
+    if control.size == 1:
         return [0]
     # A name that no host has looked up before, so that none has cached its absence.
-    token = folder / team.lead(lambda: f".{uuid.uuid4().hex}.partial")
-    if team.rank == owner:
+    token = folder / control.on_rank0(lambda: f".{uuid.uuid4().hex}.partial")
+    if control.rank == owner:
         with suppress(StorageError):
             token.write(b"")
-    team.barrier()
-    sees = team.poll(team.rank == owner or token.exists(), bool)
-    if team.rank == owner:
+    control.barrier()
+    sees = control.all_gather(control.rank == owner or token.exists(), bool)
+    if control.rank == owner:
         with suppress(StorageError):
             token.remove()
-    return [rank for rank in range(team.size) if sees[rank]]
+    return [rank for rank in range(control.size) if sees[rank]]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_type_hints
 from pydantic import TypeAdapter
 
 from trainer import activity
-from trainer.cluster.control_plane import Team, codec_of
+from trainer.cluster.control_plane import ControlPlane, codec_of
 from trainer.cluster.rendezvous import Member
 
 Item = TypeVar("Item")
@@ -17,15 +17,15 @@ Task = Callable[[list[Any]], Any]
 _DISMISSAL = b""
 
 
-class Crew:
+class WorkerPool:
     """While the leader runs `work`, the other ranks carry out the tasks that it shares out.
 
     A task takes a list of items. Its annotations say how the items and its result travel between ranks.
     """
 
-    def __init__(self, team: Team, tasks: Sequence[Task], ranks: Sequence[int]) -> None:
+    def __init__(self, control: ControlPlane, tasks: Sequence[Task], ranks: Sequence[int]) -> None:
         """Only `ranks` get work. They begin with the leader."""
-        self._team, self._tasks, self._ranks = team, list(tasks), list(ranks)
+        self._control, self._tasks, self._ranks = control, list(tasks), list(ranks)
 
     @property
     def size(self) -> int:
@@ -33,46 +33,48 @@ class Crew:
 
     def work(self, lead: Callable[[], Result], kind: type[Result]) -> Result:
         """Every rank calls this, and gets the result of the leader's `lead`."""
-        if self._team.leads:
+        if self._control.is_rank0:
             result = lead()
-            self._team.scatter([_DISMISSAL] * self._team.size)
+            self._control.scatter([_DISMISSAL] * self._control.size)
         else:
             self._serve()
-        return self._team.lead(lambda: result, kind)
+        return self._control.on_rank0(lambda: result, kind)
 
-    def share_out(self, task: Callable[[list[Item]], Result], items: list[Item]) -> list[Result]:
+    def map_shares(self, task: Callable[[list[Item]], Result], items: list[Item]) -> list[Result]:
         """Run `task` on each rank's share of `items`, in the current phase. Returns one result for each rank used."""
         ends = [-(-len(items) * number // self.size) for number in range(self.size + 1)]
         shares = [items[start:end] for start, end in pairwise(ends)]  # runs of neighbours, which often lie in one file
         return list(self._run(task, dict(zip(self._ranks, shares, strict=True))).values())
 
-    def dissenters(self, task: Callable[[list[Item]], Result], items: list[Item]) -> list[Member]:
+    def mismatched_ranks(self, task: Callable[[list[Item]], Result], items: list[Item]) -> list[Member]:
         """The ranks on which `task` makes something else of the same `items` than on the leader."""
         results = self._run(task, dict.fromkeys(self._ranks, items)) if self.size > 1 else {}
-        return [self._team.members[rank] for rank, result in results.items() if result != results[0]]
+        return [self._control.members[rank] for rank, result in results.items() if result != results[0]]
 
     def dismiss(self, members: list[Member]) -> None:
-        self._ranks = [rank for rank in self._ranks if self._team.members[rank] not in members]
+        self._ranks = [rank for rank in self._ranks if self._control.members[rank] not in members]
 
     def _run(self, task: Callable[[list[Item]], Result], shares: dict[int, list[Item]]) -> dict[int, Result]:
         if not any(share for rank, share in shares.items() if rank != 0):
             return {0: task(shares[0])} if shares[0] else {}
         items_codec, result_codec = _codecs(task)
         heading = f"{self._tasks.index(task)}\n{activity.current().name}\n".encode()
-        self._team.scatter([heading + items_codec.dump_json(shares.get(rank, [])) for rank in range(self._team.size)])
+        self._control.scatter(
+            [heading + items_codec.dump_json(shares.get(rank, [])) for rank in range(self._control.size)]
+        )
         own = task(shares[0])
-        replies = enumerate(self._team.gather(b""))
+        replies = enumerate(self._control.gather(b""))
         return {0: own} | {rank: result_codec.validate_json(reply) for rank, reply in replies if reply}
 
     def _serve(self) -> None:
         with activity.phase("waiting for rank 0 to fill the cache"):
-            while (order := self._team.scatter([])) != _DISMISSAL:
+            while (order := self._control.scatter([])) != _DISMISSAL:
                 number, phase_name, payload = order.split(b"\n", 2)
                 task = self._tasks[int(number)]
                 items_codec, result_codec = _codecs(task)
                 with activity.phase(phase_name.decode()):
                     share = items_codec.validate_json(payload)
-                    self._team.gather(result_codec.dump_json(task(share)) if share else b"")
+                    self._control.gather(result_codec.dump_json(task(share)) if share else b"")
 
 
 def _codecs(task: Task) -> tuple[TypeAdapter[Any], TypeAdapter[Any]]:

@@ -177,7 +177,7 @@ class Family(ABC):
     @cached_property
     def layers(self) -> dict[str, torch.Size]:
         """Those that can have an adapter, with their weights' shapes."""
-        modules = self.build_without_weights(self.denoiser).named_modules()
+        modules = self.on_meta_device(self.denoiser).named_modules()
         return {name: layer.weight.shape for name, layer in modules if isinstance(layer, nn.Linear | nn.Conv2d)}
 
     @property
@@ -224,7 +224,7 @@ class Family(ABC):
 
     # Loading
 
-    def build_without_weights(self, component: str) -> Any:
+    def on_meta_device(self, component: str) -> Any:
         kind, config = self.files.class_of(component), self.files.config(component)
         with torch.device("meta"):
             return kind(kind.config_class.from_dict(config)) if is_text_layer(component) else kind.from_config(config)

@@ -86,7 +86,7 @@ class SD(Family):
             f"{component}.{name}": layer.weight.shape
             for component in self.text_components
             if is_text_layer(component)
-            for name, layer in self.build_without_weights(component).named_modules()
+            for name, layer in self.on_meta_device(component).named_modules()
             if isinstance(layer, nn.Linear) and ".layers." in name
         }
 

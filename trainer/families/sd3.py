@@ -42,7 +42,7 @@ class SD3(FlowFamily):
     def load_text_pipeline(self, dtype: torch.dtype, device: torch.device) -> Any:
         pipeline = super().load_text_pipeline(dtype, device)
         if pipeline.text_encoder_3 is None:  # zeros stand in for T5, and the denoiser's config has their width
-            pipeline.transformer = self.build_without_weights(self.denoiser)
+            pipeline.transformer = self.on_meta_device(self.denoiser)
         return pipeline
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -147,7 +147,7 @@ class Draft:
         for table, leftovers in self._tables:
             for name, key in table.keys.items():
                 if key.is_given and not (key.targets or key.lost or key.needless):
-                    leftovers.judge(name, key)
+                    leftovers.record(name, key)
             keys += [key for key in (*table.keys.values(), *table.overruled) if key.is_given or key.lost]
         return keys
 

@@ -53,7 +53,7 @@ class Leftovers:
     neutral: Mapping[str, tuple[object, ...]]
     """The values, besides false, 0 and nothing, at which a key does nothing."""
 
-    def judge(self, name: str, key: Key) -> None:
+    def record(self, name: str, key: Key) -> None:
         if name.endswith(REPEATED):
             key.spare(OVERRULED)
         elif reason := _reason(name, self.needless):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.cache.build import planning
-from trainer.cache.compatibility import find_fitting_manifest
+from trainer.cache.compatibility import find_compatible_manifest
 from trainer.cache.keys import Precisions
 from trainer.cache.reader import CacheReader
 from trainer.config import Config
@@ -90,11 +90,11 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None) -> For
 def _from_sources(config: Config, family: Family) -> _Data:
     plan, stored = survey(config, family), Precisions.of(config, family)
     planning.report(plan)
-    samples = [(picture, views) for picture in plan.pictures for views in picture.views]
+    samples = [(picture, views) for picture in plan.images for views in picture.views]
     distinct = {(picture.record.digest, view) for picture, views in samples for view in views}
     latents = Counter((view.height, view.width) for _, view in distinct)
     latent_values = sum(family.latent_values(*shape) * n for shape, n in latents.items())
-    captions = {caption for picture in plan.pictures if config.cache.captions for caption in picture.captions(config)}
+    captions = {caption for picture in plan.images if config.cache.captions for caption in picture.captions(config)}
     text_values = family.text_values([*sorted(captions), ""])  # and the unconditional one
     return _Data(
         np.array([(views[0].height, views[0].width) for _, views in samples], np.int32),
@@ -106,6 +106,6 @@ def _from_sources(config: Config, family: Family) -> _Data:
 
 
 def _from_cache(config: Config, family: Family) -> _Data:
-    manifest = find_fitting_manifest(config, family)
+    manifest = find_compatible_manifest(config, family)
     reader = CacheReader(manifest)
     return _Data(reader.shapes, reader.repeats, manifest.skipped(), *reader.latent_and_text_bytes())

@@ -32,9 +32,9 @@ def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     folder = config.locate(out)
     _check_outside_sources(config, folder)
     plan = survey(config, open_family(config.model))
-    total = len(plan.pictures)
+    total = len(plan.images)
     shown = min(limit or total, total)
-    pictures = [plan.pictures[number * total // shown] for number in range(shown)]
+    pictures = [plan.images[number * total // shown] for number in range(shown)]
     views = [(picture, view) for picture in pictures for views in picture.views for view in views]
     jobs = [job for number, (picture, view) in enumerate(views) for job in picture.jobs(view, str(number), str(number))]
 
@@ -64,7 +64,7 @@ def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     return Preview(len(lines), str(folder / "samples.jsonl"), sorted(plan.skipped))
 
 
-def _describe(config: Config, picture: planning.Picture, image: Image.Image) -> dict[str, object]:
+def _describe(config: Config, picture: planning.SourceImage, image: Image.Image) -> dict[str, object]:
     captions = picture.captions(config)
     line = {"source": picture.source, "caption": captions[0], "height": image.height, "width": image.width}
     return line | {"repeats": picture.repeats} | ({"captions": captions} if len(captions) > 1 else {})

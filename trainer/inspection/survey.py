@@ -13,8 +13,10 @@ def survey(config: Config, family: Family) -> planning.Plan:
     """Leaves its hashes in the cache's index, so that preprocessing need not read the files for them again."""
     shapes, listing = planning.choose_shapes(config, family), planning.list_sources(config)
     scanner = Scanner(config, reading_threads(config, ranks_on_host=1))
-    records = scanner.scan_changed(listing.containers + listing.masks, FileIndex.of_images(Cache.of(config)), crew=None)
-    plan = planning.plan_pictures(config, shapes, listing, records)
-    planning.check_skips(config, len(plan.pictures), plan.skipped)
+    records = scanner.scan_changed(
+        listing.containers + listing.masks, FileIndex.of_images(Cache.of(config)), workers=None
+    )
+    plan = planning.plan_images(config, shapes, listing, records)
+    planning.check_skips(config, len(plan.images), plan.skipped)
     planning.check_captions(config, plan, listing)
     return plan

@@ -11,7 +11,7 @@ def is_among(number: int, share: float) -> bool:
     return int((number + 1) * share) > int(number * share)
 
 
-def recompute(denoiser: Any, share: float) -> None:
+def enable_activation_checkpointing(denoiser: Any, share: float) -> None:
     """diffusers says what a block is. They are numbered as the first pass meets them."""
     numbers: dict[nn.Module, int] = {}
 

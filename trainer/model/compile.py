@@ -45,7 +45,7 @@ def of_lengths(text: Text, first: int, others: int) -> Text:
     }
 
 
-def rehearsal_texts(text: Text) -> list[Text]:
+def warm_up_texts(text: Text) -> list[Text]:
     """Trimmed captions of one length, then of several, which take a mask and so another graph."""
     return [of_lengths(text, _LONG, _LONG), of_lengths(text, _LONG, _SHORT)]
 
@@ -56,7 +56,7 @@ def compile_lazily(function: Callable[..., Any], *, is_dynamic: bool) -> Callabl
 
 
 @contextmanager
-def warmed_up(rehearsals: Sequence[Callable[[], None]], *, required: bool) -> Iterator[None]:
+def warmed_up(warm_up_batches: Sequence[Callable[[], None]], *, required: bool) -> Iterator[None]:
     """Compile, by running every bucket once.
 
     The order is fixed because kernels are tuned to the first shape that they meet, and a resume must get the same.
@@ -65,9 +65,9 @@ def warmed_up(rehearsals: Sequence[Callable[[], None]], *, required: bool) -> It
     settings = {"recompile_limit": 256, "optimize_ddp": False}
     with torch._dynamo.config.patch(settings), ExitStack() as fallback:
         try:
-            with activity.phase("compiling", len(rehearsals)) as phase:
-                for rehearse in rehearsals:
-                    rehearse()
+            with activity.phase("compiling", len(warm_up_batches)) as phase:
+                for warm_up in warm_up_batches:
+                    warm_up()
                     phase.advance()
         except RuntimeError as error:
             if is_out_of_memory(error) or is_lost_connection(error):

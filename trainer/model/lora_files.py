@@ -105,7 +105,7 @@ def parse_lora(family: Family, data: bytes, origin: str, *, with_text: bool = Fa
 
 
 def as_diffusers_loads(family: Family, tensors: Tensors, metadata: dict[str, str] | None, origin: str) -> Lora:
-    parts = {family.denoiser: _hollow(family.build_without_weights(family.denoiser))}
+    parts = {family.denoiser: _hollow(family.on_meta_device(family.denoiser))}
     if any(name.startswith(_TEXT_ENCODERS) for name in tensors):
         parts |= {name: family.load(name, torch.float32) for name in family.text_components if is_text_layer(name)}
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):

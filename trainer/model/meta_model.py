@@ -11,9 +11,9 @@ from trainer.model.adapters import Ranks
 from trainer.model.networks import Networks
 
 
-def outline(config: Config, family: Family, ranks: Ranks) -> Networks:
+def build_meta_model(config: Config, family: Family, ranks: Ranks) -> Networks:
     """One block stands in all the places of those like it, since adapting each would take most of the time."""
-    denoiser, first_of_kind = family.build_without_weights(family.denoiser), dict[object, nn.Module]()
+    denoiser, first_of_kind = family.on_meta_device(family.denoiser), dict[object, nn.Module]()
     blocks, dropped = set(family.repeated_blocks(denoiser)), set[str]()
     for place, block in [(place, block) for place, block in denoiser.named_modules() if block in blocks]:
         shapes = {f"{place}.{name}": parameter.shape for name, parameter in block.named_parameters()}
@@ -24,7 +24,7 @@ def outline(config: Config, family: Family, ranks: Ranks) -> Networks:
             dropped.update(layers)
 
     def build(component: str) -> Any:
-        return denoiser if component == family.denoiser else family.build_without_weights(component)
+        return denoiser if component == family.denoiser else family.on_meta_device(component)
 
     with torch.device("meta"):
         return Networks(family, config, {name: rank for name, rank in ranks.items() if name not in dropped}, build)

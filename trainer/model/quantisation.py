@@ -38,7 +38,9 @@ def bytes_on_device(weights_by_block: Sequence[int], train: TrainConfig, dtype: 
     return int(staying * _BYTES_PER_WEIGHT.get(train.quantise, dtype.itemsize))
 
 
-def store_frozen(blocks: Sequence[nn.Module], train: TrainConfig, device: torch.device, dtype: torch.dtype) -> None:
+def compress_frozen_layers(
+    blocks: Sequence[nn.Module], train: TrainConfig, device: torch.device, dtype: torch.dtype
+) -> None:
     """One layer at a time, so that the device never holds the model at its full size."""
     for number, block in enumerate(blocks):
         is_offloaded = is_among(number, train.offload_blocks)
@@ -46,10 +48,10 @@ def store_frozen(blocks: Sequence[nn.Module], train: TrainConfig, device: torch.
             parts = _pack(layer.weight.data.to(device, dtype, copy=True), train.quantise)
             if is_offloaded:
                 parts = [torch.empty_like(p, device="cpu", pin_memory=device.type == "cuda").copy_(p) for p in parts]
-            outline = torch.zeros((), device=device, dtype=dtype).expand_as(layer.weight)
+            placeholder = torch.zeros((), device=device, dtype=dtype).expand_as(layer.weight)
             del layer.weight
             layer.__class__ = StoredLinear
-            vars(layer).update(weight=outline, parts=parts, kind=train.quantise)
+            vars(layer).update(weight=placeholder, parts=parts, kind=train.quantise)
             activity.current().advance(0)
 
 
@@ -60,7 +62,7 @@ class StoredLinear(nn.Linear):
     kind: str
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _product(inputs.to(self.weight.dtype), self.parts, self.bias, self.kind, self.out_features, False)
+        return _matmul(inputs.to(self.weight.dtype), self.parts, self.bias, self.kind, self.out_features, False)
 
 
 def _pack(weight: Tensor, kind: str) -> list[Tensor]:
@@ -89,17 +91,17 @@ def _unpack(parts: list[Tensor], kind: str, dtype: torch.dtype) -> Tensor:
 
 
 @torch.library.custom_op("steadytune::stored_product", mutates_args=())
-def _product(
+def _matmul(
     inputs: Tensor, parts: list[Tensor], bias: Tensor | None, kind: str, width: int, is_backward: bool
 ) -> Tensor:
     if parts[0].device != inputs.device:
-        parts = _conveyor(inputs.device).fetch(parts)
+        parts = _prefetcher(inputs.device).fetch(parts)
     weight = _unpack(parts, kind, inputs.dtype)
     weight = weight.view(-1, width).t() if is_backward else weight.view(width, -1)
     return nn.functional.linear(inputs, weight, bias).contiguous()
 
 
-@_product.register_fake
+@_matmul.register_fake
 def _(inputs: Tensor, parts: list[Tensor], bias: Tensor | None, kind: str, width: int, is_backward: bool) -> Tensor:
     return inputs.new_empty(*inputs.shape[:-1], width)
 
@@ -112,13 +114,13 @@ def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple:
     parts = list(ctx.saved_tensors)
-    return _product(gradient, parts, None, ctx.kind, ctx.width, True), [None] * len(parts), None, None, None, None
+    return _matmul(gradient, parts, None, ctx.kind, ctx.width, True), [None] * len(parts), None, None, None, None
 
 
-_product.register_autograd(_backward, setup_context=_remember)
+_matmul.register_autograd(_backward, setup_context=_remember)
 
 
-class _Conveyor:
+class _Prefetcher:
     """Copies on a stream of its own. Python runs ahead of the GPU, so they overlap the layers before."""
 
     def __init__(self, device: torch.device) -> None:
@@ -138,4 +140,4 @@ class _Conveyor:
         return copies
 
 
-_conveyor = cache(_Conveyor)
+_prefetcher = cache(_Prefetcher)

@@ -5,33 +5,33 @@ from typing import Any
 from diffusers import ContextParallelConfig, ParallelConfig
 from torch.distributed.device_mesh import init_device_mesh
 
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.errors import UsageError
 from trainer.parallel.group import Group, connecting
 
 
-def check_context_parallel(kind: str, denoiser_class: Any, image_tokens: int, team: Team) -> None:
+def check_context_parallel(kind: str, denoiser_class: Any, image_tokens: int, control: ControlPlane) -> None:
     if not denoiser_class._cp_plan:  # diffusers has no public way to ask
         raise UsageError(
             f"sample.parallel is {kind}, but diffusers cannot split a {denoiser_class.__name__}. Use prompts."
         )
-    if kind == "ring" and team.device.type != "cuda":
+    if kind == "ring" and control.device.type != "cuda":
         raise UsageError("sample.parallel is ring, which has kernels only for GPUs. Use ulysses.")
-    if team.device.type == "cpu" and image_tokens % team.size:  # gloo gathers only equal parts
+    if control.device.type == "cpu" and image_tokens % control.size:  # gloo gathers only equal parts
         raise UsageError(
-            f"On CPU ranks, the image's {image_tokens} tokens must divide by the {team.size} ranks. "
+            f"On CPU ranks, the image's {image_tokens} tokens must divide by the {control.size} ranks. "
             "Change sample.height or sample.width."
         )
 
 
 def split_tokens(denoiser: Any, kind: str, group: Group) -> None:
-    team = group.team
+    control = group.control
     # The `anything` forms take lengths and heads that do not divide by the ranks.
-    context = ContextParallelConfig(**{f"{kind}_degree": team.size, f"{kind}_anything": True})
+    context = ContextParallelConfig(**{f"{kind}_degree": control.size, f"{kind}_anything": True})
     parallel = ParallelConfig(context_parallel_config=context)
-    with connecting(team):
-        mesh = init_device_mesh(team.device.type, context.mesh_shape, mesh_dim_names=context.mesh_dim_names)
-        parallel.setup(team.rank, team.size, team.device, mesh=mesh)
+    with connecting(control):
+        mesh = init_device_mesh(control.device.type, context.mesh_shape, mesh_dim_names=context.mesh_dim_names)
+        parallel.setup(control.rank, control.size, control.device, mesh=mesh)
     for subgroup in mesh.get_all_groups():
         group.adopt(subgroup)
     if kind == "ring":

@@ -1,13 +1,12 @@
 """What a run has logged, over all its starts."""
 
 import math
-from collections.abc import Sequence
-from itertools import takewhile
 
+from trainer.checkpoint.scores import VALIDATION
 from trainer.storage import Location
-from trainer.storage.json_lines import Line, Lines
+from trainer.storage.json_lines import Lines
 
-VALIDATION, SAMPLES = "validation.jsonl", "samples/index.jsonl"
+SAMPLES = "samples/index.jsonl"
 
 
 class History:
@@ -21,13 +20,3 @@ class History:
     def flush(self) -> None:
         for lines in (self.metrics, self.validations, self.samples, self.starts):
             lines.flush()
-
-
-def comparable(validations: Sequence[Line]) -> list[Line]:
-    """The latest, as far back as they were measured alike."""
-    return list(takewhile(lambda line: line["test"] == validations[-1]["test"], reversed(validations)))[::-1]
-
-
-def best_of(validations: Sequence[Line]) -> Line | None:
-    trained = (line for line in comparable(validations) if line["step"] and line["loss"] is not None)
-    return min(trained, key=lambda line: line["loss"], default=None)

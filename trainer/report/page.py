@@ -15,13 +15,14 @@ import numpy as np
 from PIL import Image
 
 from trainer.cache.reader import CacheReader
+from trainer.checkpoint.scores import best_of, comparable
 from trainer.config import Config, dump_config
 from trainer.data.buckets import Buckets
 from trainer.data.images import measure, render
 from trainer.export.metadata import title_of
 from trainer.report import charts
 from trainer.report.hardest import Hardest
-from trainer.report.history import History, best_of, comparable
+from trainer.report.history import History
 from trainer.storage import LocalLocation, Location, StorageError
 from trainer.storage.json_lines import Line
 

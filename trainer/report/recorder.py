@@ -9,11 +9,12 @@ from typing import NamedTuple, Self
 
 from trainer import activity
 from trainer.cache.reader import CacheReader
+from trainer.checkpoint.scores import best_of
 from trainer.concurrency import Background
 from trainer.config import Config, dump_config
 from trainer.report.console import SHOWN_BY_BAR, describe_time_left
 from trainer.report.hardest import Hardest
-from trainer.report.history import History, best_of
+from trainer.report.history import History
 from trainer.report.page import Page, Run
 from trainer.report.trackers import Trackers
 from trainer.results import SampledImage

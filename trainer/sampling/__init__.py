@@ -3,8 +3,8 @@
 import logging
 
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.selection import Choice, choose, open_choice
-from trainer.cluster.control_plane import assemble
+from trainer.checkpoint.selection import Selection, load_selection, select_checkpoint
+from trainer.cluster.control_plane import join_job
 from trainer.cluster.health.preflight import check_cluster
 from trainer.cluster.health.probe import probe_links
 from trainer.cluster.launcher import reconcile
@@ -15,7 +15,7 @@ from trainer.families.loading.fingerprints import require_same
 from trainer.parallel.context import check_context_parallel, split_tokens
 from trainer.parallel.group import process_group
 from trainer.results import SampledImage, SampleResult
-from trainer.sampling.generator import WAYS_TO_SAVE, Painter, draw_all
+from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, generate_all
 from trainer.sampling.jobs import plan_jobs
 from trainer.text import count
 
@@ -27,28 +27,28 @@ _WAYS_TO_SAVE = (*WAYS_TO_SAVE, "sample.parallel=ulysses on several GPUs")
 def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
     """Only the leader needs the checkpoint, and only it writes."""
     jobs = plan_jobs(config)
-    with assemble(config) as team:
-        config = reconcile(config, team.device, team.size)
-        log.info("%s, %s", describe_members(team.members), config.train.precision)
-        check_cluster(team, config, trains=True)
-        probe_links(team, config.distributed)
+    with join_job(config) as control:
+        config = reconcile(config, control.device, control.size)
+        log.info("%s, %s", describe_members(control.members), config.train.precision)
+        check_cluster(control, config, trains=True)
+        probe_links(control, config.distributed)
 
-        choice = team.lead(lambda: choose(config, named), Choice)
-        (config, family), parallel = choice.open_model(config), config.sample.parallel
-        folder = config.locate(out) if out else Output.of(config).root / "samples" / choice.label
-        team.lead(Output(folder).check_writable)
-        painter = Painter(config, family, team.device)
+        selection = control.on_rank0(lambda: select_checkpoint(config, named), Selection)
+        (config, family), parallel = selection.open_model(config), config.sample.parallel
+        folder = config.locate(out) if out else Output.of(config).root / "samples" / selection.label
+        control.on_rank0(Output(folder).check_writable)
+        generator = ImageGenerator(config, family, control.device)
         if parallel != "prompts":
-            check_context_parallel(parallel, family.files.class_of(family.denoiser), painter.image_tokens, team)
-        require_same(family, [family.denoiser], team)
+            check_context_parallel(parallel, family.files.class_of(family.denoiser), generator.image_tokens, control)
+        require_same(family, [family.denoiser], control)
 
-        painters = team.size if parallel == "prompts" else 1
-        with explaining_lack_of_memory(_WAYS_TO_SAVE), process_group(team, needed=team.size > 1) as group:
-            trained = open_choice(config, family, named, choice, group.leaders_bytes)
-            painter.encode({job.prompt for job in jobs[team.rank % painters :: painters]}, trained)
-            denoiser = painter.load(trained)
-            if painters < team.size:
+        generators = control.size if parallel == "prompts" else 1
+        with explaining_lack_of_memory(_WAYS_TO_SAVE), process_group(control, needed=control.size > 1) as group:
+            trained = load_selection(config, family, named, selection, group.broadcast_bytes)
+            generator.encode({job.prompt for job in jobs[control.rank % generators :: generators]}, trained)
+            denoiser = generator.load(trained)
+            if generators < control.size:
                 split_tokens(denoiser, parallel, group)
-            draw_all(team, painter, jobs, painters, folder)
+            generate_all(control, generator, jobs, generators, folder)
         log.info("Wrote %s to %s", count(len(jobs), "image"), folder)
         return SampleResult([SampledImage(str(folder / job.file), job.prompt, job.seed) for job in jobs])

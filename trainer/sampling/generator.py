@@ -13,14 +13,14 @@ from PIL.PngImagePlugin import PngInfo
 
 from trainer import activity
 from trainer.cache.keys import Precisions
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.memory import release_memory
 from trainer.config import Config
 from trainer.errors import RunError, UsageError
 from trainer.export.lokr import lokr_settings
 from trainer.families.base import DTYPES, Family, Text, each_tensor
 from trainer.families.lora import Dora, is_text_layer, peft_layout
-from trainer.model.quantisation import store_frozen
+from trainer.model.quantisation import compress_frozen_layers
 from trainer.model.trained import Trained
 from trainer.sampling.jobs import Job
 from trainer.storage import Location
@@ -36,7 +36,7 @@ class NotFinite(RunError):
     pass
 
 
-class Painter:
+class ImageGenerator:
     """The text encoders are gone before the denoiser loads, so the device never holds both."""
 
     def __init__(self, config: Config, family: Family, device: torch.device) -> None:
@@ -102,7 +102,7 @@ class Painter:
                 self._pipeline.load_lora_weights(tensors)
             if not any(isinstance(adapter, Dora) for adapter in adapters.values()):  # which reads the frozen weights
                 blocks = family.repeated_blocks(denoiser.requires_grad_(False))
-                store_frozen(blocks, self._config.train, self._device, self._dtype)
+                compress_frozen_layers(blocks, self._config.train, self._device, self._dtype)
         return denoiser.to(self._device)
 
     def _assemble(self, denoiser: Any) -> None:
@@ -111,7 +111,7 @@ class Painter:
         self._pipeline = family.assemble({family.denoiser: denoiser, "vae": vae, "scheduler": family.load_scheduler()})
         self._pipeline.set_progress_bar_config(disable=True)
 
-    def draw(self, job: Job) -> bytes:
+    def generate(self, job: Job) -> bytes:
         """A PNG that holds its prompt and seed."""
         sample, family = self._config.sample, self._family
         text, negative = (
@@ -134,13 +134,15 @@ class Painter:
         return png.getvalue()
 
 
-def draw_all(team: Team, painter: Painter, jobs: list[Job], painters: int, folder: Location) -> None:
+def generate_all(
+    control: ControlPlane, generator: ImageGenerator, jobs: list[Job], generators: int, folder: Location
+) -> None:
     """In rounds of one image for each painter, which is a rank or the whole team."""
     with activity.phase("sampling", len(jobs)) as phase:
-        for start in range(0, len(jobs), painters):
-            round_jobs, own = jobs[start : start + painters], team.rank % painters
-            png = painter.draw(round_jobs[own]) if own < len(round_jobs) else b""
-            for job, image in zip(round_jobs, team.gather(png if team.rank < painters else b""), strict=False):
+        for start in range(0, len(jobs), generators):
+            round_jobs, own = jobs[start : start + generators], control.rank % generators
+            png = generator.generate(round_jobs[own]) if own < len(round_jobs) else b""
+            for job, image in zip(round_jobs, control.gather(png if control.rank < generators else b""), strict=False):
                 (folder / job.file).write(image)
             phase.advance(len(round_jobs))
 

@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.memory import explaining_lack_of_memory, release_memory
 from trainer.config import Config
 from trainer.config.schema import SampleConfig, SourceConfig
@@ -12,29 +12,29 @@ from trainer.data.sources.base import extension
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.model.trained import Trained
-from trainer.sampling.generator import Painter, draw_all
+from trainer.sampling.generator import ImageGenerator, generate_all
 from trainer.sampling.jobs import Job, file_name
 from trainer.text import count
 
 log = logging.getLogger(__name__)
 
 
-def draw_lacking(config: Config, family: Family, team: Team) -> None:
+def generate_missing(config: Config, family: Family, control: ControlPlane) -> None:
     """No process group is needed, so this may come before the cache."""
     for source in (source for source in config.data.sources if source.generate):
-        if jobs := team.lead(partial(_lacking, config, source), list[Job]):
+        if jobs := control.on_rank0(partial(_lacking, config, source), list[Job]):
             log.info("Drawing %s into %s", count(len(jobs), "regularisation image"), config.locate(source.path))
             settings = SampleConfig(steps=config.sample.steps, guidance=config.sample.guidance)
-            painter = Painter(config.model_copy(update={"sample": settings}), family, team.device)
+            generator = ImageGenerator(config.model_copy(update={"sample": settings}), family, control.device)
             with explaining_lack_of_memory(["train.precision=bf16", "images from elsewhere, without `generate`"]):
-                painter.encode([jobs[0].prompt])
-                painter.load(Trained())
-                draw_all(team, painter, jobs, team.size, config.locate(source.path))
-            del painter
+                generator.encode([jobs[0].prompt])
+                generator.load(Trained())
+                generate_all(control, generator, jobs, control.size, config.locate(source.path))
+            del generator
             release_memory()
 
 
-def check_none_lacking(config: Config) -> None:
+def check_none_missing(config: Config) -> None:
     for index, source in enumerate(config.data.sources):
         if source.generate and (jobs := _lacking(config, source)):
             raise UsageError(

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.cache.reader import CacheReader, Choice
+from trainer.cache.reader import CacheReader, VariantDraw
 from trainer.concurrency import map_ahead
 from trainer.config import Config
 from trainer.families.base import Family, Tensors, Text, each_tensor
 from trainer.families.objectives import Objective
 from trainer.training.captions import LiveCaptions, TrainedCaptions
-from trainer.training.losses import Measure
+from trainer.training.losses import LossFn
 from trainer.training.order import MicroBatch, Order
 
 _MIN_AHEAD = 4
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Feed:
+class BatchLoader:
     reader: CacheReader
     order: Order
     config: Config
@@ -57,14 +57,14 @@ class Feed:
         """Inside the pass: with the text of encoders that are trained."""
         if not isinstance(self.captions, TrainedCaptions):
             return batch
-        choices, dropout = self.order.choices(batch.plan), self.config.captions.dropout
-        captions = zip(self.reader.captions(batch.plan.samples, choices), choices, strict=True)
-        kept = [None if choice.dropout < dropout else caption for caption, choice in captions]
+        variant_draws, dropout = self.order.variant_draws(batch.plan), self.config.captions.dropout
+        captions = zip(self.reader.captions(batch.plan.samples, variant_draws), variant_draws, strict=True)
+        kept = [None if draw.dropout < dropout else caption for caption, draw in captions]
         return batch._replace(text=self._cast(self.captions.encode(self._padded(kept))))
 
     def _assemble(self, plan: MicroBatch) -> Batch:
-        choices = self.order.choices(plan)
-        real = self.reader.read(plan.samples, choices)
+        variant_draws = self.order.variant_draws(plan)
+        real = self.reader.read(plan.samples, variant_draws)
         samples, weights = self._padded(real), [0.0 if plan.is_filler else s.weight / plan.step_samples for s in real]
         weights += [0.0] * (len(samples) - len(weights))
 
@@ -84,12 +84,12 @@ class Feed:
             shares *= self.objective.min_snr_weights(noised.timesteps, loss.min_snr_gamma)
         views = torch.tensor([sample.view.as_seen for sample in samples])
         masks = torch.stack([s.latent.get("mask", torch.ones(1, *clean[0].shape[1:])).float() for s in samples])
-        text = {} if self.captions else self._text_of(choices, [sample.text for sample in real])
+        text = {} if self.captions else self._text_of(variant_draws, [sample.text for sample in real])
         return _changed(Batch(plan, *noised, views, shares, masks, text), self._pin)
 
-    def _text_of(self, choices: list[Choice], rows: list[Tensors]) -> Text:
-        for row, choice in enumerate(choices):
-            if choice.dropout < self.config.captions.dropout:
+    def _text_of(self, variant_draws: list[VariantDraw], rows: list[Tensors]) -> Text:
+        for row, draw in enumerate(variant_draws):
+            if draw.dropout < self.config.captions.dropout:
                 device = rows[row]["sequence"].device
                 rows[row] = {name: tensor.to(device) for name, tensor in self.reader.unconditional().items()}
         return self.stack_text(self._padded(rows))
@@ -107,18 +107,20 @@ class Feed:
         batch = _changed(batch, lambda tensor: tensor.to(self.device, non_blocking=True))
         text = batch.text
         if isinstance(self.captions, LiveCaptions):
-            choices = self.order.choices(batch.plan)
-            text = self._text_of(choices, self.captions.encode(self.reader.captions(batch.plan.samples, choices)))
+            variant_draws = self.order.variant_draws(batch.plan)
+            text = self._text_of(
+                variant_draws, self.captions.encode(self.reader.captions(batch.plan.samples, variant_draws))
+            )
         return batch._replace(text=self._cast(text))
 
     def _cast(self, text: Text) -> Text:
         return each_tensor(text, lambda tensor: tensor.to(self.dtype))
 
 
-def compute_loss(family: Family, denoiser: nn.Module, batch: Batch, measure: Measure) -> Tensor:
+def compute_loss(family: Family, denoiser: nn.Module, batch: Batch, loss_fn: LossFn) -> Tensor:
     """Each sample's, before `batch.weights`."""
     prediction = family.predict(denoiser, batch.noisy, batch.timesteps, batch.text, batch.views)
-    return measure(prediction, batch.target, batch.masks)
+    return loss_fn(prediction, batch.target, batch.masks)
 
 
 def _changed(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:

@@ -11,6 +11,7 @@ import torch
 
 from trainer import activity
 from trainer.checkpoint.output import Output
+from trainer.checkpoint.scores import VALIDATION
 from trainer.checkpoint.selection import adapters_in
 from trainer.config import Config
 from trainer.digests import digest_values
@@ -19,12 +20,12 @@ from trainer.families import Family
 from trainer.model.networks import Networks
 from trainer.model.trained import Trained
 from trainer.parallel.engines import Engine
-from trainer.report.history import SAMPLES, VALIDATION
+from trainer.report.history import SAMPLES
 from trainer.report.recorder import Recorder
 from trainer.storage.json_lines import read_lines
-from trainer.training.batches import Batch, Feed, compute_loss
+from trainer.training.batches import Batch, BatchLoader, compute_loss
 from trainer.training.held_out import FixedOrder
-from trainer.training.losses import measure_of
+from trainer.training.losses import make_loss_fn
 from trainer.training.plan import RunPlan
 from trainer.training.state import TrainingState
 
@@ -36,13 +37,13 @@ class CutShort(Exception):
 
 
 @dataclass(frozen=True)
-class Trainee:
+class EvalContext:
     plan: RunPlan
     config: Config
     family: Family
     engine: Engine
     networks: Networks
-    feed: Feed
+    loader: BatchLoader
     state: TrainingState
     signal_number: Callable[[], int] = int
     """Of one that any rank has received, or 0."""
@@ -63,7 +64,7 @@ class Look(Enum):
     SAMPLES = auto()
 
 
-Looks = Mapping[Look, Callable[[int, Trainee], None]]
+Looks = Mapping[Look, Callable[[int, EvalContext], None]]
 
 
 def is_due(step: int, every: int | None, steps: int) -> bool:
@@ -93,18 +94,20 @@ def lacking_looks(plan: RunPlan, output: Output) -> list[Look]:
     return [look for look in looks_at(step, plan.steps, plan.config) if not (step and is_there(look))]
 
 
-def validate(recorder: Recorder | None, step: int, trainee: Trainee) -> None:
-    plan, config, group = trainee.plan, trainee.config, trainee.engine.group
-    order = FixedOrder(plan.held_out, trainee.feed.reader.shapes, config)
-    feed, share = replace(trainee.feed, order=order, pad=False), order.share(group.team.rank, group.team.size)
-    total = torch.zeros((), device=group.team.device)
+def validate(recorder: Recorder | None, step: int, context: EvalContext) -> None:
+    plan, config, group = context.plan, context.config, context.engine.group
+    order = FixedOrder(plan.held_out, context.loader.reader.shapes, config)
+    loader, share = replace(context.loader, order=order, pad=False), order.share(group.control.rank, group.control.size)
+    total = torch.zeros((), device=group.control.device)
 
     def losses_of(batch: Batch) -> torch.Tensor:
-        return compute_loss(trainee.family, trainee.networks.denoiser, feed.completed(batch), measure_of(config.loss))
+        return compute_loss(
+            context.family, context.networks.denoiser, loader.completed(batch), make_loss_fn(config.loss)
+        )
 
     with activity.phase("validating", len(share)) as phase:
-        for batch in feed.stream(share):
-            total += (trainee.ask(partial(losses_of, batch)) * batch.weights).sum()
+        for batch in loader.stream(share):
+            total += (context.ask(partial(losses_of, batch)) * batch.weights).sum()
             phase.advance()
         loss = group.sum(total).item()
         if recorder:
@@ -113,14 +116,14 @@ def validate(recorder: Recorder | None, step: int, trainee: Trainee) -> None:
             recorder.validation(step, loss, test)
 
 
-def snapshot(output: Output, step: int, trainee: Trainee) -> None:
-    config, family, groups = trainee.config, trainee.family, trainee.state.tensors()
+def snapshot(output: Output, step: int, context: EvalContext) -> None:
+    config, family, groups = context.config, context.family, context.state.tensors()
     with activity.phase("exporting"):
         averaged = [(name, t.cpu()) for name, t in groups["averaged"]] if config.export.averaged else []
         weights = averaged or [(name, t.cpu()) for name, t in groups["weights"]]
 
         def write() -> None:
-            trained = Trained(step, adapters_in(weights, family, trainee.plan.provenance))
+            trained = Trained(step, adapters_in(weights, family, context.plan.provenance))
             export_lora(config, family, trained, output.snapshot(step))
 
-        trainee.engine.group.team.lead(write)
+        context.engine.group.control.on_rank0(write)

@@ -6,10 +6,10 @@ It lives in the optimizer's state, so every strategy shards, offloads, saves and
 import torch
 
 from trainer.config.schema import EmaConfig
-from trainer.parallel.engines.base import EMA
+from trainer.parallel.engines.base import EMA_STATE
 
 
-class Average:
+class EMA:
     def __init__(self, optimizer: torch.optim.Optimizer, config: EmaConfig) -> None:
         self._decay, self._on_cpu = config.decay or 0.0, config.on_cpu
         self.step = 0
@@ -27,7 +27,7 @@ class Average:
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             if state := optimizer.state.get(parameter):
                 weight = parameter.detach().to("cpu" if self._on_cpu else parameter.device, torch.float32)
-                if EMA in state:
-                    state[EMA].lerp_(weight, share)
+                if EMA_STATE in state:
+                    state[EMA_STATE].lerp_(weight, share)
                 else:
-                    state[EMA] = weight.clone()
+                    state[EMA_STATE] = weight.clone()

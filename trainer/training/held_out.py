@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainer.cache.manifest import Manifest
-from trainer.cache.reader import Choice
+from trainer.cache.reader import VariantDraw
 from trainer.config import Config
 from trainer.config.schema import ValidationConfig
 from trainer.errors import UsageError
@@ -51,5 +51,5 @@ class FixedOrder:
         _, trial, quantile = batch[slot % self.batch_size % len(batch)]
         return quantile, np.random.Generator(np.random.PCG64([self._seed, trial]))
 
-    def choices(self, plan: MicroBatch) -> list[Choice]:
-        return [Choice(dropout=1)] * len(plan.samples)
+    def variant_draws(self, plan: MicroBatch) -> list[VariantDraw]:
+        return [VariantDraw(dropout=1)] * len(plan.samples)

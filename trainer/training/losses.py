@@ -6,17 +6,17 @@ from torch import Tensor
 
 from trainer.config.schema import LossConfig
 
-Measure = Callable[[Tensor, Tensor, Tensor], Tensor]
+LossFn = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From a prediction, its target and their masks to a loss for each sample."""
 
 
-def measure_of(config: LossConfig) -> Measure:
+def make_loss_fn(config: LossConfig) -> LossFn:
     is_huber, delta = config.kind == "huber", config.huber_delta
 
-    def measure(prediction: Tensor, target: Tensor, masks: Tensor) -> Tensor:
+    def loss_fn(prediction: Tensor, target: Tensor, masks: Tensor) -> Tensor:
         losses = (prediction.float() - target).square()
         if is_huber:  # the smooth form, which is the square for errors well under delta
             losses = 2 * delta * ((losses + delta**2).sqrt() - delta)
         return (losses * masks).flatten(1).mean(1)
 
-    return measure
+    return loss_fn

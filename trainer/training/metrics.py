@@ -15,7 +15,7 @@ from trainer.errors import RunError
 from trainer.parallel.group import Group
 from trainer.report.recorder import Recorder, StepMetrics
 from trainer.training.order import BatchOrder, MicroBatch
-from trainer.training.stragglers import Pace
+from trainer.training.stragglers import StragglerDetector
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +39,11 @@ class _Step(NamedTuple):
     lr: float
 
 
-class Journal:
+class MetricsBuffer:
     def __init__(
         self,
         group: Group,
-        pace: Pace,
+        stragglers: StragglerDetector,
         order: BatchOrder | None,
         recorder: Recorder | None,
         *,
@@ -52,7 +52,7 @@ class Journal:
     ) -> None:
         """Only the leader has a `recorder`. With `order`, the samples are ranked by their losses."""
         self._group, self._recorder, self._scales_loss = group, recorder, scales_loss
-        self._pace, self._order = pace, order
+        self._stragglers, self._order = stragglers, order
         self._max_bad_steps = min(_MAX_BAD_STEPS, steps)
         self._unread: list[_Step] = []
         self._bad_steps = self._overflows = 0
@@ -77,10 +77,10 @@ class Journal:
         if self._order:
             self._rank_samples(steps, self._order)
         norms = torch.stack([step.grad_norm for step in steps]).tolist()
-        if self._group.team.size > 1:
-            paces = self._group.sum(self._pace.take().to(self._group.team.device)).cpu()
+        if self._group.control.size > 1:
+            paces = self._group.sum(self._stragglers.take().to(self._group.control.device)).cpu()
             if self._recorder:
-                self._pace.compare(paces, len(steps))
+                self._stragglers.compare(paces, len(steps))
         for step, loss, norm in zip(steps, losses, norms, strict=True):
             self._check(step.number, loss, norm)
         if log_it and self._recorder:
@@ -91,7 +91,7 @@ class Journal:
 
     def _rank_samples(self, steps: list[_Step], order: BatchOrder) -> None:
         slots = torch.zeros(
-            len(steps), 2, order.micro_batches_per_step * order.batch_size, device=self._group.team.device
+            len(steps), 2, order.micro_batches_per_step * order.batch_size, device=self._group.control.device
         )
         for row, step in zip(slots, steps, strict=True):
             for plan, _, losses, timesteps in (each for each in step.passes if not each.plan.is_filler):

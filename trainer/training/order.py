@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.cache.reader import Choice
+from trainer.cache.reader import VariantDraw
 from trainer.errors import UsageError
 
 ORDER_VERSION = 1
@@ -61,7 +61,7 @@ class Order(Protocol):
     def randomness(self, step: int, slot: int) -> tuple[float, np.random.Generator]:
         """The quantile of one sample's noise level, and the source of its noise."""
 
-    def choices(self, plan: MicroBatch) -> list[Choice]: ...
+    def variant_draws(self, plan: MicroBatch) -> list[VariantDraw]: ...
 
 
 class BatchOrder:
@@ -107,7 +107,7 @@ class BatchOrder:
     def share(self, step: int, rank: int, ranks: int) -> list[MicroBatch]:
         return deal(self.global_batch(step), step, self.batch_size, rank, ranks)
 
-    def rehearsals(self, *, padded: bool) -> list[MicroBatch]:
+    def warm_up_batches(self, *, padded: bool) -> list[MicroBatch]:
         """A weightless micro-batch from each bucket, the largest first."""
         batches = [self._slots[start : min(start + self.batch_size, end)].tolist() for start, end in self._buckets]
         batches.sort(key=lambda samples: -(1 if padded else len(samples)) * int(self._shapes[samples[0]].prod()))
@@ -117,10 +117,12 @@ class BatchOrder:
         random = np.random.Generator(self._bits(_Stream.NOISE, step, slot))
         return int(random.integers(_QUANTILES)) / _QUANTILES, random
 
-    def choices(self, plan: MicroBatch) -> list[Choice]:
+    def variant_draws(self, plan: MicroBatch) -> list[VariantDraw]:
         """Apart from the noise, which so stays the same with any variants."""
         slots = range(plan.first_slot, plan.first_slot + len(plan.samples))
-        return [Choice(*np.random.Generator(self._bits(_Stream.CHOICES, plan.step, slot)).random(3)) for slot in slots]
+        return [
+            VariantDraw(*np.random.Generator(self._bits(_Stream.CHOICES, plan.step, slot)).random(3)) for slot in slots
+        ]
 
     def _micro_batch(self, number: int) -> list[int]:
         epoch, position = divmod(number, self.micro_batches_per_epoch)

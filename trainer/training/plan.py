@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trainer.cache.compatibility import check_fitness, find_fitting_manifest
+from trainer.cache.compatibility import check_compatible, find_compatible_manifest
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Manifest, open_manifest
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.format import Checkpoint, Checkpoints, Marker, Provenance
 from trainer.checkpoint.resuming import check_resumable
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config import Config, plain_config
 from trainer.config.schema import DEFAULT_STEPS
@@ -54,18 +54,18 @@ class RunPlan(BaseModel):
 
 
 def plan_run(
-    config: Config, family: Family, team: Team, checkpoints: Checkpoints, filled: PreprocessResult | None
+    config: Config, family: Family, control: ControlPlane, checkpoints: Checkpoints, filled: PreprocessResult | None
 ) -> RunPlan:
     launcher = LauncherChoices.from_environment()
     checkpoint = checkpoints.newest_intact()
     manifest = _choose_manifest(config, family, checkpoint, filled.manifest if filled else None)
     recipe, train = manifest.marker.recipe, config.train
 
-    global_batch_size = _choose_global_batch_size(config, launcher, team.size, checkpoint)
+    global_batch_size = _choose_global_batch_size(config, launcher, control.size, checkpoint)
     steps, held_out = train.steps or DEFAULT_STEPS, hold_out(manifest, config.validation)
     if train.epochs:
         steps = _batch_order(CacheReader(manifest), held_out, config, global_batch_size).steps_for(train.epochs)
-    accumulation = math.ceil(global_batch_size / train.batch_size / team.size)
+    accumulation = math.ceil(global_batch_size / train.batch_size / control.size)
 
     settled: dict[str, dict[str, Any]] = {
         "model": {"prediction_type": family.objective(config.timesteps).name},
@@ -109,7 +109,7 @@ def _choose_manifest(config: Config, family: Family, checkpoint: Checkpoint | No
     cache = Cache.of(config)
     if filled and (manifest := open_manifest(cache, filled)):
         return manifest
-    manifest = find_fitting_manifest(config, family)
+    manifest = find_compatible_manifest(config, family)
     trained_on = checkpoint.marker.provenance if checkpoint and not config.checkpoint.allow_data_change else None
     if (
         trained_on
@@ -121,7 +121,7 @@ def _choose_manifest(config: Config, family: Family, checkpoint: Checkpoint | No
             "To switch, add --set checkpoint.allow_data_change=true."
         )
         manifest = own
-    check_fitness(manifest, config, family)
+    check_compatible(manifest, config, family)
     return manifest
 
 

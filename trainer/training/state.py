@@ -13,7 +13,7 @@ from trainer import activity
 from trainer.checkpoint.format import Checkpoint
 from trainer.checkpoint.saving import NamedTensors
 from trainer.config import Config
-from trainer.parallel.engines.base import EMA, Engine
+from trainer.parallel.engines.base import EMA_STATE, Engine
 from trainer.training.optimizer import restore_running_values, running_values
 
 log = logging.getLogger(__name__)
@@ -29,12 +29,12 @@ class TrainingState:
     def tensors(self) -> dict[str, NamedTensors]:
         engine, parameters = self.engine, self.parameters.items()
         return {
-            "weights": ((name, engine.whole(p)) for name, p in parameters),
+            "weights": ((name, engine.full_tensor(p)) for name, p in parameters),
             "optimizer": (
-                (f"{name}/{key}", engine.whole(p, key))
+                (f"{name}/{key}", engine.full_tensor(p, key))
                 for name, p in parameters
                 for key in engine.state_names(p)
-                if key != EMA
+                if key != EMA_STATE
             ),
             "averaged": self._averaged(),
         }
@@ -45,7 +45,7 @@ class TrainingState:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Only the leader reads it, so no other host needs to see it."""
         log.info("Resuming from %s", checkpoint.folder)
-        read = partial(checkpoint.tensors, relay=self.engine.group.leaders_bytes)
+        read = partial(checkpoint.tensors, relay=self.engine.group.broadcast_bytes)
 
         def states() -> Iterator[tuple[nn.Parameter, str, Tensor]]:
             for full_name, value in read("optimizer"):
@@ -54,7 +54,7 @@ class TrainingState:
             if self.config.ema.decay is not None:  # one that has just been turned on starts at the weights
                 for name, value in read("averaged" if checkpoint.has("averaged") else "weights"):
                     if self.engine.state_names(self.parameters[name]):
-                        yield self.parameters[name], EMA, value
+                        yield self.parameters[name], EMA_STATE, value
 
         with activity.phase("loading the checkpoint", len(checkpoint.marker.files)):
             self.engine.restore(((self.parameters[name], weight) for name, weight in read("weights")), states())
@@ -64,10 +64,13 @@ class TrainingState:
     def _averaged(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.parameters.items():
             states = self.engine.state_names(parameter)
-            if EMA in states:
-                yield name, self.engine.whole(parameter, EMA)
+            if EMA_STATE in states:
+                yield name, self.engine.full_tensor(parameter, EMA_STATE)
             elif (
                 "z" in states
             ):  # schedule-free trains at a point between its average and z (Defazio et al. 2024, eq. 3)
                 beta = self.config.optimizer.betas[0]
-                yield name, self.engine.whole(parameter).lerp(self.engine.whole(parameter, "z"), 1 - 1 / beta)
+                yield (
+                    name,
+                    self.engine.full_tensor(parameter).lerp(self.engine.full_tensor(parameter, "z"), 1 - 1 / beta),
+                )

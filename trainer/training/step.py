@@ -9,32 +9,38 @@ from torch import Tensor
 
 from trainer import activity
 from trainer.families.base import Family
-from trainer.model.compile import MAX_STATIC_SHAPES, compile_lazily, of_lengths, rehearsal_texts, warmed_up
+from trainer.model.compile import MAX_STATIC_SHAPES, compile_lazily, of_lengths, warm_up_texts, warmed_up
 from trainer.model.memory.estimate import state_bytes_on_device
 from trainer.model.networks import Networks
 from trainer.parallel.engines import Engine
-from trainer.training.batches import Batch, Feed, compute_loss
-from trainer.training.cuda_graphs import Graphs, Losses
-from trainer.training.losses import Measure, measure_of
+from trainer.training.batches import Batch, BatchLoader, compute_loss
+from trainer.training.cuda_graphs import CudaGraphs, Losses
+from trainer.training.losses import LossFn, make_loss_fn
 from trainer.training.order import MicroBatch
-from trainer.training.stragglers import Pace
+from trainer.training.stragglers import StragglerDetector
 
 
-class Backprop:
+class ForwardBackward:
     def __init__(
         self,
         family: Family,
         engine: Engine,
         networks: Networks,
-        feed: Feed,
-        pace: Pace,
-        rehearsals: Sequence[MicroBatch],
+        loader: BatchLoader,
+        stragglers: StragglerDetector,
+        warm_up_batches: Sequence[MicroBatch],
     ) -> None:
         """`rehearsals` has a weightless micro-batch of each bucket, the largest first."""
-        self._family, self._engine, self._networks, self._feed, self._pace = family, engine, networks, feed, pace
-        self._config, self._rehearsals = feed.config, rehearsals
-        self._measure: Measure = measure_of(self._config.loss)
-        self._graphs: Graphs | None = None
+        self._family, self._engine, self._networks, self._loader, self._stragglers = (
+            family,
+            engine,
+            networks,
+            loader,
+            stragglers,
+        )
+        self._config, self._warm_up_batches = loader.config, warm_up_batches
+        self._loss_fn: LossFn = make_loss_fn(self._config.loss)
+        self._graphs: CudaGraphs | None = None
 
     @contextmanager
     def prepared(self, optimizer: torch.optim.Optimizer, trained_weights: int, *, must_compile: bool) -> Iterator[None]:
@@ -43,14 +49,14 @@ class Backprop:
                 self._engine.prepare(optimizer)
             self._try_largest(trained_weights)
             if self._config.train.cuda_graphs:
-                self._graphs = Graphs(self._run_eagerly, map(self._feed.load, self._rehearsals))
+                self._graphs = CudaGraphs(self._run_eagerly, map(self._loader.load, self._warm_up_batches))
                 self._engine.clear_gradients()
             yield
 
     def run(self, batch: Batch) -> Losses:
         """Adds to the gradients. Returns this micro-batch's part of the step's loss, and each sample's own."""
         with self._engine.micro_batch(last=batch.plan.is_last):
-            with self._pace.forward(0 if batch.plan.is_filler else len(batch.plan.samples)):
+            with self._stragglers.forward(0 if batch.plan.is_filler else len(batch.plan.samples)):
                 if self._graphs:
                     return self._graphs.replay(batch)
                 loss, sample_losses = self._loss(batch)
@@ -66,36 +72,36 @@ class Backprop:
         denoiser = self._networks.denoiser
         with self._engine.autocast():
             losses = self._engine.model(
-                lambda: compute_loss(self._family, denoiser, self._feed.completed(batch), self._measure)
+                lambda: compute_loss(self._family, denoiser, self._loader.completed(batch), self._loss_fn)
             )
         return (losses * batch.weights).sum(), losses.detach()
 
     def _compiled(self, must_compile: bool) -> AbstractContextManager[None]:
-        is_dynamic = self._family.trims_text or len(self._rehearsals) > MAX_STATIC_SHAPES
+        is_dynamic = self._family.trims_text or len(self._warm_up_batches) > MAX_STATIC_SHAPES
         compile_it = partial(compile_lazily, is_dynamic=is_dynamic)
         for block in self._family.repeated_blocks(self._networks.denoiser):
             block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
-        self._measure = compile_it(self._measure)
+        self._loss_fn = compile_it(self._loss_fn)
         # A sharded pass that has failed halfway leaves the ranks at different collectives.
         required = must_compile or self._engine.shares.weights < 1
-        return warmed_up([partial(self._warm_up, plan) for plan in self._rehearsals], required=required)
+        return warmed_up([partial(self._warm_up, plan) for plan in self._warm_up_batches], required=required)
 
     def _warm_up(self, plan: MicroBatch) -> None:
         """Forward and backward passes that leave no trace."""
-        batch = self._feed.load(plan)
-        for text in rehearsal_texts(batch.text) if self._family.trims_text else [batch.text]:
+        batch = self._loader.load(plan)
+        for text in warm_up_texts(batch.text) if self._family.trims_text else [batch.text]:
             self._loss(batch._replace(text=text))[0].backward()
         self._networks.zero_grad()
 
     def _try_largest(self, trained_weights: int) -> None:
         """So that memory runs out now or never. Empty bytes stand in for what only later passes would find there."""
-        train, team, shares = self._config.train, self._engine.group.team, self._engine.shares
+        train, control, shares = self._config.train, self._engine.group.control, self._engine.shares
         later = state_bytes_on_device(self._config) * shares.optimizer
-        if team.size == 1 and train.global_batch_size != train.batch_size and not train.cuda_graphs:
+        if control.size == 1 and train.global_batch_size != train.batch_size and not train.cuda_graphs:
             later += (2 if train.stochastic_rounding else 4) * shares.gradients
 
         def forward() -> Tensor:
-            batch = self._feed.load(self._rehearsals[0])
+            batch = self._loader.load(self._warm_up_batches[0])
             if self._family.trims_text:
                 longest = self._family.max_tokens
                 batch = batch._replace(text=of_lengths(batch.text, longest, longest // 2))
@@ -103,6 +109,6 @@ class Backprop:
             return self._loss(batch)[0]
 
         with activity.phase("trying the largest bucket"):
-            stand_in = torch.empty(int(trained_weights * later), dtype=torch.uint8, device=team.device)
-            self._engine.rehearse(forward)
+            stand_in = torch.empty(int(trained_weights * later), dtype=torch.uint8, device=control.device)
+            self._engine.warm_up(forward)
             del stand_in

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 import torch
 
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 
 log = logging.getLogger(__name__)
 
@@ -20,14 +20,14 @@ _WINDOW_STEPS, _WINDOWS = 10, 3
 _SLOWER, _SHARE_OF_TIME = 1.5, 0.1
 
 
-class Pace:
-    def __init__(self, team: Team, *, times_forward: bool) -> None:
-        self._team, self._times_forward = team, times_forward and team.size > 1
+class StragglerDetector:
+    def __init__(self, control: ControlPlane, *, times_forward: bool) -> None:
+        self._control, self._times_forward = control, times_forward and control.size > 1
         self._seconds, self._images = 0.0, 0
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
-        self._window = torch.zeros(2, team.size)
+        self._window = torch.zeros(2, control.size)
         self._window_steps, self._window_began = 0, time.perf_counter()
-        self._streaks = [0] * team.size
+        self._streaks = [0] * control.size
 
     @contextmanager
     def on_host(self) -> Iterator[None]:
@@ -40,7 +40,7 @@ class Pace:
         self._images += images
         if not (self._times_forward and images):
             yield
-        elif self._team.device.type == "cuda":
+        elif self._control.device.type == "cuda":
             began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             began.record()
             yield
@@ -52,9 +52,11 @@ class Pace:
 
     def take(self) -> torch.Tensor:
         """This rank's seconds and images since the last call, in its own column. The device must have caught up."""
-        own = torch.zeros(2, self._team.size)
-        own[0, self._team.rank] = self._seconds + sum(began.elapsed_time(ended) for began, ended in self._events) / 1000
-        own[1, self._team.rank] = self._images
+        own = torch.zeros(2, self._control.size)
+        own[0, self._control.rank] = (
+            self._seconds + sum(began.elapsed_time(ended) for began, ended in self._events) / 1000
+        )
+        own[1, self._control.rank] = self._images
         self._seconds, self._images, self._events = 0.0, 0, []
         return own
 
@@ -65,7 +67,7 @@ class Pace:
         if self._window_steps < _WINDOW_STEPS:
             return
         (seconds, images), now = self._window.tolist(), time.perf_counter()
-        paces = {rank: seconds[rank] / images[rank] for rank in range(self._team.size) if images[rank]}
+        paces = {rank: seconds[rank] / images[rank] for rank in range(self._control.size) if images[rank]}
         usual = statistics.median_low(paces.values())
         for rank, pace in paces.items():
             is_slow = pace > _SLOWER * usual and (pace - usual) * images[rank] > _SHARE_OF_TIME * (
@@ -77,6 +79,6 @@ class Pace:
                 log.warning(
                     "Rank %s keeps the others waiting: %.3g s an image, against the usual %.3g s. Check its GPU's "
                     "clock and temperature, other jobs on its host, and its access to the cache.",
-                    *(self._team.members[rank], pace, usual),
+                    *(self._control.members[rank], pace, usual),
                 )
         self._window, self._window_steps, self._window_began = torch.zeros_like(self._window), 0, now

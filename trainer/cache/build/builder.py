@@ -10,19 +10,19 @@ from trainer import activity
 from trainer.cache.build import planning
 from trainer.cache.build.encoding import CaptionJob, Encoder, Outcome
 from trainer.cache.build.inventory import Inventory
-from trainer.cache.build.parts import JobPart, Roll
+from trainer.cache.build.parts import FinishedJobs, JobPart
 from trainer.cache.build.pixels import ImageJob, reading_threads
-from trainer.cache.build.planning import Picture, Plan
-from trainer.cache.build.samples import Sampler, jobs_for
+from trainer.cache.build.planning import Plan, SourceImage
+from trainer.cache.build.samples import SampleBuilder, jobs_for
 from trainer.cache.build.scanning import Scanner
 from trainer.cache.claims import record_claim
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.keys import Encoders
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Recipe, Sample, commit_manifest
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.visibility import ranks_sharing
-from trainer.cluster.worker_pool import Crew, Task
+from trainer.cluster.worker_pool import Task, WorkerPool
 from trainer.config import Config
 from trainer.data.sources import Container, Listing
 from trainer.digests import digest_values
@@ -36,10 +36,10 @@ from trainer.text import count, name_some, size
 log = logging.getLogger(__name__)
 
 
-def fill_cache(config: Config, family: Family, team: Team, part: JobPart | None = None) -> PreprocessResult:
+def fill_cache(config: Config, family: Family, control: ControlPlane, part: JobPart | None = None) -> PreprocessResult:
     leader_only = config.cache.encode_on == "rank0"
-    threads = reading_threads(config, 1 if leader_only else team.ranks_on_this_host)
-    scanner, encoder = Scanner(config, threads), Encoder(config, family, team.device, threads)
+    threads = reading_threads(config, 1 if leader_only else control.ranks_on_this_host)
+    scanner, encoder = Scanner(config, threads), Encoder(config, family, control.device, threads)
     tasks: list[Task] = [
         scanner.stamps,
         scanner.scan,
@@ -47,19 +47,19 @@ def fill_cache(config: Config, family: Family, team: Team, part: JobPart | None 
         encoder.encode_images,
         encoder.encode_captions,
     ]
-    crew = Crew(team, tasks, [0] if leader_only else ranks_sharing(team, Cache.of(config).root))
-    if not leader_only and crew.size < team.size:
-        log.info("Only %d of %d ranks see rank 0's cache, so only they fill it", crew.size, team.size)
+    workers = WorkerPool(control, tasks, [0] if leader_only else ranks_sharing(control, Cache.of(config).root))
+    if not leader_only and workers.size < control.size:
+        log.info("Only %d of %d ranks see rank 0's cache, so only they fill it", workers.size, control.size)
 
     def lead() -> PreprocessResult:
-        builder = _Builder(config, family, crew, scanner, encoder)
+        builder = _Builder(config, family, workers, scanner, encoder)
         return builder.build_part(part) if part else builder.build()
 
-    return crew.work(lead, PreprocessResult)
+    return workers.work(lead, PreprocessResult)
 
 
 class _Planned(NamedTuple):
-    picture: Picture
+    picture: SourceImage
     samples: list[Sample]
 
     @property
@@ -68,8 +68,8 @@ class _Planned(NamedTuple):
 
 
 class _Builder:
-    def __init__(self, config: Config, family: Family, crew: Crew, scanner: Scanner, encoder: Encoder) -> None:
-        self._config, self._family, self._crew = config, family, crew
+    def __init__(self, config: Config, family: Family, workers: WorkerPool, scanner: Scanner, encoder: Encoder) -> None:
+        self._config, self._family, self._workers = config, family, workers
         self._scanner, self._encoder = scanner, encoder
         self._cache = Cache.of(config)
         self._shapes = planning.choose_shapes(config, family)
@@ -79,10 +79,10 @@ class _Builder:
         config = self._config
         listing = planning.list_sources(config)
         plan, records = self._plan(listing)
-        planning.check_skips(config, len(plan.pictures), plan.skipped)
+        planning.check_skips(config, len(plan.images), plan.skipped)
         planning.check_captions(config, plan, listing)
         samples, inventory = self._encode(plan, records)
-        planning.check_skips(config, len(plan.pictures), plan.skipped)
+        planning.check_skips(config, len(plan.images), plan.skipped)
         planning.report(plan)
 
         with activity.phase("writing the manifest"):
@@ -92,7 +92,7 @@ class _Builder:
             manifest = commit_manifest(self._cache, config.cache.name, self._recipe, *contents)
             record_claim(config, "preprocess", manifest.id)
         buckets = count(
-            len({(view.height, view.width) for picture in plan.pictures for view, *_ in picture.views}), "bucket"
+            len({(view.height, view.width) for picture in plan.images for view, *_ in picture.views}), "bucket"
         )
         log.info("Cache %s: %s in %s; %s", self._cache, count(len(samples), "sample"), buckets, self._work_done)
         return self._result(plan, manifest.id)
@@ -101,32 +101,32 @@ class _Builder:
         """Encode one job's images. The last job to finish goes on to commit, which by then costs a listing."""
         config = self._config
         what = digest_values(config.cache.name, self._recipe.model_dump(), part.total)
-        roll = Roll(self._cache.parts / what, part)
-        roll.begin()
+        finished = FinishedJobs(self._cache.parts / what, part)
+        finished.begin()
         listing = planning.list_sources(config)
         plan, records = self._plan(Listing(part.of_files(listing.containers), masks=listing.masks))
-        plan.pictures = part.of_images(plan.pictures, files=len(listing.containers))
+        plan.images = part.of_images(plan.images, files=len(listing.containers))
         self._encode(plan, records)
-        if unfinished := roll.finish():
+        if unfinished := finished.finish():
             others = name_some([f"{number or part.total}/{part.total}" for number in unfinished])
             log.info("This job has %s. The last of %s to finish commits the manifest.", self._work_done, others)
             return self._result(plan, None)
         result = self.build()
-        roll.clear()
+        finished.clear()
         return result
 
     def _plan(self, listing: Listing) -> tuple[Plan, dict[Container, list[Record]]]:
         self._index = FileIndex.of_images(self._cache)
-        if blind := self._crew.dissenters(self._scanner.stamps, _some_of_each_source(listing.containers)):
+        if blind := self._workers.mismatched_ranks(self._scanner.stamps, _some_of_each_source(listing.containers)):
             log.info("These ranks do not see rank 0's files, so they only wait: %s", name_some(list(map(str, blind))))
-            self._crew.dismiss(blind)
-        records = self._scanner.scan_changed(listing.containers + listing.masks, self._index, self._crew)
-        return planning.plan_pictures(self._config, self._shapes, listing, records), records
+            self._workers.dismiss(blind)
+        records = self._scanner.scan_changed(listing.containers + listing.masks, self._index, self._workers)
+        return planning.plan_images(self._config, self._shapes, listing, records), records
 
     def _encode(self, plan: Plan, records: dict[Container, list[Record]]) -> tuple[list[Sample], Inventory]:
         """Returns the samples that are now in the cache. The others' pictures move to the plan's skips."""
-        sampler, unconditional = Sampler(self._config, self._encoders), self._encoders.text_key(None)
-        planned = [_Planned(picture, sampler.samples_of(picture)) for picture in plan.pictures]
+        sample_builder, unconditional = SampleBuilder(self._config, self._encoders), self._encoders.text_key(None)
+        planned = [_Planned(picture, sample_builder.samples_of(picture)) for picture in plan.images]
 
         def captions_of(some: list[_Planned]) -> dict[str, str | None]:
             firsts = [each.samples[0] for each in some if self._config.cache.captions]  # the others have the same
@@ -147,7 +147,7 @@ class _Builder:
 
     def _result(self, plan: Plan, manifest: str | None) -> PreprocessResult:
         return PreprocessResult(
-            len(plan.pictures), self._images_encoded, self._captions_encoded, sorted(plan.skipped), manifest
+            len(plan.images), self._images_encoded, self._captions_encoded, sorted(plan.skipped), manifest
         )
 
     @property
@@ -180,24 +180,24 @@ class _Builder:
                     missing.setdefault(job.key, job)
         jobs = list(missing.values())
         sizes = Counter((job.view.height, job.view.width) for job in jobs if job.use == "pixels")
-        self._check_room(sum(self._family.latent_values(*size) * n for size, n in sizes.items()), "images")
+        self._check_disk_space(sum(self._family.latent_values(*size) * n for size, n in sizes.items()), "images")
         self._check_same_weights(["vae"] if jobs else [])
         with activity.phase("encoding images", len(missing), shared=True):
-            return self._collect(self._crew.share_out(self._encoder.encode_images, jobs), inventory)
+            return self._collect(self._workers.map_shares(self._encoder.encode_images, jobs), inventory)
 
     def _encode_captions(self, captions: dict[str, str | None], inventory: Inventory) -> Outcome:
         jobs = [CaptionJob(key, captions[key]) for key in sorted(captions) if key not in inventory.entries]
-        self._check_room(self._family.text_values([job.caption or "" for job in jobs]), "captions")
+        self._check_disk_space(self._family.text_values([job.caption or "" for job in jobs]), "captions")
         self._check_same_weights(self._family.text_components if jobs else [])
         with activity.phase("encoding captions", len(jobs), shared=True):
-            outcome = self._collect(self._crew.share_out(self._encoder.encode_captions, jobs), inventory)
+            outcome = self._collect(self._workers.map_shares(self._encoder.encode_captions, jobs), inventory)
         # The unconditional embedding is not one of the user's captions.
         outcome.encoded -= sum(job.caption is None and job.key in inventory.entries for job in jobs)
         if outcome.truncated:
             log.warning("The text encoder reads only the start of %s.", count(outcome.truncated, "over-long caption"))
         return outcome
 
-    def _check_room(self, values: int, what: str) -> None:
+    def _check_disk_space(self, values: int, what: str) -> None:
         precisions, root = self._encoders.precisions, self._cache.root
         needed = values * DTYPES[precisions.stored_latents if what == "images" else precisions.stored_text].itemsize
         if isinstance(root, LocalLocation) and needed > (free := root.free_bytes()):
@@ -208,7 +208,7 @@ class _Builder:
 
     def _check_same_weights(self, components: list[str]) -> None:
         """Or a rank would store its own encoder's output under the keys of the leader's."""
-        if others := self._crew.dissenters(self._encoder.fingerprints, components):
+        if others := self._workers.mismatched_ranks(self._encoder.fingerprints, components):
             raise UsageError(
                 f"The {' or '.join(components)} at {self._config.model.path} differs between rank 0 and rank "
                 f"{others[0]}. Give every host the same model."
@@ -267,5 +267,5 @@ def _drop_failures(
             plan.skipped.append(Skipped(each.picture.source, "its mask cannot be used: " * is_mask + reason))
         else:
             kept.append(each)
-    plan.pictures = [each.picture for each in kept]
+    plan.images = [each.picture for each in kept]
     return [sample for each in kept for sample in each.samples]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from trainer import activity
 from trainer.cache.claims import own_claim
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import DamagedManifest, newest_manifest, open_manifest
+from trainer.cache.manifest import DamagedManifest, list_shards, newest_manifest, open_manifest
 from trainer.cache.shards import DamagedShard, Entry, find_damage, mark_suspect, read_entries
 from trainer.concurrency import map_ahead
 from trainer.config import Config

@@ -37,7 +37,7 @@ class JobPart:
 
 
 @dataclass(frozen=True)
-class Roll:
+class FinishedJobs:
     """The jobs that have finished. It only decides who commits: that job checks every sample itself."""
 
     folder: Location

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _SKIPS_SHOWN = 20
 
 
-class Picture(NamedTuple):
+class SourceImage(NamedTuple):
     """A usable image, fitted into its buckets."""
 
     container: Container
@@ -62,7 +62,7 @@ class Picture(NamedTuple):
 
 @dataclass
 class Plan:
-    pictures: list[Picture] = field(default_factory=list)
+    images: list[SourceImage] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
 
 
@@ -112,7 +112,7 @@ def list_sources(config: Config) -> Listing:
     return whole
 
 
-def plan_pictures(config: Config, shapes: Shapes, listing: Listing, records: dict[Container, list[Record]]) -> Plan:
+def plan_images(config: Config, shapes: Shapes, listing: Listing, records: dict[Container, list[Record]]) -> Plan:
     data, plan, masks = config.data, Plan(skipped=list(listing.skipped)), Masks(config, listing.masks, records)
     resolutions = dict.fromkeys([shapes.resolution, *data.extra_resolutions])
     buckets = [Buckets(*shapes._replace(resolution=resolution)) for resolution in resolutions]
@@ -135,15 +135,17 @@ def plan_pictures(config: Config, shapes: Shapes, listing: Listing, records: dic
                 continue
             caption = container.caption or record.caption or defaults[index]
             caption = container.fallback_caption if caption is None else caption
-            plan.pictures.append(Picture(container, record, views(record.height, record.width), mask, caption, repeats))
+            plan.images.append(
+                SourceImage(container, record, views(record.height, record.width), mask, caption, repeats)
+            )
     return plan
 
 
 def check_captions(config: Config, plan: Plan, listing: Listing) -> None:
-    bare = [picture.source for picture in plan.pictures if picture.caption is None]
+    bare = [image.source for image in plan.images if image.caption is None]
     if config.captions.trigger or config.captions.prefix or config.captions.suffix:
         return  # which is their caption
-    if bare and len(bare) == len(plan.pictures):
+    if bare and len(bare) == len(plan.images):
         others = name_some(name_neighbours(listing, config))
         raise UsageError(
             f"No image has a caption. Found {name_some(bare, 3)}, and beside them {others}.\n"
@@ -166,7 +168,7 @@ def check_skips(config: Config, usable: int, skipped: list[Skipped]) -> None:
 def report(plan: Plan) -> None:
     if plan.skipped:
         log.warning("Skipped %s:%s", count(len(plan.skipped), "image"), _list_skips(plan.skipped))
-    small = [p.source for p in plan.pictures if any(view.scaled_size[0] > view.original_height for view, *_ in p.views)]
+    small = [p.source for p in plan.images if any(view.scaled_size[0] > view.original_height for view, *_ in p.views)]
     if small:
         log.warning("Enlarged %s to fill the bucket: %s.", count(len(small), "image"), name_some(small, 3))
 

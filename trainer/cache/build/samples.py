@@ -4,22 +4,22 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from trainer.cache.build.pixels import ImageJob
-from trainer.cache.build.planning import Picture
+from trainer.cache.build.planning import SourceImage
 from trainer.cache.keys import Encoders
 from trainer.cache.manifest import Sample, Variant
 from trainer.config import Config
 
 
-class Sampler:
+class SampleBuilder:
     def __init__(self, config: Config, encoders: Encoders) -> None:
         self._config, self._encoders = config, encoders
         self._text_key = lru_cache(1024)(encoders.text_key)
 
-    def samples_of(self, picture: Picture) -> list[Sample]:
-        record, mask, encoders = picture.record, picture.mask, self._encoders
+    def samples_of(self, image: SourceImage) -> list[Sample]:
+        record, mask, encoders = image.record, image.mask, self._encoders
         background = self._config.data.background if record.transparent else None
-        captions = picture.captions(self._config)
-        text_keys, source = tuple(map(self._text_key, captions)), picture.settings(self._config)
+        captions = image.captions(self._config)
+        text_keys, source = tuple(map(self._text_key, captions)), image.settings(self._config)
         return [
             Sample(
                 tuple(
@@ -30,12 +30,12 @@ class Sampler:
                     )
                     for view in views
                 ),
-                *(text_keys, picture.repeats, source.weight, captions, picture.source, source.regularisation),
+                *(text_keys, image.repeats, source.weight, captions, image.source, source.regularisation),
             )
-            for views in picture.views
+            for views in image.views
         ]
 
 
-def jobs_for(picture: Picture, samples: list[Sample]) -> Iterator[ImageJob]:
+def jobs_for(image: SourceImage, samples: list[Sample]) -> Iterator[ImageJob]:
     for latent_key, mask_key, view in (variant for sample in samples for variant in sample.variants):
-        yield from picture.jobs(view, latent_key, mask_key)
+        yield from image.jobs(view, latent_key, mask_key)

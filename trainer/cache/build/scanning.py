@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trainer import activity
 from trainer.cache.index import FileIndex, Record
-from trainer.cluster.worker_pool import Crew
+from trainer.cluster.worker_pool import WorkerPool
 from trainer.concurrency import map_ahead
 from trainer.config import Config
 from trainer.data.images import decoder_signature, measure
@@ -59,15 +59,15 @@ class Scanner:
         return list(results.values())
 
     def scan_changed(
-        self, containers: list[Container], index: FileIndex, crew: Crew | None
+        self, containers: list[Container], index: FileIndex, workers: WorkerPool | None
     ) -> dict[Container, list[Record]]:
         """On the leader: every container's records, reading only those that the index does not know."""
         known = {container: self._recall(index, container) for container in containers}
         records = {container: found for container, found in known.items() if found is not None}
         changed = [container for container in known if container not in records]
         with activity.phase("reading files", len(changed), shared=True):
-            for batch in _rounds(changed, _ROUND_BYTES * (crew.size if crew else 1)):
-                for share in crew.share_out(self.scan, batch) if crew else [self.scan(batch)]:
+            for batch in _rounds(changed, _ROUND_BYTES * (workers.size if workers else 1)):
+                for share in workers.map_shares(self.scan, batch) if workers else [self.scan(batch)]:
                     for scanned in share:
                         records[scanned.container] = scanned.records
                         if scanned.is_lasting:

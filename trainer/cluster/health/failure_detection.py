@@ -41,7 +41,7 @@ class Heard(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Judge:
+class FailureDetector:
     members: Sequence[Member]
     limits: DistributedConfig
     heard: Mapping[int, Heard]
@@ -96,11 +96,11 @@ def is_lost_connection(error: BaseException) -> bool:
     return isinstance(error, DistError) or (is_libraries and bool(re.search(r"gloo|NCCL|by peer", str(error))))
 
 
-def verdict_on(error: BaseException, me: Member, judge: Judge) -> Verdict:
+def verdict_on(error: BaseException, me: Member, detector: FailureDetector) -> Verdict:
     """One line for the other ranks. The rank itself shows all of it."""
     status = getattr(error, "exit_status", 1)
     if isinstance(error, ClusterError):
-        culprits = [judge.culprit(rank).model_copy(update={"phase": "checking the cluster"}) for rank in error.ranks]
+        culprits = [detector.culprit(rank).model_copy(update={"phase": "checking the cluster"}) for rank in error.ranks]
         texts = {"cause": error.cause, "remedy": error.remedy, "error": str(error)}
         return Verdict.model_validate({"culprits": culprits, "exit_status": status, "raised_by": me.rank, **texts})
     phase, step = getattr(error, "during", (activity.current().name, None))

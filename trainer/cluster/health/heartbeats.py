@@ -12,7 +12,7 @@ def beat_interval(ranks: int, heartbeat_timeout: float) -> float:
     return min(max(0.5, ranks / 512), heartbeat_timeout / 10)
 
 
-class Pulse:
+class HeartbeatStore:
     def __init__(self, store: Store, rank: int, ranks: int) -> None:
         self._store, self._rank = store, rank
         self._watched = list(range(1, ranks)) if rank == 0 else [0]

@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel
 
 from trainer import activity
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.deepspeed_json import read_deepspeed_json
 from trainer.cluster.health.incident import ClusterError, name_ranks
 from trainer.cluster.rendezvous import Member
@@ -29,19 +29,21 @@ class Facts(BaseModel):
     config: dict[str, Any]
 
 
-def check_cluster(team: Team, config: Config, *, trains: bool) -> None:
-    if team.size == 1:
+def check_cluster(control: ControlPlane, config: Config, *, trains: bool) -> None:
+    if control.size == 1:
         return
     with activity.phase("checking the cluster"):
-        gpu = str(torch.cuda.get_device_properties(team.device).uuid) if team.device.type == "cuda" else None
+        gpu = str(torch.cuda.get_device_properties(control.device).uuid) if control.device.type == "cuda" else None
         values = plain_config(config)
         if file := config.distributed.deepspeed_config:
             values["DeepSpeed's config"] = read_deepspeed_json(file)
         if is_url(config.output_dir):  # hosts may mount one folder at different paths, but a URL is a URL
             values["output_dir as a URL"] = values["output_dir"]
         own = Facts(machine=describe_machine(), gpu=gpu, config=flatten(values))
-        messages = team.gather(own.model_dump_json().encode())
-        team.lead(lambda: examine(team.members, list(map(Facts.model_validate_json, messages)), config, trains=trains))
+        messages = control.gather(own.model_dump_json().encode())
+        control.on_rank0(
+            lambda: examine(control.members, list(map(Facts.model_validate_json, messages)), config, trains=trains)
+        )
 
 
 def examine(members: Sequence[Member], facts: Sequence[Facts], config: Config, *, trains: bool) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from trainer import activity
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.health.incident import ClusterError, name_ranks
 from trainer.cluster.network import choose_interface
 from trainer.config.schema import DistributedConfig
@@ -54,46 +54,46 @@ class Links(NamedTuple):
     turned_off: list[str]
 
 
-def probe_links(team: Team, limits: DistributedConfig) -> Links | None:
+def probe_links(control: ControlPlane, limits: DistributedConfig) -> Links | None:
     """Leaves the settings that work in the environment, so it must come before the process group."""
-    if team.size == 1:
+    if control.size == 1:
         return None
-    choose_interface(team.me.address, [member.address for member in team.members])
+    choose_interface(control.me.address, [member.address for member in control.members])
     if not limits.probe:
         return None
 
     def attempt(off: Sequence[Switch]) -> list[Outcome]:
         with activity.phase("probing the links"):
-            return team.poll(_run_child(team, off, limits.probe_timeout), Outcome)
+            return control.all_gather(_run_child(control, off, limits.probe_timeout), Outcome)
 
     off: list[Switch] = []
     outcomes = first = attempt(off)
     if any("busy or unavailable" in outcome.output for outcome in first):
-        if team.leads:
+        if control.is_rank0:
             log.warning("The links are not probed, because the GPUs allow only one process each (exclusive mode).")
         return None
     if not _passed(first):
-        taken = set().union(*team.poll({s.variable for s in SWITCHES if s.variable in os.environ}, set[str]))
+        taken = set().union(*control.all_gather({s.variable for s in SWITCHES if s.variable in os.environ}, set[str]))
         off = [switch for switch in SWITCHES if switch.variable not in taken and limits.fallback]
-        if off and team.leads:
-            log.warning("%s Trying again with transports turned off.", _describe(team, first))
+        if off and control.is_rank0:
+            log.warning("%s Trying again with transports turned off.", _describe(control, first))
         if not off or not _passed(outcomes := attempt(off)):
-            raise _failure(team, first, tried=off)
+            raise _failure(control, first, tried=off)
         for switch in list(off):
             if (fewer := [other for other in off if other != switch]) and _passed(better := attempt(fewer)):
                 off, outcomes = fewer, better
     os.environ.update({switch.variable: switch.off for switch in off})
 
     links = Links(min(outcome.bytes_per_second or 0 for outcome in outcomes) / 1e9, list(map(str, off)))
-    for switch in off if team.leads else ():
+    for switch in off if control.is_rank0 else ():
         log.warning("All ranks use %s, so %s. Export it to skip this search next time.", switch, switch.cost)
     log.info("The links pass all-reduce, all-gather, send and receive, at %.2f GB/s", links.gigabytes_per_second)
     return links
 
 
-def _run_child(team: Team, off: Sequence[Switch], seconds: float) -> Outcome:
+def _run_child(control: ControlPlane, off: Sequence[Switch], seconds: float) -> Outcome:
     program = Path(__file__).with_name("probe_child.py")
-    command = [sys.executable, "-P", program, team.fresh_prefix(), team.rank, team.size, team.device]
+    command = [sys.executable, "-P", program, control.fresh_prefix(), control.rank, control.size, control.device]
     environment = {"NCCL_DEBUG": "WARN"} | os.environ | {switch.variable: switch.off for switch in off}
     with tempfile.NamedTemporaryFile() as file:
         child = subprocess.Popen(
@@ -105,7 +105,7 @@ def _run_child(team: Team, off: Sequence[Switch], seconds: float) -> Outcome:
 
         try:
             _await(child, lambda: "probe: ready" in output())  # an import that never ends is the watchdog's to name
-            team.barrier()
+            control.barrier()
             deadline = time.monotonic() + seconds
             if child.poll() is None and child.stdin:
                 child.stdin.write(b".")
@@ -138,17 +138,17 @@ def _suspects(outcomes: list[Outcome]) -> list[int]:
     return own_error or [rank for rank, outcome in failed.items() if outcome.has_hung] or list(failed)
 
 
-def _describe(team: Team, outcomes: list[Outcome]) -> str:
+def _describe(control: ControlPlane, outcomes: list[Outcome]) -> str:
     ranks = _suspects(outcomes)
     first = outcomes[ranks[0]]
     last_line = f": {first.output.splitlines()[-1][:300].rstrip('.')}" if first.output and not first.has_hung else ""
     what = f"{'hung' if first.has_hung else 'failed'} in {first.stage}"
-    return f"The probe {what} on {name_ranks([team.members[rank] for rank in ranks])}{last_line}."
+    return f"The probe {what} on {name_ranks([control.members[rank] for rank in ranks])}{last_line}."
 
 
-def _failure(team: Team, outcomes: list[Outcome], tried: Sequence[Switch]) -> ClusterError:
+def _failure(control: ControlPlane, outcomes: list[Outcome], tried: Sequence[Switch]) -> ClusterError:
     ranks = _suspects(outcomes)
     also = f" It did not work with {' '.join(map(str, tried))} either." if tried else ""
     known = recognise(outcomes[ranks[0]].output)
     remedy = "Check the firewall and the interfaces between the hosts, and run `--phase check` with NCCL_DEBUG=INFO."
-    return ClusterError(_describe(team, outcomes) + also, known[0].remedy if known else remedy, ranks)
+    return ClusterError(_describe(control, outcomes) + also, known[0].remedy if known else remedy, ranks)

@@ -15,9 +15,9 @@ import psutil
 import torch.distributed as dist
 
 from trainer import activity
-from trainer.cluster.health.failure_detection import SILENCE_AFTER_A_LOST_CONNECTION, Heartbeat, Judge
+from trainer.cluster.health.failure_detection import SILENCE_AFTER_A_LOST_CONNECTION, FailureDetector, Heartbeat
 from trainer.cluster.health.guardian import Guardian
-from trainer.cluster.health.heartbeats import Pulse, beat_interval
+from trainer.cluster.health.heartbeats import HeartbeatStore, beat_interval
 from trainer.cluster.health.incident import Evidence, Verdict, collect_evidence, write_incident
 from trainer.cluster.rendezvous import Meeting, Member, master_address
 from trainer.concurrency import Background
@@ -39,8 +39,8 @@ class Watchdog:
         """Those whose collectives are counted."""
         self._meeting, self._me, self._limits, self._output = meeting, me, limits, output
         self._store = meeting.connect(limits.heartbeat_timeout)
-        self._pulse = Pulse(self._store, me.rank, len(meeting.members))
-        self.judge = Judge(meeting.members, limits, self._pulse.heard)
+        self._heartbeats = HeartbeatStore(self._store, me.rank, len(meeting.members))
+        self.detector = FailureDetector(meeting.members, limits, self._heartbeats.heard)
         self._interval = beat_interval(len(meeting.members), limits.heartbeat_timeout)
         self._neighbours = _local_processes(me, meeting.members)
         # This clock stands still while the process does, so a job that was suspended as a whole goes on.
@@ -107,10 +107,10 @@ class Watchdog:
         try:
             while not self._stopped.is_set():
                 number += 1
-                verdict = self._pulse.exchange(self.heartbeat(number), self._clock)
+                verdict = self._heartbeats.exchange(self.heartbeat(number), self._clock)
                 self._last_contact = self._clock
                 if verdict is None and (found := self._find_trouble()):
-                    verdict = self._pulse.propose(found)
+                    verdict = self._heartbeats.propose(found)
                 if verdict:
                     self._decide(verdict)
                     self._exchange_evidence(verdict)
@@ -126,23 +126,23 @@ class Watchdog:
     def _find_trouble(self) -> Verdict | None:
         if self._finishing:
             return self._accusation
-        stall = self.judge.stall() if self._me.rank == 0 else None
-        return self._dead_neighbour() or self.judge.silence(self._last_contact) or self._accusation or stall
+        stall = self.detector.stall() if self._me.rank == 0 else None
+        return self._dead_neighbour() or self.detector.silence(self._last_contact) or self._accusation or stall
 
     def _count_peers_progress(self) -> None:
         if (phase := activity.current()).shared:
-            beats = (beat for rank, (beat, _) in self._pulse.heard.items() if rank != self._me.rank)
+            beats = (beat for rank, (beat, _) in self._heartbeats.heard.items() if rank != self._me.rank)
             phase.done_by_peers = max(phase.done_by_peers, sum(beat.done for beat in beats if beat.phase == phase.name))
 
     def _dead_neighbour(self) -> Verdict | None:
         # One that the launcher has ended in turn must not be blamed, so the store is always read just before.
         dead = [member.rank for member, process in self._neighbours if _has_ended(process)]
         remedy = "If it logged no error, it was killed: look for the kernel's OOM killer. The same command resumes."
-        return self.judge.blame(dead, "died", remedy) if dead else None
+        return self.detector.blame(dead, "died", remedy) if dead else None
 
     def _lost_store(self, what: str) -> Verdict:
         remedy = f"Its store at {master_address()} {what}. Look at that host's log, which may know more."
-        verdict = self.judge.blame([0], "or its launcher died, froze or was cut off from this host", remedy)
+        verdict = self.detector.blame([0], "or its launcher died, froze or was cut off from this host", remedy)
         return verdict.model_copy(update={"is_guess": True})
 
     def _decide(self, verdict: Verdict) -> None:

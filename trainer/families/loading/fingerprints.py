@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer import activity
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.digests import LENGTH, digest_values
 from trainer.errors import UsageError
 from trainer.families.base import Family
@@ -33,11 +33,11 @@ def fingerprint_denoiser(family: Family) -> str:
     return fingerprint(family.files, [family.denoiser], digest_file_samples)
 
 
-def require_same(family: Family, components: list[str], team: Team) -> None:
+def require_same(family: Family, components: list[str], control: ControlPlane) -> None:
     """Or ranks would mix two hosts' differing weights into one model."""
-    if team.size > 1:
-        found = team.poll(fingerprint(family.files, components, digest_file_samples), str)
-        if others := [member for member, own in zip(team.members, found, strict=True) if own != found[0]]:
+    if control.size > 1:
+        found = control.all_gather(fingerprint(family.files, components, digest_file_samples), str)
+        if others := [member for member, own in zip(control.members, found, strict=True) if own != found[0]]:
             raise UsageError(
                 f"The {components[0]} at model.path differs between rank 0 and rank {others[0]}. "
                 "Give every host the same model."

@@ -11,15 +11,15 @@ from trainer import activity
 from trainer.digests import digest_values
 
 
-def workshop() -> Path:
+def assets_folder() -> Path:
     """A folder beside the hub's downloads, so that HF_HOME moves both."""
     return Path(constants.HF_ASSETS_CACHE, "steadytune")
 
 
 @contextmanager
-def in_turn(*what: str) -> Iterator[None]:
+def host_lock(*what: str) -> Iterator[None]:
     """The hub has locks of its own, but a rank that waits for one of those looks stuck."""
     with ExitStack() as held:
         with activity.waiting(), suppress(OSError):  # a cluster's shared downloads may be read-only
-            held.enter_context(FileLock(workshop() / "locks" / digest_values(*what)))
+            held.enter_context(FileLock(assets_folder() / "locks" / digest_values(*what)))
         yield

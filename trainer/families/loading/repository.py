@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from trainer import activity
 from trainer.errors import UsageError
-from trainer.families.loading.host_lock import in_turn
+from trainer.families.loading.host_lock import host_lock
 
 _HUB_ID = r"\w[\w.-]*/[\w.-]+"
 _HUB_FILE = re.compile(rf"({_HUB_ID})/()(.+)")
@@ -56,7 +56,7 @@ class Repository:
         return [self.folder / name for name in names]
 
     def _snapshot(self, names: list[str], revision: str | None) -> Path:
-        with activity.phase(f"downloading {names[0].partition('/')[0]}"), in_turn(self.path, *names):
+        with activity.phase(f"downloading {names[0].partition('/')[0]}"), host_lock(self.path, *names):
             return Path(
                 huggingface_hub.snapshot_download(
                     self.path, revision=revision, allow_patterns=names, tqdm_class=_DownloadProgress

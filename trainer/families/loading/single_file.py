@@ -21,7 +21,7 @@ from torch import Tensor
 from trainer import activity
 from trainer.digests import digest_values
 from trainer.errors import UsageError
-from trainer.families.loading.host_lock import in_turn, workshop
+from trainer.families.loading.host_lock import assets_folder, host_lock
 from trainer.storage import LocalLocation, StorageError
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class SingleFile:
     def unpack(self, component: str, model_class: Any, config: dict[str, Any]) -> list[Path]:
         folder = self._folder_for(component, config)
         if not folder.exists():
-            with activity.phase(f"unpacking {component}"), in_turn(str(folder.path.parent)):
+            with activity.phase(f"unpacking {component}"), host_lock(str(folder.path.parent)):
                 if not folder.exists():
                     self._fill(folder, component, model_class, config)
         return sorted(folder.path.iterdir())
@@ -100,7 +100,7 @@ class SingleFile:
     def _folder_for(self, component: str, config: dict[str, Any]) -> LocalLocation:
         file = LocalLocation(self.path.resolve())
         version = digest_values((info := file.info()) and info.stamp, config)
-        return LocalLocation(workshop() / "unpacked" / digest_values(file.address) / component / version)
+        return LocalLocation(assets_folder() / "unpacked" / digest_values(file.address) / component / version)
 
     def _names_of(self, component: str, class_name: str) -> dict[str, str]:
         """Each of its tensors' name in the file, by the name that diffusers' converter expects."""

@@ -6,7 +6,7 @@ from trainer.config import Config
 from trainer.config.schema import TrainConfig
 from trainer.families.base import DTYPES
 from trainer.model.activation_checkpointing import is_among
-from trainer.model.memory.tracing import Stretch, Trace
+from trainer.model.memory.tracing import Segment, Trace
 from trainer.model.quantisation import bytes_on_device
 from trainer.model.stochastic_rounding import CHUNK_WEIGHTS, WORKING_BYTES_PER_WEIGHT
 from trainer.parallel.engines import Shares
@@ -50,7 +50,7 @@ def _footprint(trace: Trace, config: Config, shares: Shares, ranks: int, checkpo
     gradients = int(trace.trained_weights * trained_size * shares.gradients)
     # With one pass a step, gradients take the place of the activations that they come from.
     is_one_pass = ranks == 1 and train.global_batch_size in (None, train.batch_size) and not train.cuda_graphs
-    working = _backward_peak(trace.stretches, train, checkpointing, trained_size if is_one_pass else 0)
+    working = _backward_peak(trace.segments, train, checkpointing, trained_size if is_one_pass else 0)
     if shares.weights < 1:  # the block in use, and the next
         working += 2 * trace.largest_block * (dtype.itemsize + trained_size * (config.method == "full"))
     if train.quantise != "none" or train.offload_blocks:
@@ -73,12 +73,12 @@ def state_bytes_on_device(config: Config) -> int:
     return state_bytes_per_weight(config) - 4 * config.train.stochastic_rounding - 4 * is_average_away
 
 
-def _backward_peak(stretches: list[Stretch], train: TrainConfig, checkpointing: float, bytes_to_come: int) -> int:
+def _backward_peak(segments: list[Segment], train: TrainConfig, checkpointing: float, bytes_to_come: int) -> int:
     """When the backward pass is in a stretch, those before still hold theirs, and lack their gradients."""
     peak, before, batch_size = 0, 0, train.batch_size
-    for stretch in stretches:
-        whole = batch_size * stretch.kept + (0 if train.stochastic_rounding else stretch.casts)
-        peak = max(peak, before + whole + batch_size * _TEMPORARIES * stretch.largest)
-        is_run_again = stretch.block is not None and is_among(stretch.block, checkpointing)
-        before += (batch_size * stretch.inputs if is_run_again else whole) - bytes_to_come * stretch.trained_weights
+    for segment in segments:
+        whole = batch_size * segment.kept + (0 if train.stochastic_rounding else segment.casts)
+        peak = max(peak, before + whole + batch_size * _TEMPORARIES * segment.largest)
+        is_run_again = segment.block is not None and is_among(segment.block, checkpointing)
+        before += (batch_size * segment.inputs if is_run_again else whole) - bytes_to_come * segment.trained_weights
     return peak

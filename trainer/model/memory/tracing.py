@@ -16,7 +16,7 @@ from trainer.data.buckets import View
 from trainer.families.base import DTYPES, Family
 from trainer.families.lora import is_text_layer
 from trainer.model.adapters import Ranks
-from trainer.model.meta_model import count_weights, outline
+from trainer.model.meta_model import build_meta_model, count_weights
 from trainer.model.projections import fuse_projections
 from trainer.model.quantisation import frozen_layers
 
@@ -25,7 +25,7 @@ _WIDENED_ON_GPUS = (functional.layer_norm, functional.group_norm, functional.rms
 
 
 @dataclass
-class Stretch:
+class Segment:
     """A block, or what lies between two. In bytes for one sample, except the last two fields."""
 
     block: int | None = None
@@ -49,13 +49,13 @@ class Trace:
     largest_layer: int
     text_encoder_bytes: int
     """Of those that encode in each step without being trained."""
-    stretches: list[Stretch]
+    segments: list[Segment]
 
 
 def trace_pass(config: Config, family: Family, ranks: Ranks, latent: tuple[int, ...], *, on_gpu: bool) -> Trace:
     precision = ("bf16" if on_gpu else "fp32") if config.train.precision == "auto" else config.train.precision
     dtype = DTYPES[precision]
-    networks = outline(config, family, ranks)
+    networks = build_meta_model(config, family, ranks)
     with torch.device("meta"):
         text = family.stack_text(
             [{key: torch.empty(shape, dtype=dtype) for key, shape in family.text_shapes().items()}]
@@ -82,12 +82,12 @@ def trace_pass(config: Config, family: Family, ranks: Ranks, latent: tuple[int, 
         text_encoder_bytes=0
         if config.cache.captions or networks.text_encoders
         else _text_encoder_bytes(config, family),
-        stretches=tracer.stretches,
+        segments=tracer.segments,
     )
 
 
 def _text_encoder_bytes(config: Config, family: Family) -> int:
-    encoders = map(family.build_without_weights, filter(is_text_layer, family.text_components))
+    encoders = map(family.on_meta_device, filter(is_text_layer, family.text_components))
     return sum(map(count_weights, encoders)) * DTYPES[Precisions.of(config, family).text_encoder].itemsize
 
 
@@ -101,33 +101,33 @@ class _Tracer(TorchFunctionMode):
 
     dtype: torch.dtype
     on_gpu: bool
-    stretches: list[Stretch] = field(default_factory=lambda: [Stretch()])
+    segments: list[Segment] = field(default_factory=lambda: [Segment()])
     weights: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=_storages)
     _casts: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=_storages)
     _kept: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=_storages)
     _inputs: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=_storages)
-    _repeats: dict[object, list[tuple[Stretch, Any]]] = field(default_factory=dict)
+    _repeats: dict[object, list[tuple[Segment, Any]]] = field(default_factory=dict)
 
     def keep(self, tensor: Tensor) -> None:
         if (storage := tensor.untyped_storage()) in self._casts:
-            self.stretches[-1].casts += _first_sight(tensor, self._kept)
+            self.segments[-1].casts += _first_sight(tensor, self._kept)
         elif storage not in self.weights:
-            self.stretches[-1].kept += _first_sight(tensor, self._kept)
+            self.segments[-1].kept += _first_sight(tensor, self._kept)
 
     def run_block(self, block: nn.Module, *inputs: Any) -> Any:
-        tensors, number = list(_tensors_in(inputs)), len(self.stretches) // 2
-        own = Stretch(number, inputs=sum(_first_sight(tensor, self._inputs) for tensor in tensors))
+        tensors, number = list(_tensors_in(inputs)), len(self.segments) // 2
+        own = Segment(number, inputs=sum(_first_sight(tensor, self._inputs) for tensor in tensors))
         earlier = self._repeats.setdefault((block, *((t.shape, t.dtype, t.requires_grad) for t in tensors)), [])
         # Tracing is slow, and a third block of a kind keeps what the second did. The first also keeps what all share.
         if len(earlier) > 1:
             like, outputs = earlier[-1]
-            self.stretches.append(replace(like, block=number))
+            self.segments.append(replace(like, block=number))
             outputs = outputs.clone() if isinstance(outputs, Tensor) else outputs
         else:
             own.trained_weights = count_weights(block, trained_only=True)
-            self.stretches.append(own)
+            self.segments.append(own)
             earlier.append((own, outputs := block(*inputs)))
-        self.stretches.append(Stretch())
+        self.segments.append(Segment())
         return outputs
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -147,7 +147,7 @@ class _Tracer(TorchFunctionMode):
             elif function is Tensor.to and isinstance(args[0], nn.Parameter):
                 self._casts.add(storage)
             elif storage not in self._casts:
-                self.stretches[-1].largest = max(self.stretches[-1].largest, storage.nbytes())
+                self.segments[-1].largest = max(self.segments[-1].largest, storage.nbytes())
         return result
 
     def _cast(self, value: Any, dtype: torch.dtype) -> Any:

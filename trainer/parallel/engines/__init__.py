@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
 from trainer.parallel.engines.base import Engine, Shares, shares_of
 from trainer.parallel.engines.ddp import DdpEngine
@@ -21,7 +21,7 @@ def why_not_compile(config: Config) -> str | None:
 
 
 @contextmanager
-def start_engine(team: Team, config: Config) -> Iterator[Engine]:
+def start_engine(control: ControlPlane, config: Config) -> Iterator[Engine]:
     """Create the process group. No rank may call this before the cache is complete."""
     strategy = config.distributed.strategy
     kind: type[Engine] = FlatEngine if config.train.cuda_graphs else DdpEngine
@@ -34,9 +34,9 @@ def start_engine(team: Team, config: Config) -> Iterator[Engine]:
 
         kind = ZeroEngine
     # Under torchrun, Accelerate expects a group even of one.
-    needs_group = team.size > 1 or strategy != "ddp" or "LOCAL_RANK" in os.environ
-    with process_group(team, needed=needs_group) as group:
-        engine = kind(team, config, group)
+    needs_group = control.size > 1 or strategy != "ddp" or "LOCAL_RANK" in os.environ
+    with process_group(control, needed=needs_group) as group:
+        engine = kind(control, config, group)
         try:
             yield engine
         finally:

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from trainer import activity
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
 from trainer.config.schema import DistributedConfig
 from trainer.parallel.engines.loss_scale import LossScale
 from trainer.parallel.group import Group
 
-EMA = "ema"
+EMA_STATE = "ema"
 """The name of the weights' moving average among the optimizer's states."""
 
-Rehearse = Callable[[], Tensor]
+WarmUpPass = Callable[[], Tensor]
 """A forward pass through the engine's model, whose loss has no weight."""
 
 
@@ -54,17 +54,17 @@ class Engine(ABC):
     gathers_by_layer = False
     """A weight is whole only while its own module is being called."""
 
-    def __init__(self, team: Team, config: Config, group: Group) -> None:
-        self._team, self._config, self.group = team, config, group
-        self.shares = shares_of(config.distributed, team.size)
+    def __init__(self, control: ControlPlane, config: Config, group: Group) -> None:
+        self._control, self._config, self.group = control, config, group
+        self.shares = shares_of(config.distributed, control.size)
         precision = config.train.precision
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
-        self.loss_scale = LossScale(team.device, enabled=precision == "fp16")
+        self.loss_scale = LossScale(control.device, enabled=precision == "fp16")
 
     def autocast(self) -> AbstractContextManager[object]:
         # Each weight is used once in a pass, so a cache of their casts would only keep them all alive.
         enabled = self.dtype != torch.float32
-        return torch.autocast(self._team.device.type, self.dtype if enabled else None, enabled, cache_enabled=False)
+        return torch.autocast(self._control.device.type, self.dtype if enabled else None, enabled, cache_enabled=False)
 
     @abstractmethod
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
@@ -73,9 +73,9 @@ class Engine(ABC):
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._team.barrier()  # loading and compiling take each rank its own time
+        self._control.barrier()  # loading and compiling take each rank its own time
 
-    def rehearse(self, forward: Rehearse) -> None:
+    def warm_up(self, forward: WarmUpPass) -> None:
         """A pass that changes nothing, and gets over with whatever a library does only at first.
 
         DDP, for one, then lays its buckets out anew, which changes the order of each sum of three or more terms.
@@ -89,7 +89,7 @@ class Engine(ABC):
         """Wraps one forward and backward pass."""
 
     def backward(self, loss: Tensor) -> None:
-        (loss * (self.loss_scale.value * self._team.size)).backward()  # ranks are averaged, and we want their sum
+        (loss * (self.loss_scale.value * self._control.size)).backward()  # ranks are averaged, and we want their sum
 
     def step(self, lr: float) -> Tensor:
         """Clip and apply the gradient, and return its norm. With a fused optimizer, nothing waits for the device."""
@@ -116,7 +116,7 @@ class Engine(ABC):
     def state_names(self, parameter: nn.Parameter) -> list[str]:
         return sorted(self._optimizer.state.get(parameter, ()))
 
-    def whole(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
+    def full_tensor(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
         """A trained weight or one of its optimizer states, with all its shards."""
         own = torch.as_tensor(self._optimizer.state[parameter][state]) if state else parameter.detach()
         return self._gathered(own.float() if own.dtype == torch.bfloat16 else own)
@@ -132,12 +132,12 @@ class Engine(ABC):
             own: Tensor | int
             if name == "step" and not value.is_floating_point():  # the optimizers that count in Python
                 own = int(value)
-            elif name == EMA and self._config.ema.on_cpu:
+            elif name == EMA_STATE and self._config.ema.on_cpu:
                 own = value.clone()
             elif value.shape != parameter.shape or not value.is_floating_point():
-                own = value.to(self._team.device, copy=True)
+                own = value.to(self._control.device, copy=True)
             else:  # the fused kernel walks raw memory, so a moment must have its parameter's strides
-                dtype = value.dtype if name == EMA else parameter.dtype
+                dtype = value.dtype if name == EMA_STATE else parameter.dtype
                 own = torch.empty_like(parameter, dtype=dtype).copy_(self._shard_like(parameter, value))
             self._optimizer.state[parameter][name] = own
 
@@ -163,20 +163,20 @@ class Engine(ABC):
             is_wide = parameter.requires_grad and not self._config.train.stochastic_rounding
             dtype = torch.float32 if is_wide else self.dtype
             # A collective that wrote into the mapped file's pages would make them this process's own, for good.
-            parameter.data = parameter.data.to(self._team.device, dtype, copy=True)
+            parameter.data = parameter.data.to(self._control.device, dtype, copy=True)
             activity.current().advance(0)
 
     def _load_buffers(self, model: nn.Module) -> None:
         for buffer in model.buffers():
-            buffer.data = buffer.data.to(self._team.device, copy=True)
+            buffer.data = buffer.data.to(self._control.device, copy=True)
 
 
-class WholeEngine(Engine):
+class ReplicatedEngine(Engine):
     """Every rank holds all the weights."""
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         self._load(model.parameters())
-        self.model = model.to(self._team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = model.to(self._control.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if self._config.lora.kind == "dora":  # peft flattens its convolutions with `view`
             for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
                 parameter.data = parameter.data.contiguous()

@@ -8,10 +8,10 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import GradientAccumulationPlugin, patch_environment
 
 from trainer.errors import RunError
-from trainer.parallel.engines.base import WholeEngine
+from trainer.parallel.engines.base import ReplicatedEngine
 
 
-class DdpEngine(WholeEngine):
+class DdpEngine(ReplicatedEngine):
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:
         super().prepare(optimizer)
         self._accelerator = self._start_accelerate()
@@ -22,7 +22,7 @@ class DdpEngine(WholeEngine):
 
     def clear_gradients(self) -> None:
         # DDP keeps its buckets, and gradients that were no longer views of them would take their memory again.
-        self._optimizer.zero_grad(set_to_none=self._team.size == 1)
+        self._optimizer.zero_grad(set_to_none=self._control.size == 1)
 
     def close(self) -> None:
         # Accelerate has no public reset, and the next run would inherit this one's device and ranks.
@@ -30,10 +30,10 @@ class DdpEngine(WholeEngine):
         GradientState._reset_state()
 
     def _start_accelerate(self) -> Accelerator:
-        team = self._team
+        control = self._control
         with patch_environment(ACCELERATE_USE_DEEPSPEED="false"):  # its stage 0 is DDP
             accelerator = Accelerator(
-                cpu=team.device.type == "cpu",
+                cpu=control.device.type == "cpu",
                 # These are done by us, whatever the launcher has exported. Accelerate would drop fp16 on CPU in
                 # silence, compile the whole model instead of its blocks, and divide the loss by a fixed count.
                 mixed_precision="no",
@@ -41,9 +41,9 @@ class DdpEngine(WholeEngine):
                 gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
                 kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
             )
-        if accelerator.num_processes != team.size or accelerator.device.type != team.device.type:
+        if accelerator.num_processes != control.size or accelerator.device.type != control.device.type:
             raise RunError(
                 f"Accelerate set up {accelerator.num_processes} ranks on {accelerator.device}, "
-                f"but the job has {team.size} on {team.device}."
+                f"but the job has {control.size} on {control.device}."
             )
         return accelerator

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.parallel.engines.base import WholeEngine
+from trainer.parallel.engines.base import ReplicatedEngine
 
 
-class FlatEngine(WholeEngine):
+class FlatEngine(ReplicatedEngine):
     """All gradients lie in one buffer that never moves, and one collective a step sums it."""
 
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:
@@ -23,8 +23,8 @@ class FlatEngine(WholeEngine):
         return nullcontext()
 
     def step(self, lr: float) -> Tensor:
-        if self._team.size > 1:
-            dist.all_reduce(self._gradients.div_(self._team.size))
+        if self._control.size > 1:
+            dist.all_reduce(self._gradients.div_(self._control.size))
         return super().step(lr)
 
     def clear_gradients(self) -> None:

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.parallel.engines.base import Engine, Shares
@@ -26,12 +26,12 @@ log = logging.getLogger(__name__)
 
 
 class FsdpEngine(Engine):
-    def __init__(self, team: Team, config: Config, group: Group) -> None:
-        super().__init__(team, config, group)
-        size = choose_shard_size(config.distributed.shard_size, team.ranks_by_node)
-        copies = team.size // size
-        with connecting(team):
-            mesh = init_device_mesh(team.device.type, (copies, size), mesh_dim_names=("replicate", "shard"))
+    def __init__(self, control: ControlPlane, config: Config, group: Group) -> None:
+        super().__init__(control, config, group)
+        size = choose_shard_size(config.distributed.shard_size, control.ranks_by_node)
+        copies = control.size // size
+        with connecting(control):
+            mesh = init_device_mesh(control.device.type, (copies, size), mesh_dim_names=("replicate", "shard"))
         for subgroup in mesh.get_all_groups():
             group.adopt(subgroup)
         self._mesh, self._sharing = mesh if copies > 1 else mesh["shard"], mesh.get_group("shard")
@@ -55,7 +55,7 @@ class FsdpEngine(Engine):
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         own = [cast(DTensor, gradient).to_local() for gradient in gradients]
-        square = nn.utils.get_total_norm([shard for shard in own if shard.numel()]).to(self._team.device).square()
+        square = nn.utils.get_total_norm([shard for shard in own if shard.numel()]).to(self._control.device).square()
         dist.all_reduce(square, group=self._sharing)
         return square.sqrt()
 
@@ -64,7 +64,7 @@ class FsdpEngine(Engine):
 
     def _shard_like(self, parameter: Tensor, whole: Tensor) -> Tensor:
         placements = cast(DTensor, parameter).placements
-        return distribute_tensor(whole.to(self._team.device), self._mesh, placements, src_data_rank=None)
+        return distribute_tensor(whole.to(self._control.device), self._mesh, placements, src_data_rank=None)
 
 
 def choose_shard_size(asked: int | None, ranks_by_node: list[int]) -> int:

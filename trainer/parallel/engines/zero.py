@@ -17,28 +17,28 @@ from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
 from trainer import activity
-from trainer.cluster.control_plane import Team
+from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.deepspeed_json import read_deepspeed_json, tuning_in
 from trainer.config import Config
 from trainer.errors import RunError, UsageError
 from trainer.extras import import_extra
-from trainer.parallel.engines.base import Engine, Rehearse
+from trainer.parallel.engines.base import Engine, WarmUpPass
 from trainer.parallel.group import Group
 
 
 class ZeroEngine(Engine):
-    def __init__(self, team: Team, config: Config, group: Group) -> None:
-        super().__init__(team, config, group)
-        self._stage, self._settings = int(config.distributed.strategy[-1]), _settings(config, team.size)
+    def __init__(self, control: ControlPlane, config: Config, group: Group) -> None:
+        super().__init__(control, config, group)
+        self._stage, self._settings = int(config.distributed.strategy[-1]), _settings(config, control.size)
         self._undo = ExitStack()
-        self._undo.enter_context(patch_environment(LOCAL_RANK=team.me.local_rank))  # unset without a launcher
-        self._deepspeed = self._undo.enter_context(_deepspeed_on(team.device, self._settings))
+        self._undo.enter_context(patch_environment(LOCAL_RANK=control.me.local_rank))  # unset without a launcher
+        self._deepspeed = self._undo.enter_context(_deepspeed_on(control.device, self._settings))
         # It runs a hook for each tensor that a module returns, which can be one a sample, and compares ranks' counts.
         self.needs_equal_batches = self.gathers_by_layer = self._stage == 3
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         self._load_buffers(model)
-        self._team.barrier()
+        self._control.barrier()
         for unit in (*blocks, model) if self._stage == 3 else (model,):
             self._load(parameter for parameter in unit.parameters() if not hasattr(parameter, "ds_id"))
             if self._stage == 3:
@@ -54,19 +54,19 @@ class ZeroEngine(Engine):
         self.model = self._engine
         if (found := (self._engine.zero_optimization_stage(), self._engine.world_size)) != (
             self._stage,
-            self._team.size,
+            self._control.size,
         ):
             raise RunError(
-                f"DeepSpeed set up stage {found[0]} on {found[1]} ranks, not {self._stage} on {self._team.size}."
+                f"DeepSpeed set up stage {found[0]} on {found[1]} ranks, not {self._stage} on {self._control.size}."
             )
 
-    def rehearse(self, forward: Rehearse) -> None:
+    def warm_up(self, forward: WarmUpPass) -> None:
         """Its gradients of zero stay for the first step to add to.
 
         Stage 3 records its first pass, and in the second works out when to release each weight. That takes many
         times as long as a step, so each layer counts as progress.
         """
-        self._rehearse = forward
+        self._warm_up_pass = forward
         with nn.modules.module.register_module_forward_hook(_show_progress) if self._stage == 3 else nullcontext():
             for _ in range(2 if self._stage == 3 else 1):
                 with self.micro_batch(last=False):
@@ -80,7 +80,7 @@ class ZeroEngine(Engine):
         yield
 
     def backward(self, loss: Tensor) -> None:
-        self._engine.backward(loss * self._team.size, scale_wrt_gas=False)
+        self._engine.backward(loss * self._control.size, scale_wrt_gas=False)
 
     def step(self, lr: float) -> Tensor:
         """DeepSpeed clips, and skips a gradient that is not finite. It waits for the device to find out."""
@@ -91,7 +91,7 @@ class ZeroEngine(Engine):
     def state_names(self, parameter: nn.Parameter) -> list[str]:
         return sorted(next(iter(self._optimizer.state.values()), ()))
 
-    def whole(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
+    def full_tensor(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
         if state == "step":
             return next(iter(self._optimizer.state.values()))["step"]
         if state:
@@ -108,7 +108,7 @@ class ZeroEngine(Engine):
             set_weight(parameter, self._shard_like(parameter, weight))
         # A step that changes nothing copies those masters into the model, and creates the optimizer's state.
         with self.micro_batch(last=True):
-            self.backward(self._rehearse())
+            self.backward(self._warm_up_pass())
         if not self._apply(lr=0).isfinite():
             raise RunError("The model's output is not finite, even before the first step. Check its weights.")
         shards = list(self._optimizer.state.values())
@@ -127,14 +127,14 @@ class ZeroEngine(Engine):
         self._engine.step()
         if is_first and self._stage < 3 and any(self._optimizer.state.values()):
             _link_every_group(self._engine.optimizer)
-        return torch.as_tensor(self._engine.get_global_grad_norm(), dtype=torch.float32, device=self._team.device)
+        return torch.as_tensor(self._engine.get_global_grad_norm(), dtype=torch.float32, device=self._control.device)
 
     def _shard_like(self, parameter: Any, whole: Tensor) -> Tensor:
         if self._stage < 3:
             return whole
         # DeepSpeed's setters for whole tensors fail on one whose size does not divide by the ranks.
         length = parameter.ds_tensor.numel()
-        own = whole.flatten()[self._team.rank * length :][:length]
+        own = whole.flatten()[self._control.rank * length :][:length]
         return nn.functional.pad(own, (0, length - len(own)))
 
 
