@@ -1,4 +1,4 @@
-"""What heartbeats cost a rank, and the store with 1,024 of them: `python -m tools.heartbeat_benchmark`."""
+"""The cost of heartbeats to a rank, and to the store with 1,024 ranks: `python -m tools.heartbeat_benchmark`."""
 
 import multiprocessing
 import os
@@ -25,7 +25,7 @@ _SPAWN = multiprocessing.get_context("spawn")
 
 
 def cost_to_a_rank() -> None:
-    """The processor time of two real ranks that do nothing else. No step can lose more."""
+    """Measure the CPU time of two real, idle ranks. It is an upper bound on what a step loses."""
     port, shares = free_port(), _SPAWN.Queue()
     ranks = [_SPAWN.Process(target=_idle_rank, args=(rank, port, shares)) for rank in range(2)]
     for process in ranks:
@@ -44,20 +44,20 @@ def cost_to_the_store() -> None:
     others.start()
     reports.get(timeout=300)
 
-    pulse, interval = HeartbeatStore(_client(port), 0, RANKS), beat_interval(RANKS, limits.heartbeat_timeout)
+    heartbeats, interval = HeartbeatStore(_client(port), 0, RANKS), beat_interval(RANKS, limits.heartbeat_timeout)
     members = [Member(rank=r, local_rank=0, host="", address=None, device="", pid=0, started=0) for r in range(RANKS)]
     rounds: list[float] = []
-    detector = FailureDetector(members, limits, pulse.heard)
+    detector = FailureDetector(members, limits, heartbeats.latest)
     began, served = time.monotonic(), sum(psutil.Process(server.pid).cpu_times()[:2])
     while (now := time.monotonic() - began) < SECONDS:
-        pulse.exchange(Heartbeat(number=len(rounds) + 1), now)
+        heartbeats.exchange(Heartbeat(number=len(rounds) + 1), now)
         assert not (detector.silence(now) or detector.stall())
         rounds.append(time.monotonic() - began - now)
         time.sleep(interval)
     busy = (sum(psutil.Process(server.pid).cpu_times()[:2]) - served) / (time.monotonic() - began)
     median = statistics.median(rounds)
     print(f"{RANKS:,} ranks, a beat every {interval:g} s: the store takes {busy:.1%} of a core")
-    print(f"  rank 0 reads and judges all in {median * 1e3:.1f} ms, {median / interval:.2%} of its time")
+    print(f"  rank 0 reads and checks all in {median * 1e3:.1f} ms, {median / interval:.2%} of its time")
     print(f"  another rank's beat takes {reports.get(timeout=60) * 1e3:.2f} ms")
 
 
@@ -83,14 +83,14 @@ def _client(port: int) -> TCPStore:
 
 
 def _simulate_others(port: int, reports: "Queue[float]") -> None:
-    pulses = [HeartbeatStore(_client(port), rank, RANKS) for rank in range(1, RANKS)]
+    stores = [HeartbeatStore(_client(port), rank, RANKS) for rank in range(1, RANKS)]
     interval, seconds = beat_interval(RANKS, DistributedConfig().heartbeat_timeout), []
     reports.put(0)
     began = time.monotonic()
-    for number in range(int((SECONDS + 2 * interval) / interval * len(pulses))):
-        time.sleep(max(began + number * interval / len(pulses) - time.monotonic(), 0))
+    for number in range(int((SECONDS + 2 * interval) / interval * len(stores))):
+        time.sleep(max(began + number * interval / len(stores) - time.monotonic(), 0))
         asked = time.monotonic()
-        pulses[number % len(pulses)].exchange(Heartbeat(number=number + 1, phase="training", step=1), asked)
+        stores[number % len(stores)].exchange(Heartbeat(number=number + 1, phase="training", step=1), asked)
         seconds.append(time.monotonic() - asked)
     reports.put(statistics.median(seconds))
 

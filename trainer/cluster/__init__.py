@@ -1,1 +1,1 @@
-"""Ranks, devices, and how they work together."""
+"""Ranks, their devices, and coordination between them."""

@@ -21,7 +21,7 @@ from trainer.cluster.health.failure_detection import is_lost_connection, verdict
 from trainer.cluster.health.incident import ClusterError, PeerFailure, write_incident
 from trainer.cluster.health.watchdog import Watchdog
 from trainer.cluster.launcher import LauncherChoices
-from trainer.cluster.rendezvous import POLL_SECONDS, Meeting, Member, describe_self, launcher_holds_store, meet
+from trainer.cluster.rendezvous import POLL_SECONDS, Member, Rendezvous, describe_self, launcher_holds_store, meet
 from trainer.cluster.signals import signals_raise
 from trainer.cluster.topology import Topology
 from trainer.config.schema import Config, DistributedConfig
@@ -32,22 +32,22 @@ log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
-_PIECE_BYTES = 4 << 20  # the store refuses values over 8 MiB
-_FAREWELL_SECONDS = 3
+_CHUNK_BYTES = 4 << 20  # the store refuses values over 8 MiB
+_EXIT_WAIT_SECONDS = 3
 _MIN_ARRIVAL_SECONDS = 30  # ranks differ by this much in importing torch from a network disk
 
 
 class ControlPlane:
-    """Every rank must make the same calls in the same order. Rank 0 leads."""
+    """Collectives over the launcher's store. Every rank must make the same calls in the same order."""
 
     def __init__(
-        self, me: Member, device: torch.device, meeting: Meeting, limits: DistributedConfig, output: Location
+        self, me: Member, device: torch.device, rendezvous: Rendezvous, limits: DistributedConfig, output: Location
     ) -> None:
-        self.me, self.rank, self.device, self.members = me, me.rank, device, meeting.members
-        self._meeting, self._limits = meeting, limits
+        self.me, self.rank, self.device, self.members = me, me.rank, device, rendezvous.members
+        self._rendezvous, self._limits = rendezvous, limits
         self._round = 0
-        self._store = meeting.connect(limits.heartbeat_timeout)
-        self._watchdog = Watchdog(meeting, me, limits, output)
+        self._store = rendezvous.connect(limits.heartbeat_timeout)
+        self._watchdog = Watchdog(rendezvous, me, limits, output)
 
     @property
     def size(self) -> int:
@@ -64,10 +64,10 @@ class ControlPlane:
 
     @property
     def ranks_on_this_host(self) -> int:
-        return sum(member.is_beside(self.me) for member in self.members)
+        return sum(member.shares_host(self.me) for member in self.members)
 
     def on_rank0(self, work: Callable[[], Value], kind: Any = Any) -> Value:
-        """Run `work` on the leader alone, and give its result, of type `kind`, to every rank."""
+        """Run `work` on rank 0 only, and broadcast its result, of type `kind`, to every rank."""
         if self.size == 1:
             return work()
         codec, topic = codec_of(kind), self._next_topic()
@@ -78,7 +78,7 @@ class ControlPlane:
         return value
 
     def scatter(self, messages: list[bytes]) -> bytes:
-        """Give each rank its own one of the leader's messages."""
+        """Send `messages[rank]` from rank 0 to each rank."""
         topic = self._next_topic()
         if not self.is_rank0:
             return self._receive(f"{topic}/{self.rank}", last_reader=True)
@@ -87,7 +87,7 @@ class ControlPlane:
         return messages[0]
 
     def gather(self, message: bytes) -> list[bytes]:
-        """Every rank's message on the leader. The others get an empty list, and do not wait."""
+        """Collect every rank's message on rank 0. The other ranks get an empty list, and do not wait."""
         topic = self._next_topic()
         if not self.is_rank0:
             self._send(f"{topic}/{self.rank}", message)
@@ -95,7 +95,7 @@ class ControlPlane:
         return [message, *(self._receive(f"{topic}/{rank}", last_reader=True) for rank in range(1, self.size))]
 
     def all_gather(self, value: Value, kind: Any) -> list[Value]:
-        """Every rank's value, of type `kind`, on every rank."""
+        """Collect every rank's value, of type `kind`, on every rank."""
         codec = codec_of(kind)
         messages = self.gather(codec.dump_json(value))
         return self.on_rank0(lambda: list(map(codec.validate_json, messages)), list[kind])
@@ -105,15 +105,15 @@ class ControlPlane:
         self.on_rank0(lambda: None)
 
     def fresh_prefix(self) -> str:
-        """For keys in the store that nothing else uses. The same on all ranks."""
-        return f"{self._meeting.life}/{self._next_topic()}"
+        """An unused prefix for store keys, the same on all ranks."""
+        return f"{self._rendezvous.attempt_id}/{self._next_topic()}"
 
     def store_for_process_group(self) -> Store:
-        # Its waits are long because a rank may be slow to arrive. One that never does is the watchdog's to name.
-        return PrefixStore(self._next_topic(), self._meeting.connect(self._limits.stall_timeout))
+        # The timeout is long because a rank may be slow to arrive. The watchdog reports one that never does.
+        return PrefixStore(self._next_topic(), self._rendezvous.connect(self._limits.stall_timeout))
 
     def watch(self, groups: list[ProcessGroup]) -> None:
-        """Count these groups' collectives in the heartbeats, which tells a stuck rank from those that wait for it."""
+        """Count these groups' collectives in the heartbeats, to tell a stuck rank from those that wait for it."""
         self._watchdog.groups = groups
 
     def _next_topic(self) -> str:
@@ -122,9 +122,9 @@ class ControlPlane:
 
     def _send(self, topic: str, message: bytes) -> None:
         packed = zlib.compress(message, level=1)
-        starts = range(0, len(packed), _PIECE_BYTES)
+        starts = range(0, len(packed), _CHUNK_BYTES)
         for number, start in enumerate(starts):
-            self._store.set(f"{topic}#{number}", packed[start : start + _PIECE_BYTES])  # type: ignore[arg-type]
+            self._store.set(f"{topic}#{number}", packed[start : start + _CHUNK_BYTES])  # type: ignore[arg-type]
         self._store.set(topic, str(len(starts)))
 
     def _receive(self, topic: str, *, last_reader: bool = False) -> bytes:
@@ -148,13 +148,13 @@ class ControlPlane:
         try:
             yield
             self.gather(b"")
-            self._watchdog.expect_departures()
+            self._watchdog.expect_exits()
             self.on_rank0(lambda: None)
         except BaseException as error:
             if self.size == 1:
                 raise
             own = verdict_on(error, self.me, self._watchdog.detector)
-            verdict = self._watchdog.accuse(own, lost_connection=is_lost_connection(error))
+            verdict = self._watchdog.report_failure(own, lost_connection=is_lost_connection(error))
             is_expected = isinstance(error, SteadyTuneError | Interrupted)
             if verdict.raised_by != self.rank and not (is_expected and verdict.error == own.error):
                 raise PeerFailure(verdict) from None
@@ -164,45 +164,45 @@ class ControlPlane:
             self._leave()
 
     def _leave(self) -> None:
-        # The store lives in the leader or its launcher, which therefore stays until the others have read it.
-        self._watchdog.expect_departures()
+        # The store lives in rank 0 or its launcher, which must stay up until the other ranks have read it.
+        self._watchdog.expect_exits()
         self._watchdog.stop()
-        verdict, deadline = self._watchdog.verdict, time.monotonic() + _FAREWELL_SECONDS
+        verdict, deadline = self._watchdog.verdict, time.monotonic() + _EXIT_WAIT_SECONDS
         if verdict and verdict.is_guess:
             return
         others = self.size - (len(verdict.culprits) if verdict and verdict.raised_by is None else 0)
-        stays = self.me.is_beside(self.members[0]) if launcher_holds_store() else self.is_rank0
+        hosts_store = self.me.shares_host(self.members[0]) if launcher_holds_store() else self.is_rank0
         with suppress(DistError):
             left = self._store.add("left", 1)
-            while stays and left < others and time.monotonic() < deadline:
+            while hosts_store and left < others and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)
                 left = self._store.add("left", 0)
 
 
 @contextmanager
 def join_job(config: Config) -> Iterator[ControlPlane]:
-    """Claim this rank's device and meet the other ranks."""
+    """Claim this rank's device and rendezvous with the other ranks."""
     topology, launcher, limits = Topology.from_environment(), LauncherChoices.from_environment(), config.distributed
     output = config.locate(config.output_dir)
     if launcher.dropped_ranks:
         log.warning("The launcher started only one of the processes asked for. Add --multi_gpu, also for CPU ranks.")
     with signals_raise():
-        device, lacks_device = torch.device("cpu"), None
+        device, device_error = torch.device("cpu"), None
         try:
             device = topology.claim_device(use_cpu=launcher.use_cpu)
-        except UsageError as error:  # raised once the others can hear of it
-            lacks_device = ClusterError(str(error), "", [topology.rank])
+        except UsageError as error:  # raised after the rendezvous, so that the other ranks learn of it
+            device_error = ClusterError(str(error), "", [topology.rank])
         me = describe_self(topology, torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu")
         try:
-            meeting = meet(me, topology.world_size, max(limits.timeout, _MIN_ARRIVAL_SECONDS))
-        except PeerFailure as absence:
+            rendezvous = meet(me, topology.world_size, max(limits.timeout, _MIN_ARRIVAL_SECONDS))
+        except PeerFailure as failure:
             if me.local_rank == 0:
-                write_incident(output, absence.verdict, "", {})
+                write_incident(output, failure.verdict, "", {})
             raise
-        control = ControlPlane(me, device, meeting, limits, output)
+        control = ControlPlane(me, device, rendezvous, limits, output)
         with control.propagating_failures():
-            if lacks_device:
-                raise lacks_device
+            if device_error:
+                raise device_error
             yield control
 
 

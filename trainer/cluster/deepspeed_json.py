@@ -1,4 +1,4 @@
-"""A user's DeepSpeed JSON: what it says about our settings, and the tuning that is passed on to DeepSpeed."""
+"""A user's DeepSpeed JSON: the keys that map to our settings, and the rest, which is passed on to DeepSpeed."""
 
 import json
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _SAME_MEANING = {
     "scheduler.params.warmup_num_steps": "optimizer.warmup_steps",
     "scheduler.params.total_num_steps": "train.steps",
 }
-_OURS = {name.partition(".")[0] for name in _SAME_MEANING} | {
+_HANDLED_HERE = {name.partition(".")[0] for name in _SAME_MEANING} | {
     "gradient_accumulation_steps",
     "bf16",
     "bfloat16",
@@ -35,11 +35,11 @@ class LauncherSetting(NamedTuple):
     key: str
     value: object
     origin: str
-    """A clause that names their key and value."""
+    """A clause for messages that names the launcher's or DeepSpeed's own key and value."""
 
 
 def read_deepspeed_json(file: str) -> dict[str, Any]:
-    """Without the keys that are `auto`."""
+    """Read the file, leaving out the keys whose value is `auto`."""
     try:
         values = json.loads(read_config_text(Path(file).expanduser()), object_hook=_without_auto)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -50,56 +50,56 @@ def read_deepspeed_json(file: str) -> dict[str, Any]:
 
 
 def tuning_in(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key not in _OURS}
+    return {key: value for key, value in values.items() if key not in _HANDLED_HERE}
 
 
-def choices_in(values: dict[str, Any], file: str, batch_size: int, ranks: int) -> Iterator[LauncherSetting]:
+def deepspeed_settings(values: dict[str, Any], file: str, batch_size: int, ranks: int) -> Iterator[LauncherSetting]:
     def get(name: str) -> Any:
         value: Any = values
         for part in name.split("."):
             value = value.get(part) if isinstance(value, dict) else None
         return tuple(value) if isinstance(value, list) else value
 
-    def choice(key: str, value: object, name: str) -> LauncherSetting:
+    def setting(key: str, value: object, name: str) -> LauncherSetting:
         return LauncherSetting(key, value, f"{name} in {file} is {get(name)}")
 
     stage = get("zero_optimization.stage")
     devices = (get(f"zero_optimization.offload_{what}.device") for what in ("optimizer", "param"))
-    yield from stage_choice(stage, f"zero_optimization.stage in {file}")
-    yield from offload_choice(*devices, stage=stage, origin=file)
+    yield from stage_setting(stage, f"zero_optimization.stage in {file}")
+    yield from offload_setting(*devices, stage=stage, origin=file)
     for name, key in _SAME_MEANING.items():
         if get(name) is not None:
-            yield choice(key, get(name), name)
+            yield setting(key, get(name), name)
     if isinstance(accumulation := get("gradient_accumulation_steps"), int) and accumulation > 1:
         total = accumulation * (get("train_micro_batch_size_per_gpu") or batch_size) * ranks
         origin = f"gradient_accumulation_steps in {file} is {accumulation}, which makes it {total}"
         yield LauncherSetting("train.global_batch_size", total, origin)
     for name, precision in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
         if get(f"{name}.enabled"):
-            yield choice("train.precision", precision, f"{name}.enabled")
+            yield setting("train.precision", precision, f"{name}.enabled")
     if get("torch_autocast.enabled"):
-        yield choice(
+        yield setting(
             "train.precision", "bf16" if "b" in str(get("torch_autocast.dtype")) else "fp16", "torch_autocast.dtype"
         )
     if optimizer := get("optimizer.type"):
-        yield choice("optimizer.name", _OPTIMIZERS.get(str(optimizer).lower(), optimizer), "optimizer.type")
+        yield setting("optimizer.name", _OPTIMIZERS.get(str(optimizer).lower(), optimizer), "optimizer.type")
     if scheduler := get("scheduler.type"):
-        yield choice("optimizer.schedule", _SCHEDULES.get(scheduler, scheduler), "scheduler.type")
+        yield setting("optimizer.schedule", _SCHEDULES.get(scheduler, scheduler), "scheduler.type")
 
 
-def stage_choice(stage: object, name: str) -> Iterator[LauncherSetting]:
+def stage_setting(stage: object, name: str) -> Iterator[LauncherSetting]:
     if stage is not None:
         yield LauncherSetting(
             "distributed.strategy", "ddp" if str(stage) == "0" else f"zero{stage}", f"{name} is {stage}"
         )
 
 
-def offload_choice(
+def offload_setting(
     optimizer: object, weights: object = None, *, stage: object, origin: str
 ) -> Iterator[LauncherSetting]:
     if "nvme" in (optimizer, weights):
         raise UsageError(f"{origin} offloads to NVMe, which is not supported. Use cpu.")
-    # Below stage 3, DeepSpeed ignores what is said about the weights.
+    # Below stage 3, DeepSpeed ignores `offload_param`.
     offloaded = (optimizer == "cpu", weights == "cpu" and str(stage) not in ("0", "1", "2"))
     if what := {(True, False): "optimizer", (False, True): "weights", (True, True): "all"}.get(offloaded):
         yield LauncherSetting("distributed.offload", what, f"{origin} offloads {what} to the CPU")

@@ -1,4 +1,4 @@
-"""What the user chose in the launcher's flags or config file, and how that meets our config."""
+"""The settings from the launcher's flags or config file, and merging them into our config."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,10 +10,10 @@ import torch
 
 from trainer.cluster.deepspeed_json import (
     LauncherSetting,
-    choices_in,
-    offload_choice,
+    deepspeed_settings,
+    offload_setting,
     read_deepspeed_json,
-    stage_choice,
+    stage_setting,
 )
 from trainer.config import Config, with_values
 from trainer.config.schema import Precision
@@ -24,7 +24,7 @@ _NOT_A_CHOICE = ("", "no", "false", "none", "auto")
 
 @dataclass(frozen=True)
 class LauncherChoices:
-    """`accelerate launch` exports its defaults too. They are not choices, and are left out here."""
+    """What the user set for the launcher. The defaults that `accelerate launch` also exports are left out."""
 
     settings: tuple[LauncherSetting, ...]
     dynamo_backend: str | None
@@ -32,7 +32,7 @@ class LauncherChoices:
     uses_deepspeed: bool
     use_cpu: bool
     dropped_ranks: bool
-    """Several ranks were asked for, and the launcher silently started one."""
+    """Whether several ranks were asked for, but the launcher silently started one."""
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
@@ -49,11 +49,11 @@ class LauncherChoices:
 
 
 def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
-    """The config with the launcher's and DeepSpeed's choices filled in, and its strategy and precision settled."""
+    """The config with the launcher's and DeepSpeed's settings merged in, and its strategy and precision resolved."""
     launcher = LauncherChoices.from_environment()
     config = _adopt(config, launcher.settings)
     if file := config.distributed.deepspeed_config:
-        config = _adopt(config, choices_in(read_deepspeed_json(file), file, config.train.batch_size, ranks))
+        config = _adopt(config, deepspeed_settings(read_deepspeed_json(file), file, config.train.batch_size, ranks))
     strategy, offload = config.distributed.strategy, config.distributed.offload
     if strategy == "auto":
         strategy = "zero2" if launcher.uses_deepspeed else "ddp"
@@ -66,7 +66,7 @@ def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
             "Every ZeRO stage can offload the optimizer, and zero3 the weights too."
         )
     if (precision := config.train.precision) == "auto":
-        precision = "bf16" if config.train.stochastic_rounding else _natural_precision(device)
+        precision = "bf16" if config.train.stochastic_rounding else _default_precision(device)
     settled = {"distributed.strategy": strategy, "distributed.offload": offload, "train.precision": precision}
     return with_values(config, settled, "the config")
 
@@ -84,8 +84,8 @@ def _settings_in(chosen: Mapping[str, str]) -> Iterator[LauncherSetting]:
             yield setting("train.max_grad_norm", "gradient_clipping", float(clipping))
         stage = chosen.get("ACCELERATE_DEEPSPEED_ZERO_STAGE")
         devices = (chosen.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{what}_DEVICE") for what in ("OPTIMIZER", "PARAM"))
-        yield from stage_choice(stage, "the launcher's zero_stage")
-        yield from offload_choice(*devices, stage=stage, origin="the launcher's config")
+        yield from stage_setting(stage, "the launcher's zero_stage")
+        yield from offload_setting(*devices, stage=stage, origin="the launcher's config")
     if "ACCELERATE_USE_FSDP" in chosen:
         yield LauncherSetting("distributed.strategy", "fsdp2", "the launcher's distributed_type is FSDP")
         if "FSDP_OFFLOAD_PARAMS" in chosen:
@@ -96,8 +96,8 @@ def _settings_in(chosen: Mapping[str, str]) -> Iterator[LauncherSetting]:
             yield setting("distributed.shard_size", "parallelism_config_dp_shard_size", int(shard_size))
 
 
-def _adopt(config: Config, choices: Iterable[LauncherSetting]) -> Config:
-    for key, value, origin in choices:
+def _adopt(config: Config, settings: Iterable[LauncherSetting]) -> Config:
+    for key, value, origin in settings:
         *sections, name = key.split(".")
         section = reduce(getattr, sections, config)
         own = getattr(section, name)
@@ -107,7 +107,7 @@ def _adopt(config: Config, choices: Iterable[LauncherSetting]) -> Config:
     return config
 
 
-def _natural_precision(device: torch.device) -> Precision:
+def _default_precision(device: torch.device) -> Precision:
     if device.type == "cpu":
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

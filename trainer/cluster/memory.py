@@ -1,4 +1,4 @@
-"""A device's memory."""
+"""Device memory: how much is free, and out-of-memory errors."""
 
 import gc
 from collections.abc import Iterable, Iterator
@@ -35,7 +35,7 @@ def release_memory() -> None:
 
 
 def free_bytes(device: torch.device, ranks_on_host: int) -> int:
-    """What this rank can still allocate."""
+    """The bytes that this rank can still allocate on its device."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]

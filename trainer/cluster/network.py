@@ -1,4 +1,4 @@
-"""Which network interface ranks should talk over."""
+"""Choosing the network interface for communication between ranks."""
 
 import ipaddress
 import logging
@@ -22,18 +22,18 @@ def address_towards(host: str) -> str | None:
         return None
 
 
-def choose_interface(own: str | None, everyones: Sequence[str | None]) -> None:
-    """Takes each rank's address towards the master.
+def choose_interface(own: str | None, all_addresses: Sequence[str | None]) -> None:
+    """Set gloo's and NCCL's interface, from each rank's address on its route to the master.
 
-    Left alone, gloo listens where the host name resolves, which is often loopback, and NCCL may pick a dead bridge.
+    By default, gloo listens where the host name resolves, which is often loopback, and NCCL may pick a dead bridge.
     """
-    afar = [address for address in everyones if address and not ipaddress.ip_address(address).is_loopback]
-    if afar and own not in afar:  # the master's own name may resolve to loopback there
-        own = address_towards(afar[0])
+    routable = [address for address in all_addresses if address and not ipaddress.ip_address(address).is_loopback]
+    if routable and own not in routable:  # on the master, its own name may resolve to loopback
+        own = address_towards(routable[0])
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address.partition("%")[0] == own for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            if len(set(everyones)) > 1:
+            if len(set(all_addresses)) > 1:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
                 log.info("Hosts connect over %s", os.environ["GLOO_SOCKET_IFNAME"])
             return

@@ -1,4 +1,4 @@
-"""Meeting the other ranks in the launcher's TCP store, before any process group exists."""
+"""The rendezvous of the ranks in the launcher's TCP store, before any process group exists."""
 
 import itertools
 import logging
@@ -32,7 +32,7 @@ class Member(BaseModel):
     local_rank: int
     host: str
     address: str | None
-    """Its own, on the route to the master."""
+    """The rank's IP address on its route to the master."""
     device: str
     pid: int
     started: float
@@ -40,21 +40,21 @@ class Member(BaseModel):
     def __str__(self) -> str:
         return f"{self.rank} on {self.host}"
 
-    def is_beside(self, other: "Member") -> bool:
+    def shares_host(self, other: "Member") -> bool:
         return (self.host, self.address) == (other.host, other.address)
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     members: list[Member]
-    life: str
-    """Names this start of the job. Keys outlive a restart by the launcher, so each start has its own prefix."""
+    attempt_id: str
+    """The key prefix of this start of the job. Each start has its own, since keys outlive a restart by the launcher."""
     server: Store
 
     def connect(self, timeout: float) -> Store:
-        """A new client. Threads cannot share one, since a blocking call holds up the others."""
+        """A new store client. Threads cannot share one, since a blocking call holds up the others."""
         return PrefixStore(
-            self.life, self.server if len(self.members) == 1 else _connect(is_server=False, timeout=timeout)
+            self.attempt_id, self.server if len(self.members) == 1 else _connect(is_server=False, timeout=timeout)
         )
 
 
@@ -79,21 +79,21 @@ def describe_members(members: list[Member]) -> str:
     return f"{count(len(members), 'rank')} on {count(len(hosts), 'host')} ({name_some(hosts)}), devices {devices}"
 
 
-def meet(me: Member, world_size: int, timeout: float) -> Meeting:
+def meet(me: Member, world_size: int, timeout: float) -> Rendezvous:
     if world_size == 1:
-        return Meeting([me], uuid.uuid4().hex, HashStore())
+        return Rendezvous([me], uuid.uuid4().hex, HashStore())
     is_server = me.rank == 0 and not launcher_holds_store()
     deadline = time.monotonic() + timeout
     try:
         if not is_server:
             _await_server(deadline)
         server = _serve(master_address(), timeout) if is_server else _connect(is_server=False, timeout=timeout)
-        lobby = PrefixStore("steadytune", server)
-        life = f"steadytune/{uuid.uuid4().hex}" if me.rank == 0 else _ask_for_life(lobby, deadline)
-        store = PrefixStore(life, server)
+        handshake = PrefixStore("steadytune", server)
+        attempt_id = f"steadytune/{uuid.uuid4().hex}" if me.rank == 0 else _request_attempt_id(handshake, deadline)
+        store = PrefixStore(attempt_id, server)
         _append_line(store, "members", me.model_dump_json())
         store.add("arrived", 1)
-        return Meeting(_await_members(me, world_size, store, lobby, life, deadline), life, server)
+        return Rendezvous(_await_members(me, world_size, store, handshake, attempt_id, deadline), attempt_id, server)
     except DistError as error:
         reason = str(error).splitlines()[0]
         raise RunError(f"Rank {me} could not meet the others at {master_address()} (rank 0's host): {reason}") from None
@@ -101,7 +101,7 @@ def meet(me: Member, world_size: int, timeout: float) -> Meeting:
 
 @cache
 def _serve(_address: str, timeout: float) -> Store:
-    """For as long as the process lives: in a program's next call, another rank may be there before rank 0."""
+    """Start a store that lasts as long as the process: in a later API call, another rank may arrive before rank 0."""
     return _connect(is_server=True, timeout=timeout)
 
 
@@ -128,24 +128,26 @@ def _await_server(deadline: float) -> None:
             return
         except OSError as error:
             if time.monotonic() > deadline:
-                raise _absence([0], f"Rank 0 never opened {master_address()}: {error}.") from None
+                raise _missing_ranks_error([0], f"Rank 0 never opened {master_address()}: {error}.") from None
             if attempt % 50 == 0:
                 log.warning("Waiting for rank 0 to open %s", master_address())
             time.sleep(10 * POLL_SECONDS)
 
 
-def _ask_for_life(lobby: Store, deadline: float) -> str:
-    # A fresh ticket, so that an answer left by an earlier life cannot be taken for ours.
-    ticket = uuid.uuid4().hex
-    _append_line(lobby, "tickets", ticket)
-    while not lobby.check([ticket]):
+def _request_attempt_id(handshake: Store, deadline: float) -> str:
+    # A fresh id, so that an answer left by an earlier attempt cannot be mistaken for ours.
+    request_id = uuid.uuid4().hex
+    _append_line(handshake, "tickets", request_id)
+    while not handshake.check([request_id]):
         if time.monotonic() > deadline:
-            raise _absence([0], f"Rank 0 never arrived at {master_address()}.")
+            raise _missing_ranks_error([0], f"Rank 0 never arrived at {master_address()}.")
         time.sleep(POLL_SECONDS)
-    return lobby.get(ticket).decode()
+    return handshake.get(request_id).decode()
 
 
-def _await_members(me: Member, world_size: int, store: Store, lobby: Store, life: str, deadline: float) -> list[Member]:
+def _await_members(
+    me: Member, world_size: int, store: Store, handshake: Store, attempt_id: str, deadline: float
+) -> list[Member]:
     def members() -> list[Member]:
         return sorted(
             map(Member.model_validate_json, store.get("members").splitlines()), key=lambda member: member.rank
@@ -154,17 +156,17 @@ def _await_members(me: Member, world_size: int, store: Store, lobby: Store, life
     answered: set[str] = set()
     next_reminder = time.monotonic() + _REMINDER_SECONDS
     while store.add("arrived", 0) < world_size:
-        if me.rank == 0 and lobby.check(["tickets"]):
-            for ticket in set(lobby.get("tickets").decode().split()) - answered:
-                lobby.set(ticket, life)
-                answered.add(ticket)
+        if me.rank == 0 and handshake.check(["tickets"]):
+            for request_id in set(handshake.get("tickets").decode().split()) - answered:
+                handshake.set(request_id, attempt_id)
+                answered.add(request_id)
         if store.check(["given up"]) or time.monotonic() > deadline:
-            absent = _absent(present := members(), world_size)
+            missing = _missing_ranks(present := members(), world_size)
             store.set("given up", "")
-            time.sleep(2 if me.rank == 0 else 0)  # the store may end with it, and the others have yet to read that
-            raise _absence(absent, f"Gave up waiting for {_name_absent(absent, present, world_size)}.")
+            time.sleep(2 if me.rank == 0 else 0)  # rank 0 may host the store, which the others have yet to read
+            raise _missing_ranks_error(missing, f"Gave up waiting for {_name_missing(missing, present, world_size)}.")
         if me.rank == 0 and time.monotonic() > next_reminder:
-            log.info("Waiting for %s", _name_absent(_absent(members(), world_size), members(), world_size))
+            log.info("Waiting for %s", _name_missing(_missing_ranks(members(), world_size), members(), world_size))
             next_reminder += _REMINDER_SECONDS
         time.sleep(POLL_SECONDS * (1 + world_size / 16))
     present = members()
@@ -176,20 +178,20 @@ def _await_members(me: Member, world_size: int, store: Store, lobby: Store, life
     return present
 
 
-def _absent(present: list[Member], world_size: int) -> list[int]:
+def _missing_ranks(present: list[Member], world_size: int) -> list[int]:
     return sorted(set(range(world_size)) - {member.rank for member in present})
 
 
-def _name_absent(absent: list[int], present: list[Member], world_size: int) -> str:
-    """They have told us nothing, but where they belong follows from the ranks that are here."""
+def _name_missing(missing: list[int], present: list[Member], world_size: int) -> str:
+    """Name the missing ranks and their nodes, which are inferred from the ranks that have arrived."""
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
     hosts = {member.rank // per_node: member.host for member in present}
-    nodes = [f"node {n}{f' ({hosts[n]})' if n in hosts else ''}" for n in sorted({rank // per_node for rank in absent})]
-    ranks = f"rank{'s' * (len(absent) > 1)} {name_some(list(map(str, absent)), 16)} of {world_size}"
+    nodes = [f"node {n}{f' ({hosts[n]})' if n in hosts else ''}" for n in sorted({r // per_node for r in missing})]
+    ranks = f"rank{'s' * (len(missing) > 1)} {name_some(list(map(str, missing)), 16)} of {world_size}"
     return f"{ranks}, on {name_some(nodes)}" if "LOCAL_WORLD_SIZE" in os.environ else ranks
 
 
-def _absence(ranks: list[int], cause: str) -> PeerFailure:
+def _missing_ranks_error(ranks: list[int], cause: str) -> PeerFailure:
     culprits = [Culprit(rank=rank, host="unknown", phase="starting") for rank in ranks]
     return PeerFailure(
         Verdict(culprits=culprits, cause=cause, remedy="Check that every node was started, and its log.")

@@ -21,7 +21,7 @@ def signals_raise() -> Iterator[None]:
     received: list[int] = []
 
     def interrupt(number: int) -> None:
-        # A terminal and a launcher each send one; the second must not break into the clean-up.
+        # The terminal and the launcher each send a signal; the second must not interrupt the clean-up.
         if not received:
             received.append(number)
             raise Interrupted(number)

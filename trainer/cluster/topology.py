@@ -1,4 +1,4 @@
-"""Where this process stands in the job. The only place that turns a rank into a device."""
+"""This process's rank and host. The only place that turns a rank into a device."""
 
 import os
 import socket

@@ -8,7 +8,7 @@ from trainer.storage import Location, StorageError
 
 
 def ranks_sharing(control: ControlPlane, folder: Location, owner: int = 0) -> list[int]:
-    """The ranks whose `folder` is the very one that `owner` has. If it is read-only, only `owner` is known to."""
+    """The ranks that see the same `folder` as `owner`. For a read-only folder, only `owner` can be confirmed."""
     if control.size == 1:
         return [0]
     # A name that no host has looked up before, so that none has cached its absence.

@@ -1,4 +1,4 @@
-"""Sharing out work, so that the leader's code reads as if it ran alone."""
+"""Distributing tasks over the ranks, so that rank 0's code reads as if it ran alone."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -14,28 +14,28 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Task = Callable[[list[Any]], Any]
 
-_DISMISSAL = b""
+_STOP = b""
 
 
 class WorkerPool:
-    """While the leader runs `work`, the other ranks carry out the tasks that it shares out.
+    """While rank 0 runs `work`, the other ranks serve the tasks that it sends them.
 
-    A task takes a list of items. Its annotations say how the items and its result travel between ranks.
+    A task takes a list of items. Its type annotations determine how the items and its result are serialised.
     """
 
     def __init__(self, control: ControlPlane, tasks: Sequence[Task], ranks: Sequence[int]) -> None:
-        """Only `ranks` get work. They begin with the leader."""
+        """Only `ranks` get work. The first of them must be rank 0."""
         self._control, self._tasks, self._ranks = control, list(tasks), list(ranks)
 
     @property
     def size(self) -> int:
         return len(self._ranks)
 
-    def work(self, lead: Callable[[], Result], kind: type[Result]) -> Result:
-        """Every rank calls this, and gets the result of the leader's `lead`."""
+    def work(self, main: Callable[[], Result], kind: type[Result]) -> Result:
+        """Run `main` on rank 0 while the other ranks serve tasks. Every rank calls this, and gets the result."""
         if self._control.is_rank0:
-            result = lead()
-            self._control.scatter([_DISMISSAL] * self._control.size)
+            result = main()
+            self._control.scatter([_STOP] * self._control.size)
         else:
             self._serve()
         return self._control.on_rank0(lambda: result, kind)
@@ -43,11 +43,11 @@ class WorkerPool:
     def map_shares(self, task: Callable[[list[Item]], Result], items: list[Item]) -> list[Result]:
         """Run `task` on each rank's share of `items`, in the current phase. Returns one result for each rank used."""
         ends = [-(-len(items) * number // self.size) for number in range(self.size + 1)]
-        shares = [items[start:end] for start, end in pairwise(ends)]  # runs of neighbours, which often lie in one file
+        shares = [items[start:end] for start, end in pairwise(ends)]  # contiguous: neighbours often share a file
         return list(self._run(task, dict(zip(self._ranks, shares, strict=True))).values())
 
     def mismatched_ranks(self, task: Callable[[list[Item]], Result], items: list[Item]) -> list[Member]:
-        """The ranks on which `task` makes something else of the same `items` than on the leader."""
+        """The ranks whose result of `task` on the same `items` differs from rank 0's."""
         results = self._run(task, dict.fromkeys(self._ranks, items)) if self.size > 1 else {}
         return [self._control.members[rank] for rank, result in results.items() if result != results[0]]
 
@@ -58,9 +58,9 @@ class WorkerPool:
         if not any(share for rank, share in shares.items() if rank != 0):
             return {0: task(shares[0])} if shares[0] else {}
         items_codec, result_codec = _codecs(task)
-        heading = f"{self._tasks.index(task)}\n{activity.current().name}\n".encode()
+        header = f"{self._tasks.index(task)}\n{activity.current().name}\n".encode()
         self._control.scatter(
-            [heading + items_codec.dump_json(shares.get(rank, [])) for rank in range(self._control.size)]
+            [header + items_codec.dump_json(shares.get(rank, [])) for rank in range(self._control.size)]
         )
         own = task(shares[0])
         replies = enumerate(self._control.gather(b""))
@@ -68,8 +68,8 @@ class WorkerPool:
 
     def _serve(self) -> None:
         with activity.phase("waiting for rank 0 to fill the cache"):
-            while (order := self._control.scatter([])) != _DISMISSAL:
-                number, phase_name, payload = order.split(b"\n", 2)
+            while (request := self._control.scatter([])) != _STOP:
+                number, phase_name, payload = request.split(b"\n", 2)
                 task = self._tasks[int(number)]
                 items_codec, result_codec = _codecs(task)
                 with activity.phase(phase_name.decode()):

@@ -1,4 +1,4 @@
-"""From heartbeats to a verdict. It names the rank that stopped, never the ones that wait for it."""
+"""Failure detection from heartbeats. It blames the rank that stopped, never the ranks that wait for it."""
 
 import re
 import traceback
@@ -17,7 +17,7 @@ from trainer.errors import Interrupted, SteadyTuneError
 from trainer.storage import without_secrets
 
 _MAX_ERROR_CHARACTERS = 20_000
-SILENCE_AFTER_A_LOST_CONNECTION = 5  # a closed connection has already shown that some rank is gone
+LOST_CONNECTION_TIMEOUT_SECONDS = 5  # a closed connection has already shown that some rank is gone
 
 
 class Heartbeat(BaseModel):
@@ -27,11 +27,11 @@ class Heartbeat(BaseModel):
     done: int = 0
     is_ordinary: bool = False
     idle_seconds: float = 0
-    """Since its last progress."""
+    """Seconds since the rank last made progress."""
     is_waiting: bool = False
-    """For another rank, outside any collective."""
+    """Whether the rank is waiting for another one, outside any collective."""
     collectives: int = 0
-    """Those that it has entered."""
+    """The number of collectives that the rank has entered."""
     lost_connection: bool = False
 
 
@@ -44,10 +44,10 @@ class Heard(NamedTuple):
 class FailureDetector:
     members: Sequence[Member]
     limits: DistributedConfig
-    heard: Mapping[int, Heard]
+    latest: Mapping[int, Heard]
 
     def culprit(self, rank: int) -> Culprit:
-        beat = self.heard[rank].beat if rank in self.heard else Heartbeat(phase="running")
+        beat = self.latest[rank].beat if rank in self.latest else Heartbeat(phase="running")
         return Culprit(rank=rank, host=self.members[rank].host, phase=beat.phase, step=beat.step)
 
     def blame(self, ranks: Sequence[int], what: str, remedy: str) -> Verdict:
@@ -58,18 +58,18 @@ class FailureDetector:
 
     def silence(self, now: float) -> Verdict | None:
         limit = self.limits.heartbeat_timeout
-        if any(beat.lost_connection for beat, _ in self.heard.values()):
-            limit = min(limit, SILENCE_AFTER_A_LOST_CONNECTION)
-        if all(now - at <= limit for _, at in self.heard.values()):
+        if any(beat.lost_connection for beat, _ in self.latest.values()):
+            limit = min(limit, LOST_CONNECTION_TIMEOUT_SECONDS)
+        if all(now - at <= limit for _, at in self.latest.values()):
             return None
-        silent = [rank for rank, (_, at) in self.heard.items() if now - at > limit / 2]  # a node's ranks go together
+        silent = [rank for rank, (_, at) in self.latest.items() if now - at > limit / 2]  # a node fails as a whole
         remedy = "That means killed, frozen or cut off: look at that host's log, memory and network."
         return self.blame(silent, f"went silent for {limit:g} s", f"{remedy} The same command resumes.")
 
     def stall(self) -> Verdict | None:
-        """Takes every rank's heartbeat. A rank inside a collective has entered one more than the rank it waits for."""
+        """Detect a stall from all heartbeats. A waiting rank has entered one more collective than a stuck one."""
         working = {
-            rank: beat for rank, (beat, _) in self.heard.items() if not (beat.is_waiting or beat.lost_connection)
+            rank: beat for rank, (beat, _) in self.latest.items() if not (beat.is_waiting or beat.lost_connection)
         }
         fewest = min((beat.collectives for beat in working.values()), default=0)
         behind = {rank: beat for rank, beat in working.items() if beat.collectives == fewest}
@@ -91,13 +91,13 @@ class FailureDetector:
 
 
 def is_lost_connection(error: BaseException) -> bool:
-    """Whether it may only be what another rank's end looks like from here."""
-    is_libraries = isinstance(error, RuntimeError) and not isinstance(error, SteadyTuneError)
-    return isinstance(error, DistError) or (is_libraries and bool(re.search(r"gloo|NCCL|by peer", str(error))))
+    """Whether the error may only be a side effect of another rank's exit."""
+    is_library_error = isinstance(error, RuntimeError) and not isinstance(error, SteadyTuneError)
+    return isinstance(error, DistError) or (is_library_error and bool(re.search(r"gloo|NCCL|by peer", str(error))))
 
 
 def verdict_on(error: BaseException, me: Member, detector: FailureDetector) -> Verdict:
-    """One line for the other ranks. The rank itself shows all of it."""
+    """Summarise this rank's error in one line for the other ranks. This rank itself logs it in full."""
     status = getattr(error, "exit_status", 1)
     if isinstance(error, ClusterError):
         culprits = [detector.culprit(rank).model_copy(update={"phase": "checking the cluster"}) for rank in error.ranks]
@@ -114,7 +114,7 @@ def verdict_on(error: BaseException, me: Member, detector: FailureDetector) -> V
     return Verdict(
         culprits=[culprit],
         cause=without_secrets(cause),
-        remedy=remedy or ("The same command resumes once that is put right." if status == 1 else ""),
+        remedy=remedy or ("The same command resumes once that is fixed." if status == 1 else ""),
         exit_status=status,
         raised_by=me.rank,
         error=without_secrets(whole)[-_MAX_ERROR_CHARACTERS:],

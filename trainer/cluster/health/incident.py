@@ -1,4 +1,4 @@
-"""Why a job ended and whose fault it was, as a message and as incident.json."""
+"""The verdict on a failed job: why it ended and which ranks caused it, as a message and as incident.json."""
 
 import json
 import sys
@@ -38,13 +38,13 @@ class Verdict(BaseModel):
     remedy: str
     exit_status: int = 1
     raised_by: int | None = None
-    """The rank whose own error this is."""
+    """The rank that raised the error, if the failure was an exception."""
     error: str | None = None
-    """That error in full."""
+    """The full text or traceback of that error."""
     is_incident: bool = True
-    """Not so a mistake in the config, or a signal."""
+    """Whether incident.json is written. False for a mistake in the config, or a signal."""
     is_guess: bool = False
-    """Made without the store, so from one side of what may be a cut link."""
+    """Whether the store was unreachable, so that this is the view from one side of what may be a network partition."""
 
     @property
     def message(self) -> str:
@@ -57,7 +57,7 @@ class Evidence(BaseModel):
 
 
 class PeerFailure(RunError):
-    """The job's failure, which need not be this rank's."""
+    """The job has failed, possibly on another rank."""
 
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(verdict.message)
@@ -65,7 +65,7 @@ class PeerFailure(RunError):
 
 
 class ClusterError(UsageError):
-    """A check has found fault with `ranks`, which need not include the one that raises it."""
+    """A cluster check failed for `ranks`, which need not include the rank that raises this."""
 
     def __init__(self, cause: str, remedy: str, ranks: Sequence[int]) -> None:
         super().__init__(f"{cause} {remedy}".strip())
@@ -73,7 +73,7 @@ class ClusterError(UsageError):
 
 
 def name_ranks(ranks: Sequence[Any]) -> str:
-    """Of anything with a rank and a host: `rank 3 on b`, or `ranks 0, 1 on a; 4 on b`."""
+    """Format objects that have a rank and a host, as `rank 3 on b` or `ranks 0, 1 on a; 4 on b`."""
     by_host: dict[str, list[str]] = {}
     for item in ranks:
         by_host.setdefault(item.host, []).append(str(item.rank))
@@ -94,18 +94,18 @@ def collect_evidence() -> Evidence:
     return Evidence(stacks=stacks, flight_recorder=_last_collectives())
 
 
-def write_incident(output: Location, verdict: Verdict, life: str, evidence: dict[int, Evidence]) -> None:
+def write_incident(output: Location, verdict: Verdict, attempt_id: str, evidence: dict[int, Evidence]) -> None:
     file = output / INCIDENT
     content = verdict.model_dump(include={"culprits", "cause", "remedy", "error"})
-    content |= {"time": round(time.time(), 3), "job": life}
+    content |= {"time": round(time.time(), 3), "job": attempt_id}
     content["evidence"] = {rank: found.model_dump() for rank, found in sorted(evidence.items())}
     with suppress(OSError, StorageError):  # the message matters more than the file
-        if not (verdict.is_guess and file.info() and life.encode() in file.read()):
+        if not (verdict.is_guess and file.info() and attempt_id.encode() in file.read()):
             file.write(json.dumps(content, indent=2).encode())
 
 
 def archive_incident(output: Location) -> None:
-    """So that incident.json is always about the latest start."""
+    """Move an earlier incident.json to `incidents/`, so that the file is always about the latest start."""
     if info := (output / INCIDENT).info():
         stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(min(info.modified, time.time())))
         (output / f"incidents/{stamp}.json").write((output / INCIDENT).read())

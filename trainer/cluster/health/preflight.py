@@ -1,4 +1,4 @@
-"""What is checked before any model loads, so that a cluster that cannot work says so in seconds."""
+"""Checks that run before any model loads, so that a misconfigured cluster fails in seconds."""
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
@@ -25,7 +25,7 @@ _MAY_DIFFER = ("output_dir", "cache.mirror", "cache.mirror_gb", "model.base", "m
 class Facts(BaseModel):
     machine: Machine
     gpu: str | None
-    """The UUID of this rank's."""
+    """The UUID of this rank's GPU."""
     config: dict[str, Any]
 
 
@@ -37,7 +37,7 @@ def check_cluster(control: ControlPlane, config: Config, *, trains: bool) -> Non
         values = plain_config(config)
         if file := config.distributed.deepspeed_config:
             values["DeepSpeed's config"] = read_deepspeed_json(file)
-        if is_url(config.output_dir):  # hosts may mount one folder at different paths, but a URL is a URL
+        if is_url(config.output_dir):  # a folder's mount point may differ between hosts, but a URL may not
             values["output_dir as a URL"] = values["output_dir"]
         own = Facts(machine=describe_machine(), gpu=gpu, config=flatten(values))
         messages = control.gather(own.model_dump_json().encode())
@@ -53,7 +53,7 @@ def examine(members: Sequence[Member], facts: Sequence[Facts], config: Config, *
     if trains:
         kinds = values_of(lambda own: "a GPU" if own.gpu else "no GPU")
         require_agreement(members, kinds, "The devices", "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES there.")
-        if config.train.stochastic_rounding:  # a GPU's random numbers depend on its model, and the weights would part
+        if config.train.stochastic_rounding:  # random numbers differ between GPU models, so the replicas would diverge
             remedy = "train.stochastic_rounding needs GPUs of one model."
             require_agreement(members, [member.device for member in members], "The GPUs", remedy)
         for gpu, sharing in _grouped(members, [own.gpu for own in facts]).items():
@@ -81,7 +81,7 @@ def examine(members: Sequence[Member], facts: Sequence[Facts], config: Config, *
 
 
 def require_agreement(members: Sequence[Member], values: Sequence[str], what: str, remedy: str) -> None:
-    """Blames all but the largest group, and among equals all but rank 0's."""
+    """Raise if the values differ, blaming the ranks outside the largest group. Rank 0's group wins a tie."""
     groups = _grouped(members, values)
     if len(groups) > 1:
         usual = max(groups.values(), key=len)

@@ -1,4 +1,4 @@
-"""Trying real collectives in child processes, and turning transports off until they work."""
+"""The link probe: run real collectives in child processes, and turn NCCL transports off until they work."""
 
 import logging
 import os
@@ -36,7 +36,7 @@ SWITCHES = (  # the costliest first
     Switch("NCCL_IB_DISABLE", "1", "hosts talk over TCP sockets instead of InfiniBand or RoCE"),
     Switch("NCCL_P2P_DISABLE", "1", "a host's GPUs talk through its memory instead of NVLink or PCIe"),
     Switch("NCCL_SHM_DISABLE", "1", "GPUs without a direct link talk over the network stack"),
-    Switch("NCCL_NVLS_ENABLE", "0", "NVSwitch no longer does the sums itself"),
+    Switch("NCCL_NVLS_ENABLE", "0", "NVSwitch no longer does the reductions itself"),
     Switch("NCCL_CUMEM_HOST_ENABLE", "0", "host buffers come from /dev/shm, which must be large enough"),
 )
 
@@ -44,7 +44,7 @@ SWITCHES = (  # the costliest first
 class Outcome(BaseModel):
     stage: str
     bytes_per_second: float | None = None
-    """None unless it passed."""
+    """The bus bandwidth, or None if the probe failed."""
     has_hung: bool = False
     output: str = ""
 
@@ -55,7 +55,7 @@ class Links(NamedTuple):
 
 
 def probe_links(control: ControlPlane, limits: DistributedConfig) -> Links | None:
-    """Leaves the settings that work in the environment, so it must come before the process group."""
+    """Probe the links and export the NCCL settings that work. Call it before the process group is created."""
     if control.size == 1:
         return None
     choose_interface(control.me.address, [member.address for member in control.members])
@@ -73,8 +73,8 @@ def probe_links(control: ControlPlane, limits: DistributedConfig) -> Links | Non
             log.warning("The links are not probed, because the GPUs allow only one process each (exclusive mode).")
         return None
     if not _passed(first):
-        taken = set().union(*control.all_gather({s.variable for s in SWITCHES if s.variable in os.environ}, set[str]))
-        off = [switch for switch in SWITCHES if switch.variable not in taken and limits.fallback]
+        preset = set().union(*control.all_gather({s.variable for s in SWITCHES if s.variable in os.environ}, set[str]))
+        off = [switch for switch in SWITCHES if switch.variable not in preset and limits.fallback]
         if off and control.is_rank0:
             log.warning("%s Trying again with transports turned off.", _describe(control, first))
         if not off or not _passed(outcomes := attempt(off)):
@@ -104,7 +104,7 @@ def _run_child(control: ControlPlane, off: Sequence[Switch], seconds: float) -> 
             return Path(file.name).read_text(errors="replace")
 
         try:
-            _await(child, lambda: "probe: ready" in output())  # an import that never ends is the watchdog's to name
+            _await(child, lambda: "probe: ready" in output())  # the watchdog reports an import that hangs
             control.barrier()
             deadline = time.monotonic() + seconds
             if child.poll() is None and child.stdin:
@@ -117,8 +117,8 @@ def _run_child(control: ControlPlane, off: Sequence[Switch], seconds: float) -> 
         stage = ["starting", *re.findall(r"^probe: (.*)$", output(), re.MULTILINE)][-1]
         if stage.startswith("passed "):
             return Outcome(stage="passed", bytes_per_second=float(stage.split()[1]))
-        said = re.sub(r"^probe: .*$", "", output(), flags=re.MULTILINE).strip()
-        return Outcome(stage=stage, has_hung=has_hung, output=said[-2000:])
+        child_output = re.sub(r"^probe: .*$", "", output(), flags=re.MULTILINE).strip()
+        return Outcome(stage=stage, has_hung=has_hung, output=child_output[-2000:])
 
 
 def _await(child: subprocess.Popen[bytes], condition: Callable[[], bool]) -> None:
@@ -131,7 +131,7 @@ def _passed(outcomes: list[Outcome]) -> bool:
 
 
 def _suspects(outcomes: list[Outcome]) -> list[int]:
-    """Those with an error of their own, else those that hung. The rest only lost their connection to them."""
+    """The ranks with an error of their own, or else those that hung. The rest only lost their connection to them."""
     failed = {rank: outcome for rank, outcome in enumerate(outcomes) if outcome.bytes_per_second is None}
     lost = re.compile(r"Connection (closed|reset)|remote process exited")
     own_error = [rank for rank, outcome in failed.items() if not (outcome.has_hung or lost.search(outcome.output))]
