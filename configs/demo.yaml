@@ -1,5 +1,5 @@
 # A whole run that needs no download and no GPU. It ends with runs/demo/samples/grid.png.
-demo: true                   # create the tiny model and the shapes below, and draw samples at the end
+demo: true                   # create the tiny model and the shapes below, and generate samples at the end
 output_dir: runs/demo
 model:
   path: runs/demo-inputs/model

@@ -1,4 +1,4 @@
-# A LoRA for FLUX.1-dev, which is gated on the hub, that aims at a card of 12 GB.
+# A LoRA for FLUX.1-dev, which is gated on the hub, for a GPU with 12 GB.
 # Put the images in ./data, each with its caption in a .txt file of the same name.
 output_dir: runs/flux1-lora
 model:
@@ -10,7 +10,7 @@ data:
     - path: data
       # caption: a photo of sks dog    # for images that have none
 cache:
-  batch_size: 1              # the encoders must fit too
+  batch_size: 1              # the encoders must fit in GPU memory too
 method: lora
 lora:
   rank: 16
@@ -21,7 +21,7 @@ train:
   global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than four busy
   quantise: nf4              # needs the extra `quantise`
   gradient_checkpointing: true
-  # offload_blocks: 0.5      # 3 GB less, for a card that also drives a screen
+  # offload_blocks: 0.5      # 3 GB less, for a GPU that also drives a screen
 optimizer:
   lr: 1.0e-4
   schedule: cosine

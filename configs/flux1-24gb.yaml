@@ -1,4 +1,4 @@
-# A LoRA for FLUX.1-dev, which is gated on the hub, that aims at a card of 24 GB.
+# A LoRA for FLUX.1-dev, which is gated on the hub, for a GPU with 24 GB.
 # Put the images in ./data, each with its caption in a .txt file of the same name.
 output_dir: runs/flux1-lora
 model:
@@ -10,7 +10,7 @@ data:
     - path: data
       # caption: a photo of sks dog    # for images that have none
 cache:
-  batch_size: 1              # the encoders must fit too
+  batch_size: 1              # the encoders must fit in GPU memory too
 method: lora
 lora:
   rank: 16

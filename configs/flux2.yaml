@@ -1,5 +1,5 @@
 # A LoRA for FLUX.2-dev, which is gated on the hub. Its frozen weights take 64 GB, and its text encoder 48 GB while
-# preprocessing. On several GPUs, `distributed.strategy: fsdp2` divides the former.
+# preprocessing. On several GPUs, `distributed.strategy: fsdp2` shards the frozen weights.
 # Put the images in ./data, each with its caption in a .txt file of the same name.
 output_dir: runs/flux2-lora
 model:

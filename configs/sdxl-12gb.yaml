@@ -1,4 +1,4 @@
-# A LoRA for Stable Diffusion XL that aims at a card of 12 GB.
+# A LoRA for Stable Diffusion XL for a GPU with 12 GB.
 # Put the images in ./data, each with its caption in a .txt file of the same name.
 output_dir: runs/sdxl-lora
 model:
@@ -11,7 +11,7 @@ data:
     - path: data
       # caption: a photo of sks dog    # for images that have none
 cache:
-  batch_size: 1              # the encoders must fit too
+  batch_size: 1              # the encoders must fit in GPU memory too
 method: lora
 lora:
   rank: 16

@@ -24,6 +24,6 @@ sample:
   steps: 25
   every: 100
 export:
-  every: 100                 # a LoRA for each column of samples
+  every: 100                 # a LoRA snapshot for each round of samples
 checkpoint:
   every: 100

@@ -1,4 +1,4 @@
-# FSDP2: everything is sharded inside a node, and nodes hold copies.
+# FSDP2: everything is sharded inside a node, and replicated across nodes.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 fsdp_config:

@@ -45,10 +45,10 @@ def with_values(config: Config, values: Mapping[str, object], origin: str) -> Co
 
 
 def plain_config(config: Config) -> dict[str, Any]:
-    """JSON values that are safe to store: without `storage_options`, and with no credentials in a URL."""
+    """The config as JSON values that are safe to store: without `storage_options` or credentials in URLs."""
     values = config.model_dump(mode="json", exclude={"storage_options"})
     for source, plain in zip(config.data.sources, values["data"]["sources"], strict=True):
-        if "repeats" not in source.model_fields_set:  # once it is written down, it overrules a kohya folder's
+        if "repeats" not in source.model_fields_set:  # an explicit value would override a kohya folder's repeats
             del plain["repeats"]
         plain["mask"] = source.mask and without_secrets(source.mask)
     values["output_dir"] = without_secrets(config.output_dir)
@@ -59,7 +59,7 @@ def plain_config(config: Config) -> dict[str, Any]:
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By keys such as `train.steps` and `data.sources.0.path`."""
+    """Flatten nested values to dotted keys such as `train.steps` and `data.sources.0.path`."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, list) and value and isinstance(value[0], dict):

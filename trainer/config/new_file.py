@@ -1,4 +1,4 @@
-"""What `init` and `import` share: each writes a config that did not exist before."""
+"""Helpers for `init` and `import`, which each write a new config file."""
 
 import re
 from pathlib import Path

@@ -51,8 +51,8 @@ __all__ = [
     "ValidationConfig",
 ]
 
-_KINDS_BY_TUNING = {
-    "quantise": ("lora", "lokr"),  # DoRA reads the frozen weights in every pass
+_KINDS_BY_OPTION = {
+    "quantise": ("lora", "lokr"),  # DoRA reads the frozen weights in every forward pass
     "offload_blocks": ("lora", "lokr"),
     "fp8_products": ("lora", "full"),
     "cuda_graphs": ("lora", "full"),
@@ -64,15 +64,15 @@ class Config(Section):
     output_dir: Text
     """The folder or URL that the run writes to."""
     seed: NonNegativeInt = 0
-    """Fixes the adapters' start, the batch order and the noise."""
+    """The seed for the adapters' initialisation, the batch order and the noise."""
     method: Literal["lora", "full"] = "lora"
-    """Train adapters, or the whole denoiser."""
+    """What is trained: adapters (`lora`) or the whole denoiser (`full`)."""
     demo: bool = False
-    """Create a tiny model at `model.path` and shapes at the first source if they are absent, and draw samples."""
+    """Create a tiny model at `model.path` and toy images in the first source, if missing, and sample at the end."""
     demo_family: Literal["sdxl", "flux1"] = "sdxl"
-    """The architecture of that tiny model."""
+    """The architecture of the demo's tiny model."""
     storage_options: Annotated[dict[str, Any], Field(repr=False)] = {}
-    """Passed to fsspec for URLs. Those under a key such as `s3://photos` apply only below it."""
+    """Options that are passed to fsspec for URLs. Those under a key such as `s3://photos` apply only below that URL."""
     model: ModelConfig
     data: DataConfig = DataConfig()
     captions: CaptionsConfig = CaptionsConfig()
@@ -131,9 +131,9 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_tuning(self) -> Self:
+    def _check_speed_and_memory_options(self) -> Self:
         train, kind, strategy = self.train, self.trained_kind, self.distributed.strategy
-        for key, kinds in _KINDS_BY_TUNING.items():
+        for key, kinds in _KINDS_BY_OPTION.items():
             if train.uses(key) and strategy not in ("auto", "ddp"):
                 raise ValueError(f"train.{key} needs the strategy ddp, not {strategy}")
             if train.uses(key) and kind not in kinds:
@@ -141,7 +141,7 @@ class Config(Section):
         if train.stochastic_rounding and self.optimizer.name != "adamw":
             raise ValueError(f"train.stochastic_rounding needs optimizer.name adamw, not {self.optimizer.name}")
         if train.cuda_graphs and self.lora.text_encoder:
-            raise ValueError("train.cuda_graphs cannot record lora.text_encoder, which tokenizes in each pass")
+            raise ValueError("train.cuda_graphs cannot record lora.text_encoder, which tokenizes in each forward pass")
         if train.compile is True and kind == "dora":
             raise ValueError("train.compile is true, but peft's DoRA cannot be traced")
         return self

@@ -11,59 +11,59 @@ from pydantic import (
     model_validator,
 )
 
-from trainer.config.schema.values import Colour, Precision, Section, Share, Side, Text, shaped
+from trainer.config.schema.values import Colour, Precision, Section, Share, Side, Text, matching
 
 
 class ModelConfig(Section):
     path: Text
-    """A hub id, a diffusers folder or a .safetensors file. The family is detected."""
+    """The model to train: a hub id, a diffusers folder or a .safetensors file. Its family is detected."""
     base: Text | None = None
-    """For a single file: the hub id or folder with the configs and whatever else it lacks. Default: detected."""
+    """The hub id or folder that supplies a single-file model's configs and missing components. Default: detected."""
     vae: Text | None = None
-    """Another VAE: a hub id, a folder or a .safetensors file."""
+    """A VAE to use instead of the model's own: a hub id, a folder or a .safetensors file."""
     revision: Text | None = None
-    """A branch, tag or commit on the hub."""
+    """The model's branch, tag or commit on the hub."""
     variant: Text | None = None
-    """Prefer these weight files, such as `fp16`."""
+    """The variant of the weight files to prefer, such as `fp16`."""
     prediction_type: Literal["auto", "epsilon", "v_prediction", "flow"] = "auto"
     """What the denoiser predicts. `auto` follows the model's scheduler."""
     zero_terminal_snr: bool = False
-    """End SD's or SDXL's schedule in pure noise, in training and in the export. It needs `v_prediction`."""
+    """Rescale SD's or SDXL's noise schedule to end in pure noise, in training and the export. Needs `v_prediction`."""
     guidance: NonNegativeFloat | None = None
-    """The guidance that FLUX.1-dev and FLUX.2-dev are given in training. Default: 1."""
+    """The embedded guidance scale that FLUX.1-dev and FLUX.2-dev are given in training. Default: 1."""
     clip_skip: Annotated[int, Field(ge=1, le=12)] = 1
-    """For SD: read the text encoder's state after this layer, counted from the last. Anime models mostly use 2."""
+    """The text encoder layer whose output SD uses, counted from the last, which is 1. Anime models mostly use 2."""
     max_tokens: Annotated[int, Field(ge=8, le=512)] | None = None
-    """Captions are cut to this, and in most families padded to it. SD and SDXL take 77, 150, 225 or 300."""
+    """The tokens that captions are truncated to, and in most families padded to. SD and SDXL take 77, 150, 225, 300."""
 
 
 class SourceConfig(Section):
     path: Text
-    """A folder, tar shards or Parquet files (with `*` or braces), a hub data set, or a URL. The kind is detected."""
+    """The images: a folder, tar shards or Parquet files (with `*` or braces), a hub data set or a URL, as detected."""
     caption: str | None = None
     """The caption of images that have none."""
     repeats: Annotated[int, Field(ge=1, le=100_000)] = 1
-    """How often an epoch uses each image."""
+    """How many times each epoch uses each image of this source."""
     weight: PositiveFloat = 1.0
-    """Multiplies the loss of its images."""
+    """A factor on the loss of this source's images."""
     regularisation: bool = False
-    """Its images show the subject's class, and get no `captions.trigger`."""
+    """Treat the source as class images for prior preservation. They get no `captions.trigger`."""
     generate: Annotated[int, Field(ge=0, le=100_000)] = 0
-    """For regularisation: while the folder has fewer images than this, the base model draws its `caption`."""
+    """Fill a regularisation folder up to this many images, which the base model generates from `caption`."""
     mask: Text | None = None
-    """Weigh the loss by each image's `alpha`, or by the image of the same name in this folder, where white counts."""
+    """The loss mask: `alpha` for each image's alpha channel, or a folder of same-named masks (white is trained)."""
     several_captions: bool = False
-    """Each line of a caption, item of a list, or row for the same file is a caption of its own."""
+    """Treat each line of a caption, item of a list, or row for the same file as a separate caption."""
     folder_repeats: bool = True
-    """Take kohya's folder names, such as `10_sks dog`, as further repeats and a fallback caption."""
+    """Read kohya's folder names, such as `10_sks dog`, as a factor on `repeats` and a fallback caption."""
     image_column: Text | None = None
     """The column of images, or of file names in a metadata file. Default: detected."""
     caption_column: Text | None = None
     """The column of captions, or their key in a shard's JSON. Default: detected."""
     split: Text | None = None
-    """The split of a data set. Default: `train` if there is one."""
+    """The split of the data set to use. Default: `train` if there is one."""
     subset: Text | None = None
-    """The subset of a hub data set that has several."""
+    """The subset to use, for a hub data set that has several."""
     revision: Text | None = None
     """A branch, tag or commit of a hub data set."""
 
@@ -75,81 +75,81 @@ class SourceConfig(Section):
     @model_validator(mode="after")
     def _check_generating(self) -> Self:
         if self.generate and not (self.regularisation and self.caption):
-            raise ValueError("has `generate`, which needs `regularisation: true` and a `caption` to draw")
+            raise ValueError("has `generate`, which needs `regularisation: true` and a `caption` to generate from")
         return self
 
 
 class DataConfig(Section):
     sources: list[SourceConfig] = []
-    """Where the images are. Required, except with `--phase train`."""
+    """The image sources. Required, except with `--phase train`."""
     resolution: Side | None = None
-    """Buckets have about this many pixels squared. Default: the model's own."""
+    """The training resolution in pixels: each bucket's area is about its square. Default: the model's own."""
     extra_resolutions: Annotated[list[Side], Field(max_length=8)] = []
-    """Each epoch uses every image at each of these too."""
+    """Further resolutions. Each epoch also uses every image at each of them."""
     flip: bool = False
-    """Also cache each image mirrored, and take either at random."""
+    """Also cache each image flipped horizontally, and train on either version at random."""
     crops: Annotated[int, Field(ge=1, le=16)] = 1
-    """Cache this many crops, spread over what the bucket cuts off, and take one at random."""
+    """The number of crops to cache for each image, evenly spaced. Training picks one at random each time."""
     bucket_step: PositiveInt = 64
-    """Bucket sides are multiples of this."""
+    """Bucket heights and widths are multiples of this many pixels."""
     max_aspect_ratio: Annotated[float, Field(ge=1, le=16)] = 4.0
-    """The longest bucket. Longer images are cropped to it."""
+    """The largest aspect ratio of a bucket. More elongated images are cropped to it."""
     background: Colour = "white"
-    """Shows through transparent pixels."""
+    """The colour that fills transparent pixels."""
     max_skipped: Share = 0.5
-    """Stop when more than this share of the images is unusable."""
+    """Stop when more than this fraction of the images is unusable."""
 
 
 class CaptionsConfig(Section):
     trigger: Text | None = None
-    """Put before each caption that lacks it, and named in the exports' metadata."""
+    """A trigger word, which is prepended to each caption that does not have it and named in the exports' metadata."""
     prefix: Text | None = None
-    """Put before every caption, with a comma."""
+    """Text that is prepended to every caption, with a comma."""
     suffix: Text | None = None
-    """Put after every caption, with a comma."""
+    """Text that is appended to every caption, with a comma."""
     shuffle_tags: bool = False
-    """Shuffle the parts between commas."""
+    """Shuffle each caption's comma-separated tags."""
     tag_dropout: Share = 0.0
-    """The share of those parts that is left out."""
+    """The probability that each tag is dropped."""
     keep_tags: NonNegativeInt = 0
-    """So many leading parts are neither moved nor left out."""
+    """The number of leading tags that are never shuffled or dropped."""
     variants: Annotated[int, Field(ge=1, le=256)] = 8
-    """How many shuffled or thinned forms each caption gets. Each is encoded, unless `cache.captions` is off."""
+    """The number of variants of a caption under tag shuffling or dropout. Each is cached if `cache.captions` is on."""
     dropout: Share = 0.0
-    """The share of samples that get the unconditional embedding instead."""
+    """The probability that a sample gets the unconditional embedding instead of its caption."""
 
 
 class CacheConfig(Section):
     path: Text | None = None
-    """A folder or a URL. Default: `<output_dir>/cache`."""
-    name: Annotated[str, shaped(r"\w[\w.-]{0,99}", "at most 100 letters, digits, dots, dashes and underscores")] = (
+    """The cache's folder or URL. Default: `<output_dir>/cache`."""
+    name: Annotated[str, matching(r"\w[\w.-]{0,99}", "at most 100 letters, digits, dots, dashes and underscores")] = (
         "default"
     )
-    """Which data set, when several share a cache."""
+    """The name of this data set, for when several share a cache."""
     encode_on: Literal["all", "rank0"] = "all"
-    """The ranks that read and encode."""
+    """The ranks that read and encode the data during preprocessing."""
     captions: bool = True
-    """Store encoded captions. If not, they are encoded in each step, and every device holds the text encoders."""
+    """Cache the text embeddings. If off, each step encodes its captions, and every device holds the text encoders."""
     batch_size: PositiveInt | None = None
-    """Images in one call of the VAE, or eight times as many captions. By default 4, or 1 on a CPU from 256 px."""
+    """The VAE's batch size; that of the text encoders is 8 times as large. Default: 4, or 1 on a CPU from 256 px."""
     vae_tile: Annotated[int, Field(ge=64, le=8192, multiple_of=64)] | None = None
-    """Encode larger images in overlapping tiles of this side, in less memory. Their latents differ a little."""
+    """Encode larger images in overlapping tiles of this many pixels a side, to save memory. Latents differ a little."""
     dtype: Literal["auto", Precision] = "auto"
-    """How entries are stored. `auto` is fp32 for latents, and the text encoders' precision for captions."""
+    """The dtype of cache entries. `auto` is fp32 for latents, and the text encoders' precision for captions."""
     vae_dtype: Literal["fp32", "bf16"] = "fp32"
     """The VAE's precision. fp16 is not offered, because SDXL's VAE overflows in it."""
     text_encoder_dtype: Literal["auto", Precision] = "auto"
-    """The text encoders' precision. `auto` is fp32 for SD and SDXL, and otherwise as they were published."""
+    """The text encoders' precision. `auto` is fp32 for SD and SDXL, and otherwise that of the published weights."""
     shard_mb: Annotated[float, Field(gt=0, le=2048)] = 64
-    """A shard is written when it reaches this size, or is a minute old."""
+    """A cache shard is written when it reaches this size in MB, or is a minute old."""
     mirror: Text | None = None
-    """A local folder that keeps what training has read, so that later epochs need not fetch it."""
+    """A local folder that keeps the cache entries that training has read, so that later epochs need not fetch them."""
     mirror_gb: PositiveFloat = 50
-    """The most that the mirror holds, for all ranks of a host together."""
+    """The mirror's size limit in GB, for all ranks of a host together."""
 
 
 class StorageConfig(Section):
     timeout: PositiveFloat = 30
-    """Seconds that a call to a URL may take, plus one for each MB, before it is tried again."""
+    """The seconds that a request to a URL may take, plus one for each MB, before it is retried."""
     patience: PositiveFloat = 300
-    """Seconds that a call is tried for before the run stops."""
+    """The seconds for which a failing request is retried before the run stops."""

@@ -9,35 +9,35 @@ from pydantic import (
     model_validator,
 )
 
-from trainer.config.schema.values import Precision, Section, Side, Text, shaped
+from trainer.config.schema.values import Precision, Section, Side, Text, matching
 
 
 class CheckpointConfig(Section):
     every: PositiveInt = 500
-    """Steps between checkpoints. The last step is always saved."""
+    """The number of steps between checkpoints. The last step is always saved."""
     keep: PositiveInt = 3
-    """How many of the newest to keep."""
+    """The number of most recent checkpoints to keep."""
     allow_data_change: bool = False
-    """Resume although the data set is not the one that the checkpoint was trained on."""
+    """Resume even if the data set is not the one that the checkpoint was trained on."""
 
 
 class ValidationConfig(Section):
     split: Annotated[float, Field(ge=0, le=0.5)] = 0.0
-    """The share of the images that is held out of training, rounded up. The checkpoint that is best on them is kept."""
+    """The fraction of images held out for validation, rounded up. The checkpoint with the best loss on them is kept."""
     max_images: Annotated[int, Field(ge=1, le=10_000)] = 64
-    """The most that are held out."""
+    """The maximum number of held-out images."""
     levels: Annotated[int, Field(ge=1, le=100)] = 4
-    """Each is tried at so many noise levels, with the same noise every time."""
+    """The number of noise levels at which each held-out image is evaluated, with the same noise every time."""
     every: PositiveInt | None = None
-    """Steps between validations. Default: `checkpoint.every`."""
+    """The number of steps between validations. Default: `checkpoint.every`."""
 
 
 class ReportConfig(Section):
     html: bool = True
-    """Keep `report.html` current."""
+    """Write `report.html`, and keep it up to date during the run."""
     trackers: list[Literal["tensorboard", "wandb"]] = []
-    """Also send the metrics and samples to these."""
-    project: Annotated[str, shaped(r"[^/\\#?%:]{1,128}", "at most 128 characters, and none of / \\ # ? % :")] = (
+    """The experiment trackers that also get the metrics and samples."""
+    project: Annotated[str, matching(r"[^/\\#?%:]{1,128}", "at most 128 characters, and none of / \\ # ? % :")] = (
         "steadytune"
     )
     """The project in Weights & Biases."""
@@ -45,47 +45,47 @@ class ReportConfig(Section):
 
 class ExportConfig(Section):
     every: PositiveInt | None = None
-    """Steps between snapshots of a LoRA, in `export/step-N`. They are never removed."""
+    """The number of steps between LoRA snapshots, which go to `export/step-N` and are never removed."""
     dtype: Precision = "fp32"
     """The precision of exported weights."""
     averaged: bool = True
-    """Export and sample the average of `ema` or `schedulefree`, where a checkpoint has one."""
+    """Export and sample the averaged weights of `ema` or `schedulefree`, if the checkpoint has them."""
     merged: bool = False
-    """After a LoRA, also write the model with the LoRA merged in, as `export/pipeline`."""
+    """After training a LoRA, also write the model with the LoRA merged in, as `export/pipeline`."""
     single_file: bool = False
     """Also write the whole trained model as `export/model.safetensors`. For SD and SDXL."""
     title: Text | None = None
-    """The name in the files' metadata. Default: the last part of `output_dir`."""
+    """The title in the exports' metadata. Default: the last part of `output_dir`."""
     trigger_words: list[Text] = []
-    """Words that prompts should have, for the files' metadata. Default: `captions.trigger`."""
-    push_to: Annotated[str, shaped(r"\w[\w.-]*/\w[\w.-]*", "owner/name")] | None = None
+    """The trigger words in the exports' metadata. Default: `captions.trigger`."""
+    push_to: Annotated[str, matching(r"\w[\w.-]*/\w[\w.-]*", "owner/name")] | None = None
     """Upload the final export and its model card to this `owner/name` on the hub."""
     private: bool = True
-    """Create that repository private, and refuse a public one."""
+    """Create the `push_to` repository as private, and refuse to upload to a public one."""
 
 
 class SampleConfig(Section):
     prompts: list[str] = []
-    """What a run draws, and `steadytune sample` unless it is given others."""
+    """The prompts for samples during training, and for `steadytune sample` unless it is given others."""
     every: PositiveInt | None = None
-    """Steps between samples during training, which also draws before the first step and after the last."""
+    """The number of steps between samples. If set, a run also samples before the first step and after the last."""
     negative_prompt: str | None = None
-    """What to guide away from. Default: the family's unconditional embedding."""
+    """The negative prompt for classifier-free guidance. Default: the family's unconditional embedding."""
     images: Annotated[int, Field(ge=1, le=10_000)] = 1
-    """For each prompt. Their seeds count up from `seed`."""
+    """The number of images for each prompt. Their seeds count up from `seed`."""
     height: Side | None = None
-    """In pixels. Default: `data.resolution`."""
+    """The height of samples in pixels. Default: `data.resolution`."""
     width: Side | None = None
-    """In pixels. Default: `data.resolution`."""
+    """The width of samples in pixels. Default: `data.resolution`."""
     steps: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """Denoising steps. Default: the pipeline's, or 4 for FLUX.1-schnell and distilled klein."""
+    """The number of denoising steps. Default: the pipeline's, or 4 for FLUX.1-schnell and distilled klein."""
     guidance: NonNegativeFloat | None = None
     """The guidance scale. Default: the pipeline's."""
     parallel: Literal["prompts", "ulysses", "ring"] = "prompts"
-    """`steadytune sample` gives ranks different images, or splits each by one of two kinds of context parallelism."""
+    """How `steadytune sample` uses ranks: different images on each, or Ulysses or ring context parallelism."""
 
     @model_validator(mode="after")
     def _check_prompts(self) -> Self:
         if self.every and not self.prompts:
-            raise ValueError("has `every`, but no `prompts` to draw")
+            raise ValueError("has `every`, but no `prompts` to sample")
         return self

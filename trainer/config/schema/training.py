@@ -16,29 +16,29 @@ from pydantic import (
 from trainer.config.schema.values import Beta, Precision, Rank, Section, Share, Switch, SwitchOrShare, Text
 
 DEFAULT_STEPS = 1000
-_LEAST_PRODIGY_LR = 0.01  # a rate meant for AdamW would train nothing
+_MIN_PRODIGY_LR = 0.01  # a rate meant for AdamW would train nothing
 _EXCLUSIVE = (("fp8_products", "quantise"), ("fp8_products", "offload_blocks"), ("cuda_graphs", "offload_blocks"))
 
 
 class LoraConfig(Section):
     kind: Literal["lora", "dora", "lokr"] = "lora"
-    """DoRA also trains the length of each row of a weight. LoKr adds a Kronecker product."""
+    """The adapter type. DoRA also trains the magnitude of each row of a weight. LoKr adds a Kronecker product."""
     rank: Rank = 16
-    """The adapters' inner width."""
+    """The rank (inner dimension) of the adapters."""
     alpha: PositiveFloat | None = None
     """The adapters are scaled by alpha / rank. Default: the rank."""
     rank_stabilised: bool = False
-    """rsLoRA: scale by alpha / sqrt(rank) instead."""
+    """Use rsLoRA, which scales the adapters by alpha / sqrt(rank) instead."""
     targets: Annotated[list[Text], Field(min_length=1)] | None = None
-    """Endings of the names of the layers to adapt, where `*` is any text. Default: the family's."""
+    """The layers to adapt, as suffixes of their names, where `*` matches any text. Default: the family's."""
     ranks: dict[Text, Rank] = {}
-    """Other ranks for some layers, such as `{to_q: 4}`, at the same scale. The first ending that fits counts."""
+    """Ranks for particular layers, such as `{to_q: 4}`, at the same scale. The first suffix that matches applies."""
     factor: Annotated[int, Field(ge=2, le=4096)] | None = None
-    """The longest side of LoKr's first matrix. Default: about the root of the layer's side."""
+    """The largest dimension of LoKr's first factor. Default: about the square root of the layer's dimension."""
     text_encoder: bool = False
-    """Also adapt the text encoders' attention and feed-forwards, at `rank`. For SD and SDXL."""
+    """Also adapt the text encoders' attention and feed-forward layers, at `rank`. For SD and SDXL."""
     init_from: Text | None = None
-    """A LoRA file to go on from. Its layers keep their ranks, and `targets` adds further ones."""
+    """A LoRA file to continue training from. Its layers keep their ranks, and `targets` adds further layers."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -57,37 +57,37 @@ class LoraConfig(Section):
 
 class TrainConfig(Section):
     steps: PositiveInt | None = None
-    """Optimizer steps. Default: 1000, unless `epochs` is set."""
+    """The number of optimizer steps. Default: 1000, unless `epochs` is set."""
     epochs: PositiveInt | None = None
-    """Passes over the data, instead of `steps`."""
+    """The number of epochs, as an alternative to `steps`."""
     batch_size: PositiveInt = 4
-    """Images in one micro-batch."""
+    """The number of images in one micro-batch on one rank."""
     global_batch_size: PositiveInt | None = None
-    """Images in one step; a multiple of `batch_size`. Default: `batch_size` x ranks, or the checkpoint's."""
+    """The images in one optimizer step; a multiple of `batch_size`. Default: that x ranks, or the checkpoint's."""
     precision: Literal["auto", Precision] = "auto"
-    """`auto` follows the launcher, then takes bf16 on recent GPUs, fp16 on older ones and fp32 on CPU."""
+    """The compute precision. `auto` follows the launcher, else bf16 on recent GPUs, fp16 on older ones, fp32 on CPU."""
     compile: Switch = "auto"
-    """Compile the repeated blocks. `auto` does from 1000 micro-batches a rank, or if the launcher asks."""
+    """Compile the repeated blocks. `auto` does so from 1000 micro-batches per rank, or if the launcher asks for it."""
     cuda_graphs: bool = False
-    """Record each bucket's pass once, and replay it without Python. For `ddp`, and captions of one length."""
+    """Capture each bucket's forward and backward pass as a CUDA graph. Needs `ddp`, and captions of one length."""
     attention: Literal["auto", "cudnn", "flash", "efficient", "math"] = "auto"
-    """The attention kernel to use wherever it can be. `auto` is torch's choice."""
+    """The attention kernel to use wherever it is supported. `auto` leaves the choice to torch."""
     fp8_products: bool = False
-    """Multiply in fp8 in the repeated blocks, through torchao. For `ddp`, and worth it only when compiled."""
+    """Run the repeated blocks' matmuls in fp8, through torchao. Needs `ddp`, and pays off only when compiled."""
     deterministic: bool = False
-    """Use only GPU kernels that always give the same bits, so that a resume does too. It is slower."""
+    """Use only deterministic GPU kernels, so that a resumed run is bit-identical too. This is slower."""
     gradient_checkpointing: SwitchOrShare = "auto"
-    """Recompute activations to save memory, in all blocks or a share such as 0.5. `auto` takes the least that fits."""
+    """Recompute activations to save memory, in all blocks or a fraction such as 0.5. `auto` uses as few as needed."""
     quantise: Literal["none", "int8", "fp8", "nf4"] = "none"
-    """Hold the frozen linear layers of the repeated blocks in 8 or 4 bits. For a LoRA under `ddp`."""
+    """Quantise the frozen linear layers of the repeated blocks to 8 or 4 bits. For a LoRA under `ddp`."""
     offload_blocks: Share = 0.0
-    """The share of those blocks whose frozen linear layers wait in host memory. For a LoRA under `ddp`."""
+    """The fraction of the repeated blocks whose frozen linear layers stay in host memory. For a LoRA under `ddp`."""
     stochastic_rounding: bool = False
-    """Hold weights, gradients and moments in bf16, in half the memory. For `full` with `adamw` under `ddp`."""
+    """Keep weights, gradients and moments in bf16, which halves their memory. For `full` with `adamw` under `ddp`."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
     log_every: PositiveInt = 10
-    """Steps between lines of `metrics.jsonl`."""
+    """The number of steps between lines of `metrics.jsonl`."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -113,63 +113,63 @@ class TrainConfig(Section):
 
 class TimestepsConfig(Section):
     distribution: Literal["auto", "uniform", "logit_normal", "mode", "cosmap"] = "auto"
-    """How noise levels are drawn. `auto` is uniform for SD and SDXL, and logit-normal for flow matching."""
+    """The distribution of training timesteps. `auto` is uniform for SD and SDXL, and logit-normal for flow matching."""
     logit_mean: float = 0.0
-    """The logit-normal's location. Higher means more noise."""
+    """The location (mean) of `logit_normal`. Higher values mean more noise."""
     logit_std: PositiveFloat = 1.0
-    """Its scale."""
+    """The scale (standard deviation) of `logit_normal`."""
     mode_scale: Annotated[float, Field(ge=-1, le=1.75)] = 1.29
-    """How strongly `mode` favours middle levels."""
+    """How strongly the `mode` distribution favours middle timesteps."""
     shift: PositiveFloat | None = None
-    """Moves levels towards noise; 1 leaves them. Default: as the model samples an image of that size."""
+    """The timestep shift: above 1 is noisier, and 1 is none. Default: what the model uses to sample that image size."""
     range: tuple[Share, Share] = (0.0, 1.0)
-    """Levels are squeezed into this part of the way from the image, 0, to pure noise, 1."""
+    """The range that timesteps are rescaled into, where 0 is the clean image and 1 is pure noise."""
 
     @field_validator("range")
     @classmethod
     def _check_order(cls, ends: tuple[float, float]) -> tuple[float, float]:
         if ends[0] >= ends[1]:
-            raise ValueError("should go from a lower level to a higher one")
+            raise ValueError("should go from a lower noise level to a higher one")
         return ends
 
 
 class LossConfig(Section):
     kind: Literal["mse", "huber"] = "mse"
-    """Huber's loss gives less weight to large errors."""
+    """The loss function. `huber` gives less weight to large errors."""
     huber_delta: PositiveFloat = 0.1
-    """The error at which it turns from a square into a line."""
+    """The error at which the Huber loss turns from quadratic to linear."""
     min_snr_gamma: PositiveFloat | None = None
-    """Weigh down levels whose signal-to-noise ratio is above this. 5 is usual."""
+    """Min-SNR weighting: down-weight the timesteps whose signal-to-noise ratio is above this. 5 is usual."""
     noise_offset: NonNegativeFloat = 0.0
-    """The deviation of noise that is added to each whole channel, which teaches dark and bright images."""
+    """The standard deviation of offset noise, one value per channel, which helps to learn dark and bright images."""
 
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "adamw8bit", "adafactor", "prodigy", "schedulefree"] = "adamw"
-    """All but `adamw` need the strategy `ddp`."""
+    """The optimizer. All but `adamw` need the strategy `ddp`."""
     lr: PositiveFloat = 1e-4
     """The peak learning rate. It is never scaled by the number of ranks."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up."""
+    """How the learning rate decays after the warm-up."""
     warmup_steps: NonNegativeInt = 0
-    """Optimizer steps over which the rate rises to `lr`."""
+    """The number of optimizer steps over which the learning rate rises to `lr`."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """Decay of Adam's moments."""
+    """The decay rates of Adam's first and second moments."""
     eps: PositiveFloat = 1e-8
-    """Added to Adam's denominator."""
+    """The epsilon that is added to Adam's denominator."""
     weight_decay: NonNegativeFloat = 0.01
-    """Decoupled weight decay."""
+    """The decoupled weight decay, as in AdamW."""
     lora_plus: PositiveFloat = 1.0
-    """LoRA+: the up matrices' rate is this many times `lr`. 4 to 16 is usual."""
+    """The LoRA+ ratio: the up matrices' learning rate is this many times `lr`. 4 to 16 is usual."""
     text_encoder_lr: PositiveFloat | None = None
-    """The peak rate of `lora.text_encoder`. Default: `lr`."""
+    """The peak learning rate of the text encoders' adapters (`lora.text_encoder`). Default: `lr`."""
     d_coef: PositiveFloat = 1.0
-    """Multiplies the rate that Prodigy finds."""
+    """A factor on the learning rate that Prodigy estimates."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         has_one_rate = self.lora_plus == 1 and self.text_encoder_lr in (None, self.lr)
-        if self.name == "prodigy" and (self.lr < _LEAST_PRODIGY_LR or not has_one_rate):
+        if self.name == "prodigy" and (self.lr < _MIN_PRODIGY_LR or not has_one_rate):
             raise ValueError(
                 "is prodigy, which finds one rate for all weights; set lr to 1, and no lora_plus or text_encoder_lr"
             )
@@ -180,29 +180,29 @@ class OptimizerConfig(Section):
 
 class EmaConfig(Section):
     decay: Beta | None = None
-    """Keep a moving average of the trained weights, and export that. 0.999 averages about the last 1000 steps."""
+    """Keep and export an EMA of the trained weights, with this decay. 0.999 averages about the last 1000 steps."""
     on_cpu: bool = False
-    """Hold it in host memory, which costs a copy in every step. For `ddp`; ZeRO's `offload` includes it."""
+    """Keep the EMA in host memory, which costs a copy in every step. For `ddp`; ZeRO's `offload` includes the EMA."""
 
 
 class DistributedConfig(Section):
     strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp2"] = "auto"
-    """How ranks share the model. `auto` follows the launcher's config, and is otherwise `ddp`."""
+    """The parallelism strategy. `auto` follows the launcher's config, and is otherwise `ddp`."""
     offload: Literal["auto", "none", "optimizer", "weights", "all"] = "auto"
-    """What ZeRO keeps in host memory. The weights need `zero3`. `auto` follows the launcher's config."""
+    """What ZeRO offloads to host memory. Offloading weights needs `zero3`. `auto` follows the launcher's config."""
     shard_size: PositiveInt | None = None
-    """The ranks that share one copy of the model under `fsdp2`. Default: those of a node."""
+    """The number of ranks that one copy of the model is sharded over under `fsdp2`. Default: those of one node."""
     deepspeed_config: Text | None = None
     """A DeepSpeed JSON file. Default: the one that the launcher's config names."""
     timeout: PositiveFloat = 600
-    """Seconds that an ordinary step may take, and that ranks wait for each other to start (30 at least)."""
+    """The seconds that a training step may take, and that ranks wait for each other at start (there, at least 30)."""
     stall_timeout: PositiveFloat = 1800
-    """Seconds that a long phase may go without progress."""
+    """The seconds that a long phase, such as loading or saving, may go without progress."""
     heartbeat_timeout: PositiveFloat = 60
-    """Seconds that a rank may be silent."""
+    """The seconds without a heartbeat after which a rank counts as failed."""
     probe: bool = True
-    """Try real collectives in child processes before the model loads."""
+    """Test the links between ranks with real collectives, in child processes, before the model loads."""
     probe_timeout: PositiveFloat = 60
-    """Seconds that each try may take, after its imports."""
+    """The seconds that each attempt of the probe may take, not counting its imports."""
     fallback: bool = True
-    """If the probe fails, turn off as few of NCCL's transports as make it pass."""
+    """If the probe fails, turn off as few of NCCL's transports as are needed to make it pass."""

@@ -1,4 +1,4 @@
-"""The kinds of value that keys take."""
+"""The value types that config keys share."""
 
 import re
 from contextlib import suppress
@@ -31,7 +31,7 @@ def _switch_or_share(value: object) -> object:
     raise ValueError("should be auto, true or false, or a share between 0 and 1")
 
 
-def shaped(pattern: str, description: str) -> AfterValidator:
+def matching(pattern: str, description: str) -> AfterValidator:
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise ValueError(f"should be {description}")
