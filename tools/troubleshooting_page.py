@@ -13,7 +13,7 @@ _TEMPLATE = """\
 <!-- Written by `python -m tools.troubleshooting_page`. Edit the tables in trainer/diagnosis/ instead. -->
 
 ```sh
-steadytune doctor                  # this machine's versions, GPUs, room and known hazards
+steadytune doctor                  # this machine's versions, GPUs, free space and known hazards
 steadytune doctor --log job.log    # any trainer's log; - reads standard input
 accelerate launch train.py --config X --phase check    # the cluster
 ```

@@ -1,1 +1,1 @@
-"""What is known to go wrong, as data, and recognising it in a machine or in a log."""
+"""Tables of known failures, and matching them against a machine or a log."""

@@ -11,7 +11,7 @@ from trainer.diagnosis.machine import Machine
 
 
 class Condition(BaseModel):
-    """Holds if all that is given does."""
+    """A condition on a machine. It holds if all the fields that are set do."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -19,7 +19,7 @@ class Condition(BaseModel):
     nccl_before: str | None = None
     driver_before: str | None = None
     gpu: str | None = None
-    """A pattern for the name."""
+    """A regular expression for a GPU's name."""
     gpus_from: int = 0
     has_variable: str | None = None
     lacks_variable: str | None = None

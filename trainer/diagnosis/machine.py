@@ -1,4 +1,4 @@
-"""What matters about a host."""
+"""A host's library versions, GPUs and NCCL-related settings."""
 
 import os
 import platform
@@ -18,11 +18,11 @@ class Machine(BaseModel):
     gpus: list[str] = []
     driver: str | None = None
     variables: dict[str, str] = {}
-    """Those that steer NCCL and gloo."""
+    """The environment variables that affect NCCL and gloo."""
     shared_memory_bytes: int | None = None
-    """What is free in /dev/shm."""
+    """The free space in /dev/shm."""
     lockable_bytes: int | None = None
-    """None where there is no limit."""
+    """The limit on locked memory (`ulimit -l`), or None if it is unlimited."""
     has_rdma: bool = False
 
 

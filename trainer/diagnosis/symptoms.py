@@ -19,11 +19,11 @@ class Symptom(BaseModel):
 
     title: str
     shows: str
-    """What a user would search the troubleshooting page for."""
+    """The log text that a user would search the troubleshooting page for."""
     patterns: list[str]
-    """All must occur."""
+    """Regular expressions that must all match the log."""
     is_consequence: bool = False
-    """It follows from many causes, so it is mentioned only when none is found."""
+    """Whether the symptom has many possible causes. It is then reported only if no cause is found."""
     cause: str
     remedy: str
 
@@ -42,7 +42,7 @@ def all_symptoms() -> list[Symptom]:
 
 
 def recognise(log: str) -> list[Finding]:
-    """The likeliest first. Line breaks play no part, since pasting loses some and adds others."""
+    """The known failures in a log, likeliest first. Line breaks are ignored, since pasting loses and adds some."""
     text = " ".join(_COLOURS.sub("", log).replace("\\n", " ").split())
     causes: list[Finding] = []
     consequences: list[Finding] = []
@@ -53,7 +53,7 @@ def recognise(log: str) -> list[Finding]:
     if not causes and (version := re.search(r"NCCL version:? (\d+\.\d+\.\d+)", text)):
         hazards = hazards_of(Machine(versions={"nccl": version[1]}))
         causes = [
-            Finding("This NCCL has a known fault, which may be it", version[0], h.problem, h.remedy) for h in hazards
+            Finding("A known bug of this NCCL may be the cause", version[0], h.problem, h.remedy) for h in hazards
         ]
         return causes + consequences[:1]
     return causes or consequences[:1]

@@ -8,10 +8,10 @@
     An all-reduce of one element is a barrier. The other ranks sat in it while rank 0 preprocessed the data, for longer
     than NCCL's timeout.
   remedy: >-
-    Preprocess before the process group exists, or as a job of its own. SteadyTune always does. A longer timeout only
+    Preprocess before the process group exists, or as a separate job. SteadyTune always does. A longer timeout only
     moves the limit.
 
-- title: A rank asked for a GPU that its host lacks
+- title: A rank asked for a GPU that its host does not have
   shows: "`Invalid device id` or `invalid device ordinal`"
   patterns: ['(AssertionError: )?Invalid device id|invalid device ordinal']
   cause: >-
@@ -146,9 +146,9 @@
     Run `py-spy dump` on the silent rank. For a transport, try NCCL_P2P_DISABLE=1, or NCCL_NVLS_ENABLE=0 on NVSwitch
     hosts. `--phase check` finds the setting that works.
 
-- title: Another rank went away
+- title: Another rank exited
   shows: "`Connection closed by peer` or `remote process exited`"
   patterns: ['Connection (closed|reset) by peer|remote process exited']
   is_consequence: true
-  cause: This rank only noticed. Another one crashed or was killed first.
+  cause: This rank only lost its connection. Another rank crashed or was killed first.
   remedy: Look for the earliest error in the logs of the other hosts.
