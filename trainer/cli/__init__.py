@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from trainer.cli.commands import app
 
-# The libraries' own bars and notices would break into ours, once for each rank.
+# The libraries' own progress bars and notices would interrupt ours, once for each rank.
 _QUIET_LIBRARIES = {
     "DIFFUSERS_VERBOSITY": "error",
     "TRANSFORMERS_VERBOSITY": "error",

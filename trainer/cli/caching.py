@@ -1,4 +1,4 @@
-"""`cache info`, `cache verify` and `cache prune`."""
+"""The `cache info`, `cache verify` and `cache prune` commands."""
 
 from typing import Annotated
 
@@ -8,12 +8,12 @@ import trainer
 from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command, print_json, say
 from trainer.text import count, size
 
-app = typer.Typer(no_args_is_help=True, help="Look after the cache.")
+app = typer.Typer(no_args_is_help=True, help="Inspect, verify and prune the cache.")
 
 
 @app.command()
 def info(config_file: ConfigOption, overrides: SetOption = None, as_json: JsonOption = False) -> None:
-    """List the cache's data sets, and who relies on each."""
+    """List the cache's data sets, and the runs that use each."""
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
         from trainer.cache.maintenance import describe_cache
@@ -55,15 +55,15 @@ def prune(
     config_file: ConfigOption,
     overrides: SetOption = None,
     forget: Annotated[
-        list[str] | None, typer.Option(metavar="NAME|OUTPUT_DIR", help="Give up this data set or run first. Repeats.")
+        list[str] | None, typer.Option(metavar="NAME|OUTPUT_DIR", help="A data set or run to forget. Repeatable.")
     ] = None,
     min_age: Annotated[
-        float, typer.Option(min=0, metavar="HOURS", help="Keep younger shards that no manifest has named yet.")
+        float, typer.Option(min=0, metavar="HOURS", help="Keep shards younger than this that are in no manifest yet.")
     ] = 24,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be removed.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Remove the shards and manifests that no data set and no run relies on."""
+    """Remove the shards and manifests that no data set and no run uses."""
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
         from trainer.cache.maintenance import prune_cache

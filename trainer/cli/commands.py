@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import trainer
-from trainer.cli import caching, doctoring, importing, inspecting, using
+from trainer.cli import caching, doctor, importing, inspecting, sample_export
 from trainer.cli.invocation import (
     ConfigOption,
     JsonOption,
@@ -14,7 +14,7 @@ from trainer.cli.invocation import (
     SetOption,
     command,
     import_libraries,
-    is_one_of_several_ranks,
+    is_distributed,
     print_json,
 )
 from trainer.errors import UsageError
@@ -40,18 +40,18 @@ def run(
     overrides: SetOption = None,
     phase: Annotated[Phase, typer.Option(help="Run only this phase.")] = Phase.ALL,
     shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="With --phase preprocess: be job I of N independent ones.")
+        str | None, typer.Option(metavar="I/N", help="With --phase preprocess: run as job I of N independent jobs.")
     ] = None,
     as_json: JsonOption = False,
     _local_rank: LocalRankOption = 0,
 ) -> None:
-    """Encode what the cache lacks, train, and export. The same command again resumes."""
+    """Encode what is missing from the cache, train, and export. Run the same command again to resume."""
     result: object
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
         if shard is not None and phase is not Phase.PREPROCESS:
             raise UsageError("--shard splits preprocessing, so it needs --phase preprocess.")
-        if phase in (Phase.ALL, Phase.PREPROCESS) and not config.demo and not is_one_of_several_ranks():
+        if phase in (Phase.ALL, Phase.PREPROCESS) and not config.demo and not is_distributed():
             from trainer.data.sources import check_sources_exist
 
             check_sources_exist(config)  # the run does so too, but only after seconds of imports
@@ -68,8 +68,8 @@ def run(
         print_json(result)
 
 
-app.add_typer(using.app)
+app.add_typer(sample_export.app)
 app.add_typer(inspecting.app)
 app.add_typer(importing.app)
-app.add_typer(doctoring.app)
+app.add_typer(doctor.app)
 app.add_typer(caching.app, name="cache")

@@ -1,4 +1,4 @@
-"""`import`."""
+"""The `import` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +15,7 @@ def import_(
     file: Annotated[
         Path, typer.Argument(metavar="FILE", help="kohya's training or data set TOML, or SimpleTuner's config.json.")
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write ours.")] = Path("steadytune.yaml"),
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The config file to write.")] = Path("steadytune.yaml"),
     as_json: JsonOption = False,
 ) -> None:
     """Convert a kohya or SimpleTuner config, and list what is not carried over."""
@@ -23,6 +23,6 @@ def import_(
         from trainer.importing import describe, import_config
 
         result = import_config(file, out)
-    say(*describe(result), "", f"Wrote {out}. `steadytune plan` shows what it amounts to.")
+    say(*describe(result), "", f"Wrote {out}. `steadytune plan` shows its steps and memory.")
     if as_json:
         print_json(result)

@@ -1,4 +1,4 @@
-"""`init`, `plan` and `preview`."""
+"""The `init`, `plan` and `preview` commands."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,15 +16,15 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _LARGE_BYTES = 50e9
-_CARDS_GB = 2**30
+_GPU_GB = 2**30
 
 
 @app.command()
 def init(
-    model: Annotated[str, typer.Option(help="A hub id, a diffusers folder or a .safetensors file.")],
-    data: Annotated[str, typer.Option(help="A folder, tar shards, Parquet files, a hub data set or a URL.")],
+    model: Annotated[str, typer.Option(help="The model: a hub id, a diffusers folder or a .safetensors file.")],
+    data: Annotated[str, typer.Option(help="The images: a folder, tar or Parquet files, a hub id or a URL.")],
     caption: Annotated[str | None, typer.Option(help="The caption of images that have none.")] = None,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it.")] = Path("steadytune.yaml"),
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The config file to write.")] = Path("steadytune.yaml"),
     as_json: JsonOption = False,
 ) -> None:
     """Write a commented config for a model and its data."""
@@ -32,7 +32,7 @@ def init(
         from trainer.inspection.starter import write_starter
 
         write_starter(model, data, caption, out)
-    say(f"Wrote {out}. `steadytune plan` shows what it amounts to, and `steadytune run` trains it.")
+    say(f"Wrote {out}. `steadytune plan` shows its steps and memory, and `steadytune run` trains it.")
     if as_json:
         print_json({"config": str(out)})
 
@@ -43,7 +43,7 @@ def plan(
     overrides: SetOption = None,
     ranks: Annotated[int, typer.Option(min=1, help="How many GPUs to plan for.")] = 1,
     gpu_memory: Annotated[
-        float | None, typer.Option(min=1, max=10_000, metavar="GB", help="Suggest settings for cards of this size.")
+        float | None, typer.Option(min=1, max=10_000, metavar="GB", help="Suggest settings for GPUs of this size.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -54,7 +54,7 @@ def plan(
             _check_sources_exist(config)
         from trainer.inspection.forecast import forecast
 
-        result = forecast(config, ranks, gpu_memory and gpu_memory * _CARDS_GB)
+        result = forecast(config, ranks, gpu_memory and gpu_memory * _GPU_GB)
     _say_forecast(result)
     if gpu_memory:
         _say_advice(result.advice, f"{ranks} x {gpu_memory:g} GB")
@@ -65,9 +65,9 @@ def plan(
 @app.command()
 def preview(
     config_file: ConfigOption,
-    out: Annotated[str, typer.Option(metavar="DIR", help="Gets samples.jsonl and a PNG for each sample.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder for samples.jsonl and each sample's PNG.")],
     overrides: SetOption = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only this many, spread over the data.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Write only this many, evenly spaced.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write each image and caption exactly as the encoders get it."""

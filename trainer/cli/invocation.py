@@ -23,21 +23,21 @@ from trainer.storage import without_secrets
 log = logging.getLogger(__name__)
 
 ConfigOption = Annotated[
-    str, typer.Option("--config", metavar="FILE", help="A YAML file, or the name of a shipped one.")
+    str, typer.Option("--config", metavar="FILE", help="A YAML config file, or the name of a shipped config.")
 ]
 SetOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as train.steps=20. Repeats."),
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as train.steps=20. Repeatable."),
 ]
 LocalRankOption = Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=True)]  # from `deepspeed`
 JsonOption = Annotated[bool, typer.Option("--json", help="End standard output with one JSON object.")]
 
 
 def _rank() -> int:
-    return int(os.environ.get("RANK", 0)) if is_one_of_several_ranks() else 0
+    return int(os.environ.get("RANK", 0)) if is_distributed() else 0
 
 
-def is_one_of_several_ranks() -> bool:
+def is_distributed() -> bool:
     return os.environ.get("WORLD_SIZE", "1") != "1"
 
 
@@ -52,18 +52,18 @@ def command(*, as_json: bool = False) -> Iterator[None]:
             log.log(logging.WARNING if error.exit_status > 128 else logging.ERROR, "%s", error)
             if as_json:
                 print_json({"error": str(error), "exit_status": error.exit_status})
-            if is_one_of_several_ranks():
-                exit_at_once(error.exit_status, _last_words(error))
+            if is_distributed():
+                exit_at_once(error.exit_status, _exit_message(error))
             raise typer.Exit(error.exit_status) from None
         except Exception as error:
-            if not is_one_of_several_ranks():
+            if not is_distributed():
                 raise
             log.error("%s", without_secrets(traceback.format_exc().rstrip()))
-            exit_at_once(1, _last_words(error))
+            exit_at_once(1, _exit_message(error))
 
 
 def import_libraries() -> None:
-    """Without the collector, which would walk their objects again and again: a third of the time to start."""
+    """Import the libraries with the garbage collector off: its repeated scans take a third of the start-up time."""
     gc.disable()
     try:
         importlib.import_module("trainer.run")
@@ -72,8 +72,8 @@ def import_libraries() -> None:
         gc.enable()
 
 
-def _last_words(error: BaseException) -> str:
-    """The job's verdict, where this rank's error has become that."""
+def _exit_message(error: BaseException) -> str:
+    """The job's verdict if it has been attached to the error as a note, or else the error's own message."""
     return getattr(error, "__notes__", [str(error)])[-1]
 
 

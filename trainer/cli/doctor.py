@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""The `doctor` command."""
 
 import gzip
 import os
@@ -59,7 +59,7 @@ def _examine_machine() -> dict[str, object]:
 def _explain_log(file: str) -> dict[str, object]:
     try:
         with sys.stdin.buffer if file == "-" else (gzip.open if file.endswith(".gz") else open)(file, "rb") as stream:
-            findings = recognise(decode_leniently(_both_ends(stream)))
+            findings = recognise(decode_leniently(_head_and_tail(stream)))
     except (EOFError, OSError) as error:
         raise UsageError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
     for finding in findings:
@@ -74,7 +74,7 @@ def _explain_log(file: str) -> dict[str, object]:
     return {"findings": findings}
 
 
-def _both_ends(stream: IO[bytes] | gzip.GzipFile) -> bytes:
-    """A log's set-up is at its start, and its failure at its end."""
+def _head_and_tail(stream: IO[bytes] | gzip.GzipFile) -> bytes:
+    """Read only the head and tail of a long log, which hold its set-up and its failure."""
     start = stream.read(_BLOCK_BYTES * _BLOCKS_AT_EACH_END)
     return start + b"".join(deque(iter(lambda: stream.read(_BLOCK_BYTES), b""), _BLOCKS_AT_EACH_END))

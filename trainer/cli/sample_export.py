@@ -1,4 +1,4 @@
-"""`sample` and `export`."""
+"""The `sample` and `export` commands."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -14,7 +14,7 @@ from trainer.cli.invocation import (
     SetOption,
     command,
     import_libraries,
-    is_one_of_several_ranks,
+    is_distributed,
     print_json,
 )
 from trainer.config.prompts import read_prompts
@@ -40,15 +40,15 @@ class Format(StrEnum):
 @app.command()
 def sample(
     config_file: ConfigOption,
-    prompt: Annotated[list[str] | None, typer.Option(help="What to draw. Repeats.")] = None,
-    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="A prompt on each line.")] = None,
+    prompt: Annotated[list[str] | None, typer.Option(help="A prompt to generate images for. Repeatable.")] = None,
+    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="A file with one prompt per line.")] = None,
     checkpoint: CheckpointOption = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Default: samples/step-N in output_dir.")] = None,
     overrides: SetOption = None,
     as_json: JsonOption = False,
     _local_rank: LocalRankOption = 0,
 ) -> None:
-    """Draw images. Size, steps, guidance and parallelism are the config's `sample` keys."""
+    """Generate images. The config's `sample` keys set their size, steps, guidance and parallelism."""
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
         given = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
@@ -63,7 +63,7 @@ def export(
     config_file: ConfigOption,
     checkpoint: CheckpointOption = None,
     formats: Annotated[
-        list[Format] | None, typer.Option("--format", help="Repeats. Default: those that the run writes.")
+        list[Format] | None, typer.Option("--format", help="A format to write. Repeatable. Default: the run's own.")
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Default: export/step-N in output_dir.")] = None,
     overrides: SetOption = None,
@@ -72,8 +72,8 @@ def export(
     """Write a checkpoint or a LoRA in other formats."""
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
-        if is_one_of_several_ranks():
-            raise UsageError("`export` is work for one process. Run it without a launcher.")
+        if is_distributed():
+            raise UsageError("`export` runs in one process. Run it without a launcher.")
         import_libraries()
         exports = trainer.export_checkpoint(config, checkpoint=checkpoint, formats=formats or (), out=out)
     if as_json:
