@@ -1,4 +1,4 @@
-"""`steadytune import`: another trainer's config as ours, with an account of each of its keys."""
+"""`steadytune import`: convert another trainer's config to ours, and report what became of each of its keys."""
 
 import re
 from pathlib import Path

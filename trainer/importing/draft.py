@@ -1,4 +1,4 @@
-"""Our config as it grows. The schema judges each setting when it is put in, so the whole is valid at all times."""
+"""The config being built. Each setting is validated as it is added, so the whole is valid at all times."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from trainer.importing.files import find_named
 from trainer.importing.keys import Key, Leftovers, Table
 
 BLANK = "FILL_IN"
-_MOST_TABLES = 2000
+_MAX_TABLES = 2000
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Omission:
 
 @dataclass(frozen=True)
 class Imported:
-    """Each key of the peer's files is in just one of `carried`, `not_carried` and `needless`."""
+    """The report of an import. Each imported key is in exactly one of `carried`, `not_carried` and `needless`."""
 
     config: str
     trainer: str
@@ -39,8 +39,8 @@ class Imported:
 
 
 class Draft:
-    def __init__(self, peer: str, file: Path) -> None:
-        self.peer, self.files = peer, [file]
+    def __init__(self, trainer: str, file: Path) -> None:
+        self.trainer, self.files = trainer, [file]
         self.values: dict[str, Any] = {"output_dir": BLANK, "model": {"path": BLANK}, "data": {}}
         self.sources: list[dict[str, Any]] = []
         self.notes: list[str] = []
@@ -49,29 +49,29 @@ class Draft:
     def table(self, file: Path, prefix: str, values: object, leftovers: Leftovers) -> Table:
         if not isinstance(values, dict):
             raise UsageError(f"{file}: {prefix.rstrip('.') or 'the top level'} should be a section of keys.")
-        if len(self._tables) >= _MOST_TABLES:
-            raise UsageError(f"{file} has more than {_MOST_TABLES:,} sections.")
+        if len(self._tables) >= _MAX_TABLES:
+            raise UsageError(f"{file} has more than {_MAX_TABLES:,} sections.")
         self._tables.append((Table(file, prefix, values), leftovers))
         return self._tables[-1][0]
 
     def arguments(self, table: Table, key: Key, items: Sequence[object], leftovers: Leftovers) -> Table:
-        """From items such as `conv_dim=8`."""
+        """Parse items such as `conv_dim=8` into a table."""
         arguments = self.table(table.file, f"{key.name}.", {}, leftovers)
         for item in items:
             if not (isinstance(item, str) and "=" in item):
                 raise table.mistake(key, "made of items such as name=value")
             name, _, value = (part.strip() for part in item.partition("="))
             arguments.add(name, arguments.prefix + name, value.strip("'\""))
-        key.spare("its items are listed on their own")
+        key.ignore("its items are listed on their own")
         return arguments
 
     def follow(self, key: Key, *, is_required: bool = True) -> Path | None:
-        """The file that the key names."""
+        """Find the file that the key names, and record it as read."""
         if not key.value:
             return None
         if file := find_named(key.value, self.files[0]):
             self.files.append(file)
-            key.spare("read, and its keys are listed on their own")
+            key.ignore("read, and its keys are listed on their own")
         elif is_required:
             raise UsageError(
                 f"{self.files[0]}: {key.name} names {key.value}, which is not there. "
@@ -86,7 +86,7 @@ class Draft:
         return (self.values.get(section, {}) if section else self.values).get(name, default)
 
     def put(self, path: str, value: object, *keys: Key) -> bool:
-        """Of two settings that the schema refuses together, the earlier one stays."""
+        """Set `path` from `keys`, and return whether the schema accepts it. In a conflict, the earlier one stays."""
         if value is None:
             return False
         section, _, name = path.rpartition(".")
@@ -99,15 +99,15 @@ class Draft:
         return self.put(path, key.value, key)
 
     def copy_all(self, table: Table, rows: Sequence[tuple[str, type, object, str]]) -> None:
-        """Each row has the peer's name, kind and default, and our key."""
+        """Copy keys that mean the same here. A row has the other trainer's name, type and default, and our key."""
         for name, kind, default, path in rows:
             self.copy(path, table.get(name, kind, default))
 
     def copy_if_on(self, path: str, key: Key) -> bool:
         return bool(key.value) and self.copy(path, key)
 
-    def agree(self, path: str, choices: Sequence[tuple[object, Key]]) -> None:
-        """For what a peer sets for each data set, and we for all: the first one's counts."""
+    def put_shared(self, path: str, choices: Sequence[tuple[object, Key]]) -> None:
+        """Set a key that the other trainer has per data set and we have once. The first data set's value wins."""
         for value, key in choices:
             if value != choices[0][0]:
                 key.lose(f"{path} is one setting for all sources, and follows the first")
@@ -128,10 +128,10 @@ class Draft:
         others = {name: self.get(name, "") for name in ("output_dir", "model.vae", "lora.init_from")}
         if on_drives := [name for name, path in (paths | others).items() if re.match(r"[A-Za-z]:/", path)]:
             self.notes.append(f"These are on a Windows drive, so correct them elsewhere: {', '.join(on_drives)}.")
-        keys = self._judged_keys()
+        keys = self._classified_keys()
         return values, Imported(
             config=str(out),
-            trainer=self.peer,
+            trainer=self.trainer,
             files=[str(file) for file in self.files],
             carried={key.name: key.targets for key in keys if key.targets and not key.lost},
             not_carried=[
@@ -142,7 +142,7 @@ class Draft:
             notes=list(dict.fromkeys(self.notes)),
         )
 
-    def _judged_keys(self) -> list[Key]:
+    def _classified_keys(self) -> list[Key]:
         keys = []
         for table, leftovers in self._tables:
             for name, key in table.keys.items():

@@ -1,4 +1,4 @@
-"""Reading a peer's files, and finding those that they name."""
+"""Reading another trainer's config files, and finding the files that they name."""
 
 import json
 import os
@@ -12,11 +12,11 @@ from trainer.errors import UsageError
 
 REPEATED = " (the earlier one)"
 _JSON_START = re.compile(r'\s*(\{|\[\s*(\{|\]|"[^"]*"\s*,|"[^"]*"\s*\]\s*$))')  # a TOML section also begins with [
-_DEEPEST_TAIL = 4
+_MAX_TAIL_PARTS = 4
 
 
 def read_document(file: Path) -> tuple[dict[str, Any] | list[Any], bool]:
-    """Its values, and whether it is JSON rather than TOML."""
+    """The file's values, and whether it is JSON rather than TOML."""
     text = read_config_text(file)
     is_json = file.suffix.lower() == ".json" or bool(_JSON_START.match(text))
     try:
@@ -32,9 +32,9 @@ def read_document(file: Path) -> tuple[dict[str, Any] | list[Any], bool]:
 
 
 def find_named(path: str, naming: Path) -> Path | None:
-    """As the peer would, from the working folder. Else near the file that names it, since configs change machines."""
+    """Find `path` from the working folder, or else near the file that names it, since configs move between machines."""
     parts = [part for part in path.split("/") if part]
-    tails = ["/".join(parts[-length:]) for length in range(_DEEPEST_TAIL, 0, -1)]
+    tails = ["/".join(parts[-length:]) for length in range(_MAX_TAIL_PARTS, 0, -1)]
     folder = naming.absolute().parent
     near = [base / tail for tail in tails for base in (folder, folder.parent)]
     # os.path, because Path raises for a name that is too long or a user who is unknown

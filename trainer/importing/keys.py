@@ -1,4 +1,4 @@
-"""A peer's keys, each of which remembers what became of it."""
+"""Another trainer's config keys. Each records whether it was carried over, lost or not needed."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -26,12 +26,12 @@ _EXPECTED = {
 
 @dataclass(eq=False)
 class Key:
-    """Reasons never quote a value, which might be a secret."""
+    """One imported key. Its reasons never quote the value, which might be a secret."""
 
     name: str
     value: Any
     is_given: bool = True
-    """If not, the value is the peer's default."""
+    """Whether the file sets the key. If not, the value is the other trainer's default."""
     targets: list[str] = field(default_factory=list)
     lost: str | None = None
     needless: str | None = None
@@ -39,14 +39,14 @@ class Key:
     def lose(self, reason: str) -> None:
         self.lost = self.lost or reason
 
-    def spare(self, reason: str = "without effect beside the other settings") -> None:
-        """Counts only if the key ends up neither carried nor lost."""
+    def ignore(self, reason: str = "without effect, given the other settings") -> None:
+        """Mark the key as not needed. This applies only if it ends up neither carried over nor lost."""
         self.needless = self.needless or reason
 
 
 @dataclass(frozen=True)
 class Leftovers:
-    """What to say of the keys that no code asks for. Each reason has patterns, with spaces between them."""
+    """The reasons to report for keys that no converter reads. Each maps to space-separated patterns of key names."""
 
     needless: Mapping[str, str]
     lost: Mapping[str, str]
@@ -55,17 +55,17 @@ class Leftovers:
 
     def record(self, name: str, key: Key) -> None:
         if name.endswith(REPEATED):
-            key.spare(OVERRULED)
+            key.ignore(OVERRULED)
         elif reason := _reason(name, self.needless):
-            key.spare(reason)
+            key.ignore(reason)
         elif not key.value or key.value in ("false", "False", "None", "none", *self.neutral.get(name, ())):
-            key.spare(_OFF)
+            key.ignore(_OFF)
         else:
             key.lose(_reason(name, self.lost) or "no counterpart here")
 
 
 class Table:
-    """One level of a peer's file."""
+    """One section of another trainer's config file."""
 
     def __init__(self, file: Path, prefix: str, values: Mapping[str, Any]) -> None:
         self.file, self.prefix = file, prefix
@@ -73,17 +73,17 @@ class Table:
         self.overruled: list[Key] = []
 
     def add(self, name: str, label: str, value: object) -> None:
-        """The last of several spellings counts, as it does for the peers."""
+        """Add a key. If it is set more than once, the last value wins, as in kohya and SimpleTuner."""
         if earlier := self.keys.get(name):
             self.overruled.append(Key(earlier.name + REPEATED, None, needless=OVERRULED))
         self.keys[name] = Key(label, value)
 
     def get(self, name: str, kind: type = object, default: object = None) -> Key:
-        """Both peers pass values through argparse, so `"1e-4"` is a number and `"true"` is true."""
+        """The key, converted to `kind`. Both trainers use argparse, so `"1e-4"` is a number and `"true"` is true."""
         key = self.keys.setdefault(name, Key(self.prefix + name, None, is_given=False))
         if not self.has(name):
             if key.is_given:
-                key.spare(_OFF)
+                key.ignore(_OFF)
                 self.overruled.append(key)
                 key = self.keys[name] = Key(key.name, None, is_given=False)
             key.value = default
@@ -106,25 +106,25 @@ class Table:
         chosen = next(filter(self.has, names), names[0])
         for name in names:
             if name != chosen and name in self.keys:
-                self.keys[name].spare(OVERRULED)
+                self.keys[name].ignore(OVERRULED)
         return chosen
 
-    def spare(self, *names: str) -> None:
+    def ignore(self, *names: str) -> None:
         for name in names:
             if name in self.keys:
-                self.keys[name].spare()
+                self.keys[name].ignore()
 
     def mistake(self, key: Key, expected: str) -> UsageError:
         return UsageError(f"{self.file}: {key.name} should be {expected}.")
 
 
 def inherited(tables: Iterable[Table], name: str, kind: type, default: object = None) -> Key:
-    """From the first table that has it, or else the last one's default."""
+    """The key from the first table that sets it, or else the last table's default."""
     keys = [table.get(name, kind, default) for table in tables]
     chosen = next((key for key in keys if key.is_given), keys[-1])
     for key in keys:
         if key is not chosen:
-            key.spare(OVERRULED)
+            key.ignore(OVERRULED)
     return chosen
 
 

@@ -1,9 +1,9 @@
-"""LyCORIS's options, which both peers pass on to that library."""
+"""LyCORIS's options, which both kohya and SimpleTuner pass on to that library."""
 
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Key, Table
 
-_HIGHEST_RANK = 4096
+_MAX_RANK = 4096
 
 
 def put_lycoris(draft: Draft, options: Table, rank: Key, alpha: Key) -> None:
@@ -18,15 +18,15 @@ def put_lycoris(draft: Draft, options: Table, rank: Key, alpha: Key) -> None:
     factor, full = options.get("factor", int, -1), options.get("full_matrix", bool)
     if factor.value > 0:
         draft.copy("lora.factor", factor)
-    factor.spare("the same as the default here")
-    if full.value or rank.value > _HIGHEST_RANK:
-        # A huge rank is how LyCORIS is asked for a whole second matrix, and it then ignores alpha.
-        draft.put("lora.rank", _HIGHEST_RANK, rank, full)
-        alpha.spare()
+    factor.ignore("the same as the default here")
+    if full.value or rank.value > _MAX_RANK:
+        # A huge rank is how LyCORIS is asked for a full second matrix, and it then ignores alpha.
+        draft.put("lora.rank", _MAX_RANK, rank, full)
+        alpha.ignore()
     else:
         put_rank(draft, rank, alpha)
 
 
 def put_rank(draft: Draft, rank: Key, alpha: Key) -> None:
     draft.copy("lora.rank", rank)
-    draft.put("lora.alpha", alpha.value or draft.get("lora.rank"), alpha)  # to the peers, 0 means the rank
+    draft.put("lora.alpha", alpha.value or draft.get("lora.rank"), alpha)  # in both trainers, 0 means the rank

@@ -1,4 +1,4 @@
-"""The peers give each data set a resolution. Here all sources share theirs."""
+"""Converting resolutions: the other trainers have one per data set, and here all sources share them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,5 +25,5 @@ def put_sources(draft: Draft, entries: list[Sized]) -> None:
         draft.put("data.extra_resolutions", extra, *(entry.key for entry in entries if entry.side != side))
         draft.sources = first
     else:
-        draft.agree("data.resolution", [(entry.side, entry.key) for entry in entries])
+        draft.put_shared("data.resolution", [(entry.side, entry.key) for entry in entries])
         draft.sources = [entry.source for entry in entries]

@@ -1,4 +1,4 @@
-"""Settings that mean the same in both peers."""
+"""Settings that mean the same in kohya and SimpleTuner."""
 
 import re
 
@@ -6,7 +6,7 @@ from trainer.importing.draft import Draft
 from trainer.importing.keys import Key, Table, number
 
 _PRECISIONS = {"no": "fp32", "float": "fp32"}
-_HIGHEST_PLAIN_LR = 0.01
+_MAX_ADAMW_LR = 0.01
 _TRACKERS = ["tensorboard", "wandb"]
 
 
@@ -15,11 +15,11 @@ def put_precision(draft: Draft, path: str, key: Key) -> None:
 
 
 def put_batch(draft: Draft, batch: list[Key], accumulation: Key, processes: Key | None = None) -> None:
-    """The peers' batch is that of one GPU in one pass."""
-    draft.agree("train.batch_size", [(key.value, key) for key in batch])
+    """Convert the batch size, which in both trainers is the micro-batch of one GPU."""
+    draft.put_shared("train.batch_size", [(key.value, key) for key in batch])
     ranks = processes.value if processes and processes.value else None
     if accumulation.value <= 1 and not ranks:
-        accumulation.spare("one pass in a step is the default")
+        accumulation.ignore("no accumulation is the default")
         return
     total = draft.get("train.batch_size", 1) * accumulation.value * (ranks or 1)
     if draft.put("train.global_batch_size", total, accumulation, *filter(None, [processes])) and not ranks:
@@ -38,7 +38,7 @@ def put_loss(draft: Draft, table: Table) -> None:
         if kind.value == "smooth_l1":
             kind.lose("huber stands in, which is the same loss times the threshold")
         return
-    table.spare("huber_schedule", "huber_c", "huber_scale")
+    table.ignore("huber_schedule", "huber_c", "huber_scale")
     if kind.value != "l2":
         kind.lose("the losses here are mse and huber; mse stands in")
     elif kind.is_given:
@@ -46,12 +46,12 @@ def put_loss(draft: Draft, table: Table) -> None:
 
 
 def put_optimizer(draft: Draft, name: Key, ours: str | None, rate: Key, arguments: Table) -> None:
-    """`ours` is None for an optimizer that we lack."""
+    """Convert the optimizer and its arguments. `ours` is our name for it, or None if we do not offer it."""
     if ours is None:
         finds_rate = re.search("prodigy|dadapt", name.value.lower())
         ours = "prodigy" if finds_rate else "adamw"
         name.lose(f"not offered here in that form; {ours} stands in, so check optimizer.lr")
-        if not finds_rate and rate.value > _HIGHEST_PLAIN_LR:
+        if not finds_rate and rate.value > _MAX_ADAMW_LR:
             rate.lose("far too high for the optimizer that stands in")
         for argument in ("betas", "eps", "weight_decay") * (not finds_rate):
             if arguments.has(argument):
@@ -80,7 +80,7 @@ def put_trackers(draft: Draft, chosen: Key, project: Key) -> None:
     draft.put("report.trackers", trackers or None, chosen)
     if "wandb" in trackers:
         draft.copy("report.project", project)
-    project.spare("only for Weights & Biases")
+    project.ignore("only for Weights & Biases")
 
 
 def put_upload(draft: Draft, repository: Key, is_private: bool, *keys: Key) -> None:

@@ -1,4 +1,4 @@
-"""The imported config as text, and the account of it for people."""
+"""Rendering the imported config as YAML, and the import report as text."""
 
 import math
 import textwrap
@@ -13,7 +13,7 @@ from trainer.errors import UsageError
 from trainer.importing.draft import BLANK, Imported, Omission
 from trainer.text import count
 
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 
 
 class _Dumper(yaml.SafeDumper):
@@ -61,7 +61,7 @@ def describe(result: Imported) -> list[str]:
 def _grouped(title: str, omissions: list[Omission]) -> list[str]:
     names: dict[str, list[str]] = {}
     for omission in omissions:
-        names.setdefault(omission.reason, []).append(omission.key[:_LONGEST_NAME])
+        names.setdefault(omission.reason, []).append(omission.key[:_MAX_NAME_LENGTH])
     lines = [line for reason, keys in names.items() for line in _wrapped(f"{', '.join(keys)}: {reason}")]
     return ["", title, *lines] if lines else []
 
@@ -78,7 +78,7 @@ def _wrapped(text: str) -> list[str]:
 
 
 def _one_line(text: str) -> str:
-    """A key's name must not be able to end a comment."""
+    """Escape unprintable characters, so that a key's name cannot end a YAML comment."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 

@@ -23,10 +23,10 @@ def convert(draft: Draft, document: Any) -> None:
     for name, value in document.items():
         for inner, item in value.items() if isinstance(value, dict) else [(name, value)]:  # sections mean nothing
             args.add(inner, inner, item)
-    is_alone = not args.keys
-    batch, samples = put_data(draft, args, data, is_alone=is_alone)
+    data_only = not args.keys
+    batch, samples = put_data(draft, args, data, data_only=data_only)
     put_batch(draft, batch, args.get("gradient_accumulation_steps", int, 1))
-    if is_alone:
+    if data_only:
         draft.notes.append("A data set file says nothing of the model or the training, so those have our defaults.")
         return
 
@@ -39,7 +39,7 @@ def convert(draft: Draft, document: Any) -> None:
 
     epochs, steps = args.get("max_train_epochs", int), args.get("max_train_steps", int, _DEFAULT_STEPS)
     if draft.copy_if_on("train.epochs", epochs):
-        steps.spare("kohya lets max_train_epochs overrule it")
+        steps.ignore("kohya lets max_train_epochs overrule it")
     else:
         draft.copy_if_on("train.steps", steps)
     per_step = draft.get("train.global_batch_size") or draft.get("train.batch_size", 1)
@@ -47,7 +47,7 @@ def convert(draft: Draft, document: Any) -> None:
 
     put_optimizing(draft, args, epoch_steps)
     put_text_encoder(draft, args, family)
-    if options:  # after the optimizer, which matters more where the two are refused together
+    if options:  # after the optimizer, which should win if the two conflict
         ratio = options.get(options.first("loraplus_unet_lr_ratio", "loraplus_lr_ratio"), float)
         draft.copy_if_on("optimizer.lora_plus", ratio)
     put_loss(draft, args)
@@ -56,23 +56,23 @@ def convert(draft: Draft, document: Any) -> None:
     if (deepspeed := args.get("deepspeed", bool)).value:
         stage = args.get("zero_stage", int, 2)
         draft.put("distributed.strategy", f"zero{stage.value}" if stage.value else "ddp", deepspeed, stage)
-    args.spare("zero_stage")
-    _put_savings(draft, args)
+    args.ignore("zero_stage")
+    _put_memory_options(draft, args)
 
 
-def _put_savings(draft: Draft, args: Table) -> None:
+def _put_memory_options(draft: Draft, args: Table) -> None:
     if fp8 := [key for key in (args.get("fp8_base", bool), args.get("fp8_base_unet", bool)) if key.value]:
         draft.put("train.quantise", "fp8", *fp8)
     if (swapped := args.get("blocks_to_swap", int)).value:
         draft.put("train.offload_blocks", min(round(swapped.value / _BLOCKS, 2), 1), swapped)
-    if (narrow := args.get("full_bf16", bool)).value and draft.get("method") != "full":
-        narrow.lose("an adapter is trained in fp32 here, which takes little memory")
+    if (full_bf16 := args.get("full_bf16", bool)).value and draft.get("method") != "full":
+        full_bf16.lose("an adapter is trained in fp32 here, which takes little memory")
     else:
-        draft.copy_if_on("train.stochastic_rounding", narrow)
+        draft.copy_if_on("train.stochastic_rounding", full_bf16)
 
 
 def _family(args: Table) -> str:
-    """kohya has a script for each family, and the file does not name it. `sd` stands for SDXL too."""
+    """Guess the family, which kohya selects by script and not in the file. `sd` stands for SDXL too."""
     module = args.get("network_module", str, "").value
     model = args.get("pretrained_model_name_or_path", str, "").value.lower().replace("\\", "/").rpartition("/")[2]
     if module == "networks.lora":
@@ -95,14 +95,14 @@ def _put_model(draft: Draft, args: Table, family: str) -> None:
     if family == "sd":
         if (tokens := args.get("max_token_length", int, 75)).value > 77:
             draft.copy("model.max_tokens", tokens)
-        tokens.spare("the same as the default here")
+        tokens.ignore("the same as the default here")
         if (skip := args.get("clip_skip", int, 1)).value > 1 and "xl" not in draft.get("model.path").lower():
             draft.copy("model.clip_skip", skip)
             draft.notes.append("If the model is SDXL, remove model.clip_skip: kohya ignores it there.")
-        skip.spare("it changes nothing for this model")
-        args.spare("t5xxl_max_token_length", "guidance_scale")
+        skip.ignore("it changes nothing for this model")
+        args.ignore("t5xxl_max_token_length", "guidance_scale")
         return
     draft.copy("model.max_tokens", args.get("t5xxl_max_token_length", int))
     if family == "flux":
         draft.copy("model.guidance", args.get("guidance_scale", float, 3.5))
-    args.spare("max_token_length", "clip_skip", "guidance_scale")
+    args.ignore("max_token_length", "clip_skip", "guidance_scale")

@@ -1,4 +1,4 @@
-"""kohya counts in epochs, and evens out its regularisation images. Both need the number of images."""
+"""Counting images, which is needed to convert kohya's epochs and to balance regularisation images as it does."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ _NUMBERED = re.compile(r"([1-9][0-9]{0,2})_.+")
 
 
 def count_samples(draft: Draft) -> int:
-    """Of an epoch, or 0 if a folder is not on this machine. Raises the repeats of regularisation as kohya would."""
+    """The samples in an epoch, or 0 if a folder is missing. Also raises regularisation repeats as kohya would."""
     counts = [(source, _count(draft, source)) for source in draft.sources]
     subject = sum(number for source, number in counts if not source.get("regularisation"))
     others = [(source, number) for source, number in counts if source.get("regularisation")]
@@ -43,7 +43,7 @@ def _count(draft: Draft, source: dict[str, Any]) -> int:
     except (OSError, ValueError, RuntimeError):  # not there, not a path, or the home of an unknown user
         return 0
     if has_more:
-        draft.notes.append(f"Every image below {folder} is used here, including some that kohya passes over.")
+        draft.notes.append(f"Every image below {folder} is used here, including some that kohya skips.")
     return total * int(source.get("repeats", 1))
 
 

@@ -13,7 +13,7 @@ from trainer.importing.kohya.counting import count_samples
 from trainer.importing.kohya.tables import LEFTOVERS
 from trainer.importing.sources import Sized, put_sources
 
-Levels = tuple[Table, ...]  # a subset, its data set, [general], and the training file
+Scopes = tuple[Table, ...]  # a subset, its data set, [general], and the training file
 
 _FOR_ALL_SOURCES = (
     ("flip_aug", bool, False, "data.flip"),
@@ -27,41 +27,41 @@ _FOR_ALL_SOURCES = (
 _RANDOM_CROPS = 4
 
 
-def put_data(draft: Draft, args: Table, document: Any, *, is_alone: bool) -> tuple[list[Key], int]:
-    """Gives the keys of the batch size, and the samples in an epoch, or 0 if they cannot be counted."""
+def put_data(draft: Draft, args: Table, document: Any, *, data_only: bool) -> tuple[list[Key], int]:
+    """Convert the data. Returns the batch size keys, and the samples in an epoch (0 if they cannot be counted)."""
     file = args.file
     if not document and (named := draft.follow(args.get("dataset_config", Path))):
         file, (document, _) = named, read_document(named)
     if document or file != args.file:
         subsets = _subsets(draft, args, file, document)
-        sources = [(_subset_source(draft, levels), levels) for levels in subsets]
-        args.spare("train_data_dir", "reg_data_dir", "in_json", "dataset_repeats")
+        sources = [(_subset_source(draft, scopes), scopes) for scopes in subsets]
+        args.ignore("train_data_dir", "reg_data_dir", "in_json", "dataset_repeats")
     else:
         sources = [(source, (args,)) for source in _folder_sources(draft, args)]
-    sources.sort(key=lambda pair: pair[0].get("regularisation", False))  # the subject's settings should count
-    all_levels = [levels for _, levels in sources]
+    sources.sort(key=lambda pair: pair[0].get("regularisation", False))  # the subject's settings win
+    all_scopes = [scopes for _, scopes in sources]
 
-    for source, levels in sources:
-        _put_source_options(draft, source, levels, is_alone=is_alone)
-    put_sources(draft, [Sized(source, *_side(levels)) for source, levels in sources])
+    for source, scopes in sources:
+        _put_source_options(draft, source, scopes, data_only=data_only)
+    put_sources(draft, [Sized(source, *_side(scopes)) for source, scopes in sources])
     for name, kind, default, path in _FOR_ALL_SOURCES:
-        keys = [inherited(levels, name, kind, default) for levels in all_levels]
-        draft.agree(path, [(key.value, key) for key in keys])
+        keys = [inherited(scopes, name, kind, default) for scopes in all_scopes]
+        draft.put_shared(path, [(key.value, key) for key in keys])
     for name in ("prefix", "suffix"):
-        keys = [inherited(levels, f"caption_{name}", str, "") for levels in all_levels]
-        draft.agree(f"captions.{name}", [(key.value.strip(", "), key) for key in keys])  # we add the comma
-    _put_buckets(draft, all_levels)
+        keys = [inherited(scopes, f"caption_{name}", str, "") for scopes in all_scopes]
+        draft.put_shared(f"captions.{name}", [(key.value.strip(", "), key) for key in keys])  # we add the comma
+    _put_buckets(draft, all_scopes)
 
     general = args.get("train_batch_size", int, 1)
-    general.spare(OVERRULED)
-    batches = [inherited(levels[1:-1], "batch_size", int) if levels[1:] else general for levels in all_levels]
+    general.ignore(OVERRULED)
+    batches = [inherited(scopes[1:-1], "batch_size", int) if scopes[1:] else general for scopes in all_scopes]
     return [key if key.is_given else general for key in batches], count_samples(draft)
 
 
-def _subsets(draft: Draft, args: Table, file: Path, document: Any) -> list[Levels]:
+def _subsets(draft: Draft, args: Table, file: Path, document: Any) -> list[Scopes]:
     top = draft.table(file, "", document, LEFTOVERS)
     general = draft.table(file, "general.", top.get("general", dict, {}).value, LEFTOVERS)
-    subsets: list[Levels] = []
+    subsets: list[Scopes] = []
     for index, values in enumerate(top.get("datasets", list, []).value):
         dataset = draft.table(file, f"datasets.{index}.", values, LEFTOVERS)
         for inner, subset in enumerate(dataset.get("subsets", list, []).value):
@@ -75,16 +75,16 @@ def _subsets(draft: Draft, args: Table, file: Path, document: Any) -> list[Level
     return subsets
 
 
-def _subset_source(draft: Draft, levels: Levels) -> dict[str, Any]:
+def _subset_source(draft: Draft, scopes: Scopes) -> dict[str, Any]:
     source: dict[str, Any] = {"path": BLANK}
     for name, key in (
-        ("path", levels[0].get("image_dir", Path)),
-        ("caption", inherited(levels, "class_tokens", str)),
-        ("repeats", inherited(levels, "num_repeats", int, levels[-1].get("dataset_repeats", int, 1).value)),
+        ("path", scopes[0].get("image_dir", Path)),
+        ("caption", inherited(scopes, "class_tokens", str)),
+        ("repeats", inherited(scopes, "num_repeats", int, scopes[-1].get("dataset_repeats", int, 1).value)),
     ):
         draft.put_in_source(source, name, key.value, key)
     source["folder_repeats"] = False  # in a data set file, a folder's name means nothing
-    if (is_regularisation := levels[0].get("is_reg", bool)).value:
+    if (is_regularisation := scopes[0].get("is_reg", bool)).value:
         draft.put_in_source(source, "regularisation", True, is_regularisation)
     return source
 
@@ -97,7 +97,7 @@ def _folder_sources(draft: Draft, args: Table) -> list[dict[str, Any]]:
         repeats = args.get("dataset_repeats", int, 1)
         draft.put_in_source(source, "repeats", repeats.value, repeats)
         source["folder_repeats"] = False
-    args.spare("dataset_repeats")
+    args.ignore("dataset_repeats")
     if not regularisation.value:
         return [source]
     second: dict[str, Any] = {"path": BLANK, "regularisation": True}
@@ -105,59 +105,59 @@ def _folder_sources(draft: Draft, args: Table) -> list[dict[str, Any]]:
     return [source, second]
 
 
-def _put_source_options(draft: Draft, source: dict[str, Any], levels: Levels, *, is_alone: bool) -> None:
-    weight = levels[-1].get("prior_loss_weight", float)
-    weight.spare("only for regularisation images")
+def _put_source_options(draft: Draft, source: dict[str, Any], scopes: Scopes, *, data_only: bool) -> None:
+    weight = scopes[-1].get("prior_loss_weight", float)
+    weight.ignore("only for regularisation images")
     if source.get("regularisation"):
         draft.put_in_source(source, "weight", weight.value, weight)
 
-    masked, masks = levels[-1].get("masked_loss", bool), inherited(levels, "conditioning_data_dir", Path)
-    if masks.value and (masked.value or is_alone):
+    masked, masks = scopes[-1].get("masked_loss", bool), inherited(scopes, "conditioning_data_dir", Path)
+    if masks.value and (masked.value or data_only):
         draft.put_in_source(source, "mask", masks.value, masks, masked)
-        if is_alone:
+        if data_only:
             draft.notes.append("conditioning_data_dir is taken as masks. Remove `mask` if it was for a ControlNet.")
-    elif (alpha := inherited(levels, "alpha_mask", bool)).value:
+    elif (alpha := inherited(scopes, "alpha_mask", bool)).value:
         draft.put_in_source(source, "mask", "alpha", alpha, masked)
-    masked.spare()
+    masked.ignore()
 
-    if (wildcards := inherited(levels, "enable_wildcard", bool)).value:
+    if (wildcards := inherited(scopes, "enable_wildcard", bool)).value:
         draft.put_in_source(source, "several_captions", True, wildcards)
         wildcards.lose("each line is a caption, but {a|b} is not expanded")
     for name in ("caption_extension", "caption_extention"):  # kohya reads both spellings
-        if (extension := inherited(levels, name, str, ".txt")).value.lstrip(".") not in ("txt", "caption"):
+        if (extension := inherited(scopes, name, str, ".txt")).value.lstrip(".") not in ("txt", "caption"):
             extension.lose("sidecars must end in .txt or .caption here")
-        extension.spare("sidecars are found by themselves")
+        extension.ignore("sidecars are found automatically")
 
 
-def _side(levels: Levels) -> tuple[int | None, Key]:
-    key = inherited(levels, "resolution", object)
+def _side(scopes: Scopes) -> tuple[int | None, Key]:
+    key = inherited(scopes, "resolution", object)
     if not key.is_given:
         return None, key
-    sides = _sides(levels, key)
+    sides = _sides(scopes, key)
     return round(math.sqrt(sides[0] * sides[-1])), key
 
 
-def _sides(levels: Levels, key: Key) -> list[int]:
+def _sides(scopes: Scopes, key: Key) -> list[int]:
     if re.fullmatch(r"[\[ ']*\d{1,6}[ ']*(,[ ']*\d{1,6})?[\] ']*", text := str(key.value)):
         return [int(side) for side in re.findall(r"\d+", text)]
-    owner = next(table for table in levels if table.keys.get("resolution") is key)
+    owner = next(table for table in scopes if table.keys.get("resolution") is key)
     raise owner.mistake(key, "a number of pixels, or a width and a height")
 
 
-def _put_buckets(draft: Draft, all_levels: list[Levels]) -> None:
+def _put_buckets(draft: Draft, all_scopes: list[Scopes]) -> None:
     ratios: list[tuple[object, Key]] = []
-    for levels in all_levels:
-        enabled, resolution = inherited(levels, "enable_bucket", bool, False), inherited(levels, "resolution", object)
-        is_square = not resolution.is_given or len(set(_sides(levels, resolution))) == 1
+    for scopes in all_scopes:
+        enabled, resolution = inherited(scopes, "enable_bucket", bool, False), inherited(scopes, "resolution", object)
+        is_square = not resolution.is_given or len(set(_sides(scopes, resolution))) == 1
         ratios.append((1 if is_square and not enabled.value else None, enabled))
-        enabled.spare("buckets are always on")
+        enabled.ignore("buckets are always on")
         if not (enabled.value or is_square):
-            enabled.lose("images go to buckets of the same area here, not to one oblong size")
+            enabled.lose("images go to buckets of the same area here, not to one non-square size")
         if not enabled.value:
-            for table in levels:
-                table.spare("min_bucket_reso", "max_bucket_reso", "bucket_no_upscale")
-    draft.agree("data.max_aspect_ratio", ratios)
-    crops = [inherited(levels, "random_crop", bool) for levels in all_levels]
-    draft.agree("data.crops", [(_RANDOM_CROPS if key.value else None, key) for key in crops])
+            for table in scopes:
+                table.ignore("min_bucket_reso", "max_bucket_reso", "bucket_no_upscale")
+    draft.put_shared("data.max_aspect_ratio", ratios)
+    crops = [inherited(scopes, "random_crop", bool) for scopes in all_scopes]
+    draft.put_shared("data.crops", [(_RANDOM_CROPS if key.value else None, key) for key in crops])
     if draft.get("data.crops"):
         draft.notes.append(f"random_crop becomes {_RANDOM_CROPS} cached crops of each image: see data.crops.")

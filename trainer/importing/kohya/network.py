@@ -18,12 +18,12 @@ _TARGETS = {
     "sd3": _JOINT_BLOCK,
     "flux": [*_JOINT_BLOCK, "proj_mlp", "single_transformer_blocks.*.proj_out", "norm.linear"],
 }
-_KERNELS = ["conv1", "conv2", "downsamplers.0.conv", "upsamplers.0.conv"]
-_BESIDE_KERNELS = ["conv_shortcut", "time_emb_proj"]
+_CONVS = ["conv1", "conv2", "downsamplers.0.conv", "upsamplers.0.conv"]
+_RESNET_REST = ["conv_shortcut", "time_emb_proj"]
 
 
 def put_network(draft: Draft, args: Table, family: str) -> Table | None:
-    """Gives `network_args`, if there is a network."""
+    """Convert the adapter's keys. Returns the table of `network_args`, or None for full fine-tuning."""
     module = args.get("network_module", str, "networks.lora")
     if not any(args.has(name) for name in ("network_module", "network_dim", "network_alpha", "network_weights")):
         draft.put("method", "full")
@@ -43,14 +43,14 @@ def put_network(draft: Draft, args: Table, family: str) -> Table | None:
         put_rank(draft, rank, alpha)
     has_weights = draft.copy("lora.init_from", args.get("network_weights", Path))
     if has_weights and args.get("dim_from_weights", bool).value:
-        args.get("dim_from_weights").spare("lora.init_from keeps its file's ranks")
+        args.get("dim_from_weights").ignore("lora.init_from keeps its file's ranks")
     else:
         _put_targets(draft, options, family, is_lycoris=is_lycoris)
     return options
 
 
 def put_text_encoder(draft: Draft, args: Table, family: str) -> None:
-    """kohya trains it unless it is told not to."""
+    """Convert the text encoder's keys. kohya trains the text encoder unless it is told not to."""
     if draft.get("method") == "full":
         if family == "sd" and not args.has("train_text_encoder"):
             draft.notes.append("The text encoder stays as it is. For SD 1 and 2, kohya's train_db.py trains it too.")
@@ -59,7 +59,7 @@ def put_text_encoder(draft: Draft, args: Table, family: str) -> None:
     rates = _rates(args, rate)
     if skip.value or (rates and not any(rates)):
         draft.put("lora.text_encoder", False, skip if skip.value else rate)
-        args.spare("text_encoder_lr", "network_train_unet_only")
+        args.ignore("text_encoder_lr", "network_train_unet_only")
     elif family != "sd" or not draft.put("lora.text_encoder", True, skip):
         for key in (skip, rate) if rates else (skip,):
             key.lose("text encoders are adapted only for SD and SDXL here, and not with LoKr")
@@ -85,7 +85,7 @@ def _put_targets(draft: Draft, options: Table, family: str, *, is_lycoris: bool)
     if is_lycoris and preset.value in ("attn-only", "attn-mlp"):
         attention = _ATTENTION if family == "sd" else _JOINT
         draft.put("lora.targets", attention if preset.value == "attn-only" else _TARGETS[family], preset)
-        options.spare("conv_dim", "conv_alpha")
+        options.ignore("conv_dim", "conv_alpha")
         return
     rank = draft.get("lora.rank", 16)
     alpha = draft.get("lora.alpha", rank)
@@ -94,12 +94,12 @@ def _put_targets(draft: Draft, options: Table, family: str, *, is_lycoris: bool)
     reasons = [preset] * (preset.value == "full")
     if family != "sd" or not conv_rank.value:
         draft.put("lora.targets", _TARGETS[family], *reasons)
-        options.spare("conv_dim", "conv_alpha")
+        options.ignore("conv_dim", "conv_alpha")
         return
-    draft.put("lora.targets", [*_TARGETS[family], *_KERNELS, *_BESIDE_KERNELS], conv_rank, conv_alpha, *reasons)
-    if draft.get("lora.alpha") is None:  # a LoKr of whole matrices
+    draft.put("lora.targets", [*_TARGETS[family], *_CONVS, *_RESNET_REST], conv_rank, conv_alpha, *reasons)
+    if draft.get("lora.alpha") is None:  # a LoKr with full matrices
         return
     if conv_rank.value != rank:
-        draft.put("lora.ranks", dict.fromkeys(_KERNELS, conv_rank.value), conv_rank)
+        draft.put("lora.ranks", dict.fromkeys(_CONVS, conv_rank.value), conv_rank)
     if not math.isclose((conv_alpha.value or conv_rank.value) / conv_rank.value, alpha / rank):
         conv_alpha.lose("convolutions have the same scale, alpha / rank, as the other layers here")

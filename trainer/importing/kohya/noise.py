@@ -1,9 +1,9 @@
-"""How kohya draws and weighs noise levels, which differs by family."""
+"""kohya's timestep sampling and loss weighting, which differ by family."""
 
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Key, Table
 
-_LEVELS = 1000
+_TIMESTEPS = 1000
 _FLOW_KEYS = (
     *("timestep_sampling", "sigmoid_scale", "discrete_flow_shift", "training_shift", "model_prediction_type"),
     *("weighting_scheme", "logit_mean", "logit_std", "mode_scale"),
@@ -11,15 +11,15 @@ _FLOW_KEYS = (
 
 
 def put_noise(draft: Draft, args: Table, family: str) -> None:
-    args.spare(*_FLOW_KEYS, "min_timestep", "max_timestep", "min_snr_gamma", "noise_offset")  # unless carried below
+    args.ignore(*_FLOW_KEYS, "min_timestep", "max_timestep", "min_snr_gamma", "noise_offset")  # unless carried below
     if not args.get("multires_noise_iterations").value:
-        args.spare("multires_noise_discount")
+        args.ignore("multires_noise_discount")
     if family == "flux":
         _put_flux(draft, args)
         return
-    lowest, highest = args.get("min_timestep", int, 0), args.get("max_timestep", int, _LEVELS)
-    if (lowest.value, highest.value) != (0, _LEVELS):
-        draft.put("timesteps.range", [lowest.value / _LEVELS, highest.value / _LEVELS], lowest, highest)
+    lowest, highest = args.get("min_timestep", int, 0), args.get("max_timestep", int, _TIMESTEPS)
+    if (lowest.value, highest.value) != (0, _TIMESTEPS):
+        draft.put("timesteps.range", [lowest.value / _TIMESTEPS, highest.value / _TIMESTEPS], lowest, highest)
     if family == "sd3":
         _put_density(draft, args, sign=1)
         draft.copy("timesteps.shift", args.get("training_shift", float, 1.0))

@@ -37,7 +37,7 @@ def put_optimizing(draft: Draft, args: Table, epoch_steps: int | None) -> None:
 
     rate = args.get("learning_rate", float, 2e-6)
     if draft.get("method") == "lora" and args.get("unet_lr", float).value:
-        rate.spare("unet_lr overrules it")
+        rate.ignore("unet_lr overrules it")
         rate = args.get("unet_lr")
     if draft.get("method") == "lora" and args.get("unet_lr", float).value == 0:
         args.get("unet_lr").lose("the denoiser is always trained here")
@@ -52,14 +52,14 @@ def put_optimizing(draft: Draft, args: Table, epoch_steps: int | None) -> None:
         for option in ("use_bias_correction", "safeguard_warmup", "decouple"):
             if not (key := arguments.get(option, bool, option == "decouple")).value:
                 key.lose("always on here")
-            key.spare("always on here")
+            key.ignore("always on here")
     put_optimizer(draft, name, ours, rate, arguments)
     if draft.get("optimizer.name") in ("adafactor", "prodigy", "schedulefree"):  # these libraries' default is 0
         draft.put("optimizer.weight_decay", draft.get("optimizer.weight_decay", 0.0))
 
     if draft.get("optimizer.name") == "schedulefree":
         draft.copy("optimizer.warmup_steps", arguments.get("warmup_steps", int))
-        args.spare("lr_scheduler", "lr_warmup_steps")
+        args.ignore("lr_scheduler", "lr_warmup_steps")
     else:
         _put_schedule(draft, args, epoch_steps)
 

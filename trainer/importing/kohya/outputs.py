@@ -1,4 +1,4 @@
-"""What kohya saves, draws, logs and uploads."""
+"""kohya's keys for saving, sampling, logging and uploading."""
 
 from pathlib import Path
 
@@ -21,9 +21,9 @@ def put_outputs(draft: Draft, args: Table, family: str, epoch_steps: int | None)
     if put_prompts(draft, args.get("sample_prompts", Path), family):
         draft.put("sample.every", *_interval(draft, args, "sample", epoch_steps, "sample.every"))
         if draft.get("sample.every"):
-            args.spare("sample_at_first")
+            args.ignore("sample_at_first")
     else:
-        args.spare("sample_every_n_steps", "sample_every_n_epochs", "sample_at_first", "sample_sampler")
+        args.ignore("sample_every_n_steps", "sample_every_n_epochs", "sample_at_first", "sample_sampler")
 
     if draft.get("validation.split"):
         draft.put("validation.every", *_interval(draft, args, "validate", epoch_steps, "validation.every"))
@@ -47,6 +47,6 @@ def _interval(draft: Draft, args: Table, verb: str, epoch_steps: int | None, our
     if not epoch_steps:
         epochs.lose(f"{ours} counts steps, and the images were not there to count; see `steadytune plan`")
         return None, epochs
-    steps.spare()
+    steps.ignore()
     draft.notes.append(f"An epoch is taken as {epoch_steps:,} steps, from the images found and for one GPU.")
     return epochs.value * epoch_steps, epochs

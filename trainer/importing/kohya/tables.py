@@ -1,4 +1,4 @@
-"""kohya's keys that need no thought: those that we copy, and those that we only list."""
+"""kohya's keys that need no conversion: those that we copy, and those that we only report."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ LEFTOVERS = Leftovers(
         "latents and captions are always cached": """
             cache_latents* cache_text_encoder_outputs* cache_info skip_cache_check skip_latents_validity_check
             vae_batch_size text_encoder_batch_size no_half_vae use_t5xxl_cache_only tokenizer_cache_dir""",
-        "loading and devices are arranged here": """
+        "loading and devices are managed automatically here": """
             *data_loader* lowram highvram disable_mmap_load_safetensors mem_eff_save ddp_* dynamo_backend t5xxl_device
             t5xxl_dtype zero3_* async_upload""",
         "exports are safetensors with metadata, and checkpoints can always be resumed": """
@@ -53,7 +53,7 @@ LEFTOVERS = Leftovers(
         "see the captions keys, which have nothing like it": """
             caption_dropout_every_n_epochs token_warmup_* *_separator *_dropout_rate""",
         "captions come from sidecars or a metadata.jsonl here, not from kohya's JSON": "in_json metadata_file",
-        "kohya's state cannot be resumed; lora.init_from goes on from its LoRA": """
+        "kohya's state cannot be resumed; lora.init_from continues from its LoRA": """
             resume* initial_epoch initial_step skip_until_initial_step""",
         "checkpoint.keep counts checkpoints, and snapshots are never removed": "save_last_n_* save_n_epoch_ratio",
         "samples use the model's own scheduler": "sample_sampler",

@@ -32,7 +32,7 @@ def convert(draft: Draft, document: Any) -> None:
     accumulation = args.get("gradient_accumulation_steps", int, 1)
     put_batch(draft, [args.get("train_batch_size", int, 4)], accumulation, args.get("num_processes", int))
     if draft.copy_if_on("train.steps", args.get("max_train_steps", int)):
-        args.spare("num_train_epochs")
+        args.ignore("num_train_epochs")
     else:
         draft.copy_if_on("train.epochs", args.get("num_train_epochs", int, 1))
     put_precision(draft, "train.precision", args.get("mixed_precision", str))
@@ -61,12 +61,12 @@ def _put_model(draft: Draft, args: Table) -> str:
             if lost.is_given:
                 lost.lose("this family is not trained here; see docs/families.md")
         return family
-    key.spare("detected from the model")
+    key.ignore("detected from the model")
     if flavour.value.startswith(("kontext", "edit")):
         for lost in (flavour, path) if path.is_given else (flavour,):
             lost.lose("editing models are not trained here")
     elif draft.copy("model.path", path):
-        flavour.spare("the model's path overrules it")
+        flavour.ignore("the model's path overrules it")
     elif not draft.put("model.path", flavours.get(flavour.value), key, flavour) and flavour.is_given:
         flavour.lose("not a flavour that is known here; name its model in model.path")
     if family == "z_image" and flavour.value.startswith("turbo") and not args.get("disable_assistant_lora", bool).value:
@@ -76,7 +76,7 @@ def _put_model(draft: Draft, args: Table) -> str:
 
     vae = args.get("pretrained_vae_model_name_or_path", Path, "")
     if "sdxl" in vae.value and family != "sdxl":
-        vae.spare("SimpleTuner ignores SDXL's VAE for other families")
+        vae.ignore("SimpleTuner ignores SDXL's VAE for other families")
     else:
         draft.copy_if_on("model.vae", vae)
     if family == "flux":
@@ -85,17 +85,17 @@ def _put_model(draft: Draft, args: Table) -> str:
 
 
 def _put_flow(draft: Draft, args: Table) -> None:
-    args.spare("offset_noise", "noise_offset", "noise_offset_probability", "snr_gamma", "prediction_type")
+    args.ignore("offset_noise", "noise_offset", "noise_offset_probability", "snr_gamma", "prediction_type")
     if (uniform := args.get("flow_use_uniform_schedule", bool)).value:
         draft.put("timesteps.distribution", "uniform", uniform)
-        args.spare("flow_sigmoid_scale")
+        args.ignore("flow_sigmoid_scale")
     else:
         draft.copy("timesteps.logit_std", args.get("flow_sigmoid_scale", float))
     shift = args.get(args.first("flow_schedule_shift", "flux_schedule_shift"), float, 3.0)
     automatic = args.get(args.first("flow_schedule_auto_shift", "flux_schedule_auto_shift"), bool)
     if automatic.value:
-        automatic.spare("the same as the default here")
-        shift.spare("flow_schedule_auto_shift overrules it")
+        automatic.ignore("the same as the default here")
+        shift.ignore("flow_schedule_auto_shift overrules it")
     else:
         draft.put("timesteps.shift", shift.value or 1.0, shift)
 
@@ -109,4 +109,4 @@ def _put_diffusion(draft: Draft, args: Table) -> None:
         draft.put("loss.noise_offset", offset.value, is_on, offset, chance)
         if chance.value < 1:
             chance.lose("every sample gets the offset here")
-    args.spare("noise_offset", "noise_offset_probability", "offset_noise")
+    args.ignore("noise_offset", "noise_offset_probability", "offset_noise")

@@ -19,11 +19,11 @@ _FLUX_TARGETS = {
 
 
 def put_adapters(draft: Draft, args: Table, family: str) -> None:
-    # Its default is `full`, but a file with a rank and no type was hardly meant so.
+    # SimpleTuner's default is `full`, but a file with a rank and no type almost surely means a LoRA.
     method = args.get("model_type", str, "lora" if args.has("lora_rank") or args.has("lora_type") else "full")
     draft.copy("method", method)
     if draft.get("method") == "full":
-        args.spare("lora_type", "lora_rank", "lora_alpha", "lora_dropout", "lycoris_config", "flux_lora_target")
+        args.ignore("lora_type", "lora_rank", "lora_alpha", "lora_dropout", "lycoris_config", "flux_lora_target")
         return
     kind = args.get("lora_type", str, "standard")
     if kind.value.lower() == "lycoris":
@@ -32,7 +32,7 @@ def put_adapters(draft: Draft, args: Table, family: str) -> None:
         options = draft.table(file, "lycoris_config.", read_document(file)[0], LEFTOVERS)
         put_lycoris(draft, options, options.get("linear_dim", int, 4), options.get("linear_alpha", float, 1))
         draft.put("lora.kind", draft.get("lora.kind"), kind)
-        args.spare("lora_rank", "lora_alpha", "lora_dropout", "flux_lora_target")
+        args.ignore("lora_rank", "lora_alpha", "lora_dropout", "flux_lora_target")
     else:
         dora = args.get("use_dora", bool)
         draft.put("lora.kind", "dora" if dora.value else "lora", kind, dora)
@@ -40,7 +40,7 @@ def put_adapters(draft: Draft, args: Table, family: str) -> None:
         if (dropout := args.get("lora_dropout", float, 0.1)).value:
             dropout.lose("adapters have no dropout here")
         _put_targets(draft, args, family)
-        args.spare("lycoris_config")
+        args.ignore("lycoris_config")
     draft.copy("lora.init_from", args.get("init_lora", Path))
     if (text := args.get("train_text_encoder", bool)).value:
         if family in ("sdxl", "sd1x", "sd2x"):
@@ -52,11 +52,11 @@ def put_adapters(draft: Draft, args: Table, family: str) -> None:
 def _put_targets(draft: Draft, args: Table, family: str) -> None:
     """SimpleTuner adapts attention alone, which is less than our defaults do."""
     if isinstance((own := args.get("peft_lora_target_modules")).value, list) and draft.copy("lora.targets", own):
-        args.spare("flux_lora_target")
+        args.ignore("flux_lora_target")
     elif family == "flux":
         preset = args.get("flux_lora_target", str, "all")
         if not draft.put("lora.targets", _FLUX_TARGETS.get(preset.value), preset):
             preset.lose("no such preset here; see lora.targets")
     elif family in MODELS:
         draft.put("lora.targets", [*_ATTENTION, *["to_qkv_mlp_proj"] * (family == "flux2")])
-        args.spare("flux_lora_target")
+        args.ignore("flux_lora_target")

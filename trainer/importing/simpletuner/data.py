@@ -37,7 +37,7 @@ def put_data(draft: Draft, args: Table, file: Path, document: Any) -> None:
         if backend.get("dataset_type").value == "conditioning":
             is_mask = any(key.targets for key in backend.keys.values())
             for key in _given(backend):
-                key.spare("masks follow their images") if is_mask else key.lose(
+                key.ignore("masks follow their images") if is_mask else key.lose(
                     "only masks condition the training here"
                 )
     _put_crops(draft, images)
@@ -48,9 +48,9 @@ def put_data(draft: Draft, args: Table, file: Path, document: Any) -> None:
         prompt = inherited((backend, args), "instance_prompt", str)
         is_prefix = prepend.value and "caption" not in entry.source
         prefixes += [(prompt.value if is_prefix else None, key) for key in (prepend, prompt)[: 1 + bool(is_prefix)]]
-        prompt.spare()
-        prepend.spare()
-    draft.agree("captions.prefix", prefixes)
+        prompt.ignore()
+        prepend.ignore()
+    draft.put_shared("captions.prefix", prefixes)
 
 
 def _given(backend: Table) -> list[Key]:
@@ -62,20 +62,20 @@ def _is_trained_on(backend: Table) -> bool:
     is_disabled = backend.get(backend.first("disabled", "disable"), bool).value
     for key in _given(backend):
         if is_disabled:
-            key.spare("its backend is disabled")
+            key.ignore("its backend is disabled")
         elif kind.value in _CACHES:
-            key.spare("its backend is a cache; ours is at cache.path")
+            key.ignore("its backend is a cache; ours is at cache.path")
         elif kind.value not in ("image", "conditioning"):
             key.lose("its backend holds something other than images to train on")
-    kind.spare("the same as the default here")
+    kind.ignore("the same as the default here")
     return kind.value == "image" and not is_disabled
 
 
 def _source(draft: Draft, backend: Table, args: Table, masks: dict[str, Table]) -> dict[str, Any]:
     source: dict[str, Any] = {"path": BLANK}
-    _put_place(draft, source, backend)
+    _put_location(draft, source, backend)
     repeats = backend.get("repeats", int, 0)
-    draft.put_in_source(source, "repeats", repeats.value + 1, repeats)  # it counts the further passes
+    draft.put_in_source(source, "repeats", repeats.value + 1, repeats)  # SimpleTuner counts only the extra uses
     source["folder_repeats"] = False
     _put_captions(draft, source, (backend, args))
     if (prior := backend.get(backend.first("is_regularisation_data", "is_regularization_data"), bool)).value:
@@ -89,12 +89,12 @@ def _source(draft: Draft, backend: Table, args: Table, masks: dict[str, Table]) 
     return source
 
 
-def _put_place(draft: Draft, source: dict[str, Any], backend: Table) -> None:
+def _put_location(draft: Draft, source: dict[str, Any], backend: Table) -> None:
     kind = backend.get("type", str, "local")
     if kind.value == "local":
         folder = backend.get("instance_data_dir", Path)
         draft.put_in_source(source, "path", folder.value, folder, kind)
-        kind.spare()
+        kind.ignore()
     elif kind.value == "huggingface":
         name = backend.get("dataset_name", Path)
         draft.put_in_source(source, "path", name.value, name, kind)
@@ -115,30 +115,30 @@ def _put_place(draft: Draft, source: dict[str, Any], backend: Table) -> None:
         kind.lose("not a kind of source here; see docs/data.md")
 
 
-def _put_captions(draft: Draft, source: dict[str, Any], levels: tuple[Table, Table]) -> None:
-    strategy = inherited(levels, "caption_strategy", str, "filename")
-    only = inherited(levels, "only_instance_prompt", bool)
+def _put_captions(draft: Draft, source: dict[str, Any], scopes: tuple[Table, Table]) -> None:
+    strategy = inherited(scopes, "caption_strategy", str, "filename")
+    only = inherited(scopes, "only_instance_prompt", bool)
     if strategy.value == "instanceprompt" or only.value:
-        prompt = inherited(levels, "instance_prompt", str)
+        prompt = inherited(scopes, "instance_prompt", str)
         draft.put_in_source(source, "caption", prompt.value, prompt, strategy, only)
         draft.notes.append("A source's `caption` is for images that have none. One in a sidecar or column comes first.")
     elif strategy.value == "textfile":
-        whole = inherited(levels, "disable_multiline_split", bool)
+        whole = inherited(scopes, "disable_multiline_split", bool)
         draft.put_in_source(source, "several_captions", not whole.value, strategy, whole)
     elif strategy.value == "huggingface":
-        strategy.spare("captions are found by themselves")
-    elif levels[0].has("type"):
+        strategy.ignore("captions are found automatically")
+    elif scopes[0].has("type"):
         strategy.lose("captions come from sidecars or a metadata file here, not from file names or other tables")
 
 
 def _side(backend: Table, args: Table) -> tuple[int | None, Key]:
     size = inherited((backend, args), "resolution", float, 1024)
     unit = inherited((backend, args), "resolution_type", str, "pixel_area")
-    unit.spare("data.resolution is in its terms")
+    unit.ignore("converted into data.resolution")
     if unit.value == "area":  # in megapixels
         return round(math.sqrt(abs(size.value) * 1e6) / 64) * 64 or 1, size
     if unit.value != "pixel_area" and not (unit.value == "pixel" and _is_square(backend)):
-        unit.lose("the resolution is the root of the area here, not the shorter side")
+        unit.lose("the resolution is the square root of the area here, not the shorter side")
     return round(size.value) or 1, size
 
 
@@ -148,30 +148,30 @@ def _is_square(backend: Table) -> bool:
 
 def _put_crops(draft: Draft, backends: list[Table]) -> None:
     squares = [(1 if _is_square(b) else None, b.get("crop_aspect", str, "square")) for b in backends]
-    draft.agree("data.max_aspect_ratio", squares)
+    draft.put_shared("data.max_aspect_ratio", squares)
     styles: list[tuple[object, Key]] = []
     for backend in backends:
         crop, style = backend.get("crop", bool), backend.get("crop_style", str, "random")
-        crop.spare("images are always cropped to their bucket")
+        crop.ignore("images are always cropped to their bucket")
         if crop.value and backend.get("crop_aspect", str, "square").value not in ("square", "preserve"):
             backend.get("crop_aspect").lose("each image goes to the bucket of the nearest shape here")
         if crop.value and style.value not in ("random", "center", "centre"):
             style.lose("crops are central or random here")
-        backend.spare("crop_aspect", "crop_style")
+        backend.ignore("crop_aspect", "crop_style")
         styles.append((_RANDOM_CROPS if crop.value and style.value == "random" else None, style))
-    draft.agree("data.crops", styles)
+    draft.put_shared("data.crops", styles)
 
 
 def _put_shuffling(draft: Draft, backends: list[Table]) -> None:
     tables = [_section(draft, backend, "caption_shuffle") for backend in backends]
     switches = [table.get("enable", bool, False) for table in tables]
-    draft.agree("captions.shuffle_tags", [(key.value, key) for key in switches])
+    draft.put_shared("captions.shuffle_tags", [(key.value, key) for key in switches])
     if draft.get("captions.shuffle_tags"):
         for name, path in (("count", "captions.variants"), ("position_start", "captions.keep_tags")):
-            draft.agree(path, [(key.value, key) for table in tables if (key := table.get(name, int)).is_given])
+            draft.put_shared(path, [(key.value, key) for table in tables if (key := table.get(name, int)).is_given])
 
 
 def _section(draft: Draft, backend: Table, name: str) -> Table:
     values = backend.get(name, dict, {}).value
-    del backend.keys[name]  # its keys stand for it
+    del backend.keys[name]  # its keys are reported instead
     return draft.table(backend.file, f"{backend.prefix}{name}.", values, LEFTOVERS)

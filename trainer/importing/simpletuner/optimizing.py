@@ -8,7 +8,7 @@ from trainer.importing.simpletuner.tables import LEFTOVERS, OPTIMIZERS
 from trainer.importing.training import put_optimizer
 
 _SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear"}
-_WAVES = ("cosine", "cosine_with_restarts", "sine")
+_PERIODIC = ("cosine", "cosine_with_restarts", "sine")
 
 
 def put_optimizing(draft: Draft, args: Table) -> None:
@@ -32,27 +32,27 @@ def put_optimizing(draft: Draft, args: Table) -> None:
     if norm.value and method.value != "norm":
         method.lose("the gradient's norm is clipped to max_grad_norm here, not each of its values")
 
-    if (average := args.get("use_ema", bool)).value:
-        length = args.get("ema_decay", float, 0.995)
-        if draft.put("ema.decay", length.value, average, length):
+    if (use_ema := args.get("use_ema", bool)).value:
+        ema_decay = args.get("ema_decay", float, 0.995)
+        if draft.put("ema.decay", ema_decay.value, use_ema, ema_decay):
             draft.copy_if_on("ema.on_cpu", args.get("ema_cpu_only", bool))
     else:
-        args.spare("ema_decay", "ema_cpu_only", "ema_update_interval", "ema_validation")
+        args.ignore("ema_decay", "ema_cpu_only", "ema_update_interval", "ema_validation")
 
 
 def _put_schedule(draft: Draft, args: Table) -> None:
     schedule, warmup = args.get("lr_scheduler", str, "constant_with_warmup"), args.get("lr_warmup_steps", int)
-    if schedule.value in _WAVES:
+    if schedule.value in _PERIODIC:
         draft.put("optimizer.schedule", "cosine", schedule)
-        schedule.lose("SimpleTuner's rate swings with a period set by lr_warmup_steps; this one falls once")
+        schedule.lose("SimpleTuner's rate oscillates with a period set by lr_warmup_steps; this one decays once")
     elif schedule.value == "polynomial":
         power = args.get("lr_power", float, 0.8)
         draft.put("optimizer.schedule", "linear", schedule, power)
         if power.value != 1:
-            power.lose("the rate falls in a straight line here")
+            power.lose("the rate decays linearly here")
     elif not draft.put("optimizer.schedule", _SCHEDULES.get(schedule.value), schedule):
         schedule.lose("the schedules here are constant, linear and cosine; constant stands in")
     if schedule.value == "constant" and draft.get("optimizer.name") != "schedulefree":
-        warmup.spare("SimpleTuner's `constant` has no warm-up")
+        warmup.ignore("SimpleTuner's `constant` has no warm-up")
     else:
         draft.copy("optimizer.warmup_steps", warmup)

@@ -1,4 +1,4 @@
-"""What SimpleTuner saves, draws, logs and uploads. Its `validation` is our `sample`."""
+"""SimpleTuner's keys for saving, sampling, logging and uploading. Its `validation` is our `sample`."""
 
 import re
 from pathlib import Path
@@ -19,7 +19,7 @@ def put_outputs(draft: Draft, args: Table) -> None:
     if push.value:
         private = args.get("model_card_private", bool, True)
         put_upload(draft, repository, private.value, push, *[private] * private.is_given)
-    args.spare("hub_model_id", "model_card_private")
+    args.ignore("hub_model_id", "model_card_private")
     _put_samples(draft, args)
 
 
@@ -29,13 +29,13 @@ def _put_samples(draft: Draft, args: Table) -> None:
         library = draft.table(file, "user_prompt_library.", read_document(file)[0], LEFTOVERS)
         prompts += [key for key in library.keys.values() if isinstance(key.value, str)]
     if not (prompts and draft.put("sample.prompts", [key.value for key in prompts], *prompts)):
-        args.spare(*(name for name in args.keys if re.match("validation_(?!prompt)", name)))
+        args.ignore(*(name for name in args.keys if re.match("validation_(?!prompt)", name)))
         return
     draft.copy_all(args, SAMPLING)
     every = args.get(args.first("validation_step_interval", "validation_steps"), int, 100)
     if (disabled := args.get("validation_disable", bool)).value:
-        disabled.spare("sample.every is left out")
-        every.spare()
+        disabled.ignore("sample.every is left out")
+        every.ignore()
     else:
         draft.copy_if_on("sample.every", every)
     size = args.get("validation_resolution")
