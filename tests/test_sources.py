@@ -266,7 +266,7 @@ def test_a_source_that_cannot_work_says_what_was_found(project):
         source(at / "zipped"): r"no images, tar shards or tables in .*zipped. It holds photos.zip",
         source(at / "train.parquet"): r"no column `text`, only `image`, `words`.*`caption_column`",
         source(at / "*.parquet", split="test"): r"no split `test`. Its files are train.parquet",
-        source(at / "{bare,lost}.tar"): r"lacks 1 name of \{bare,lost\}.tar: lost.tar",
+        source(at / "{bare,lost}.tar"): r"is missing 1 name of \{bare,lost\}.tar: lost.tar",
         source(at / "*.tgz"): r"nothing matches \*.tgz",
         source(at / "{0..9999999999}.tar"): r"more than the limit of 1,000,000 names",
     }.items():

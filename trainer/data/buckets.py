@@ -22,7 +22,7 @@ class View(NamedTuple):
         return round(self.original_height * scale), round(self.original_width * scale)
 
     def variants(self, crops: int, *, flip: bool) -> tuple["View", ...]:
-        """Crops from one end of the scaled image to the other, and perhaps their mirror images."""
+        """Evenly spaced crops across the scaled image, and with `flip` their mirror images."""
         views = [self]
         if crops > 1:
             spare_rows, spare_columns = self.scaled_size[0] - self.height, self.scaled_size[1] - self.width
@@ -34,7 +34,7 @@ class View(NamedTuple):
 
     @property
     def as_seen(self) -> "View":
-        """A mirrored crop is the crop of the mirrored image that lies as far from its other side."""
+        """The view with its crop in the flipped image's coordinates, where `crop_left` counts from the other side."""
         return self._replace(crop_left=self.scaled_size[1] - self.width - self.crop_left) if self.flipped else self
 
 

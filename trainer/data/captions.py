@@ -1,4 +1,4 @@
-"""One spelling for a caption, however its file was saved."""
+"""Normalising captions, so that the text is the same however its file was saved."""
 
 import unicodedata
 
@@ -8,7 +8,7 @@ MAX_CAPTION_BYTES = 256 << 10
 
 
 def clean_caption(text: str, several: bool = False) -> str | None:
-    """Runs of white space become one space, but for the line breaks between `several`. A blank caption is none."""
+    """Collapse white space, keeping line breaks if there are `several` captions. Returns None for a blank caption."""
     _check_size(len(text))
     if several:
         return "\n".join(filter(None, map(clean_caption, text.split("\n")))) or None
@@ -16,7 +16,7 @@ def clean_caption(text: str, several: bool = False) -> str | None:
 
 
 def caption_in(cell: object, column: str = "", several: bool = False) -> str:
-    """The text of a table's cell or a JSON value. Tags are joined. Captions get a line each, or the first is taken."""
+    """The text of a table cell or JSON value. A list of tags is joined; a list of captions gives lines or its first."""
     if isinstance(cell, list) and several and "tag" not in column.lower():
         return "\n".join(clean_caption(caption_in(item)) or "" for item in cell)
     if isinstance(cell, list):

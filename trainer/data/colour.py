@@ -1,4 +1,4 @@
-"""Any of Pillow's modes to opaque 8-bit sRGB."""
+"""Converting any of Pillow's modes to opaque 8-bit sRGB."""
 
 import io
 from functools import lru_cache
@@ -7,14 +7,14 @@ from itertools import product
 import numpy as np
 from PIL import Image, ImageCms, ImageColor
 
-_DEEP_GREY = ("I", "I;16", "I;16B", "I;16L", "F")
+_HIGH_DEPTH_GREY = ("I", "I;16", "I;16B", "I;16L", "F")
 
 
 def to_srgb(image: Image.Image, background: str) -> Image.Image:
     profile = image.info.get("icc_profile")
-    if image.mode in _DEEP_GREY:
+    if image.mode in _HIGH_DEPTH_GREY:
         image = _grey_to_8_bits(image)
-    elif _has_deep_colour_key(image):
+    elif _has_16_bit_colour_key(image):
         image.info["transparency"] = tuple(channel >> 8 for channel in image.info["transparency"])
     is_grey = image.mode in ("1", "L", "LA")
     alpha = None
@@ -47,7 +47,7 @@ def _grey_to_8_bits(image: Image.Image) -> Image.Image:
     return grey
 
 
-def _has_deep_colour_key(image: Image.Image) -> bool:
+def _has_16_bit_colour_key(image: Image.Image) -> bool:
     """Pillow cuts a 16-bit PNG's pixels to 8 bits, but not the colour that stands for transparent."""
     key = image.info.get("transparency")
     return image.mode == "RGB" and isinstance(key, tuple) and max(key) > 255
@@ -65,6 +65,6 @@ def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform 
 
 
 def _changes_nothing(transform: ImageCms.ImageCmsTransform) -> bool:
-    """sRGB goes by many names, and converting it to itself would take as long as the decoding."""
+    """Whether the profile is sRGB under another name. Converting it would take as long as the decoding."""
     colours = np.array([list(product(range(0, 256, 15), repeat=3))], np.uint8)
     return bool(np.abs(np.asarray(transform.apply(Image.fromarray(colours)), int) - colours).max() <= 1)

@@ -15,7 +15,7 @@ from trainer.data.buckets import View
 from trainer.data.colour import to_srgb
 
 PIXELS_VERSION = 1
-"""Part of every latent's key. Raise it when the same file would give other pixels."""
+"""Part of every latent's cache key. Increase it when the same file would decode to different pixels."""
 
 MAX_PIXELS = 16384**2
 MAX_IMAGE_BYTES = 1 << 30
@@ -33,7 +33,7 @@ _EXTENSIONS_BY_FORMAT = {
     "PPM": "ppm pgm pbm pnm",
     "QOI": "qoi",
     "TGA": "tga",
-    "JXL": "jxl",  # Pillow may lack it; listed so that such files are reported instead of passed over
+    "JXL": "jxl",  # Pillow may not support it; listed so that such files are reported, not ignored
 }
 IMAGE_EXTENSIONS = frozenset(" ".join(_EXTENSIONS_BY_FORMAT.values()).split())
 
@@ -61,7 +61,7 @@ class ImageFacts(NamedTuple):
 
 
 def measure(data: bytes) -> ImageFacts:
-    """The upright size, from the header alone."""
+    """The image's size after EXIF rotation and whether it has transparency, from the header alone."""
     with _opened(data) as image:
         width, height = image.size[::-1] if _orientation(image, data) in _SIDEWAYS else image.size
         return ImageFacts(height, width, image.has_transparency_data)
@@ -96,7 +96,7 @@ def render(data: bytes, view: View, background: str) -> Image.Image:
 
 
 def render_mask(data: bytes, view: View, *, is_alpha: bool) -> Image.Image:
-    """Grey pixels that lie exactly on `render`'s. The background shows as far as the image is transparent."""
+    """A greyscale mask aligned with `render`'s pixels. Alpha comes from rendering on white and on black."""
     on_black = render(data, view, "black")
     shown = ImageChops.invert(ImageChops.difference(render(data, view, "white"), on_black)) if is_alpha else on_black
     return shown.convert("L")
@@ -109,7 +109,7 @@ def check_file_size(size: int) -> None:
 
 @cache
 def decoder_signature() -> str:
-    """Changes when a file that could not be read might have become readable."""
+    """A signature of the decoders, which changes when an unreadable file might have become readable."""
     return f"{PIXELS_VERSION} {PIL.__version__} {' '.join(_formats())}"
 
 

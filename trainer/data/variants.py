@@ -8,14 +8,14 @@ from trainer.digests import digest_values
 
 
 def caption_variants(caption: str, config: CaptionsConfig, *, is_regularisation: bool) -> tuple[str, ...]:
-    """Each is drawn equally often, so one may stand twice. A caption of several lines is several captions."""
+    """A caption's variants, which are sampled uniformly and so may repeat. Each line is a separate caption."""
     count = config.variants if config.shuffle_tags or config.tag_dropout else 0
     texts = []
     for line in caption.split("\n"):
         trigger = None if is_regularisation else config.trigger
         for varied in [_vary_tags(line, number, config, trigger) for number in range(count)] or [line]:
-            lead = [trigger] if trigger and not _mentions(varied, trigger) else []
-            texts.append(", ".join(filter(None, (config.prefix, *lead, varied, config.suffix))))
+            prepended = [trigger] if trigger and not _mentions(varied, trigger) else []
+            texts.append(", ".join(filter(None, (config.prefix, *prepended, varied, config.suffix))))
     is_decorated = config.prefix or config.suffix or config.trigger
     return tuple(clean_caption(text) or "" for text in texts) if is_decorated else tuple(texts)
 

@@ -34,7 +34,7 @@ _KINDS: dict[Kind, str] = {"tar": "tar shard", "table": "table", "image": "image
 
 
 def check_sources_exist(config: Config) -> None:
-    """Quick, so that it can come before any import of torch and any download."""
+    """Raise if a source is missing. It is quick, so that it can run before torch's import and any download."""
     if not config.data.sources:
         raise UsageError("data.sources is required, such as --set data.sources.0.path=photos.")
     for index, source in enumerate(config.data.sources):
@@ -50,7 +50,7 @@ def check_sources_exist(config: Config) -> None:
 
 
 def list_source(config: Config, index: int) -> Listing:
-    """A source is of the kind that most of its files are."""
+    """List a source as images, tar shards or tables, whichever most of its files are."""
     source, found = config.data.sources[index], find_files(config, index)
     by_kind: dict[Kind, list[FileInfo]] = {kind: [] for kind in _KINDS}
     for file in found.files:
@@ -104,7 +104,7 @@ def read_parts(container: Container, config: Config, only: Collection[str] | Non
 
 
 def name_neighbours(listing: Listing, config: Config) -> list[str]:
-    """What was found besides images, for when none has a caption."""
+    """The names of the files found besides images, for the message when no image has a caption."""
     first = listing.containers[0]
     if first.kind != "tar":
         return listing.other_files

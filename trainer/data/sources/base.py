@@ -16,13 +16,13 @@ class Root(NamedTuple):
     """The folder that a source's files lie in."""
 
     source: int
-    """Its position in `data.sources`."""
+    """The source's index in `data.sources`."""
     path: str
-    """May hold credentials."""
+    """The folder's path or URL, which may hold credentials."""
     label: str
-    """For messages."""
+    """The path without credentials, for messages."""
     address: str
-    """Under which the index remembers its files."""
+    """The address under which the cache's index records the folder's files."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +35,9 @@ class Container:
     stamp: str
     size: int
     sidecars: tuple[str, ...] = ()
-    """The paths of its caption files. The first that is not blank counts."""
+    """The paths of its caption files. The first that is not blank is used."""
     caption: str | None = None
-    """From a metadata file. It wins over a sidecar."""
+    """The caption from a metadata file. It takes precedence over a sidecar."""
     fallback_caption: str | None = None
     repeats: int = 1
 
@@ -52,7 +52,7 @@ class Found(NamedTuple):
     location: Location
     files: list[FileInfo]
     is_selection: bool = False
-    """The folder has more, which its metadata may name."""
+    """Whether `files` is only part of the folder, so that its metadata may name other files."""
 
 
 class ImagePart(NamedTuple):
@@ -61,7 +61,7 @@ class ImagePart(NamedTuple):
     member: str
     read: Callable[[], bytes]
     is_covered: bool = True
-    """By the container's stamp. If not, it is read again by every run."""
+    """Whether the container's stamp covers this image. If not, every run reads it again."""
 
 
 class CaptionPart(NamedTuple):
@@ -80,7 +80,7 @@ class Listing:
     skipped: list[Skipped] = field(default_factory=list)
     masks: list[Container] = field(default_factory=list)
     other_files: list[str] = field(default_factory=list)
-    """Neither images nor their captions. They are shown when no image or no caption is found."""
+    """The files that are neither images nor their captions. They are shown when no image or no caption is found."""
 
 
 def extension(name: str) -> str:
@@ -89,20 +89,20 @@ def extension(name: str) -> str:
 
 
 def find_column(columns: Iterable[str], chosen: str | None, usual: Iterable[str]) -> str | None:
-    """The column that the user has chosen, or else the first of the usual ones, in any case."""
+    """The column that the user has chosen, or else the first of the usual ones, ignoring case."""
     exact = list(columns)
     if chosen in exact:
         return chosen
-    loose = {_loosely(column): column for column in reversed(exact)}
-    return next((loose[name] for name in map(_loosely, [chosen] if chosen else usual) if name in loose), None)
+    loose = {_normalised(column): column for column in reversed(exact)}
+    return next((loose[name] for name in map(_normalised, [chosen] if chosen else usual) if name in loose), None)
 
 
-def problem(member: str, reason: str) -> ImagePart:
+def bad_part(member: str, reason: str) -> ImagePart:
     def refuse() -> bytes:
         raise ValueError(reason)
 
     return ImagePart(member, refuse)
 
 
-def _loosely(column: str) -> str:
+def _normalised(column: str) -> str:
     return "".join(filter(str.isalnum, column.casefold()))

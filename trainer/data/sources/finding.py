@@ -26,7 +26,7 @@ MAX_EXPANDED_NAMES = 1_000_000
 
 
 def split_pattern(config: Config, path: str) -> tuple[str, str]:
-    """The folder before the first `*` or brace, and the rest. A path that exists as it is spelt has no pattern."""
+    """Split into the folder before the first `*` or brace, and the pattern. A path that exists as is has no pattern."""
     signed = re.fullmatch(r"(.*://[^?]*)(\?.*=.*)", path)
     bare, query = signed.groups() if signed else (path, "")
     wildcard = re.search(r"[*{]" if is_url(path) else r"[*?[{]", bare)
@@ -37,12 +37,12 @@ def split_pattern(config: Config, path: str) -> tuple[str, str]:
 
 
 def would_list(config: Config, path: str, file: Location) -> bool:
-    """Whether a source with this `path` would take in that file, were it there."""
+    """Whether a source with this `path` would include that file, if it existed."""
     folder, pattern = split_pattern(config, path)
     prefix = f"{config.locate(folder).address.rstrip('/')}/"
     parts = file.address.removeprefix(prefix).split("/")
     globs = _expanded(pattern, "data.sources") if pattern else ["**"]
-    return file.address.startswith(prefix) and any(_fits(parts, glob.split("/")) for glob in globs)
+    return file.address.startswith(prefix) and any(_matches_glob(parts, glob.split("/")) for glob in globs)
 
 
 def find_files(config: Config, index: int) -> Found:
@@ -72,7 +72,7 @@ def find_files(config: Config, index: int) -> Found:
 
 
 def of_split(found: Found, files: list[FileInfo], split: str | None) -> list[FileInfo]:
-    """The files in the split's folder, or else with its name as a word in theirs. By default `train`, or all."""
+    """The files in the split's folder, or else with the split in their name. Default: `train` if present, or all."""
     word = re.compile(rf"(?<![a-z]){re.escape(split or 'train')}(?![a-z])", re.IGNORECASE)
     in_folder = [file for file in files if any(map(word.fullmatch, file.path.split("/")[:-1]))]
     chosen = in_folder or [file for file in files if word.search(file.path)]
@@ -121,28 +121,28 @@ def _matching(folder: Location, pattern: str, key: str) -> list[FileInfo]:
         parts = file.path.split("/")
         named = plain.intersection("/".join(parts[:end]) for end in range(1, len(parts) + 1))
         unseen -= named
-        if named or any(_fits(parts, glob) for glob in globs):
+        if named or any(_matches_glob(parts, glob) for glob in globs):
             matches.add(file.path)
     if unseen:
         raise UsageError(
-            f"{key}: {folder} lacks {count(len(unseen), 'name')} of {pattern}: {name_some(sorted(unseen))}."
+            f"{key}: {folder} is missing {count(len(unseen), 'name')} of {pattern}: {name_some(sorted(unseen))}."
         )
     if not matches:
         raise UsageError(f"{key}: nothing matches {pattern} in {folder}, among {name_some([f.path for f in listed])}.")
     return [file for file in listed if file.path in matches or _is_caption(file)]
 
 
-def _fits(parts: list[str], glob: list[str]) -> bool:
+def _matches_glob(parts: list[str], glob: list[str]) -> bool:
     """Whether the path, or a folder above it, matches. `**` stands for any number of folders."""
     if not glob or not parts:
         return not glob
     if glob[0] == "**":
-        return any(_fits(parts[start:], glob[1:]) for start in range(len(parts)))
-    return fnmatchcase(parts[0], glob[0]) and _fits(parts[1:], glob[1:])
+        return any(_matches_glob(parts[start:], glob[1:]) for start in range(len(parts)))
+    return fnmatchcase(parts[0], glob[0]) and _matches_glob(parts[1:], glob[1:])
 
 
 def _without_own_files(config: Config, folder: Location, files: list[FileInfo]) -> list[FileInfo]:
-    """A run's samples and its cache may lie inside a source, and are not data."""
+    """Leave out the run's own output and cache, which may lie inside a source."""
     prefix = f"{folder.address.rstrip('/')}/"
     own = (config.locate(path).address for path in (config.output_dir, config.cache_path))
     inside = tuple(f"{address.removeprefix(prefix)}/" for address in own if address.startswith(prefix))
@@ -150,7 +150,7 @@ def _without_own_files(config: Config, folder: Location, files: list[FileInfo]) 
 
 
 def _of_saved_dataset(folder: Location, files: list[FileInfo]) -> list[FileInfo]:
-    """`save_to_disk` lists its files in state.json. Others beside them are left from `map` and `filter`."""
+    """Leave out Arrow files that `save_to_disk` did not list in state.json: leftovers of `map` and `filter`."""
     present, unlisted = {file.path for file in files}, set()
     for state in (path for path in present if posixpath.basename(path) == "state.json"):
         beside = posixpath.dirname(state)
@@ -163,6 +163,6 @@ def _of_saved_dataset(folder: Location, files: list[FileInfo]) -> list[FileInfo]
         except (KeyError, TypeError, ValueError):
             raise UsageError(f"{folder / state} is damaged. Save the data set again.") from None
         if absent := sorted(listed - present):
-            raise UsageError(f"The data set in {folder} is incomplete: it lacks {name_some(absent)}.")
+            raise UsageError(f"The data set in {folder} is incomplete: it is missing {name_some(absent)}.")
         unlisted |= arrows - listed
     return [file for file in files if file.path not in unlisted]

@@ -1,4 +1,4 @@
-"""Finding the file that belongs to a name, although the two have been through different systems."""
+"""Matching images to their caption files, even if another operating system has changed the names' spelling."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -9,18 +9,18 @@ TEXT_EXTENSIONS = ("txt", "caption")
 
 
 class Names:
-    """macOS composes accents differently, and it and Windows ignore case. An exact match wins."""
+    """Name lookup that ignores case and Unicode normalisation, as macOS and Windows may. An exact match wins."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._exact = set(names)
-        self._loose = {_loosely(name): name for name in sorted(self._exact, reverse=True)}
+        self._loose = {_normalised(name): name for name in sorted(self._exact, reverse=True)}
 
     def find(self, name: str) -> str | None:
-        return name if name in self._exact else self._loose.get(_loosely(name))
+        return name if name in self._exact else self._loose.get(_normalised(name))
 
 
 class Sidecars:
-    """For `a.jpg`: `a.jpg.txt`, `a.txt` and `a.txt.txt` (Windows hides the extension that it adds), in that order."""
+    """Caption files of `a.jpg`, in order: `a.jpg.txt`, `a.txt`, `a.txt.txt` (Windows hides the extension it adds)."""
 
     def __init__(
         self, names: Iterable[str], images: Iterable[str], extensions: Sequence[str] = TEXT_EXTENSIONS
@@ -32,7 +32,7 @@ class Sidecars:
         stem = _stem(image)
         names = (f"{base}.{suffix}" for suffix in self._extensions for base in (image, stem, f"{stem}.txt"))
         found = filter(None, map(self._names.find, names))
-        # One that is spelt exactly like another image is that image's.
+        # A sidecar whose stem exactly matches another image belongs to that image.
         return tuple(name for name in found if _stem(name) == stem or _stem(name) not in self._stems)
 
 
@@ -40,6 +40,6 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _loosely(path: str) -> str:
+def _normalised(path: str) -> str:
     folder, _, name = unicodedata.normalize("NFC", path).rpartition("/")
     return f"{folder}/{name.casefold()}"

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from trainer.config.schema import SourceConfig
 from trainer.data.captions import caption_in, clean_caption
 from trainer.data.images import check_file_size
-from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, extension, find_column, problem
+from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, bad_part, extension, find_column
 from trainer.errors import UsageError
 from trainer.storage import LocalLocation, Location
 from trainer.text import name_some
@@ -22,7 +22,7 @@ _BUFFER_BYTES = 1 << 20  # without it, a whole row group is held in memory
 
 
 def read_table(file: IO[bytes], at: Location, source: SourceConfig, only: Collection[str] | None) -> Iterator[Part]:
-    """With `only`, just those images, and row groups that hold none of them are not read."""
+    """A table's images and captions. With `only`, just those images, skipping row groups that hold none of them."""
     rows = None if only is None else {int(member.removeprefix("row-")) for member in only}
     batches = _parquet_batches if extension(str(at)) == "parquet" else _arrow_batches
     number = 0
@@ -36,9 +36,9 @@ def read_table(file: IO[bytes], at: Location, source: SourceConfig, only: Collec
                         f"row-{row}", partial(_caption, caption[0], batch.column_names[1], source.several_captions)
                     )
     except (OSError, pa.ArrowException) as error:
-        if getattr(error, "errno", None):  # the disk's own failure, which may pass
+        if getattr(error, "errno", None):  # an I/O error, which may be transient
             raise
-        yield problem("", f"the file is damaged or cut short from row {number} on: {error}")
+        yield bad_part("", f"the file is damaged or cut short from row {number} on: {error}")
 
 
 def _parquet_batches(
@@ -92,10 +92,10 @@ def _image_part(member: str, cell: Any, table: Location) -> ImagePart:
     if isinstance(value, bytes):
         return ImagePart(member, partial(bytes, value))
     if not isinstance(value, str):
-        return problem(member, "the row holds no image")
+        return bad_part(member, "the row holds no image")
     # `to_parquet` writes paths in place of images that were loaded from files. Only a local table is trusted with them.
     if "://" in value or not isinstance(table, LocalLocation):
-        return problem(member, "the row holds a link or a path, not the image itself")
+        return bad_part(member, "the row holds a link or a path, not the image itself")
     return ImagePart(member, partial(_read_file, LocalLocation(table.path.parent) / value), is_covered=False)
 
 

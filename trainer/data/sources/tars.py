@@ -20,7 +20,7 @@ from typing import IO, Any
 from trainer.config.schema import SourceConfig
 from trainer.data.captions import MAX_CAPTION_BYTES, caption_in, clean_caption, read_caption
 from trainer.data.images import IMAGE_EXTENSIONS, MAX_IMAGE_BYTES
-from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, extension, find_column, problem
+from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, bad_part, extension, find_column
 from trainer.data.sources.sidecars import TEXT_EXTENSIONS, Sidecars
 from trainer.extras import import_extra
 from trainer.storage.base import is_hidden
@@ -34,7 +34,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"BZh91AY&SY": bz2.open,
     b"\xfd7zXZ\x00": lzma.open,
 }
-_DAMAGE = (EOFError, gzip.BadGzipFile, lzma.LZMAError, tarfile.TarError, zlib.error)
+_CORRUPTION_ERRORS = (EOFError, gzip.BadGzipFile, lzma.LZMAError, tarfile.TarError, zlib.error)
 _CAPTION_EXTENSIONS = (*TEXT_EXTENSIONS, "json")
 _MAX_JSON_BYTES = 64 * MAX_CAPTION_BYTES
 
@@ -57,10 +57,10 @@ def read_tar(file: IO[bytes], label: str, source: SourceConfig, only: Collection
             else:
                 captions.setdefault(_as_stored(name), []).append(_caption_or_error(name, data, source))
         if not images:
-            yield problem("", "it holds no images")
-    except _DAMAGE as error:
+            yield bad_part("", "it holds no images")
+    except _CORRUPTION_ERRORS as error:
         place = f"after {images[-1]}" if images else "at its start"
-        yield problem("", f"the shard is damaged or cut short {place}: {str(error).partition(' @ ')[0]}")
+        yield bad_part("", f"the shard is damaged or cut short {place}: {str(error).partition(' @ ')[0]}")
 
     extensions = _CAPTION_EXTENSIONS if source.caption_column in (None, "txt") else ("json",)
     sidecars = Sidecars((name for name, found in captions.items() if any(found)), map(_as_stored, images), extensions)
@@ -69,7 +69,7 @@ def read_tar(file: IO[bytes], label: str, source: SourceConfig, only: Collection
         if its_own := sidecars.of(_as_stored(image)):
             sharing.setdefault(its_own[0], []).append(image)
     for sidecar, its_images in sharing.items():
-        for image, caption in zip(its_images, _one_each(sidecar, captions[sidecar], its_images), strict=True):
+        for image, caption in zip(its_images, _pair_captions(sidecar, captions[sidecar], its_images), strict=True):
             yield CaptionPart(image, partial(_value_of, caption))
     stems = {_as_stored(image).partition(".")[0] for image in images}
     if orphans := [name for name in captions if extension(name) == "txt" and name.partition(".")[0] not in stems]:
@@ -78,7 +78,7 @@ def read_tar(file: IO[bytes], label: str, source: SourceConfig, only: Collection
 
 def name_members(file: IO[bytes], most: int) -> list[str]:
     names: list[str] = []
-    with suppress(*_DAMAGE):
+    with suppress(*_CORRUPTION_ERRORS):
         names.extend(name for name, _ in islice(_members(file, lambda _: True), most))
     return names
 
@@ -107,8 +107,8 @@ def _as_stored(member: str) -> str:
     return re.sub(r"^#\d+/", "", member)
 
 
-def _one_each(name: str, captions: list[_Caption], images: list[str]) -> list[_Caption]:
-    """Where a name repeats, the second image gets the second caption. `a.jpg` and `a.png` may share one."""
+def _pair_captions(name: str, captions: list[_Caption], images: list[str]) -> list[_Caption]:
+    """One caption per image. Repeated names are paired in order, and `a.jpg` and `a.png` may share a caption."""
     if len(captions) == len(images):
         return captions
     if len(captions) == 1 and len(set(map(_as_stored, images))) == len(images):
@@ -119,7 +119,7 @@ def _one_each(name: str, captions: list[_Caption], images: list[str]) -> list[_C
 
 
 class _Stream(io.RawIOBase):
-    """A tar's plain bytes. It makes two checks that the iterator lacks."""
+    """A tar's decompressed bytes, with two checks that WebDataset's iterator does not make."""
 
     def __init__(self, file: IO[bytes]) -> None:
         start = file.read(16)
@@ -130,7 +130,7 @@ class _Stream(io.RawIOBase):
         self._tail = b""
 
     def limit_member(self, name: str | None) -> None:
-        """The iterator reads a member whole, however large it is."""
+        """Limit the size of the member `name`, since the iterator reads a member whole, however large it is."""
         self._member, self._member_bytes = name, 0
 
     def read(self, size: int = -1) -> bytes:
