@@ -10,17 +10,17 @@ class StorageError(RunError):
 
 
 class StorageRefusal(StorageError):
-    """Trying again would not help: the URL or the credentials are wrong."""
+    """An error that a retry would not fix: the URL or the credentials are wrong."""
 
     exit_status = 2
 
 
 class FileInfo(NamedTuple):
     path: str
-    """Relative to the listed folder, with forward slashes."""
+    """The path relative to the listed folder, with forward slashes."""
     size: int
     stamp: str
-    """Changes whenever the content does."""
+    """A version string that changes whenever the content does."""
     modified: float
 
 
@@ -36,11 +36,11 @@ class Location(ABC):
     @property
     @abstractmethod
     def address(self) -> str:
-        """The same text from any working folder."""
+        """The absolute path or URL, which is the same from any working folder."""
 
     @abstractmethod
     def info(self) -> FileInfo | None:
-        """None unless this is a file."""
+        """The file's size, stamp and modification time, or None if this is not a file."""
 
     @abstractmethod
     def exists(self) -> bool: ...
@@ -57,15 +57,15 @@ class Location(ABC):
 
     @abstractmethod
     def read_range(self, start: int, size: int) -> bytes:
-        """Shorter than `size` where the file ends first."""
+        """Read `size` bytes from `start`, or fewer if the file ends first."""
 
     @abstractmethod
     def write(self, data: bytes) -> None:
-        """Create or replace the file, durably. No reader ever sees a part of it."""
+        """Create or replace the file, atomically and durably."""
 
     @abstractmethod
     def upload(self, file: Path) -> None:
-        """`write`, from a local file of any size."""
+        """Like `write`, but from a local file of any size."""
 
     @abstractmethod
     def remove(self) -> None:
@@ -73,11 +73,11 @@ class Location(ABC):
 
     @abstractmethod
     def draft(self) -> Self:
-        """Where to fill this folder. A store cannot rename, so there it is the folder itself."""
+        """The staging folder for this folder. An object store cannot rename, so there it is the folder itself."""
 
     @abstractmethod
     def publish(self) -> None:
-        """Let the draft replace this folder."""
+        """Replace this folder with its draft."""
 
 
 def is_hidden(name: str) -> bool:

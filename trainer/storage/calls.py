@@ -1,4 +1,4 @@
-"""Calls to an fsspec file system: each under a deadline, and repeated for as long as an outage may last."""
+"""Calls to an fsspec file system, each with a timeout, and retried for as long as an outage is tolerated."""
 
 import errno
 import json
@@ -31,7 +31,7 @@ _TRANSIENT_STATUSES = (408, 409, 429)
 
 class Deadlines(NamedTuple):
     timeout: float
-    """Seconds for a first attempt. Each attempt that runs out gives the next twice as long."""
+    """Seconds for the first attempt. Each attempt that times out doubles it for the next."""
     patience: float
     """Seconds for all attempts of one call."""
 
@@ -43,15 +43,15 @@ class Caller:
         self._outage_began: float | None = None
         self._last_failure = self._last_warning = -math.inf
         # A cached listing hides what other jobs write. Only a commit on the hub never changes.
-        is_frozen = bool(re.match(r"hf://.*@[0-9a-f]{40}", url))
-        settings = {"use_listings_cache": is_frozen, "skip_instance_cache": True, **options}
+        is_immutable = bool(re.match(r"hf://.*@[0-9a-f]{40}", url))
+        settings = {"use_listings_cache": is_immutable, "skip_instance_cache": True, **options}
         if url.startswith(("http://", "https://")):
             settings["encoded"] = True  # or a signed query is quoted a second time
         if self.is_s3:
             settings = _s3_settings(settings, deadlines)
         try:
-            self.filesystem, self.root = self._repeat(
-                f"open {without_secrets(url)}", partial(_within, partial(fsspec.url_to_fs, url, **settings))
+            self.filesystem, self.root = self._retry(
+                f"open {without_secrets(url)}", partial(_call_with_timeout, partial(fsspec.url_to_fs, url, **settings))
             )
         except ImportError as error:
             remedy = 'Run `pip install s3fs` (the extra "s3").' if self.is_s3 else str(error)
@@ -60,13 +60,13 @@ class Caller:
             self.filesystem.retries = 1
 
     def call(self, what: str, method: str, *args: Any, extra_seconds: float = 0, **kwargs: Any) -> Any:
-        """Raises FileNotFoundError, or a StorageError that begins "Cannot `what`"."""
+        """Call a file system method. Raises FileNotFoundError, or a StorageError that begins "Cannot `what`"."""
         function = partial(getattr(self.filesystem, method), *args, **kwargs)
         if self.filesystem.async_impl:  # these take a timeout, and cancel their request when it ends
-            return self._repeat(what, lambda seconds: function(timeout=seconds), extra_seconds)
-        return self._repeat(what, partial(_within, function), extra_seconds)
+            return self._retry(what, lambda seconds: function(timeout=seconds), extra_seconds)
+        return self._retry(what, partial(_call_with_timeout, function), extra_seconds)
 
-    def _repeat(self, what: str, attempt: Callable[[float], Any], extra_seconds: float = 0) -> Any:
+    def _retry(self, what: str, attempt: Callable[[float], Any], extra_seconds: float = 0) -> Any:
         seconds, patience = self.deadlines
         began, pause = time.monotonic(), 0.1
         while True:
@@ -76,7 +76,7 @@ class Caller:
             except (FileNotFoundError, ImportError):
                 raise
             except Exception as error:  # every file system has errors of its own, and few are an OSError
-                self._bear_with(error, what, began)
+                self._raise_unless_retryable(error, what, began)
                 seconds *= 2 if isinstance(error, TimeoutError | fsspec.FSTimeoutError) else 1
                 time.sleep(pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
@@ -85,14 +85,13 @@ class Caller:
                 activity.current().advance(0)
                 return result
 
-    def _bear_with(self, error: Exception, what: str, began: float) -> None:
-        """Raises unless the call should be tried again."""
+    def _raise_unless_retryable(self, error: Exception, what: str, began: float) -> None:
         reason = without_secrets(str(error), self._options).rstrip(".") or "no answer"
         if _is_refusal(error):
             raise StorageRefusal(
                 f"Cannot {what}: {reason}. Check the URL, storage_options and the credentials."
             ) from None
-        # Patience is for the outage, not for each of the calls that are queued behind it.
+        # `patience` limits the whole outage, not each of the calls that are queued behind it.
         if (outage_began := self._outage_began) is None or began > self._last_failure + _LONGEST_PAUSE_SECONDS:
             outage_began = self._outage_began = began
         now = self._last_failure = time.monotonic()
@@ -108,7 +107,7 @@ class Caller:
 
 
 def caller_for(url: str, options: Mapping[str, Any], deadlines: Deadlines) -> Caller:
-    """One for each URL and process, since a client's connections do not survive a fork."""
+    """The cached Caller for this URL and process. A client's connections do not survive a fork."""
     return _cached_caller(url, json.dumps(options_for(url, options), default=str), deadlines, os.getpid())
 
 
@@ -136,7 +135,7 @@ def _s3_settings(settings: dict[str, Any], deadlines: Deadlines) -> dict[str, An
     return settings | {"config_kwargs": client | settings.get("config_kwargs", {})}
 
 
-def _within(function: Callable[[], Any], seconds: float) -> Any:
+def _call_with_timeout(function: Callable[[], Any], seconds: float) -> Any:
     """A blocking call cannot be cancelled, so it is left behind on a thread that does not hold up the exit."""
     return Background().submit(function).result(seconds)
 
@@ -148,8 +147,8 @@ def _is_refusal(error: Exception) -> bool:
         return 300 <= status < 500 and status not in _TRANSIENT_STATUSES and not is_slow_upload
     if isinstance(error, OSError):
         return isinstance(error, PermissionError | IsADirectoryError) or error.errno in (errno.ENOSPC, errno.EROFS)
-    is_set_up = any(word in type(error).__name__ for word in ("Credentials", "ParamValidation", "ProfileNotFound"))
-    return is_set_up or isinstance(error, TypeError | ValueError | NotImplementedError)
+    is_setup_error = any(word in type(error).__name__ for word in ("Credentials", "ParamValidation", "ProfileNotFound"))
+    return is_setup_error or isinstance(error, TypeError | ValueError | NotImplementedError)
 
 
 def _http_status(error: BaseException) -> int | None:

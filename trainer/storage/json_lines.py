@@ -1,4 +1,4 @@
-"""A file with a JSON object on each line, which a resume cuts back to its step."""
+"""JSON Lines logs, which a resume truncates to its step."""
 
 import json
 import math

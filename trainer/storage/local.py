@@ -76,8 +76,8 @@ class LocalLocation(Location):
     def remove(self) -> None:
         with self._explaining("remove"), suppress(FileNotFoundError):
             if self.path.is_dir():
-                # Renamed first, so that a crash leaves no half of a folder under its real name.
-                shutil.rmtree(self.path.rename(self._unfinished_twin()))
+                # Renamed first, so that a crash leaves no half-removed folder under its real name.
+                shutil.rmtree(self.path.rename(self._temporary_sibling()))
             else:
                 self.path.unlink()
 
@@ -106,14 +106,14 @@ class LocalLocation(Location):
                 shutil.rmtree(draft.path, ignore_errors=True)
 
     def remove_unfinished(self, before: float = math.inf) -> None:
-        """Clear away what killed writers left directly in this folder. Nobody may still be writing it."""
+        """Remove the partial files that killed writers left directly in this folder. No writer may still be active."""
         for leftover in self.path.glob(f".*{_UNFINISHED}"):
             with suppress(FileNotFoundError):
                 if leftover.stat().st_mtime < before:
                     type(self)(leftover).remove()
 
     def replace_by(self, fill: Callable[[Path], object]) -> None:
-        unfinished = self._unfinished_twin()
+        unfinished = self._temporary_sibling()
         with self._explaining("write"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -124,7 +124,7 @@ class LocalLocation(Location):
                 unfinished.unlink(missing_ok=True)
             _sync(self.path.parent)
 
-    def _unfinished_twin(self) -> Path:
+    def _temporary_sibling(self) -> Path:
         return self.path.with_name(f".{uuid.uuid4().hex}{_UNFINISHED}")
 
     @contextmanager
@@ -157,7 +157,7 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[Fil
         if entry.is_dir():
             with suppress(FileNotFoundError):  # another job has just removed it
                 yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {real_folder})
-        elif entry.is_file() or entry.is_symlink():  # a dangling link is listed, so that reading it names it
+        elif entry.is_file() or entry.is_symlink():  # a dangling link is listed, so that reading it reports it
             with suppress(FileNotFoundError):
                 yield _file_info(prefix + entry.name, entry.stat(follow_symlinks=entry.is_file()))
 

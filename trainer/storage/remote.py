@@ -22,9 +22,9 @@ _TIMES = ("LastModified", "last_modified", "mtime", "updated", "Last-Modified", 
 class RemoteLocation(Location):
     caller: Caller
     path: str
-    """As the file system names it."""
+    """The path as the fsspec file system names it."""
     url: str
-    """Without credentials."""
+    """The URL without credentials."""
     parallel_reads = PARALLEL_READS
 
     def __str__(self) -> str:
@@ -51,7 +51,7 @@ class RemoteLocation(Location):
     def open(self) -> BinaryIO:
         if (info := self.info()) is None:
             raise FileNotFoundError(self.url)
-        return io.BufferedReader(_Ranges(self, info.size), _BUFFER_BYTES)
+        return io.BufferedReader(_RangeReader(self, info.size), _BUFFER_BYTES)
 
     def read(self) -> bytes:
         without_head_request = {"max_concurrency": 1} if self.caller.is_s3 else {}
@@ -127,7 +127,7 @@ class RemoteLocation(Location):
             self._call("remove", "rm_file")
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
     """A file read by ranges, so that a long read survives an outage like any other call."""
 
     def __init__(self, location: RemoteLocation, size: int) -> None:

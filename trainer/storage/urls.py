@@ -23,7 +23,7 @@ def without_secrets(text: str, options: Mapping[str, Any] | None = None) -> str:
 
 
 def options_for(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The plain options, then those under each key that is a prefix of the URL, such as `s3://photos`."""
+    """The options for a URL: the top-level ones, then those under each prefix of the URL, such as `s3://photos`."""
     is_public = url.partition("://")[0] in _PUBLIC_PROTOCOLS  # a store's keys must not be sent to a web server
     chosen = {} if is_public else {key: value for key, value in options.items() if "://" not in key}
     for prefix in sorted(key for key in options if "://" in key):
