@@ -1,4 +1,4 @@
-"""The demo's inputs and its picture. What lies between them is an ordinary run."""
+"""The demo's model, data and sample grid. Everything in between is an ordinary run."""
 
 import logging
 from pathlib import Path
@@ -7,7 +7,7 @@ import diffusers
 import torch
 
 from trainer.config import Config
-from trainer.demo.grid import draw_grid
+from trainer.demo.grid import generate_grid
 from trainer.demo.model import build_tiny_flux1, build_tiny_sdxl, fit_vae
 from trainer.demo.shapes import COLOURS, SHAPES, write_shapes
 from trainer.errors import UsageError
@@ -47,5 +47,5 @@ def draw_samples(config: Config, device: torch.device) -> str:
     if not is_full:
         pipeline.load_lora_weights(output.path / "export/pytorch_lora_weights.safetensors")
     file = output / "samples/grid.png"
-    file.write(draw_grid(pipeline.to(device), config.model.max_tokens if config.demo_family == "flux1" else None))
+    file.write(generate_grid(pipeline.to(device), config.model.max_tokens if config.demo_family == "flux1" else None))
     return str(file)

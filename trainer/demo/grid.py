@@ -14,7 +14,7 @@ _SEEDS = 2
 _TILE, _LABEL, _GAP = 128, 24, 10
 
 
-def draw_grid(pipeline: Any, max_tokens: int | None) -> bytes:
+def generate_grid(pipeline: Any, max_tokens: int | None) -> bytes:
     prompts = [prompt(colour, shape) for colour, shape, _ in product(COLOURS, SHAPES, range(_SEEDS))]
     pipeline.set_progress_bar_config(disable=True)
     with activity.phase("sampling"):

@@ -19,7 +19,7 @@ _VAE_STEPS, _VAE_BATCH = 500, 4
 
 
 def build_tiny_sdxl(words: Iterable[str]) -> Any:
-    """Random weights in the real architecture. The tokenizer knows every byte, and has merges for `words`."""
+    """SDXL's architecture with random weights. The tokenizer knows every byte, and has merges for `words`."""
     tokenizer = build_clip_tokenizer(words)
     text_config, vae = clip_config(tokenizer), build_vae()
     unet = diffusers.UNet2DConditionModel(
@@ -115,14 +115,14 @@ def build_t5(words: Iterable[str], width: int = _TEXT_WIDTH) -> tuple[Any, Any]:
 
 
 def fit_vae(vae: Any) -> None:
-    """Teach the VAE to reproduce shapes, and scale its latents to unit variance, as a real one's are."""
-    chance = random.Random(1)
+    """Train the VAE to reconstruct shapes, and scale its latents to unit variance, as a real VAE's are."""
+    rng = random.Random(1)
 
     def shapes(number: int) -> torch.Tensor:
-        images = [draw_shape(chance.choice(list(COLOURS)), chance.choice(SHAPES), chance) for _ in range(number)]
+        images = [draw_shape(rng.choice(list(COLOURS)), rng.choice(SHAPES), rng) for _ in range(number)]
         return torch.from_numpy(np.array(images)).permute(0, 3, 1, 2) / 127.5 - 1
 
-    # From a narrow posterior and with a short memory, every start learns to tell red from yellow in so few steps.
+    # With a narrow initial posterior and a low beta2, every seed learns to tell red from yellow in so few steps.
     vae.quant_conv.bias.data[vae.config.latent_channels :] = -8
     optimizer = torch.optim.Adam(vae.parameters(), lr=6e-3, betas=(0.9, 0.9), fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _VAE_STEPS)

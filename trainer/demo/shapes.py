@@ -17,12 +17,12 @@ def prompt(colour: str, shape: str) -> str:
     return f"a {colour} {shape}"
 
 
-def draw_shape(colour: str, shape: str, chance: random.Random) -> Image.Image:
+def draw_shape(colour: str, shape: str, rng: random.Random) -> Image.Image:
     side = SIZE * _OVERSAMPLING
     image = Image.new("RGB", (side, side), "white")
     draw, fill = ImageDraw.Draw(image), COLOURS[colour]
-    radius = side * chance.uniform(0.3, 0.36)
-    x, y = (side * chance.uniform(0.46, 0.54) for _ in range(2))
+    radius = side * rng.uniform(0.3, 0.36)
+    x, y = (side * rng.uniform(0.46, 0.54) for _ in range(2))
     left, top, right, bottom = x - radius, y - radius, x + radius, y + radius
     if shape == "circle":
         draw.ellipse((left, top, right, bottom), fill)
@@ -34,8 +34,8 @@ def draw_shape(colour: str, shape: str, chance: random.Random) -> Image.Image:
 
 
 def write_shapes(folder: Path) -> None:
-    chance = random.Random(0)
+    rng = random.Random(0)
     for colour, shape, copy in product(COLOURS, SHAPES, range(_COPIES)):
         file = folder / f"{colour}-{shape}-{copy:02}.png"
-        draw_shape(colour, shape, chance).save(file)
+        draw_shape(colour, shape, rng).save(file)
         file.with_suffix(".txt").write_text(prompt(colour, shape))

@@ -1,1 +1,1 @@
-"""What a run tells its user."""
+"""Reporting on a run: the console, log files, trackers and report.html."""

@@ -19,14 +19,14 @@ from trainer import activity
 log = logging.getLogger(__name__)
 
 SHOWN_BY_BAR = {"shown_by_bar": True}
-"""Marks a log record that a terminal does not need."""
+"""The `extra` for a log record that the progress bar makes redundant on a terminal."""
 
 _QUIET_SECONDS = 15  # without a terminal, a line of progress follows this much silence
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """File names and captions must not be able to drive the terminal."""
+    """Escape control characters, so that file names and captions cannot control the terminal."""
     text = text.encode(errors="backslashreplace").decode()
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
@@ -38,7 +38,7 @@ def describe_time_left(phase: activity.Phase) -> str:
 
 @contextmanager
 def reporting_to_console(rank: int) -> Iterator[None]:
-    """Rank 0 tells the story. The others speak only of trouble."""
+    """Log to standard error: progress and messages on rank 0, and only warnings and errors on the other ranks."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     draws_bars = rank == 0 and console.is_interactive
     handler = _Handler(console, f"[rank {rank}] " if rank else "", draws_bars)
@@ -60,7 +60,7 @@ class _Handler(logging.Handler):
     def __init__(self, console: Console, prefix: str, draws_bars: bool) -> None:
         super().__init__()
         self._console, self._prefix, self._draws_bars = console, prefix, draws_bars
-        self.last_spoke = time.monotonic()
+        self.last_output = time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._draws_bars and getattr(record, "shown_by_bar", False):
@@ -69,7 +69,7 @@ class _Handler(logging.Handler):
             record.levelno, ("", "")
         )
         self._console.print(Text.assemble(self._prefix, (label, style), printable(self.format(record))), soft_wrap=True)
-        self.last_spoke = time.monotonic()
+        self.last_output = time.monotonic()
 
 
 def _describe_count(phase: activity.Phase) -> str:
@@ -92,5 +92,5 @@ def _draw_bar() -> RenderableType:
 
 def _write_progress_lines(handler: _Handler, finished: threading.Event) -> None:
     while not finished.wait(1):
-        if time.monotonic() - handler.last_spoke > _QUIET_SECONDS:
+        if time.monotonic() - handler.last_output > _QUIET_SECONDS:
             log.info("%s  %s", _title(activity.current()), _describe_count(activity.current()))

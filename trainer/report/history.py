@@ -1,4 +1,4 @@
-"""What a run has logged, over all its starts."""
+"""A run's log files, across all its restarts."""
 
 import math
 

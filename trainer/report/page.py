@@ -31,7 +31,7 @@ _THUMBNAIL_SIDE = 256
 
 
 class Run(NamedTuple):
-    """What this start of the run is, beyond its config."""
+    """The facts about this start of the run that are not in its config."""
 
     root: Location
     family: str
@@ -53,7 +53,7 @@ class Page:
         curves = (
             charts.chart_of("Loss", metrics, "loss", steps),
             charts.chart_of("Validation loss", comparable(validations), "loss", steps),
-            charts.chart_of("Images a second", metrics, "images_per_second", steps),
+            charts.chart_of("Images per second", metrics, "images_per_second", steps),
             charts.chart_of("Gradient norm", metrics, "grad_norm", steps),
             charts.chart_of("Learning rate", metrics, "lr", steps),
         )

@@ -1,4 +1,4 @@
-"""Where rank 0 hands in what happens, for the log files, the trackers and the report."""
+"""Recording a run's events on rank 0, for the log files, the trackers and the report."""
 
 import logging
 import time
@@ -79,7 +79,7 @@ class Recorder:
             self._refresh()
 
     def validation(self, step: int, loss: float, test: str) -> None:
-        """Only losses with the same `test` can be compared."""
+        """Record a validation loss. Only losses with the same `test`, which identifies the set-up, are comparable."""
         self.history.validations.add(step=step, loss=loss, test=test)
         self.history.validations.flush()  # it decides which checkpoint is kept
         self._trackers.log(step, {"validation_loss": loss})
@@ -100,6 +100,6 @@ class Recorder:
     def _write_page(self, page: Page, seconds: dict[str, float]) -> None:
         try:
             (self._root / "report.html").write(page.render(seconds).encode(errors="backslashreplace"))
-        except Exception as error:  # no run is worth losing to its report
+        except Exception as error:  # a failed report must not end the run
             log.warning("report.html cannot be written, and stays as it is: %r", error)
             self._page = None

@@ -24,7 +24,7 @@ def import_trackers(config: Config) -> None:
 
 
 class Trackers:
-    """One that fails in mid-run is dropped, and the run goes on."""
+    """The run's experiment trackers. One that fails in mid-run is dropped, and the run continues."""
 
     def __init__(self, config: Config, root: Location, run_id: str, start: int) -> None:
         self._active = {name: _start(name, config, root, run_id, start) for name in set(config.report.trackers)}
@@ -55,13 +55,13 @@ class Trackers:
 def _start(name: str, config: Config, root: Location, run_id: str, start: int) -> Any:
     from accelerate import tracking
 
-    tracking.logger = logging.getLogger(tracking.__name__)  # its own needs an Accelerator, which ZeRO and FSDP2 lack
+    tracking.logger = logging.getLogger(tracking.__name__)  # its own logger needs an Accelerator; we may have none
     folder = str(root.path) if isinstance(root, LocalLocation) else "."
     if name == "tensorboard":
         tracker = tracking.TensorBoardTracker("tensorboard", folder, purge_step=start and start + 1)
     else:
         run = {"id": run_id, "resume": "allow", "name": title_of(config), "config": flatten(plain_config(config))}
-        settings = {"console": "off", "x_disable_meta": True}  # which has the command line, with any secret in it
+        settings = {"console": "off", "x_disable_meta": True}  # the metadata holds the command line and its secrets
         tracker = tracking.WandBTracker(config.report.project, dir=folder, settings=settings, **run)
     tracker.main_process_only = False  # only rank 0 comes here
     try:
