@@ -31,7 +31,7 @@ __all__ = [
 
 
 def preprocess(config: Config, *, shard: str | None = None) -> PreprocessResult:
-    """Encode what the cache lacks, as `--phase preprocess` does. `shard` is as `--shard`, such as `"3/8"`."""
+    """Encode what is missing from the cache, as `--phase preprocess` does. `shard` is as `--shard`, such as `"3/8"`."""
     from trainer import run
 
     return run.preprocess(config, shard)
@@ -47,7 +47,7 @@ def train(config: Config, *, preprocess: bool = True) -> TrainResult:
 def sample(
     config: Config, prompts: Sequence[str] | None = None, *, checkpoint: int | str | None = None, out: str | None = None
 ) -> SampleResult:
-    """Draw `prompts`, or else those of the config, as `steadytune sample` does."""
+    """Generate images for `prompts`, or else for the config's, as `steadytune sample` does."""
     from trainer import sampling
 
     if prompts is not None:

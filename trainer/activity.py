@@ -16,13 +16,13 @@ class Phase:
     done: int = 0
     done_at_start: int = 0
     shared: bool = False
-    """Other ranks work towards the same total."""
+    """Whether other ranks work towards the same total."""
     done_by_peers: int = 0
     is_ordinary: bool = False
-    """It has no reason to pause for long, so it gets the shorter of the two timeouts."""
+    """Whether the phase never pauses for long, so that `distributed.timeout` applies instead of `stall_timeout`."""
     note: str = ""
     waiting: bool = False
-    """Waiting for another rank, which is never this rank's fault."""
+    """Whether this rank is waiting for another one, which never counts as its own stall."""
     started: float = field(default_factory=time.monotonic)
     last_progress: float = field(default_factory=time.monotonic)
     last_count: float = field(default_factory=time.monotonic)
@@ -83,7 +83,7 @@ def phase(
         with timed(name):
             yield current()
     except BaseException as error:
-        # Nobody looks until the phases have ended, so the error carries its own.
+        # The phase has ended by the time the error is handled, so record it on the error.
         vars(error).setdefault("during", (name, step()))
         raise
     finally:
@@ -101,7 +101,7 @@ def timed(name: str) -> Iterator[None]:
 
 
 def seconds_spent(*, reset: bool = False) -> dict[str, float]:
-    """In each phase, less the phases inside it."""
+    """The seconds spent in each phase, excluding the phases nested in it."""
     _stopwatch.switch(_stopwatch.name)
     spent = dict(_stopwatch.seconds)
     if reset:

@@ -16,7 +16,7 @@ def usable_cores() -> int:
 
 
 class Background:
-    """Runs calls in order on one thread. Unlike a pool's, it does not hold up the exit of a run that has failed."""
+    """Runs calls one after another on daemon threads, which unlike a pool's do not delay the exit of a failed run."""
 
     def __init__(self) -> None:
         self._last: Future[Any] | None = None

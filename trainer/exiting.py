@@ -10,7 +10,7 @@ from typing import NoReturn
 
 
 def exit_at_once(status: int, message: str) -> NoReturn:
-    """Without the interpreter's clean-up, which would wait for the process group and so for ranks that are gone."""
+    """Exit without Python's clean-up, which would wait for the process group and so for ranks that are gone."""
     # torchrun ends with a summary of its own, which blames whoever exited first. It quotes this file.
     if file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         details = {"py_callstack": message, "timestamp": str(int(time.time()))}

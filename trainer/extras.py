@@ -13,7 +13,7 @@ _hidden: set[str] = set()
 
 
 def hide_extras() -> None:
-    """From other libraries, until `import_extra` asks for one. Only for a process that is ours alone."""
+    """Hide the extras from other libraries until `import_extra` asks for one. Only for a process that we own."""
     _hidden.update(package for package in EAGERLY_IMPORTED if package not in sys.modules)
     sys.modules.update(dict.fromkeys(_hidden))  # type: ignore[arg-type]
 

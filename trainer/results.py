@@ -14,7 +14,7 @@ class Skipped:
 @dataclass(frozen=True)
 class PreprocessResult:
     samples: int
-    """Usable images, before repeats."""
+    """The number of usable images, before repeats."""
     images_encoded: int
     captions_encoded: int
     skipped: list[Skipped]

@@ -1,4 +1,4 @@
-"""Text as people save it."""
+"""Decoding text files in the common encodings, and formatting counts, sizes and lists for messages."""
 
 import codecs
 import re
@@ -40,7 +40,7 @@ def _decode_line(line: bytes, number: int) -> str:
 
 
 def decode_leniently(data: bytes) -> str:
-    """For a log, where a few bytes that make no sense are no reason to refuse the rest."""
+    """Decode with invalid bytes replaced. For logs, where a few bad bytes are no reason to refuse the rest."""
     return data.decode(_likely_encoding(data), errors="replace")
 
 
