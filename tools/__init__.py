@@ -1,1 +1,1 @@
-"""Benchmarks. Run them from the checkout, as `python -m tools.<name>`."""
+"""Benchmarks and generators of docs. Run them from the checkout, as `python -m tools.<name>`."""

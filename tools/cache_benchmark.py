@@ -38,7 +38,7 @@ ROUNDS = 3
 
 
 def preprocess(folder: Path) -> None:
-    """Ten times the samples, each with a caption of its own. Imports are not timed."""
+    """Time preprocessing at 2,000 and 20,000 samples, each with its own caption. Imports are not timed."""
     build_tiny_sdxl(words=["photo"]).save_pretrained(folder / "model")
     seconds = {}
     for samples in (20, 2_000, 20_000):  # the first only warms up
@@ -51,7 +51,7 @@ def preprocess(folder: Path) -> None:
 
 
 def manifest(folder: Path) -> None:
-    """From opening the manifest to a rank's first batch, in a fresh process."""
+    """Measure the time and memory from opening the manifest to a rank's first batch, in a fresh process."""
     for samples in (1_000, 1_000_000):
         config = _config(folder / f"{samples}")
         _in_fresh_process(_write_cache, config, samples, (4, 2, 2), (2, 4))
@@ -85,7 +85,7 @@ def s3(folder: Path) -> None:
 
 
 def feed(folder: Path) -> None:
-    """One of eight ranks with nothing to wait for but S3, on entries the size of SDXL's at 1024 px."""
+    """Measure one of eight ranks' batch loading from S3, with no training, on entries the size of SDXL's at 1024 px."""
     _write_cache(_config(folder), 1_000, (4, 128, 128), (77, 2048))
     with S3Server() as server, Relay(server, DELAY_SECONDS) as relay:
         path = Bucket(server).upload(folder / "cache", "cache")

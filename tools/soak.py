@@ -1,6 +1,6 @@
 """Random faults, each followed by a restart: `python -m tools.soak [--strategy ddp] [--faults 30] [--seed 0]`.
 
-It fails unless every fault ends the job in time with the right culprit, and the end is the unbroken run's, bit for bit.
+It fails unless every fault ends the job in time with the right culprit, and the result is bit-identical to a clean run.
 """
 
 import argparse
@@ -21,19 +21,19 @@ from trainer.demo.model import build_tiny_sdxl
 
 HEARTBEAT, TIMEOUT, STALL = 4, 6, 10
 SIGNALS = {"SIGKILL": signal.SIGKILL, "SIGSTOP": signal.SIGSTOP, "SIGTERM": signal.SIGTERM}
-PLANTED = ("raise_in_training", "sleep_in_training", "raise_in_saving", "sleep_in_saving", "kill_in_saving")
+INJECTED = ("raise_in_training", "sleep_in_training", "raise_in_saving", "sleep_in_saving", "kill_in_saving")
 
 
 def soak(folder: Path, strategy: str, faults: int, seed: int) -> None:
-    chance, project = random.Random(seed), _create_project(folder)
+    rng, project = random.Random(seed), _create_project(folder)
     steps = 12 * faults  # more than the faults let it reach
     limits = {"heartbeat_timeout": HEARTBEAT, "timeout": TIMEOUT, "stall_timeout": STALL, "strategy": strategy}
     settings = sets(*(f"distributed.{key}={value}" for key, value in limits.items()), f"train.steps={steps}")
     settings += sets("train.global_batch_size=4", "checkpoint.keep=2")
     seconds: dict[str, list[float]] = defaultdict(list)
     for number in range(1, faults + 1):
-        fault, rank = chance.choice([*SIGNALS, *SIGNALS, *PLANTED]), chance.randrange(2)
-        seconds[fault].append(_suffer(project, settings, fault, rank, chance))
+        fault, rank = rng.choice([*SIGNALS, *SIGNALS, *INJECTED]), rng.randrange(2)
+        seconds[fault].append(_inject_fault(project, settings, fault, rank, rng))
         print(f"{number:3}  {fault} on rank {rank}: ended in {seconds[fault][-1]:.1f} s", flush=True)
 
     resumed_from = run_ranks(project.file, *settings, "--json", ranks=2).result["resumed_from"]
@@ -44,13 +44,13 @@ def soak(folder: Path, strategy: str, faults: int, seed: int) -> None:
         print(f"  {fault}: {len(times)} times, median {statistics.median(times):.1f} s, longest {max(times):.1f} s")
 
 
-def _suffer(project: Any, settings: list[str], fault: str, rank: int, chance: random.Random) -> float:
+def _inject_fault(project: Any, settings: list[str], fault: str, rank: int, rng: random.Random) -> float:
     """Returns the seconds from the fault until the last rank has exited."""
     done = max((int(f.name.removeprefix("step-")) for f in project.output.glob("checkpoints/step-*")), default=0)
-    when, delay = chance.randint(1, 3), chance.uniform(0, 1)
-    planted = f"{fault}:{rank}:{when + done * fault.endswith('training')}" if fault in PLANTED else ""
-    with started_ranks(project.file, *settings, ranks=2, fault=planted) as ranks:
-        if planted:
+    when, delay = rng.randint(1, 3), rng.uniform(0, 1)
+    injected = f"{fault}:{rank}:{when + done * fault.endswith('training')}" if fault in INJECTED else ""
+    with started_ranks(project.file, *settings, ranks=2, fault=injected) as ranks:
+        if injected:
             ranks[rank].wait_until(lambda: "fault strikes" in ranks[rank].log)
         else:  # at any moment of resuming, training or saving
             ranks[0].wait_until(lambda: "Training sdxl" in ranks[0].log)

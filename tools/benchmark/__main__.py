@@ -10,8 +10,8 @@ import psutil
 import torch
 
 from tools.benchmark import models, photos
-from tools.benchmark.arena import Arena
 from tools.benchmark.parts import PARTS
+from tools.benchmark.workload import Workload
 from trainer.cluster.memory import release_memory
 
 # With the resolution and batch size that each has by default.
@@ -20,7 +20,7 @@ _MODELS = {
     "sdxl": (models.save_sdxl, 1024, 1),
     "flux1": (models.save_flux1, 512, 1),
 }
-_GPU_MINUTES = 7  # which leaves one for the counting that follows
+_GPU_MINUTES = 7  # which leaves a minute for the profiling that follows
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("part", choices=PARTS)
     parser.add_argument("--model", choices=_MODELS, default="sdxl" if on_gpu else "small-sdxl")
     parser.add_argument("--diffusers", type=Path, help="a checkout of diffusers, whose SDXL scripts then take part")
-    parser.add_argument("--photos", type=Path, help="a folder with JPEG files, instead of made-up ones")
+    parser.add_argument("--photos", type=Path, help="a folder with JPEG files, instead of synthetic ones")
     parser.add_argument("--images", type=int, default=128)
     parser.add_argument("--folder", type=Path, help="keeps the model and the caches for the next part")
     parser.add_argument("--resolution", type=int)
@@ -37,12 +37,10 @@ def main() -> None:
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16" if on_gpu else "fp32")
     parser.add_argument("--rounds", type=int, default=2 if on_gpu else 5)
     parser.add_argument("--steps", type=int, default=20, help="timed in each round, after a warm-up")
+    parser.add_argument("--minutes", type=float, default=_GPU_MINUTES if on_gpu else 120, help="stop after this long")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a SteadyTune key")
     parser.add_argument(
-        "--minutes", type=float, default=_GPU_MINUTES if on_gpu else 120, help="then print what there is"
-    )
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for SteadyTune")
-    parser.add_argument(
-        "--only", default="", metavar="WORD", help="race only those with this in their name, and the first"
+        "--only", default="", metavar="WORD", help="run only the first candidate and those with this in their name"
     )
     options = parser.parse_args()
 
@@ -52,7 +50,7 @@ def main() -> None:
         if not (folder / "model").exists():
             shutil.move(save_model(folder / "unfinished"), folder / "model")
             release_memory()
-        arena = Arena(
+        workload = Workload(
             folder,
             folder / "model",
             photos.write_photos(folder / "photos", options.photos, options.images),
@@ -63,15 +61,15 @@ def main() -> None:
             began + 60 * options.minutes,
             options.diffusers and options.diffusers.resolve(),
             options.set,
-            not on_gpu and options.model == "small-sdxl",  # the others would not fit beside each other
+            not on_gpu and options.model == "small-sdxl",  # the others would not fit in memory together
             options.only,
         )
         machine = (
             torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads of {platform.machine()}"
         )
-        work = f"{options.model} at {arena.resolution} px, batches of {arena.batch_size}, {arena.precision}"
+        work = f"{options.model} at {workload.resolution} px, batches of {workload.batch_size}, {workload.precision}"
         print(f"{work}; {machine}, torch {torch.__version__}", flush=True)
-        PARTS[options.part](arena, options.rounds)
+        PARTS[options.part](workload, options.rounds)
 
 
 if __name__ == "__main__":

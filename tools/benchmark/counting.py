@@ -1,4 +1,4 @@
-"""What predicts a step's time on a GPU, counted in a profile of it on any device."""
+"""Counting the operators, launches and synchronisations in a profile. On any device, they predict GPU step time."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

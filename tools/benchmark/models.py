@@ -30,7 +30,7 @@ _CLIP_L, _CLIP_G = (768, 12), (1280, 32)  # width and depth
 
 
 def save_small_sdxl(folder: Path) -> Path:
-    """The real topology, narrow enough that its costs on a CPU are in the real proportions."""
+    """Save SDXL's real topology, narrowed so that its costs on a CPU are in the real proportions."""
     torch.manual_seed(0)
     pipeline = build_tiny_sdxl(words=["photo"])
     pipeline.vae = _vae((16, 32, 48, 48), norm_num_groups=8)
@@ -42,7 +42,7 @@ def save_small_sdxl(folder: Path) -> Path:
 
 
 def save_sdxl(folder: Path) -> Path:
-    """At its real size, but for the tokenizer."""
+    """Save SDXL at its real size, except for the tokenizer."""
     pipeline = build_tiny_sdxl(words=["photo"])
     with _fastest_device():
         pipeline.vae = _vae(_VAE_WIDTHS, sample_size=1024, scaling_factor=0.13025)
@@ -55,7 +55,7 @@ def save_sdxl(folder: Path) -> Path:
 
 
 def save_flux1(folder: Path, **other_sizes: int) -> Path:
-    """FLUX.1-dev at its real size, but for the tokenizers and T5's depth, which no step needs."""
+    """Save FLUX.1-dev at its real size, except for the tokenizers and T5's depth, which no training step needs."""
     pipeline = build_tiny_flux1(words=["photo"])
     with _fastest_device():
         pipeline.vae = _vae(_VAE_WIDTHS, latent_channels=16, sample_size=1024, shift_factor=0.1159)

@@ -1,4 +1,4 @@
-"""The contests."""
+"""The benchmark's parts."""
 
 import time
 from collections import deque
@@ -11,23 +11,24 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import trainer
 from tools.benchmark import photos, plain_loop
-from tools.benchmark.arena import RANK, TARGETS, Arena, Contestant, Run, Unfinished
 from tools.benchmark.table import Results, print_table
+from tools.benchmark.workload import RANK, TARGETS, Candidate, Run, Unfinished, Workload
 from trainer.data.buckets import Buckets
 from trainer.families import open_family
 from trainer.families.base import DTYPES
 from trainer.inspection.forecast import forecast
 
 _COMPILED = "train.compile=true"
+_PREPROCESS = ("--phase", "preprocess")
 _BUCKETS = 20
-_GPU_LEVERS = (
+_GPU_OPTIONS = (
     "train.cuda_graphs=true",
     "train.fp8_products=true",
     "train.attention=cudnn",
     "train.attention=flash",
     "train.deterministic=true",
 )
-_SAVINGS = (
+_MEMORY_OPTIONS = (
     ("train.gradient_checkpointing=false",),
     ("train.gradient_checkpointing=0.5",),
     ("train.gradient_checkpointing=true",),
@@ -36,90 +37,91 @@ _SAVINGS = (
 )
 
 
-def train(arena: Arena, rounds: int) -> None:
-    compiled, peers = arena.steadytune("SteadyTune, compiled", _COMPILED), arena.diffusers_scripts()
-    arena.forget("compiler")
-    _fill_cache(arena)
-    cold = _alternate([compiled, *peers[1:]], 1, arena.run)
-    full = [arena.steadytune("SteadyTune full", "method=full")] if peers else []
-    _race(arena, [arena.plain_loop(), arena.steadytune("SteadyTune"), compiled, *peers, *full], rounds)
+def train(workload: Workload, rounds: int) -> None:
+    compiled, baselines = workload.steadytune("SteadyTune, compiled", _COMPILED), workload.diffusers_scripts()
+    workload.remove_caches("compiler")
+    _fill_cache(workload)
+    cold = _alternate([compiled, *baselines[1:]], 1, workload.run)
+    full = [workload.steadytune("SteadyTune full", "method=full")] if baselines else []
+    _compare(workload, [workload.plain_loop(), workload.steadytune("SteadyTune"), compiled, *baselines, *full], rounds)
     for figures in cold.get(compiled.name, ()):
         print(f"Compiling from an empty cache took {figures['compiling']:.0f} s.")
 
 
-def levers(arena: Arena, rounds: int) -> None:
-    """What only a GPU has. Each compiles anew, so at a real size take them one by one, with `--only`."""
-    _fill_cache(arena)
-    others = [arena.steadytune(lever, _COMPILED, lever) for lever in _GPU_LEVERS]
-    _race(arena, [arena.steadytune("Compiled", _COMPILED), *others], rounds)
+def levers(workload: Workload, rounds: int) -> None:
+    """Compare the GPU-only speed options. Each recompiles, so at a real size run them one by one, with `--only`."""
+    _fill_cache(workload)
+    others = [workload.steadytune(option, _COMPILED, option) for option in _GPU_OPTIONS]
+    _compare(workload, [workload.steadytune("Compiled", _COMPILED), *others], rounds)
 
 
-def preprocess(arena: Arena, rounds: int) -> None:
-    ours = arena.steadytune("SteadyTune", phase=("--phase", "preprocess"))._replace(timed_call="trainer.run.fill_cache")
-    peers = [peer._replace(timed_call="datasets.Dataset.map") for peer in arena.diffusers_scripts()[1:]]
+def preprocess(workload: Workload, rounds: int) -> None:
+    ours = workload.steadytune("SteadyTune", phase=_PREPROCESS)._replace(timed_call="trainer.run.fill_cache")
+    baselines = [baseline._replace(timed_call="datasets.Dataset.map") for baseline in workload.diffusers_scripts()[1:]]
 
-    def run(contestant: Contestant) -> Run:
-        arena.forget("cache", "datasets")
-        figures = yield from arena.run(contestant)
-        return {"Images/s": len(list(arena.photos.glob("*.jpg"))) / figures["preprocessing"]}
+    def run(candidate: Candidate) -> Run:
+        workload.remove_caches("cache", "datasets")
+        figures = yield from workload.run(candidate)
+        return {"Images/s": len(list(workload.photos.glob("*.jpg"))) / figures["preprocessing"]}
 
-    print_table(_alternate([*peers, ours], rounds, run), ratios=["Images/s"])
-    print(f"Against a full decode, the lowest PSNR is {photos.lowest_psnr(arena.photos, arena.resolution):.1f} dB.")
+    print_table(_alternate([*baselines, ours], rounds, run), ratios=["Images/s"])
+    psnr = photos.lowest_psnr(workload.photos, workload.resolution)
+    print(f"Against a full decode, the lowest PSNR is {psnr:.1f} dB.")
 
 
-def buckets(arena: Arena, rounds: int) -> None:
-    """An epoch from an empty compiler cache, and then again."""
-    step = max(arena.resolution // 32, 8)
+def buckets(workload: Workload, rounds: int) -> None:
+    """Measure compilation over an epoch of many buckets, with an empty compiler cache and then a warm one."""
+    step = max(workload.resolution // 32, 8)
     shapes = photos.write_shapes(
-        arena.folder / "shapes", Buckets(arena.resolution, step, 4), _BUCKETS, arena.batch_size
+        workload.folder / "shapes", Buckets(workload.resolution, step, 4), _BUCKETS, workload.batch_size
     )
-    arena = replace(
-        arena, photos=shapes, overrides=(*arena.overrides, "data.max_aspect_ratio=4", f"data.bucket_step={step}")
+    workload = replace(
+        workload, photos=shapes, overrides=(*workload.overrides, "data.max_aspect_ratio=4", f"data.bucket_step={step}")
     )
-    arena.forget("compiler")
+    workload.remove_caches("compiler")
     names = {"graphs": "Graphs before step 1", "late_graphs": "Graphs after it", "cache_misses": "Not in the cache"}
 
-    def run(contestant: Contestant) -> Run:
-        figures = yield from replace(arena, takes_turns=False).run(contestant, steps=_BUCKETS)
+    def run(candidate: Candidate) -> Run:
+        figures = yield from replace(workload, takes_turns=False).run(candidate, steps=_BUCKETS)
         return {"Compiling, s": figures["compiling"]} | {label: figures[name] for name, label in names.items()}
 
-    print_table(_alternate([arena.steadytune(name, _COMPILED) for name in ("First start", "Restart")], 1, run))
-    print(f"In {len(forecast(trainer.load_config(arena.config_file, arena.overrides), 1).buckets)} buckets.")
+    print_table(_alternate([workload.steadytune(name, _COMPILED) for name in ("First start", "Restart")], 1, run))
+    print(f"In {len(forecast(trainer.load_config(workload.config_file, workload.overrides), 1).buckets)} buckets.")
 
 
-def memory(arena: Arena, rounds: int) -> None:
-    """`plan`'s estimate beside what a run takes."""
-    _fill_cache(arena)
-    savings = {" ".join(settings): settings for settings in _SAVINGS}
+def memory(workload: Workload, rounds: int) -> None:
+    """Compare `plan`'s memory estimate with what a run uses."""
+    _fill_cache(workload)
+    savings = {" ".join(settings): settings for settings in _MEMORY_OPTIONS}
 
-    def run(contestant: Contestant) -> Run:
-        config = trainer.load_config(arena.config_file, [*arena.overrides, *savings[contestant.name]])
+    def run(candidate: Candidate) -> Run:
+        config = trainer.load_config(workload.config_file, [*workload.overrides, *savings[candidate.name]])
         estimate = forecast(config, ranks=1).memory.peak_bytes
-        measured = (yield from arena.run(contestant, steps=-1, samples_memory=True))["tensor_bytes"]
+        measured = (yield from workload.run(candidate, steps=-1, samples_memory=True))["tensor_bytes"]
         return {
             "Estimated, GB": estimate / 1e9,
             "Measured, GB": measured / 1e9,
             "Error, %": 100 * (estimate / measured - 1),
         }
 
-    print_table(_alternate([arena.steadytune(name, *settings) for name, settings in savings.items()], 1, run))
+    print_table(_alternate([workload.steadytune(name, *settings) for name, settings in savings.items()], 1, run))
 
 
-def _fill_cache(arena: Arena) -> None:
-    _alternate([arena.steadytune("Filling the cache", phase=("--phase", "preprocess"))], 1, arena.run)
+def _fill_cache(workload: Workload) -> None:
+    _alternate([workload.steadytune("Filling the cache", phase=_PREPROCESS)], 1, workload.run)
 
 
-def _race(arena: Arena, contestants: Sequence[Contestant], rounds: int) -> None:
-    peak_rate, counted = _product_rate(arena), set()
-    flops = _lora_flops_per_image(arena)
+def _compare(workload: Workload, candidates: Sequence[Candidate], rounds: int) -> None:
+    peak_rate, counted = _peak_matmul_flops(workload), set()
+    flops = _lora_flops_per_image(workload)
 
-    def run(contestant: Contestant) -> Run:
-        figures = yield from arena.run(contestant, steps=arena.steps, counts=contestant.name not in counted)
-        counted.add(contestant.name)
-        rate = arena.steps * arena.batch_size / figures["seconds"]
+    def run(candidate: Candidate) -> Run:
+        figures = yield from workload.run(candidate, steps=workload.steps, counts=candidate.name not in counted)
+        counted.add(candidate.name)
+        rate = workload.steps * workload.batch_size / figures["seconds"]
         shown = {
             "Images/s": rate,
-            "Share of the product rate, %": None if "full" in contestant.name else 100 * rate * flops / peak_rate,
+            "Share of the matmul rate, %": None if "full" in candidate.name else 100 * rate * flops / peak_rate,
             "Waiting for data, %": 100 * figures["waiting"] / figures["seconds"] or None,
             "To the first step, s": figures["first_step"],
             "Of that, compiling, s": figures["compiling"] or None,
@@ -131,18 +133,18 @@ def _race(arena: Arena, contestants: Sequence[Contestant], rounds: int) -> None:
         }
         return {label: value for label, value in shown.items() if value is not None}
 
-    racing = [contestants[0], *(other for other in contestants[1:] if arena.only in other.name)]
-    print_table(_alternate(racing, rounds, run), ratios=["Images/s"])
+    selected = [candidates[0], *(other for other in candidates[1:] if workload.only in other.name)]
+    print_table(_alternate(selected, rounds, run), ratios=["Images/s"])
     print(
-        f"A LoRA step takes {flops / 1e9:,.1f} GFLOP an image. A large product runs at {peak_rate / 1e9:,.0f} GFLOP/s."
+        f"A LoRA step takes {flops / 1e9:,.1f} GFLOP an image. A large matmul runs at {peak_rate / 1e9:,.0f} GFLOP/s."
     )
 
 
-def _alternate(contestants: Sequence[Contestant], rounds: int, run: Callable[[Contestant], Run]) -> Results:
-    """In turn, so that a machine's changes of pace hit all alike."""
-    results: Results = {contestant.name: [] for contestant in contestants}
+def _alternate(candidates: Sequence[Candidate], rounds: int, run: Callable[[Candidate], Run]) -> Results:
+    """Run the candidates in turn, so that changes in the machine's speed affect all alike."""
+    results: Results = {candidate.name: [] for candidate in candidates}
     for number in range(rounds):
-        waiting = deque((each.name, run(each)) for each in contestants if len(results[each.name]) == number)
+        waiting = deque((each.name, run(each)) for each in candidates if len(results[each.name]) == number)
         while waiting:
             name, running = waiting.popleft()
             try:
@@ -155,18 +157,18 @@ def _alternate(contestants: Sequence[Contestant], rounds: int, run: Callable[[Co
     return results
 
 
-def _lora_flops_per_image(arena: Arena) -> int:
-    family = open_family(trainer.load_config(arena.config_file).model)
+def _lora_flops_per_image(workload: Workload) -> int:
+    family = open_family(trainer.load_config(workload.config_file).model)
     with torch.device("meta"):
         denoiser = plain_loop.with_lora(family.on_meta_device(family.denoiser), RANK, TARGETS)
     with FlopCounterMode(display=False) as counter:
-        plain_loop.loss_of(denoiser, arena.resolution // 8, batch_size=1)().backward()
+        plain_loop.loss_of(denoiser, workload.resolution // 8, batch_size=1)().backward()
     return counter.get_total_flops()
 
 
-def _product_rate(arena: Arena) -> float:
+def _peak_matmul_flops(workload: Workload) -> float:
     device, side = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
-    factor = torch.randn(side, side, device=device, dtype=DTYPES[arena.precision])
+    factor = torch.randn(side, side, device=device, dtype=DTYPES[workload.precision])
     multiply, fastest = partial(torch.mm, factor, factor), float("inf")
     for _ in range(10):
         began = time.perf_counter()

@@ -17,26 +17,26 @@ _SIDE = 1280
 
 
 def write_photos(folder: Path, originals: Path | None, count: int) -> Path:
-    """The JPEGs under `originals`, in turn, or made-up ones. In the layout that every contestant reads."""
+    """Write `count` JPEGs, cycling through `originals` or else synthetic, in the layout that every candidate reads."""
     found = sorted(file for file in originals.rglob("*") if file.suffix in (".jpg", ".jpeg")) if originals else []
     if originals and not found:
         raise SystemExit(f"{originals} has no JPEG files.")
-    # A number after the image's end makes a copy another file to any cache.
+    # A number after the end of the JPEG data makes each copy a different file to any cache.
     copies = (
-        found[n % len(found)].read_bytes() + b"%d" % n if found else _made_up(n, _SIDE, _SIDE) for n in range(count)
+        found[n % len(found)].read_bytes() + b"%d" % n if found else _synthetic(n, _SIDE, _SIDE) for n in range(count)
     )
     return _write(folder, list(copies))
 
 
 def write_shapes(folder: Path, buckets: Buckets, number: int, each: int) -> Path:
-    """Images that fall into that number of buckets, the squarest."""
+    """Write `each` images for each of the `number` squarest buckets."""
     views = [buckets.fit(round(1000 * 2 ** (power / 64)), 1000) for power in sorted(range(-128, 129), key=abs)]
     shapes = list(dict.fromkeys((view.height, view.width) for view in views))[:number]
-    return _write(folder, [_made_up(seed, *shape) for seed, shape in enumerate(shapes * each)])
+    return _write(folder, [_synthetic(seed, *shape) for seed, shape in enumerate(shapes * each)])
 
 
 def lowest_psnr(folder: Path, resolution: int) -> float:
-    """Of what the VAE gets, against the same crop of a full decode."""
+    """The lowest PSNR in dB of the VAE's input, against the same crop of a full-size decode."""
 
     def psnr(data: bytes) -> float:
         view, whole = Buckets(resolution, 64, 1).fit(*measure(data)[:2]), io.BytesIO()
@@ -49,8 +49,8 @@ def lowest_psnr(folder: Path, resolution: int) -> float:
     return min(psnr(file.read_bytes()) for file in folder.glob("*.jpg"))
 
 
-def _made_up(seed: int, height: int, width: int) -> bytes:
-    """With detail at every scale, as a photo has."""
+def _synthetic(seed: int, height: int, width: int) -> bytes:
+    """A synthetic JPEG with detail at every scale, as a photo has."""
     random, file = np.random.default_rng(seed), io.BytesIO()
     layers = (Image.fromarray(random.integers(256, size=(n, n, 3), dtype=np.uint8)) for n in (4, 32, 256))
     scaled = [np.array(layer.resize((width, height), Image.Resampling.BICUBIC)) for layer in layers]

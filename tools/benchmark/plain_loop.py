@@ -1,4 +1,4 @@
-"""The yardstick: an eager LoRA loop on stock diffusers and peft, with its tensors already on the device."""
+"""The baseline: an eager LoRA loop on stock diffusers and peft, with its tensors already on the device."""
 
 import json
 import sys
@@ -44,7 +44,7 @@ def with_lora(denoiser: Any, rank: int, targets: list[str]) -> Any:
 
 
 def loss_of(denoiser: Any, side: int, batch_size: int) -> Callable[[], Tensor]:
-    """For latents of that side. Each call draws fresh noise."""
+    """A function that computes the loss on random latents of `side` x `side`, with fresh noise in each call."""
     config, device, is_flux = denoiser.config, denoiser.device, isinstance(denoiser, diffusers.FluxTransformer2DModel)
 
     def random(*shape: int) -> Tensor:
@@ -60,9 +60,9 @@ def loss_of(denoiser: Any, side: int, batch_size: int) -> Callable[[], Tensor]:
         given = {"added_cond_kwargs": {"text_embeds": pooled, "time_ids": random(6)}}  # type: ignore[dict-item]
 
     def loss() -> Tensor:
-        noise, levels = torch.randn_like(clean), torch.rand(batch_size, device=device)
-        noisy = clean.lerp(noise, levels.view(-1, *[1] * (clean.ndim - 1)).to(clean.dtype))
-        timestep = levels if is_flux else levels * 1000
+        noise, noise_levels = torch.randn_like(clean), torch.rand(batch_size, device=device)
+        noisy = clean.lerp(noise, noise_levels.view(-1, *[1] * (clean.ndim - 1)).to(clean.dtype))
+        timestep = noise_levels if is_flux else noise_levels * 1000
         prediction = denoiser(noisy, timestep=timestep, encoder_hidden_states=text, **given).sample
         return torch.nn.functional.mse_loss(prediction.float(), noise.float())
 

@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Sequence
 
 Results = dict[str, list[dict[str, float]]]
-"""Each contestant's figures, round by round."""
+"""Each candidate's figures, round by round."""
 
 
 def print_table(results: Results, ratios: Sequence[str] = ()) -> None:
-    """A ratio is taken within each round, to the first contestant."""
+    """Print the results. Each label in `ratios` also gets its ratio to the first candidate, taken within each round."""
     results = {name: rounds for name, rounds in results.items() if rounds}
     labels = dict.fromkeys(label for rounds in results.values() for label in rounds[0])
     rows = [["", *results], ["---"] * (len(results) + 1)]

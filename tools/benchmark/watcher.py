@@ -1,4 +1,4 @@
-"""Runs any contestant's script, and measures all in one way: by the optimizer's steps."""
+"""Runs any candidate's script, and measures all in one way: by the optimizer's steps."""
 
 import json
 import os
@@ -25,7 +25,7 @@ class Watcher:
     def __init__(
         self, out: str, launched: float, steps: int, counts: bool, samples_memory: bool, takes_turns: bool
     ) -> None:
-        """It times `steps` after the warm-up, perhaps counts what one more calls, and ends the process."""
+        """Time `steps` steps after the warm-up, profile one more if `counts`, and end the process."""
         self._out, self._launched, self._last, self._counts = Path(out), launched, WARM_UP_STEPS + steps, counts
         self._step, self._figures, self._takes_turns = 0, dict[str, float](), takes_turns
         register_optimizer_step_post_hook(self._after_step)
@@ -33,13 +33,13 @@ class Watcher:
             threading.Thread(target=self._sample_memory, daemon=True).start()
 
     def time_calls(self, owner: object, name: str) -> None:
-        """They count as preprocessing."""
+        """Time the calls of `owner.name` as preprocessing."""
         original: Callable[..., Any] = getattr(owner, name)
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             began, loading = _now(), _seconds_in("loading")
             result = original(*args, **kwargs)
-            seconds = _now() - began - (_seconds_in("loading") - loading)  # the peers have loaded their models before
+            seconds = _now() - began - (_seconds_in("loading") - loading)  # the baselines load their models earlier
             self._figures["preprocessing"] = self._figures.get("preprocessing", 0) + seconds
             return result
 
@@ -69,7 +69,7 @@ class Watcher:
             register_optimizer_step_pre_hook(self._count)
 
     def _count(self, *_: object) -> None:
-        """Before the optimizer, which goes weight by weight only on a CPU."""
+        """Stop profiling before the optimizer step, which loops over the weights only on a CPU."""
         self._profiler.stop()
         self._figures |= count_events(self._profiler.events())
         self.finish()
@@ -89,7 +89,7 @@ class Watcher:
             self._figures["tensor_bytes"] = torch.cuda.max_memory_allocated()
 
     def _sample_memory(self) -> None:
-        """What the process gains once it loads its denoiser. Mapped files are not its own."""
+        """Track the peak growth of anonymous memory from when the denoiser loads. Mapped files do not count."""
         while not _seconds_in("loading unet", "loading transformer"):
             time.sleep(0.05)
         before = _status("RssAnon")
@@ -105,7 +105,7 @@ def _now() -> float:
 
 
 def _seconds_in(*phases: str) -> float:
-    """Only SteadyTune has phases."""
+    """The seconds spent in these phases, or 0 for a baseline, which has none."""
     spent: dict[str, float] = getattr(sys.modules.get("trainer.activity"), "seconds_spent", dict)()
     return sum(seconds for phase, seconds in spent.items() if phase.startswith(phases))
 
@@ -128,9 +128,7 @@ if __name__ == "__main__":
     if timed_call:
         owner, _, name = timed_call.rpartition(".")
         watcher.time_calls(pkgutil.resolve_name(owner), name)
-    if (
-        Path(sys.argv[0]).name != "train.py"
-    ):  # a peer is not to be slowed by importing what only SteadyTune's extras bring
+    if Path(sys.argv[0]).name != "train.py":  # a baseline must not be slowed by importing SteadyTune's extras
         sys.modules.update(dict.fromkeys(("bitsandbytes", "torchao")))  # type: ignore[arg-type]
     sys.path.insert(0, str(Path(sys.argv[0]).parent))
     try:

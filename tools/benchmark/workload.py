@@ -1,4 +1,4 @@
-"""The work that all contestants get, and running one of them on it."""
+"""The workload that every candidate (a trainer with its settings) gets, and running one candidate on it."""
 
 import json
 import os
@@ -21,14 +21,14 @@ RANK = 16
 TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]  # those that diffusers' script adapts
 
 Run = Generator[None, None, dict[str, float]]
-"""Yields whenever it lets another have the machine, and returns its figures."""
+"""A candidate's run. It yields whenever it pauses for another candidate, and returns its measurements."""
 
 
-class Contestant(NamedTuple):
+class Candidate(NamedTuple):
     name: str
     command: list[str]
     timed_call: str | None = None
-    """The function in which it preprocesses."""
+    """The dotted name of the function that is timed as preprocessing."""
 
 
 class Unfinished(Exception):
@@ -36,7 +36,7 @@ class Unfinished(Exception):
 
 
 @dataclass(frozen=True)
-class Arena:
+class Workload:
     folder: Path
     model: Path
     photos: Path
@@ -48,9 +48,9 @@ class Arena:
     diffusers: Path | None
     overrides: Sequence[str]
     takes_turns: bool
-    """All contestants of a round are alive at once, and take their timed steps in turn."""
+    """Whether all candidates of a round run at once, and take their timed steps in turn."""
     only: str
-    """A part of the names of the contestants that are to race the first."""
+    """Only the candidates with this in their name are compared with the first."""
 
     @property
     def config_file(self) -> Path:
@@ -65,18 +65,18 @@ class Arena:
         (file := self.folder / "steadytune.yaml").write_text(yaml.safe_dump(values))
         return file
 
-    def steadytune(self, name: str, *overrides: str, phase: Sequence[str] = ()) -> Contestant:
+    def steadytune(self, name: str, *overrides: str, phase: Sequence[str] = ()) -> Candidate:
         own = f"output_dir={json.dumps(str(self.folder / 'runs' / name / 'out'))}"
         sets = [word for override in (*self.overrides, *overrides, own) for word in ("--set", override)]
-        return Contestant(name, [str(ROOT / "train.py"), "--config", str(self.config_file), *phase, *sets])
+        return Candidate(name, [str(ROOT / "train.py"), "--config", str(self.config_file), *phase, *sets])
 
-    def plain_loop(self) -> Contestant:
+    def plain_loop(self) -> Candidate:
         work = {name: getattr(self, name) for name in ("resolution", "batch_size", "precision")}
         work |= {"model": str(self.model), "rank": RANK, "targets": TARGETS}
-        return Contestant("Plain loop", [str(Path(__file__).with_name("plain_loop.py")), json.dumps(work)])
+        return Candidate("Plain loop", [str(Path(__file__).with_name("plain_loop.py")), json.dumps(work)])
 
-    def diffusers_scripts(self) -> list[Contestant]:
-        """Its LoRA script, which has no cache, and that for full fine-tuning, which has."""
+    def diffusers_scripts(self) -> list[Candidate]:
+        """diffusers' LoRA script, which has no cache, and its full fine-tuning script, which has one."""
         if not (self.diffusers and (self.model / "unet").exists()):
             return []
         shared = {
@@ -91,31 +91,31 @@ class Arena:
         flags = [*(f"--{name}={value}" for name, value in shared.items()), "--center_crop"]
         scripts = self.diffusers / "examples/text_to_image"
         return [
-            Contestant("diffusers LoRA", [str(scripts / "train_text_to_image_lora_sdxl.py"), f"--rank={RANK}", *flags]),
-            Contestant("diffusers full", [str(scripts / "train_text_to_image_sdxl.py"), *flags]),
+            Candidate("diffusers LoRA", [str(scripts / "train_text_to_image_lora_sdxl.py"), f"--rank={RANK}", *flags]),
+            Candidate("diffusers full", [str(scripts / "train_text_to_image_sdxl.py"), *flags]),
         ]
 
-    def forget(self, *caches: str) -> None:
+    def remove_caches(self, *caches: str) -> None:
         for name in caches:
             shutil.rmtree(self.folder / name, ignore_errors=True)
 
     def run(
-        self, contestant: Contestant, *, steps: int | None = None, counts: bool = False, samples_memory: bool = False
+        self, candidate: Candidate, *, steps: int | None = None, counts: bool = False, samples_memory: bool = False
     ) -> Run:
-        """In a process of its own. Without timed `steps`, it ends after its first."""
+        """Run a candidate in its own process. Without `steps` to time, it ends after its first step."""
         if (seconds := self.deadline - time.time()) < 1:
             raise Unfinished("the time is up")
-        self.forget(own := f"runs/{contestant.name}")
+        self.remove_caches(own := f"runs/{candidate.name}")
         (folder := self.folder / own).mkdir(parents=True)
         figures, log = folder / "figures.json", folder / "log"
-        watching = {"out": str(figures), "launched": time.time(), "timed_call": contestant.timed_call}
+        watching = {"out": str(figures), "launched": time.time(), "timed_call": candidate.timed_call}
         watching |= {"steps": steps or 1 - WARM_UP_STEPS, "counts": counts, "samples_memory": samples_memory}
         watching |= {"seconds": int(seconds), "takes_turns": self.takes_turns}
         places = {"TORCHINDUCTOR_CACHE_DIR": "compiler", "HF_DATASETS_CACHE": "datasets"}
         env = os.environ | {name: str(self.folder / place) for name, place in places.items()}
         if samples_memory:  # else malloc keeps a varying part of what is freed
             env["MALLOC_MMAP_THRESHOLD_"] = "65536"
-        command = [sys.executable, "-m", "tools.benchmark.watcher", json.dumps(watching), *contestant.command]
+        command = [sys.executable, "-m", "tools.benchmark.watcher", json.dumps(watching), *candidate.command]
         with log.open("w") as output, subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=output) as job:
             try:
                 while _pauses(job):
@@ -131,6 +131,6 @@ class Arena:
 
 
 def _pauses(job: subprocess.Popen) -> bool:
-    """Waits until it does, or ends."""
+    """Wait until the process stops itself or exits, and return whether it stopped."""
     change = os.waitid(os.P_PID, job.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
     return change is not None and change.si_code == os.CLD_STOPPED
