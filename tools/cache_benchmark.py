@@ -130,9 +130,8 @@ def _batches(config: trainer.Config, steps: Iterable[int]) -> Iterator[Batch]:
     order = BatchOrder(reader.shapes, reader.repeats, seed=0, batch_size=4, global_batch_size=32)
     objective = Diffusion({"beta_schedule": "linear"}, "epsilon", TimestepsConfig())
     plans = (plan for step in steps for plan in order.share(step, rank=0, ranks=8))
-    return BatchLoader(reader, order, config, objective, default_collate, torch.device("cpu"), torch.float32).stream(
-        plans
-    )
+    loader = BatchLoader(reader, order, config, objective, default_collate, torch.device("cpu"), torch.float32)
+    return loader.stream(plans)
 
 
 def _reach_first_batch(config: trainer.Config, step: int) -> tuple[float, float]:

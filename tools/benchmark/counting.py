@@ -13,9 +13,8 @@ _LAUNCHES = ("cudaLaunchKernel", "cuLaunchKernel", "cudaGraphLaunch")
 def count_events(events: Iterable[Any]) -> dict[str, float]:
     counts = {"operators": 0.0, "synchronisations": 0.0, "launches": 0.0}
     for event in events:
-        counts["operators"] += event.name.startswith("aten::") and not any(
-            c.startswith("aten::") for c in _callers(event)
-        )
+        is_nested = any(caller.startswith("aten::") for caller in _callers(event))
+        counts["operators"] += event.name.startswith("aten::") and not is_nested
         counts["synchronisations"] += event.name in (_WAITS if torch.cuda.is_available() else _READS)
         counts["launches"] += event.name.startswith(_LAUNCHES)
     return counts

@@ -54,14 +54,14 @@ def save_sdxl(folder: Path) -> Path:
     return folder
 
 
-def save_flux1(folder: Path, **other_sizes: int) -> Path:
+def save_flux1(folder: Path) -> Path:
     """Save FLUX.1-dev at its real size, except for the tokenizers and T5's depth, which no training step needs."""
     pipeline = build_tiny_flux1(words=["photo"])
     with _fastest_device():
         pipeline.vae = _vae(_VAE_WIDTHS, latent_channels=16, sample_size=1024, shift_factor=0.1159)
         pipeline.text_encoder = transformers.CLIPTextModel(_clip(pipeline.tokenizer, *_CLIP_L))
         pipeline.text_encoder_2 = build_t5(["photo"], 4096)[1]
-        pipeline.transformer = diffusers.FluxTransformer2DModel(guidance_embeds=True, **other_sizes)
+        pipeline.transformer = diffusers.FluxTransformer2DModel(guidance_embeds=True)
     pipeline.to(dtype=torch.bfloat16).save_pretrained(folder)
     return folder
 

@@ -64,8 +64,6 @@ def _write(folder: Path, files: Sequence[bytes]) -> Path:
     with (folder / "metadata.jsonl").open("w") as captions:
         for number, data in enumerate(files):
             (folder / f"{number}.jpg").write_bytes(data)
-            print(
-                json.dumps({"file_name": f"{number}.jpg", "text": "a photo " * (number % 30) + str(number)}),
-                file=captions,
-            )
+            row = {"file_name": f"{number}.jpg", "text": "a photo " * (number % 30) + str(number)}
+            print(json.dumps(row), file=captions)
     return folder

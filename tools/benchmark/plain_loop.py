@@ -16,7 +16,8 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 def main(model: str, resolution: int, batch_size: int, precision: str, rank: int, targets: list[str]) -> None:
     device, dtype = "cuda" if torch.cuda.is_available() else "cpu", _DTYPES[precision]
-    kind, name = denoiser_in(Path(model))
+    name = "unet" if Path(model, "unet").exists() else "transformer"
+    kind = diffusers.UNet2DConditionModel if name == "unet" else diffusers.FluxTransformer2DModel
     denoiser = with_lora(kind.from_pretrained(model, subfolder=name, dtype=dtype).to(device), rank, targets)
     trained = [parameter for parameter in denoiser.parameters() if parameter.requires_grad]
     for parameter in trained:
@@ -30,12 +31,6 @@ def main(model: str, resolution: int, batch_size: int, precision: str, rank: int
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-
-
-def denoiser_in(model: Path) -> tuple[Any, str]:
-    if (model / "unet").exists():
-        return diffusers.UNet2DConditionModel, "unet"
-    return diffusers.FluxTransformer2DModel, "transformer"
 
 
 def with_lora(denoiser: Any, rank: int, targets: list[str]) -> Any:

@@ -78,9 +78,8 @@ def deepspeed_settings(values: dict[str, Any], file: str, batch_size: int, ranks
         if get(f"{name}.enabled"):
             yield setting("train.precision", precision, f"{name}.enabled")
     if get("torch_autocast.enabled"):
-        yield setting(
-            "train.precision", "bf16" if "b" in str(get("torch_autocast.dtype")) else "fp16", "torch_autocast.dtype"
-        )
+        precision = "bf16" if "b" in str(get("torch_autocast.dtype")) else "fp16"
+        yield setting("train.precision", precision, "torch_autocast.dtype")
     if optimizer := get("optimizer.type"):
         yield setting("optimizer.name", _OPTIMIZERS.get(str(optimizer).lower(), optimizer), "optimizer.type")
     if scheduler := get("scheduler.type"):
@@ -89,9 +88,8 @@ def deepspeed_settings(values: dict[str, Any], file: str, batch_size: int, ranks
 
 def stage_setting(stage: object, name: str) -> Iterator[LauncherSetting]:
     if stage is not None:
-        yield LauncherSetting(
-            "distributed.strategy", "ddp" if str(stage) == "0" else f"zero{stage}", f"{name} is {stage}"
-        )
+        strategy = "ddp" if str(stage) == "0" else f"zero{stage}"
+        yield LauncherSetting("distributed.strategy", strategy, f"{name} is {stage}")
 
 
 def offload_setting(

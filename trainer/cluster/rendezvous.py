@@ -53,9 +53,8 @@ class Rendezvous:
 
     def connect(self, timeout: float) -> Store:
         """A new store client. Threads cannot share one, since a blocking call holds up the others."""
-        return PrefixStore(
-            self.attempt_id, self.server if len(self.members) == 1 else _connect(is_server=False, timeout=timeout)
-        )
+        client = self.server if len(self.members) == 1 else _connect(is_server=False, timeout=timeout)
+        return PrefixStore(self.attempt_id, client)
 
 
 def master_address() -> str:
@@ -149,9 +148,7 @@ def _await_members(
     me: Member, world_size: int, store: Store, handshake: Store, attempt_id: str, deadline: float
 ) -> list[Member]:
     def members() -> list[Member]:
-        return sorted(
-            map(Member.model_validate_json, store.get("members").splitlines()), key=lambda member: member.rank
-        )
+        return sorted(map(Member.model_validate_json, store.get("members").splitlines()), key=lambda m: m.rank)
 
     answered: set[str] = set()
     next_reminder = time.monotonic() + _REMINDER_SECONDS

@@ -22,6 +22,7 @@ SHOWN_BY_BAR = {"shown_by_bar": True}
 """The `extra` for a log record that the progress bar makes redundant on a terminal."""
 
 _QUIET_SECONDS = 15  # without a terminal, a line of progress follows this much silence
+_LABELS = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -65,9 +66,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if self._draws_bars and getattr(record, "shown_by_bar", False):
             return
-        label, style = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
-            record.levelno, ("", "")
-        )
+        label, style = _LABELS.get(record.levelno, ("", ""))
         self._console.print(Text.assemble(self._prefix, (label, style), printable(self.format(record))), soft_wrap=True)
         self.last_output = time.monotonic()
 

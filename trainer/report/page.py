@@ -74,6 +74,7 @@ class Page:
     def _constants(self) -> dict[str, Any]:
         shapes, counts = np.unique(self._reader.shapes, axis=0, return_counts=True)
         skipped = self._reader.manifest.table("skipped")
+        held_out = self._texts["source"].take(np.array(self._run.held_out, int)).unique()
         incidents = (self._run.root / "incidents" / file.path for file in (self._run.root / "incidents").files())
         events = [*self._history.starts.lines, *filter(None, map(_read_incident, incidents))]
         return {
@@ -83,10 +84,7 @@ class Page:
             "config_text": dump_config(self._config),
             "samples": int(counts.sum()),
             "buckets": sorted(zip(counts.tolist(), shapes.tolist(), strict=True), reverse=True),
-            "held_out": self._texts["source"]
-            .take(np.array(self._run.held_out, int))
-            .unique()[:_ROWS_SHOWN]
-            .to_pylist(),
+            "held_out": held_out[:_ROWS_SHOWN].to_pylist(),
             "skipped": skipped[:_ROWS_SHOWN].to_pylist(),
             "skipped_count": len(skipped),
             "events": sorted(events, key=lambda event: event["time"])[-_ROWS_SHOWN:],

@@ -1,7 +1,7 @@
 """Checks that run before any model loads, so that a misconfigured cluster fails in seconds."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -47,11 +47,8 @@ def check_cluster(control: ControlPlane, config: Config, *, trains: bool) -> Non
 
 
 def examine(members: Sequence[Member], facts: Sequence[Facts], config: Config, *, trains: bool) -> None:
-    def values_of(get: Callable[[Facts], Any]) -> list[str]:
-        return [str(get(own)) for own in facts]
-
     if trains:
-        kinds = values_of(lambda own: "a GPU" if own.gpu else "no GPU")
+        kinds = ["a GPU" if own.gpu else "no GPU" for own in facts]
         require_agreement(members, kinds, "The devices", "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES there.")
         if config.train.stochastic_rounding:  # random numbers differ between GPU models, so the replicas would diverge
             remedy = "train.stochastic_rounding needs GPUs of one model."
@@ -59,9 +56,8 @@ def examine(members: Sequence[Member], facts: Sequence[Facts], config: Config, *
         for gpu, sharing in _grouped(members, [own.gpu for own in facts]).items():
             if gpu and len(sharing) > 1:
                 remedy = "Start one rank for each GPU, and let every rank of a host see all its GPUs."
-                raise ClusterError(
-                    f"The GPU {gpu} is taken by {name_ranks(sharing)}.", remedy, [m.rank for m in sharing]
-                )
+                ranks = [member.rank for member in sharing]
+                raise ClusterError(f"The GPU {gpu} is taken by {name_ranks(sharing)}.", remedy, ranks)
     libraries = {name for own in facts for name in own.machine.versions}
     unused = {"deepspeed"} if not config.distributed.strategy.startswith("zero") else set()
     for name in sorted(libraries - unused - (set() if trains else {"nccl"})):

@@ -85,7 +85,7 @@ class Watchdog:
             self._guardian.stop()
         self._threads[0].join(_GRACE_SECONDS)
 
-    def heartbeat(self, number: int = 0) -> Heartbeat:
+    def _heartbeat(self, number: int) -> Heartbeat:
         phase = activity.current()
         if (mark := phase.last_progress) != self._progress_mark:
             self._progress_mark, self._last_progress = mark, self._clock
@@ -107,7 +107,7 @@ class Watchdog:
         try:
             while not self._stopped.is_set():
                 number += 1
-                verdict = self._heartbeats.exchange(self.heartbeat(number), self._clock)
+                verdict = self._heartbeats.exchange(self._heartbeat(number), self._clock)
                 self._last_contact = self._clock
                 if verdict is None and (found := self._detect_failure()):
                     verdict = self._heartbeats.propose(found)

@@ -5,15 +5,7 @@ from contextlib import suppress
 from typing import Annotated, Literal
 
 from PIL import ImageColor
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    TypeAdapter,
-    ValidationError,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 
 def _switch(value: object) -> object:

@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Collection, Iterator
-from functools import partial
 
 from trainer.config import Config
 from trainer.data.images import IMAGE_EXTENSIONS
-from trainer.data.sources.base import CaptionPart, Container, ImagePart, Kind, Listing, Part, extension
+from trainer.data.sources.base import CaptionPart, Container, ImagePart, Kind, Listing, Part, bad_part, extension
 from trainer.data.sources.finding import find_files, of_split, split_pattern
 from trainer.data.sources.folder import list_images, read_image_file
 from trainer.data.sources.hub import is_hub_id
@@ -64,14 +63,10 @@ def list_source(config: Config, index: int) -> Listing:
         )
     for other, files in by_kind.items():
         if files and other != kind and (kind, other) != ("tar", "table"):  # img2dataset puts a table beside each shard
+            examples = name_some([file.path for file in files], 3)
             log.warning(
                 "%s is read as %ss, which leaves out %s: %s. A source of their own, with a pattern, would use them.",
-                *(
-                    found.root.label,
-                    _KINDS[kind],
-                    count(len(files), _KINDS[other]),
-                    name_some([f.path for f in files], 3),
-                ),
+                *(found.root.label, _KINDS[kind], count(len(files), _KINDS[other]), examples),
             )
 
     files = by_kind[kind]
@@ -100,7 +95,7 @@ def read_parts(container: Container, config: Config, only: Collection[str] | Non
 
                 yield from read_table(file, location, source, only)
     except OSError as error:
-        yield ImagePart("", partial(_raise, error))
+        yield bad_part("", error)
 
 
 def name_neighbours(listing: Listing, config: Config) -> list[str]:
@@ -123,7 +118,3 @@ def _kind_of(path: str) -> Kind | None:
 def _locate(container: Container, config: Config) -> Location:
     root = config.locate(container.root.path)
     return root / container.path if container.path else root
-
-
-def _raise(error: OSError) -> bytes:
-    raise error

@@ -97,9 +97,9 @@ def find_column(columns: Iterable[str], chosen: str | None, usual: Iterable[str]
     return next((loose[name] for name in map(_normalised, [chosen] if chosen else usual) if name in loose), None)
 
 
-def bad_part(member: str, reason: str) -> ImagePart:
+def bad_part(member: str, reason: str | OSError) -> ImagePart:
     def refuse() -> bytes:
-        raise ValueError(reason)
+        raise ValueError(reason) if isinstance(reason, str) else reason
 
     return ImagePart(member, refuse)
 

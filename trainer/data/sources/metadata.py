@@ -45,17 +45,15 @@ def parse_metadata(data: bytes, kind: str, source: SourceConfig) -> list[tuple[s
         raise _no_column(source.image_column or "file_name", columns, "image_column")
     if captions is None and (source.caption_column or source.caption is None):
         raise _no_column(source.caption_column or "text", columns, "caption_column")
-    pairs = [
-        (
-            str(row.get(files) or ""),
-            caption_in(row.get(captions), captions, source.several_captions) if captions else "",
-        )
-        for row in rows
-    ]
-    for name, caption in pairs:
-        if caption.strip() and not name.strip():
+    pairs = []
+    for row in rows:
+        name = str(row.get(files) or "")
+        caption = caption_in(row.get(captions), captions, source.several_captions) if captions else ""
+        if name.strip():
+            pairs.append((name.encode(errors="replace").decode(), caption))
+        elif caption.strip():
             raise ValueError(f"the row with the caption {caption[:40]!r} has no `{files}`")
-    return [(name.encode(errors="replace").decode(), caption) for name, caption in pairs if name.strip()]
+    return pairs
 
 
 def _no_column(wanted: str, columns: list[str], key: str) -> ValueError:

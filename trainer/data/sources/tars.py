@@ -113,9 +113,8 @@ def _pair_captions(name: str, captions: list[_Caption], images: list[str]) -> li
         return captions
     if len(captions) == 1 and len(set(map(_as_stored, images))) == len(images):
         return captions * len(images)
-    return [ValueError(f"the shard has {name} {count(len(captions), 'time')} for {count(len(images), 'image')}")] * len(
-        images
-    )
+    error = ValueError(f"the shard has {name} {count(len(captions), 'time')} for {count(len(images), 'image')}")
+    return [error] * len(images)
 
 
 class _Stream(io.RawIOBase):

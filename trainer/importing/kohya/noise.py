@@ -50,9 +50,8 @@ def _put_flux(draft: Draft, args: Table) -> None:
 
 def _put_density(draft: Draft, args: Table, *keys: Key, sign: int) -> None:
     scheme = args.get("weighting_scheme", str, "uniform")
-    draft.put(
-        "timesteps.distribution", scheme.value if scheme.value in ("logit_normal", "mode") else "uniform", scheme, *keys
-    )
+    distribution = scheme.value if scheme.value in ("logit_normal", "mode") else "uniform"
+    draft.put("timesteps.distribution", distribution, scheme, *keys)
     if scheme.value == "logit_normal":
         mean = args.get("logit_mean", float, 0)
         draft.put("timesteps.logit_mean", sign * mean.value or 0, mean)
@@ -63,10 +62,6 @@ def _put_density(draft: Draft, args: Table, *keys: Key, sign: int) -> None:
 
 
 def _lose_weighting(args: Table) -> None:
-    if (scheme := args.get("weighting_scheme", str, "uniform")).value not in (
-        "logit_normal",
-        "mode",
-        "uniform",
-        "none",
-    ):
+    scheme = args.get("weighting_scheme", str, "uniform")
+    if scheme.value not in ("logit_normal", "mode", "uniform", "none"):
         scheme.lose("the only weighting here is loss.min_snr_gamma")

@@ -37,9 +37,10 @@ def put_data(draft: Draft, args: Table, file: Path, document: Any) -> None:
         if backend.get("dataset_type").value == "conditioning":
             is_mask = any(key.targets for key in backend.keys.values())
             for key in _given(backend):
-                key.ignore("masks follow their images") if is_mask else key.lose(
-                    "only masks condition the training here"
-                )
+                if is_mask:
+                    key.ignore("masks follow their images")
+                else:
+                    key.lose("only masks condition the training here")
     _put_crops(draft, images)
     _put_shuffling(draft, images)
     prefixes = []
