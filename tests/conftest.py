@@ -1,11 +1,13 @@
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 gc.disable()  # until the imports are done, which it would slow by half
 # Before torch is imported: one thread, so that this process and the ranks that it starts round alike.
 os.environ |= {
     "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])),
     "TORCHINDUCTOR_VEC_ISA_OK": "0",  # scalar kernels compile in half the time
     "HF_ASSETS_CACHE": tempfile.mkdtemp(),  # gets what is unpacked from single files
     "TRANSFORMERS_VERBOSITY": "error",
@@ -36,8 +38,8 @@ from hypothesis import settings
 from tests.models import save_model
 from tests.projects import CAPTIONS, SIZES, Project, photo
 from tests.s3 import Bucket, S3Server
+from tests.seams import Seams
 from trainer.demo.model import build_tiny_sdxl
-from trainer.training import step as backprop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -107,14 +109,22 @@ def project(tmp_path, model, photos):
 
 
 @pytest.fixture
-def passes(monkeypatch):
+def seams():
+    with Seams() as seams:
+        yield seams
+
+
+@pytest.fixture
+def passes(seams):
     """Every training pass of a run in this process: the denoiser and its batch."""
-    seen, compute_loss = [], backprop.compute_loss
+    seen = []
+    seams.on_batch(lambda *given: seen.append(given))
+    return seen
 
-    def record(family, denoiser, batch, config):
-        if batch.plan.step:
-            seen.append((denoiser, batch))
-        return compute_loss(family, denoiser, batch, config)
 
-    monkeypatch.setattr(backprop, "compute_loss", record)
+@pytest.fixture
+def phases(seams):
+    """The name of every phase that a run in this process enters."""
+    seen = []
+    seams.around_phase(seen.append)
     return seen

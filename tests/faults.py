@@ -1,4 +1,7 @@
-"""train.py with a fault built in. FAULT holds `name:rank:number`, several separated by spaces."""
+"""train.py with a fault built in. FAULT holds `name:rank:number`, several separated by spaces.
+
+Each fault calls its `strike` when it takes effect, and tests/processes.py fails a test in which one never does.
+"""
 
 import ctypes
 import itertools
@@ -9,221 +12,206 @@ import re
 import signal
 import sys
 import time
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 
+import trainer
+from tests.seams import Seams, internal, is_denoiser
+from trainer import activity
 from trainer.cli import main
 
 AND = "&&"  # between commands that share a process, and so its imports
 
+seams = Seams()
 
-def before(owner, name, action):
-    original = getattr(owner, name)
 
-    def wrapper(*args, **kwargs):
-        action(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    setattr(owner, name, wrapper)
+def announcement(fault):
+    return f"fault strikes: {fault} "
 
 
 def send(signal_number):
     os.kill(os.getpid(), signal_number)
 
 
-def at_step(step, action):
-    """After the step's gradients, before its update."""
-    from trainer import activity
-    from trainer.training import loop
-
-    before(loop, "learning_rate", lambda *_: activity.current().done + 1 == step and action())
+def kill_at_step(strike, step):
+    seams.on_update(step, lambda _: (strike(), send(signal.SIGKILL)))
 
 
-def kill_at_step(step):
-    at_step(step, lambda: send(signal.SIGKILL))
+def terminate_at_step(strike, step):
+    seams.on_update(step, lambda _: (strike(), send(signal.SIGTERM)))
 
 
-def terminate_at_step(step):
-    at_step(step, lambda: send(signal.SIGTERM))
-
-
-def once_kill_at_step(step):
+def once_kill_at_step(strike, step):
     if not Path("killed").exists():
-        at_step(step, lambda: (Path("killed").touch(), send(signal.SIGKILL)))
+        kill_at_step(lambda: (strike(), Path("killed").touch()), step)
 
 
-def wait_for_signal_at_step(step):
-    at_step(step, lambda: (print("waiting for a signal", flush=True), signal.pause()))
+def wait_for_signal_at_step(strike, step):
+    seams.on_update(step, lambda _: (strike(), print("waiting for a signal", flush=True), signal.pause()))
 
 
-def compare_weights_at_step(step):
+def compare_weights_at_step(strike, step):
     import torch
 
-    from trainer.parallel.engines import Engine
+    def compare(optimizer):
+        strike()
+        own = torch.cat([p.detach().flatten().float() for group in optimizer.param_groups for p in group["params"]])
+        torch.distributed.all_gather(both := [torch.empty_like(own), torch.empty_like(own)], own)
+        print("the ranks' weights are", "equal" if torch.equal(*both) else "apart", flush=True)
 
-    def compare(engine, _):
-        if next(steps) == step:
-            own = torch.cat([parameter.detach().flatten().float() for parameter in engine.model.parameters()])
-            torch.distributed.all_gather(both := [torch.empty_like(own), torch.empty_like(own)], own)
-            print("the ranks' weights are", "equal" if torch.equal(*both) else "apart", flush=True)
-
-    steps = itertools.count(1)
-    before(Engine, "step", compare)
+    seams.on_update(step, compare)
 
 
-def count_exchanges(_):
+def count_exchanges(strike, _):
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-
-    from trainer import activity
-    from trainer.parallel.engines import Engine
+    from torch.nn.parallel import DistributedDataParallel
 
     def exchange(group, bucket):
         if bucket.is_last() and activity.current().name == activity.TRAINING:
-            print(f"exchange in step {activity.current().done + 1}", flush=True)
+            print(f"exchange in step {activity.step()}", flush=True)
         return allreduce_hook(group, bucket)
 
-    def check_views(engine, _):
+    def create(original, ddp, *args, **kwargs):
+        original(ddp, *args, **kwargs)
+        ddp.register_comm_hook(None, exchange)
+
+    def check_views(denoiser, _):
+        strike()
         if any(
-            p.grad is not None and p.grad.untyped_storage().nbytes() == p.grad.nbytes for p in engine.model.parameters()
+            p.grad is not None and p.grad.untyped_storage().nbytes() == p.grad.nbytes for p in denoiser.parameters()
         ):
             print("a gradient is not in its bucket", flush=True)
 
-    before(Engine, "warm_up", lambda engine, _: engine.model.register_comm_hook(None, exchange))
-    before(Engine, "backward", check_views)
+    seams.wrap(DistributedDataParallel, "__init__", create)
+    seams.on_batch(check_views)
 
 
-def flat_engine(_):
+def flat_engine(strike, _):
     """Without the graphs, which need a GPU."""
-    from trainer.parallel import engines
-
-    engines.DdpEngine = engines.FlatEngine
-
-
-def poison_step(step):
-    from trainer.training import step as backprop
-
-    before(backprop, "compute_loss", lambda _, __, batch, ___: batch.plan.step == step and batch.noisy.fill_(math.nan))
+    seams.set_internal("ddp engine", flat := internal("cuda graph engine"))
+    seams.wrap(flat, "__init__", lambda create, *args, **kwargs: strike() or create(*args, **kwargs))
 
 
-def small_parts(_):
-    from trainer.checkpoint import saving
-
-    saving.PART_BYTES = 100_000
+def poison_step(strike, step):
+    seams.on_batch(lambda _, batch: batch.plan.step == step and (strike(), batch.noisy.fill_(math.nan)))
 
 
-def hold_uploads(_):
-    from trainer.storage.remote import RemoteLocation
+def small_parts(strike, _):
+    seams.set_internal("checkpoint part bytes", 100_000)
+    strike()
 
-    before(RemoteLocation, "upload", lambda *_: time.sleep(1000))
+
+def hold_uploads(strike, _):
+    seams.wrap_internal("upload", lambda *_: (strike(), sleep_for_ever()))
 
 
-def report_held(step):
-    """How many values this rank keeps."""
-    from trainer.training.loop import Loop
-    from trainer.training.step import ForwardBackward
+def report_held(strike, step):
+    """How many values this rank keeps after that step."""
+    import deepspeed
 
-    loops, gradients = [], []
-    before(Loop, "run", lambda loop, *_, **__: loops.append(loop))
+    seen = {}
 
     def own(tensor):
         sharded = tensor.to_local() if hasattr(tensor, "to_local") else getattr(tensor, "ds_tensor", tensor)
         return max(sharded.numel(), 0 if hasattr(tensor, "to_local") else tensor.numel())
 
-    def count_gradients(_, batch):
+    def initialize(original, *args, **kwargs):
+        _, seen["zero"], *_ = results = original(*args, **kwargs)
+        return results
+
+    def count_gradients(denoiser, batch):
         """Between two passes of a step."""
         if batch.plan.is_last:
-            whole = (p.grad for p in loops[0]._parameters.values() if p.grad is not None)
-            gradients.append(sum(g.numel() for g in whole if not hasattr(g, "to_local")))
+            whole = (p.grad for p in denoiser.parameters() if p.grad is not None)
+            seen.update(denoiser=denoiser, gradients=sum(g.numel() for g in whole if not hasattr(g, "to_local")))
 
-    def report():
-        (loop,) = loops
-        zero = getattr(getattr(loop._engine, "_engine", None), "optimizer", None)
+    def report(optimizer):
+        strike()
         offloads = {"optimizer": ("cpu_offload", "offload_optimizer"), "weights": ("offload_param",)}
+        zero = seen.get("zero")
         held = {
-            "weights": sum(map(own, loop._denoiser.parameters())),
-            "optimizer": sum(own(state["exp_avg"]) for state in loop._optimizer.state.values()),
-            "whole_gradients": gradients[-1],
+            "weights": sum(map(own, seen["denoiser"].parameters())),
+            "optimizer": sum(own(state["exp_avg"]) for state in optimizer.state.values()),
+            "whole_gradients": seen["gradients"],
             "offloaded": [what for what, names in offloads.items() if any(getattr(zero, n, False) for n in names)],
         }
         print("held", json.dumps(held), flush=True)
 
-    before(ForwardBackward, "_loss", count_gradients)
-    at_step(step + 1, report)
+    seams.wrap(deepspeed, "initialize", initialize)
+    seams.on_batch(count_gradients)
+    seams.on_update(step + 1, report)
 
 
-def report_loading(_):
+def report_loading(strike, _):
     """The most memory of its own that this rank gains while it loads the denoiser. Mapped files are not its own."""
-    from trainer.training import loop
-
     samples = []
     ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: else malloc keeps a varying part of what is freed
 
-    def sample(*_, **__):
+    def sample():
         samples.append(int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024)
 
-    before(loop.Loop, "__init__", sample)
-    before(loop.activity.Phase, "advance", lambda *_: samples and sample())
-    before(loop.Loop, "run", lambda *_, **__: print("loading took", max(samples) - samples[0], flush=True))
+    def report():
+        strike()
+        print("loading took", max(samples) - samples[0], flush=True)
+
+    seams.on_phase("loading unet", sample)
+    seams.on_progress(lambda _: samples and sample())
+    seams.on_phase("preparing the optimizer", report)
 
 
-def kill_in_save(number):
+def kill_in_save(strike, number):
     """In this process's save of that number, once the weights are on disk and the optimizer's state is not."""
-    from trainer.storage import LocalLocation
+    drafts = set()
 
-    saves = []
-
-    def count(location, _):
-        if location.path.name.startswith("optimizer-"):
-            saves.append(location)
-            if len(saves) == number:
+    def count(file, mode):
+        if "r" not in mode and "checkpoints" in file.parts and any(file.parent.glob("weights-*")):
+            drafts.add(file.parent)
+            if len(drafts) == number:
+                strike()
                 send(signal.SIGKILL)
 
-    before(LocalLocation, "write", count)
+    seams.on_open(count)
 
 
-def straggle(milliseconds):
-    from trainer.training import step as backprop
-
-    before(backprop, "compute_loss", lambda *_: time.sleep(milliseconds / 1000))
+def straggle(strike, milliseconds):
+    seams.on_batch(lambda *_: (strike(), time.sleep(milliseconds / 1000)))
 
 
-def report_variables(step):
-    at_step(
-        step, lambda: print("variables", json.dumps({k: v for k, v in os.environ.items() if k.startswith("NCCL_")}))
-    )
+def report_variables(strike, step):
+    def report(_):
+        strike()
+        print("variables", json.dumps({k: v for k, v in os.environ.items() if k.startswith("NCCL_")}))
+
+    seams.on_update(step, report)
 
 
-def hurry(seconds):
-    from trainer.cluster import control_plane as control
-    from trainer.cluster import rendezvous
+def hurry(strike, seconds):
+    seams.set_internal("arrival seconds", 2 * seconds)
+    seams.set_internal("arrival reminder seconds", seconds)
+    strike()
 
-    control._MIN_ARRIVAL_SECONDS, rendezvous._REMINDER_SECONDS = 2 * seconds, seconds
 
-
-def show_gpus(number):
+def show_gpus(strike, number):
     import torch
 
-    torch.cuda.device_count = lambda: number
+    seams.set(torch.cuda, "device_count", lambda: strike() or number)
 
 
-def override(setting):
-    import trainer
-
-    load_config = trainer.load_config
-    trainer.load_config = lambda file, overrides: load_config(file, [*overrides, setting])
+def override(strike, setting):
+    seams.wrap(trainer, "load_config", lambda load, file, overrides: strike() or load(file, [*overrides, setting]))
 
 
-def other_seed(seed):
-    override(f"seed={seed}")
+def other_seed(strike, seed):
+    override(strike, f"seed={seed}")
 
 
-def other_output(number):
-    override(f"output_dir=memory://run-{number}")
+def other_output(strike, number):
+    override(strike, f"output_dir=memory://run-{number}")
 
 
-def other_peft(version):
-    found = metadata.version
-    metadata.version = lambda name: str(version) if name == "peft" else found(name)
+def other_peft(strike, version):
+    seams.wrap(metadata, "version", lambda found, name: strike() or str(version) if name == "peft" else found(name))
 
 
 def plant_error():
@@ -234,53 +222,79 @@ def sleep_for_ever():
     time.sleep(1e6)
 
 
-def strike_in(place, action, number):
-    """`<action>_in_<place>`: at the batch, step or save of that number. `slow` takes it as seconds, at the first."""
-    import torch.distributed
+def watch(place, reach):
+    """Calls `reach(number)` at each batch, step or save of that place, counted from 1."""
+    import torch
 
-    from trainer import activity, export
-    from trainer.checkpoint import saving
-    from trainer.families.base import Family
-    from trainer.families.loading.files import ModelFiles
-    from trainer.sampling import generator as painter
-    from trainer.training import step as backprop
-
-    owner, name = {
-        "encoding": (Family, "encode_images"),
-        "downloading": (ModelFiles, "fetch"),
-        "compiling": (backprop.ForwardBackward, "_warm_up"),
-        "training": (backprop, "compute_loss"),
-        "saving": (saving.Saver, "_own_parts"),
-        "exporting": (export, "export_lora"),
-        "sampling": (painter, "_show_life"),
-    }[place]
-    act = {
-        "kill": lambda: send(signal.SIGKILL),
-        "terminate": lambda: send(signal.SIGTERM),
-        "freeze": lambda: send(signal.SIGSTOP),
-        "raise": plant_error,
-        "sleep": sleep_for_ever,
-        "slow": lambda: time.sleep(number),
-    }[action]
     calls = itertools.count(1)
 
-    def intercept(*arguments):
-        assert place != "encoding" or not torch.distributed.is_initialized(), "a process group exists too early"
-        now = arguments[2].plan.step if place == "training" else next(calls)
-        if now == (1 if action == "slow" else number):
+    def reach_next():
+        reach(next(calls))
+
+    def encode(original, *_):
+        assert not torch.distributed.is_initialized(), "a process group exists too early"
+        reach_next()
+        return original()
+
+    def denoised(module, *_):
+        if activity.current().name == "sampling" and is_denoiser(module):
+            reach_next()
+
+    match place:
+        case "encoding":
+            seams.around_vae(encode)
+        case "reading":  # the denoiser's weights, as a download would
+            seams.on_open(lambda file, _: file.match("unet/*.safetensors") and reach_next())
+        case "compiling" | "exporting":
+            seams.on_phase(place, reach_next)
+        case "training":
+            seams.on_batch(lambda _, batch: reach(batch.plan.step))
+        case "saving":
+            once_a_step = cache(lambda _: reach_next())
+            seams.on_progress(lambda phase: phase.name == "saving a checkpoint" and once_a_step(activity.step()))
+        case "sampling":
+            torch.nn.modules.module.register_module_forward_hook(denoised)
+        case _:
+            raise KeyError(place)
+
+
+def strike_in(place, action, strike, number):
+    """`<action>_in_<place>`: at the batch, step or save of that number. `slow` takes it as seconds, at the first."""
+    pending = [
+        {
+            "kill": lambda: send(signal.SIGKILL),
+            "terminate": lambda: send(signal.SIGTERM),
+            "freeze": lambda: send(signal.SIGSTOP),
+            "raise": plant_error,
+            "sleep": sleep_for_ever,
+            "slow": lambda: time.sleep(number),
+        }[action]
+    ]
+
+    def reach(now):
+        if pending and now == (1 if action == "slow" else number):
+            act = pending.pop()
             time.sleep(1)  # for a heartbeat from here
-            print(f"fault strikes while {activity.current().name}", flush=True)
+            strike()
             act()
 
-    before(owner, name, intercept)
+    watch(place, reach)
+
+
+def plant(fault):
+    @cache
+    def strike():
+        print(f"{announcement(fault)}while {activity.current().name}", flush=True)
+
+    name, _, number = fault.split(":")
+    action, _, place = name.partition("_in_")
+    globals().get(name, partial(strike_in, place, action))(strike, int(number))
 
 
 def run(arguments):
     for fault in os.environ.get("FAULT", "").split():
-        name, rank, number = fault.split(":")
-        if rank == os.environ.get("RANK", "0"):
-            action, _, place = name.partition("_in_")
-            globals()[name](int(number)) if name in globals() else strike_in(place, action, int(number))
+        if fault.split(":")[1] == os.environ.get("RANK", "0"):
+            plant(fault)
     sys.argv[1:] = arguments  # as in a process that was not forked
     *earlier, last = (list(words) for is_and, words in itertools.groupby(arguments, AND.__eq__) if not is_and)
     for command in earlier:

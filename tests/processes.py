@@ -121,6 +121,12 @@ class ForkedJob(Job):
         return self.process.exitcode
 
 
+def assert_struck(planted, *jobs):
+    log = "".join(job.log for job in jobs)
+    for fault in planted.split():
+        assert faults.announcement(fault) in log, f"{fault} never struck:\n{log}"
+
+
 def launch(config, *arguments, launcher, ranks=1, status=0, fault="", env=None):
     """`train.py` under a real launcher. With a `fault`, the same program with that fault of tests/faults.py in it."""
     port = ["127.0.0.1", free_port()]
@@ -132,7 +138,8 @@ def launch(config, *arguments, launcher, ranks=1, status=0, fault="", env=None):
     }[launcher]
     script = ROOT / ("tests/faults.py" if fault else "train.py")
     with Job([*command, script, "--config", config, *arguments], {"FAULT": fault} | (env or {})) as job:
-        return job.finish(status)
+        assert_struck(fault, job.finish(status))
+        return job
 
 
 @contextmanager
@@ -146,6 +153,7 @@ def started_ranks(config, *arguments, ranks=1, fault="", env=None, verb="run", o
             command = [verb, "--config", config, *arguments, *(of_rank[int(rank)] if of_rank else ())]
             jobs.append(stack.enter_context(ForkedJob(command, {"FAULT": fault} | place | (env or {}))))
         yield jobs
+        assert_struck(fault, *jobs)
 
 
 def run_ranks(config, *arguments, status=0, **options):

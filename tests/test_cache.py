@@ -9,11 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.projects import assert_identical_runs, edit_weights, encoded, photo, rarely
+from tests.seams import Seams
 from trainer import UsageError
 from trainer.cache.keys import Encoders, Precisions
 from trainer.data.buckets import View
-from trainer.families import Family
-from trainer.storage import LocalLocation
 
 ENCODERS = Encoders("sdxl", "config", "vae", "text", {}, Precisions("fp32", "fp32", "fp32", "fp32"))
 
@@ -79,17 +78,16 @@ def test_only_images_larger_than_a_tile_are_tiled_and_come_out_alike(family_proj
         assert torch.cosine_similarity(tiled, plain, dim=0) > 0.9
 
 
-def test_an_unchanged_data_set_costs_a_listing(project, monkeypatch):
+def test_an_unchanged_data_set_costs_a_listing(project, seams, phases):
     (project.photos / "broken.jpg").write_bytes(encoded(photo(0), "JPEG")[:-300])
     first = project.preprocess()
     project.preprocess("data.resolution=16", "output_dir=elsewhere")
+    assert {"loading vae", "hashing vae"} <= set(phases)
+    phases.clear()
     opened = []
-    for method in ("open", "read"):
-        original = getattr(LocalLocation, method)
-        monkeypatch.setattr(LocalLocation, method, lambda self, call=original: opened.append(str(self)) or call(self))
-    monkeypatch.setattr(Family, "load", lambda *_: pytest.fail("an encoder was loaded"))
-    monkeypatch.setattr("trainer.cache.index.digest_whole_file", lambda _: pytest.fail("weights were hashed"))
+    seams.on_open(lambda file, _: opened.append(str(file)))
     again = project.preprocess()
+    assert not [name for name in phases if name.startswith(("loading", "hashing"))]
     assert (again.manifest, again.skipped) == (first.manifest, first.skipped)
     assert opened
     assert not [name for name in opened if "photos" in name or "shards/" in name]
@@ -145,25 +143,21 @@ def test_configs_share_one_cache_with_or_without_names_of_their_own(project, cap
     assert_identical_runs(first, project.train(into="again"), 6)
 
 
-def test_a_latent_that_is_not_finite_is_never_stored(project, monkeypatch):
-    encode_images = Family.encode_images
+def test_a_latent_that_is_not_finite_is_never_stored(project):
+    def overflow_on_tall_images(encode, _, pixels):
+        (output := encode()).latent_dist.mean.mul_(1e30 if pixels.shape[2] > pixels.shape[3] else 1)
+        return output
 
-    def overflow_on_tall_images(self, vae, pixels):
-        latents = encode_images(self, vae, pixels)
-        return latents | {"mean": latents["mean"] * (1e30 if pixels.shape[2] > pixels.shape[3] else 1)}
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Family, "encode_images", overflow_on_tall_images)
+    with Seams() as seams:
+        seams.around_vae(overflow_on_tall_images)
         result = project.preprocess("cache.dtype=fp16")
     assert [(item.source[-6:], "not finite" in item.reason) for item in result.skipped] == [("10.jpg", True)]
     assert project.encodes("cache.dtype=fp16") == (1, 0)
 
 
-def test_the_vae_stays_in_fp32_when_everything_else_is_fp16(project, monkeypatch):
-    seen, encode_images = set(), Family.encode_images
-    monkeypatch.setattr(
-        Family, "encode_images", lambda self, vae, pixels: seen.add(vae.dtype) or encode_images(self, vae, pixels)
-    )
+def test_the_vae_stays_in_fp32_when_everything_else_is_fp16(project, seams):
+    seen = set()
+    seams.around_vae(lambda encode, vae, _: seen.add(vae.dtype) or encode())
     model, own = project.own_model()
     edit_weights(model / "vae", lambda tensors: tensors.update({name: t.half() for name, t in tensors.items()}))
     project.train(own, "train.precision=fp16", "cache.dtype=fp16", "train.steps=1")

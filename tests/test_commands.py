@@ -13,7 +13,6 @@ import trainer
 from tests.processes import steadytune
 from tests.projects import encoded, metrics, photo, sets, write_files
 from trainer.cache.maintenance import describe_cache, prune_cache, verify_cache
-from trainer.families import Family
 from trainer.inspection.forecast import forecast
 from trainer.inspection.preview import write_preview
 
@@ -36,14 +35,14 @@ def test_init_writes_a_config_that_runs_and_keeps_text_as_text(project):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_plan_foretells_the_run_without_loading_weights(project, monkeypatch, method):
+def test_plan_foretells_the_run_without_loading_weights(project, phases, method):
     settings = ("train.epochs=3", "data.sources.0.repeats=2", "train.precision=fp32", f"method={method}")
-    with monkeypatch.context() as patch:
-        patch.setattr(Family, "load", lambda *_: pytest.fail("weights were loaded"))
-        plan = forecast(project.config(*settings), ranks=1)
+    plan = forecast(project.config(*settings), ranks=1)
+    assert not [name for name in phases if name.startswith("loading")]
     assert [(b.height, b.width, b.samples) for b in plan.buckets] == [(32, 32, 5), (24, 40, 5), (40, 24, 1)]
 
     assert plan.steps == len(metrics(project.train(*settings)))
+    assert "loading unet" in phases
     stored = sum(file.stat().st_size for file in project.cache.glob("shards/*/*"))
     assert plan.latent_bytes + plan.text_bytes == pytest.approx(stored, rel=0.05)
 
@@ -52,7 +51,7 @@ def test_plan_foretells_the_run_without_loading_weights(project, monkeypatch, me
     assert "11 images, 22 with repeats" in job.log
 
 
-def test_preview_shows_exactly_what_the_encoders_get(project, monkeypatch):
+def test_preview_shows_exactly_what_the_encoders_get(project, seams):
     clear = photo(50).convert("RGBA")
     clear.putalpha(100)
     write_files(project.photos, {"clear.png": encoded(clear), "clear.txt": " <b>\x1b[2J\r\nx", "bad.png": b"x"})
@@ -61,10 +60,8 @@ def test_preview_shows_exactly_what_the_encoders_get(project, monkeypatch):
     lines = [json.loads(line) for line in (out / "samples.jsonl").read_text().splitlines()]
     assert [item["source"][-7:] for item in job.result["skipped"]] == ["bad.png"]
 
-    seen, encode_images = [], Family.encode_images
-    monkeypatch.setattr(
-        Family, "encode_images", lambda self, vae, pixels: seen.extend(pixels) or encode_images(self, vae, pixels)
-    )
+    seen = []
+    seams.around_vae(lambda encode, _, pixels: seen.extend(pixels) or encode())
     assert {line["source"].removeprefix(f"{project.photos}/"): line["caption"] for line in lines} == project.captions()
     assert len(lines) == len(seen) == 12
     for line in lines:

@@ -13,11 +13,10 @@ from safetensors import safe_open
 
 from tests.processes import ForkedJob, run_ranks, steadytune
 from tests.projects import flip_byte, pairs, sets, tar_members, write_tar
+from tests.seams import internal
 from trainer import RunError, UsageError, preprocess
 from trainer.cache.build.parts import JobPart
 from trainer.cache.maintenance import verify_cache
-from trainer.families import Family
-from trainer.storage import FileInfo
 
 SMALL_SHARDS = ("cache.shard_mb=0.001", "cache.batch_size=1")
 
@@ -106,17 +105,17 @@ def test_a_flipped_byte_is_named_and_the_next_preprocess_repairs_it(project, pos
         torch.testing.assert_close(sample.latent, before[name][1].latent)
 
 
-def test_damage_that_leaves_no_trace_in_a_listing_is_repaired_once_training_has_met_it(project, monkeypatch):
-    monkeypatch.setattr("trainer.storage.local.FileInfo", _without_stamp)
+def test_damage_that_leaves_no_trace_in_a_listing_is_repaired_once_training_has_met_it(project, seams):
+    class WithoutStamp(internal("file info")):
+        def __new__(cls, *args, **kwargs):
+            return super().__new__(cls, *args, **kwargs)._replace(stamp="constant")
+
+    seams.set_internal("file info", WithoutStamp)
     project.preprocess()
     flip_byte(min(project.cache.glob("shards/*/*"), key=lambda file: file.stat().st_size))
     with pytest.raises(RunError, match="fails its checksum"):
         project.train()
     assert project.encodes() == (1, 0)
-
-
-def _without_stamp(path, size, _, modified):
-    return FileInfo(path, size, "constant", modified)
 
 
 @pytest.mark.parametrize("pattern", ["names/*", "claims/*", "index/*/*", "manifests/*/entries.*", "manifests/*/*.json"])
@@ -129,15 +128,15 @@ def test_any_other_damaged_file_is_rebuilt_without_encoding(project, pattern):
     assert not verify_cache(project.config()).damaged
 
 
-def test_out_of_memory_while_encoding_goes_on_with_smaller_batches(project, monkeypatch, caplog):
-    encode_images, most = Family.encode_images, [0]
+def test_out_of_memory_while_encoding_goes_on_with_smaller_batches(project, seams, caplog):
+    most = [0]
 
-    def encode_little(self, vae, pixels):
+    def encode_little(encode, _, pixels):
         if len(pixels) > most[0]:
             torch.empty(1 << 60, dtype=torch.uint8)
-        return encode_images(self, vae, pixels)
+        return encode()
 
-    monkeypatch.setattr(Family, "encode_images", encode_little)
+    seams.around_vae(encode_little)
     with pytest.raises(RunError, match=r"even one at a time\. Lower data\.resolution"):
         project.preprocess()
     most[0] = 1
@@ -161,8 +160,8 @@ def test_a_full_disk_is_a_clear_error_that_loses_nothing(project, monkeypatch):
     assert project.encodes() == (6, 5)
 
 
-def test_shards_that_vanish_before_the_commit_are_noticed(project, monkeypatch):
-    monkeypatch.setattr("trainer.cache.build.planning.report", lambda _: shutil.rmtree(project.cache / "shards"))
+def test_shards_that_vanish_before_the_commit_are_noticed(project, seams):
+    seams.on_phase("writing the manifest", lambda: shutil.rmtree(project.cache / "shards"))
     with pytest.raises(RunError, match=r"2 shards of .* vanished"):
         project.preprocess()
     assert project.manifest() is None

@@ -10,9 +10,8 @@ import trainer
 from tests.models import BUILDERS, denoiser_calls, denoiser_of, stock
 from tests.processes import steadytune
 from tests.projects import saved, sets
-from trainer.export import pipeline as pipeline_export
+from tests.seams import Seams
 from trainer.families import open_family
-from trainer.families.flux1 import Flux1
 from trainer.model.lora_files import parse_lora
 
 FILES = ("pytorch_lora_weights.safetensors", "lora.comfy.safetensors")
@@ -73,15 +72,15 @@ def test_the_comfy_files_have_the_names_that_it_looks_for(family_project):
     ]
 
 
-def test_an_export_that_reads_back_wrongly_fails_the_run(family_project, monkeypatch):
-    project, layout = family_project("flux1-schnell"), Flux1.comfy_layout
+def test_an_export_that_reads_back_wrongly_fails_the_run(family_project):
+    project = family_project("flux1-schnell")
     for damage, words in (
         (lambda tensors: {name: 2 * tensor for name, tensor in tensors.items()}, "reads back with other weights"),
         (lambda tensors: {name: t for name, t in tensors.items() if "to_k" not in name}, r"other weights for \S+to_k"),
         (lambda tensors: {f"unet{name}": tensor for name, tensor in tensors.items()}, "does not read back"),
     ):
-        monkeypatch.setattr(Flux1, "comfy_layout", lambda *arguments, damage=damage: damage(layout(*arguments)))
-        with pytest.raises(trainer.RunError, match=words):
+        with Seams() as seams, pytest.raises(trainer.RunError, match=words):
+            seams.wrap_internal("flux1 comfy layout", lambda layout, *given, damage=damage: damage(layout(*given)))
             project.train("train.steps=1")
 
 
@@ -209,7 +208,7 @@ def test_exports_say_what_they_are(family_project):
     assert whole == expected | {"modelspec.architecture": "flux-1-dev"}
 
 
-def test_any_checkpoint_or_lora_can_be_exported_later(family_project, monkeypatch):
+def test_any_checkpoint_or_lora_can_be_exported_later(family_project, seams):
     project = family_project("sd1")
     earlier = project.train("train.steps=2", "optimizer.schedule=constant", "export.merged=true", into="earlier")
     project.train("train.steps=4", "optimizer.schedule=constant")
@@ -217,7 +216,7 @@ def test_any_checkpoint_or_lora_can_be_exported_later(family_project, monkeypatc
     assert job.result["exports"] == [str(project.output / "export/step-2" / file) for file in FILES]
     assert (project.output / "export/step-2" / FILES[1]).read_bytes() == (earlier / "export" / FILES[1]).read_bytes()
 
-    monkeypatch.setattr(pipeline_export, "_SHARD_BYTES", 100_000)
+    seams.set_internal("export shard bytes", 100_000)
     for named in (earlier / "export" / FILES[1], earlier / "checkpoints/step-2"):
         (merged,) = trainer.export_checkpoint(project.config(), checkpoint=named, formats=["pipeline"])
         assert len(list((project.output / merged).glob("unet/*-of-*"))) > 2

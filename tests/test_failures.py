@@ -18,7 +18,6 @@ from trainer import RunError
 from trainer.cluster.health.failure_detection import FailureDetector, Heard, Heartbeat
 from trainer.cluster.rendezvous import Member
 from trainer.config.schema import DistributedConfig
-from trainer.training import step as backprop
 
 HEARTBEAT, TIMEOUT, STALL = 4, 8, 14
 LIMITS = sets(
@@ -115,20 +114,20 @@ def test_a_node_that_is_cut_off_or_dies_ends_the_job_on_both(project, strategy, 
 
 def test_slow_is_never_fatal(project):
     """Each of these outlasts `timeout` and `heartbeat_timeout` three times over."""
-    slow = " ".join(
-        f"slow_in_{at}:12" for at in ("encoding:0", "downloading:1", "compiling:1", "saving:1", "exporting:0")
-    )
+    slow = " ".join(f"slow_in_{at}:12" for at in ("encoding:0", "reading:1", "compiling:1", "saving:1", "exporting:0"))
     limits = sets("distributed.timeout=4", "distributed.heartbeat_timeout=4", "cache.encode_on=rank0", "train.steps=2")
     with ExitStack() as stack:
         jobs = []
         for strategy in ("ddp", "zero2", "fsdp2"):
             own = sets(f"distributed.strategy={strategy}", f"output_dir={project.folder / strategy}", "cache.path=")
-            options = {"ranks": 2, "fault": slow + " raise_in_encoding:1:1", "env": {"TORCHDYNAMO_DISABLE": "1"}}
+            options = {"ranks": 2, "fault": slow, "env": {"TORCHDYNAMO_DISABLE": "1"}}
             small = sets("train.compile=true", "train.global_batch_size=4")
             jobs.append(stack.enter_context(started_ranks(project.file, *limits, *own, *small, **options)))
             jobs[-1][0].wait_until(lambda: "fault strikes" in jobs[-1][0].log)
         for ranks in jobs:
-            assert sum(job.finish().log.count("fault strikes") for job in ranks) == 5
+            for job in ranks:
+                job.finish()
+    assert len(list(project.folder.glob("ddp/cache/shards/*/*"))) == 2, "rank 0 alone has encoded"
 
 
 def test_busy_cores_and_a_suspended_job_raise_no_alarm(project):
@@ -161,8 +160,8 @@ def test_a_persistent_straggler_is_named_once(project):
     assert "Warning: Rank 1 on " in log
 
 
-def test_out_of_memory_says_which_settings_to_change(project, monkeypatch):
-    monkeypatch.setattr(backprop, "compute_loss", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+def test_out_of_memory_says_which_settings_to_change(project, seams):
+    seams.around_loss(lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     advice = "train.gradient_checkpointing=true; train.batch_size=1 with train.global_batch_size=8"
     with pytest.raises(RunError, match=f"Out of memory while trying the largest bucket. Try, in this order: {advice}"):
         project.train()

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tests.faults import AND
 from tests.processes import run_ranks
 from tests.projects import assert_same_training, metrics, rarely, sets
-from trainer.training.loop import Loop
+from trainer import activity
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
 SHORT = (
@@ -50,9 +50,9 @@ def test_two_ranks_end_with_one_processs_weights_and_keys(family_project, name):
 
 
 @pytest.mark.parametrize("name", ["z-image", *map(rarely, ["flux1-dev", "flux2-dev", "qwen-image", "sd1", "sd3"])])
-def test_blocks_compile_whole_and_before_the_first_step(family_project, name, monkeypatch):
+def test_blocks_compile_whole_and_before_the_first_step(family_project, name, monkeypatch, seams):
     """Traced for real, but run without generating code, which tests/test_compile.py does."""
-    project, train = family_project(name), Loop._train
+    project = family_project(name)
     settings = (
         *quick(name),
         "train.steps=3",
@@ -61,10 +61,6 @@ def test_blocks_compile_whole_and_before_the_first_step(family_project, name, mo
         "cache.name=square",
     )
 
-    def train_without_compiling(*arguments):
-        with torch.compiler.set_stance("fail_on_recompile"):
-            return train(*arguments)
-
     graphs, compile_block = [], torch.compile
 
     def backend(graph, _):
@@ -72,7 +68,7 @@ def test_blocks_compile_whole_and_before_the_first_step(family_project, name, mo
         return graph.forward
 
     torch.compiler.reset()
-    monkeypatch.setattr(Loop, "_train", train_without_compiling)
+    seams.around_phase(lambda phase: phase == activity.TRAINING and torch.compiler.set_stance("fail_on_recompile"))
     monkeypatch.setattr(torch, "compile", lambda forward, **options: compile_block(forward, backend=backend, **options))
     compiled, eager = project.train(*settings, "train.compile=true"), project.train(*settings, into="eager")
     assert graphs and len(metrics(compiled)) == 3

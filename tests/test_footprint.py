@@ -10,34 +10,30 @@ from diffusers.models.attention import BasicTransformerBlock
 
 from tests.processes import steadytune
 from tests.projects import assert_identical_runs, rarely, sets
+from tests.seams import Seams
 from trainer import RunError, activity
 from trainer.inspection import forecast as forecasting
-from trainer.model.memory import tracing
 from trainer.model.memory.remedies import ways_to_save
-from trainer.training import loop
-from trainer.training import step as backprop
 
 ONE_STEP = ("train.steps=1", "train.precision=fp32", "report.html=false")
 
 
-def measured_peak(project, monkeypatch, *settings):
+def measured_peak(project, *settings):
     """Of all tensors from the placing of the weights to the second step, by the allocator's own account."""
-    profiler, place, learning_rate = torch.profiler.profile(profile_memory=True), loop.Loop._place, loop.learning_rate
+    profilers, seams = [], Seams()
 
-    def place_and_watch(self):
-        profiler.start()
-        place(self)
+    def start_anew():
+        if profilers:
+            profilers[-1].stop()
+        profilers.append(torch.profiler.profile(profile_memory=True))
+        profilers[-1].start()
 
-    def stop_at_second_step(config, step, steps):
-        if step == 2:
-            profiler.stop()
-        return learning_rate(config, step, steps)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(loop.Loop, "_place", place_and_watch)
-        patch.setattr(loop, "learning_rate", stop_at_second_step)
+    with seams:
+        seams.on_phase(("loading unet", "loading transformer"), start_anew)  # the last of these places the weights
+        seams.on_update(2, lambda _: profilers[-1].stop())
+        seams.on_phase("saving a checkpoint", seams.close)
         project.train(*settings, "train.steps=2")
-    profiler.export_chrome_trace(str(file := project.folder / "trace.json"))
+    profilers[-1].export_chrome_trace(str(file := project.folder / "trace.json"))
     events = sorted(
         (e for e in json.loads(file.read_text())["traceEvents"] if e["name"] == "[memory]"), key=lambda e: e["ts"]
     )
@@ -55,17 +51,17 @@ def measured_peak(project, monkeypatch, *settings):
         *(rarely(name, "") for name in ("flux2-klein", "sd1", "sd3")),
     ],
 )
-def test_the_estimate_is_within_15_percent_of_a_run(family_project, monkeypatch, name, settings):
+def test_the_estimate_is_within_15_percent_of_a_run(family_project, seams, name, settings):
     project = family_project(name)
     large = ("data.resolution=64", "data.bucket_step=16", "data.max_aspect_ratio=1", "cache.name=large")
     settings = (*large, "train.batch_size=4", "train.global_batch_size=4", "train.precision=fp32", *settings.split())
     # `plan` is for a GPU, where autocast also widens the norms.
-    monkeypatch.setattr(forecasting, "trace_pass", lambda *given, on_gpu: tracing.trace_pass(*given, on_gpu=False))
+    seams.wrap_internal("memory trace", lambda trace, *given, **options: trace(*given, **options | {"on_gpu": False}))
     estimate = forecasting.forecast(project.config(*settings), ranks=1).memory.peak_bytes
-    assert estimate == pytest.approx(measured_peak(project, monkeypatch, *settings), rel=0.15)
+    assert estimate == pytest.approx(measured_peak(project, *settings), rel=0.15)
 
 
-def test_auto_recomputes_as_few_blocks_as_fit_and_changes_nothing(project, monkeypatch, caplog):
+def test_auto_recomputes_as_few_blocks_as_fit_and_changes_nothing(project, monkeypatch, seams, caplog):
     caplog.set_level(logging.INFO, "trainer")
     settings, forward, calls = (*ONE_STEP, "train.global_batch_size=2"), BasicTransformerBlock.forward, []
 
@@ -81,7 +77,7 @@ def test_auto_recomputes_as_few_blocks_as_fit_and_changes_nothing(project, monke
     monkeypatch.setattr(BasicTransformerBlock, "forward", count_calls)
     for free in (1e12, for_half, 1):
         calls.append(0)
-        monkeypatch.setattr(loop, "free_bytes", lambda *_, free=free: int(free))
+        seams.set_internal("free memory", lambda *_, free=free: int(free))
         runs.append(project.train(*settings, "train.gradient_checkpointing=auto", into=str(len(runs))))
         assert_identical_runs(runs[0], runs[-1], 1)
     assert calls[0] < calls[1] < calls[2] == 2 * calls[0]
@@ -89,15 +85,15 @@ def test_auto_recomputes_as_few_blocks_as_fit_and_changes_nothing(project, monke
     assert said == ["50%", "100%"]
 
 
-def test_memory_runs_out_before_the_first_step_or_never(project, monkeypatch):
-    compute_loss, sizes = backprop.compute_loss, []
+def test_memory_runs_out_before_the_first_step_or_never(project, seams):
+    sizes = []
 
-    def needs_too_much(family, denoiser, batch, measure):
+    def needs_too_much(compute, _, batch):
         sizes.append(batch.noisy.numel())
         torch.empty(2**60 if limit and sizes[-1] >= limit else 0, dtype=torch.uint8)
-        return compute_loss(family, denoiser, batch, measure)
+        return compute()
 
-    monkeypatch.setattr(backprop, "compute_loss", needs_too_much)
+    seams.around_loss(needs_too_much)
     limit = None
     project.train("train.steps=2", into="roomy")
     limit = max(sizes)

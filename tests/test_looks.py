@@ -5,16 +5,14 @@ import signal
 
 import pytest
 import torch
+from diffusers import StableDiffusionPipeline
 from safetensors.torch import load_file
 
 import trainer
 from tests.models import stock
 from tests.processes import run_ranks
 from tests.projects import assert_identical_runs, metrics, photo, pixels, rarely, saved, sets
-from trainer import run
-from trainer.families.base import Family
-from trainer.sampling.generator import ImageGenerator
-from trainer.training import callbacks as looks
+from trainer import activity
 
 LOOKS = ("validation={split: 0.2, every: 1}", "sample={prompts: [a dog, a cat], steps: 2, every: 2}", "export.every=2")
 SHORT = ("train.steps=3", "train.global_batch_size=2", "optimizer={lr: 0.01}")
@@ -22,9 +20,9 @@ LORA = "pytorch_lora_weights.safetensors"
 
 
 @pytest.fixture
-def validated(monkeypatch):
-    seen, compute_loss = [], looks.compute_loss
-    monkeypatch.setattr(looks, "compute_loss", lambda *given: seen.append(given[2]) or compute_loss(*given))
+def validated(seams):
+    seen = []
+    seams.on_batch(lambda _, batch: seen.append(batch), during="validating")
     return seen
 
 
@@ -71,11 +69,14 @@ def test_an_image_is_held_out_with_its_copies_and_sizes_and_never_one_for_regula
         project.train(*settings, "validation.split=0.5", into="none-left")
 
 
-def test_the_best_checkpoint_is_kept_through_a_resume_and_can_be_exported(family_project, monkeypatch):
-    project, losses, compute_loss = family_project("sd1"), {0: 0.1, 3: 0.5}, looks.compute_loss
-    now = []
-    monkeypatch.setattr(run, "validate", lambda *given: now.append(given[1]) or looks.validate(*given))
-    monkeypatch.setattr(looks, "compute_loss", lambda *given: 0 * compute_loss(*given) + losses.get(now[-1], 1))
+def test_the_best_checkpoint_is_kept_through_a_resume_and_can_be_exported(family_project, seams):
+    project, losses, now = family_project("sd1"), {0: 0.1, 3: 0.5}, []
+
+    def planted_loss(compute, *_):
+        return 0 * compute() + losses.get(now[-1], 1) if activity.current().name == "validating" else compute()
+
+    seams.on_phase("validating", lambda: now.append(activity.step() or 0))
+    seams.around_loss(planted_loss)
     settings = (*SHORT, "validation={split: 0.01, levels: 1, every: 1}", "checkpoint={every: 2, keep: 1}")
     for steps in (4, 6):
         project.train(*settings, f"train.steps={steps}")
@@ -98,12 +99,12 @@ def test_the_best_checkpoint_is_kept_through_a_resume_and_can_be_exported(family
         *(rarely(name, "train.precision=bf16") for name in ("sd3", "flux2-dev", "z-image")),
     ],
 )
-def test_looks_change_nothing_and_show_what_the_checkpoint_draws(family_project, monkeypatch, name, more):
+def test_looks_change_nothing_and_show_what_the_checkpoint_draws(family_project, phases, name, more):
     project, settings = family_project(name), (*SHORT, *LOOKS, *more.split(), "cache.name=looks")
     project.preprocess(*settings)
-    with monkeypatch.context() as patched:
-        patched.delattr(Family, "load_text_pipeline")
-        project.train(*settings, preprocess=False)
+    phases.clear()
+    project.train(*settings, preprocess=False)
+    assert "loading vae" in phases and "loading text_encoder" not in phases
     unseen = ("validation.every=99", "sample.every=null", "export.every=null")
     assert_identical_runs(project.output, project.train(*settings, *unseen, into="unseen"), 3)
 
@@ -130,11 +131,13 @@ def test_prompts_that_the_cache_lacks_are_encoded_and_a_wrong_size_is_refused_fi
     assert len(list(project.output.glob("samples/step-*/*.png"))) == 4
 
 
-def test_samples_that_run_out_of_memory_lose_nothing_even_at_the_last_step(family_project, monkeypatch):
-    project, draw, calls = family_project("sd1"), ImageGenerator.generate, iter([False, True, False, True, False])
-    monkeypatch.setattr(
-        ImageGenerator, "generate", lambda *given: torch.empty(1 << 60) if next(calls) else draw(*given)
-    )
+def test_samples_that_run_out_of_memory_lose_nothing_even_at_the_last_step(family_project, seams):
+    project, calls = family_project("sd1"), iter([False, True, False, True, False])
+
+    def generate(original, *args, **kwargs):
+        return torch.empty(1 << 60) if next(calls) else original(*args, **kwargs)
+
+    seams.wrap(StableDiffusionPipeline, "__call__", generate)
     settings = (*SHORT, *LOOKS, "sample.prompts=[a dog]", "checkpoint.every=9", "validation.every=2")
     for step in (2, 3):  # the first is saved only as the best
         with pytest.raises(trainer.RunError, match=r"Out of memory while sampling.*sample\.height"):

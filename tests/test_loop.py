@@ -14,7 +14,6 @@ from trainer import RunError, UsageError, activity
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config.schema import OptimizerConfig
 from trainer.model.compile import should_compile
-from trainer.training import step as backprop
 from trainer.training.optimizer import learning_rate
 
 
@@ -77,15 +76,8 @@ def test_mixed_precision_keeps_trained_weights_in_fp32(project, passes, method, 
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_step_whose_loss_is_not_finite_changes_nothing(project, monkeypatch, caplog, precision):
-    compute_loss = backprop.compute_loss
-
-    def spoil_step_3(family, denoiser, batch, config):
-        return compute_loss(family, denoiser, batch, config) * (
-            math.nan if batch.plan.step == 3 and batch.plan.is_last else 1
-        )
-
-    monkeypatch.setattr(backprop, "compute_loss", spoil_step_3)
+def test_a_step_whose_loss_is_not_finite_changes_nothing(project, seams, caplog, precision):
+    seams.around_loss(lambda loss, _, batch: loss() * (math.nan if batch.plan.step == 3 and batch.plan.is_last else 1))
     output = project.train("checkpoint.every=1", "train.steps=4", f"train.precision={precision}")
     for group in ("weights", "optimizer"):
         assert distance(saved(output, 2, group), saved(output, 3, group)) == 0

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import jinja2
 import numpy as np
 import pytest
 from huggingface_hub import ModelCard, constants
@@ -15,7 +16,7 @@ import trainer
 from tests.hub import Hub
 from tests.processes import run_ranks, steadytune
 from tests.projects import metrics, pixels, sets
-from trainer.report import charts, page
+from trainer.report import charts
 from trainer.report.hardest import Hardest
 
 HOSTILE = '</td><script>document.title=1</script><img src=x onerror="alert(1)"> {{ 7 * 7 }} &amp;'
@@ -112,8 +113,11 @@ def test_without_the_page_no_sample_is_ranked(family_project, monkeypatch):
     assert len(metrics(output)) == 1 and not (output / "report.html").exists()
 
 
-def test_a_report_that_fails_does_not_end_the_run(family_project, monkeypatch, caplog):
-    monkeypatch.setattr(page.Page, "render", lambda *_: 1 / 0)
+def test_a_report_that_fails_does_not_end_the_run(family_project, seams, caplog):
+    def fail_on_the_page(render, template, *args, **kwargs):
+        return 1 / 0 if "<html" in (text := render(template, *args, **kwargs)) else text
+
+    seams.wrap(jinja2.Template, "render", fail_on_the_page)
     assert (family_project("sd1").train("train.steps=1") / "export/README.md").exists()
     assert "report.html cannot be written" in caplog.text
 

@@ -10,7 +10,6 @@ import trainer
 from tests.processes import run_ranks, started_ranks
 from tests.projects import assert_identical_runs, distance, edit_weights, flip_byte, metrics, photo, saved, sets
 from trainer import UsageError
-from trainer.checkpoint import output as output_module
 from trainer.checkpoint.output import Output
 
 
@@ -134,7 +133,7 @@ def test_a_run_holds_on_to_its_data(project, caplog):
     assert "Since the checkpoint, the images" in caplog.text
 
 
-def test_a_second_run_is_kept_out_of_the_output_folder(project, monkeypatch):
-    monkeypatch.setattr(output_module, "_PATIENCE_SECONDS", 0)
+def test_a_second_run_is_kept_out_of_the_output_folder(project, seams):
+    seams.set_internal("output lock seconds", 0)
     with Output.of(project.config()).claimed(), pytest.raises(UsageError, match="Another run"):
         project.train()

@@ -7,7 +7,6 @@ import torch
 
 from tests.processes import run_ranks
 from tests.projects import assert_identical_runs, distance, metrics, resumed_copy, saved, sets
-from trainer.model import stochastic_rounding
 from trainer.model.stochastic_rounding import RoundingAdamW, round_stochastically
 
 ROUNDING = ("method=full", "train.stochastic_rounding=true", "train.steps=3", "train.global_batch_size=4")
@@ -27,8 +26,8 @@ def test_what_bf16_holds_is_left_alone():
     assert torch.equal(round_stochastically(values.float(), torch.Generator().manual_seed(0)), values)
 
 
-def test_updates_too_small_for_bf16_add_up_as_in_fp32(monkeypatch):
-    monkeypatch.setattr(stochastic_rounding, "CHUNK_WEIGHTS", 30_000)
+def test_updates_too_small_for_bf16_add_up_as_in_fp32(seams):
+    seams.set_internal("rounding chunk weights", 30_000)
     kinds = {
         "fp32": (torch.float32, lambda weights: torch.optim.AdamW(weights, **ADAM)),
         "nearest": (torch.bfloat16, lambda weights: torch.optim.AdamW(weights, **ADAM)),

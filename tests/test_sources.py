@@ -198,8 +198,8 @@ def test_a_shard_is_never_unpickled_and_a_path_never_runs(project):
     assert not (project.folder / "ran").exists()
 
 
-def test_damaged_shards_and_tables_are_listed_and_what_can_be_read_is_kept(project, monkeypatch):
-    monkeypatch.setattr("trainer.data.sources.tars.MAX_IMAGE_BYTES", 100_000)
+def test_damaged_shards_and_tables_are_listed_and_what_can_be_read_is_kept(project, seams):
+    seams.set_internal("tar image bytes", 100_000)
     at = project.folder / "data"
     good = write_tar(at / "good.tar", tar_members(pairs(project.photos))).read_bytes()
     second_image = good.index(b"001.")

@@ -14,7 +14,6 @@ from tools.benchmark.counting import count_events
 from trainer import UsageError
 from trainer.model.adapters import ADAPTER
 from trainer.model.projections import fuse_projections
-from trainer.training import step as backprop
 
 SHORT = ("train.steps=2", "train.global_batch_size=4", "checkpoint.every=1", "optimizer.eps=1e-4")
 
@@ -61,18 +60,18 @@ def test_a_run_imports_no_quantiser_that_it_does_not_use(project):
     assert "kernels-community" not in log, "bitsandbytes has turned to the hub"
 
 
-def test_kernels_are_chosen_for_the_run_alone(project, monkeypatch):
-    compute_loss, seen = backprop.compute_loss, []
+def test_kernels_are_chosen_for_the_run_alone(project, seams):
+    seen = []
 
-    def look(family, denoiser, batch, measure):
+    def observe(compute, denoiser, _):
         with torch.profiler.profile() as profiler:
-            loss = compute_loss(family, denoiser, batch, measure)
+            loss = compute()
         is_math = any(event.name == "aten::_scaled_dot_product_attention_math" for event in profiler.events())
         is_channels_last = denoiser.conv_in.weight.is_contiguous(memory_format=torch.channels_last)
         seen.append((is_math, torch.are_deterministic_algorithms_enabled(), is_channels_last))
         return loss
 
-    monkeypatch.setattr(backprop, "compute_loss", look)
+    seams.around_loss(observe)
     chosen = project.train(*SHORT, "train.attention=math", "train.deterministic=true")
     assert_same_training(chosen, project.train(*SHORT, into="plain"), 2)
     assert seen == [(True, True, True)] * 5 + [(False, False, True)] * 5

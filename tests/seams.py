@@ -1,0 +1,170 @@
+"""Where tests reach into a run.
+
+Most seams are stable: the phases that users see, and the libraries' public names. The rest go through `INTERNALS`, so
+that a renaming in the product costs one line here.
+"""
+
+import builtins
+import importlib
+import io
+import os
+import sys
+import threading
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import reduce, wraps
+from pathlib import Path
+
+from trainer import activity
+
+INTERNALS = {
+    "batch": "trainer.training.batches:Batch",
+    "loss": "trainer.training.batches:compute_loss",
+    "ddp engine": "trainer.parallel.engines.ddp:DdpEngine",
+    "cuda graph engine": "trainer.parallel.engines.flat:FlatEngine",
+    "free memory": "trainer.cluster.memory:free_bytes",
+    "memory trace": "trainer.model.memory.tracing:trace_pass",
+    "flux1 comfy layout": "trainer.families.flux1:Flux1.comfy_layout",
+    "file info": "trainer.storage:FileInfo",
+    "upload": "trainer.storage.remote:RemoteLocation.upload",
+    # Limits that a test would otherwise need gigabytes or minutes to reach.
+    "checkpoint part bytes": "trainer.checkpoint.saving:PART_BYTES",
+    "export shard bytes": "trainer.export.pipeline:_SHARD_BYTES",
+    "tar image bytes": "trainer.data.sources.tars:MAX_IMAGE_BYTES",
+    "rounding chunk weights": "trainer.model.stochastic_rounding:CHUNK_WEIGHTS",
+    "output lock seconds": "trainer.checkpoint.output:_PATIENCE_SECONDS",
+    "arrival seconds": "trainer.cluster.control_plane:_MIN_ARRIVAL_SECONDS",
+    "arrival reminder seconds": "trainer.cluster.rendezvous:_REMINDER_SECONDS",
+}
+
+
+def _locate(role):
+    module, _, path = INTERNALS[role].partition(":")
+    *owners, name = path.split(".")
+    return reduce(getattr, owners, importlib.import_module(module)), name
+
+
+def internal(role):
+    return getattr(*_locate(role))
+
+
+def is_denoiser(module):
+    from diffusers import ModelMixin
+
+    return isinstance(module, ModelMixin) and hasattr(module, "add_adapter") and not hasattr(module, "decode")
+
+
+def _rebind(old, new):
+    """In each module of the product that has imported `old` by name."""
+    for module in [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == "trainer"]:
+        vars(module).update({name: new for name, value in vars(module).items() if value is old})
+
+
+class Seams(ExitStack):
+    """Closing it undoes every change."""
+
+    def set(self, owner, name, value):
+        old = getattr(owner, name)
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, value)
+        if callable(old):
+            _rebind(old, value)
+            self.callback(_rebind, value, old)
+
+    def wrap(self, owner, name, wrapper):
+        """`wrapper(original, *args, **kwargs)` runs in its place."""
+        original = getattr(owner, name)
+        self.set(owner, name, wraps(original, updated=())(lambda *a, **k: wrapper(original, *a, **k)))
+
+    def set_internal(self, role, value):
+        self.set(*_locate(role), value)
+
+    def wrap_internal(self, role, wrapper):
+        self.wrap(*_locate(role), wrapper)
+
+    def around_phase(self, context_of):
+        """Each phase's work runs inside `context_of(name)`, unless that is None."""
+
+        @contextmanager
+        def phase(original, name, *args, **kwargs):
+            with original(name, *args, **kwargs) as entered, context_of(name) or nullcontext():
+                yield entered
+
+        self.wrap(activity, "phase", phase)
+
+    def on_phase(self, start, action):
+        """`action()` on entering a phase whose name has that start."""
+
+        def enter(name):
+            if name.startswith(start):
+                action()
+
+        self.around_phase(enter)
+
+    def on_progress(self, action):
+        """`action(phase)` when the main thread reports progress."""
+
+        def advance(original, phase, *args, **kwargs):
+            original(phase, *args, **kwargs)
+            if threading.current_thread() is threading.main_thread():
+                action(phase)
+
+        self.wrap(activity.Phase, "advance", advance)
+
+    def around_loss(self, wrapper):
+        """`wrapper(compute, denoiser, batch)` returns each sample's loss, in training, warm-up and validation."""
+        from torch import nn
+
+        kind = internal("batch")
+
+        def compute_loss(original, *args, **kwargs):
+            given = [*args, *kwargs.values()]
+            (batch,) = (value for value in given if isinstance(value, kind))
+            modules = (module for value in given if isinstance(value, nn.Module) for module in value.modules())
+            return wrapper(lambda: original(*args, **kwargs), next(filter(is_denoiser, modules)), batch)
+
+        self.wrap_internal("loss", compute_loss)
+
+    def on_batch(self, action, during=activity.TRAINING):
+        """`action(denoiser, batch)` before each forward pass of that phase."""
+
+        def watch(compute, denoiser, batch):
+            if activity.current().name == during:
+                action(denoiser, batch)
+            return compute()
+
+        self.around_loss(watch)
+
+    def on_update(self, step, action):
+        """`action(optimizer)` once, after that step's gradients and before its update."""
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        pending = [action]
+
+        def hook(optimizer, *_):
+            if pending and activity.current().name == activity.TRAINING and activity.step() == step:
+                pending.pop()(optimizer)
+
+        self.enter_context(register_optimizer_step_pre_hook(hook))
+
+    def around_vae(self, wrapper):
+        """`wrapper(encode, vae, pixels)` returns what `AutoencoderKL.encode` does."""
+        from diffusers import AutoencoderKL
+
+        def encode(original, vae, pixels, **options):
+            return wrapper(lambda: original(vae, pixels, **options), vae, pixels)
+
+        self.wrap(AutoencoderKL, "encode", encode)
+
+    def on_open(self, action):
+        """`action(path, mode)` before Python opens a local file."""
+
+        def opening(original, file, mode="r", *args, **kwargs):
+            if not isinstance(file, int):
+                action(Path(os.fsdecode(file)), mode)
+            return original(file, mode, *args, **kwargs)
+
+        self.wrap(io, "open", opening)
+        self.wrap(builtins, "open", opening)
