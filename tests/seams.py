@@ -23,7 +23,7 @@ INTERNALS = {
     "cuda graph engine": "trainer.parallel.engines.flat:FlatEngine",
     "free memory": "trainer.cluster.memory:free_bytes",
     "memory trace": "trainer.model.memory.tracing:trace_pass",
-    "flux1 comfy layout": "trainer.families.flux1:Flux1.comfy_layout",
+    "flux1 comfy layout": "trainer.families.flux1:Flux1Lora.for_comfy",
     "file info": "trainer.storage:FileInfo",
     "upload": "trainer.storage.remote:RemoteLocation.upload",
     # Limits that a test would otherwise need gigabytes or minutes to reach.
@@ -48,9 +48,10 @@ def internal(role):
 
 
 def is_denoiser(module):
-    from diffusers import ModelMixin
+    from diffusers import ModelMixin, Transformer2DModel
 
-    return isinstance(module, ModelMixin) and hasattr(module, "add_adapter") and not hasattr(module, "decode")
+    is_a_part = isinstance(module, Transformer2DModel)  # of a UNet
+    return isinstance(module, ModelMixin) and not (is_a_part or hasattr(module, "decode"))
 
 
 def _rebind(old, new):
@@ -115,14 +116,12 @@ class Seams(ExitStack):
 
     def around_loss(self, wrapper):
         """`wrapper(compute, denoiser, batch)` returns each sample's loss, in training, warm-up and validation."""
-        from torch import nn
-
         kind = internal("batch")
 
         def compute_loss(original, *args, **kwargs):
             given = [*args, *kwargs.values()]
             (batch,) = (value for value in given if isinstance(value, kind))
-            modules = (module for value in given if isinstance(value, nn.Module) for module in value.modules())
+            modules = (module for value in given if isinstance(value, dict) for module in value.values())
             return wrapper(lambda: original(*args, **kwargs), next(filter(is_denoiser, modules)), batch)
 
         self.wrap_internal("loss", compute_loss)

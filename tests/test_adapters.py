@@ -49,7 +49,7 @@ def test_dora_and_lokr_load_and_merge_as_they_were_trained(family_project, passe
     family, (trained, batch) = open_family(project.config().model), passes[-1]
 
     def answer(denoiser):
-        return family.predict(denoiser, batch.noisy, batch.timesteps, batch.text, batch.views).detach()
+        return family.predict({family.denoiser: denoiser}, batch.noisy, batch.timesteps, batch.inputs).detach()
 
     pipeline = stock(project.model)
     base = copy.deepcopy(denoiser := getattr(pipeline, family.denoiser))
@@ -62,7 +62,7 @@ def test_dora_and_lokr_load_and_merge_as_they_were_trained(family_project, passe
         assert (answer(other) - answer(trained)).norm() < 1e-3 * (answer(base) - answer(trained)).norm()
 
     comfy, checked = load_file(export / COMFY), 0
-    for layer in family.layers:
+    for layer in family.lora.layers:
         keys = (f"lora_unet_{layer.replace('.', '_')}.", f"transformer.{layer}.", f"diffusion_model.{layer}.")
         if patch := {n.removeprefix(key): t for key in keys for n, t in comfy.items() if n.startswith(key)}:
             patched = as_comfy_patches(base.get_submodule(layer).weight, patch)
@@ -132,7 +132,9 @@ def test_clip_skip_reads_an_earlier_layer_and_leaves_the_later_ones_alone(family
     project.train(*FAST, *TEXT, *settings)
     pipeline, (caption, sample) = stock(project.model), project.samples(*settings)["00.jpg"]
     del pipeline.text_encoder.encoder.layers[-1]
-    torch.testing.assert_close(sample.text["sequence"], pipeline.encode_prompt(caption, "cpu", 1, False)[0][0])
+    torch.testing.assert_close(
+        sample.inputs["text"]["sequence"], pipeline.encode_prompt(caption, "cpu", 1, False)[0][0]
+    )
     layers = {int(key.split(".")[3]) for key in saved(project.output, 1) if key.startswith("text_encoder")}
     assert layers == set(range(pipeline.text_encoder.config.num_hidden_layers - 1))
 

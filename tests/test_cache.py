@@ -11,10 +11,16 @@ from hypothesis import strategies as st
 from tests.projects import assert_identical_runs, edit_weights, encoded, photo, rarely
 from tests.seams import Seams
 from trainer import UsageError
-from trainer.cache.keys import Encoders, Precisions
+from trainer.cache.build.pixels import Crop
+from trainer.cache.keys import InputRecipe
 from trainer.data.buckets import View
 
-ENCODERS = Encoders("sdxl", "config", "vae", "text", {}, Precisions("fp32", "fp32", "fp32", "fp32"))
+LATENT = InputRecipe(name="latent", family="sdxl", fields=["image"], fingerprint="vae", precisions=["fp32", "fp32"])
+TEXT = InputRecipe(name="text", family="sdxl", fields=["caption"], fingerprint="text", precisions=["fp32", "fp32"])
+
+
+def latent_key(digest, view, background):
+    return LATENT.key(*Crop(None, "", digest, view, "pixels", background).content)
 
 
 def nudge(tensors):
@@ -33,7 +39,9 @@ def test_each_change_costs_exactly_its_own_encodes(project):
     os.utime(replaced, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert replaced.stat().st_size == status.st_size
     assert project.encodes() == (1, 0), "replaced in place, with the same name, size and time"
-    assert not torch.equal(project.samples()["01.png"][1].latent["mean"], before["01.png"][1].latent["mean"])
+    assert not torch.equal(
+        project.samples()["01.png"][1].inputs["latent"]["mean"], before["01.png"][1].inputs["latent"]["mean"]
+    )
 
     (project.photos / "02.txt").write_text("a teapot")
     assert project.encodes() == (0, 1)
@@ -74,7 +82,7 @@ def test_only_images_larger_than_a_tile_are_tiled_and_come_out_alike(family_proj
         assert project.encodes(*settings, "cache.vae_tile=64") == (6, 0), "five of the eleven are 64 px squares"
     assert max(widths) == 64
     for file, (_, sample) in project.samples(*settings).items():
-        tiled, plain = sample.latent["mean"].flatten(), whole[file][1].latent["mean"].flatten()
+        tiled, plain = sample.inputs["latent"]["mean"].flatten(), whole[file][1].inputs["latent"]["mean"].flatten()
         assert torch.cosine_similarity(tiled, plain, dim=0) > 0.9
 
 
@@ -121,8 +129,8 @@ def test_training_refuses_a_cache_that_is_incomplete_or_made_for_something_else(
     model, other = project.own_model()
     edit_weights(model / "text_encoder", nudge)
     edit_weights(model / "vae", nudge)
-    assert "a VAE with other weights" in refusal(other)
-    assert "other text encoders" in refusal(other)
+    assert "other weights of the VAE" in refusal(other)
+    assert "other weights of the text encoders" in refusal(other)
     shard = next(project.cache.glob("shards/*/*"))
     shard.write_bytes(shard.read_bytes()[:-1])
     assert f"1 shard missing or cut short, such as {shard}" in refusal()
@@ -168,8 +176,8 @@ def test_the_vae_stays_in_fp32_when_everything_else_is_fp16(project, seams):
 
 def test_keys_are_pinned():
     """Were they to change, every released cache would be encoded again."""
-    assert ENCODERS.latent_key("digest", View(600, 800, 0, 3, 24, 32), "white") == "75e449660665bac99cc14d583de0c683"
-    assert ENCODERS.text_key("une théière") == "3f2ea83735acd94ed4e0c72b34663ba2"
+    assert latent_key("digest", View(600, 800, 0, 3, 24, 32), "white") == "75e449660665bac99cc14d583de0c683"
+    assert TEXT.key("une théière") == "3f2ea83735acd94ed4e0c72b34663ba2"
 
 
 latent_inputs = st.tuples(
@@ -179,5 +187,5 @@ latent_inputs = st.tuples(
 
 @given(latent_inputs, latent_inputs, st.none() | st.text(max_size=2), st.none() | st.text(max_size=2))
 def test_keys_are_equal_only_for_equal_inputs(first, second, caption, other_caption):
-    assert (ENCODERS.latent_key(*first) == ENCODERS.latent_key(*second)) == (first == second)
-    assert (ENCODERS.text_key(caption) == ENCODERS.text_key(other_caption)) == (caption == other_caption)
+    assert (latent_key(*first) == latent_key(*second)) == (first == second)
+    assert (TEXT.key(caption) == TEXT.key(other_caption)) == (caption == other_caption)

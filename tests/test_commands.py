@@ -127,3 +127,11 @@ def test_prune_spares_a_preprocess_in_progress_and_refuses_to_guess(project):
     assert not leftover.exists()
     assert all((project.cache / name).exists() for name in users_own)
     assert project.encodes() == (0, 0)
+
+
+@pytest.mark.parametrize("sources", [(), ("data.sources=[]",)])
+def test_plan_leaves_held_out_images_out_of_an_epoch_as_the_run_does(project, sources):
+    settings = ("train.epochs=1", "train.batch_size=1", "train.global_batch_size=1", "validation.split=0.5")
+    steps = trainer.train(project.config(*settings, "validation.levels=1")).step
+    planned = forecast(project.config(*settings, *sources), 1)
+    assert (planned.steps, planned.held_out, planned.samples_per_epoch) == (steps, 6, 5)

@@ -102,7 +102,7 @@ def test_a_flipped_byte_is_named_and_the_next_preprocess_repairs_it(project, pos
     assert project.encodes() == (repairs, 0)
     assert not verify_cache(project.config()).damaged
     for name, (_, sample) in project.samples().items():
-        torch.testing.assert_close(sample.latent, before[name][1].latent)
+        torch.testing.assert_close(sample.inputs["latent"], before[name][1].inputs["latent"])
 
 
 def test_damage_that_leaves_no_trace_in_a_listing_is_repaired_once_training_has_met_it(project, seams):

@@ -121,9 +121,11 @@ def test_other_trainers_loras_keep_their_alpha_and_their_fused_attention(family_
 
 def test_a_kohya_lora_with_the_originals_names_and_unequal_alphas(family_project):
     family, tensors, expected = open_family(family_project("sdxl").config().model), {}, {}
-    for number, layer in enumerate(name for name in family.layers if "mid_block" in name or "up_blocks.0.res" in name):
+    for number, layer in enumerate(
+        name for name in family.lora.layers if "mid_block" in name or "up_blocks.0.res" in name
+    ):
         (name,) = family.single_file_layout("unet", {layer: None})
-        key, (rows, *columns) = "lora_unet_" + name.split(".", 2)[2].replace(".", "_"), family.layers[layer]
+        key, (rows, *columns) = "lora_unet_" + name.split(".", 2)[2].replace(".", "_"), family.lora.layers[layer]
         rank, alpha = 2 + number % 3, 1.0 + number % 2
         down, up = torch.randn(rank, *columns), torch.randn(rows, rank, *[1] * (len(columns) - 1))
         tensors |= {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up, f"{key}.alpha": torch.tensor(alpha)}

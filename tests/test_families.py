@@ -75,7 +75,7 @@ def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_image(fami
     project = family_project(name)
     project.preprocess()
     family, pipeline, sample = open_family(project.config().model), stock(project.model), project.samples()["05.png"][1]
-    clean, objective = sample.latent["mean"][None], family.objective(UNSHIFTED)
+    clean, objective = sample.inputs["latent"]["mean"][None], family.objective(UNSHIFTED)
     numbers = torch.arange(1.0, clean.numel() + 1).view_as(clean)
 
     def probe(time):
@@ -86,8 +86,11 @@ def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_image(fami
             seen.extend(args[:2] or (kwargs["hidden_states"], kwargs["timestep"]))
             return (seen[0],)
 
-        text, views = family.stack_text([sample.text]), torch.tensor([sample.view])
-        answer = family.predict(echo, numbers, torch.tensor([time]), text, views)
+        inputs = {
+            "text": family.text.collate([sample.inputs["text"]]),
+            "view": {"geometry": torch.tensor([sample.view])},
+        }
+        answer = family.predict({family.denoiser: echo}, numbers, torch.tensor([time]), inputs)
         return stacked(seen[0]).long() - 1, seen[1].item(), answer / numbers
 
     (places, at_zero, sign), (_, at_one, _) = probe(0.0), probe(1.0)
@@ -117,10 +120,10 @@ def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_image(fami
     ).latent_dist
     assert view.height != view.width
     torch.testing.assert_close(decoded[0], posterior.mean, rtol=1e-3, atol=1e-3 * posterior.mean.std().item() + 1e-5)
-    if "std" in sample.latent:  # in the mean's units
-        scale = sample.latent["mean"].std((1, 2)) / posterior.mean.flatten(2)[0].std(1)
+    if "std" in sample.inputs["latent"]:  # in the mean's units
+        scale = sample.inputs["latent"]["mean"].std((1, 2)) / posterior.mean.flatten(2)[0].std(1)
         torch.testing.assert_close(
-            sample.latent["std"].flatten(1), posterior.std.flatten(2)[0] * scale[:, None], rtol=1e-3, atol=0
+            sample.inputs["latent"]["std"].flatten(1), posterior.std.flatten(2)[0] * scale[:, None], rtol=1e-3, atol=0
         )
 
 
@@ -182,7 +185,7 @@ def test_plan_knows_the_size_of_the_cache(family_project, name):
     reader, planned = CacheReader(project.manifest()), forecast(project.config(), 1)
     latent_bytes, text_bytes = reader.latent_and_text_bytes()
     assert (planned.latent_bytes, planned.text_bytes) == (latent_bytes, pytest.approx(text_bytes, rel=0.005))
-    lengths = {len(sample.text["sequence"]) for _, sample in project.samples().values()}
+    lengths = {len(sample.inputs["text"]["sequence"]) for _, sample in project.samples().values()}
     assert (len(lengths) > 1) == (name in ("z-image", "qwen-image"))
 
 
@@ -223,5 +226,5 @@ def test_sd3_without_its_t5_has_zeros_there(family_project):
     absent = {"text_encoder_3": [None, None], "tokenizer_3": [None, None]}
     (model / "model_index.json").write_text(json.dumps(json.loads((model / "model_index.json").read_text()) | absent))
     project.preprocess(override, "cache.name=clip")
-    sequence = project.samples("cache.name=clip")["01.png"][1].text["sequence"]
+    sequence = project.samples("cache.name=clip")["01.png"][1].inputs["text"]["sequence"]
     assert (len(sequence), bool(sequence[:77].any()), bool(sequence[77:].any())) == (333, True, False)

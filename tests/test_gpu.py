@@ -26,7 +26,9 @@ def assert_close_runs(first, second, tolerance):
 def test_weights_and_batches_are_on_the_gpu_and_give_the_cpus_result(project, passes):
     on_gpu = project.train(*EXACT)
     denoiser, batch = passes[0]
-    assert {tensor.device.type for tensor in (*denoiser.parameters(), batch.noisy, *batch.text.values())} == {"cuda"}
+    assert {tensor.device.type for tensor in (*denoiser.parameters(), batch.noisy, *batch.inputs["text"].values())} == {
+        "cuda"
+    }
     on_cpu = sets(*EXACT, f"output_dir={project.folder / 'cpu'}")
     launch(project.file, *on_cpu, launcher="python", env={"CUDA_VISIBLE_DEVICES": ""})
     assert_close_runs(on_gpu, project.folder / "cpu", 1e-3)

@@ -13,7 +13,8 @@ from tests.projects import assert_identical_runs, assert_same_training, metrics,
 from trainer import UsageError
 from trainer.cluster.launcher import LauncherChoices, reconcile
 from trainer.cluster.topology import Topology
-from trainer.parallel.engines.fsdp import choose_shard_size
+from trainer.config.schema import DistributedConfig
+from trainer.parallel.mesh import Mesh
 
 ON_PATH = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 
@@ -43,10 +44,13 @@ def test_only_the_topology_names_a_device_by_number():
 
 
 def test_fsdp2_shards_inside_a_node():
-    assert [choose_shard_size(None, nodes) for nodes in ([8, 8], [4], [1, 1], [8, 7])] == [8, 4, 2, 15]
-    assert choose_shard_size(16, [8, 8]) == 16
+    def mesh(nodes, **settings):
+        return Mesh.for_training(DistributedConfig(strategy="fsdp2", **settings), nodes)
+
+    assert [mesh(nodes) for nodes in ([8, 8], [4], [1, 1], [8, 7])] == [Mesh(2, 8), Mesh(1, 4), Mesh(1, 2), Mesh(1, 15)]
+    assert mesh([8, 8], shard_size=16) == Mesh(1, 16)
     with pytest.raises(UsageError, match="shard_size is 3, which does not divide the job's 16 ranks"):
-        choose_shard_size(3, [8, 8])
+        mesh([8, 8], shard_size=3).check_fits(16)
 
 
 def test_the_launchers_defaults_are_not_choices():

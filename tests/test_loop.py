@@ -27,8 +27,13 @@ def test_a_run_equals_a_plain_loop_over_the_same_samples(project, passes):
     for line, lr in zip(metrics(project.output), (5e-4, 1e-3, 1e-3), strict=True):
         errors = []
         for batch in (batch for _, batch in passes if batch.plan.step == line["step"]):
-            conditions = {"text_embeds": batch.text["pooled"], "time_ids": batch.views[:, :6].float()}
-            prediction = unet(batch.noisy, batch.timesteps, batch.text["sequence"], added_cond_kwargs=conditions).sample
+            conditions = {
+                "text_embeds": batch.inputs["text"]["pooled"],
+                "time_ids": batch.inputs["view"]["geometry"][:, :6].float(),
+            }
+            prediction = unet(
+                batch.noisy, batch.timesteps, batch.inputs["text"]["sequence"], added_cond_kwargs=conditions
+            ).sample
             errors += [torch.nn.functional.mse_loss(*pair) for pair in zip(prediction, batch.target, strict=True)]
         loss = torch.stack(errors).mean()
         loss.backward()

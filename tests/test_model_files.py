@@ -69,7 +69,7 @@ def test_z_images_original_layout_is_converted_and_the_base_gives_the_rest(famil
             name = re.sub(r"^all_(\w+)\.2-1", r"\1", name).replace("to_out.0", "out")
             original[re.sub(r"norm_([qk])", r"\1_norm", name)] = tensor
     family = opened(project, original)
-    torch.testing.assert_close(family.load("transformer").state_dict(), expected, rtol=0, atol=0)
+    torch.testing.assert_close(family.components.load("transformer").state_dict(), expected, rtol=0, atol=0)
     assert family.files.fetch("vae")[0].parent == project.model / "vae"
 
     del original["layers.0.feed_forward.w1.weight"]
@@ -88,9 +88,11 @@ def test_an_all_in_one_file_in_fp8_gives_every_component(family_project):
     }
     family = opened(project, tensors, configs_of(project))
     for name in ("vae", "text_encoder", "text_encoder_2"):
-        torch.testing.assert_close(family.load(name).state_dict(), getattr(pipeline, name).state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(
+            family.components.load(name).state_dict(), getattr(pipeline, name).state_dict(), rtol=0, atol=0
+        )
     expected = {name: tensors[PREFIX + name].bfloat16() for name in transformer}
-    torch.testing.assert_close(family.load("transformer").state_dict(), expected, rtol=0, atol=0)
+    torch.testing.assert_close(family.components.load("transformer").state_dict(), expected, rtol=0, atol=0)
 
 
 def test_a_file_that_cannot_be_trained_is_refused_with_the_reason(family_project):
@@ -152,13 +154,13 @@ def test_another_vae_costs_the_latents_only_and_goes_into_the_export(family_proj
     edit_weights(vae, lambda tensors: tensors["encoder.conv_in.bias"].add_(1))
     (vae / "sdxl_vae.safetensors").write_bytes(b"a repository's other layout")
     assert project.encodes(own, f"model.vae={vae}") == (11, 0)
-    from_folder = project.samples(own)["01.png"][1].latent
+    from_folder = project.samples(own)["01.png"][1].inputs["latent"]
 
     file = project.folder / "vae.safetensors"
     original = ldm.vae_layout(load_file(vae / "diffusion_pytorch_model.safetensors"))
     save_file({name.partition(".")[2]: tensor for name, tensor in original.items()}, file)
     exported = stock(project.train(*SHORT, own, f"model.vae={file}", "export.merged=true") / "export/pipeline").vae
-    torch.testing.assert_close(project.samples(own)["01.png"][1].latent, from_folder)
+    torch.testing.assert_close(project.samples(own)["01.png"][1].inputs["latent"], from_folder)
     assert torch.equal(exported.encoder.conv_in.bias, original["first_stage_model.encoder.conv_in.bias"])
 
     file.unlink()

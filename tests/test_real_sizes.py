@@ -9,14 +9,13 @@ import trainer
 from tests.processes import ROOT
 from tests.projects import rarely
 from tools.benchmark.models import SDXL_UNET
-from trainer.data.buckets import View
 from trainer.families import open_family
 from trainer.inspection.advice import advise, room_on
 from trainer.model.adapters import choose_adapters
 from trainer.model.memory.estimate import estimate_footprint
-from trainer.model.memory.tracing import trace_pass
+from trainer.model.memory.tracing import dummy_inputs, trace_pass
 from trainer.model.networks import Networks
-from trainer.parallel.engines import Shares
+from trainer.parallel.mesh import Mesh
 from trainer.training.batches import Batch, compute_loss
 from trainer.training.losses import make_loss_fn
 
@@ -55,7 +54,7 @@ def at_real_size(family_project, name, shipped, *overrides):
 
 
 def trace_at_1024(config, family, channels):
-    return trace_pass(config, family, choose_adapters(config, family, {}), (channels, 128, 128), on_gpu=True)
+    return trace_pass(config, family, choose_adapters(config, family, {}), (channels, 128, 128), {}, on_gpu=True)
 
 
 @pytest.mark.parametrize("shipped", FOR_SMALL_CARDS)
@@ -64,7 +63,7 @@ def test_the_configs_for_small_cards_fit_them_by_the_estimate(family_project, sh
     config, family = at_real_size(family_project, name, shipped)
     trace = trace_at_1024(config, family, LATENT_CHANNELS.get(name, 16))
     room = room_on(int(card.removesuffix("gb")) * 2**30)
-    assert room / 2 < estimate_footprint(trace, config, Shares(1, 1, 1), 1, room).peak_bytes < room
+    assert room / 2 < estimate_footprint(trace, config, Mesh(), room).peak_bytes < room
 
 
 def test_advice_gives_up_no_more_than_the_card_demands(family_project):
@@ -89,16 +88,14 @@ def test_advice_gives_up_no_more_than_the_card_demands(family_project):
 def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_project, name, method):
     config, family = at_real_size(family_project, name, name, f"method={method}", "lora.targets=")
     with torch.device("meta"):
-        denoiser = family.on_meta_device(family.denoiser)
+        denoiser = family.components.on_meta_device(family.denoiser)
         assert denoiser.num_parameters() == pytest.approx(REAL[name][2], rel=0.005)
         Networks(family, config, choose_adapters(config, family, {}), lambda _: denoiser)
         side = config.data.resolution // 8
         latents = torch.empty(2, LATENT_CHANNELS.get(name, 16), side * 3 // 4, side * 5 // 4)
-        text = family.stack_text([{key: torch.empty(shape) for key, shape in family.text_shapes().items()}] * 2)
-        batch = Batch(
-            None, latents, torch.zeros(2), latents, torch.zeros(2, len(View._fields)), torch.ones(2), latents, text
-        )
-    compute_loss(family, denoiser, batch, make_loss_fn(config.loss)).sum().backward()
+        inputs = dummy_inputs(family, {}, torch.float32, batch_size=2) | {"mask": {"mask": latents}}
+        batch = Batch(None, latents, torch.zeros(2), latents, torch.ones(2), inputs)
+    compute_loss(family, {family.denoiser: denoiser}, batch, make_loss_fn(config.loss)).sum().backward()
 
     assert [name for name, p in denoiser.named_parameters() if p.requires_grad and p.grad is None] == []
     blocks = family.repeated_blocks(denoiser)

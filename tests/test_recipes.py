@@ -34,8 +34,8 @@ LORA_FILE = "export/pytorch_lora_weights.safetensors"
 def first_errors(project, passes):
     """Those of the untrained model in step 1, with their batches' timesteps."""
     family = open_family(project.config().model)
-    denoiser, batches = family.load(family.denoiser), [batch for _, batch in passes]
-    errors = [family.predict(denoiser, b.noisy, b.timesteps, b.text, b.views) - b.target for b in batches]
+    denoiser, batches = family.components.load(family.denoiser), [batch for _, batch in passes]
+    errors = [family.predict({family.denoiser: denoiser}, b.noisy, b.timesteps, b.inputs) - b.target for b in batches]
     return [error for batch in errors for error in batch], torch.cat([batch.timesteps for batch in batches])
 
 
@@ -101,7 +101,7 @@ def test_dropout_gives_the_unconditional_embedding_at_its_rate(family_project, p
     project.train(*settings, "captions.dropout=0.3", "train={steps: 2, batch_size: 4, global_batch_size: 240}")
     unconditional = CacheReader(project.manifest(*settings)).unconditional()
     dropped = [
-        [torch.equal(batch.text[part][row], tensor) for part, tensor in unconditional.items()]
+        [torch.equal(batch.inputs["text"][part][row], tensor) for part, tensor in unconditional.items()]
         for _, batch in passes
         for row in range(len(batch.noisy))
     ]
@@ -164,7 +164,7 @@ def test_an_optimizer_steps_as_in_its_library_and_resumes_bit_for_bit(family_pro
     )
     getattr(optimizer, "train", int)()
     for _, batch in passes:
-        errors = unet(batch.noisy, batch.timesteps, batch.text["sequence"]).sample - batch.target
+        errors = unet(batch.noisy, batch.timesteps, batch.inputs["text"]["sequence"]).sample - batch.target
         (errors.square().mean((1, 2, 3)).sum() / batch.plan.step_samples).backward()
         if batch.plan.is_last:
             torch.nn.utils.clip_grad_norm_(unet.parameters(), 0.5)

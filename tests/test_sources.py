@@ -83,7 +83,7 @@ def test_ranks_share_a_single_file_and_store_each_image_under_its_own_key(projec
     assert run_ranks(project.file, "--phase", "preprocess", "--json", *sets(*own), ranks=2).result["samples"] == 11
     assert len(list(project.folder.glob("own/shards/*/*"))) == 4
     for (_, ours), (_, theirs) in zip(project.samples(*own).values(), expected.values(), strict=True):
-        assert ours.latent["mean"].allclose(theirs.latent["mean"], atol=1e-5)
+        assert ours.inputs["latent"]["mean"].allclose(theirs.inputs["latent"]["mean"], atol=1e-5)
 
 
 def test_sources_mix_with_repeats_and_kohya_folders(project, caplog):

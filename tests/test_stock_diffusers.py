@@ -74,7 +74,7 @@ def test_latents_are_what_the_pipeline_decodes(project, statistics, monkeypatch)
     config = json.loads((model / "vae/config.json").read_text())
     (model / "vae/config.json").write_text(json.dumps(config | statistics))
     project.preprocess(override)
-    latent = project.samples()["01.png"][1].latent
+    latent = project.samples()["01.png"][1].inputs["latent"]
 
     pipeline, decoded = stock(model), []
     image = Image.open(project.photos / "01.png").resize((32, 32), Image.Resampling.LANCZOS)

@@ -56,16 +56,16 @@ def test_flips_crops_and_resolutions_are_cached_and_drawn_evenly(project, passes
     assert ([b.height for b in planned.buckets], planned.latent_bytes) == ([32, 16], reader.latent_and_text_bytes()[0])
 
     project.train(*settings, "data.sources.0.repeats=120", "train={steps: 1, batch_size: 60, global_batch_size: 240}")
-    drawn = Counter(tuple(view[[4, 3, 6]].tolist()) for _, batch in passes for view in batch.views)
+    drawn = Counter(tuple(view[[4, 3, 6]].tolist()) for _, batch in passes for view in batch.inputs["view"]["geometry"])
     assert set(drawn) == {(side, side * n, flip) for side in (16, 32) for n in range(3) for flip in (0, 1)}
     assert min(drawn.values()) >= 10
 
     # The left crop, mirrored, is the right crop of the mirrored image.
     vae, family = stock(project.model).vae, open_family(project.config().model)
-    (sample,) = reader.read([int(reader.shapes[:, 0].argmax())], [VariantDraw(view=0.55)])
-    pixels = torch.from_numpy(np.asarray(wide)[:, ::-1][:, 64:].copy()).permute(2, 0, 1)[None] / 127.5 - 1
+    (sample,) = reader.read([int(reader.buckets.argmax())], [VariantDraw(view=0.55)])
+    mirrored = np.asarray(wide)[:, ::-1][:, 64:]
     torch.testing.assert_close(
-        sample.latent["mean"], family.encode_images(vae, pixels)["mean"][0], rtol=1e-4, atol=1e-5
+        sample.inputs["latent"]["mean"], family.latent.encode(vae, [mirrored])["mean"][0], rtol=1e-4, atol=1e-5
     )
     assert sample.view.as_seen.crop_left == 64
 
@@ -97,8 +97,8 @@ def test_a_masked_pixel_gives_no_gradient(project, passes, kind):
     expected, seen = torch.from_numpy(grey[2::4, 2::4] / 255).float(), Counter()
     for _, batch in passes:
         errors = torch.ones_like(batch.target, requires_grad=True)
-        make_loss_fn(project.config().loss)(errors, torch.zeros(()), batch.masks).sum().backward()
-        for gradient, view in zip(errors.grad * errors[0].numel() / 2, batch.views, strict=True):
+        make_loss_fn(project.config().loss)(errors, torch.zeros(()), batch.inputs["mask"]["mask"]).sum().backward()
+        for gradient, view in zip(errors.grad * errors[0].numel() / 2, batch.inputs["view"]["geometry"], strict=True):
             is_whole = bool((gradient == 1).all())
             seen[is_whole, bool(view[6])] += 1
             gradient = gradient.flip(2) if view[6] else gradient
@@ -119,7 +119,7 @@ def test_a_changed_mask_costs_no_image_and_a_bad_one_is_named(project):
     write_files(masks, {"a.png": encoded(Image.new("L", (64, 64), 51))})
     assert project.encodes(*settings) == (0, 0)
     assert project.manifest().marker.dataset != before
-    assert project.samples()["a.png"][1].latent["mask"].unique().tolist() == [pytest.approx(0.2)]
+    assert project.samples()["a.png"][1].inputs["mask"]["mask"].unique().tolist() == [pytest.approx(0.2)]
 
 
 @given(
@@ -175,7 +175,7 @@ def test_a_step_draws_among_a_samples_captions_alike_from_the_cache_and_live(pro
     assert (len(set(captions[:3])), captions[3:]) == (3, ["a cat"] * 3)
     project.train(*settings)
     project.train(*settings, "cache.captions=false", into="live")
-    cached, live = torch.cat([batch.text["pooled"] for _, batch in passes]).chunk(2)
+    cached, live = torch.cat([batch.inputs["text"]["pooled"] for _, batch in passes]).chunk(2)
     torch.testing.assert_close(cached, live)
     shares = sorted(cached.unique(dim=0, return_counts=True)[1].tolist())
     assert len(shares) == 4 and 22 <= shares[-1] <= 38
@@ -188,7 +188,7 @@ def test_a_long_clip_caption_is_read_in_parts(family_project, name):
     write_files(project.folder / "data", {"a.png": encoded(photo(0)), "a.txt": " ".join(parts)})
     settings = (f"data.sources.0.path={project.folder}/data", "model.max_tokens=225", "cache.name=long")
     project.train(*settings, "train.steps=1", "captions.dropout=0.5")
-    text = project.samples(*settings)["a.png"][1].text
+    text = project.samples(*settings)["a.png"][1].inputs["text"]
     expected = pipeline.encode_prompt(parts, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=False)
     torch.testing.assert_close(text["sequence"], expected[0].flatten(0, 1), rtol=1e-5, atol=1e-5)
     assert name == "sd1" or torch.allclose(text["pooled"], expected[2][0], atol=1e-5)
@@ -231,8 +231,8 @@ def test_regularisation_images_are_drawn_once_without_the_trigger_and_weigh_less
     unet, pipeline = stock(project.model).unet, stock(project.model)
     subject, loss = pipeline.encode_prompt("sks, a dog", "cpu", 1, False)[0][0], 0
     for _, batch in passes:
-        errors = (unet(batch.noisy, batch.timesteps, batch.text["sequence"]).sample - batch.target).square()
-        for error, text in zip(errors, batch.text["sequence"], strict=True):
+        errors = (unet(batch.noisy, batch.timesteps, batch.inputs["text"]["sequence"]).sample - batch.target).square()
+        for error, text in zip(errors, batch.inputs["text"]["sequence"], strict=True):
             loss += error.mean().item() * (1 if torch.allclose(text, subject, atol=1e-4) else 0.25) / 4
     assert metrics(project.output)[0]["loss"] == pytest.approx(loss, rel=1e-4)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,15 +22,17 @@ from tests.projects import photo
 from tests.s3 import Bucket, Relay, S3Server
 from tools.benchmark.models import save_small_sdxl
 from trainer.cache.compatibility import require_manifest
-from trainer.cache.keys import Encoders, Precisions
+from trainer.cache.keys import InputRecipe
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import Recipe, Sample, Variant, commit_manifest, list_shards
+from trainer.cache.manifest import Recipe, Sample, commit_manifest, list_shards
 from trainer.cache.reader import CacheReader
 from trainer.cache.shards import ShardWriter, read_entries
 from trainer.config.schema import TimestepsConfig
 from trainer.data.buckets import Buckets
 from trainer.demo.model import build_tiny_sdxl
+from trainer.families.inputs import Precisions
 from trainer.families.objectives import Diffusion
+from trainer.parallel.mesh import Mesh
 from trainer.training.batches import Batch, BatchLoader
 from trainer.training.order import BatchOrder
 
@@ -111,26 +114,32 @@ def _write_photos(folder: Path, number: int, side: int) -> Path:
 def _write_cache(config: trainer.Config, samples: int, latent: tuple[int, ...], text: tuple[int, ...]) -> None:
     """Random entries in the real format, a hundred samples to a shard, with SDXL's buckets in the manifest."""
     cache, buckets, random = Cache.of(config), Buckets(1024, 64, 4), np.random.default_rng(0)
-    keys = Encoders("sdxl", "", "", "", {}, Precisions("fp32", "fp32", "fp32", "fp32"))
+    shared: dict[str, Any] = {"family": "sdxl", "fingerprint": "", "precisions": Precisions("fp32", "fp32")}
+    latents = InputRecipe(name="latent", fields=("image",), **shared)
+    texts = InputRecipe(name="text", fields=("caption",), **shared)
     writer, rows = ShardWriter(cache, 100 * 4 * int(2 * np.prod(latent) + np.prod(text))), []
-    writer.add(keys.text_key(None), {"sequence": torch.zeros(text)})
+    writer.add(dropped := texts.key(None), {"sequence": torch.zeros(text)})
     for number in range(samples):
         view, caption = buckets.fit(*random.integers(700, 3000, 2).tolist()), f"photo {number}"
-        latent_key, text_key = keys.latent_key(caption, view, None), keys.text_key(caption)
-        rows.append(Sample((Variant(latent_key, "", view),), (text_key,), 1, 1.0, (caption,), ""))
+        latent_key, text_key = latents.key(caption, view), texts.key(caption)
+        rows.append(Sample((view,), {"latent": (latent_key,), "text": (text_key, dropped)}, 1, 1.0, (caption,), ""))
         writer.add(latent_key, {"mean": torch.randn(latent), "std": torch.rand(latent)})
         writer.add(text_key, {"sequence": torch.randn(text)})
     entries = {key: entry for shard in writer.close() for key, entry in read_entries(cache, shard).items()}
-    recipe = Recipe(encoders=keys, resolution=1024, bucket_step=64, max_aspect_ratio=4, background="", sources=[])
+    inputs = {"latent": latents, "text": texts}
+    recipe = Recipe(
+        family="sdxl", inputs=inputs, resolution=1024, bucket_step=64, max_aspect_ratio=4, background="", sources=[]
+    )
     commit_manifest(cache, config.cache.name, recipe, rows, [], entries, list_shards(cache))
 
 
 def _batches(config: trainer.Config, steps: Iterable[int]) -> Iterator[Batch]:
     reader = CacheReader(require_manifest(config))
-    order = BatchOrder(reader.shapes, reader.repeats, seed=0, batch_size=4, global_batch_size=32)
+    order = BatchOrder(reader.buckets, reader.repeats, seed=0, batch_size=4, global_batch_size=32)
     objective = Diffusion({"beta_schedule": "linear"}, "epsilon", TimestepsConfig())
-    plans = (plan for step in steps for plan in order.share(step, rank=0, ranks=8))
-    loader = BatchLoader(reader, order, config, objective, default_collate, torch.device("cpu"), torch.float32)
+    plans = (plan for step in steps for plan in order.share(step, Mesh(replicate=8)))
+    text: Any = SimpleNamespace(name="text", collate=default_collate, keeps_fp32=False)
+    loader = BatchLoader(reader, order, config, objective, [text], torch.device("cpu"), torch.float32)
     return loader.stream(plans)
 
 

@@ -1,9 +1,9 @@
 """The phases of a run, in order."""
 
 import logging
-from collections.abc import Collection
-from contextlib import ExitStack, nullcontext
-from functools import partial
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import PurePath
 
 from trainer import activity, demo
@@ -14,8 +14,7 @@ from trainer.cache.reader import CacheReader
 from trainer.cache.replicas import check_caches, obtain_manifest
 from trainer.checkpoint.disk_space import check_disk_space
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.saving import Saver
-from trainer.checkpoint.scores import VALIDATION, best_of
+from trainer.checkpoint.scores import best_of, saved_scores
 from trainer.checkpoint.selection import load_selection, select_checkpoint, trained_in
 from trainer.cluster.control_plane import ControlPlane, join_job
 from trainer.cluster.health.incident import archive_incident
@@ -27,17 +26,17 @@ from trainer.cluster.rendezvous import describe_members
 from trainer.config import Config
 from trainer.data.sources import check_sources_exist
 from trainer.errors import Interrupted, UsageError
-from trainer.evaluation.samples import SampleCallback
+from trainer.evaluation import create_callbacks
 from trainer.export import export
 from trainer.export.card import write_card
 from trainer.export.hub import create_repository, push
 from trainer.export.single_file import check_single_file
 from trainer.families import Family, open_family
-from trainer.families.loading.fingerprints import require_same
+from trainer.families.loading.fingerprints import require_same_weights
 from trainer.model.kernels import check_kernels, chosen_kernels
-from trainer.model.lora_files import initial_lora, relay_lora
 from trainer.model.memory.remedies import ways_to_save
 from trainer.parallel.engines import start_engine
+from trainer.parallel.mesh import Mesh
 from trainer.report.page import Run
 from trainer.report.recorder import Recorder
 from trainer.report.trackers import import_trackers
@@ -46,11 +45,11 @@ from trainer.sampling.generator import ImageGenerator
 from trainer.sampling.jobs import plan_jobs
 from trainer.sampling.regularisation import check_none_missing, generate_missing
 from trainer.storage import is_url
-from trainer.storage.json_lines import read_lines
-from trainer.training.callbacks import Look, lacking_looks, snapshot, validate
-from trainer.training.loop import Loop, Stop
+from trainer.training.callbacks import Callback, pending_callbacks
+from trainer.training.loop import Stop
 from trainer.training.optimizer import import_library
 from trainer.training.plan import RunPlan, plan_run
+from trainer.training.wiring import build_loop
 
 log = logging.getLogger(__name__)
 
@@ -64,47 +63,86 @@ def preprocess(config: Config, shard: str | None) -> PreprocessResult:
         return fill_cache(config, open_family(config.model), control, part)
 
 
+@dataclass(frozen=True)
+class PreparedRun:
+    """All that is settled before a process group exists."""
+
+    plan: RunPlan
+    family: Family
+    output: Output
+    callbacks: list[Callback]
+    preprocessed: PreprocessResult | None
+
+
 def train(config: Config, *, preprocess: bool) -> TrainResult:
     activity.seconds_spent(reset=True)
-    with join_job(config) as control, ExitStack() as held:
-        config, _ = _start(config, control)
-        if preprocess:
-            control.on_rank0(lambda: _find_inputs(config))
-        else:
-            check_caches(config, control)
-        family, output = open_family(config.model), Output.of(config)
-        control.on_rank0(lambda: _check_wishes(config, family, control))
-        control.on_rank0(lambda: held.enter_context(output.claimed()))
-        control.on_rank0(lambda: archive_incident(output.root))
-        if control.is_rank0 or (control.me.local_rank == 0 and is_url(config.output_dir)):
-            check_disk_space(config, family, output, share=control.ranks_on_this_host / control.size)
-        writers = output.find_writers(control)
-
-        if preprocess:
-            generate_missing(config, family, control)
-        filled = fill_cache(config, family, control) if preprocess else None
-        plan = control.on_rank0(lambda: plan_run(config, family, control, output.checkpoints, filled), RunPlan)
-        stop = None
-        if plan.start == plan.steps and not control.on_rank0(lambda: lacking_looks(plan, output), list[Look]):
+    with join_job(config) as control, prepare(config, control, preprocess=preprocess) as run:
+        plan, stop = run.plan, None
+        if plan.start == plan.steps and not pending_callbacks(run.callbacks, plan.start, control):
             log.info("Step %d is already done. Raise train.steps to go on.", plan.steps)
         else:
-            stop = _train(config, plan, family, control, output, writers, opens_sources=preprocess)
+            stop = attempt(run, control)
             release_memory()
         if stop is None:
-            exports = control.on_rank0(lambda: _export(plan, family, control, output))
-            return TrainResult(plan.steps, plan.start or None, str(output.checkpoints.at(plan.steps)), exports, filled)
+            exports, checkpoint = control.on_rank0(lambda: _export(run, control)), run.output.checkpoints.at(plan.steps)
+            return TrainResult(plan.steps, plan.start or None, str(checkpoint), exports, run.preprocessed)
     # Only now that the ranks have parted in good order: a launcher kills the rest as soon as one has exited.
     raise Interrupted(stop.signal_number, f"Step {stop.step} is saved, and the same command resumes from it.")
 
 
+@contextmanager
+def prepare(config: Config, control: ControlPlane, *, preprocess: bool) -> Iterator[PreparedRun]:
+    """Check the job, claim the output folder for the length of the block, fill the cache and resolve the plan."""
+    config, mesh, _ = _start(config, control)
+    if preprocess:
+        control.on_rank0(lambda: _find_inputs(config))
+    else:
+        check_caches(config, control)
+    family, output = open_family(config.model), Output.of(config)
+    control.on_rank0(lambda: _check_features(config, family, control))
+    with ExitStack() as held:
+        control.on_rank0(lambda: held.enter_context(output.claimed()))
+        control.on_rank0(lambda: archive_incident(output.root))
+        if control.is_rank0 or (control.me.local_rank == 0 and is_url(config.output_dir)):
+            check_disk_space(config, family, output, share=control.ranks_on_this_host / control.size)
+        output, filled = output.with_writers(control), None
+        if preprocess:
+            generate_missing(config, family, control)
+            filled = fill_cache(config, family, control)
+        plan = plan_run(config, family, control, mesh, output.checkpoints, filled.manifest if filled else None)
+        yield PreparedRun(plan, family, output, create_callbacks(plan, family, output), filled)
+
+
+def attempt(run: PreparedRun, control: ControlPlane) -> Stop | None:
+    """Form the process group and train from the newest checkpoint. After a failure, a fresh process tries again."""
+    plan, config, family = run.plan, run.plan.config, run.family
+    require_same_weights(family.files, [family.denoiser], control)
+    with (
+        explaining_lack_of_memory(ways_to_save(config)),
+        chosen_kernels(config.train),
+        start_engine(control, config, plan.mesh) as engine,
+    ):
+        manifest = obtain_manifest(config, engine.group, plan.provenance.manifest, plan.provenance.dataset)
+        if family.text and (config.lora.text_encoder or not manifest.marker.recipe.holds_captions):
+            require_same_weights(family.files, family.text.encoders, control)
+        reader = CacheReader(manifest, Mirror.of(config.cache, manifest))
+        opens_sources = run.preprocessed is not None
+        facts = Run(run.output.root, family.name, plan.start, plan.steps, control.size, plan.held_out, opens_sources)
+        with Recorder(config, facts, reader) if control.is_rank0 else nullcontext() as recorder:
+            for callback in run.callbacks:
+                callback.prepare(reader, control.device)
+            with build_loop(plan, family, engine, reader, run.output, recorder, run.callbacks) as loop:
+                return loop.run()
+
+
 def check(config: Config) -> dict[str, object]:
-    """What a run checks before it loads its model."""
+    """The checks that a run makes before it loads its model."""
     with join_job(config) as control:
-        config, links = _start(config, control)
+        config, _, links = _start(config, control)
         check_caches(config, control)
         output = Output.of(config)
         control.on_rank0(lambda: _check_output(config, output))
-        output.find_writers(control)
+        output.with_writers(control)
         log.info("The cluster is ready.")
         ranks = [member.model_dump(include={"rank", "host", "device"}) for member in control.members]
         return {"ranks": ranks, "links": links and links._asdict()}
@@ -122,19 +160,21 @@ def _check_output(config: Config, output: Output) -> None:
     try:
         family = open_family(config.model)
     except UsageError as error:
-        log.warning("The room for checkpoints is not checked. %s", error)
+        log.warning("The disk space for checkpoints is not checked. %s", error)
     else:
         check_disk_space(config, family, output)
 
 
-def _start(config: Config, control: ControlPlane) -> tuple[Config, Links | None]:
+def _start(config: Config, control: ControlPlane) -> tuple[Config, Mesh, Links | None]:
     config = reconcile(config, control.device, control.size)
     strategy, offload = config.distributed.strategy, config.distributed.offload
     offloading = "" if offload == "none" else f" offloading {offload}"
     log.info("%s, strategy %s%s, %s", describe_members(control.members), strategy, offloading, config.train.precision)
     import_library(config.optimizer)  # so that a missing one is said before the preprocessing
     check_cluster(control, config, trains=True)
-    return config, probe_links(control, config.distributed)
+    mesh = Mesh.for_training(config.distributed, control.ranks_by_node, control.rank)
+    mesh.check_fits(control.size)
+    return config, mesh, probe_links(control, config.distributed)
 
 
 def _find_inputs(config: Config) -> None:
@@ -143,13 +183,13 @@ def _find_inputs(config: Config) -> None:
     check_sources_exist(config)
 
 
-def _check_wishes(config: Config, family: Family, control: ControlPlane) -> None:
-    """What would otherwise fail only after the preprocessing or the training."""
+def _check_features(config: Config, family: Family, control: ControlPlane) -> None:
+    """Refuse now what would otherwise fail only after the preprocessing or the training."""
     check_kernels(config.train, family, control.device)
     if config.export.single_file:
         check_single_file(family)
     if config.sample.every:
-        plan_jobs(config)
+        plan_jobs(config, family)
         ImageGenerator(config, family, control.device)
     if config.validation.every and not config.validation.split:
         log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
@@ -157,48 +197,15 @@ def _check_wishes(config: Config, family: Family, control: ControlPlane) -> None
     create_repository(config.export)
 
 
-def _train(
-    config: Config,
-    plan: RunPlan,
-    family: Family,
-    control: ControlPlane,
-    output: Output,
-    writers: list[int],
-    *,
-    opens_sources: bool,
-) -> Stop | None:
-    require_same(family, [family.denoiser], control)
-    with (
-        explaining_lack_of_memory(ways_to_save(plan.config)),
-        chosen_kernels(config.train),
-        start_engine(control, plan.config) as engine,
-    ):
-        manifest = obtain_manifest(config, engine.group, plan.provenance.manifest, plan.provenance.dataset)
-        if config.lora.text_encoder or not manifest.marker.recipe.holds_captions:
-            require_same(family, family.text_components, control)
-        reader = CacheReader(manifest, Mirror.of(config.cache, manifest))
-        run = Run(output.root, family.name, plan.start, plan.steps, control.size, plan.held_out, opens_sources)
-        with Recorder(plan.config, run, reader) if control.is_rank0 else nullcontext() as recorder:
-            looks = {Look.VALIDATION: partial(validate, recorder), Look.SNAPSHOT: partial(snapshot, output)}
-            if config.sample.every:
-                looks[Look.SAMPLES] = partial(SampleCallback(plan, family, control, reader, recorder).take)
-            initial = {}
-            if config.method == "lora" and config.lora.init_from and not plan.start:
-                initial = relay_lora(lambda: initial_lora(config, family), engine.group.broadcast_bytes)
-            loop = Loop(plan, family, engine, reader, initial)
-            saver = Saver(output, engine.group, writers, plan.provenance, plan.start)
-            return loop.run(output, saver, recorder, looks, must_compile=config.train.compile is True)
-
-
-def _export(plan: RunPlan, family: Family, control: ControlPlane, output: Output) -> list[str]:
-    config, folder = plan.config, output.export
+def _export(run: PreparedRun, control: ControlPlane) -> list[str]:
+    plan, config, family, output, folder = run.plan, run.plan.config, run.family, run.output, run.output.export
     exports = export(config, family, trained_in(output.checkpoints.open(plan.steps), family, config), folder)
     card = write_card(config, family, plan.steps, plan.provenance.samples - len(plan.held_out), folder)
     names = [PurePath(path).name for path in (*exports, str(card))]
     if config.demo:
         exports.append(demo.draw_samples(config, control.device))
     _announce(exports)
-    if (best := best_of(read_lines(output.root / VALIDATION))) and best["step"] != plan.steps:
+    if (best := best_of(saved_scores(output))) and best["step"] != plan.steps:
         log.info("Step %d was better in validation. `steadytune export --checkpoint best` writes it.", best["step"])
     if config.report.html:
         log.info("The report is %s", output.root / "report.html")

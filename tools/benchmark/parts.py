@@ -15,7 +15,7 @@ from tools.benchmark.table import Results, print_table
 from tools.benchmark.workload import RANK, TARGETS, Candidate, Run, Unfinished, Workload
 from trainer.data.buckets import Buckets
 from trainer.families import open_family
-from trainer.families.base import DTYPES
+from trainer.families.inputs import DTYPES
 from trainer.inspection.forecast import forecast
 
 _COMPILED = "train.compile=true"
@@ -160,7 +160,7 @@ def _alternate(candidates: Sequence[Candidate], rounds: int, run: Callable[[Cand
 def _lora_flops_per_image(workload: Workload) -> int:
     family = open_family(trainer.load_config(workload.config_file).model)
     with torch.device("meta"):
-        denoiser = plain_loop.with_lora(family.on_meta_device(family.denoiser), RANK, TARGETS)
+        denoiser = plain_loop.with_lora(family.components.on_meta_device(family.denoiser), RANK, TARGETS)
     with FlopCounterMode(display=False) as counter:
         plain_loop.loss_of(denoiser, workload.resolution // 8, batch_size=1)().backward()
     return counter.get_total_flops()

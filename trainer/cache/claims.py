@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from trainer.cache.layout import FORMAT, Cache, check_format
+from trainer.cache.layout import FILE_FORMAT, Cache, check_format
 from trainer.cache.manifest import DamagedManifest, write_unless_equal
 from trainer.config import Config
 from trainer.digests import digest_values
@@ -17,7 +17,7 @@ Use = Literal["preprocess", "train"]
 
 
 class Claim(BaseModel):
-    format: int = FORMAT
+    format: int = FILE_FORMAT
     output_dir: str
     name: str
     use: Use

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from trainer.cache.claims import claimed_under
 from trainer.cache.index import FileIndex
-from trainer.cache.keys import fingerprint_text, fingerprint_vae
+from trainer.cache.keys import fingerprint_input
 from trainer.cache.layout import Cache, id_in
 from trainer.cache.manifest import Manifest, ShardInfo, list_shards, newest_manifest, open_manifest
 from trainer.config import Config, flatten
@@ -31,7 +31,7 @@ def require_manifest(config: Config) -> Manifest:
 
 
 def find_compatible_manifest(config: Config, family: Family) -> Manifest:
-    """The newest under `cache.name`. If another config has made that one, the newest that suits this config."""
+    """The newest manifest under `cache.name`, or if another config made that one, the newest that suits this config."""
     newest = require_manifest(config)
     if not any(_differences(newest, config, family)):
         return newest
@@ -67,18 +67,16 @@ def find_missing_shards(cache: Cache, shards: list[ShardInfo]) -> list[str]:
 
 def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator[str]:
     recipe, files, data = manifest.marker.recipe, family.files, config.data
-    if recipe.encoders.family != family.name:
-        yield f"the family {recipe.encoders.family}, but model.path is {family.name}"
+    if recipe.family != family.name:
+        yield f"the family {recipe.family}, but model.path is {family.name}"
         return
 
-    if recipe.encoders.text_settings != family.text_settings:
-        yield f"text encoded with {recipe.encoders.text_settings}, but this config has {family.text_settings}"
-    has_vae_config = files.has_config("vae")
+    knows_grid = all(map(files.has_config, family.latent.encoders))
     # A config without sources leaves it to the cache to say how they were prepared.
     keys = data.model_fields_set | ({"max_aspect_ratio", "background"} if data.sources else set())
     keys |= {"bucket_step"} if data.sources and data.bucket_step <= recipe.resolution else set()
     asked = {key: getattr(data, key) for key in keys & {"bucket_step", "max_aspect_ratio", "background"}}
-    if resolution := data.resolution or (has_vae_config and family.native_resolution):
+    if resolution := data.resolution or (knows_grid and family.latent.native_resolution):
         asked["resolution"] = resolution
     if data.sources:
         asked["sources"] = describe_sources(config)
@@ -90,13 +88,17 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
         yield f"the variants {recipe.variants or 'none'}, but this config has {variants or 'none'}"
 
     # Weights are compared where they happen to be at hand. Training never downloads them.
-    index = FileIndex.of_models(manifest.cache)
-    if has_vae_config and digest_config(files.config("vae")) != recipe.encoders.vae_config:
-        yield f"a VAE with another config than that of {config.model.path}"
-    elif files.is_at_hand("vae") and fingerprint_vae(family, index) != recipe.encoders.vae:
-        yield f"a VAE with other weights than those of {config.model.path}"
-    if all(map(files.is_at_hand, family.text_components)) and fingerprint_text(family, index) != recipe.encoders.text:
-        yield f"other text encoders than those of {config.model.path}"
+    index, path = FileIndex.of_models(manifest.cache), config.model.path
+    for kind in (family.latent, *family.conditions):
+        made = recipe.inputs[kind.name]
+        if made.settings != kind.settings:
+            yield f"{kind.name} encoded with {made.settings}, but this config has {kind.settings}"
+        elif any(
+            files.has_config(name) and digest_config(files.config(name)) != made.configs[name] for name in made.configs
+        ):
+            yield f"another config of the {kind.encoder_name} than that of {path}"
+        elif all(map(files.is_at_hand, kind.encoders)) and fingerprint_input(kind, family, index) != made.fingerprint:
+            yield f"other weights of the {kind.encoder_name} than those of {path}"
 
 
 def describe_sources(config: Config) -> list[dict[str, object]]:

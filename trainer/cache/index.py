@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from trainer.cache.layout import FORMAT, Cache
+from trainer.cache.layout import FILE_FORMAT, Cache
 from trainer.cache.tables import rows_of_table, table_from_bytes, table_of_rows, table_to_bytes
 from trainer.concurrency import map_ahead
 from trainer.digests import digest_values
@@ -62,11 +62,11 @@ class FileIndex:
 
     @classmethod
     def of_images(cls, cache: Cache) -> "FileIndex":
-        return cls(cache.index / f"images-{FORMAT}")
+        return cls(cache.index / f"images-{FILE_FORMAT}")
 
     @classmethod
     def of_models(cls, cache: Cache) -> "FileIndex":
-        return cls(cache.index / f"models-{FORMAT}")
+        return cls(cache.index / f"models-{FILE_FORMAT}")
 
     def recall(self, file: str, *stamps: str) -> list[Record] | None:
         stamp, records = self._files.get(file, (None, None))

@@ -1,90 +1,63 @@
 """An entry's key is a hash of all that determines it, and of nothing else."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from PIL import ImageColor
+from pydantic import BaseModel
 
 from trainer.cache.index import FileIndex
-from trainer.config import Config
-from trainer.config.schema import Precision
-from trainer.data.buckets import View
+from trainer.config.schema import CacheConfig
 from trainer.data.images import PIXELS_VERSION
 from trainer.digests import digest_values
 from trainer.families import Family
+from trainer.families.inputs import Field, Input, Precisions
 from trainer.families.loading.fingerprints import digest_config, fingerprint
 
 
-@dataclass(frozen=True)
-class Precisions:
-    vae: Precision
-    text_encoder: Precision
-    stored_latents: Precision
-    stored_text: Precision
+class InputRecipe(BaseModel):
+    """How one input's entries are made. It gives their keys without the model being at hand."""
 
-    @classmethod
-    def of(cls, config: Config, family: Family) -> Self:
-        cache = config.cache
-        text_encoder = family.text_precision if cache.text_encoder_dtype == "auto" else cache.text_encoder_dtype
-        return cls(
-            vae=cache.vae_dtype,
-            text_encoder=text_encoder,
-            stored_latents="fp32" if cache.dtype == "auto" else cache.dtype,
-            stored_text=text_encoder if cache.dtype == "auto" else cache.dtype,
-        )
-
-
-@dataclass(frozen=True)
-class Encoders:
-    """Fingerprints of what turns pixels and captions into entries."""
-
+    name: str
     family: str
-    vae_config: str
-    vae: str
-    text: str
-    text_settings: dict[str, Any]
+    fields: tuple[Field, ...]
+    fingerprint: str
+    """A hash of the encoders' files, the settings and the input's version."""
+    settings: dict[str, Any] = {}
+    configs: dict[str, str] = {}
+    """Hashes of the encoders' configs that set the grid, to compare where their weights are absent."""
     precisions: Precisions
-    vae_tile: int | None = None
 
     @classmethod
-    def of(cls, config: Config, family: Family, index: FileIndex) -> Self:
+    def of(cls, kind: Input, family: Family, cache: CacheConfig, index: FileIndex) -> Self:
         return cls(
+            name=kind.name,
             family=family.name,
-            vae_config=digest_config(family.files.config("vae")),
-            vae=fingerprint_vae(family, index),
-            text=fingerprint_text(family, index),
-            text_settings=family.text_settings,
-            precisions=Precisions.of(config, family),
-            vae_tile=config.cache.vae_tile,
+            fields=kind.fields,
+            fingerprint=fingerprint_input(kind, family, index),
+            settings=kind.settings,
+            configs={name: digest_config(family.files.config(name)) for name in kind.encoders if reads_pixels(kind)},
+            precisions=kind.precisions(cache),
         )
 
-    def latent_key(self, image_digest: str, view: View, background: str | None) -> str:
-        """`background` is None for an opaque image, which it cannot affect."""
-        colour = ImageColor.getrgb(background)[:3] if background else None
-        tile = [self.vae_tile] if self.vae_tile and max(view.height, view.width) > self.vae_tile else []
-        return digest_values("latent", self._for_latents, image_digest, view, colour, *tile)
-
-    def mask_key(self, image_digest: str, view: View, *, is_alpha: bool) -> str:
-        return digest_values("mask", self._for_latents, image_digest, view, is_alpha)
-
-    def text_key(self, caption: str | None) -> str:
-        """None stands for the unconditional embedding, which need not be that of the empty caption."""
-        return digest_values("text", self._for_text, caption)
+    def key(self, *content: object) -> str:
+        """`content` identifies the values of its fields, in their order."""
+        return digest_values(self.name, self._encoding, *content)
 
     @cached_property
-    def _for_latents(self) -> str:
-        return digest_values(self.family, self.vae, self.precisions.vae, self.precisions.stored_latents, PIXELS_VERSION)
-
-    @cached_property
-    def _for_text(self) -> str:
-        return digest_values(self.family, self.text, self.precisions.text_encoder, self.precisions.stored_text)
+    def _encoding(self) -> str:
+        return digest_values(self.family, self.fingerprint, *self.precisions, *[PIXELS_VERSION] * reads_pixels(self))
 
 
-def fingerprint_vae(family: Family, index: FileIndex) -> str:
-    return fingerprint(family.files, ["vae"], index.digest_of_model_file)
+def reads_pixels(kind: Input | InputRecipe) -> bool:
+    """Whether the input has an entry for each of a sample's views."""
+    return kind.fields != ("caption",)
 
 
-def fingerprint_text(family: Family, index: FileIndex) -> str:
-    weights = fingerprint(family.files, family.text_components, index.digest_of_model_file)
-    return digest_values(weights, family.text_settings, family.text_version)
+def reads_caption(kind: Input | InputRecipe) -> bool:
+    """Whether the input has an entry for each of a sample's captions, and a last one for the dropped caption."""
+    return "caption" in kind.fields
+
+
+def fingerprint_input(kind: Input, family: Family, index: FileIndex) -> str:
+    weights = fingerprint(family.files, kind.encoders, index.digest_of_model_file)
+    return digest_values(weights, kind.settings, kind.version) if kind.settings or kind.version > 1 else weights

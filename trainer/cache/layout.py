@@ -8,7 +8,10 @@ from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.storage import FileInfo, Location
 
-FORMAT = 1
+FORMAT = 2
+"""The newest cache format, which manifests carry."""
+FILE_FORMAT = 1
+"""The format of shards, names, claims and the index. Raising it would rename every shard."""
 
 
 @dataclass(frozen=True)

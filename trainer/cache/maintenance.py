@@ -91,7 +91,7 @@ def describe_cache(config: Config) -> CacheInfo:
                 manifest.id,
                 names=sorted({r.name for r in own if r.name}),
                 runs=sorted({r.run for r in own if r.run}),
-                family=recipe.encoders.family,
+                family=recipe.family,
                 resolution=recipe.resolution,
                 samples=manifest.marker.samples,
                 skipped=len(manifest.skipped()),

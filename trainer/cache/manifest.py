@@ -8,28 +8,28 @@ from typing import NamedTuple
 import pyarrow as pa
 from pydantic import BaseModel
 
-from trainer.cache.keys import Encoders
-from trainer.cache.layout import FORMAT, Cache, check_format, id_in
+from trainer.cache import format1
+from trainer.cache.keys import InputRecipe, reads_caption, reads_pixels
+from trainer.cache.layout import FILE_FORMAT, FORMAT, Cache, check_format, id_in
 from trainer.cache.shards import Entry
 from trainer.cache.tables import rows_of_table, table_from_bytes, table_of_rows, table_to_bytes
 from trainer.data.buckets import View
 from trainer.digests import digest_bytes, digest_values
 from trainer.errors import UsageError
+from trainer.families.inputs import Sizes
 from trainer.results import Skipped
 from trainer.storage import Location
 
 MARKER = "manifest.json"
 
-_VIEW = pa.struct(
-    [("entry", pa.int32()), ("mask", pa.int32())]
-    + [(name, pa.bool_() if name == "flipped" else pa.int32()) for name in View._fields]
-)
+_VIEW = pa.struct([(name, pa.bool_() if name == "flipped" else pa.int32()) for name in View._fields])
 _NAMES = pa.dictionary(pa.int32(), pa.string())
 # Every rank reads `samples` and `entries`. Text is kept apart from them, because it is most of the bytes.
 _SCHEMAS = {
     "samples": pa.schema(
-        {"repeats": pa.int32(), "weight": pa.float64(), "views": pa.list_(_VIEW), "captions": pa.list_(pa.int32())}
+        {"repeats": pa.int32(), "weight": pa.float64(), "bucket": pa.int32(), "views": pa.list_(_VIEW)}
     ),
+    "buckets": pa.schema({"sizes": pa.string()}),
     "entries": pa.schema(
         {
             "shard": _NAMES,
@@ -52,27 +52,17 @@ class DamagedManifest(UsageError):
     pass
 
 
-class Variant(NamedTuple):
-    latent_key: str
-    mask_key: str
-    """Empty where the whole image counts."""
-    view: View
-
-
 class Sample(NamedTuple):
-    """An image in one bucket. Samples sort by content, so their order does not depend on paths."""
+    """A source's image in one bucket, with all its views and captions."""
 
-    variants: tuple[Variant, ...]
-    text_keys: tuple[str, ...]
+    views: tuple[View, ...]
+    keys: dict[str, tuple[str, ...]]
+    """Each input's entries: by view, then by caption, as far as it reads those. A key is empty if a field is absent."""
     repeats: int
     weight: float
     captions: tuple[str, ...]
     source: str
     is_regularisation: bool = False
-
-    @property
-    def image_keys(self) -> list[str]:
-        return [key for variant in self.variants for key in variant[:2] if key]
 
 
 class ShardInfo(NamedTuple):
@@ -82,9 +72,10 @@ class ShardInfo(NamedTuple):
 
 
 class Recipe(BaseModel):
-    """What a data set was made with and from."""
+    """What a data set was made from, and how."""
 
-    encoders: Encoders
+    family: str
+    inputs: dict[str, InputRecipe]
     resolution: int
     bucket_step: int
     max_aspect_ratio: float
@@ -93,7 +84,10 @@ class Recipe(BaseModel):
     variants: dict[str, object] = {}
     """The settings for flips, crops, further resolutions and caption variants, where they are not the default."""
     holds_captions: bool = True
-    """Encoded ones. Their text is always there."""
+    """Whether the captions are encoded. Their text is always stored."""
+
+    def is_cached(self, name: str) -> bool:
+        return self.holds_captions or reads_pixels(self.inputs[name])
 
 
 class Marker(BaseModel):
@@ -101,9 +95,8 @@ class Marker(BaseModel):
     dataset: str
     """The data set's identity: equal for equal content and settings, wherever and however it was encoded."""
     samples: int
-    unconditional: int
-    prompts: dict[str, int] = {}
-    """The entries of what the run is to draw, by their keys."""
+    prompts: dict[str, int]
+    """The entries of the sample prompts and of the unconditional embedding, by their keys."""
     recipe: Recipe
     tables: dict[str, str]
 
@@ -115,6 +108,12 @@ class Manifest:
     marker: Marker
 
     def table(self, name: str) -> pa.Table:
+        if self.marker.format == 1:
+            unconditional = self.marker.prompts[self.marker.recipe.inputs["text"].key(None)]
+            return format1.upgrade_table(name, self._read_table, unconditional)
+        return self._read_table(name)
+
+    def _read_table(self, name: str) -> pa.Table:
         file = self.cache.manifests / self.id / f"{name}.parquet"
         try:
             data = file.read()
@@ -147,8 +146,10 @@ def open_manifest(cache: Cache, manifest_id: str) -> Manifest | None:
         return None
     if digest_bytes(data) != manifest_id:
         raise _damaged(f"{file} is damaged")
-    check_format(json.loads(data)["format"], file)
-    return Manifest(cache, manifest_id, Marker.model_validate_json(data))
+    content = json.loads(data)
+    check_format(content["format"], file)
+    marker = Marker.model_validate(format1.upgrade_marker(content) if content["format"] == 1 else content)
+    return Manifest(cache, manifest_id, marker)
 
 
 def newest_manifest(cache: Cache, name: str) -> Manifest | None:
@@ -174,33 +175,30 @@ def commit_manifest(
     prompts: Sequence[str] = (),
 ) -> Manifest:
     """Write the tables, then the marker, then point `name` at it. What is already there is not written again."""
-    samples = sorted(samples)
-    unconditional = recipe.encoders.text_key(None)
-    texts = [sample.text_keys if recipe.holds_captions else () for sample in samples]
-    keys = sorted({unconditional, *prompts}.union(*(sample.image_keys for sample in samples), *texts))
+    # Sorted by content, so that the order does not depend on paths.
+    ordered = sorted(((_identity(sample, recipe), sample) for sample in samples), key=lambda s: (s[0], s[1][-3:]))
+    samples, cached = [sample for _, sample in ordered], list(filter(recipe.is_cached, recipe.inputs))
+    keys = sorted({*prompts}.union(*(sample.keys[name] for sample in samples for name in cached)) - {""})
     row_of = {key: row for row, key in enumerate(keys)}
+    buckets, sizes = number_buckets([sample.views[0] for sample in samples])
     rows: dict[str, Sequence[Sequence[object]]] = {
-        "samples": [
-            (
-                sample.repeats,
-                sample.weight,
-                [(row_of[latent], row_of.get(mask), *view) for latent, mask, view in sample.variants],
-                [row_of[key] for key in text],
-            )
-            for sample, text in zip(samples, texts, strict=True)
-        ],
+        "samples": [(s.repeats, s.weight, bucket, s.views) for s, bucket in zip(samples, buckets, strict=True)],
+        "buckets": [(json.dumps(own),) for own in sizes],
         "entries": [entries[key] for key in keys],
         "keys": [(key,) for key in keys],
         "texts": [(sample.source, sample.captions, sample.is_regularisation) for sample in samples],
         "shards": [shards[shard] for shard in sorted({entries[key].shard for key in keys})],
         "skipped": [(item.source, item.reason) for item in sorted(skipped)],
     }
-    files = {table: table_to_bytes(table_of_rows(rows[table], schema)) for table, schema in _SCHEMAS.items()}
+    tables = {table: table_of_rows(rows[table], schema) for table, schema in _SCHEMAS.items()}
+    for kind in recipe.inputs:
+        column = [list(map(row_of.get, sample.keys[kind])) if kind in cached else [] for sample in samples]
+        tables["samples"] = tables["samples"].append_column(f"inputs/{kind}", pa.array(column, pa.list_(pa.int32())))
+    files = {table: table_to_bytes(content) for table, content in tables.items()}
     marker = Marker(
         format=FORMAT,
-        dataset=digest_values([sample[:4] for sample in samples]),
+        dataset=digest_values([identity for identity, _ in ordered]),
         samples=len(samples),
-        unconditional=row_of[unconditional],
         prompts={key: row_of[key] for key in sorted(prompts)},
         recipe=recipe,
         tables={table: digest_bytes(data) for table, data in files.items()},
@@ -214,8 +212,32 @@ def commit_manifest(
     return Manifest(cache, manifest_id, marker)
 
 
+def sizes_of(view: View) -> Sizes:
+    return {"image": (view.height, view.width)}
+
+
+def number_buckets(views: Sequence[View]) -> tuple[list[int], list[Sizes]]:
+    """Each view's bucket, and each bucket's sizes. The numbering is part of the batch order."""
+    sizes = [tuple(sizes_of(view).items()) for view in views]
+    numbers = {own: number for number, own in enumerate(sorted(set(sizes)))}
+    return [numbers[own] for own in sizes], [dict(own) for own in numbers]
+
+
+def _identity(sample: Sample, recipe: Recipe) -> tuple:
+    """All of a sample that affects training. Checkpoints hold a hash of these, so the form must never change."""
+    by_view, by_caption = [], list[str]()
+    for name, keys in sample.keys.items():
+        if reads_caption(recipe.inputs[name]):  # less the dropped caption's, which follow from the others
+            by_caption += [key for number, key in enumerate(keys, 1) if number % (len(sample.captions) + 1)]
+        else:
+            by_view.append(keys)
+    return tuple(zip(*by_view, sample.views, strict=True)), by_caption, sample.repeats, sample.weight
+
+
 def point_name_at(cache: Cache, name: str, manifest_id: str) -> None:
-    write_unless_equal(cache.names / f"{name}.json", json.dumps({"format": FORMAT, "manifest": manifest_id}).encode())
+    write_unless_equal(
+        cache.names / f"{name}.json", json.dumps({"format": FILE_FORMAT, "manifest": manifest_id}).encode()
+    )
 
 
 def write_unless_equal(file: Location, data: bytes) -> None:

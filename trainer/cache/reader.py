@@ -1,6 +1,6 @@
 """Reading a manifest's samples, by number, with every tensor checked."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -10,28 +10,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
+from trainer.cache.keys import reads_caption, reads_pixels
 from trainer.cache.manifest import Manifest
 from trainer.cache.mirror import Mirror
 from trainer.cache.shards import DamagedShard, Entry, mark_suspect
 from trainer.data.buckets import View
-from trainer.families.base import Tensors
+from trainer.families.inputs import Sizes, Tensors
 from trainer.storage import StorageError
 
 _CAPTIONS_KEPT = 32  # many data sets have a few captions for all their images
 
 
 class CachedSample(NamedTuple):
-    latent: Tensors
-    """With its `mask`, if it has one."""
-    text: Tensors
-    """Empty if the cache holds no encoded captions."""
+    inputs: dict[str, Tensors]
+    """By name. An input is left out if the sample lacks its fields, or if it is encoded in each step."""
     view: View
     weight: float
 
 
 class VariantDraw(NamedTuple):
-    """Uniform numbers in [0, 1), which pick among a sample's variants."""
+    """Uniform numbers in [0, 1) that pick among a sample's variants."""
 
     dropout: float = 0
     view: float = 0
@@ -42,63 +42,70 @@ class CacheReader:
     """Holds the manifest as Arrow columns, so that a million samples cost no Python objects."""
 
     def __init__(self, manifest: Manifest, mirror: Mirror | None = None) -> None:
-        self.manifest, self._mirror = manifest, mirror
+        self.manifest, self._mirror, self._inputs = manifest, mirror, manifest.marker.recipe.inputs
         self._samples, self._entries = manifest.table("samples"), manifest.table("entries")
         self.parallel_reads = manifest.cache.root.parallel_reads
         self._pool = ThreadPoolExecutor(self.parallel_reads)
         self._read_text = lru_cache(_CAPTIONS_KEPT)(self._read_entry)
+        self.repeats: NDArray[np.int32] = self._samples["repeats"].to_numpy()
+        self.buckets: NDArray[np.int32] = self._samples["bucket"].to_numpy()
+        """Each sample's bucket, as an index of `bucket_sizes`."""
 
-    @property
-    def repeats(self) -> NDArray[np.int32]:
-        return self._samples["repeats"].to_numpy()
+    @cached_property
+    def bucket_sizes(self) -> list[Sizes]:
+        return list(map(TypeAdapter(Sizes).validate_json, self.manifest.table("buckets")["sizes"].to_pylist()))
 
-    @property
-    def shapes(self) -> NDArray[np.int32]:
-        """Each sample's bucket, as a row of height and width."""
-        first_views = pc.list_element(self._samples["views"], 0)
-        return np.stack([pc.struct_field(first_views, side).to_numpy() for side in ("height", "width")], axis=1)
+    def origins(self) -> pa.Table:
+        """Each sample's `source`, `regularisation` and `content`, which is equal for copies of an image."""
+        return self.manifest.table("texts").append_column("content", pc.list_element(self._samples["inputs/latent"], 0))
 
     def latent_and_text_bytes(self) -> tuple[int, int]:
-        views = pc.list_flatten(self._samples["views"]).combine_chunks()
-        latents = pa.concat_arrays([views.field("entry"), views.field("mask").drop_null()])
-        sizes = self._entries["sizes"]
-        latent_bytes = pc.sum(pc.list_flatten(sizes.take(pc.unique(latents)))).as_py()
+        """The bytes of the inputs that read no caption, and of those that do."""
+        sizes, columns = (
+            self._entries["sizes"],
+            [f"inputs/{n}" for n, i in self._inputs.items() if not reads_caption(i)],
+        )
+        entries = pa.concat_arrays([pc.list_flatten(self._samples[name]).combine_chunks() for name in columns])
+        latent_bytes = pc.sum(pc.list_flatten(sizes.take(pc.unique(entries.drop_null())))).as_py()
         return latent_bytes, pc.sum(pc.list_flatten(sizes)).as_py() - latent_bytes
 
-    def read(self, numbers: list[int], draws: Sequence[VariantDraw] = ()) -> list[CachedSample]:
-        """Without `choices`, each sample's first view and caption."""
+    def read(self, numbers: list[int], draws: Sequence[VariantDraw] = (), dropout: float = 0) -> list[CachedSample]:
+        """`dropout` is the share of dropped captions. Without `draws`, each sample has its first view and caption."""
         rows, draws = [_row(self._samples, number) for number in numbers], draws or [VariantDraw()] * len(numbers)
-        views = [_pick(row["views"], draw.view) for row, draw in zip(rows, draws, strict=True)]
-        captions = [_pick(row["captions"] or [None], draw.caption) for row, draw in zip(rows, draws, strict=True)]
-        images = {entry for view in views for entry in (view["entry"], view["mask"])} - {None}
-        reads = {entry: self._pool.submit(self._read_entry, entry) for entry in images}
-        reads |= {entry: self._pool.submit(self._read_text, entry) for entry in set(captions) - {None}}
-        found: dict[int | None, Tensors] = {None: {}} | {entry: read.result() for entry, read in reads.items()}
+        chosen = [dict(self._entries_of(row, draw, dropout)) for row, draw in zip(rows, draws, strict=True)]
+        reads = {
+            entry: self._pool.submit(self._read_entry if reads_pixels(self._inputs[name]) else self._read_text, entry)
+            for name, entry in {item for entries in chosen for item in entries.items()}
+        }
         return [
             CachedSample(
-                found[view["entry"]] | found[view["mask"]],
-                found[caption],
-                View(*(view[field] for field in View._fields)),
+                {name: reads[entry].result() for name, entry in entries.items()},
+                View(*map(_pick(row["views"], draw.view).get, View._fields)),
                 row["weight"],
             )
-            for row, view, caption in zip(rows, views, captions, strict=True)
+            for row, draw, entries in zip(rows, draws, chosen, strict=True)
         ]
 
     def captions(self, numbers: list[int], draws: Sequence[VariantDraw]) -> list[str]:
         return [_pick(self._captions[n].as_py(), draw.caption) for n, draw in zip(numbers, draws, strict=True)]
 
+    def prompt(self, text: str | None) -> Tensors:
+        """An encoded sample prompt, or for None the unconditional embedding. Empty unless preprocessing knew of it."""
+        entry = self.manifest.marker.prompts.get(self._inputs["text"].key(text))
+        return {} if entry is None else self._read_text(entry)
+
     @cached_property
     def _captions(self) -> pa.ChunkedArray:
         return self.manifest.table("texts")["captions"]
 
-    def unconditional(self) -> Tensors:
-        return self._read_text(self.manifest.marker.unconditional)
-
-    def prompt(self, text: str) -> Tensors | None:
-        """None unless preprocessing knew of it."""
-        marker = self.manifest.marker
-        entry = marker.prompts.get(marker.recipe.encoders.text_key(text))
-        return None if entry is None else self._read_text(entry)
+    def _entries_of(self, row: dict, draw: VariantDraw, dropout: float) -> Iterator[tuple[str, int]]:
+        for name, kind in self._inputs.items():
+            entries, views = row[f"inputs/{name}"] or [None], len(row["views"]) if reads_pixels(kind) else 1
+            for_each_view = len(entries) // views
+            *captioned, dropped = entries[int(draw.view * views) * for_each_view :][:for_each_view]
+            entry = _pick(captioned, draw.caption) if captioned and draw.dropout >= dropout else dropped
+            if entry is not None:
+                yield name, entry
 
     def _read_entry(self, number: int) -> Tensors:
         entry = Entry(**_row(self._entries, number))

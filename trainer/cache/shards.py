@@ -1,7 +1,6 @@
 """Shards: immutable safetensors files of entries, each named after a hash of its own header."""
 
 import json
-import struct
 import time
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,13 +9,13 @@ from typing import NamedTuple
 import safetensors.torch
 import torch
 
-from trainer.cache.layout import FORMAT, Cache, check_format
+from trainer.cache.layout import FILE_FORMAT, Cache, check_format
 from trainer.digests import digest_bytes
 from trainer.errors import RunError
-from trainer.families.base import Tensors
+from trainer.families.inputs import Tensors
+from trainer.storage.safetensors_header import HEADER_START, read_header
 
 _MAX_AGE_SECONDS = 60  # bounds the work that a crash can lose
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _DTYPES = {
     "F32": torch.float32,
     "BF16": torch.bfloat16,
@@ -94,9 +93,9 @@ class ShardWriter:
             name: zlib.crc32(tensor.view(-1).view(torch.uint8).numpy().data) for name, tensor in tensors.items()
         }
         # One key, because safetensors writes several in a random order, and equal shards should get equal names.
-        about = json.dumps({"format": FORMAT, "crc32": checksums}, sort_keys=True, separators=(",", ":"))
+        about = json.dumps({"format": FILE_FORMAT, "crc32": checksums}, sort_keys=True, separators=(",", ":"))
         data = safetensors.torch.save(tensors, metadata={"steadytune": about})
-        shard_id = digest_bytes(data[8 : 8 + struct.unpack_from("<Q", data)[0]])
+        shard_id = digest_bytes(read_header(data))
         self._cache.shard(shard_id).write(data)
         return shard_id
 
@@ -104,8 +103,7 @@ class ShardWriter:
 def read_entries(cache: Cache, shard_id: str) -> dict[str, Entry]:
     """A shard's entries by key, from its header alone."""
     shard = cache.shard(shard_id)
-    length = int.from_bytes(shard.read_range(0, 8), "little")
-    header = shard.read_range(8, length) if 0 < length <= _MAX_HEADER_BYTES else b""
+    header = read_header(shard)
     if digest_bytes(header) != shard_id:
         raise DamagedShard(f"The header of {shard} is damaged.")
     tensors = json.loads(header)
@@ -125,7 +123,7 @@ def read_entries(cache: Cache, shard_id: str) -> dict[str, Entry]:
         return Entry(
             shard_id,
             layouts.setdefault(layout, layout),
-            offsets=[8 + length + start for start, _ in spans],
+            offsets=[HEADER_START + len(header) + start for start, _ in spans],
             sizes=[stop - start for start, stop in spans],
             checksums=[about["crc32"][name] for name in names],
         )

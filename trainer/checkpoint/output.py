@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Self
 
 from trainer.checkpoint.format import Checkpoints
@@ -22,6 +22,8 @@ _PATIENCE_SECONDS = 10  # the ranks of a killed job take a moment to go
 @dataclass(frozen=True)
 class Output:
     root: Location
+    writers: list[int] = field(default_factory=lambda: [0])
+    """The ranks that see rank 0's folder, after `with_writers`."""
     _token: bytes = field(default_factory=lambda: uuid.uuid4().hex.encode())
 
     @classmethod
@@ -72,8 +74,8 @@ class Output:
         if not isinstance(self.root, LocalLocation) and (self.root / ".lock").read() != self._token:
             raise RunError(f"A later run has taken over {self.root}, so this one stops without saving.")
 
-    def find_writers(self, control: ControlPlane) -> list[int]:
-        """The ranks that see the leader's folder. Refuses to go on if another host has a later checkpoint."""
+    def with_writers(self, control: ControlPlane) -> Self:
+        """Find the ranks that see rank 0's folder. Refuses to go on if another host has a later checkpoint."""
         writers = ranks_sharing(control, self.root)
         if len(writers) < control.size:
             newest = control.all_gather(max(self.checkpoints.steps(), default=0), int)
@@ -84,7 +86,7 @@ class Output:
                     f"and has {f'only step {newest[0]}' if newest[0] else 'none'} there. Make that host machine 0, "
                     "copy the folder across, or set output_dir to a URL."
                 )
-        return writers
+        return replace(self, writers=writers)
 
     def _acquire(self, lock: IO[str]) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS

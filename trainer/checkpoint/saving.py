@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import safetensors.torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch import Tensor
 from trainer import activity
 from trainer.checkpoint.format import Marker, Provenance
 from trainer.checkpoint.output import Output
+from trainer.checkpoint.scores import Score, best_of, saved_scores, write_score
 from trainer.concurrency import Background
 from trainer.digests import digest_values
 from trainer.parallel.group import Group
@@ -30,25 +31,30 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 @dataclass
 class _Save:
     marker: Marker
-    """Without its files as yet."""
+    """Its `files` are filled in at the commit."""
     checksums: dict[str, Future[int]] = field(default_factory=dict)
     uploads: list[Future[None]] = field(default_factory=list)
 
 
-class Saver:
-    """Every rank makes every call. The ranks in `writers` see the output folder, and take its files in turn."""
+class State(Protocol):
+    def tensors(self) -> Mapping[str, NamedTensors]:
+        """The unsharded tensors by group, gathered as they are iterated."""
 
-    def __init__(self, output: Output, group: Group, writers: list[int], provenance: Provenance, start: int) -> None:
+    def values(self) -> dict[str, Any]:
+        """The marker's fields."""
+
+
+class Saver:
+    """Every rank makes every call. The output's writers take a checkpoint's files in turn."""
+
+    def __init__(self, output: Output, group: Group, state: State, provenance: Provenance, start: int) -> None:
         self._output, self._checkpoints, self._group, self._control = output, output.checkpoints, group, group.control
-        self._writers, self._provenance = writers, provenance
+        self._writers, self._state, self._provenance = output.writers, state, provenance
         self._writer, self._uploader = Background(), Background()
         self._unfinished: _Save | None = None
-        self.latest = start
-        self.best: int | None = None
-        """A step whose checkpoint is not to be removed."""
-        self._damaged = (
-            {step for step in self._checkpoints.steps() if step > start} if self._control.is_rank0 else set()
-        )
+        self._latest, is_rank0 = start, self._control.is_rank0
+        self._scores = [score for score in saved_scores(output) if score["step"] <= start] if is_rank0 else []
+        self._damaged = {step for step in self._checkpoints.steps() if step > start} if is_rank0 else set()
         self._spool: LocalLocation | None = None
         if not isinstance(output.root, LocalLocation):
             # Named after the run, so that the next start clears what a killed one left.
@@ -56,18 +62,17 @@ class Saver:
             self._spool = LocalLocation(Path(tempfile.gettempdir(), name))
             self._spool.remove()
 
-    def save(self, step: int, groups: Mapping[str, NamedTensors], **values: Any) -> None:
-        """`values` go into the marker.
-
-        Returns once the tensors are on a disk. `poll` or `finish` commits those that still have to be uploaded.
-        """
+    def save(self, step: int) -> None:
+        """Returns once the tensors are on a disk. `poll` or `finish` commits a save that still has to be uploaded."""
+        if step <= self._latest:
+            return
         self.finish()
-        self.latest = step
-        save = _Save(Marker(step=step, provenance=self._provenance, files={}, **values))
+        self._latest = step
+        save = _Save(Marker(step=step, provenance=self._provenance, files={}, **self._state.values()))
         draft = self._checkpoints.at(step).draft()
         with activity.phase("saving a checkpoint"):
             self._control.on_rank0(lambda: self._begin(step))
-            for name, tensors in self._own_parts(groups):
+            for name, tensors in self._own_parts(self._state.tensors()):
                 self._wait(save.checksums.values())  # so that at most two parts are in memory
                 save.checksums[name] = self._writer.submit(_write, (self._spool or draft) / name, tensors)
                 if self._spool:
@@ -77,6 +82,15 @@ class Saver:
         self._unfinished = save
         if not self._spool:
             self.finish()
+
+    def add_score(self, score: Score) -> None:
+        """Store a validation loss with its step's checkpoint. The best step gets a checkpoint if it has none."""
+        self.finish()  # while the best step is still one that has a checkpoint
+        self._scores.append(score)
+        if self._control.on_rank0(lambda: best_of(self._scores) is score, bool):
+            self.save(score["step"])
+        if self._control.is_rank0 and self._latest == score["step"] > 0:
+            write_score(self._checkpoints, score)
 
     def poll(self) -> None:
         if self._unfinished and not self._group.largest(not all(u.done() for u in self._unfinished.uploads)):
@@ -106,7 +120,8 @@ class Saver:
         self._checkpoints.commit(marker)
         self._damaged.discard(marker.step)
         keep = self._provenance.config["checkpoint"]["keep"]
-        self._checkpoints.keep_newest(keep, marker.step, self._damaged, self.best)
+        best = best_of(self._scores)
+        self._checkpoints.keep_newest(keep, marker.step, self._damaged, best["step"] if best else None)
         log.info("Saved %s", self._checkpoints.at(marker.step))
 
     def _own_parts(self, groups: Mapping[str, NamedTensors]) -> Iterator[tuple[str, dict[str, Tensor]]]:

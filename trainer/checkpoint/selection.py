@@ -10,18 +10,17 @@ from torch import Tensor
 
 from trainer.checkpoint.format import MARKER, Checkpoint, Marker, Provenance, Relay, read_here
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.scores import VALIDATION, best_of
+from trainer.checkpoint.scores import best_of, saved_scores
 from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.families import Family, open_family
 from trainer.families.loading.files import INDEX
-from trainer.families.loading.fingerprints import fingerprint_denoiser
+from trainer.families.loading.fingerprints import sampled_fingerprint
 from trainer.families.loading.repository import is_single_file
 from trainer.families.lora import Lora, adapter_from
 from trainer.model.lora_files import is_adapter_file, read_lora, relay_lora
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location
-from trainer.storage.json_lines import read_lines
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +60,7 @@ def select_checkpoint(config: Config, named: str | None) -> Selection:
     if named == BASE:
         return Selection(label=BASE)
     if named == BEST:
-        saved, lines = checkpoints.steps(), read_lines(Output.of(config).root / VALIDATION)
-        if not (best := best_of([line for line in lines if line["step"] in saved])):
+        if not (best := best_of(saved_scores(Output.of(config)))):
             raise UsageError("No checkpoint is the best, since none has been validated. See validation.split.")
         named = str(best["step"])
     if named is None:
@@ -101,7 +99,7 @@ def load_selection(
         return Trained()
     then = selection.marker.provenance
     folder = _folder_of(config, named if named and named != BEST else str(selection.marker.step))
-    if then.denoiser != fingerprint_denoiser(family):
+    if then.denoiser != sampled_fingerprint(family.files, [family.denoiser]):
         log.warning("%s was trained on other weights than those of %s.", folder, config.model.path)
     return trained_in(Checkpoint(folder, selection.marker), family, config, relay)
 
@@ -117,13 +115,13 @@ def trained_in(checkpoint: Checkpoint, family: Family, config: Config, relay: Re
     if not marker.provenance.adapters:
         return Trained(step=marker.step, weights=weights)
     lora = adapters_in(checkpoint.tensors(group, relay), family, marker.provenance)
-    family.check_fits(lora, str(checkpoint.folder))
+    family.lora.check_fits(lora, str(checkpoint.folder))
     return Trained(step=marker.step, lora=lora)
 
 
 def adapters_in(weights: Iterable[tuple[str, Tensor]], family: Family, provenance: Provenance) -> Lora:
     tensors, scale = dict(weights), Config.model_validate(provenance.config).lora.scale
-    return {layer: adapter_from(tensors, ".".join(family.place_of(layer)), scale) for layer in provenance.adapters}
+    return {layer: adapter_from(tensors, ".".join(family.lora.locate(layer)), scale) for layer in provenance.adapters}
 
 
 def _folder_of(config: Config, named: str) -> Location:

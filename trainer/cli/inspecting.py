@@ -92,7 +92,8 @@ def _say_forecast(run: "Forecast") -> None:
     memory = run.memory
     state = memory.gradient_bytes + memory.optimizer_bytes
     say(
-        f"Data     {count(run.samples, 'image')}, {run.samples_per_epoch:,} with repeats; {len(run.skipped):,} skipped",
+        f"Data     {count(run.samples, 'image')}, {run.samples_per_epoch:,} with repeats; "
+        f"{run.held_out:,} held out; {len(run.skipped):,} skipped",
         "Buckets  height x width   images",
         *(f"         {b.height:>6} x {b.width:<5} {b.samples:>8,}" for b in run.buckets),
         f"Steps    {run.steps:,} of up to {count(run.global_batch_size, 'image')}: {run.epochs:,.1f} epochs",

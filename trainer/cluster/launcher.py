@@ -16,7 +16,6 @@ from trainer.cluster.deepspeed_json import (
     stage_setting,
 )
 from trainer.config import Config, with_values
-from trainer.config.schema import Precision
 from trainer.errors import UsageError
 
 _NOT_A_CHOICE = ("", "no", "false", "none", "auto")
@@ -65,8 +64,10 @@ def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
             f"distributed.offload is {offload}, which the strategy {strategy} cannot do. "
             "Every ZeRO stage can offload the optimizer, and zero3 the weights too."
         )
-    if (precision := config.train.precision) == "auto":
-        precision = "bf16" if config.train.stochastic_rounding else _default_precision(device)
+    gpu = device.type == "cuda"
+    precision = config.train.precision_on(
+        gpu=gpu, has_bf16=gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    )
     settled = {"distributed.strategy": strategy, "distributed.offload": offload, "train.precision": precision}
     return with_values(config, settled, "the config")
 
@@ -105,9 +106,3 @@ def _adopt(config: Config, settings: Iterable[LauncherSetting]) -> Config:
             raise UsageError(f"{key} is {own}, but {origin}. Change one.")
         config = with_values(config, {key: value}, f"Since {origin}, this")
     return config
-
-
-def _default_precision(device: torch.device) -> Precision:
-    if device.type == "cpu":
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

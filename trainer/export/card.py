@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from trainer.config import Config
-from trainer.export.lora import COMFY_FILE, DIFFUSERS_FILE
+from trainer.export.lora import COMFY_FILE, DIFFUSERS_FILE, lora_file_names
 from trainer.export.metadata import base_model_of, title_of, trigger_words_of
 from trainer.families import Family
 from trainer.families.loading.repository import is_single_file
@@ -42,7 +42,7 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
         f"A {_KINDS[kind]} of {_as_text(base)}, trained with SteadyTune. The base model's licence applies.",
         *(f"Put **{_as_text(words)}** in the prompt." for words in trigger_words_of(config)),
         f"```python\n{_usage(config, family, base)}\n```",
-        *[f"ComfyUI takes `{COMFY_FILE}`."] * is_lora,
+        *[f"ComfyUI takes `{COMFY_FILE}`."] * (is_lora and COMFY_FILE in lora_file_names(family)),
         "| Training | |\n|---|---|" + "".join(f"\n| {name} | {value} |" for name, value in facts.items() if value),
     ]
     (folder / "README.md").write("\n\n".join(parts).encode(errors="replace") + b"\n")
@@ -50,18 +50,16 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
 
 
 def _usage(config: Config, family: Family, base: str) -> str:
-    imports, pipeline = [family.pipeline_class], f"pipeline = {family.pipeline_class}"
+    imports, pipeline = [family.components.pipeline_class], f"pipeline = {family.components.pipeline_class}"
     if config.method == "full":
         lines = [f'{pipeline}.from_pretrained("pipeline")  # in this folder']
     else:
         source = f'"{config.export.push_to or "."}", weight_name="{DIFFUSERS_FILE}"'
         lines = [
             f"{pipeline}.{'from_single_file' if is_single_file(base) else 'from_pretrained'}({base!r})",
-            f'pipeline.{family.denoiser}.load_lora_adapter({source}, prefix="{family.denoiser}")'
-            if config.lora.kind == "lokr"
-            else f"pipeline.load_lora_weights({source})",
+            *family.lora.usage(source, is_lokr=config.lora.kind == "lokr"),
         ]
-        own, wanted = family.files.config("scheduler"), family.scheduler_config
+        own, wanted = family.files.config("scheduler"), family.components.scheduler_config
         if changes := [f"{key}={value!r}" for key, value in wanted.items() if key[0] != "_" and own.get(key) != value]:
             imports.append(name := wanted["_class_name"])
             lines.append(f"pipeline.scheduler = {name}.from_config(pipeline.scheduler.config, {', '.join(changes)})")

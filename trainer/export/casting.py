@@ -2,7 +2,7 @@ from torch import Tensor
 
 from trainer.config.schema import Precision
 from trainer.errors import RunError
-from trainer.families.base import DTYPES
+from trainer.families.inputs import DTYPES
 
 
 def cast_for_export(name: str, tensor: Tensor, precision: Precision) -> Tensor:

@@ -10,25 +10,30 @@ from trainer import activity
 from trainer.config import Config
 from trainer.errors import RunError, UsageError
 from trainer.export.casting import cast_for_export
-from trainer.export.lokr import METADATA_KEY, lokr_settings
 from trainer.export.metadata import describe_export
-from trainer.families.base import Family, Tensors
+from trainer.families.base import Family
+from trainer.families.inputs import Tensors
 from trainer.families.lora import MAGNITUDE, Adapter, Dora, Lora, adapter_from, flat_layout, is_text_layer, peft_layout
+from trainer.model.lokr import METADATA_KEY, lokr_settings
 from trainer.model.lora_files import as_diffusers_loads, parse_lora
 from trainer.model.trained import Trained
 from trainer.storage import Location
+from trainer.storage.safetensors_header import HEADER_START, read_header
 
 DIFFUSERS_FILE, COMFY_FILE = "pytorch_lora_weights.safetensors", "lora.comfy.safetensors"
+
+
+def lora_file_names(family: Family) -> list[str]:
+    return [DIFFUSERS_FILE] if family.lora.comfy_prefix is None else [DIFFUSERS_FILE, COMFY_FILE]
 
 
 def export_lora(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
     cast = {name: cast_for_export(name, t, config.export.dtype) for name, t in flat_layout(trained.lora).items()}
     lora = {layer: adapter_from(cast, layer) for layer in trained.lora}
-    metadata = describe_export(config, family, trained, is_lora=True) | family.lora_metadata
-    layouts = {
-        folder / DIFFUSERS_FILE: peft_layout(lora, f"{family.denoiser}."),
-        folder / COMFY_FILE: _comfy_layout(family, lora),
-    }
+    metadata = describe_export(config, family, trained, is_lora=True) | family.lora.metadata
+    layouts = {folder / DIFFUSERS_FILE: peft_layout(lora, f"{family.denoiser}.")}
+    if COMFY_FILE in lora_file_names(family):
+        layouts[folder / COMFY_FILE] = _comfy_layout(family, lora)
     if settings := lokr_settings(family, lora):
         metadata[METADATA_KEY] = json.dumps(settings)
     for file, tensors in layouts.items():
@@ -45,14 +50,14 @@ def export_lora(config: Config, family: Family, trained: Trained, folder: Locati
 
 
 def _comfy_layout(family: Family, lora: Lora) -> Tensors:
-    load, adapters = cache(family.load), dict(lora)
+    load, adapters = cache(family.components.load), dict(lora)
     for layer, adapter in lora.items():
         if isinstance(adapter, Dora):
-            component, name = family.place_of(layer)
+            component, name = family.lora.locate(layer)
             scale = adapter.comfy_scale(load(component).get_submodule(name).weight)
             adapters[layer] = adapter._replace(magnitude=scale)
             activity.current().advance(0)
-    return {name.replace(MAGNITUDE, ".dora_scale"): t for name, t in family.comfy_layout(adapters).items()}
+    return {name.replace(MAGNITUDE, ".dora_scale"): t for name, t in family.lora.for_comfy(adapters).items()}
 
 
 def _serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
@@ -60,10 +65,10 @@ def _serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
     # Copies, because the parts of a fused layer can share memory.
     own = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     data = safetensors.torch.save(own, metadata)
-    end = 8 + int.from_bytes(data[:8], "little")
-    header = json.dumps(json.loads(data[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    shuffled = read_header(data)
+    header = json.dumps(json.loads(shuffled), sort_keys=True, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    return len(header).to_bytes(8, "little") + header + data[end:]
+    return len(header).to_bytes(HEADER_START, "little") + header + data[HEADER_START + len(shuffled) :]
 
 
 def _check_products(family: Family, file: Location, expected: dict[str, Adapter]) -> None:

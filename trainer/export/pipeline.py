@@ -15,7 +15,8 @@ from trainer import activity
 from trainer.config import Config
 from trainer.export.casting import cast_for_export
 from trainer.export.metadata import describe_export
-from trainer.families.base import DTYPES, Family, Tensors
+from trainer.families.base import Family
+from trainer.families.inputs import DTYPES, Tensors
 from trainer.families.loading.files import INDEX
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location
@@ -34,15 +35,17 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
         _save_denoiser(config, family, trained, staged.path / family.denoiser)
         for component in sorted(set(others) - set(absent)):
             if trained.adapters_of(family, component):
-                merged = trained.merged_into(family.load(component, torch.float32), family, component)
+                merged = trained.merged_into(family.components.load(component, torch.float32), family, component)
                 merged.to(DTYPES[config.export.dtype]).save_pretrained(staged.path / component)
                 continue
             (staged.path / component).mkdir()
             for file in files.fetch(component):
                 _copy_as_plain_variant(file, staged.path / component, files.variant(component))
                 activity.current().advance()
-        (staged / "scheduler/scheduler_config.json").write(json.dumps(family.scheduler_config, indent=2).encode())
-        index = files.index | {"scheduler": ["diffusers", family.scheduler_config["_class_name"]]}
+        (staged / "scheduler/scheduler_config.json").write(
+            json.dumps(family.components.scheduler_config, indent=2).encode()
+        )
+        index = files.index | {"scheduler": ["diffusers", family.components.scheduler_config["_class_name"]]}
         (staged / INDEX).write(json.dumps(index, indent=2).encode())
     if absent:
         log.warning(

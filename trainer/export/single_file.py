@@ -17,8 +17,8 @@ from trainer.storage import LocalLocation, Location
 
 
 def check_single_file(family: Family) -> None:
-    if not family.has_single_file:
-        able = " and ".join(kind.name for kind in FAMILIES if kind.has_single_file)
+    if not family.single_file.layout:
+        able = " and ".join(kind.name for kind in FAMILIES if kind.single_file.layout)
         raise UsageError(f"A single file (export.single_file) can be written for {able}, but not for {family.name}.")
     if lacking := [name for name in _encoders(family) if not family.files.provides(name)]:
         raise UsageError(f"A single file (export.single_file) needs the model's {lacking[0]}, which is not here.")
@@ -26,13 +26,15 @@ def check_single_file(family: Family) -> None:
 
 def export_single_file(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
     check_single_file(family)
+    layout, settings = family.single_file.layout, family.components.denoiser_settings
+    assert layout
     tensors: dict[str, torch.Tensor] = {}
     for component in (family.denoiser, *_encoders(family)):
         weights = trained.whole(family, component)
         cast = {name: cast_for_export(name, tensor, config.export.dtype) for name, tensor in weights}
-        tensors |= {name: tensor.contiguous() for name, tensor in family.single_file_layout(component, cast).items()}
+        tensors |= {name: tensor.contiguous() for name, tensor in layout(component, cast, settings).items()}
         activity.current().advance()
-    scheduler = family.scheduler_config
+    scheduler = family.components.scheduler_config
     markers = {
         "v_pred": scheduler.get("prediction_type") == "v_prediction",
         "ztsnr": scheduler.get("rescale_betas_zero_snr"),
@@ -51,4 +53,4 @@ def export_single_file(config: Config, family: Family, trained: Trained, folder:
 
 
 def _encoders(family: Family) -> list[str]:
-    return ["vae", *(name for name in family.text_components if name.startswith("text_encoder"))]
+    return [*family.latent.encoders, *family.components.text_encoders]

@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 
 FAMILIES: tuple[type[Family], ...] = (Flux1, Flux2, Flux2Klein, QwenImage, SD, SD3, SDXL, ZImage)
 
-_SUPPORTED = f"The supported families are {', '.join(f'{kind.name} ({kind.pipeline_class})' for kind in FAMILIES)}."
+_SUPPORTED = (
+    f"The supported families are {', '.join(f'{kind.name} ({kind.pipeline_classes[0]})' for kind in FAMILIES)}."
+)
 
 
 def open_family(config: ModelConfig) -> Family:
@@ -30,7 +32,7 @@ def open_family(config: ModelConfig) -> Family:
     files = _open_files(config)
     pipeline_class = files.index.get("_class_name")
     for kind in FAMILIES:
-        if kind.pipeline_class == pipeline_class:
+        if pipeline_class in kind.pipeline_classes:
             family = kind(files, config)
             family.check_config()
             return family
@@ -50,7 +52,7 @@ def detect_base(file: SingleFile) -> str:
     """The pipeline that has the configs, the tokenizers and whatever else the file lacks."""
     remedy = "Set model.base to the hub id or folder of the pipeline that it was made from."
     for kind in FAMILIES:
-        for signature in filter(file.matches, kind.signatures):
+        for signature in filter(file.matches, kind.single_file.signatures):
             if signature.base is None:
                 raise UsageError(f"model.path: {file.path} is of the family {kind.name}, but not clear which. {remedy}")
             log.info("%s is taken for a model like %s (model.base)", file.path, signature.base)

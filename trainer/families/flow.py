@@ -1,8 +1,9 @@
 """What the flow-matching transformers share."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
@@ -11,16 +12,20 @@ from torch import Tensor, nn
 from trainer.config.schema import TimestepsConfig
 from trainer.errors import UsageError
 from trainer.families.base import Family
+from trainer.families.latents import Latent, VaeLatent
 from trainer.families.objectives import Flow, Objective
 
-# Training has no second pass to guide with. At 1 a distilled model is closest to a plain one, and so changes least.
+# Training has no unconditional pass. At 1 a distilled model is closest to a plain one, and so changes least.
 _TRAINING_GUIDANCE = 1.0
+
+
+class PatchedLatent(VaeLatent):
+    patch_size = 2
 
 
 class FlowFamily(Family):
     denoiser = "transformer"
-    patch_size = 2
-    default_tokens = 512
+    _latent_class: ClassVar[type[Latent]] = PatchedLatent
 
     def check_config(self) -> None:
         super().check_config()
@@ -32,10 +37,10 @@ class FlowFamily(Family):
     def objective(self, timesteps: TimestepsConfig) -> Objective:
         scheduler = self._scheduler
 
-        def shift_at(height: int, width: int) -> float:
+        def shift_at(grid: Sequence[int]) -> float:
             if not scheduler.use_dynamic_shifting:
                 return float(scheduler.shift)
-            mu = self._mu(tokens=height * width // self.patch_size**2)
+            mu = self._mu(tokens=math.prod(grid) // PatchedLatent.patch_size**2)
             return math.exp(mu) if scheduler.time_shift_type == "exponential" else mu
 
         return Flow(shift_at, timesteps)
@@ -48,18 +53,18 @@ class FlowFamily(Family):
         return FlowMatchEulerDiscreteScheduler.from_config(config | {"shift": shift}).config
 
     def _mu(self, tokens: int) -> float:
-        """On the line through the scheduler's two points."""
+        """The log of the shift, interpolated between the scheduler's two sequence lengths."""
         at = self._scheduler
         along = (tokens - at.base_image_seq_len) / (at.max_image_seq_len - at.base_image_seq_len)
         return float(at.base_shift + along * (at.max_shift - at.base_shift))
 
     def _guidance(self, sigmas: Tensor) -> Tensor | None:
         guidance = _TRAINING_GUIDANCE if self._config.guidance is None else self._config.guidance
-        return torch.full_like(sigmas, guidance) if self.embeds_guidance else None
+        return torch.full_like(sigmas, guidance) if self._embeds_guidance else None
 
 
 def pack(latents: Tensor) -> Tensor:
-    """A token for each patch of 2 x 2, row by row."""
+    """(batch, channels, height, width) to (batch, tokens, 4 x channels): a token for each 2 x 2 patch, row by row."""
     return nn.functional.pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
 
 
@@ -70,9 +75,3 @@ def unpack(tokens: Tensor, like: Tensor) -> Tensor:
 def positions(*lengths: int, device: torch.device) -> Tensor:
     """The coordinates of every point of a grid, one row each."""
     return torch.cartesian_prod(*(torch.arange(length, device=device) for length in lengths))
-
-
-def count_chat_tokens(tokenizer: Any, caption: str, *, thinking: bool) -> int:
-    chat = [{"role": "user", "content": caption}]
-    text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, enable_thinking=thinking)
-    return len(tokenizer(text, verbose=False).input_ids)

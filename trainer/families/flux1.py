@@ -2,35 +2,48 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import Tensor
 
-from trainer.families.base import JOINT_ATTENTION, Text
+from trainer.families.base import ImageRequest, Models
 from trainer.families.flow import FlowFamily, pack, positions, unpack
-from trainer.families.loading.single_file import Signature
+from trainer.families.inputs import Inputs, Rows, Sizes
+from trainer.families.loading.single_file import Signature, SingleFileFormat
+from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
+from trainer.families.text import Text
+
+_POOLED = {"vector_in.in_layer.weight": 768}
+_SIGNATURES = (
+    Signature(_POOLED | {"guidance_in.in_layer.weight": 256}, "black-forest-labs/FLUX.1-dev"),
+    Signature(_POOLED, "black-forest-labs/FLUX.1-schnell"),
+)
+
+
+class Flux1Text(Text):
+    main_suffix = "_2"
+
+    def _encode(self, pipeline: Any, captions: list[str]) -> Rows:
+        sequence, pooled, _ = pipeline.encode_prompt(captions, max_sequence_length=self.max_tokens)
+        return {"sequence": sequence, "pooled": pooled}
+
+    def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+        return super().shapes(sizes) | {"pooled": (self._components.denoiser_settings["pooled_projection_dim"],)}
+
+
+class Flux1Lora(LoraLayout):
+    targets = (*JOINT_ATTENTION, "net.0.proj", "net.2", "proj_mlp", "single_transformer_blocks.*.proj_out")
 
 
 class Flux1(FlowFamily):
     name = "flux1"
-    pipeline_class = "FluxPipeline"
-    lora_targets = (*JOINT_ATTENTION, "net.0.proj", "net.2", "proj_mlp", "single_transformer_blocks.*.proj_out")
-    signatures = (
-        Signature(
-            {"vector_in.in_layer.weight": 768, "guidance_in.in_layer.weight": 256}, "black-forest-labs/FLUX.1-dev"
-        ),
-        Signature({"vector_in.in_layer.weight": 768}, "black-forest-labs/FLUX.1-schnell"),
-    )
-    main_text_encoder = "_2"
+    pipeline_classes = ("FluxPipeline",)
+    single_file = SingleFileFormat(_SIGNATURES)
+    takes_negative_prompt = False
+    _text_class, _lora_class = Flux1Text, Flux1Lora
 
-    def encode_text(self, pipeline: Any, captions: list[str]) -> Text:
-        sequence, pooled, _ = pipeline.encode_prompt(captions, max_sequence_length=self.max_tokens)
-        return {"sequence": sequence, "pooled": pooled}
-
-    def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        width, pooled = self.settings["joint_attention_dim"], self.settings["pooled_projection_dim"]
-        return {"sequence": (self.max_tokens, width), "pooled": (pooled,)}
-
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, views: Tensor) -> Tensor:
-        tokens = denoiser(
+    def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        text = inputs["text"]
+        tokens = models[self.denoiser](
             hidden_states=pack(noisy),
             timestep=timesteps,
             guidance=self._guidance(timesteps),
@@ -42,13 +55,10 @@ class Flux1(FlowFamily):
         )[0]
         return unpack(tokens, like=noisy)
 
+    def generate(self, pipeline: Any, request: ImageRequest, **options: Any) -> NDArray:
+        steps = request.steps or (None if self._embeds_guidance else 4)
+        return super().generate(pipeline, request._replace(steps=steps), **options)
+
     @property
     def architecture(self) -> str:
-        return "flux-1-dev" if self.embeds_guidance else "flux-1-schnell"
-
-    @property
-    def takes_negative_prompt(self) -> bool:
-        return False
-
-    def sampling_arguments(self, text: Text, negative: Text, steps: int | None, guidance: float | None) -> dict:
-        return super().sampling_arguments(text, negative, steps or (None if self.embeds_guidance else 4), guidance)
+        return "flux-1-dev" if self._embeds_guidance else "flux-1-schnell"

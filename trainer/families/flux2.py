@@ -2,15 +2,19 @@
 
 import re
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trainer.families.base import JOINT_ATTENTION, Tensors, Text
-from trainer.families.flow import FlowFamily, count_chat_tokens, pack, positions, unpack
-from trainer.families.loading.single_file import Signature
+from trainer.families.base import ImageRequest, Models
+from trainer.families.flow import FlowFamily, PatchedLatent, pack, positions, unpack
+from trainer.families.inputs import Inputs, Rows, Tensors
+from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora import Adapter, AnyAdapter, Lora, fuse, peft_layout
+from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
+from trainer.families.text import Text, count_chat_tokens
 
 _SAMPLING_STEPS = 50  # the shift depends on them too, and this is the pipeline's default
 _FUSED = {"img_attn.qkv": ("to_q", "to_k", "to_v"), "txt_attn.qkv": ("add_q_proj", "add_k_proj", "add_v_proj")}
@@ -35,40 +39,72 @@ _ORIGINAL_NAMES = {
 }
 
 
-class Flux2(FlowFamily):
-    name = "flux2"
-    pipeline_class = "Flux2Pipeline"
-    lora_targets = (*JOINT_ATTENTION, "to_qkv_mlp_proj", "to_out", "linear_in", "linear_out")
-    signatures: ClassVar[tuple[Signature, ...]] = (Signature({"txt_in.weight": 15360}, "black-forest-labs/FLUX.2-dev"),)
-    latent_tensors = 1
-    architecture = "flux-2-dev"
+class Flux2Latent(PatchedLatent):
+    tensor_names = ("mean",)
 
-    def encode_text(self, pipeline: Any, captions: list[str]) -> Text:
-        return {"sequence": pipeline.encode_prompt(captions, max_sequence_length=self.max_tokens)[0]}
-
-    def count_tokens(self, pipeline: Any, caption: str) -> int:
-        from diffusers.pipelines.flux2.pipeline_flux2 import format_input
-
-        return len(pipeline.tokenizer.apply_chat_template(format_input([caption]), return_dict=True)["input_ids"][0])
-
-    def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"sequence": (self.max_tokens, self.settings["joint_attention_dim"])}
-
-    def encode_images(self, vae: Any, pixels: Tensor) -> Tensors:
+    def _posterior(self, vae: Any, pixels: Tensor) -> Tensors:
         # The posterior's mode, normalised for each of the four places in a patch.
         patches = nn.functional.pixel_unshuffle(vae.encode(pixels).latent_dist.mean.float(), 2)
         centre, variance = (x.float().view(-1, 1, 1) for x in (vae.bn.running_mean, vae.bn.running_var))
         normalised = (patches - centre) / (variance + vae.config.batch_norm_eps).sqrt()
         return {"mean": nn.functional.pixel_shuffle(normalised, 2)}
 
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, views: Tensor) -> Tensor:
-        (batch, _, height, width), device = noisy.shape, noisy.device
-        tokens = denoiser(
+
+class Flux2Text(Text):
+    def _encode(self, pipeline: Any, captions: list[str]) -> Rows:
+        return {"sequence": pipeline.encode_prompt(captions, max_sequence_length=self.max_tokens)[0]}
+
+    def _count_tokens(self, pipeline: Any, caption: str) -> int:
+        from diffusers.pipelines.flux2.pipeline_flux2 import format_input
+
+        return len(pipeline.tokenizer.apply_chat_template(format_input([caption]), return_dict=True)["input_ids"][0])
+
+
+class KleinText(Flux2Text):
+    def _count_tokens(self, pipeline: Any, caption: str) -> int:
+        return count_chat_tokens(pipeline.tokenizer, caption, thinking=False)
+
+
+class Flux2Lora(LoraLayout):
+    targets = (*JOINT_ATTENTION, "to_qkv_mlp_proj", "to_out", "linear_in", "linear_out")
+
+    @cached_property
+    def layers(self) -> dict[str, torch.Size]:
+        # The original model has this layer's halves swapped. diffusers swaps a model's, but not a LoRA's,
+        # so no file could be right both there and in ComfyUI.
+        return {name: shape for name, shape in super().layers.items() if name != "norm_out.linear"}
+
+    def for_comfy(self, lora: Lora) -> Tensors:
+        """The original's names and fused attention, since ComfyUI knows only some of diffusers' for this family."""
+        lora, sliced = dict(lora), dict[str, AnyAdapter]()
+        for block in range(self._components.denoiser_settings["num_layers"]):
+            for fused, members in _FUSED.items():
+                names = [f"transformer_blocks.{block}.attn.{member}" for member in members]
+                found = {name: lora.pop(name) for name in names if name in lora}
+                if plain := {name: adapter for name, adapter in found.items() if isinstance(adapter, Adapter)}:
+                    lora[f"transformer_blocks.{block}.{fused}"] = fuse([plain.get(name) for name in names])
+                else:  # these cannot be fused, and ComfyUI does know q, k and v
+                    sliced |= found
+        for pattern, replacement in _ORIGINAL_NAMES.items():
+            lora = {re.sub(pattern, replacement, layer): adapter for layer, adapter in lora.items()}
+        return peft_layout(lora, "diffusion_model.") | super().for_comfy(sliced)
+
+
+class Flux2(FlowFamily):
+    name = "flux2"
+    pipeline_classes = ("Flux2Pipeline",)
+    single_file = SingleFileFormat((Signature({"txt_in.weight": 15360}, "black-forest-labs/FLUX.2-dev"),))
+    architecture = "flux-2-dev"
+    _latent_class, _text_class, _lora_class = Flux2Latent, Flux2Text, Flux2Lora
+
+    def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        (batch, _, height, width), device, text = noisy.shape, noisy.device, inputs["text"]["sequence"]
+        tokens = models[self.denoiser](
             hidden_states=pack(noisy),
             timestep=timesteps,
             guidance=self._guidance(timesteps),
-            encoder_hidden_states=text["sequence"],
-            txt_ids=positions(1, 1, 1, text["sequence"].shape[1], device=device).expand(batch, -1, -1),
+            encoder_hidden_states=text,
+            txt_ids=positions(1, 1, 1, text.shape[1], device=device).expand(batch, -1, -1),
             img_ids=positions(1, height // 2, width // 2, 1, device=device).expand(batch, -1, -1),
             return_dict=False,
         )[0]
@@ -83,42 +119,19 @@ class Flux2(FlowFamily):
     def takes_negative_prompt(self) -> bool:
         return False
 
-    @cached_property
-    def layers(self) -> dict[str, torch.Size]:
-        # The original has this one's halves the other way round. diffusers swaps a model's, but not a LoRA's,
-        # so no file could be right both there and in ComfyUI.
-        return {name: shape for name, shape in super().layers.items() if name != "norm_out.linear"}
-
-    def comfy_layout(self, lora: Lora) -> Tensors:
-        """The original's names and fused attention, since ComfyUI knows only some of diffusers' for this family."""
-        lora, sliced = dict(lora), dict[str, AnyAdapter]()
-        for block in range(self.settings["num_layers"]):
-            for fused, members in _FUSED.items():
-                names = [f"transformer_blocks.{block}.attn.{member}" for member in members]
-                found = {name: lora.pop(name) for name in names if name in lora}
-                if plain := {name: adapter for name, adapter in found.items() if isinstance(adapter, Adapter)}:
-                    lora[f"transformer_blocks.{block}.{fused}"] = fuse([plain.get(name) for name in names])
-                else:  # these cannot be fused, and ComfyUI does know q, k and v
-                    sliced |= found
-        for pattern, replacement in _ORIGINAL_NAMES.items():
-            lora = {re.sub(pattern, replacement, layer): adapter for layer, adapter in lora.items()}
-        return peft_layout(lora, "diffusion_model.") | super().comfy_layout(sliced)
-
 
 class Flux2Klein(Flux2):
     name = "flux2-klein"
-    pipeline_class = "Flux2KleinPipeline"
-    signatures = tuple(Signature({"txt_in.weight": width}, None) for width in (7680, 12288))  # distilled or not?
+    pipeline_classes = ("Flux2KleinPipeline",)
+    # A file's shapes do not show whether it is distilled.
+    single_file = SingleFileFormat(tuple(Signature({"txt_in.weight": width}, None) for width in (7680, 12288)))
     architecture = "flux-2-klein"
+    _text_class = KleinText
 
-    def count_tokens(self, pipeline: Any, caption: str) -> int:
-        return count_chat_tokens(pipeline.tokenizer, caption, thinking=False)
+    def generate(self, pipeline: Any, request: ImageRequest, **options: Any) -> NDArray:
+        steps = request.steps or (None if self.takes_negative_prompt else 4)
+        return super().generate(pipeline, request._replace(steps=steps), **options)
 
     @property
     def takes_negative_prompt(self) -> bool:
         return not self.files.index.get("is_distilled")
-
-    def sampling_arguments(self, text: Text, negative: Text, steps: int | None, guidance: float | None) -> dict:
-        return super().sampling_arguments(
-            text, negative, steps or (None if self.takes_negative_prompt else 4), guidance
-        )

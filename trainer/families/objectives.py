@@ -1,7 +1,7 @@
-"""What the denoiser is given, and what it should answer. All of it in fp32."""
+"""Training objectives: the noisy latent that the denoiser gets, and the target that it should predict, in fp32."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -22,10 +22,10 @@ class Objective(Protocol):
     name: str
 
     def __call__(self, clean: Tensor, noise: Tensor, quantile: Tensor) -> Noised:
-        """`quantile` is uniform in [0, 1) for each sample, and picks its noise level."""
+        """`clean` and `noise` are (batch, channels, *grid). `quantile` is (batch,) in [0, 1), and picks timesteps."""
 
     def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor:
-        """They make the loss that of the clean latent, times the SNR capped at gamma (Hang et al. 2023, sec. 3.4)."""
+        """Weights that give the clean latent's loss, times the SNR capped at gamma (Hang et al. 2023, sec. 3.4)."""
 
 
 class Diffusion:
@@ -63,12 +63,12 @@ class Flow:
 
     name = "flow"
 
-    def __init__(self, shift_at: Callable[[int, int], float], timesteps: TimestepsConfig) -> None:
-        """`shift_at` gives the model's own shift for latents of a height and width."""
+    def __init__(self, shift_at: Callable[[Sequence[int]], float], timesteps: TimestepsConfig) -> None:
+        """`shift_at` gives the model's own shift for a latent grid, such as (height, width)."""
         self._shift_at, self._config = shift_at, timesteps
 
     def __call__(self, clean: Tensor, noise: Tensor, quantile: Tensor) -> Noised:
-        sigmas = draw_times(self._config, quantile, usual="logit_normal", shift=self._shift_at(*clean.shape[-2:]))
+        sigmas = draw_times(self._config, quantile, usual="logit_normal", shift=self._shift_at(clean.shape[2:]))
         sigma = sigmas.view(-1, *[1] * (clean.ndim - 1))
         return Noised((1 - sigma) * clean + sigma * noise, sigmas, noise - clean)
 
@@ -78,7 +78,7 @@ class Flow:
 
 
 def draw_times(config: TimestepsConfig, quantile: Tensor, *, usual: str, shift: float) -> Tensor:
-    """In [0, 1], rising with the quantile. The equations are those of Esser et al. 2024."""
+    """Times in [0, 1], where 1 is noise, that rise with the quantile. The equations are from Esser et al. 2024."""
     match usual if config.distribution == "auto" else config.distribution:
         case "logit_normal":  # eq. 19
             times = torch.sigmoid(config.logit_mean + config.logit_std * torch.special.ndtri(quantile))

@@ -3,60 +3,73 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from trainer.families.base import JOINT_ATTENTION, Tensors, Text
-from trainer.families.flow import FlowFamily, pack, unpack
-from trainer.families.loading.components import settings_of
-from trainer.families.loading.single_file import Signature
-from trainer.families.lora import Lora, peft_layout
+from trainer.families.base import ImageRequest, Models
+from trainer.families.flow import FlowFamily, PatchedLatent, pack, unpack
+from trainer.families.inputs import Inputs, Rows, Tensors
+from trainer.families.loading.single_file import Signature, SingleFileFormat
+from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
+from trainer.families.text import Text
 
 
-class QwenImage(FlowFamily):
-    name = "qwen-image"
-    pipeline_class = "QwenImagePipeline"
-    lora_targets = (*JOINT_ATTENTION, "img_mlp.net.0.proj", "img_mlp.net.2")
-    signatures = (Signature({"txt_in.weight": 3584, "txt_norm.weight": 3584}, "Qwen/Qwen-Image"),)
-    vae_memory_format = torch.preserve_format  # a video VAE, with kernels of both ranks
-    trims_text = True
-    architecture = "qwen-image"
+class QwenLatent(PatchedLatent):
+    """Its VAE is a video VAE, to which an image is a clip of one frame."""
 
-    def encode_text(self, pipeline: Any, captions: list[str]) -> Text:
+    memory_format = torch.preserve_format  # it has both 2-D and 3-D kernels
+
+    @property
+    def downscale(self) -> int:
+        return int(2 ** len(self._components.settings("vae")["temperal_downsample"]))
+
+    def _posterior(self, vae: Any, pixels: Tensor) -> Tensors:
+        return {name: clip[:, :, 0] for name, clip in super()._posterior(vae, pixels.unsqueeze(2)).items()}
+
+    def _statistics(self, vae: Any) -> tuple[Tensor, Tensor]:
+        statistics = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=vae.device)
+        mean, std = statistics.view(2, -1, 1, 1, 1)
+        return mean, std
+
+    def _enable_tiling(self, vae: Any, side: int) -> None:
+        vae.enable_tiling(side, side, side * 3 // 4, side * 3 // 4)
+
+
+class QwenText(Text):
+    is_trimmed = True
+
+    def _encode(self, pipeline: Any, captions: list[str]) -> Rows:
         rows, mask = pipeline.encode_prompt(captions, max_sequence_length=self.max_tokens)
         return {
             "sequence": list(rows) if mask is None else [row[kept] for row, kept in zip(rows, mask > 0, strict=True)]
         }
 
-    def encode_unconditional(self, pipeline: Any) -> Text:
-        return self.encode_text(pipeline, [" "])  # the pipeline has no default, and its authors use a space
+    def _encode_unconditional(self, pipeline: Any) -> Rows:
+        return self._encode(pipeline, [" "])  # the pipeline has no default, and its authors use a space
 
-    def count_tokens(self, pipeline: Any, caption: str) -> int:
+    def _count_tokens(self, pipeline: Any, caption: str) -> int:
         templated = pipeline.prompt_template_encode.format(caption)
-        return super().count_tokens(pipeline, templated) - int(pipeline.prompt_template_encode_start_idx)
+        return super()._count_tokens(pipeline, templated) - int(pipeline.prompt_template_encode_start_idx)
 
-    def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"sequence": (self.max_tokens, self.settings["joint_attention_dim"])}
 
-    def encode_images(self, vae: Any, pixels: Tensor) -> Tensors:
-        return {name: film[:, :, 0] for name, film in super().encode_images(vae, pixels.unsqueeze(2)).items()}
+class QwenLora(LoraLayout):
+    targets = (*JOINT_ATTENTION, "img_mlp.net.0.proj", "img_mlp.net.2")
+    comfy_prefix = "diffusion_model."
 
-    def tile(self, vae: Any, side: int) -> None:
-        vae.enable_tiling(side, side, side * 3 // 4, side * 3 // 4)
 
-    def _latent_statistics(self, vae: Any, device: torch.device) -> tuple[Tensor, Tensor]:
-        mean, std = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=device).view(2, -1, 1, 1, 1)
-        return mean, std
+class QwenImage(FlowFamily):
+    name = "qwen-image"
+    pipeline_classes = ("QwenImagePipeline",)
+    single_file = SingleFileFormat((Signature({"txt_in.weight": 3584, "txt_norm.weight": 3584}, "Qwen/Qwen-Image"),))
+    architecture = "qwen-image"
+    _latent_class, _text_class, _lora_class = QwenLatent, QwenText, QwenLora
 
-    @property
-    def downscale(self) -> int:
-        return int(2 ** len(settings_of(self.files, "vae")["temperal_downsample"]))
-
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, views: Tensor) -> Tensor:
-        rows, (batch, _, height, width) = text["sequence"], noisy.shape
+    def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        rows, (batch, _, height, width) = inputs["text"]["sequence"], noisy.shape
         is_padded = len({len(row) for row in rows}) > 1  # without a mask, attention has faster kernels
         mask = [row.new_ones(len(row), dtype=torch.long) for row in rows]
-        tokens = denoiser(
+        tokens = models[self.denoiser](
             hidden_states=pack(noisy),
             timestep=timesteps,
             guidance=self._guidance(timesteps),
@@ -67,18 +80,11 @@ class QwenImage(FlowFamily):
         )[0]
         return unpack(tokens, like=noisy)
 
-    @property
-    def unused_layers(self) -> tuple[str, ...]:
-        last = f"transformer_blocks.{self.settings['num_layers'] - 1}"
-        return f"{last}.attn.to_add_out", f"{last}.txt_mlp"
+    def generate(self, pipeline: Any, request: ImageRequest, **options: Any) -> NDArray:
+        text, negative = ({"sequence": torch.stack(rows["sequence"])} for rows in (request.text, request.negative))
+        stacked = request._replace(text=text, negative=negative, guidance=None)
+        return super().generate(pipeline, stacked, true_cfg_scale=request.guidance, **options)
 
-    def comfy_layout(self, lora: Lora) -> Tensors:
-        return peft_layout(lora, "diffusion_model.")
-
-    def sampling_arguments(self, text: Text, negative: Text, steps: int | None, guidance: float | None) -> dict:
-        arguments = super().sampling_arguments(self._stacked(text), self._stacked(negative), steps, None)
-        return arguments | ({} if guidance is None else {"true_cfg_scale": guidance})
-
-    @staticmethod
-    def _stacked(text: Text) -> Text:
-        return {"sequence": torch.stack(text["sequence"])}
+    def is_unused(self, name: str) -> bool:
+        last = f"transformer_blocks.{self._settings['num_layers'] - 1}"
+        return f"{name}.".startswith((f"{last}.attn.to_add_out.", f"{last}.txt_mlp."))

@@ -3,37 +3,42 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from trainer.families.base import ATTENTION, Tensors, Text
-from trainer.families.flow import FlowFamily, count_chat_tokens
-from trainer.families.loading.single_file import Signature
-from trainer.families.lora import Lora, peft_layout
+from trainer.families.base import Models
+from trainer.families.flow import FlowFamily
+from trainer.families.inputs import Inputs, Rows
+from trainer.families.loading.single_file import Signature, SingleFileFormat
+from trainer.families.lora_layout import ATTENTION, LoraLayout
+from trainer.families.text import Text, count_chat_tokens
 
 
-class ZImage(FlowFamily):
-    name = "z-image"
-    pipeline_class = "ZImagePipeline"
-    lora_targets = (*ATTENTION, "w1", "w2", "w3")
-    signatures = (Signature({"cap_embedder.1.weight": 2560}, None),)  # Turbo has another shift
-    trims_text = True
-    architecture = "z-image"
+class ZImageText(Text):
+    width_key = "cap_feat_dim"
+    is_trimmed = True
 
-    def encode_text(self, pipeline: Any, captions: list[str]) -> Text:
+    def _encode(self, pipeline: Any, captions: list[str]) -> Rows:
         copy = list(captions)  # the pipeline overwrites it with templated text
         rows, _ = pipeline.encode_prompt(copy, do_classifier_free_guidance=False, max_sequence_length=self.max_tokens)
         return {"sequence": rows}
 
-    def count_tokens(self, pipeline: Any, caption: str) -> int:
+    def _count_tokens(self, pipeline: Any, caption: str) -> int:
         return count_chat_tokens(pipeline.tokenizer, caption, thinking=True)
 
-    def text_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"sequence": (self.max_tokens, self.settings["cap_feat_dim"])}
 
-    def predict(self, denoiser: nn.Module, noisy: Tensor, timesteps: Tensor, text: Text, views: Tensor) -> Tensor:
+class ZImageLora(LoraLayout):
+    targets = (*ATTENTION, "w1", "w2", "w3")
+    comfy_prefix = "diffusion_model."
+
+
+class ZImage(FlowFamily):
+    name = "z-image"
+    pipeline_classes = ("ZImagePipeline",)
+    single_file = SingleFileFormat((Signature({"cap_embedder.1.weight": 2560}, None),))  # Turbo has another shift
+    architecture = "z-image"
+    _text_class, _lora_class = ZImageText, ZImageLora
+
+    def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         # Its time runs from the noise to the image, so its velocity has the other sign too.
-        frames = denoiser(list(noisy.unsqueeze(2)), 1 - timesteps, text["sequence"], return_dict=False)[0]
-        return -torch.stack(frames).squeeze(2)
-
-    def comfy_layout(self, lora: Lora) -> Tensors:
-        return peft_layout(lora, "diffusion_model.")
+        latents, text = list(noisy.unsqueeze(2)), inputs["text"]["sequence"]
+        return -torch.stack(models[self.denoiser](latents, 1 - timesteps, text, return_dict=False)[0]).squeeze(2)

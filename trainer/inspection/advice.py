@@ -8,7 +8,8 @@ from trainer.config import Config, flatten
 from trainer.model.memory.estimate import USABLE_SHARE, estimate_footprint
 from trainer.model.memory.remedies import if_allowed
 from trainer.model.memory.tracing import Trace
-from trainer.parallel.engines import shares_of
+from trainer.parallel.mesh import Mesh
+from trainer.training.schedule import choose_global_batch_size
 
 _CONTEXT_BYTES = 0.8e9  # what CUDA and its libraries take before any tensor
 _MAX_BATCH_SIZE = 16
@@ -28,14 +29,15 @@ def room_on(card_bytes: float) -> float:
 
 def advise(config: Config, ranks: int, room: float, trace: Trace) -> Advice | None:
     """What changes the weights least comes first, then the least recomputing, then the largest micro-batch."""
-    images = config.train.global_batch_size or config.train.batch_size * ranks
+    mesh = Mesh.for_training(config.distributed, [ranks])
+    images = choose_global_batch_size(config.train, mesh)
     for savings in _ever_leaner(ranks):
         fitting = []
-        for batch_size in _batch_sizes(images, ranks):
+        for batch_size in _batch_sizes(images, mesh.dp_size):
             settings = {"train.batch_size": batch_size, "train.global_batch_size": images, **savings}
             if not (tried := if_allowed(config, settings | {"train.gradient_checkpointing": "auto"})):
                 break
-            footprint = estimate_footprint(trace, tried, shares_of(tried.distributed, ranks), ranks, room)
+            footprint = estimate_footprint(trace, tried, Mesh.for_training(tried.distributed, [ranks]), room)
             if footprint.peak_bytes <= room:
                 fitting.append((footprint, settings))
         if fitting:

@@ -3,28 +3,27 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
 
 from trainer.cache.build import planning
+from trainer.cache.build.samples import entries_of, stored_bytes
 from trainer.cache.compatibility import find_compatible_manifest
-from trainer.cache.keys import Precisions
+from trainer.cache.keys import reads_caption, reads_pixels
+from trainer.cache.manifest import number_buckets
 from trainer.cache.reader import CacheReader
 from trainer.config import Config
-from trainer.config.schema import DEFAULT_STEPS
 from trainer.families import Family, open_family
-from trainer.families.base import DTYPES
 from trainer.inspection.advice import Advice, advise, room_on
 from trainer.inspection.survey import survey
 from trainer.model.adapters import choose_adapters
 from trainer.model.lora_files import initial_lora
 from trainer.model.memory.estimate import Footprint, estimate_footprint
 from trainer.model.memory.tracing import trace_pass
-from trainer.parallel.engines import shares_of
+from trainer.parallel.mesh import Mesh
 from trainer.results import Skipped
-from trainer.training.order import BatchOrder
+from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps, hold_out
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,7 @@ class Forecast:
     family: str
     samples: int
     samples_per_epoch: int
+    held_out: int
     skipped: list[Skipped]
     buckets: list[Bucket]
     global_batch_size: int
@@ -51,61 +51,60 @@ class Forecast:
     """If a card was named, and anything fits it."""
 
 
-class _Data(NamedTuple):
-    shapes: NDArray[np.int32]
-    repeats: NDArray[np.int32]
-    skipped: list[Skipped]
-    latent_bytes: int
-    text_bytes: int
+class _Survey:
+    """What the sources hold, in the form that `CacheReader` has for a cache."""
+
+    def __init__(self, config: Config, family: Family) -> None:
+        self._config, self._family, self.plan = config, family, survey(config, family)
+        planning.report(self.plan)
+        # The manifest's order needs the encoders' hashes. This one holds out as many images, but perhaps others.
+        images = sorted(self.plan.images, key=lambda image: image.record.digest)
+        self._samples = [(image, views) for image in images for views in image.views]
+        buckets, self.bucket_sizes = number_buckets([views[0] for _, views in self._samples])
+        self.buckets = np.array(buckets, np.int32)
+        self.repeats = np.array([image.repeats for image, _ in self._samples], np.int32)
+
+    def origins(self) -> pa.Table:
+        rows = ((i.source, i.settings(self._config).regularisation, i.record.digest) for i, _ in self._samples)
+        return pa.table(list(zip(*rows, strict=True)), ["source", "regularisation", "content"])
+
+    def latent_and_text_bytes(self) -> tuple[int, int]:
+        config, totals = self._config, [0, 0]
+        for kind in self._family.inputs:
+            is_cached = config.cache.captions or reads_pixels(kind)
+            entries = {
+                entry.content: entry
+                for image, views in self._samples
+                for entry in entries_of(kind, image, views, image.captions(config) if is_cached else (), config)
+                if entry
+            }
+            totals[reads_caption(kind)] += stored_bytes(kind, entries.values(), config.cache)
+        return totals[0], totals[1]
 
 
 def forecast(config: Config, ranks: int, card_bytes: float | None = None) -> Forecast:
-    family, train = open_family(config.model), config.train
-    data = _from_sources(config, family) if config.data.sources else _from_cache(config, family)
-    global_batch_size = train.global_batch_size or train.batch_size * ranks
-    sizes = {"batch_size": train.batch_size, "global_batch_size": global_batch_size}
-    order = BatchOrder(data.shapes, data.repeats, seed=config.seed, **sizes)
-    steps = order.steps_for(train.epochs) if train.epochs else train.steps or DEFAULT_STEPS
-    buckets = [Bucket(h, w, samples) for (h, w), samples in Counter(map(tuple, data.shapes.tolist())).most_common()]
-    largest = max(buckets, key=lambda bucket: bucket.height * bucket.width)
+    family, mesh = open_family(config.model), Mesh.for_training(config.distributed, [ranks])
+    data = _Survey(config, family) if config.data.sources else CacheReader(find_compatible_manifest(config, family))
+    global_batch_size, held_out = choose_global_batch_size(config.train, mesh), hold_out(data, config.validation)
+    order = batch_order(data, held_out, config, global_batch_size)
+    steps, (latent_bytes, text_bytes) = count_steps(config.train, order), data.latent_and_text_bytes()
+    shapes = Counter(data.bucket_sizes[bucket]["image"] for bucket in data.buckets.tolist())
+    largest = max(data.bucket_sizes, key=lambda sizes: math.prod(sizes["image"]))
     adapters = choose_adapters(config, family, initial_lora(config, family))
-    trace = trace_pass(config, family, adapters, family.latent_shape(largest.height, largest.width), on_gpu=True)
+    trace = trace_pass(config, family, adapters, family.latent.shapes(largest)["mean"], largest, on_gpu=True)
     room = room_on(card_bytes) if card_bytes else math.inf
     return Forecast(
         family=family.name,
         samples=len(data.repeats),
-        samples_per_epoch=int(data.repeats.sum()),
-        skipped=sorted(data.skipped),
-        buckets=buckets,
+        samples_per_epoch=int(data.repeats.sum() - data.repeats[held_out].sum()),
+        held_out=len(held_out),
+        skipped=sorted(data.plan.skipped if isinstance(data, _Survey) else data.manifest.skipped()),
+        buckets=[Bucket(h, w, n) for n, (h, w) in sorted(((n, shape) for shape, n in shapes.items()), reverse=True)],
         global_batch_size=global_batch_size,
         steps=steps,
         epochs=steps * order.micro_batches_per_step / order.micro_batches_per_epoch,
-        latent_bytes=data.latent_bytes,
-        text_bytes=data.text_bytes,
-        memory=estimate_footprint(trace, config, shares_of(config.distributed, ranks), ranks, room),
+        latent_bytes=latent_bytes,
+        text_bytes=text_bytes,
+        memory=estimate_footprint(trace, config, mesh, room),
         advice=advise(config, ranks, room, trace) if card_bytes else None,
     )
-
-
-def _from_sources(config: Config, family: Family) -> _Data:
-    plan, stored = survey(config, family), Precisions.of(config, family)
-    planning.report(plan)
-    samples = [(picture, views) for picture in plan.images for views in picture.views]
-    distinct = {(picture.record.digest, view) for picture, views in samples for view in views}
-    latents = Counter((view.height, view.width) for _, view in distinct)
-    latent_values = sum(family.latent_values(*shape) * n for shape, n in latents.items())
-    captions = {caption for picture in plan.images if config.cache.captions for caption in picture.captions(config)}
-    text_values = family.text_values([*sorted(captions), ""])  # and the unconditional one
-    return _Data(
-        np.array([(views[0].height, views[0].width) for _, views in samples], np.int32),
-        np.array([picture.repeats for picture, _ in samples], np.int32),
-        plan.skipped,
-        latent_values * DTYPES[stored.stored_latents].itemsize,
-        text_values * DTYPES[stored.stored_text].itemsize,
-    )
-
-
-def _from_cache(config: Config, family: Family) -> _Data:
-    manifest = find_compatible_manifest(config, family)
-    reader = CacheReader(manifest)
-    return _Data(reader.shapes, reader.repeats, manifest.skipped(), *reader.latent_and_text_bytes())

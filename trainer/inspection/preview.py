@@ -9,7 +9,7 @@ from PIL import Image
 
 from trainer import activity
 from trainer.cache.build import planning
-from trainer.cache.build.pixels import reading_threads, render_all
+from trainer.cache.build.pixels import Crop, reading_threads, render_all
 from trainer.config import Config
 from trainer.data.sources.finding import would_list
 from trainer.errors import UsageError
@@ -34,24 +34,26 @@ def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     plan = survey(config, open_family(config.model))
     total = len(plan.images)
     shown = min(limit or total, total)
-    pictures = [plan.images[number * total // shown] for number in range(shown)]
-    views = [(picture, view) for picture in pictures for views in picture.views for view in views]
-    jobs = [job for number, (picture, view) in enumerate(views) for job in picture.jobs(view, str(number), str(number))]
+    sources = [plan.images[number * total // shown] for number in range(shown)]
+    owners: dict[Crop, list[tuple[int, planning.SourceImage]]] = {}
+    for number, (source, view) in enumerate((s, view) for s in sources for views in s.views for view in views):
+        for crop in source.crops(view, config).values():
+            owners.setdefault(crop, []).append((number, source))
 
-    lines: dict[str, dict[str, object]] = {}
+    lines: dict[int, dict[str, object]] = {}
     threads = reading_threads(config, ranks_on_host=1)
     (folder / "samples.jsonl").write(b"")  # marks the folder as a preview's
-    with activity.phase("drawing the preview", len(jobs)) as phase:
-        for job, image in render_all(jobs, config, threads=threads, ahead=2 * threads):
-            picture = views[int(job.key)][0]
-            if not isinstance(image, Image.Image):
-                plan.skipped.append(Skipped(picture.source, str(image)))
-            elif job.use == "pixels":
-                lines[job.key] = _describe(config, picture, image) | {"image": f"images/{len(lines):06}.png"}
-                (folder / str(lines[job.key]["image"])).write(_png(image))
-            elif line := lines.get(job.key):
-                line["mask"] = name = str(line["image"]).replace(".png", "-mask.png")
-                (folder / name).write(_png(image))
+    with activity.phase("drawing the preview", len(owners)) as phase:
+        for crop, image in render_all(list(owners), config, threads=threads, ahead=2 * threads):
+            for number, source in owners[crop]:
+                if not isinstance(image, Image.Image):
+                    plan.skipped.append(Skipped(source.source, str(image)))
+                elif crop.use == "pixels":
+                    lines[number] = _describe(config, source, image) | {"image": f"images/{len(lines):06}.png"}
+                    (folder / str(lines[number]["image"])).write(_png(image))
+                elif line := lines.get(number):
+                    line["mask"] = name = str(line["image"]).replace(".png", "-mask.png")
+                    (folder / name).write(_png(image))
             phase.advance()
     index = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines.values())
     (folder / "samples.jsonl").write(index.encode())

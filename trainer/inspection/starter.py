@@ -74,7 +74,7 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
         family=family.name,
         output_dir=_scalar(output_dir),
         model=_scalar(model),
-        resolution=family.native_resolution,
+        resolution=family.latent.native_resolution,
         found=count(len(containers), "image" if images else "file"),
         data=_scalar(without_secrets(data)),
         caption=f"caption: {_scalar(caption)}"

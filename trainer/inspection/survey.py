@@ -18,5 +18,5 @@ def survey(config: Config, family: Family) -> planning.Plan:
     )
     plan = planning.plan_images(config, shapes, listing, records)
     planning.check_skips(config, len(plan.images), plan.skipped)
-    planning.check_captions(config, plan, listing)
+    planning.check_captions(config, family, plan, listing)
     return plan

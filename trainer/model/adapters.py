@@ -15,7 +15,7 @@ from trainer.config import Config
 from trainer.config.schema import LoraConfig
 from trainer.errors import UsageError
 from trainer.families import Family
-from trainer.families.base import DTYPES
+from trainer.families.inputs import DTYPES
 from trainer.families.lora import Adapter, row_lengths
 
 Ranks = Mapping[str, int]
@@ -27,12 +27,12 @@ ADAPTER = "default"
 def choose_adapters(config: Config, family: Family, initial: Mapping[str, Adapter]) -> dict[str, int]:
     if config.method == "full":
         return {}
-    lora, layers = config.lora, [name for name in family.layers if not family.is_unused(name)]
-    targets = lora.targets or (() if initial else family.lora_targets)
+    lora, layers = config.lora, [name for name in family.lora.layers if not family.is_unused(name)]
+    targets = lora.targets or (() if initial else family.lora.targets)
     chosen = [name for name in layers if name in initial or any(_ends_like(name, target) for target in targets)]
-    if lora.text_encoder and not family.text_layers:
+    if lora.text_encoder and not family.lora.text_layers:
         raise UsageError(f"lora.text_encoder is for SD and SDXL, and this model is {family.name}.")
-    for_text = [name for name in family.text_layers if not family.is_unused(name)] if lora.text_encoder else []
+    for_text = [name for name in family.lora.text_layers if not family.is_unused(name)] if lora.text_encoder else []
     for key, endings, among in (("targets", lora.targets or (), layers), ("ranks", lora.ranks, layers + for_text)):
         for ending in endings:
             if not any(_ends_like(name, ending) for name in among):

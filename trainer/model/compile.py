@@ -13,7 +13,7 @@ from trainer.cluster.launcher import LauncherChoices
 from trainer.cluster.memory import is_out_of_memory
 from trainer.config import Config
 from trainer.errors import UsageError
-from trainer.families.base import Text
+from trainer.families.inputs import Inputs
 from trainer.parallel.engines import why_not_compile
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _SHORT, _LONG = 23, 151  # tokens, far enough apart to stay unequal when a model
 def should_compile(config: Config, launcher: LauncherChoices, micro_batches_per_rank: int) -> bool:
     """Counts the whole run, not what is left of it, so that a resume chooses the same kernels."""
     asked = config.train.compile
-    if obstacle := "peft's DoRA cannot be traced" if config.trained_kind == "dora" else why_not_compile(config):
+    if obstacle := why_not_compile(config):
         if asked is True:
             raise UsageError(f"train.compile is true, but {obstacle}.")
         if asked == "auto" and launcher.dynamo_backend:
@@ -37,17 +37,18 @@ def should_compile(config: Config, launcher: LauncherChoices, micro_batches_per_
     return launcher.dynamo_backend is not None or micro_batches_per_rank >= MICRO_BATCHES_TO_EARN_COMPILING
 
 
-def of_lengths(text: Text, first: int, others: int) -> Text:
-    """Stand-ins for trimmed captions."""
-    return {
+def with_text_lengths(inputs: Inputs, first: int, others: int) -> Inputs:
+    """The inputs with dummies for their trimmed captions: `first` tokens in the first row, `others` in the rest."""
+    text = {
         name: [row.new_ones(others if number else first, *row.shape[1:]) for number, row in enumerate(rows)]
-        for name, rows in text.items()
+        for name, rows in inputs["text"].items()
     }
+    return inputs | {"text": text}
 
 
-def warm_up_texts(text: Text) -> list[Text]:
+def warm_up_inputs(inputs: Inputs) -> list[Inputs]:
     """Trimmed captions of one length, then of several, which take a mask and so another graph."""
-    return [of_lengths(text, _LONG, _LONG), of_lengths(text, _LONG, _SHORT)]
+    return [with_text_lengths(inputs, _LONG, _LONG), with_text_lengths(inputs, _LONG, _SHORT)]
 
 
 def compile_lazily(function: Callable[..., Any], *, is_dynamic: bool) -> Callable[..., Any]:

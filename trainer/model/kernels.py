@@ -34,7 +34,7 @@ def check_kernels(train: TrainConfig, family: Family, device: torch.device) -> N
         if on_gpu and torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8:
             name = torch.cuda.get_device_name(device)
             raise UsageError(f"train.fp8_products needs an RTX 40, an L4, an H100 or later, and this is {name}.")
-    if train.cuda_graphs and family.trims_text:
+    if train.cuda_graphs and family.text and family.text.is_trimmed:
         raise UsageError(f"train.cuda_graphs needs captions of one length, and {family.name}'s vary.")
     if not on_gpu and (train.cuda_graphs or train.attention in ("cudnn", "efficient")):
         key = "train.cuda_graphs" if train.cuda_graphs else f"train.attention {train.attention}"

@@ -18,7 +18,7 @@ from trainer import activity
 from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.families import Family
-from trainer.families.base import Tensors
+from trainer.families.inputs import Tensors
 from trainer.families.loading.repository import fetch_file
 from trainer.families.lora import (
     DOWN,
@@ -33,6 +33,7 @@ from trainer.families.lora import (
     stored_name,
 )
 from trainer.storage import LocalLocation, Location, is_url
+from trainer.storage.safetensors_header import read_header
 from trainer.text import brief
 
 log = logging.getLogger(__name__)
@@ -42,15 +43,11 @@ logging.getLogger("diffusers.loaders.lora_base").addFilter(lambda record: "to No
 _MATRIX = re.compile(r"(?P<layer>.+?)[._](?:lora\d?[._](?:(?P<up>up|B)|down|A))(?:\.default)?\.weight")
 _ORIGINAL = "diffusion_model."
 _TEXT_ENCODERS = ("lora_te", "text_encoder", "te1.", "te2.")
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
 def is_adapter_file(config: Config, path: str) -> bool:
     file = _locate(config, path, "--checkpoint")
-    length = min(int.from_bytes(file.read_range(0, 8), "little"), _MAX_HEADER_BYTES)
-    return not isinstance(file, LocalLocation) or bool(
-        re.search(rb"lora\d?[._](up|B)|lokr_|hada_", file.read_range(8, length))
-    )
+    return not isinstance(file, LocalLocation) or bool(re.search(rb"lora\d?[._](up|B)|lokr_|hada_", read_header(file)))
 
 
 def initial_lora(config: Config, family: Family) -> dict[str, Adapter]:
@@ -76,9 +73,9 @@ def parse_lora(family: Family, data: bytes, origin: str, *, with_text: bool = Fa
         tensors = {name: tensor.float() for name, tensor in safetensors.torch.load(data).items()}
     except SafetensorError as error:
         raise UsageError(f"Cannot read {origin}. Is its download complete? {error}") from None
-    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__")
+    metadata = json.loads(read_header(data)).get("__metadata__")
     for_text = [name for name in tensors if name.startswith(_TEXT_ENCODERS)]
-    if for_text and not (with_text and family.text_layers):
+    if for_text and not (with_text and family.lora.text_layers):
         log.warning("The %d tensors for text encoders in %s are left out.", len(for_text), origin)
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_TEXT_ENCODERS)}
     if others := [name for name in tensors if not (_MATRIX.fullmatch(name) or name.endswith(".alpha"))]:
@@ -105,17 +102,14 @@ def parse_lora(family: Family, data: bytes, origin: str, *, with_text: bool = Fa
 
 
 def as_diffusers_loads(family: Family, tensors: Tensors, metadata: dict[str, str] | None, origin: str) -> Lora:
-    parts = {family.denoiser: _hollow(family.on_meta_device(family.denoiser))}
+    parts = {family.denoiser: _hollow(family.components.on_meta_device(family.denoiser))}
     if any(name.startswith(_TEXT_ENCODERS) for name in tensors):
-        parts |= {name: family.load(name, torch.float32) for name in family.text_components if is_text_layer(name)}
+        parts |= {name: family.components.load(name, torch.float32) for name in family.components.text_encoders}
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
         safetensors.torch.save_file(tensors, Path(scratch, "lora.safetensors"), metadata)  # which may hold alpha
         options = {"weight_name": "lora.safetensors", "adapter_name": "read"}
         try:
-            if any(".lokr_" in name for name in tensors):  # which most pipelines refuse
-                parts[family.denoiser].load_lora_adapter(scratch, prefix=family.denoiser, **options)
-            else:
-                family.assemble(parts).load_lora_weights(scratch, **options)
+            family.lora.load_into(parts, scratch, is_lokr=any(".lokr_" in name for name in tensors), **options)
         except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise UsageError(f"{origin} is not a LoRA for this {family.name} model: {brief(error)}") from None
     return {
@@ -136,7 +130,7 @@ def _load_whole(
     # diffusers passes over what it has no place for. Splitting a fused layer keeps the count of rows.
     if (loaded := sum(len(adapter.up) for adapter in lora.values())) != rows:
         raise UsageError(f"{origin} is not a LoRA for this {family.name} model: only {loaded / rows:.0%} of it fits.")
-    family.check_fits(lora, origin)
+    family.lora.check_fits(lora, origin)
     return lora
 
 
@@ -160,8 +154,8 @@ def _fold_alphas(tensors: Tensors, ups: dict[str, str]) -> None:
 
 def _with_dotted_names(family: Family, tensors: Tensors) -> Tensors:
     """Looks kohya's flattened names up, as ComfyUI does. diffusers guesses where the dots were, which can fail."""
-    for_text = family.text_layers if any(name.startswith(_TEXT_ENCODERS) for name in tensors) else {}
-    layers = {kohya_name(layer): peft_name(layer, f"{family.denoiser}.") for layer in (*family.layers, *for_text)}
+    for_text = family.lora.text_layers if any(name.startswith(_TEXT_ENCODERS) for name in tensors) else {}
+    layers = {kohya_name(layer): peft_name(layer, f"{family.denoiser}.") for layer in (*family.lora.layers, *for_text)}
     layers |= {name.replace("lora_te_", "lora_te1_"): layer for name, layer in layers.items()}
     if not all(name.partition(".")[0] in layers for name in tensors):
         return tensors

@@ -13,7 +13,7 @@ from trainer.model.networks import Networks
 
 def build_meta_model(config: Config, family: Family, ranks: Ranks) -> Networks:
     """One block stands in all the places of those like it, since adapting each would take most of the time."""
-    denoiser, first_of_kind = family.on_meta_device(family.denoiser), dict[object, nn.Module]()
+    denoiser, first_of_kind = family.components.on_meta_device(family.denoiser), dict[object, nn.Module]()
     blocks, dropped = set(family.repeated_blocks(denoiser)), set[str]()
     for place, block in [(place, block) for place, block in denoiser.named_modules() if block in blocks]:
         shapes = {f"{place}.{name}": parameter.shape for name, parameter in block.named_parameters()}
@@ -24,7 +24,7 @@ def build_meta_model(config: Config, family: Family, ranks: Ranks) -> Networks:
             dropped.update(layers)
 
     def build(component: str) -> Any:
-        return denoiser if component == family.denoiser else family.on_meta_device(component)
+        return denoiser if component == family.denoiser else family.components.on_meta_device(component)
 
     with torch.device("meta"):
         return Networks(family, config, {name: rank for name, rank in ranks.items() if name not in dropped}, build)

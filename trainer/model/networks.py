@@ -19,7 +19,7 @@ class Networks(nn.Module):
         super().__init__()
         self._family, by_component = family, {family.denoiser: dict[str, int]()}
         for layer, rank in ranks.items():
-            component, name = family.place_of(layer)
+            component, name = family.lora.locate(layer)
             by_component.setdefault(component, {})[name] = rank
         for component, own_ranks in by_component.items():
             self.add_module(component, model := build(component).train(component == family.denoiser))
@@ -36,6 +36,10 @@ class Networks(nn.Module):
         return self.get_submodule(self._family.denoiser)
 
     @property
+    def models(self) -> dict[str, nn.Module]:
+        return dict(self.named_children())
+
+    @property
     def text_encoders(self) -> dict[str, nn.Module]:
         return {name: model for name, model in self.named_children() if name != self._family.denoiser}
 
@@ -46,4 +50,4 @@ class Networks(nn.Module):
     def start_from(self, initial: Mapping[str, Adapter], scale: float) -> None:
         for layer, adapter in initial.items():
             if not self._family.is_unused(layer):
-                start_from(self.get_submodule(".".join(self._family.place_of(layer))), adapter, scale)
+                start_from(self.get_submodule(".".join(self._family.lora.locate(layer))), adapter, scale)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.errors import UsageError
 from trainer.families import Family
-from trainer.families.base import Tensors
+from trainer.families.inputs import Tensors
 from trainer.families.lora import Lora
 
 
@@ -27,12 +27,12 @@ class Trained:
 
     def adapters_of(self, family: Family, component: str) -> Lora:
         """By their layers' names in that component."""
-        places = {family.place_of(layer): adapter for layer, adapter in self.lora.items()}
+        places = {family.lora.locate(layer): adapter for layer, adapter in self.lora.items()}
         return {name: adapter for (owner, name), adapter in places.items() if owner == component}
 
     def whole(self, family: Family, component: str) -> Iterator[tuple[str, Tensor]]:
         """One tensor at a time, with the LoRA merged in."""
-        untouched, adapters = family.load(component).state_dict(), self.adapters_of(family, component)
+        untouched, adapters = family.components.load(component).state_dict(), self.adapters_of(family, component)
         for name, tensor in self.replacements(untouched) if component == family.denoiser else ():
             del untouched[name]
             yield name, tensor

@@ -1,13 +1,12 @@
-"""All ranks working on one image, each on a part of its tokens."""
+"""Context parallelism: ranks share one sample, each with a part of its tokens."""
 
 from typing import Any
 
 from diffusers import ContextParallelConfig, ParallelConfig
-from torch.distributed.device_mesh import init_device_mesh
 
 from trainer.cluster.control_plane import ControlPlane
 from trainer.errors import UsageError
-from trainer.parallel.group import Group, connecting
+from trainer.parallel.group import Group
 
 
 def check_context_parallel(kind: str, denoiser_class: Any, image_tokens: int, control: ControlPlane) -> None:
@@ -27,13 +26,10 @@ def check_context_parallel(kind: str, denoiser_class: Any, image_tokens: int, co
 def split_tokens(denoiser: Any, kind: str, group: Group) -> None:
     control = group.control
     # The `anything` forms take lengths and heads that do not divide by the ranks.
-    context = ContextParallelConfig(**{f"{kind}_degree": control.size, f"{kind}_anything": True})
+    context = ContextParallelConfig(**{f"{kind}_degree": group.mesh.context, f"{kind}_anything": True})
     parallel = ParallelConfig(context_parallel_config=context)
-    with connecting(control):
-        mesh = init_device_mesh(control.device.type, context.mesh_shape, mesh_dim_names=context.mesh_dim_names)
-        parallel.setup(control.rank, control.size, control.device, mesh=mesh)
-    for subgroup in mesh.get_all_groups():
-        group.adopt(subgroup)
+    mesh = group.device_mesh(**dict(zip(context.mesh_dim_names, context.mesh_shape, strict=True)))
+    parallel.setup(control.rank, control.size, control.device, mesh=mesh)
     if kind == "ring":
         denoiser.set_attention_backend("_native_cudnn")  # the default does not give the sums that ring joins parts by
 

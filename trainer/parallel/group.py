@@ -10,10 +10,12 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from trainer import activity
 from trainer.cluster.control_plane import ControlPlane
 from trainer.errors import RunError
+from trainer.parallel.mesh import Mesh
 
 # The watchdog keeps the deadlines. The backends' own cannot tell a slow rank from a stuck one, and blame the waiting.
 NO_TIMEOUT = timedelta(days=7)
@@ -22,15 +24,24 @@ NO_TIMEOUT = timedelta(days=7)
 @dataclass(frozen=True)
 class Group:
     control: ControlPlane
+    mesh: Mesh
     on_host: dist.ProcessGroup | None = None
-    """For values on the host, so that agreeing on one never waits for a GPU."""
+    """A gloo group for values on the host, so that agreeing on one never waits for a GPU."""
     _all: list[dist.ProcessGroup] = field(default_factory=list)
 
     def adopt(self, group: dist.ProcessGroup) -> None:
-        """Put it under the watchdog. The groups that libraries make do not inherit the timeout."""
+        """Put a process group under the watchdog. Those that libraries create do not inherit the timeout."""
         group.set_timeout(NO_TIMEOUT)
         self._all.append(group)
         self.control.watch(list(self._all))
+
+    def device_mesh(self, **sizes: int) -> DeviceMesh:
+        """Create torch's process groups for these dimensions of the mesh, under the watchdog."""
+        with connecting(self.control):
+            mesh = init_device_mesh(self.control.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in mesh.get_all_groups():
+            self.adopt(group)
+        return mesh
 
     def sum(self, values: Tensor) -> Tensor:
         if self.control.size > 1:
@@ -45,7 +56,7 @@ class Group:
         return int(shared)
 
     def broadcast_bytes(self, read: Callable[[], bytes]) -> bytes:
-        """What `read` gives on the leader, on every rank. The others wait for it outside the collective."""
+        """Broadcast the bytes that `read` gives on rank 0. The others wait for them outside the collective."""
         control = self.control
         data = read() if control.is_rank0 else b""
         if control.size == 1:
@@ -64,9 +75,9 @@ class Group:
 
 
 @contextmanager
-def process_group(control: ControlPlane, *, needed: bool) -> Iterator[Group]:
+def process_group(control: ControlPlane, mesh: Mesh, *, needed: bool) -> Iterator[Group]:
     if not needed:
-        yield Group(control)
+        yield Group(control, mesh)
         return
     on_gpu = control.device.type == "cuda"
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder
@@ -84,7 +95,7 @@ def process_group(control: ControlPlane, *, needed: bool) -> Iterator[Group]:
             if on_gpu
             else None,  # creates NCCL's communicator now instead of in the first step
         )
-        group = Group(control, dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if on_gpu else None)
+        group = Group(control, mesh, dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if on_gpu else None)
     try:
         for made in filter(None, (dist.group.WORLD, group.on_host)):
             group.adopt(made)
@@ -98,7 +109,7 @@ def process_group(control: ControlPlane, *, needed: bool) -> Iterator[Group]:
 
 @contextmanager
 def connecting(control: ControlPlane) -> Iterator[None]:
-    """For creating communicators, which NCCL's own timeout does not cover."""
+    """Wraps the creation of communicators, which NCCL's own timeout does not cover."""
     control.barrier()
     with activity.phase("connecting", is_ordinary=True):
         yield

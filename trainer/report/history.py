@@ -2,7 +2,7 @@
 
 import math
 
-from trainer.checkpoint.scores import VALIDATION
+from trainer.checkpoint.scores import VALIDATION_LOG
 from trainer.storage import Location
 from trainer.storage.json_lines import Lines
 
@@ -13,7 +13,7 @@ class History:
     def __init__(self, root: Location, resume_from: int) -> None:
         kept = resume_from or -math.inf  # without a checkpoint, step 0 may be another config's
         self.metrics = Lines(root / "metrics.jsonl", kept)
-        self.validations = Lines(root / VALIDATION, kept)
+        self.validations = Lines(root / VALIDATION_LOG, kept)
         self.samples = Lines(root / SAMPLES, kept)
         self.starts = Lines(root / "starts.jsonl")
 

@@ -72,7 +72,7 @@ class Page:
 
     @cached_property
     def _constants(self) -> dict[str, Any]:
-        shapes, counts = np.unique(self._reader.shapes, axis=0, return_counts=True)
+        shapes, counts = [sizes["image"] for sizes in self._reader.bucket_sizes], np.bincount(self._reader.buckets)
         skipped = self._reader.manifest.table("skipped")
         held_out = self._texts["source"].take(np.array(self._run.held_out, int)).unique()
         incidents = (self._run.root / "incidents" / file.path for file in (self._run.root / "incidents").files())
@@ -83,7 +83,7 @@ class Page:
             "config": self._config,
             "config_text": dump_config(self._config),
             "samples": int(counts.sum()),
-            "buckets": sorted(zip(counts.tolist(), shapes.tolist(), strict=True), reverse=True),
+            "buckets": sorted(zip(counts.tolist(), shapes, strict=True), reverse=True),
             "held_out": held_out[:_ROWS_SHOWN].to_pylist(),
             "skipped": skipped[:_ROWS_SHOWN].to_pylist(),
             "skipped_count": len(skipped),

@@ -1,6 +1,7 @@
 """Recording a run's events on rank 0, for the log files, the trackers and the report."""
 
 import logging
+import math
 import time
 import uuid
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import NamedTuple, Self
 
 from trainer import activity
 from trainer.cache.reader import CacheReader
-from trainer.checkpoint.scores import best_of
+from trainer.checkpoint.scores import Score, best_of
 from trainer.concurrency import Background
 from trainer.config import Config, dump_config
 from trainer.report.console import SHOWN_BY_BAR, describe_time_left
@@ -59,11 +60,6 @@ class Recorder:
                 self._writing.result()
             self._trackers.close()
 
-    @property
-    def best_step(self) -> int | None:
-        best = best_of(self.history.validations.lines)
-        return best["step"] if best else None
-
     def step(self, metrics: StepMetrics) -> None:
         values = metrics._asdict()
         self.history.metrics.add(**values)
@@ -78,12 +74,17 @@ class Recorder:
         if time.monotonic() > self._due and (self._writing is None or self._writing.done()):
             self._refresh()
 
-    def validation(self, step: int, loss: float, test: str) -> None:
-        """Record a validation loss. Only losses with the same `test`, which identifies the set-up, are comparable."""
-        self.history.validations.add(step=step, loss=loss, test=test)
-        self.history.validations.flush()  # it decides which checkpoint is kept
+    def validation(self, score: Score) -> None:
+        step, loss, lines = (
+            score["step"],
+            math.nan if score["loss"] is None else score["loss"],
+            self.history.validations,
+        )
+        lines.add(**score)
+        lines.flush()  # a resume looks here for the validations that are done
         self._trackers.log(step, {"validation_loss": loss})
-        log.info("Step %d  validation loss %.5f%s", step, loss, ", the best so far" * (step == self.best_step))
+        is_best = best_of(lines.lines) is lines.lines[-1]
+        log.info("Step %d  validation loss %.5f%s", step, loss, ", the best so far" * is_best)
 
     def samples(self, step: int, pngs: Mapping[SampledImage, bytes]) -> None:
         for image, png in pngs.items():

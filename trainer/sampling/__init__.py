@@ -11,9 +11,10 @@ from trainer.cluster.launcher import reconcile
 from trainer.cluster.memory import explaining_lack_of_memory
 from trainer.cluster.rendezvous import describe_members
 from trainer.config import Config
-from trainer.families.loading.fingerprints import require_same
+from trainer.families.loading.fingerprints import require_same_weights
 from trainer.parallel.context import check_context_parallel, split_tokens
 from trainer.parallel.group import process_group
+from trainer.parallel.mesh import Mesh
 from trainer.results import SampledImage, SampleResult
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, generate_all
 from trainer.sampling.jobs import plan_jobs
@@ -25,8 +26,7 @@ _WAYS_TO_SAVE = (*WAYS_TO_SAVE, "sample.parallel=ulysses on several GPUs")
 
 
 def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
-    """Only the leader needs the checkpoint, and only it writes."""
-    jobs = plan_jobs(config)
+    """Only rank 0 needs the checkpoint, and only it writes."""
     with join_job(config) as control:
         config = reconcile(config, control.device, control.size)
         log.info("%s, %s", describe_members(control.members), config.train.precision)
@@ -35,20 +35,21 @@ def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
 
         selection = control.on_rank0(lambda: select_checkpoint(config, named), Selection)
         (config, family), parallel = selection.open_model(config), config.sample.parallel
+        jobs = plan_jobs(config, family)
         folder = config.locate(out) if out else Output.of(config).root / "samples" / selection.label
         control.on_rank0(Output(folder).check_writable)
         generator = ImageGenerator(config, family, control.device)
         if parallel != "prompts":
             check_context_parallel(parallel, family.files.class_of(family.denoiser), generator.image_tokens, control)
-        require_same(family, [family.denoiser], control)
+        require_same_weights(family.files, [family.denoiser], control)
 
-        generators = control.size if parallel == "prompts" else 1
-        with explaining_lack_of_memory(_WAYS_TO_SAVE), process_group(control, needed=control.size > 1) as group:
+        mesh = Mesh(**{"replicate" if parallel == "prompts" else "context": control.size}, rank=control.rank)
+        with explaining_lack_of_memory(_WAYS_TO_SAVE), process_group(control, mesh, needed=control.size > 1) as group:
             trained = load_selection(config, family, named, selection, group.broadcast_bytes)
-            generator.encode({job.prompt for job in jobs[control.rank % generators :: generators]}, trained)
+            generator.encode({job.prompt for job in jobs[mesh.dp_rank :: mesh.dp_size]}, trained)
             denoiser = generator.load(trained)
-            if generators < control.size:
+            if mesh.context > 1:
                 split_tokens(denoiser, parallel, group)
-            generate_all(control, generator, jobs, generators, folder)
+            generate_all(control, mesh, generator, jobs, folder)
         log.info("Wrote %s to %s", count(len(jobs), "image"), folder)
         return SampleResult([SampledImage(str(folder / job.file), job.prompt, job.seed) for job in jobs])

@@ -1,4 +1,4 @@
-"""The stock pipeline, with the trained weights in it."""
+"""Generating images with the stock pipeline and the trained weights."""
 
 import io
 import logging
@@ -12,16 +12,17 @@ import torch
 from PIL.PngImagePlugin import PngInfo
 
 from trainer import activity
-from trainer.cache.keys import Precisions
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.memory import release_memory
 from trainer.config import Config
 from trainer.errors import RunError, UsageError
-from trainer.export.lokr import lokr_settings
-from trainer.families.base import DTYPES, Family, Text, each_tensor
-from trainer.families.lora import Dora, is_text_layer, peft_layout
+from trainer.families.base import Family, ImageRequest
+from trainer.families.inputs import DTYPES, Rows, map_tensors
+from trainer.families.lora import Dora, peft_layout
+from trainer.model.lokr import lokr_settings
 from trainer.model.quantisation import compress_frozen_layers
 from trainer.model.trained import Trained
+from trainer.parallel.mesh import Mesh
 from trainer.sampling.jobs import Job
 from trainer.storage import Location
 from trainer.text import count
@@ -42,43 +43,39 @@ class ImageGenerator:
     def __init__(self, config: Config, family: Family, device: torch.device) -> None:
         self._config, self._family, self._device = config, family, device
         self._dtype = DTYPES[config.train.precision]
-        sample, multiple = config.sample, max(family.side_multiple, 8)
-        usual = (config.data.resolution or family.native_resolution) // multiple * multiple
+        sample, multiple = config.sample, max(family.latent.side_multiple, 8)
+        usual = (config.data.resolution or family.latent.native_resolution) // multiple * multiple
         self._size = {"height": sample.height or usual, "width": sample.width or usual}
         for key, side in self._size.items():
             if side % multiple:
                 raise UsageError(f"sample.{key} is {side}. It should be a multiple of {multiple} for this model.")
-        self.image_tokens = math.prod(self._size.values()) // family.side_multiple**2
+        self.image_tokens = math.prod(self._size.values()) // family.latent.side_multiple**2
         if sample.negative_prompt is not None and not family.takes_negative_prompt:
             raise UsageError(f"This {family.name} model is distilled, and takes no negative prompt.")
+        self.texts: dict[str | None, Rows] = {}
+        """The encoded prompts and negative prompt. None is the unconditional embedding."""
 
     @torch.no_grad()
     def encode(self, prompts: Collection[str], trained: Trained | None = None) -> None:
-        """One at a time, so that an image does not depend on which others its rank draws."""
-        family, negative = self._family, self._config.sample.negative_prompt
-        pipeline = family.load_text_pipeline(DTYPES[Precisions.of(self._config, family).text_encoder], self._device)
-        for name in filter(is_text_layer, family.text_components):
+        """Fill `texts`, one prompt at a time, so that an image does not depend on which others its rank generates."""
+        family, text = self._family, self._family.text
+        if text is None:
+            return
+        pipeline = text.load(DTYPES[text.precisions(self._config.cache).encoder], self._device)
+        for name in family.components.text_encoders:
             (trained or Trained()).merged_into(getattr(pipeline, name), family, name)
-        self._negative = (
-            family.encode_unconditional(pipeline) if negative is None else family.encode_text(pipeline, [negative])
-        )
-        self._texts: dict[str, Text] = {}
-        with activity.phase("encoding prompts", len(prompts)) as phase:
-            for prompt in prompts:
-                self._texts[prompt] = each_tensor(family.encode_text(pipeline, [prompt]), torch.Tensor.cpu)
+        with activity.phase("encoding prompts", len(prompts) + 1) as phase:
+            for prompt in (self._config.sample.negative_prompt, *prompts):
+                self.texts[prompt] = map_tensors(text.encode(pipeline, [prompt]), torch.Tensor.cpu)
                 phase.advance()
-        if cut := sum(family.count_tokens(pipeline, prompt) > family.max_tokens for prompt in prompts):
+        if cut := sum(text.is_truncated(pipeline, prompt) for prompt in prompts):
             log.warning("The text encoder reads only the start of %s.", count(cut, "over-long prompt"))
         del pipeline
         release_memory()
 
-    def use(self, texts: dict[str, Text], negative: Text) -> None:
-        """Instead of `encode`."""
-        self._texts, self._negative = texts, negative
-
     @contextmanager
     def borrowing(self, denoiser: Any) -> Iterator[None]:
-        """Instead of `load`. The VAE is on the device only meanwhile."""
+        """Use a denoiser that is loaded already. The VAE is on the device only inside the block."""
         self._assemble(denoiser)
         try:
             yield
@@ -87,40 +84,43 @@ class ImageGenerator:
 
     @torch.no_grad()
     def load(self, trained: Trained) -> Any:
-        """Returns the denoiser."""
+        """Load the denoiser with the trained weights, and return it."""
         family = self._family
-        self._assemble(denoiser := family.load(family.denoiser, self._dtype))
+        self._assemble(denoiser := family.components.load(family.denoiser, self._dtype))
         with activity.phase("loading the checkpoint"):
             state = denoiser.state_dict()
             for name, tensor in trained.replacements(state):
                 state[name].copy_(tensor)
             adapters = trained.adapters_of(family, family.denoiser)
             tensors = peft_layout(adapters, f"{family.denoiser}.")
-            if settings := lokr_settings(family, trained.lora):
-                denoiser.load_lora_adapter(tensors, prefix=family.denoiser, metadata=settings)
-            elif tensors:
-                self._pipeline.load_lora_weights(tensors)
+            if tensors:
+                options = {"metadata": settings} if (settings := lokr_settings(family, trained.lora)) else {}
+                family.lora.load_into({family.denoiser: denoiser}, tensors, is_lokr=bool(settings), **options)
             if not any(isinstance(adapter, Dora) for adapter in adapters.values()):  # which reads the frozen weights
                 blocks = family.repeated_blocks(denoiser.requires_grad_(False))
                 compress_frozen_layers(blocks, self._config.train, self._device, self._dtype)
         return denoiser.to(self._device)
 
     def _assemble(self, denoiser: Any) -> None:
-        family = self._family
-        vae = family.load("vae", self._dtype).to(self._device)
-        self._pipeline = family.assemble({family.denoiser: denoiser, "vae": vae, "scheduler": family.load_scheduler()})
+        components = self._family.components
+        parts = {name: components.load(name, self._dtype).to(self._device) for name in self._family.latent.encoders}
+        self._pipeline = components.assemble(
+            parts | {components.denoiser: denoiser, "scheduler": components.load_scheduler()}
+        )
         self._pipeline.set_progress_bar_config(disable=True)
 
     def generate(self, job: Job) -> bytes:
         """A PNG that holds its prompt and seed."""
-        sample, family = self._config.sample, self._family
+        sample = self._config.sample
         text, negative = (
-            each_tensor(t, lambda x: x.to(self._device, self._dtype)) for t in (self._texts[job.prompt], self._negative)
+            map_tensors(self.texts.get(prompt, {}), lambda tensor: tensor.to(self._device, self._dtype))
+            for prompt in (job.prompt, sample.negative_prompt)
         )
-        arguments = family.sampling_arguments(text, negative, sample.steps, sample.guidance)
         noise = torch.Generator().manual_seed(job.seed % 2**63)  # on the CPU, so that every device starts alike
-        arguments |= {"generator": noise, "callback_on_step_end": _show_life, "output_type": "np"}
-        pixels = self._pipeline(**arguments, **self._size).images
+        request = ImageRequest(
+            text, negative, **self._size, steps=sample.steps, guidance=sample.guidance, generator=noise
+        )
+        pixels = self._family.generate(self._pipeline, request)
         if not np.isfinite(pixels).all():
             raise NotFinite(
                 f"The image of `{job.prompt}` is not finite in {self._config.train.precision}. "
@@ -135,18 +135,13 @@ class ImageGenerator:
 
 
 def generate_all(
-    control: ControlPlane, generator: ImageGenerator, jobs: list[Job], generators: int, folder: Location
+    control: ControlPlane, mesh: Mesh, generator: ImageGenerator, jobs: list[Job], folder: Location
 ) -> None:
-    """In rounds of one image for each painter, which is a rank or the whole team."""
+    """Generate in rounds of one image for each data-parallel rank. Rank 0 writes them."""
     with activity.phase("sampling", len(jobs)) as phase:
-        for start in range(0, len(jobs), generators):
-            round_jobs, own = jobs[start : start + generators], control.rank % generators
-            png = generator.generate(round_jobs[own]) if own < len(round_jobs) else b""
-            for job, image in zip(round_jobs, control.gather(png if control.rank < generators else b""), strict=False):
+        for start in range(0, len(jobs), mesh.dp_size):
+            round_jobs = jobs[start : start + mesh.dp_size]
+            png = generator.generate(round_jobs[mesh.dp_rank]) if mesh.dp_rank < len(round_jobs) else b""
+            for job, image in zip(round_jobs, control.gather(png)[:: mesh.context], strict=False):
                 (folder / job.file).write(image)
             phase.advance(len(round_jobs))
-
-
-def _show_life(*_: object) -> dict[str, Any]:
-    activity.current().advance(0)
-    return {}

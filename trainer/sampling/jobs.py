@@ -1,10 +1,11 @@
-"""The images to draw."""
+"""The images to generate."""
 
 import re
 from typing import NamedTuple
 
 from trainer.config import Config
 from trainer.errors import UsageError
+from trainer.families import Family
 
 MAX_PROMPTS = 1000  # a rank holds all its encoded prompts, at up to 16 MB each
 
@@ -15,7 +16,7 @@ class Job(NamedTuple):
     seed: int
 
 
-def plan_jobs(config: Config) -> list[Job]:
+def plan_jobs(config: Config, family: Family) -> list[Job]:
     prompts = config.sample.prompts
     if not 0 < len(prompts) <= MAX_PROMPTS:
         raise UsageError(

@@ -12,6 +12,7 @@ from trainer.data.sources.base import extension
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.model.trained import Trained
+from trainer.parallel.mesh import Mesh
 from trainer.sampling.generator import ImageGenerator, generate_all
 from trainer.sampling.jobs import Job, file_name
 from trainer.text import count
@@ -29,7 +30,9 @@ def generate_missing(config: Config, family: Family, control: ControlPlane) -> N
             with explaining_lack_of_memory(["train.precision=bf16", "images from elsewhere, without `generate`"]):
                 generator.encode([jobs[0].prompt])
                 generator.load(Trained())
-                generate_all(control, generator, jobs, control.size, config.locate(source.path))
+                generate_all(
+                    control, Mesh(control.size, rank=control.rank), generator, jobs, config.locate(source.path)
+                )
             del generator
             release_memory()
 

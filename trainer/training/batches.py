@@ -1,17 +1,18 @@
 """Micro-batches as tensors: read, noised and pinned on threads, ahead of the loop."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from trainer.cache.reader import CacheReader, VariantDraw
+from trainer.cache.reader import CacheReader
 from trainer.concurrency import map_ahead
 from trainer.config import Config
-from trainer.families.base import Family, Tensors, Text, each_tensor
+from trainer.families.base import Family, Models
+from trainer.families.inputs import Input, Inputs, map_tensors
 from trainer.families.objectives import Objective
 from trainer.training.captions import LiveCaptions, TrainedCaptions
 from trainer.training.losses import LossFn
@@ -21,16 +22,22 @@ _MIN_AHEAD = 4
 
 
 class Batch(NamedTuple):
+    """One micro-batch of B samples from one bucket."""
+
     plan: MicroBatch
     noisy: Tensor
+    """(B, channels, *grid), fp32: the noised latents."""
     timesteps: Tensor
+    """(B,): int64 indices of the schedule for diffusion, or fp32 sigmas in [0, 1] for flow matching."""
     target: Tensor
-    views: Tensor
+    """(B, channels, *grid), fp32: what the denoiser should predict."""
     weights: Tensor
-    """Each sample's share of the step's loss."""
-    masks: Tensor
-    """Each latent cell's weight."""
-    text: Text
+    """(B,), fp32: each sample's share of the step's loss, which is 0 for padding."""
+    inputs: Inputs
+    """The family's inputs other than the latent, and `view`. See `Family.predict`."""
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(self.plan, *map_tensors(list(self[1:]), change))
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,8 @@ class BatchLoader:
     order: Order
     config: Config
     objective: Objective
-    stack_text: Callable[[list[Tensors]], Text]
+    inputs: Sequence[Input]
+    """The inputs to read from the cache, besides the latent."""
     device: torch.device
     dtype: torch.dtype
     pad: bool = False
@@ -53,46 +61,35 @@ class BatchLoader:
     def load(self, plan: MicroBatch) -> Batch:
         return self._to_device(self._assemble(plan))
 
-    def completed(self, batch: Batch) -> Batch:
-        """Inside the pass: with the text of encoders that are trained."""
-        if not isinstance(self.captions, TrainedCaptions):
-            return batch
-        variant_draws, dropout = self.order.variant_draws(batch.plan), self.config.captions.dropout
-        captions = zip(self.reader.captions(batch.plan.samples, variant_draws), variant_draws, strict=True)
-        kept = [None if draw.dropout < dropout else caption for caption, draw in captions]
-        return batch._replace(text=self._cast(self.captions.encode(self._padded(kept))))
+    def with_trained_text(self, batch: Batch) -> Batch:
+        """Add the text of encoders that are being trained. Call it inside the forward pass."""
+        return self._with_text(batch, self.captions) if isinstance(self.captions, TrainedCaptions) else batch
 
     def _assemble(self, plan: MicroBatch) -> Batch:
-        variant_draws = self.order.variant_draws(plan)
-        real = self.reader.read(plan.samples, variant_draws)
+        real = self.reader.read(plan.samples, self.order.variant_draws(plan), self.config.captions.dropout)
         samples, weights = self._padded(real), [0.0 if plan.is_filler else s.weight / plan.step_samples for s in real]
         weights += [0.0] * (len(samples) - len(weights))
 
         clean, noise, quantiles, loss = [], [], [], self.config.loss
-        for slot, sample in enumerate(samples, plan.first_slot):
-            (quantile, random), mean = self.order.randomness(plan.step, slot), sample.latent["mean"].float()
+        for slot, latent in enumerate((sample.inputs["latent"] for sample in samples), plan.first_slot):
+            (quantile, random), mean = self.order.randomness(plan.step, slot), latent["mean"].float()
             quantiles.append(quantile)
             draws = torch.from_numpy(random.standard_normal((2, *mean.shape), dtype=np.float32))
-            clean.append(mean + sample.latent["std"].float() * draws[0] if "std" in sample.latent else mean)
+            clean.append(mean + latent["std"].float() * draws[0] if "std" in latent else mean)
             if loss.noise_offset:
-                draws[1] += loss.noise_offset * torch.from_numpy(random.standard_normal((len(mean), 1, 1), np.float32))
+                offsets = random.standard_normal((len(mean), *[1] * (mean.ndim - 1)), np.float32)
+                draws[1] += loss.noise_offset * torch.from_numpy(offsets)
             noise.append(draws[1])
 
         noised = self.objective(torch.stack(clean), torch.stack(noise), torch.tensor(quantiles))
         shares = torch.tensor(weights)
         if loss.min_snr_gamma:
             shares *= self.objective.min_snr_weights(noised.timesteps, loss.min_snr_gamma)
-        views = torch.tensor([sample.view.as_seen for sample in samples])
-        masks = torch.stack([s.latent.get("mask", torch.ones(1, *clean[0].shape[1:])).float() for s in samples])
-        text = {} if self.captions else self._text_of(variant_draws, [sample.text for sample in real])
-        return _changed(Batch(plan, *noised, views, shares, masks, text), self._pin)
-
-    def _text_of(self, variant_draws: list[VariantDraw], rows: list[Tensors]) -> Text:
-        for row, draw in enumerate(variant_draws):
-            if draw.dropout < self.config.captions.dropout:
-                device = rows[row]["sequence"].device
-                rows[row] = {name: tensor.to(device) for name, tensor in self.reader.unconditional().items()}
-        return self.stack_text(self._padded(rows))
+        inputs = {"view": {"geometry": torch.tensor([sample.view.as_seen for sample in samples])}}
+        for kind in self.inputs:
+            entries = [sample.inputs.get(kind.name) or kind.default(clean[0]) for sample in samples]
+            inputs[kind.name] = kind.collate(entries)
+        return Batch(plan, *noised, shares, inputs).map(self._pin)
 
     def _padded(self, rows: list) -> list:
         return rows + rows[:1] * (self.order.batch_size - len(rows) if self.pad else 0)
@@ -104,25 +101,23 @@ class BatchLoader:
             return tensor.pin_memory()
 
     def _to_device(self, batch: Batch) -> Batch:
-        batch = _changed(batch, lambda tensor: tensor.to(self.device, non_blocking=True))
-        text = batch.text
-        if isinstance(self.captions, LiveCaptions):
-            variant_draws = self.order.variant_draws(batch.plan)
-            text = self._text_of(
-                variant_draws, self.captions.encode(self.reader.captions(batch.plan.samples, variant_draws))
-            )
-        return batch._replace(text=self._cast(text))
+        batch = batch.map(lambda tensor: tensor.to(self.device, non_blocking=True))
+        for kind in self.inputs:
+            cast = Tensor.float if kind.keeps_fp32 else self._cast
+            batch.inputs[kind.name] = map_tensors(batch.inputs[kind.name], cast)
+        return self._with_text(batch, self.captions) if isinstance(self.captions, LiveCaptions) else batch
 
-    def _cast(self, text: Text) -> Text:
-        return each_tensor(text, lambda tensor: tensor.to(self.dtype))
+    def _with_text(self, batch: Batch, encoder: LiveCaptions | TrainedCaptions) -> Batch:
+        draws = self.order.variant_draws(batch.plan)
+        captions = self._padded(self.reader.captions(batch.plan.samples, draws))
+        text = encoder.encode(captions, self._padded([draw.dropout < self.config.captions.dropout for draw in draws]))
+        return batch._replace(inputs=batch.inputs | {"text": map_tensors(text, self._cast)})
 
-
-def compute_loss(family: Family, denoiser: nn.Module, batch: Batch, loss_fn: LossFn) -> Tensor:
-    """Each sample's, before `batch.weights`."""
-    prediction = family.predict(denoiser, batch.noisy, batch.timesteps, batch.text, batch.views)
-    return loss_fn(prediction, batch.target, batch.masks)
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype)
 
 
-def _changed(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
-    plan, *tensors, text = batch
-    return Batch._make((plan, *map(change, tensors), each_tensor(text, change)))
+def compute_loss(family: Family, models: Models, batch: Batch, loss_fn: LossFn) -> Tensor:
+    """Each sample's loss, (B,), before `batch.weights`."""
+    prediction = family.predict(models, batch.noisy, batch.timesteps, batch.inputs)
+    return loss_fn(prediction, batch.target, batch.inputs["mask"]["mask"])

@@ -6,44 +6,51 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from trainer.cache.keys import Precisions
-from trainer.families.base import DTYPES, Family, Tensors, Text
+from trainer.cache.reader import CacheReader
+from trainer.families import Family
+from trainer.families.inputs import DTYPES, Rows, map_tensors
+from trainer.families.text import Text
 
 log = logging.getLogger(__name__)
 
 
 class LiveCaptions:
-    """For a cache that holds only their text. Gives what it would have held."""
+    """For a cache that holds only the captions' text. It gives the embeddings that the cache would have held."""
 
-    def __init__(self, family: Family, precisions: Precisions, device: torch.device) -> None:
+    def __init__(self, text: Text, reader: CacheReader, device: torch.device) -> None:
         log.info("The cache holds no encoded captions (cache.captions), so each step encodes its own")
-        self._family, self._stored = family, DTYPES[precisions.stored_text]
-        self._pipeline = family.load_text_pipeline(DTYPES[precisions.text_encoder], device)
+        precisions = reader.manifest.marker.recipe.inputs[text.name].precisions
+        self._text, self._stored = text, DTYPES[precisions.stored]
+        self._pipeline = text.load(DTYPES[precisions.encoder], device)
+        self._unconditional = map_tensors(reader.prompt(None), lambda tensor: tensor.to(device))
 
     @torch.no_grad()
-    def encode(self, captions: list[str]) -> list[Tensors]:
-        text = self._family.encode_text(self._pipeline, captions)
-        return [{name: rows[row].to(self._stored) for name, rows in text.items()} for row in range(len(captions))]
+    def encode(self, captions: Sequence[str], dropped: Sequence[bool]) -> Rows:
+        encoded = self._text.encode(self._pipeline, captions)
+        entries = [{name: rows[row].to(self._stored) for name, rows in encoded.items()} for row in range(len(captions))]
+        return self._text.collate(
+            [self._unconditional if drop else e for e, drop in zip(entries, dropped, strict=True)]
+        )
 
 
 class TrainedCaptions:
-    """Encodes with text encoders that are being trained, so only inside a pass."""
+    """For text encoders that are being trained. It may be called only inside the strategy's forward pass."""
 
-    def __init__(self, family: Family, encoders: Mapping[str, nn.Module], *, drops: bool) -> None:
-        tokenizers = {name: family.load(name) for name in family.text_components if name not in encoders}
-        self._family, self._pipeline, self._drops = family, family.assemble({**tokenizers, **encoders}), drops
+    def __init__(self, family: Family, text: Text, encoders: Mapping[str, nn.Module], *, drops: bool) -> None:
+        tokenizers = {name: family.components.load(name) for name in text.encoders if name not in encoders}
+        self._text, self._pipeline, self._drops = text, family.components.assemble({**tokenizers, **encoders}), drops
 
-    def encode(self, captions: Sequence[str | None]) -> Text:
-        """None stands for a caption that is dropped."""
-        text = self._family.encode_text(self._pipeline, [caption or "" for caption in captions])
+    def encode(self, captions: Sequence[str], dropped: Sequence[bool]) -> Rows:
+        text = self._text.encode(self._pipeline, ["" if drop else c for c, drop in zip(captions, dropped, strict=True)])
         if not self._drops:
             return text
         # Whether or not this micro-batch has any: every rank must run the same layers, and give each a gradient.
-        dropped, unconditional = torch.tensor([caption is None for caption in captions]), self.unconditional()
+        mask, unconditional = torch.tensor(dropped), self.encode_prompt(None)
         return {
-            name: torch.where(dropped.to(rows.device).view(-1, *[1] * (rows.ndim - 1)), unconditional[name], rows)
+            name: torch.where(mask.to(rows.device).view(-1, *[1] * (rows.ndim - 1)), unconditional[name], rows)
             for name, rows in text.items()
         }
 
-    def unconditional(self) -> Text:
-        return self._family.encode_unconditional(self._pipeline)
+    def encode_prompt(self, prompt: str | None) -> Rows:
+        """None gives the unconditional embedding."""
+        return self._text.encode(self._pipeline, [prompt])

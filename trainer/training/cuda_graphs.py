@@ -22,7 +22,7 @@ class _Recording(NamedTuple):
 class CudaGraphs:
     def __init__(self, run_pass: Callable[[Batch], Losses], warm_up_batches: Iterable[Batch]) -> None:
         """`run_pass` must add to gradients that exist already, since a graph knows only addresses."""
-        self._recordings: dict[torch.Size, _Recording] = {}
+        self._recordings: dict[tuple[torch.Size, ...], _Recording] = {}
         # No pass needs anything that another has left, so all share one pool, which the largest has sized.
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         batches = list(warm_up_batches)
@@ -37,12 +37,12 @@ class CudaGraphs:
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                     outputs = run_pass(batch)
-                self._recordings[batch.noisy.shape] = _Recording(graph, _tensors(batch), outputs)
+                self._recordings[_shapes(batch)] = _Recording(graph, _tensors(batch), outputs)
                 phase.advance()
         torch.cuda.current_stream().wait_stream(stream)
 
     def replay(self, batch: Batch) -> Losses:
-        graph, inputs, (loss, sample_losses) = self._recordings[batch.noisy.shape]
+        graph, inputs, (loss, sample_losses) = self._recordings[_shapes(batch)]
         for recorded, fresh in zip(inputs, _tensors(batch), strict=True):
             recorded.copy_(fresh)
         graph.replay()
@@ -50,5 +50,9 @@ class CudaGraphs:
 
 
 def _tensors(batch: Batch) -> list[Tensor]:
-    _, *tensors, text = batch
-    return [*tensors, *(text[name] for name in sorted(text))]
+    *tensors, inputs = batch[1:]
+    return [*tensors, *(rows[name] for _, rows in sorted(inputs.items()) for name in sorted(rows))]
+
+
+def _shapes(batch: Batch) -> tuple[torch.Size, ...]:
+    return tuple(tensor.shape for tensor in _tensors(batch))

@@ -24,17 +24,17 @@ _MAX_BAD_STEPS = 3
 _MAX_OVERFLOWS = 30  # fp16's loss scale halves with each, and finds its level in far fewer
 
 
-class Pass(NamedTuple):
+class MicroBatchResult(NamedTuple):
     plan: MicroBatch
     loss: Tensor
-    """Its part of the step's."""
+    """Its share of the step's loss."""
     sample_losses: Tensor
     timesteps: Tensor
 
 
 class _Step(NamedTuple):
     number: int
-    passes: list[Pass]
+    results: list[MicroBatchResult]
     grad_norm: Tensor
     lr: float
 
@@ -50,7 +50,7 @@ class MetricsBuffer:
         steps: int,
         scales_loss: bool,
     ) -> None:
-        """Only the leader has a `recorder`. With `order`, the samples are ranked by their losses."""
+        """Only rank 0 has a `recorder`. With `order`, the samples are ranked by their losses."""
         self._group, self._recorder, self._scales_loss = group, recorder, scales_loss
         self._stragglers, self._order = stragglers, order
         self._max_bad_steps = min(_MAX_BAD_STEPS, steps)
@@ -58,9 +58,9 @@ class MetricsBuffer:
         self._bad_steps = self._overflows = 0
         self._images, self._since = 0, time.perf_counter()
 
-    def add(self, step: int, passes: list[Pass], grad_norm: Tensor, lr: float) -> None:
-        self._unread.append(_Step(step, passes, grad_norm, lr))
-        self._images += passes[0].plan.step_samples
+    def add(self, step: int, results: list[MicroBatchResult], grad_norm: Tensor, lr: float) -> None:
+        self._unread.append(_Step(step, results, grad_norm, lr))
+        self._images += results[0].plan.step_samples
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -69,10 +69,10 @@ class MetricsBuffer:
         yield
         self._since += time.perf_counter() - began
 
-    def review(self, *, log_it: bool) -> None:
+    def flush(self, *, log_it: bool) -> None:
         """Wait for the device, stop a run that has diverged, and perhaps log the latest step. All ranks call this."""
         steps, self._unread = self._unread, []
-        own = [torch.stack([each.loss for each in step.passes]).sum() for step in steps]
+        own = [torch.stack([each.loss for each in step.results]).sum() for step in steps]
         losses = self._group.sum(torch.stack(own)).tolist()
         if self._order:
             self._rank_samples(steps, self._order)
@@ -94,7 +94,7 @@ class MetricsBuffer:
             len(steps), 2, order.micro_batches_per_step * order.batch_size, device=self._group.control.device
         )
         for row, step in zip(slots, steps, strict=True):
-            for plan, _, losses, timesteps in (each for each in step.passes if not each.plan.is_filler):
+            for plan, _, losses, timesteps in (each for each in step.results if not each.plan.is_filler):
                 levels = timesteps if timesteps.is_floating_point() else timesteps / _TIMESTEPS
                 real = len(plan.samples)
                 row[:, plan.first_slot : plan.first_slot + real] = torch.stack([losses, levels])[:, :real]

@@ -1,6 +1,7 @@
 """Which samples each step trains on: a pure function of the seed, the step and the manifest."""
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
 from itertools import pairwise
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 
 from trainer.cache.reader import VariantDraw
 from trainer.errors import UsageError
+from trainer.families.inputs import Sizes
+from trainer.parallel.mesh import Mesh
 
 ORDER_VERSION = 1
 """Recorded in checkpoints. Raise it when a step would get other samples or other noise."""
@@ -23,25 +26,25 @@ class _Stream(IntEnum):
     SAMPLES = 0
     MICRO_BATCHES = 1
     NOISE = 2
-    CHOICES = 3
+    VARIANTS = 3
 
 
 class MicroBatch(NamedTuple):
     step: int
     samples: list[int]
     first_slot: int
-    """Where in the step's global batch it begins."""
+    """The position of its first sample in the step's global batch."""
     step_samples: int
-    """The real samples of the whole step, on all ranks."""
+    """The number of real samples in the whole step, on all ranks."""
     is_filler: bool = False
-    """Has no weight. It only keeps this rank's count of forward passes equal to the others'."""
+    """A filler has no weight. It only keeps this rank's count of forward passes equal to the others'."""
     is_last: bool = True
 
 
-def deal(batches: list[list[int]], step: int, batch_size: int, rank: int, ranks: int) -> list[MicroBatch]:
-    """One rank's part of a step. Every rank gets equally many micro-batches."""
+def share_of(batches: list[list[int]], step: int, batch_size: int, mesh: Mesh) -> list[MicroBatch]:
+    """This data-parallel rank's part of a global batch. Every rank gets equally many micro-batches."""
     step_samples = sum(map(len, batches))
-    numbers = range(rank, math.ceil(len(batches) / ranks) * ranks, ranks)
+    numbers = range(mesh.dp_rank, len(batches) + -len(batches) % mesh.dp_size, mesh.dp_size)
     return [
         MicroBatch(
             step,
@@ -59,7 +62,7 @@ class Order(Protocol):
     batch_size: int
 
     def randomness(self, step: int, slot: int) -> tuple[float, np.random.Generator]:
-        """The quantile of one sample's noise level, and the source of its noise."""
+        """The quantile of one sample's timestep, and the generator of its noise."""
 
     def variant_draws(self, plan: MicroBatch) -> list[VariantDraw]: ...
 
@@ -69,7 +72,7 @@ class BatchOrder:
 
     def __init__(
         self,
-        shapes: NDArray[np.int32],
+        buckets: NDArray[np.int32],
         repeats: NDArray[np.int32],
         *,
         seed: int,
@@ -82,19 +85,18 @@ class BatchOrder:
             )
         self.seed, self.batch_size = seed, batch_size
         self.micro_batches_per_step = global_batch_size // batch_size
-        bucket_of = np.unique(shapes[:, 0].astype(np.int64) << 32 | shapes[:, 1], return_inverse=True)[1]
-        by_bucket = np.argsort(bucket_of, kind="stable").astype(np.int32)
+        by_bucket = np.argsort(buckets, kind="stable").astype(np.int32)
         self._slots = np.repeat(by_bucket, repeats[by_bucket])
-        ends = np.cumsum(np.bincount(bucket_of[self._slots])).tolist()
-        self._buckets = [(start, end) for start, end in pairwise([0, *ends]) if start < end]
-        self._starts = np.concatenate([*(np.arange(start, end, batch_size) for start, end in self._buckets), [total]])
+        ends = np.cumsum(np.bincount(buckets[self._slots])).tolist()
+        self._spans = [(start, end) for start, end in pairwise([0, *ends]) if start < end]
+        self._starts = np.concatenate([*(np.arange(start, end, batch_size) for start, end in self._spans), [total]])
         self.micro_batches_per_epoch = len(self._starts) - 1
-        self._shapes = shapes
+        self._bucket_of = buckets
         self._epoch = lru_cache(2)(self._shuffle)
 
     @property
     def short_micro_batches(self) -> int:
-        """In each epoch. A bucket's last one takes what is left."""
+        """The number of short micro-batches in an epoch. A bucket's last one takes what is left."""
         return int((np.diff(self._starts) < self.batch_size).sum())
 
     def steps_for(self, epochs: int) -> int:
@@ -104,13 +106,14 @@ class BatchOrder:
         first = (step - 1) * self.micro_batches_per_step
         return [self._micro_batch(number) for number in range(first, first + self.micro_batches_per_step)]
 
-    def share(self, step: int, rank: int, ranks: int) -> list[MicroBatch]:
-        return deal(self.global_batch(step), step, self.batch_size, rank, ranks)
+    def share(self, step: int, mesh: Mesh) -> list[MicroBatch]:
+        return share_of(self.global_batch(step), step, self.batch_size, mesh)
 
-    def warm_up_batches(self, *, padded: bool) -> list[MicroBatch]:
+    def warm_up_batches(self, bucket_sizes: Sequence[Sizes], *, padded: bool) -> list[MicroBatch]:
         """A weightless micro-batch from each bucket, the largest first."""
-        batches = [self._slots[start : min(start + self.batch_size, end)].tolist() for start, end in self._buckets]
-        batches.sort(key=lambda samples: -(1 if padded else len(samples)) * int(self._shapes[samples[0]].prod()))
+        batches = [self._slots[start : min(start + self.batch_size, end)].tolist() for start, end in self._spans]
+        pixels = [sum(map(math.prod, sizes.values())) for sizes in bucket_sizes]
+        batches.sort(key=lambda samples: -(1 if padded else len(samples)) * pixels[self._bucket_of[samples[0]]])
         return [MicroBatch(0, samples, first_slot=0, step_samples=1, is_filler=True) for samples in batches]
 
     def randomness(self, step: int, slot: int) -> tuple[float, np.random.Generator]:
@@ -118,10 +121,10 @@ class BatchOrder:
         return int(random.integers(_QUANTILES)) / _QUANTILES, random
 
     def variant_draws(self, plan: MicroBatch) -> list[VariantDraw]:
-        """Apart from the noise, which so stays the same with any variants."""
+        """Drawn apart from the noise, so that adding variants does not change it."""
         slots = range(plan.first_slot, plan.first_slot + len(plan.samples))
         return [
-            VariantDraw(*np.random.Generator(self._bits(_Stream.CHOICES, plan.step, slot)).random(3)) for slot in slots
+            VariantDraw(*np.random.Generator(self._bits(_Stream.VARIANTS, plan.step, slot)).random(3)) for slot in slots
         ]
 
     def _micro_batch(self, number: int) -> list[int]:
@@ -136,7 +139,7 @@ class BatchOrder:
             return np.argsort(bits.random_raw(length), kind="stable")
 
         bits = self._bits(_Stream.SAMPLES, epoch)
-        slots = np.concatenate([self._slots[start:end][permutation(bits, end - start)] for start, end in self._buckets])
+        slots = np.concatenate([self._slots[start:end][permutation(bits, end - start)] for start, end in self._spans])
         return slots, permutation(self._bits(_Stream.MICRO_BATCHES, epoch), self.micro_batches_per_epoch)
 
     def _bits(self, stream: _Stream, *position: int) -> np.random.PCG64:

@@ -1,7 +1,8 @@
-"""A micro-batch's forward and backward pass, and what is tuned and tried before the first."""
+"""A micro-batch's forward and backward pass, and the compiling and warm-up before the first."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,42 +10,44 @@ from torch import Tensor
 
 from trainer import activity
 from trainer.families.base import Family
-from trainer.model.compile import MAX_STATIC_SHAPES, compile_lazily, of_lengths, warm_up_texts, warmed_up
+from trainer.model.compile import (
+    MAX_STATIC_SHAPES,
+    compile_lazily,
+    warm_up_inputs,
+    warmed_up,
+    with_text_lengths,
+)
 from trainer.model.memory.estimate import state_bytes_on_device
 from trainer.model.networks import Networks
 from trainer.parallel.engines import Engine
 from trainer.training.batches import Batch, BatchLoader, compute_loss
 from trainer.training.cuda_graphs import CudaGraphs, Losses
-from trainer.training.losses import LossFn, make_loss_fn
+from trainer.training.losses import make_loss_fn
 from trainer.training.order import MicroBatch
+from trainer.training.plan import RunPlan
 from trainer.training.stragglers import StragglerDetector
 
 
+@dataclass
 class ForwardBackward:
-    def __init__(
-        self,
-        family: Family,
-        engine: Engine,
-        networks: Networks,
-        loader: BatchLoader,
-        stragglers: StragglerDetector,
-        warm_up_batches: Sequence[MicroBatch],
-    ) -> None:
-        """`rehearsals` has a weightless micro-batch of each bucket, the largest first."""
-        self._family, self._engine, self._networks, self._loader, self._stragglers = (
-            family,
-            engine,
-            networks,
-            loader,
-            stragglers,
-        )
-        self._config, self._warm_up_batches = loader.config, warm_up_batches
-        self._loss_fn: LossFn = make_loss_fn(self._config.loss)
+    _plan: RunPlan
+    _family: Family
+    _engine: Engine
+    _networks: Networks
+    _loader: BatchLoader
+    _stragglers: StragglerDetector
+    _warm_up_batches: Sequence[MicroBatch]
+    """A weightless micro-batch of each bucket, the largest first."""
+
+    def __post_init__(self) -> None:
+        self._config, text = self._plan.config, self._family.text
+        self._loss_fn = make_loss_fn(self._config.loss)
+        self._trimmed_text = text if text and text.is_trimmed else None
         self._graphs: CudaGraphs | None = None
 
     @contextmanager
-    def prepared(self, optimizer: torch.optim.Optimizer, trained_weights: int, *, must_compile: bool) -> Iterator[None]:
-        with self._compiled(must_compile) if self._config.train.compile else nullcontext():
+    def prepared(self, optimizer: torch.optim.Optimizer, trained_weights: int) -> Iterator[None]:
+        with self._compiled() if self._config.train.compile else nullcontext():
             with activity.phase("preparing the optimizer"):
                 self._engine.prepare(optimizer)
             self._try_largest(trained_weights)
@@ -54,7 +57,7 @@ class ForwardBackward:
             yield
 
     def run(self, batch: Batch) -> Losses:
-        """Adds to the gradients. Returns this micro-batch's part of the step's loss, and each sample's own."""
+        """Accumulate gradients. Returns this micro-batch's share of the step's loss, and each sample's own loss."""
         with self._engine.micro_batch(last=batch.plan.is_last):
             with self._stragglers.forward(0 if batch.plan.is_filler else len(batch.plan.samples)):
                 if self._graphs:
@@ -69,32 +72,32 @@ class ForwardBackward:
         return loss.detach(), sample_losses
 
     def _loss(self, batch: Batch) -> Losses:
-        denoiser = self._networks.denoiser
+        models = self._networks.models
         with self._engine.autocast():
             losses = self._engine.model(
-                lambda: compute_loss(self._family, denoiser, self._loader.completed(batch), self._loss_fn)
+                lambda: compute_loss(self._family, models, self._loader.with_trained_text(batch), self._loss_fn)
             )
         return (losses * batch.weights).sum(), losses.detach()
 
-    def _compiled(self, must_compile: bool) -> AbstractContextManager[None]:
-        is_dynamic = self._family.trims_text or len(self._warm_up_batches) > MAX_STATIC_SHAPES
+    def _compiled(self) -> AbstractContextManager[None]:
+        is_dynamic = bool(self._trimmed_text) or len(self._warm_up_batches) > MAX_STATIC_SHAPES
         compile_it = partial(compile_lazily, is_dynamic=is_dynamic)
         for block in self._family.repeated_blocks(self._networks.denoiser):
             block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
         self._loss_fn = compile_it(self._loss_fn)
         # A sharded pass that has failed halfway leaves the ranks at different collectives.
-        required = must_compile or self._engine.shares.weights < 1
+        required = self._plan.must_compile or self._engine.shares.weights < 1
         return warmed_up([partial(self._warm_up, plan) for plan in self._warm_up_batches], required=required)
 
     def _warm_up(self, plan: MicroBatch) -> None:
         """Forward and backward passes that leave no trace."""
         batch = self._loader.load(plan)
-        for text in warm_up_texts(batch.text) if self._family.trims_text else [batch.text]:
-            self._loss(batch._replace(text=text))[0].backward()
+        for inputs in warm_up_inputs(batch.inputs) if self._trimmed_text else [batch.inputs]:
+            self._loss(batch._replace(inputs=inputs))[0].backward()
         self._networks.zero_grad()
 
     def _try_largest(self, trained_weights: int) -> None:
-        """So that memory runs out now or never. Empty bytes stand in for what only later passes would find there."""
+        """Run the largest bucket, so that memory runs out now or never. A buffer stands in for the later state."""
         train, control, shares = self._config.train, self._engine.group.control, self._engine.shares
         later = state_bytes_on_device(self._config) * shares.optimizer
         if control.size == 1 and train.global_batch_size != train.batch_size and not train.cuda_graphs:
@@ -102,9 +105,8 @@ class ForwardBackward:
 
         def forward() -> Tensor:
             batch = self._loader.load(self._warm_up_batches[0])
-            if self._family.trims_text:
-                longest = self._family.max_tokens
-                batch = batch._replace(text=of_lengths(batch.text, longest, longest // 2))
+            if text := self._trimmed_text:
+                batch = batch._replace(inputs=with_text_lengths(batch.inputs, text.max_tokens, text.max_tokens // 2))
             activity.current().advance(0)
             return self._loss(batch)[0]
 

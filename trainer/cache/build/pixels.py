@@ -1,11 +1,10 @@
 """The pixels of planned images, read and decoded on threads ahead of whoever uses them."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from PIL import Image
+from PIL import Image, ImageColor
 
 from trainer import activity
 from trainer.concurrency import map_ahead, usable_cores
@@ -20,17 +19,27 @@ from trainer.storage import is_url
 _MAX_THREADS = 16
 
 
-class ImageJob(NamedTuple):
-    key: str
+class Crop(NamedTuple):
+    """One view of a source's image or mask."""
+
     container: Container
     member: str
     digest: str
     view: View
     use: Literal["pixels", "alpha mask", "grey mask"] = "pixels"
+    background: str | None = None
+    """None for an opaque image, which it cannot affect."""
+
+    @property
+    def content(self) -> tuple[object, ...]:
+        """All that determines its pixels, for cache keys."""
+        if self.use == "pixels":
+            return self.digest, self.view, self.background and ImageColor.getrgb(self.background)[:3]
+        return self.digest, self.view, self.use == "alpha mask"
 
 
 Rendered = Image.Image | OSError | ValueError
-"""A ValueError is for good. After an OSError, another try may succeed."""
+"""A ValueError is permanent. After an OSError, another try may succeed."""
 
 
 def reading_threads(config: Config, ranks_on_host: int) -> int:
@@ -39,36 +48,34 @@ def reading_threads(config: Config, ranks_on_host: int) -> int:
     return _MAX_THREADS if is_remote else threads  # these mostly wait
 
 
-def render_all(
-    jobs: list[ImageJob], config: Config, *, threads: int, ahead: int
-) -> Iterator[tuple[ImageJob, Rendered]]:
-    """The jobs of one container should be neighbours, so that it is read once."""
-    jobs = sorted(jobs, key=lambda job: job.use == "grey mask")  # their files would come between a shard's images
-    return map_ahead(partial(_render, config.data.background), _with_parts(jobs, config), threads=threads, ahead=ahead)
+def render_all(crops: list[Crop], config: Config, *, threads: int, ahead: int) -> Iterator[tuple[Crop, Rendered]]:
+    """The crops of one container should be neighbours, so that it is read once."""
+    crops = sorted(crops, key=lambda crop: crop.use == "grey mask")  # their files would come between a shard's images
+    return map_ahead(_render, _with_parts(crops, config), threads=threads, ahead=ahead)
 
 
-def _with_parts(jobs: list[ImageJob], config: Config) -> Iterator[tuple[ImageJob, ImagePart | None]]:
-    for container, group in groupby(jobs, key=lambda job: job.container):
-        waiting: dict[str, list[ImageJob]] = {}
-        for job in group:
-            waiting.setdefault(job.member, []).append(job)
+def _with_parts(crops: list[Crop], config: Config) -> Iterator[tuple[Crop, ImagePart | None]]:
+    for container, group in groupby(crops, key=lambda crop: crop.container):
+        waiting: dict[str, list[Crop]] = {}
+        for crop in group:
+            waiting.setdefault(crop.member, []).append(crop)
         for part in read_parts(container, config, only=set(waiting)):
             activity.current().advance(0)
             if isinstance(part, ImagePart):
-                yield from ((job, part) for job in waiting.pop(part.member, []))
+                yield from ((crop, part) for crop in waiting.pop(part.member, []))
             if not waiting:
                 break
-        yield from ((job, None) for unfound in waiting.values() for job in unfound)
+        yield from ((crop, None) for unfound in waiting.values() for crop in unfound)
 
 
-def _render(background: str, item: tuple[ImageJob, ImagePart | None]) -> tuple[ImageJob, Rendered]:
-    job, part = item
+def _render(item: tuple[Crop, ImagePart | None]) -> tuple[Crop, Rendered]:
+    crop, part = item
     try:
         data = part.read() if part else b""
-        if digest_bytes(data) != job.digest:  # else new pixels would be stored under the old key
+        if digest_bytes(data) != crop.digest:  # else new pixels would be stored under the old key
             raise OSError("it changed while it was being read")
-        if job.use != "pixels":
-            return job, render_mask(data, job.view, is_alpha=job.use == "alpha mask")
-        return job, render(data, job.view, background)
+        if crop.use != "pixels":
+            return crop, render_mask(data, crop.view, is_alpha=crop.use == "alpha mask")
+        return crop, render(data, crop.view, crop.background or "white")
     except (OSError, ValueError) as error:
-        return job, error
+        return crop, error

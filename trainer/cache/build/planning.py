@@ -1,17 +1,17 @@
 """From what the sources hold to the samples of a data set."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
 from trainer import activity
 from trainer.cache.build.masks import Mask, Masks, list_masks
-from trainer.cache.build.pixels import ImageJob
+from trainer.cache.build.pixels import Crop
 from trainer.cache.compatibility import describe_sources, describe_variants
-from trainer.cache.index import Record
-from trainer.cache.keys import Encoders
+from trainer.cache.index import FileIndex, Record
+from trainer.cache.keys import InputRecipe
+from trainer.cache.layout import Cache
 from trainer.cache.manifest import Recipe
 from trainer.config import Config
 from trainer.config.schema import SourceConfig
@@ -51,13 +51,16 @@ class SourceImage(NamedTuple):
         is_regularisation = self.settings(config).regularisation
         return caption_variants(self.caption or "", config.captions, is_regularisation=is_regularisation)
 
-    def jobs(self, view: View, key: str, mask_key: str) -> Iterator[ImageJob]:
-        yield ImageJob(key, self.container, self.record.member, self.record.digest, view)
+    def crops(self, view: View, config: Config) -> dict[str, Crop]:
+        """The image, and its mask if it has one, by field."""
+        background = config.data.background if self.record.transparent else None
+        crops = {"image": Crop(self.container, self.record.member, self.record.digest, view, "pixels", background)}
         if self.mask:
             container, record, is_alpha = self.mask
-            yield ImageJob(
-                mask_key, container, record.member, record.digest, view, "alpha mask" if is_alpha else "grey mask"
+            crops["mask"] = Crop(
+                container, record.member, record.digest, view, "alpha mask" if is_alpha else "grey mask"
             )
+        return crops
 
 
 @dataclass
@@ -73,8 +76,8 @@ class Shapes(NamedTuple):
 
 
 def choose_shapes(config: Config, family: Family) -> Shapes:
-    data, multiple = config.data, family.side_multiple
-    resolution = data.resolution or family.native_resolution
+    data, multiple = config.data, family.latent.side_multiple
+    resolution = data.resolution or family.latent.native_resolution
     step = data.bucket_step
     if step > resolution and "bucket_step" not in data.model_fields_set:
         step = multiple
@@ -86,9 +89,13 @@ def choose_shapes(config: Config, family: Family) -> Shapes:
     return Shapes(resolution, step, data.max_aspect_ratio)
 
 
-def write_recipe(config: Config, shapes: Shapes, encoders: Encoders) -> Recipe:
+def write_recipe(config: Config, family: Family, shapes: Shapes) -> Recipe:
+    index = FileIndex.of_models(Cache.of(config))
+    inputs = {kind.name: InputRecipe.of(kind, family, config.cache, index) for kind in family.inputs}
+    index.save()
     return Recipe(
-        encoders=encoders,
+        family=family.name,
+        inputs=inputs,
         background=config.data.background,
         sources=describe_sources(config),
         variants=describe_variants(config),
@@ -141,7 +148,11 @@ def plan_images(config: Config, shapes: Shapes, listing: Listing, records: dict[
     return plan
 
 
-def check_captions(config: Config, plan: Plan, listing: Listing) -> None:
+def check_captions(config: Config, family: Family, plan: Plan, listing: Listing) -> None:
+    if not family.text:
+        if config.captions.model_dump(exclude_defaults=True):
+            raise UsageError(f"This {family.name} model is unconditional, so the `captions` keys would do nothing.")
+        return
     bare = [image.source for image in plan.images if image.caption is None]
     if config.captions.trigger or config.captions.prefix or config.captions.suffix:
         return  # which is their caption

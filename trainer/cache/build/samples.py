@@ -1,41 +1,78 @@
-"""From a picture to its samples: one for each resolution, with all its views and captions."""
+"""From a source's image to its samples, and to the entries that each of the family's inputs needs for them."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
 
-from trainer.cache.build.pixels import ImageJob
+from trainer.cache.build.pixels import Crop
 from trainer.cache.build.planning import SourceImage
-from trainer.cache.keys import Encoders
-from trainer.cache.manifest import Sample, Variant
+from trainer.cache.keys import reads_caption, reads_pixels
+from trainer.cache.manifest import Recipe, Sample, sizes_of
 from trainer.config import Config
+from trainer.config.schema import CacheConfig
+from trainer.data.buckets import View
+from trainer.families.inputs import DTYPES, Input, Sizes
+
+
+class FieldValues(NamedTuple):
+    """What one entry is encoded from."""
+
+    values: tuple[Crop | str | None, ...]
+    """A value for each of the input's fields. None is a dropped caption."""
+
+    @property
+    def content(self) -> tuple[object, ...]:
+        """What identifies the values, whatever files they come from."""
+        return tuple(part for value in self.values for part in (value.content if isinstance(value, Crop) else [value]))
+
+    @property
+    def crops(self) -> list[Crop]:
+        return [value for value in self.values if isinstance(value, Crop)]
+
+    @property
+    def caption(self) -> str | None:
+        return next((value for value in self.values if isinstance(value, str)), None)
+
+    @property
+    def sizes(self) -> Sizes:
+        return sizes_of(crops[0].view) if (crops := self.crops) else {}
+
+
+def entries_of(
+    kind: Input, image: SourceImage, views: Iterable[View], captions: Iterable[str], config: Config
+) -> Iterator[FieldValues | None]:
+    """In the order of `Sample.keys`. None where the image lacks one of the input's fields."""
+    by_view = [image.crops(view, config) for view in views] if reads_pixels(kind) else [{}]
+    for crops, caption in product(by_view, [*captions, None] if reads_caption(kind) else [None]):
+        fields = crops | {"caption": caption}
+        yield FieldValues(tuple(fields[name] for name in kind.fields)) if fields.keys() >= {*kind.fields} else None
+
+
+def stored_bytes(kind: Input, entries: Collection[FieldValues], cache: CacheConfig) -> int:
+    """The size of these entries. It is an estimate if their lengths vary and they are many."""
+    count_values = lru_cache(None)(lambda sizes: sum(map(math.prod, kind.shapes(dict(sizes)).values())))
+    values = sum(count_values(tuple(entry.sizes.items())) for entry in entries)
+    fill = kind.mean_fill([entry.caption or "" for entry in entries])
+    return round(values * fill) * DTYPES[kind.precisions(cache).stored].itemsize
 
 
 class SampleBuilder:
-    def __init__(self, config: Config, encoders: Encoders) -> None:
-        self._config, self._encoders = config, encoders
-        self._text_key = lru_cache(1024)(encoders.text_key)
+    def __init__(self, config: Config, inputs: list[Input], recipe: Recipe) -> None:
+        self._config, self._inputs, self._recipe = config, inputs, recipe
+        self._caption_key = lru_cache(1024)(self.key)
+
+    def key(self, kind: Input, entry: FieldValues) -> str:
+        return self._recipe.inputs[kind.name].key(*entry.content, *kind.key_suffix(self._config.cache, entry.sizes))
 
     def samples_of(self, image: SourceImage) -> list[Sample]:
-        record, mask, encoders = image.record, image.mask, self._encoders
-        background = self._config.data.background if record.transparent else None
-        captions = image.captions(self._config)
-        text_keys, source = tuple(map(self._text_key, captions)), image.settings(self._config)
-        return [
-            Sample(
-                tuple(
-                    Variant(
-                        encoders.latent_key(record.digest, view, background),
-                        encoders.mask_key(mask.record.digest, view, is_alpha=mask.is_alpha) if mask else "",
-                        view,
-                    )
-                    for view in views
-                ),
-                *(text_keys, image.repeats, source.weight, captions, image.source, source.regularisation),
-            )
-            for views in image.views
-        ]
+        """One for each resolution."""
+        captions, source = image.captions(self._config), image.settings(self._config)
 
+        def keys(kind: Input, views: Iterable[View]) -> tuple[str, ...]:
+            key = self.key if reads_pixels(kind) else self._caption_key
+            return tuple(key(kind, e) if e else "" for e in entries_of(kind, image, views, captions, self._config))
 
-def jobs_for(image: SourceImage, samples: list[Sample]) -> Iterator[ImageJob]:
-    for latent_key, mask_key, view in (variant for sample in samples for variant in sample.variants):
-        yield from image.jobs(view, latent_key, mask_key)
+        facts = image.repeats, source.weight, captions, image.source, source.regularisation
+        return [Sample(views, {kind.name: keys(kind, views) for kind in self._inputs}, *facts) for views in image.views]

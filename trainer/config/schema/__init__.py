@@ -20,6 +20,7 @@ from trainer.config.schema.training import (
     LoraConfig,
     LossConfig,
     OptimizerConfig,
+    ResolvedTrainConfig,
     TimestepsConfig,
     TrainConfig,
 )
@@ -42,6 +43,7 @@ __all__ = [
     "OptimizerConfig",
     "Precision",
     "ReportConfig",
+    "ResolvedConfig",
     "SampleConfig",
     "Section",
     "SourceConfig",
@@ -142,8 +144,8 @@ class Config(Section):
             raise ValueError(f"train.stochastic_rounding needs optimizer.name adamw, not {self.optimizer.name}")
         if train.cuda_graphs and self.lora.text_encoder:
             raise ValueError("train.cuda_graphs cannot record lora.text_encoder, which tokenizes in each forward pass")
-        if train.compile is True and kind == "dora":
-            raise ValueError("train.compile is true, but peft's DoRA cannot be traced")
+        if train.compile is True and self.compile_obstacle:
+            raise ValueError(f"train.compile is true, but {self.compile_obstacle}")
         return self
 
     @property
@@ -152,8 +154,19 @@ class Config(Section):
         return self.lora.kind if self.method == "lora" else "full"
 
     @property
+    def compile_obstacle(self) -> str | None:
+        """The reason why this kind of adapter cannot be compiled, if there is one."""
+        return "peft's DoRA cannot be traced" if self.trained_kind == "dora" else None
+
+    @property
     def cache_path(self) -> str:
         return self.cache.path or f"{self.output_dir.rstrip('/')}/cache"
 
     def locate(self, path: str) -> Location:
         return locate(path, self.storage_options, timeout=self.storage.timeout, patience=self.storage.patience)
+
+
+class ResolvedConfig(Config):
+    """A run's config with no `auto` left, except for gradient checkpointing, which depends on free memory."""
+
+    train: ResolvedTrainConfig

@@ -107,8 +107,21 @@ class TrainConfig(Section):
             raise ValueError(f"has stochastic_rounding, which needs the precision bf16, not {self.precision}")
         return self
 
+    def precision_on(self, *, gpu: bool, has_bf16: bool = True) -> Precision:
+        """The precision, with `auto` resolved for such a device."""
+        if self.precision != "auto":
+            return self.precision
+        return "bf16" if self.stochastic_rounding or (gpu and has_bf16) else "fp16" if gpu else "fp32"
+
     def uses(self, key: str) -> bool:
         return getattr(self, key) != TrainConfig.model_fields[key].default
+
+
+class ResolvedTrainConfig(TrainConfig):
+    steps: PositiveInt
+    global_batch_size: PositiveInt
+    precision: Precision
+    compile: bool
 
 
 class TimestepsConfig(Section):

@@ -1,51 +1,99 @@
-"""From a component's files to the library's object."""
+"""From a pipeline's files to diffusers' and transformers' objects."""
 
 import inspect
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from trainer import activity
+from trainer.config.schema import ModelConfig
 from trainer.errors import UsageError
 from trainer.extras import EAGERLY_IMPORTED
 from trainer.families.loading.files import ModelFiles
 
 
-def load_component(files: ModelFiles, component: str, dtype: torch.dtype | None) -> Any:
-    component_class = files.class_of(component)
-    paths = files.fetch(component)
-    folder = paths[0].parent
-    with activity.phase(f"loading {component}"):
-        try:
-            if not issubclass(component_class, nn.Module):
-                return component_class.from_pretrained(folder)
-            if (files.config(component).get("quantization_config") or {}).get("quant_method") in EAGERLY_IMPORTED:
-                raise UsageError(f"{folder} is quantised. Use the original, and set train.quantise to hold it small.")
-            model, report = component_class.from_pretrained(
-                folder,
-                variant=files.variant(component),
-                dtype=dtype or _stored_dtype(paths),
-                use_safetensors=True,
-                output_loading_info=True,
+class Components:
+    """A pipeline's components, by their names in model_index.json."""
+
+    def __init__(self, files: ModelFiles, config: ModelConfig, family: str, denoiser: str) -> None:
+        self.files, self.config, self.family, self.denoiser = files, config, family, denoiser
+        self.pipeline_class: str = files.index["_class_name"]
+        self.text_encoders = sorted(name for name in files.components if name.startswith("text_encoder"))
+        self.tokenizers = sorted(name for name in files.components if name.startswith("tokenizer"))
+        self.settings = cache(self._read_settings)
+
+    @property
+    def denoiser_settings(self) -> dict[str, Any]:
+        return self.settings(self.denoiser)
+
+    def load(self, component: str, dtype: torch.dtype | None = None) -> Any:
+        """Load a frozen component. Without a `dtype`, its weights stay as stored, and are only memory-mapped."""
+        files = self.files
+        component_class, paths = files.class_of(component), files.fetch(component)
+        folder = paths[0].parent
+        with activity.phase(f"loading {component}"):
+            try:
+                if not issubclass(component_class, nn.Module):
+                    return component_class.from_pretrained(folder)
+                if (files.config(component).get("quantization_config") or {}).get("quant_method") in EAGERLY_IMPORTED:
+                    raise UsageError(f"{folder} is quantised. Use the original, and set train.quantise instead.")
+                model, report = component_class.from_pretrained(
+                    folder,
+                    variant=files.variant(component),
+                    dtype=dtype or _stored_dtype(paths),
+                    use_safetensors=True,
+                    output_loading_info=True,
+                )
+            except (OSError, SafetensorError, ValueError) as error:
+                raise UsageError(f"Cannot load {folder}. Is its download complete? {error}") from None
+        if missing := sorted(report["missing_keys"]):
+            raise UsageError(f"The weights in {folder} lack {len(missing)} tensors, such as {missing[0]}.")
+        return model.requires_grad_(False)
+
+    def on_meta_device(self, component: str) -> Any:
+        """Build a component from its config, without weights."""
+        kind, config = self.files.class_of(component), self.files.config(component)
+        with torch.device("meta"):
+            return (
+                kind(kind.config_class.from_dict(config))
+                if component in self.text_encoders
+                else kind.from_config(config)
             )
-        except (OSError, SafetensorError, ValueError) as error:
-            raise UsageError(f"Cannot load {folder}. Is its download complete? {error}") from None
-    if missing := sorted(report["missing_keys"]):
-        raise UsageError(f"The weights in {folder} lack {len(missing)} tensors, such as {missing[0]}.")
-    return model.requires_grad_(False)
 
+    @property
+    def scheduler_config(self) -> dict[str, Any]:
+        """The model's scheduler config, changed to match the objective that this config trains."""
+        kind, config = self.config.prediction_type, self.files.config("scheduler")
+        config["_class_name"] = self.files.index["scheduler"][1]
+        if self.config.zero_terminal_snr:  # sampling must begin at the last timestep (Lin et al. 2024, sec. 3.3)
+            config |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+            if "rescale_betas_zero_snr" not in inspect.signature(self.files.class_of("scheduler")).parameters:
+                config |= {"_class_name": "DDIMScheduler", "clip_sample": False}
+        return config | ({} if kind in ("auto", "flow") else {"prediction_type": kind})
 
-def settings_of(files: ModelFiles, component: str) -> dict[str, Any]:
-    """Its config, with the defaults that a file leaves out if it is older than they are."""
-    parameters = inspect.signature(files.class_of(component).__init__).parameters
-    return {name: parameter.default for name, parameter in parameters.items()} | files.config(component)
+    def load_scheduler(self) -> Any:
+        return getattr(diffusers, self.scheduler_config["_class_name"]).from_config(self.scheduler_config)
+
+    def assemble(self, parts: dict[str, Any]) -> Any:
+        """The stock pipeline with only these components in it."""
+        pipeline_class = getattr(diffusers, self.pipeline_class)
+        arguments = self.files.index | dict.fromkeys(self.files.slots) | {"requires_safety_checker": False} | parts
+        accepted = inspect.signature(pipeline_class).parameters
+        return pipeline_class(**{name: value for name, value in arguments.items() if name in accepted})
+
+    def _read_settings(self, component: str) -> dict[str, Any]:
+        """A component's config, with the defaults that an older file leaves out."""
+        parameters = inspect.signature(self.files.class_of(component).__init__).parameters
+        return {name: parameter.default for name, parameter in parameters.items()} | self.files.config(component)
 
 
 def _stored_dtype(paths: list[Path]) -> torch.dtype:
-    """fp32 for a mixture, since it holds them all exactly."""
+    """The dtype of the stored weights, or fp32 for a mixture, since it holds them all exactly."""
     found = set()
     for path in (path for path in paths if path.suffix == ".safetensors"):
         with safe_open(path, "pt") as file:

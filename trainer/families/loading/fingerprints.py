@@ -8,9 +8,9 @@ from typing import Any
 
 from trainer import activity
 from trainer.cluster.control_plane import ControlPlane
+from trainer.cluster.rendezvous import Member
 from trainer.digests import LENGTH, digest_values
 from trainer.errors import UsageError
-from trainer.families.base import Family
 from trainer.families.loading.files import ModelFiles
 
 _BLOCK_BYTES = 16 << 20
@@ -18,7 +18,7 @@ _SAMPLES, _SAMPLE_BYTES = 1024, 1024
 
 
 def fingerprint(files: ModelFiles, components: list[str], digest_file: Callable[[Path], str]) -> str:
-    """Independent of where the model lies, and of which library version saved its configs."""
+    """A hash of the components' files, whatever their path and the library version that saved their configs."""
     digests = {
         component: sorted(
             digest_config(json.loads(file.read_bytes())) if file.name == "config.json" else digest_file(file)
@@ -29,19 +29,25 @@ def fingerprint(files: ModelFiles, components: list[str], digest_file: Callable[
     return digest_values(digests)
 
 
-def fingerprint_denoiser(family: Family) -> str:
-    return fingerprint(family.files, [family.denoiser], digest_file_samples)
+def sampled_fingerprint(files: ModelFiles, components: list[str]) -> str:
+    """A fingerprint that is quick enough for every start of a run."""
+    return fingerprint(files, components, _digest_file_samples)
 
 
-def require_same(family: Family, components: list[str], control: ControlPlane) -> None:
-    """Or ranks would mix two hosts' differing weights into one model."""
+def require_same_weights(files: ModelFiles, components: list[str], control: ControlPlane) -> None:
+    """Every rank calls this."""
     if control.size > 1:
-        found = control.all_gather(fingerprint(family.files, components, digest_file_samples), str)
-        if others := [member for member, own in zip(control.members, found, strict=True) if own != found[0]]:
-            raise UsageError(
-                f"The {components[0]} at model.path differs between rank 0 and rank {others[0]}. "
-                "Give every host the same model."
-            )
+        found = control.all_gather(sampled_fingerprint(files, components), str)
+        refuse_other_weights(components, [m for m, own in zip(control.members, found, strict=True) if own != found[0]])
+
+
+def refuse_other_weights(components: list[str], mismatched: list[Member]) -> None:
+    """Ranks with different weights would mix them into one model, or store different entries under one key."""
+    if mismatched:
+        raise UsageError(
+            f"The {components[0]} at model.path differs between rank 0 and rank {mismatched[0]}. "
+            "Give every host the same model."
+        )
 
 
 def digest_config(config: dict[str, Any]) -> str:
@@ -59,8 +65,8 @@ def digest_whole_file(file: Path) -> str:
     return digest.hexdigest()[:LENGTH]
 
 
-def digest_file_samples(file: Path) -> str:
-    """Reads one MiB, spread over the file. Enough to tell two fine-tunes apart at every start of a run."""
+def _digest_file_samples(file: Path) -> str:
+    """A hash of one MiB spread over the file, which is enough to tell two fine-tunes apart."""
     size = file.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     with file.open("rb", buffering=0) as stream:

@@ -21,6 +21,28 @@ _IN_A_RESNET = {
 }
 
 
+def is_sd2(unet: dict[str, Any]) -> bool:
+    return bool(unet["use_linear_projection"])
+
+
+def sd_layout(component: str, weights: dict[str, Tensor], unet: dict[str, Any]) -> dict[str, Tensor]:
+    if component == "unet":
+        return unet_layout(weights, unet)
+    if component == "vae":
+        return vae_layout(weights)
+    if is_sd2(unet):
+        return open_clip_layout(weights, "cond_stage_model.model.")
+    return clip_layout(weights, "cond_stage_model.transformer.")
+
+
+def sdxl_layout(component: str, weights: dict[str, Tensor], unet: dict[str, Any]) -> dict[str, Tensor]:
+    if component == "text_encoder":
+        return clip_layout(weights, "conditioner.embedders.0.transformer.")
+    if component == "text_encoder_2":
+        return open_clip_layout(weights, "conditioner.embedders.1.model.")
+    return sd_layout(component, weights, unet)
+
+
 def unet_layout(weights: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor]:
     """The original numbers its stages straight through: those of a level, then the one that resizes."""
     stages = config["layers_per_block"] + 1

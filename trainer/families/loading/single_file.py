@@ -8,6 +8,7 @@ import logging
 import math
 import shutil
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +44,15 @@ class Signature(NamedTuple):
     widths: dict[str, int]
     base: str | None
     """None where models that train or sample differently have the same shapes."""
+
+
+class SingleFileFormat(NamedTuple):
+    """How a family's single files are recognised and written."""
+
+    signatures: tuple[Signature, ...] = ()
+    """The first that matches counts."""
+    layout: Callable[[str, dict[str, Tensor], dict[str, Any]], dict[str, Tensor]] | None = None
+    """Renames a component's weights for export, given the denoiser's config. None if the family has no such export."""
 
 
 class SingleFile:

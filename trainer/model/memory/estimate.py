@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from trainer.config import Config
 from trainer.config.schema import TrainConfig
-from trainer.families.base import DTYPES
+from trainer.families.inputs import DTYPES
 from trainer.model.activation_checkpointing import is_among
 from trainer.model.memory.tracing import Segment, Trace
 from trainer.model.quantisation import bytes_on_device
 from trainer.model.stochastic_rounding import CHUNK_WEIGHTS, WORKING_BYTES_PER_WEIGHT
-from trainer.parallel.engines import Shares
+from trainer.parallel.mesh import Mesh
 
 USABLE_SHARE = 0.9
 """Of free memory. The rest goes to the allocator's fragments, and to the libraries' workspaces."""
@@ -33,23 +33,23 @@ class Footprint:
     peak_bytes: int
 
 
-def estimate_footprint(trace: Trace, config: Config, shares: Shares, ranks: int, room: float) -> Footprint:
+def estimate_footprint(trace: Trace, config: Config, mesh: Mesh, room: float) -> Footprint:
     """With `gradient_checkpointing: auto`, that of the least checkpointing that fits in `room` bytes."""
     asked = config.train.gradient_checkpointing
     for share in _CHECKPOINTING if asked == "auto" else [float(asked)]:
-        if (footprint := _footprint(trace, config, shares, ranks, share)).peak_bytes <= room:
+        if (footprint := _footprint(trace, config, mesh, share)).peak_bytes <= room:
             break
     return footprint
 
 
-def _footprint(trace: Trace, config: Config, shares: Shares, ranks: int, checkpointing: float) -> Footprint:
-    train, dtype = config.train, DTYPES[trace.precision]
+def _footprint(trace: Trace, config: Config, mesh: Mesh, checkpointing: float) -> Footprint:
+    train, dtype, shares = config.train, DTYPES[trace.precision], mesh.shares(config.distributed)
     trained_size = dtype.itemsize if train.stochastic_rounding else 4
     frozen = (trace.weights - trace.trained_weights - sum(trace.frozen_by_block)) * dtype.itemsize
     weights = frozen + bytes_on_device(trace.frozen_by_block, train, dtype) + trace.trained_weights * trained_size
     gradients = int(trace.trained_weights * trained_size * shares.gradients)
     # With one pass a step, gradients take the place of the activations that they come from.
-    is_one_pass = ranks == 1 and train.global_batch_size in (None, train.batch_size) and not train.cuda_graphs
+    is_one_pass = mesh.size == 1 and train.global_batch_size in (None, train.batch_size) and not train.cuda_graphs
     working = _backward_peak(trace.segments, train, checkpointing, trained_size if is_one_pass else 0)
     if shares.weights < 1:  # the block in use, and the next
         working += 2 * trace.largest_block * (dtype.itemsize + trained_size * (config.method == "full"))

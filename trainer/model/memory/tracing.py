@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from trainer.cache.keys import Precisions
 from trainer.config import Config
 from trainer.data.buckets import View
-from trainer.families.base import DTYPES, Family
-from trainer.families.lora import is_text_layer
+from trainer.families.base import Family
+from trainer.families.inputs import DTYPES, Inputs, Sizes
 from trainer.model.adapters import Ranks
 from trainer.model.meta_model import build_meta_model, count_weights
 from trainer.model.projections import fuse_projections
@@ -52,15 +51,14 @@ class Trace:
     segments: list[Segment]
 
 
-def trace_pass(config: Config, family: Family, ranks: Ranks, latent: tuple[int, ...], *, on_gpu: bool) -> Trace:
-    precision = ("bf16" if on_gpu else "fp32") if config.train.precision == "auto" else config.train.precision
-    dtype = DTYPES[precision]
-    networks = build_meta_model(config, family, ranks)
+def trace_pass(
+    config: Config, family: Family, ranks: Ranks, latent: tuple[int, ...], sizes: Sizes, *, on_gpu: bool
+) -> Trace:
+    """Trace one sample of a bucket of these `sizes`, whose latent has the shape `latent`."""
+    precision = config.train.precision_on(gpu=on_gpu)
+    dtype, networks = DTYPES[precision], build_meta_model(config, family, ranks)
     with torch.device("meta"):
-        text = family.stack_text(
-            [{key: torch.empty(shape, dtype=dtype) for key, shape in family.text_shapes().items()}]
-        )
-        inputs = torch.empty(1, *latent), torch.zeros(1), text, torch.zeros(1, len(View._fields))
+        noisy, timesteps, inputs = torch.empty(1, *latent), torch.zeros(1), dummy_inputs(family, sizes, dtype)
     for parameter in networks.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
@@ -69,7 +67,7 @@ def trace_pass(config: Config, family: Family, ranks: Ranks, latent: tuple[int, 
     denoiser.enable_gradient_checkpointing(tracer.run_block)
     with tracer, torch.autograd.graph.saved_tensors_hooks(tracer.keep, lambda _: torch.empty(0)):
         tracer.weights |= {parameter.untyped_storage() for parameter in networks.parameters()}
-        family.predict(denoiser, *inputs)
+        family.predict(networks.models, noisy, timesteps, inputs)
     kinds = set(family.repeated_blocks(denoiser))
     blocks = [block for _, block in denoiser.named_modules(remove_duplicate=False) if block in kinds][::-1]
     return Trace(
@@ -79,16 +77,23 @@ def trace_pass(config: Config, family: Family, ranks: Ranks, latent: tuple[int, 
         frozen_by_block=[sum(layer.weight.numel() for layer in frozen_layers(block)) for block in blocks],
         largest_block=max(map(count_weights, kinds)),
         largest_layer=max(parameter.numel() for parameter in denoiser.parameters()),
-        text_encoder_bytes=0
-        if config.cache.captions or networks.text_encoders
-        else _text_encoder_bytes(config, family),
+        text_encoder_bytes=0 if config.cache.captions or networks.text_encoders else _text_bytes(config, family),
         segments=tracer.segments,
     )
 
 
-def _text_encoder_bytes(config: Config, family: Family) -> int:
-    encoders = map(family.on_meta_device, filter(is_text_layer, family.text_components))
-    return sum(map(count_weights, encoders)) * DTYPES[Precisions.of(config, family).text_encoder].itemsize
+def dummy_inputs(family: Family, sizes: Sizes, dtype: torch.dtype, batch_size: int = 1) -> Inputs:
+    """Uninitialised inputs for `predict`, with the longest captions."""
+    inputs = {"view": {"geometry": torch.zeros(batch_size, len(View._fields))}}
+    for kind in family.conditions:
+        entry = {name: torch.empty(shape, dtype=dtype) for name, shape in kind.shapes(sizes).items()}
+        inputs[kind.name] = kind.collate([entry] * batch_size)
+    return inputs
+
+
+def _text_bytes(config: Config, family: Family) -> int:
+    weights = sum(count_weights(family.components.on_meta_device(name)) for name in family.components.text_encoders)
+    return weights * DTYPES[family.text.precisions(config.cache).encoder].itemsize if family.text else 0
 
 
 def _storages() -> "weakref.WeakSet[torch.UntypedStorage]":

@@ -6,22 +6,24 @@ from contextlib import contextmanager
 
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
-from trainer.parallel.engines.base import Engine, Shares, shares_of
+from trainer.config.schema import ResolvedConfig
+from trainer.parallel.engines.base import Engine
 from trainer.parallel.engines.ddp import DdpEngine
 from trainer.parallel.engines.flat import FlatEngine
 from trainer.parallel.group import process_group
+from trainer.parallel.mesh import Mesh
 
-__all__ = ["Engine", "Shares", "shares_of", "start_engine", "why_not_compile"]
+__all__ = ["Engine", "start_engine", "why_not_compile"]
 
 
 def why_not_compile(config: Config) -> str | None:
     if config.distributed.strategy == "zero3":
         return "zero3 swaps each layer's weights in and out, which compiled code cannot follow; fsdp2 can be compiled"
-    return None
+    return config.compile_obstacle
 
 
 @contextmanager
-def start_engine(control: ControlPlane, config: Config) -> Iterator[Engine]:
+def start_engine(control: ControlPlane, config: ResolvedConfig, mesh: Mesh) -> Iterator[Engine]:
     """Create the process group. No rank may call this before the cache is complete."""
     strategy = config.distributed.strategy
     kind: type[Engine] = FlatEngine if config.train.cuda_graphs else DdpEngine
@@ -35,8 +37,8 @@ def start_engine(control: ControlPlane, config: Config) -> Iterator[Engine]:
         kind = ZeroEngine
     # Under torchrun, Accelerate expects a group even of one.
     needs_group = control.size > 1 or strategy != "ddp" or "LOCAL_RANK" in os.environ
-    with process_group(control, needed=needs_group) as group:
-        engine = kind(control, config, group)
+    with process_group(control, mesh, needed=needs_group) as group:
+        engine = kind(config, group)
         try:
             yield engine
         finally:

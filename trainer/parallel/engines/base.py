@@ -1,17 +1,14 @@
-"""What a strategy must do, with the defaults of one that leaves the optimizer to torch."""
+"""The interface of a strategy, with the defaults of one that leaves the optimizer to torch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from trainer import activity
-from trainer.cluster.control_plane import ControlPlane
-from trainer.config import Config
-from trainer.config.schema import DistributedConfig
+from trainer.config.schema import ResolvedConfig
 from trainer.parallel.engines.loss_scale import LossScale
 from trainer.parallel.group import Group
 
@@ -22,44 +19,27 @@ WarmUpPass = Callable[[], Tensor]
 """A forward pass through the engine's model, whose loss has no weight."""
 
 
-class Shares(NamedTuple):
-    """How much of each a device holds."""
-
-    weights: float
-    gradients: float
-    optimizer: float
-
-
-def shares_of(distributed: DistributedConfig, ranks: int) -> Shares:
-    """`fsdp2` is taken to shard over all these ranks, unless it has a `shard_size`."""
-    own = 1 / (distributed.shard_size or ranks) if distributed.strategy == "fsdp2" else 1 / ranks
-    state = 0 if distributed.offload in ("optimizer", "all") else own
-    return {
-        "zero1": Shares(1, 1, state),
-        "zero2": Shares(1, state, state),
-        "zero3": Shares(0 if distributed.offload in ("weights", "all") else own, state, state),
-        "fsdp2": Shares(own, own, own),
-    }.get(distributed.strategy, Shares(1, 1, 1))
-
-
 class Engine(ABC):
-    """Sums gradients over micro-batches and ranks, and applies them unless they are not finite.
+    """A strategy: it sums gradients over micro-batches and data-parallel ranks, and applies them if they are finite.
 
-    Set-up is `place`, `prepare`, `rehearse` and perhaps `restore`. Every rank makes every call.
+    Set-up is `place`, `prepare`, `warm_up` and perhaps `restore`. A step is then `backward` inside `micro_batch` for
+    each micro-batch, and one `step`. Every rank makes every call. Tensors that go in or out are unsharded, and have
+    their parameter's shape.
     """
 
     model: nn.Module
-    """The model to call, after `place`."""
+    """The wrapped model to call, after `place`."""
     needs_equal_batches = False
+    """Whether all ranks' micro-batches must have the same size."""
     gathers_by_layer = False
-    """A weight is whole only while its own module is being called."""
+    """Whether a weight is unsharded only while its own module is being called."""
 
-    def __init__(self, control: ControlPlane, config: Config, group: Group) -> None:
-        self._control, self._config, self.group = control, config, group
-        self.shares = shares_of(config.distributed, control.size)
+    def __init__(self, config: ResolvedConfig, group: Group) -> None:
+        self._control, self._mesh, self._config, self.group = group.control, group.mesh, config, group
+        self.shares = group.mesh.shares(config.distributed)
         precision = config.train.precision
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
-        self.loss_scale = LossScale(control.device, enabled=precision == "fp16")
+        self.loss_scale = LossScale(group.control.device, enabled=precision == "fp16")
 
     def autocast(self) -> AbstractContextManager[object]:
         # Each weight is used once in a pass, so a cache of their casts would only keep them all alive.
@@ -76,7 +56,7 @@ class Engine(ABC):
         self._control.barrier()  # loading and compiling take each rank its own time
 
     def warm_up(self, forward: WarmUpPass) -> None:
-        """A pass that changes nothing, and gets over with whatever a library does only at first.
+        """Run a forward and backward pass that changes nothing, so that the libraries' one-time set-up happens now.
 
         DDP, for one, then lays its buckets out anew, which changes the order of each sum of three or more terms.
         """
@@ -89,10 +69,11 @@ class Engine(ABC):
         """Wraps one forward and backward pass."""
 
     def backward(self, loss: Tensor) -> None:
-        (loss * (self.loss_scale.value * self._control.size)).backward()  # ranks are averaged, and we want their sum
+        """`loss` is a scalar: this micro-batch's share of the global batch's mean loss."""
+        (loss * (self.loss_scale.value * self._mesh.dp_size)).backward()  # ranks are averaged, and we want their sum
 
     def step(self, lr: float) -> Tensor:
-        """Clip and apply the gradient, and return its norm. With a fused optimizer, nothing waits for the device."""
+        """Clip and apply the gradient. Returns its unclipped L2 norm as an fp32 scalar, without a sync if fused."""
         self._set_rate(lr)
         scale, most = self.loss_scale.value, self._config.train.max_grad_norm
         gradients = [p.grad for p in self._parameters if p.grad is not None]
@@ -125,7 +106,7 @@ class Engine(ABC):
     def restore(
         self, weights: Iterable[tuple[nn.Parameter, Tensor]], states: Iterable[tuple[nn.Parameter, str, Tensor]]
     ) -> None:
-        """From whole tensors, of which only one is needed at a time."""
+        """Load unsharded weights and optimizer states, of which only one is in memory at a time."""
         for parameter, weight in weights:
             parameter.copy_(self._shard_like(parameter, weight))
         for parameter, name, value in states:
@@ -158,7 +139,7 @@ class Engine(ABC):
         return whole
 
     def _load(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Copy from the file to the device: in the precision of the run, or fp32 if they are trained."""
+        """Copy parameters from the mapped file to the device: in the run's precision, or in fp32 if trained."""
         for parameter in parameters:
             is_wide = parameter.requires_grad and not self._config.train.stochastic_rounding
             dtype = torch.float32 if is_wide else self.dtype

@@ -24,7 +24,7 @@ class FlatEngine(ReplicatedEngine):
 
     def step(self, lr: float) -> Tensor:
         if self._control.size > 1:
-            dist.all_reduce(self._gradients.div_(self._control.size))
+            dist.all_reduce(self._gradients.div_(self._mesh.dp_size))
         return super().step(lr)
 
     def clear_gradients(self) -> None:

@@ -11,31 +11,23 @@ from typing import cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from trainer.cluster.control_plane import ControlPlane
-from trainer.config import Config
-from trainer.errors import UsageError
-from trainer.parallel.engines.base import Engine, Shares
-from trainer.parallel.group import Group, connecting
+from trainer.config.schema import ResolvedConfig
+from trainer.parallel.engines.base import Engine
+from trainer.parallel.group import Group
 from trainer.text import count
 
 log = logging.getLogger(__name__)
 
 
 class FsdpEngine(Engine):
-    def __init__(self, control: ControlPlane, config: Config, group: Group) -> None:
-        super().__init__(control, config, group)
-        size = choose_shard_size(config.distributed.shard_size, control.ranks_by_node)
-        copies = control.size // size
-        with connecting(control):
-            mesh = init_device_mesh(control.device.type, (copies, size), mesh_dim_names=("replicate", "shard"))
-        for subgroup in mesh.get_all_groups():
-            group.adopt(subgroup)
-        self._mesh, self._sharing = mesh if copies > 1 else mesh["shard"], mesh.get_group("shard")
-        self.shares = Shares(1 / size, 1 / size, 1 / size)
+    def __init__(self, config: ResolvedConfig, group: Group) -> None:
+        super().__init__(config, group)
+        copies, size = group.mesh.replicate, group.mesh.shard
+        mesh = group.device_mesh(replicate=copies, shard=size)
+        self._device_mesh, self._sharing = mesh if copies > 1 else mesh["shard"], mesh.get_group("shard")
         log.info("Sharding %s of the model over %s each", count(copies, "copy", "copies"), count(size, "rank"))
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
@@ -44,7 +36,7 @@ class FsdpEngine(Engine):
         self._load_buffers(model)
         for unit in (*blocks, model):
             self._load(parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor))
-            fully_shard(unit, mesh=self._mesh, mp_policy=precision)
+            fully_shard(unit, mesh=self._device_mesh, mp_policy=precision)
         self.model = model
 
     @contextmanager
@@ -64,13 +56,4 @@ class FsdpEngine(Engine):
 
     def _shard_like(self, parameter: Tensor, whole: Tensor) -> Tensor:
         placements = cast(DTensor, parameter).placements
-        return distribute_tensor(whole.to(self._control.device), self._mesh, placements, src_data_rank=None)
-
-
-def choose_shard_size(asked: int | None, ranks_by_node: list[int]) -> int:
-    ranks = sum(ranks_by_node)
-    if asked and ranks % asked:
-        raise UsageError(f"distributed.shard_size is {asked}, which does not divide the job's {count(ranks, 'rank')}.")
-    # With unequal nodes, or one rank on each, only sharding over all of them saves memory on every rank.
-    is_regular = len(set(ranks_by_node)) == 1 and ranks_by_node[0] > 1
-    return asked or (ranks_by_node[0] if is_regular else ranks)
+        return distribute_tensor(whole.to(self._control.device), self._device_mesh, placements, src_data_rank=None)

@@ -17,19 +17,20 @@ from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
 from trainer import activity
-from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.deepspeed_json import read_deepspeed_json, tuning_in
-from trainer.config import Config
+from trainer.config.schema import ResolvedConfig
 from trainer.errors import RunError, UsageError
 from trainer.extras import import_extra
 from trainer.parallel.engines.base import Engine, WarmUpPass
 from trainer.parallel.group import Group
+from trainer.parallel.mesh import Mesh
 
 
 class ZeroEngine(Engine):
-    def __init__(self, control: ControlPlane, config: Config, group: Group) -> None:
-        super().__init__(control, config, group)
-        self._stage, self._settings = int(config.distributed.strategy[-1]), _settings(config, control.size)
+    def __init__(self, config: ResolvedConfig, group: Group) -> None:
+        super().__init__(config, group)
+        control = group.control
+        self._stage, self._settings = int(config.distributed.strategy[-1]), _settings(config, group.mesh)
         self._undo = ExitStack()
         self._undo.enter_context(patch_environment(LOCAL_RANK=control.me.local_rank))  # unset without a launcher
         self._deepspeed = self._undo.enter_context(_deepspeed_on(control.device, self._settings))
@@ -54,10 +55,10 @@ class ZeroEngine(Engine):
         self.model = self._engine
         if (found := (self._engine.zero_optimization_stage(), self._engine.world_size)) != (
             self._stage,
-            self._control.size,
+            self._mesh.dp_size,
         ):
             raise RunError(
-                f"DeepSpeed set up stage {found[0]} on {found[1]} ranks, not {self._stage} on {self._control.size}."
+                f"DeepSpeed set up stage {found[0]} on {found[1]} ranks, not {self._stage} on {self._mesh.dp_size}."
             )
 
     def warm_up(self, forward: WarmUpPass) -> None:
@@ -80,7 +81,7 @@ class ZeroEngine(Engine):
         yield
 
     def backward(self, loss: Tensor) -> None:
-        self._engine.backward(loss * self._control.size, scale_wrt_gas=False)
+        self._engine.backward(loss * self._mesh.dp_size, scale_wrt_gas=False)
 
     def step(self, lr: float) -> Tensor:
         """DeepSpeed clips, and skips a gradient that is not finite. It waits for the device to find out."""
@@ -134,7 +135,7 @@ class ZeroEngine(Engine):
             return whole
         # DeepSpeed's setters for whole tensors fail on one whose size does not divide by the ranks.
         length = parameter.ds_tensor.numel()
-        own = whole.flatten()[self._control.rank * length :][:length]
+        own = whole.flatten()[self._mesh.dp_rank * length :][:length]
         return nn.functional.pad(own, (0, length - len(own)))
 
 
@@ -164,7 +165,7 @@ def _link_every_group(zero: Any) -> None:
     zero._lazy_init_hp_params_optimizer_state()
 
 
-def _settings(config: Config, ranks: int) -> dict[str, Any]:
+def _settings(config: ResolvedConfig, mesh: Mesh) -> dict[str, Any]:
     distributed, train = config.distributed, config.train
     tuning = tuning_in(read_deepspeed_json(distributed.deepspeed_config)) if distributed.deepspeed_config else {}
     zero = tuning.get("zero_optimization", {}) | {"stage": int(distributed.strategy[-1])}
@@ -172,11 +173,10 @@ def _settings(config: Config, ranks: int) -> dict[str, Any]:
         asked = zero.pop(key, None) or {}
         if distributed.offload in (what, "all"):
             zero[key] = {"pin_memory": torch.cuda.is_available()} | asked | {"device": "cpu"}
-    passes = -(-(train.global_batch_size or 1) // (train.batch_size * ranks))
     return tuning | {
         "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": train.batch_size,
-        "gradient_accumulation_steps": passes,
+        "gradient_accumulation_steps": mesh.accumulation_steps(train.global_batch_size, train.batch_size),
         "gradient_clipping": train.max_grad_norm,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the CPU too, and needs no compiler
     }

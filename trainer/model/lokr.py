@@ -17,7 +17,7 @@ def lokr_settings(family: Family, lora: Lora) -> dict[str, Any]:
     if not adapters:
         return {}
     splits = {
-        split for layer, a in adapters.items() for split in zip(family.layers[layer], a.first.shape, strict=False)
+        split for layer, a in adapters.items() for split in zip(family.lora.layers[layer], a.first.shape, strict=False)
     }
     factor = next(
         n

@@ -1,0 +1,39 @@
+"""The best step is known from the checkpoints, whatever becomes of the logs."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import trainer
+from tests.projects import flip_byte, metrics
+
+RUN = Path(__file__).with_name("released") / "format-1"  # its validation loss is lowest at step 4 of 8
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RUN, tmp_path / "run", ignore=shutil.ignore_patterns("out")))
+    trainer.train(config := trainer.load_config("run.yaml", ["sample.every=null", "checkpoint.keep=1"]))
+    assert min(metrics(Path("out"), "validation.jsonl"), key=lambda line: line["loss"])["step"] == 4
+    return config
+
+
+def best_export(config):
+    return Path(trainer.export_checkpoint(config, checkpoint="best")[0]).parent.name
+
+
+def test_the_best_checkpoint_is_found_and_kept_without_the_log(config):
+    Path("out/validation.jsonl").unlink()
+    assert best_export(config) == "step-4"
+    longer = ["sample.every=null", "checkpoint.keep=1", "train.steps=9", "optimizer.lr=1e-9"]
+    trainer.train(trainer.load_config("run.yaml", longer))
+    assert sorted(folder.name for folder in Path("out/checkpoints").iterdir()) == ["step-4", "step-9"]
+
+
+def test_a_damaged_score_is_not_believed(config):
+    score = Path("out/checkpoints/step-8/validation.json")
+    score.write_text(score.read_text().replace('"loss": 0.2', '"loss": 0.1'))
+    assert '"loss": 0.1' in score.read_text()
+    flip_byte(Path("out/checkpoints/step-4/validation.json"), 0)
+    assert best_export(config) == "step-4"

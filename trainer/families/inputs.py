@@ -1,0 +1,96 @@
+"""A sample is a mapping of named inputs. Each says what it is made from, and how."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer.config.schema import CacheConfig, Precision
+from trainer.families.loading.components import Components
+
+Field = Literal["image", "mask", "caption"]
+"""A part of a source's sample. Images and masks reach an encoder as PIL images, cropped to the sample's view."""
+Sizes = Mapping[str, tuple[int, ...]]
+"""The size in pixels of a sample's fields, such as `{"image": (height, width)}`. Equal sizes make a bucket."""
+
+Tensors = dict[str, Tensor]
+Rows = dict[str, Any]
+"""One input of a batch: tensors of shape (batch, ...), or lists of tensors where the samples' lengths differ."""
+Inputs = dict[str, Rows]
+"""A batch's inputs by name."""
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Precisions(NamedTuple):
+    encoder: Precision
+    stored: Precision
+
+
+class Input(ABC):
+    """The cache key of an entry follows from `name`, `version`, `encoders`, `settings` and the fields' content."""
+
+    name: ClassVar[str]
+    fields: ClassVar[tuple[Field, ...]]
+    """The source fields that it reads. Messages call the input by the first."""
+    version: ClassVar[int] = 1
+    """Raise it when `encode` would give other tensors."""
+    encoder_name: ClassVar[str] = "encoders"
+    """What messages call its encoders."""
+    keeps_fp32: ClassVar[bool] = False
+    """Whether batches hold it in fp32 instead of the run's precision."""
+
+    def __init__(self, components: Components) -> None:
+        self._components = components
+
+    @property
+    def encoders(self) -> list[str]:
+        """The pipeline's components that determine it."""
+        return []
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options that can change it."""
+        return {}
+
+    def key_suffix(self, cache: CacheConfig, sizes: Sizes) -> list[object]:
+        """The options that change only some entries, so that the others keep their keys."""
+        return []
+
+    def precisions(self, cache: CacheConfig) -> Precisions:
+        return Precisions(cache.vae_dtype, "fp32" if cache.dtype == "auto" else cache.dtype)
+
+    @abstractmethod
+    def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+        """The shape of each tensor of one entry, from the model's configs alone. The longest, if lengths vary."""
+
+    def mean_fill(self, captions: Sequence[str]) -> float:
+        """The share of `shapes` that these captions' entries take on average."""
+        return 1
+
+    def load(self, dtype: torch.dtype, device: torch.device, tile: int | None = None) -> Any:
+        """The encoder that `encode` takes. `tile` is `cache.vae_tile`."""
+        return None
+
+    @abstractmethod
+    def encode(self, *args: Any, **kwargs: Any) -> Rows:
+        """Takes the encoder and a list for each field, all of one bucket. A dropped caption is None, and is alone."""
+
+    def is_truncated(self, encoder: Any, caption: str) -> bool:
+        return False
+
+    def default(self, latent: Tensor) -> Tensors:
+        """The entry of a sample that lacks the fields, given that sample's latent."""
+        raise NotImplementedError
+
+    def collate(self, entries: Sequence[Tensors]) -> Rows:
+        return {name: torch.stack([entry[name] for entry in entries]) for name in entries[0]}
+
+
+def map_tensors(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Apply `change` to every tensor in nested dicts and lists."""
+    if isinstance(tree, dict):
+        return {name: map_tensors(value, change) for name, value in tree.items()}
+    return [map_tensors(value, change) for value in tree] if isinstance(tree, list) else change(tree)

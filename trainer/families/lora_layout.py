@@ -1,0 +1,73 @@
+"""A family's LoRA conventions: which layers can have adapters, and how other programs name and load them."""
+
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from trainer.errors import UsageError
+from trainer.families.inputs import Tensors
+from trainer.families.loading.components import Components
+from trainer.families.lora import Lora, is_text_layer, peft_layout
+
+ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+
+
+class LoraLayout:
+    targets: ClassVar[tuple[str, ...]] = ATTENTION
+    """The default of `lora.targets`."""
+    comfy_prefix: ClassVar[str | None] = "transformer."
+    """The prefix under which ComfyUI knows diffusers' layer names, or None if ComfyUI lacks the family."""
+
+    def __init__(self, components: Components) -> None:
+        self._components = components
+
+    @cached_property
+    def layers(self) -> dict[str, torch.Size]:
+        """The denoiser's layers that can have an adapter, with their weights' shapes."""
+        modules = self._components.on_meta_device(self._components.denoiser).named_modules()
+        return {name: layer.weight.shape for name, layer in modules if isinstance(layer, nn.Linear | nn.Conv2d)}
+
+    @property
+    def text_layers(self) -> dict[str, torch.Size]:
+        """The text encoders' layers that can have an adapter. Empty if this family cannot train them."""
+        return {}
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The family's own entries for a LoRA file's header."""
+        return {}
+
+    def locate(self, layer: str) -> tuple[str, str]:
+        """A layer's component, and its name in that component."""
+        component, _, name = layer.partition(".")
+        return (component, name) if is_text_layer(layer) else (self._components.denoiser, layer)
+
+    def check_fits(self, lora: Lora, origin: str) -> None:
+        for name, adapter in lora.items():
+            shape = (self.text_layers if is_text_layer(name) else self.layers).get(name)
+            if not (shape and adapter.fits(shape)):
+                raise UsageError(
+                    f"{origin} is not a LoRA for this {self._components.family} model: its {name} does not fit."
+                )
+
+    def for_comfy(self, lora: Lora) -> Tensors:
+        """The tensors of ComfyUI's file. It patches its fused layers slice by slice."""
+        return peft_layout(lora, self.comfy_prefix or "")
+
+    def load_into(self, models: dict[str, Any], source: str | Tensors, *, is_lokr: bool, **options: Any) -> None:
+        """Load a folder or a state dict into these components with diffusers' own loader."""
+        denoiser = self._components.denoiser
+        if is_lokr:  # which most pipelines refuse
+            models[denoiser].load_lora_adapter(source, prefix=denoiser, **options)
+        else:
+            self._components.assemble(models).load_lora_weights(source, **options)
+
+    def usage(self, arguments: str, *, is_lokr: bool) -> list[str]:
+        """The lines of Python that do as `load_into` does, for the model card."""
+        denoiser = self._components.denoiser
+        if is_lokr:
+            return [f'pipeline.{denoiser}.load_lora_adapter({arguments}, prefix="{denoiser}")']
+        return [f"pipeline.load_lora_weights({arguments})"]

@@ -1,0 +1,60 @@
+"""From a model's files to networks on the device, ready for a strategy to train."""
+
+import logging
+
+from trainer import activity
+from trainer.cluster.memory import free_bytes
+from trainer.config import Config
+from trainer.families import Family
+from trainer.families.inputs import Sizes
+from trainer.model.adapters import Ranks
+from trainer.model.kernels import multiply_in_fp8
+from trainer.model.lora_files import initial_lora, relay_lora
+from trainer.model.memory.estimate import USABLE_SHARE, estimate_footprint
+from trainer.model.memory.tracing import trace_pass
+from trainer.model.networks import Networks
+from trainer.model.projections import fuse_projections
+from trainer.model.quantisation import compress_frozen_layers
+from trainer.parallel.engines import Engine
+from trainer.parallel.group import Group
+from trainer.text import size
+
+log = logging.getLogger(__name__)
+
+
+def load_networks(config: Config, family: Family, ranks: Ranks, group: Group, *, is_resuming: bool) -> Networks:
+    """The networks with their adapters, still memory-mapped on the host. Only rank 0 reads `lora.init_from`."""
+    networks = Networks(family, config, ranks, family.components.load)
+    if config.method == "lora" and config.lora.init_from and not is_resuming:
+        networks.start_from(relay_lora(lambda: initial_lora(config, family), group.broadcast_bytes), config.lora.scale)
+    return networks
+
+
+def place_model(config: Config, family: Family, networks: Networks, engine: Engine) -> None:
+    """Quantise or offload the frozen layers, and hand the networks to the strategy."""
+    blocks = family.repeated_blocks(networks.denoiser)
+    with activity.phase(f"loading {family.denoiser}"):
+        compress_frozen_layers(blocks, config.train, engine.group.control.device, engine.dtype)
+        engine.place(networks, family.blocks(networks.denoiser))
+    if config.train.fp8_products:
+        multiply_in_fp8(blocks)
+    if not engine.gathers_by_layer:
+        fuse_projections(networks, engine.dtype)
+
+
+def choose_checkpointing(
+    config: Config, family: Family, ranks: Ranks, engine: Engine, latent: tuple[int, ...], sizes: Sizes
+) -> float:
+    """The least share of the blocks to checkpoint, so that a bucket of this latent shape and these sizes fits."""
+    control = engine.group.control
+    trace = trace_pass(config, family, ranks, latent, sizes, on_gpu=control.device.type == "cuda")
+    # The same on all ranks, since sharded ones must run the same passes.
+    free = min(control.all_gather(free_bytes(control.device, control.ranks_on_this_host), int))
+    budget = USABLE_SHARE * free + trace.text_encoder_bytes  # which are loaded already
+    footprint = estimate_footprint(trace, config, engine.group.mesh, budget)
+    if footprint.checkpointing:
+        log.info(
+            "Gradient checkpointing is on in %.0f%% of the blocks. A step then needs about %s, and %s are free.",
+            *(100 * footprint.checkpointing, size(footprint.peak_bytes), size(free)),
+        )
+    return footprint.checkpointing

@@ -1,0 +1,72 @@
+"""The device mesh: what each rank of a job holds, and which ranks train on different samples."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from trainer.config.schema import DistributedConfig
+from trainer.errors import UsageError
+from trainer.text import count
+
+
+class Shares(NamedTuple):
+    """The fraction of the weights, gradients and optimizer state that one device holds."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """replicate x shard x context, with context varying fastest. The first two make up the data-parallel group."""
+
+    replicate: int = 1
+    """Copies of the training state."""
+    shard: int = 1
+    """Ranks over which ZeRO or FSDP2 shards one copy."""
+    context: int = 1
+    """Ranks that split each sample's tokens."""
+    rank: int = 0
+
+    @classmethod
+    def for_training(cls, distributed: DistributedConfig, ranks_by_node: list[int], rank: int = 0) -> Self:
+        """If `distributed.shard_size` does not divide the ranks, this is the next larger mesh. See `check_fits`."""
+        ranks = sum(ranks_by_node)
+        shard = 1 if distributed.strategy in ("auto", "ddp") else ranks
+        if distributed.strategy == "fsdp2":
+            # With unequal nodes, or one rank on each, only sharding over all of them saves memory on every rank.
+            is_regular = len(set(ranks_by_node)) == 1 and ranks_by_node[0] > 1
+            shard = distributed.shard_size or (ranks_by_node[0] if is_regular else ranks)
+        return cls(math.ceil(ranks / shard), shard, rank=rank)
+
+    def check_fits(self, ranks: int) -> None:
+        if self.size != ranks:
+            raise UsageError(
+                f"distributed.shard_size is {self.shard}, which does not divide the job's {count(ranks, 'rank')}."
+            )
+
+    @property
+    def size(self) -> int:
+        return self.dp_size * self.context
+
+    @property
+    def dp_size(self) -> int:
+        return self.replicate * self.shard
+
+    @property
+    def dp_rank(self) -> int:
+        return self.rank // self.context
+
+    def accumulation_steps(self, global_batch_size: int, batch_size: int) -> int:
+        """The micro-batches that each rank runs in one optimizer step."""
+        return math.ceil(global_batch_size / batch_size / self.dp_size)
+
+    def shares(self, distributed: DistributedConfig) -> Shares:
+        own = 1 / self.shard
+        state = 0 if distributed.offload in ("optimizer", "all") else own
+        return {
+            "zero1": Shares(1, 1, state),
+            "zero2": Shares(1, state, state),
+            "zero3": Shares(0 if distributed.offload in ("weights", "all") else own, state, state),
+        }.get(distributed.strategy, Shares(own, own, own))

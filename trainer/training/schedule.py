@@ -1,0 +1,72 @@
+"""A run's length, global batch and validation split. Training and `steadytune plan` both ask here."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from trainer.checkpoint.format import Checkpoint
+from trainer.config import Config
+from trainer.config.schema import DEFAULT_STEPS, TrainConfig, ValidationConfig
+from trainer.errors import UsageError
+from trainer.parallel.mesh import Mesh
+from trainer.training.order import BatchOrder
+
+
+class SampleTable(Protocol):
+    """A data set with a row for each sample, as `CacheReader` describes it."""
+
+    buckets: NDArray[np.int32]
+    repeats: NDArray[np.int32]
+
+    def origins(self) -> pa.Table: ...
+
+
+def choose_global_batch_size(
+    train: TrainConfig, mesh: Mesh, launcher_accumulation: int | None = None, checkpoint: Checkpoint | None = None
+) -> int:
+    batch_size, asked = train.batch_size, train.global_batch_size
+    launched = batch_size * mesh.dp_size * (launcher_accumulation or 1)
+    if asked and launcher_accumulation and asked != launched:
+        raise UsageError(
+            f"train.global_batch_size is {asked}, but the launcher's gradient_accumulation_steps of "
+            f"{launcher_accumulation} makes it {launched}. Remove the launcher's: accumulation is derived."
+        )
+    if asked or not checkpoint:
+        return asked or launched
+    kept: int = checkpoint.marker.provenance.config["train"]["global_batch_size"]
+    if kept % batch_size:
+        raise UsageError(
+            f"{checkpoint.folder} has a global batch size of {kept}, which is not a multiple of "
+            f"train.batch_size {batch_size}. Change that, or set train.global_batch_size."
+        )
+    return kept
+
+
+def hold_out(samples: SampleTable, config: ValidationConfig) -> list[int]:
+    """The samples for validation: the first images in an order of content hashes, so most stay as images are added."""
+    if not config.split:
+        return []
+    origins = samples.origins()
+    sources, contents, is_subject = origins["source"], origins["content"], pc.invert(origins["regularisation"])
+    images = pc.unique(sources.filter(is_subject))
+    chosen = images[: min(math.ceil(round(len(images) * config.split, 9)), config.max_images)]
+    # An image's other resolutions go with it, and so do its copies under other names.
+    is_held = pc.is_in(contents, pc.unique(contents.filter(pc.is_in(sources, chosen))))
+    if not pc.any(pc.and_not(is_subject, is_held)).as_py():
+        raise UsageError("validation.split leaves no image to train on. Add images, or set it to 0.")
+    return np.flatnonzero(is_held.to_numpy()).tolist()
+
+
+def batch_order(samples: SampleTable, held_out: list[int], config: Config, global_batch_size: int) -> BatchOrder:
+    repeats = samples.repeats.copy()
+    repeats[held_out] = 0
+    sizes = {"batch_size": config.train.batch_size, "global_batch_size": global_batch_size}
+    return BatchOrder(samples.buckets, repeats, seed=config.seed, **sizes)
+
+
+def count_steps(train: TrainConfig, order: BatchOrder) -> int:
+    return order.steps_for(train.epochs) if train.epochs else train.steps or DEFAULT_STEPS

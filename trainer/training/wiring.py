@@ -1,0 +1,121 @@
+"""Building the loop's parts from a plan, in the order that memory and the strategies require."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from trainer.cache.reader import CacheReader
+from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.output import Output
+from trainer.checkpoint.saving import Saver
+from trainer.families import Family
+from trainer.model.activation_checkpointing import enable_activation_checkpointing
+from trainer.model.build import choose_checkpointing, load_networks, place_model
+from trainer.model.networks import Networks
+from trainer.parallel.engines import Engine
+from trainer.report.recorder import Recorder
+from trainer.text import count
+from trainer.training.batches import BatchLoader
+from trainer.training.callbacks import Callback, EvalContext, pending_callbacks
+from trainer.training.captions import LiveCaptions, TrainedCaptions
+from trainer.training.ema import EMA
+from trainer.training.loop import Loop
+from trainer.training.metrics import MetricsBuffer
+from trainer.training.optimizer import create_optimizer
+from trainer.training.order import BatchOrder
+from trainer.training.plan import RunPlan
+from trainer.training.schedule import batch_order
+from trainer.training.state import TrainingState
+from trainer.training.step import ForwardBackward
+from trainer.training.stragglers import StragglerDetector
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def build_loop(
+    plan: RunPlan,
+    family: Family,
+    engine: Engine,
+    reader: CacheReader,
+    output: Output,
+    recorder: Recorder | None,
+    callbacks: Sequence[Callback],
+) -> Iterator[Loop]:
+    """A loop that is compiled, warmed up and restored from the plan's checkpoint."""
+    config, group, adapters = plan.config, engine.group, plan.provenance.adapters
+    order = batch_order(reader, plan.held_out, config, config.train.global_batch_size)
+    networks = load_networks(config, family, adapters, group, is_resuming=bool(plan.start))
+    trained_weights = sum(parameter.numel() for parameter in networks.trained_parameters().values())
+    loader = _build_loader(plan, family, engine, reader, order, networks)
+    warm_up_batches = order.warm_up_batches(reader.bucket_sizes, padded=loader.pad)
+
+    if (checkpointing := config.train.gradient_checkpointing) == "auto":
+        largest = warm_up_batches[0]
+        latent, sizes = loader.load(largest).noisy.shape[1:], reader.bucket_sizes[reader.buckets[largest.samples[0]]]
+        checkpointing = choose_checkpointing(config, family, adapters, engine, latent, sizes)
+    enable_activation_checkpointing(networks.denoiser, float(checkpointing))
+    place_model(config, family, networks, engine)
+
+    parameters = networks.trained_parameters()  # anew, since sharding replaces them
+    optimizer = create_optimizer(parameters, config.optimizer, config.seed)
+    ema, state = EMA(optimizer, config.ema), TrainingState(config, engine, parameters, optimizer)
+    stragglers = StragglerDetector(group.control, times_forward=engine.shares.weights == 1)
+    forward_backward = ForwardBackward(plan, family, engine, networks, loader, stragglers, warm_up_batches)
+    context = EvalContext(
+        engine, networks, loader, state, Saver(output, group, state, plan.provenance, plan.start), recorder
+    )
+    if group.control.is_rank0:
+        _describe(plan, order, trained_weights, padded=loader.pad)
+
+    with forward_backward.prepared(optimizer, trained_weights):
+        if plan.resume_from:
+            state.restore(Checkpoint(output.checkpoints.at(plan.start), plan.resume_from))
+        for callback in pending_callbacks(callbacks, plan.start, group.control):
+            callback.run(plan.start, context)
+        ranked = order if config.report.html else None
+        metrics = MetricsBuffer(
+            group, stragglers, ranked, recorder, steps=plan.steps, scales_loss=engine.loss_scale.enabled
+        )
+        yield Loop(plan, order, forward_backward, ema, metrics, stragglers, context, callbacks)
+
+
+def _build_loader(
+    plan: RunPlan, family: Family, engine: Engine, reader: CacheReader, order: BatchOrder, networks: Networks
+) -> BatchLoader:
+    config, device = plan.config, engine.group.control.device
+    captions: LiveCaptions | TrainedCaptions | None = None
+    if family.text and networks.text_encoders:
+        captions = TrainedCaptions(family, family.text, networks.text_encoders, drops=config.captions.dropout > 0)
+    elif family.text and not reader.manifest.marker.recipe.is_cached(family.text.name):
+        captions = LiveCaptions(family.text, reader, device)
+    inputs = [kind for kind in family.inputs if kind is not family.latent and not (captions and kind is family.text)]
+    pad = config.train.compile or config.train.cuda_graphs or engine.needs_equal_batches
+    return BatchLoader(
+        reader, order, config, family.objective(config.timesteps), inputs, device, engine.dtype, pad, captions
+    )
+
+
+def _describe(plan: RunPlan, order: BatchOrder, trained_weights: int, *, padded: bool) -> None:
+    log.info(
+        "Training %s (%s, %s) for %s: %s of %s each, %.1f steps an epoch, %s",
+        plan.provenance.family,
+        plan.config.trained_kind,
+        count(trained_weights, "weight"),
+        count(plan.steps, "step"),
+        count(order.micro_batches_per_step, "micro-batch", "micro-batches"),
+        count(order.batch_size, "image"),
+        order.micro_batches_per_epoch / order.micro_batches_per_step,
+        "compiled" if plan.config.train.compile else "not compiled",
+    )
+    if plan.held_out:
+        log.info("Holding %s out for validation", count(len(plan.held_out), "sample"))
+    if short := order.short_micro_batches:
+        padding = ", and are padded with weightless copies" if padded else ""
+        log.info("In each epoch, %d of %d micro-batches are short%s", short, order.micro_batches_per_epoch, padding)
+    if idle := -order.micro_batches_per_step % (ranks := plan.mesh.dp_size):
+        log.warning(
+            "%d of %d ranks idle through one pass of each step. For full speed, make train.global_batch_size "
+            "a multiple of %d.",
+            *(idle, ranks, order.batch_size * ranks),
+        )
