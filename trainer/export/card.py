@@ -23,7 +23,7 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
     header = ModelCardData(
         base_model=base if is_on_hub else None,
         library_name="diffusers",
-        pipeline_tag="text-to-image",
+        pipeline_tag="text-to-image" if family.text else "unconditional-image-generation",
         tags=["steadytune", family.name, *dict.fromkeys(["lora", kind] if is_lora else [])],
         instance_prompt=", ".join(trigger_words_of(config)) or None,
     )
@@ -34,7 +34,7 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
         "Optimizer": f"{optimizer.name} at {optimizer.lr:g}, {optimizer.schedule}",
         "Rank, alpha": is_lora and f"{lora.rank}, {lora.alpha or lora.rank:g}",
         "Clip skip": config.model.clip_skip > 1 and config.model.clip_skip,
-        "Text encoders": "trained" if lora.text_encoder else "frozen",
+        "Text encoders": family.text and ("trained" if lora.text_encoder else "frozen"),
     }
     parts = [
         f"---\n{header.to_yaml()}\n---",

@@ -5,6 +5,7 @@ import logging
 from trainer.config.schema import ModelConfig
 from trainer.errors import UsageError
 from trainer.families.base import Family
+from trainer.families.ddpm import DDPM
 from trainer.families.flux1 import Flux1
 from trainer.families.flux2 import Flux2, Flux2Klein
 from trainer.families.loading.files import INDEX, ModelFiles
@@ -20,7 +21,7 @@ __all__ = ["FAMILIES", "Family", "open_family"]
 
 log = logging.getLogger(__name__)
 
-FAMILIES: tuple[type[Family], ...] = (Flux1, Flux2, Flux2Klein, QwenImage, SD, SD3, SDXL, ZImage)
+FAMILIES: tuple[type[Family], ...] = (DDPM, Flux1, Flux2, Flux2Klein, QwenImage, SD, SD3, SDXL, ZImage)
 
 _SUPPORTED = (
     f"The supported families are {', '.join(f'{kind.name} ({kind.pipeline_classes[0]})' for kind in FAMILIES)}."

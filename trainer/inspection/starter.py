@@ -64,7 +64,12 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
     family = open_family(config.model)
 
     images = [container for container in containers if container.kind == "image"]
-    if images and not caption and not any(c.sidecars or c.caption or c.fallback_caption for c in images):
+    if (
+        family.text
+        and images
+        and not caption
+        and not any(c.sidecars or c.caption or c.fallback_caption for c in images)
+    ):
         log.warning("No image has a caption. Add .txt files, or fill in `caption` in %s.", out)
     if is_url(data) and without_secrets(data) != data:
         log.warning("The credentials in the URL were left out of %s. Put them in the environment.", out)
@@ -79,7 +84,9 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
         data=_scalar(without_secrets(data)),
         caption=f"caption: {_scalar(caption)}"
         if caption
-        else "# caption: a photo of sks dog    # for images that have none",
+        else "# caption: a photo of sks dog    # for images that have none"
+        if family.text
+        else "# This model is unconditional, and needs no captions.",
         steps=steps,
         batch=_BATCH,
         warmup=steps // 20,

@@ -17,7 +17,11 @@ class Job(NamedTuple):
 
 
 def plan_jobs(config: Config, family: Family) -> list[Job]:
-    prompts = config.sample.prompts
+    sample, prompts = config.sample, config.sample.prompts
+    if not family.text:
+        if prompts or sample.negative_prompt is not None or sample.guidance is not None:
+            raise UsageError(f"This {family.name} model is unconditional: it takes no prompt and no guidance.")
+        prompts = [""]
     if not 0 < len(prompts) <= MAX_PROMPTS:
         raise UsageError(
             f"Give 1 to {MAX_PROMPTS:,} prompts by --prompt, --prompts or sample.prompts, not {len(prompts):,}."
@@ -27,7 +31,7 @@ def plan_jobs(config: Config, family: Family) -> list[Job]:
     return [
         Job(file_name(number, prompt, seed), prompt, seed)
         for number, prompt in enumerate(prompts, 1)
-        for seed in range(config.seed, config.seed + config.sample.images)
+        for seed in range(config.seed, config.seed + sample.images)
     ]
 
 

@@ -1,8 +1,8 @@
 """What a run writes."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from trainer.config.schema.values import Precision, Section, Side, Text, matching
 
@@ -61,7 +61,7 @@ class ExportConfig(Section):
 
 class SampleConfig(Section):
     prompts: list[str] = []
-    """The prompts for samples during training, and for `steadytune sample` unless it is given others."""
+    """The prompts for samples during training, and for `steadytune sample` unless it is given others. None for DDPM."""
     every: PositiveInt | None = None
     """The number of steps between samples. If set, a run also samples before the first step and after the last."""
     negative_prompt: str | None = None
@@ -78,9 +78,3 @@ class SampleConfig(Section):
     """The guidance scale. Default: the pipeline's."""
     parallel: Literal["prompts", "ulysses", "ring"] = "prompts"
     """How `steadytune sample` uses ranks: different images on each, or Ulysses or ring context parallelism."""
-
-    @model_validator(mode="after")
-    def _check_prompts(self) -> Self:
-        if self.every and not self.prompts:
-            raise ValueError("has `every`, but no `prompts` to sample")
-        return self

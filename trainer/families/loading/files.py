@@ -16,6 +16,7 @@ from trainer.families.loading.single_file import SingleFile
 from trainer.text import decode_text
 
 INDEX = "model_index.json"
+_SCHEDULER = "scheduler_config.json"
 _STEM = r"(?:diffusion_pytorch_model|model)[^.]*"
 _WEIGHTS = re.compile(
     rf"{_STEM}(?:\.(?P<variant>[^.-]+)[^.]*)?\.safetensors|{_STEM}\.safetensors\.index(?:\.(?P<indexed>[^.]+))?\.json"
@@ -25,16 +26,19 @@ _SUPPORT = (".json", ".txt", ".model", ".jinja")
 
 @dataclass(frozen=True)
 class _Folder:
-    """One component's."""
+    """The files of one component."""
 
     repository: Repository
     prefix: str
     preferred_variant: str | None
+    only_scheduler: bool | None = None
+    """In the flat layout, whether this is the scheduler's share of the one folder, or the model's."""
 
     @cached_property
     def names(self) -> list[str]:
         below = (name.removeprefix(self.prefix) for name in self.repository.names if name.startswith(self.prefix))
-        return [name for name in below if "/" not in name]
+        names = [name for name in below if "/" not in name and name != INDEX]
+        return [name for name in names if self.only_scheduler in (None, name == _SCHEDULER)]
 
     @property
     def variant(self) -> str | None:
@@ -107,7 +111,7 @@ class ModelFiles:
         if component != "scheduler":
             return self._folder(component).read("config.json")
         declared = self._single_file.scheduler_settings if self._single_file else {}
-        return self._folder(component).read("scheduler_config.json") | declared
+        return self._folder(component).read(_SCHEDULER) | declared
 
     def variant(self, component: str) -> str | None:
         return None if self._packed_in(component) else self._folder(component).variant
@@ -131,6 +135,9 @@ class ModelFiles:
     def _folder(self, component: str) -> _Folder:
         if component == "vae" and self._config.vae and not is_single_file(self._config.vae):
             return self._vae_folder
+        is_flat = not any("/" in name and name.partition("/")[0] in self.index for name in self._repository.names)
+        if is_flat and "config.json" in self._repository.names:  # diffusers' first layout: one model, no subfolders
+            return _Folder(self._repository, "", self._config.variant, only_scheduler=component == "scheduler")
         return _Folder(self._repository, f"{component}/", self._config.variant)
 
     @cached_property

@@ -1,0 +1,24 @@
+# A LoRA for a small pretrained model that needs no GPU and no captions. Put a few photos of one subject in ./data.
+output_dir: runs/ddpm-lora
+model:
+  path: google/ddpm-cifar10-32
+data:
+  max_aspect_ratio: 1        # the stock pipeline generates squares
+  flip: true
+  sources:
+    - path: data
+method: lora
+lora:
+  rank: 4
+train:
+  steps: 200
+  batch_size: 4
+  global_batch_size: 4
+optimizer:
+  lr: 1.0e-3
+checkpoint:
+  every: 100
+sample:
+  every: 100
+  images: 4
+  steps: 50
