@@ -15,6 +15,7 @@ from tests.projects import CAPTIONS, assert_same_training, photo, write_files
 from trainer.cache.reader import CacheReader
 from trainer.config.schema import TimestepsConfig
 from trainer.families import FAMILIES, open_family
+from trainer.families.ddpm import DDPM
 from trainer.families.objectives import draw_times
 from trainer.inspection.forecast import forecast
 from trainer.inspection.preview import write_preview
@@ -33,7 +34,8 @@ def stacked(value):
 
 
 def test_every_family_has_a_model_here(family_project):
-    assert {type(open_family(family_project(name).config().model)) for name in BUILDERS} == set(FAMILIES)
+    """The unconditional one, which has neither prompts nor a VAE, has tests/test_ddpm.py."""
+    assert {type(open_family(family_project(name).config().model)) for name in BUILDERS} == set(FAMILIES) - {DDPM}
 
 
 @every_model

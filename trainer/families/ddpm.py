@@ -58,7 +58,7 @@ class DDPMLora(LoraLayout):
 
     def usage(self, arguments: str, *, is_lokr: bool) -> list[str]:
         return [
-            "from diffusers.loaders import PeftAdapterMixin",
+            "\nfrom diffusers.loaders import PeftAdapterMixin  # this UNet has no LoRA loader of its own\n",
             'pipeline.unet.__class__ = type("UNet2DModel", (type(pipeline.unet), PeftAdapterMixin), {})',
             f'pipeline.unet.load_lora_adapter({arguments}, prefix="unet")',
         ]
