@@ -21,4 +21,4 @@ checkpoint:
 sample:
   every: 100
   images: 4
-  steps: 50
+  steps: 30

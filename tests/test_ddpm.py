@@ -130,6 +130,17 @@ def test_it_generates_at_another_size_and_in_bf16_and_goes_on_from_its_own_lora(
     assert (pixels(second / "samples/step-0/0001-image-0.png") - pixels(file)).abs().mean() < 0.005
 
 
+def test_few_steps_use_the_smaller_variance_and_say_so(make, caplog):
+    project = make()
+    expected = generated(stock(project.model), seed=0)
+    diffusers.DDPMScheduler(variance_type="fixed_large").save_pretrained(project.model / "scheduler")
+    with caplog.at_level("INFO"):
+        images = trainer.sample(project.config(*SHORT, SAMPLES), checkpoint="base").images
+    assert torch.equal(pixels(images[0].file), expected)
+    assert not torch.equal(generated(stock(project.model), seed=0), expected)
+    assert caplog.text.count("fixed_small") == 1
+
+
 def test_what_would_do_nothing_or_cannot_work_is_refused_before_any_encoding(make):
     project = make()
     for settings, words in (

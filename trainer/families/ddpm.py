@@ -1,10 +1,12 @@
 """Unconditional diffusion on pixels (Ho et al. 2020): a UNet2DModel, with no VAE and no text."""
 
+import logging
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from diffusers import UNet2DModel
+from diffusers import DDPMScheduler, UNet2DModel
 from diffusers.loaders import PeftAdapterMixin
 from numpy.typing import NDArray
 from PIL import Image
@@ -16,6 +18,8 @@ from trainer.families.base import Family, ImageRequest, Models, modules_of
 from trainer.families.inputs import Inputs, Rows, Sizes, Tensors
 from trainer.families.latents import Latent, to_pixels
 from trainer.families.lora_layout import ATTENTION, LoraLayout
+
+log = logging.getLogger(__name__)
 
 _MODES = {1: "L", 3: "RGB"}
 
@@ -76,7 +80,11 @@ class DDPM(Family):
         return models["unet"](noisy, timesteps, return_dict=False)[0]
 
     def generate(self, pipeline: Any, request: ImageRequest, **options: Any) -> NDArray:
-        sized = type(pipeline)(_SizedUNet(pipeline.unet, request.height, request.width), pipeline.scheduler)
+        scheduler, config = pipeline.scheduler, pipeline.scheduler.config
+        skips_timesteps = request.steps and request.steps < config.num_train_timesteps
+        if skips_timesteps and isinstance(scheduler, DDPMScheduler) and config.variance_type == "fixed_large":
+            scheduler = self._scheduler_for_few_steps
+        sized = type(pipeline)(_SizedUNet(pipeline.unet, request.height, request.width), scheduler)
         sized.set_progress_bar_config(disable=True)
         options |= {"num_inference_steps": request.steps} if request.steps else {}
         return sized(generator=request.generator, output_type="np", **options).images
@@ -96,6 +104,12 @@ class DDPM(Family):
 
     def blocks(self, denoiser: Any) -> list[nn.Module]:
         return modules_of(denoiser, "ResnetBlock2D", "Attention")
+
+    @cached_property
+    def _scheduler_for_few_steps(self) -> Any:
+        """The larger variance leaves images grainy when timesteps are skipped (Song et al. 2021, sec. 5.1)."""
+        log.info("sample.steps skips timesteps, so samples use the variance_type fixed_small instead of fixed_large")
+        return DDPMScheduler.from_config(self.components.scheduler_config, variance_type="fixed_small")
 
 
 class _SizedUNet(nn.Module):
