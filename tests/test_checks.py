@@ -10,7 +10,7 @@ import pytest
 from tests.processes import run_ranks, started_ranks
 from tests.projects import sets
 from trainer import UsageError
-from trainer.cluster.health.preflight import Facts, examine
+from trainer.cluster.health.preflight import Facts, check_facts
 from trainer.cluster.rendezvous import Member
 from trainer.diagnosis.machine import Machine
 
@@ -114,7 +114,7 @@ def examine_gpus(project, uuids, *settings, **machine):
         Member(rank=r, local_rank=r % 2, host="ab"[r // 2], address=None, device=f"model {r // 3}", pid=0, started=0)
         for r in range(4)
     ]
-    examine(
+    check_facts(
         members,
         [Facts(machine=Machine(**machine), gpu=gpu, config={}) for gpu in uuids],
         project.config(*settings),

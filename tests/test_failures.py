@@ -15,7 +15,7 @@ from tests.nodes import ADDRESSES, Nodes
 from tests.processes import BIN, ROOT, Job, launch, run_ranks, started_ranks
 from tests.projects import metrics, sets
 from trainer import RunError
-from trainer.cluster.health.failure_detection import FailureDetector, Heard, Heartbeat
+from trainer.cluster.health.failure_detection import FailureDetector, Heartbeat, ReceivedHeartbeat
 from trainer.cluster.rendezvous import Member
 from trainer.config.schema import DistributedConfig
 
@@ -171,13 +171,13 @@ def stuck(*beats):
     members = [
         Member(rank=r, local_rank=r, host="a", address=None, device="", pid=0, started=0) for r in range(len(beats))
     ]
-    heard = {rank: Heard(Heartbeat(**beat), 0) for rank, beat in enumerate(beats)}
+    heard = {rank: ReceivedHeartbeat(Heartbeat(**beat), 0) for rank, beat in enumerate(beats)}
     verdict = FailureDetector(members, DistributedConfig(timeout=10, stall_timeout=100), heard).stall()
     return verdict and [culprit.rank for culprit in verdict.culprits]
 
 
 def test_the_judge_blames_the_rank_that_is_behind():
-    waiter = {"is_ordinary": True, "idle_seconds": 50, "collectives": 8}
+    waiter = {"uses_step_timeout": True, "idle_seconds": 50, "collectives": 8}
     assert stuck(waiter, waiter | {"collectives": 7, "idle_seconds": 11}, waiter) == [1]
     assert stuck(waiter, {"collectives": 7, "idle_seconds": 50}) is None, "it is in a long phase"
     assert stuck(waiter | {"is_waiting": True, "collectives": 0}, {"idle_seconds": 101}) == [1]

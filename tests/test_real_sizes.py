@@ -10,7 +10,7 @@ from tests.processes import ROOT
 from tests.projects import rarely
 from tools.benchmark.models import SDXL_UNET
 from trainer.families import open_family
-from trainer.inspection.advice import advise, room_on
+from trainer.inspection.advice import advise, memory_budget
 from trainer.model.adapters import choose_adapters
 from trainer.model.memory.estimate import estimate_footprint
 from trainer.model.memory.tracing import dummy_inputs, trace_pass
@@ -62,7 +62,7 @@ def test_the_configs_for_small_cards_fit_them_by_the_estimate(family_project, sh
     name, card = shipped.split("-")
     config, family = at_real_size(family_project, name, shipped)
     trace = trace_at_1024(config, family, LATENT_CHANNELS.get(name, 16))
-    room = room_on(int(card.removesuffix("gb")) * 2**30)
+    room = memory_budget(int(card.removesuffix("gb")) * 2**30)
     assert room / 2 < estimate_footprint(trace, config, Mesh(), room).peak_bytes < room
 
 
@@ -71,7 +71,7 @@ def test_advice_gives_up_no_more_than_the_card_demands(family_project):
     trace = trace_at_1024(config, family, 16)
 
     def advice(ranks, card):
-        settings = advise(config, ranks, room_on(card * 2**30), trace).settings
+        settings = advise(config, ranks, memory_budget(card * 2**30), trace).settings
         return [settings.get(key) for key in ("distributed.strategy", "train.quantise", "train.offload_blocks")]
 
     assert advice(1, 80) == ["ddp", None, None]

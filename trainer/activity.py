@@ -18,7 +18,7 @@ class Phase:
     shared: bool = False
     """Whether other ranks work towards the same total."""
     done_by_peers: int = 0
-    is_ordinary: bool = False
+    uses_step_timeout: bool = False
     """Whether the phase never pauses for long, so that `distributed.timeout` applies instead of `stall_timeout`."""
     note: str = ""
     waiting: bool = False
@@ -75,10 +75,10 @@ def step() -> int | None:
 
 @contextmanager
 def phase(
-    name: str, total: int | None = None, *, done: int = 0, shared: bool = False, is_ordinary: bool = False
+    name: str, total: int | None = None, *, done: int = 0, shared: bool = False, uses_step_timeout: bool = False
 ) -> Iterator[Phase]:
     """Declare work that may take long. It counts as stuck only when it stops advancing."""
-    _phases.append(Phase(name, total, done, done_at_start=done, shared=shared, is_ordinary=is_ordinary))
+    _phases.append(Phase(name, total, done, done_at_start=done, shared=shared, uses_step_timeout=uses_step_timeout))
     try:
         with timed(name):
             yield current()

@@ -21,7 +21,7 @@ from trainer.cluster.health.incident import archive_incident
 from trainer.cluster.health.preflight import check_cluster
 from trainer.cluster.health.probe import Links, probe_links
 from trainer.cluster.launcher import reconcile
-from trainer.cluster.memory import explaining_lack_of_memory, release_memory
+from trainer.cluster.memory import explaining_oom, release_memory
 from trainer.cluster.rendezvous import describe_members
 from trainer.config import Config
 from trainer.data.sources import check_sources_exist
@@ -118,7 +118,7 @@ def attempt(run: PreparedRun, control: ControlPlane) -> Stop | None:
     plan, config, family = run.plan, run.plan.config, run.family
     require_same_weights(family.files, [family.denoiser], control)
     with (
-        explaining_lack_of_memory(ways_to_save(config)),
+        explaining_oom(ways_to_save(config)),
         chosen_kernels(config.train),
         start_engine(control, config, plan.mesh) as engine,
     ):
@@ -203,7 +203,7 @@ def _export(run: PreparedRun, control: ControlPlane) -> list[str]:
     card = write_card(config, family, plan.steps, plan.provenance.samples - len(plan.held_out), folder)
     names = [PurePath(path).name for path in (*exports, str(card))]
     if config.demo:
-        exports.append(demo.draw_samples(config, control.device))
+        exports.append(demo.generate_samples(config, control.device))
     _announce(exports)
     if (best := best_of(saved_scores(output))) and best["step"] != plan.steps:
         log.info("Step %d was better in validation. `steadytune export --checkpoint best` writes it.", best["step"])

@@ -53,10 +53,10 @@ def check_compatible(manifest: Manifest, config: Config, family: Family) -> None
             "\n  ".join([f"The cache {manifest.cache} was made for something else:", *differences])
             + "\nRun --phase preprocess with this config. It encodes only what the cache lacks."
         )
-    if lacking := find_missing_shards(manifest.cache, manifest.shards()):
+    if missing := find_missing_shards(manifest.cache, manifest.shards()):
         raise UsageError(
-            f"The cache {manifest.cache} is incomplete: {count(len(lacking), 'shard')} missing or cut short, "
-            f"such as {manifest.cache.shard(lacking[0])}. Finish copying it, or run --phase preprocess."
+            f"The cache {manifest.cache} is incomplete: {count(len(missing), 'shard')} missing or cut short, "
+            f"such as {manifest.cache.shard(missing[0])}. Finish copying it, or run --phase preprocess."
         )
 
 
@@ -97,7 +97,7 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
             files.has_config(name) and digest_config(files.config(name)) != made.configs[name] for name in made.configs
         ):
             yield f"another config of the {kind.encoder_name} than that of {path}"
-        elif all(map(files.is_at_hand, kind.encoders)) and fingerprint_input(kind, family, index) != made.fingerprint:
+        elif all(map(files.is_on_disk, kind.encoders)) and fingerprint_input(kind, family, index) != made.fingerprint:
             yield f"other weights of the {kind.encoder_name} than those of {path}"
 
 

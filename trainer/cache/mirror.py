@@ -33,7 +33,7 @@ class Mirror:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with self._locked_counter() as counter:
-                _write_count(counter, self._make_room(shard_sizes))
+                _write_count(counter, self._evict_for(shard_sizes))
         except OSError as error:
             raise UsageError(f"cache.mirror: cannot use {folder}: {error.strerror}.") from None
 
@@ -70,7 +70,7 @@ class Mirror:
     def _file(self, entry: Entry) -> Path:
         return self._folder / entry.shard / str(entry.offsets[0])
 
-    def _make_room(self, shard_sizes: Mapping[str, int]) -> int:
+    def _evict_for(self, shard_sizes: Mapping[str, int]) -> int:
         held: dict[str, int] = {}
         for file in sorted(LocalLocation(self._folder).files(), key=lambda file: file.modified):
             shard = file.path.partition("/")[0]

@@ -31,20 +31,20 @@ log = logging.getLogger(__name__)
 def obtain_manifest(config: Config, group: Group, manifest_id: str, dataset: str) -> Manifest:
     """Every rank calls this. One rank of each host that lacks the data set fetches what it lacks from the leader."""
     control, cache = group.control, Cache.of(config)
-    beside_leader = ranks_sharing(control, cache.root)
+    shares_rank0s_cache = ranks_sharing(control, cache.root)
     own = (
         open_manifest(cache, manifest_id)
-        if control.rank in beside_leader
+        if control.rank in shares_rank0s_cache
         else _complete_copy(config, manifest_id, dataset)
     )
-    lacking = [rank for rank, has_it in enumerate(control.all_gather(own is not None, bool)) if not has_it]
-    if unfit := set(lacking) & set(beside_leader):
-        raise UsageError(f"Rank {control.members[min(unfit)]} cannot read the manifest {manifest_id} in {cache}.")
+    without_data = [rank for rank, has_it in enumerate(control.all_gather(own is not None, bool)) if not has_it]
+    if unreadable := set(without_data) & set(shares_rank0s_cache):
+        raise UsageError(f"Rank {control.members[min(unreadable)]} cannot read the manifest {manifest_id} in {cache}.")
 
     receivers = []
-    while lacking:
-        receivers.append(lacking[0])
-        lacking = sorted(set(lacking) - set(ranks_sharing(control, cache.root, owner=lacking[0])))
+    while without_data:
+        receivers.append(without_data[0])
+        without_data = sorted(set(without_data) - set(ranks_sharing(control, cache.root, owner=without_data[0])))
     if receivers:
         _copy(config, group, own if control.is_rank0 else None, manifest_id, receivers)
     manifest = own or open_manifest(cache, manifest_id)
@@ -104,9 +104,11 @@ def _copy(config: Config, group: Group, source: Manifest | None, manifest_id: st
         lambda: (source.shards(), list(source.marker.tables)) if source else ([], []), tuple[list[ShardInfo], list[str]]
     )
     wanted = set(_shards_to_fetch(cache, shards) if receives else ())
-    room = sum(info.size for info in shards if info.shard in wanted)
-    if isinstance(cache.root, LocalLocation) and room > (free := cache.root.free_bytes()):
-        raise UsageError(f"{cache} has {size(free)} free, and its copy needs {size(room)}. Use a URL as cache.path.")
+    copy_bytes = sum(info.size for info in shards if info.shard in wanted)
+    if isinstance(cache.root, LocalLocation) and copy_bytes > (free := cache.root.free_bytes()):
+        raise UsageError(
+            f"{cache} has {size(free)} free, and its copy needs {size(copy_bytes)}. Use a URL as cache.path."
+        )
     needed = sorted(set().union(*control.all_gather(wanted, set[str])))
     hosts = name_some([f"rank {control.members[rank]}" for rank in receivers])
     log.info("Copying %s of the cache %s to the disks of %s", count(len(needed), "shard"), cache, hosts)

@@ -24,11 +24,11 @@ def check_disk_space(config: Config, family: Family, output: Output, share: floa
     networks = build_meta_model(config, family, choose_adapters(config, family, initial={}))
     weights, trained = count_weights(networks.denoiser), count_weights(networks, trained_only=True)
     checkpoint = trained * (4 + state_bytes_per_weight(config))
-    whole_copies = (config.method == "full" or config.export.merged) + config.export.single_file
-    export = (2 * trained * (config.method == "lora") + weights * whole_copies) * DTYPES[config.export.dtype].itemsize
-    if whole_copies:
-        copied = [name for name in family.files.components if name != family.denoiser and family.files.is_at_hand(name)]
-        export += whole_copies * sum(file.stat().st_size for name in copied for file in family.files.fetch(name))
+    full_copies = (config.method == "full" or config.export.merged) + config.export.single_file
+    export = (2 * trained * (config.method == "lora") + weights * full_copies) * DTYPES[config.export.dtype].itemsize
+    if full_copies:
+        copied = [name for name in family.files.components if name != family.denoiser and family.files.is_on_disk(name)]
+        export += full_copies * sum(file.stat().st_size for name in copied for file in family.files.fetch(name))
     if isinstance(output.root, LocalLocation):
         disk, remedy = output.root, "Free some space, or choose another output_dir."
         held = sum(file.size for file in output.checkpoints.folder.files())

@@ -135,9 +135,9 @@ class Checkpoints:
 
     def commit(self, marker: Marker) -> None:
         draft = self.at(marker.step).draft()
-        if lacking := [name for name in marker.files if not (draft / name).info()]:
+        if missing := [name for name in marker.files if not (draft / name).info()]:
             raise RunError(
-                f"Rank 0 cannot see {draft / lacking[0]}, which another rank wrote. Earlier checkpoints stay."
+                f"Rank 0 cannot see {draft / missing[0]}, which another rank wrote. Earlier checkpoints stay."
             )
         (draft / MARKER).write(marker.model_dump_json(indent=2).encode())
         self.at(marker.step).publish()

@@ -80,9 +80,9 @@ class Output:
         if len(writers) < control.size:
             newest = control.all_gather(max(self.checkpoints.steps(), default=0), int)
             if max(newest) > newest[0]:
-                holder, leader = control.members[newest.index(max(newest))], control.members[0]
+                holder, rank0 = control.members[newest.index(max(newest))], control.members[0]
                 raise UsageError(
-                    f"Rank {holder} has {self.checkpoints.at(max(newest))}, but rank {leader} reads the checkpoints, "
+                    f"Rank {holder} has {self.checkpoints.at(max(newest))}, but rank {rank0} reads the checkpoints, "
                     f"and has {f'only step {newest[0]}' if newest[0] else 'none'} there. Make that host machine 0, "
                     "copy the folder across, or set output_dir to a URL."
                 )

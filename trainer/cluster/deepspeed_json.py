@@ -49,7 +49,7 @@ def read_deepspeed_json(file: str) -> dict[str, Any]:
     return values
 
 
-def tuning_in(values: dict[str, Any]) -> dict[str, Any]:
+def passthrough_keys(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in _HANDLED_HERE}
 
 

@@ -17,7 +17,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explaining_lack_of_memory(remedies: Iterable[str]) -> Iterator[None]:
+def explaining_oom(remedies: Iterable[str]) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:

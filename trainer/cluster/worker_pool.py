@@ -18,7 +18,7 @@ _STOP = b""
 
 
 class WorkerPool:
-    """While rank 0 runs `work`, the other ranks serve the tasks that it sends them.
+    """While rank 0 is in `run`, the other ranks serve the tasks that it sends them.
 
     A task takes a list of items. Its type annotations determine how the items and its result are serialised.
     """
@@ -31,7 +31,7 @@ class WorkerPool:
     def size(self) -> int:
         return len(self._ranks)
 
-    def work(self, main: Callable[[], Result], kind: type[Result]) -> Result:
+    def run(self, main: Callable[[], Result], kind: type[Result]) -> Result:
         """Run `main` on rank 0 while the other ranks serve tasks. Every rank calls this, and gets the result."""
         if self._control.is_rank0:
             result = main()
@@ -44,17 +44,17 @@ class WorkerPool:
         """Run `task` on each rank's share of `items`, in the current phase. Returns one result for each rank used."""
         ends = [-(-len(items) * number // self.size) for number in range(self.size + 1)]
         shares = [items[start:end] for start, end in pairwise(ends)]  # contiguous: neighbours often share a file
-        return list(self._run(task, dict(zip(self._ranks, shares, strict=True))).values())
+        return list(self._dispatch(task, dict(zip(self._ranks, shares, strict=True))).values())
 
     def mismatched_ranks(self, task: Callable[[list[Item]], Result], items: list[Item]) -> list[Member]:
         """The ranks whose result of `task` on the same `items` differs from rank 0's."""
-        results = self._run(task, dict.fromkeys(self._ranks, items)) if self.size > 1 else {}
+        results = self._dispatch(task, dict.fromkeys(self._ranks, items)) if self.size > 1 else {}
         return [self._control.members[rank] for rank, result in results.items() if result != results[0]]
 
-    def dismiss(self, members: list[Member]) -> None:
+    def exclude(self, members: list[Member]) -> None:
         self._ranks = [rank for rank in self._ranks if self._control.members[rank] not in members]
 
-    def _run(self, task: Callable[[list[Item]], Result], shares: dict[int, list[Item]]) -> dict[int, Result]:
+    def _dispatch(self, task: Callable[[list[Item]], Result], shares: dict[int, list[Item]]) -> dict[int, Result]:
         if not any(share for rank, share in shares.items() if rank != 0):
             return {0: task(shares[0])} if shares[0] else {}
         items_codec, result_codec = _codecs(task)

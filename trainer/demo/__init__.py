@@ -13,7 +13,7 @@ from trainer.demo.shapes import COLOURS, SHAPES, write_shapes
 from trainer.errors import UsageError
 from trainer.storage import LocalLocation, is_url
 
-__all__ = ["create_inputs", "draw_samples"]
+__all__ = ["create_inputs", "generate_samples"]
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def create_inputs(config: Config) -> None:
             pipeline.save_pretrained(folder.path)
 
 
-def draw_samples(config: Config, device: torch.device) -> str:
+def generate_samples(config: Config, device: torch.device) -> str:
     """Sample the export with the stock pipeline, as a user would."""
     diffusers.utils.logging.disable_progress_bar()
     output = LocalLocation(Path(config.output_dir).expanduser())

@@ -8,7 +8,7 @@ import torch
 
 from trainer import activity
 from trainer.cache.reader import CacheReader
-from trainer.cluster.memory import explaining_lack_of_memory, release_memory
+from trainer.cluster.memory import explaining_oom, release_memory
 from trainer.report.history import SAMPLES
 from trainer.results import SampledImage
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, NotFinite
@@ -47,7 +47,7 @@ class SampleCallback(Callback):
     def run(self, step: int, context: EvalContext) -> None:
         control, pngs = context.engine.group.control, list[bytes]()
         remedies = (*WAYS_TO_SAVE, "sample.every=null, and `steadytune sample` afterwards")
-        with explaining_lack_of_memory(remedies), activity.phase("sampling", len(self._own)) as phase:
+        with explaining_oom(remedies), activity.phase("sampling", len(self._own)) as phase:
             with self._generator.borrowing(_Borrowed(context)):
                 for job in self._own:
                     if isinstance(captions := context.loader.captions, TrainedCaptions):

@@ -41,7 +41,7 @@ def export_lora(config: Config, family: Family, trained: Trained, folder: Locati
     plain = {layer: adapter for layer, adapter in lora.items() if isinstance(adapter, Adapter)}
     try:
         for file in layouts if plain else ():
-            _check_products(family, file, plain)
+            _check_outputs(family, file, plain)
         if not plain:  # diffusers does not read these kinds as ComfyUI does, so it can vouch only for its own file
             _check_tensors(family, folder / DIFFUSERS_FILE, lora, metadata)
     except UsageError as error:
@@ -71,12 +71,12 @@ def _serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
     return len(header).to_bytes(HEADER_START, "little") + header + data[HEADER_START + len(shuffled) :]
 
 
-def _check_products(family: Family, file: Location, expected: dict[str, Adapter]) -> None:
+def _check_outputs(family: Family, file: Location, expected: dict[str, Adapter]) -> None:
     """Compares what each layer adds to a few random inputs, since a layout may fuse and split the matrices."""
     found = parse_lora(family, file.read(), str(file), with_text=any(map(is_text_layer, expected)))
-    chance = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     for layer, adapter in sorted((found | expected).items()):
-        inputs = torch.randn(adapter.down[0].numel(), 4, generator=chance)
+        inputs = torch.randn(adapter.down[0].numel(), 4, generator=generator)
         ours, theirs = (lora[layer].times(inputs) if layer in lora else torch.zeros(()) for lora in (expected, found))
         if not (ours - theirs).norm() <= 1e-4 * ours.norm():
             raise _misread(file, layer)

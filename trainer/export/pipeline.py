@@ -94,7 +94,7 @@ def _save_denoiser(config: Config, family: Family, trained: Trained, folder: Pat
 def _shards(config: Config, family: Family, trained: Trained) -> Iterator[Tensors]:
     shard: Tensors = {}
     size = 0
-    for name, tensor in trained.whole(family, family.denoiser):
+    for name, tensor in trained.full_state(family, family.denoiser):
         if size >= _SHARD_BYTES:
             yield shard
             shard, size = {}, 0

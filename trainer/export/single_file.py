@@ -20,8 +20,8 @@ def check_single_file(family: Family) -> None:
     if not family.single_file.layout:
         able = " and ".join(kind.name for kind in FAMILIES if kind.single_file.layout)
         raise UsageError(f"A single file (export.single_file) can be written for {able}, but not for {family.name}.")
-    if lacking := [name for name in _encoders(family) if not family.files.provides(name)]:
-        raise UsageError(f"A single file (export.single_file) needs the model's {lacking[0]}, which is not here.")
+    if missing := [name for name in _encoders(family) if not family.files.provides(name)]:
+        raise UsageError(f"A single file (export.single_file) needs the model's {missing[0]}, which is not here.")
 
 
 def export_single_file(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
@@ -30,7 +30,7 @@ def export_single_file(config: Config, family: Family, trained: Trained, folder:
     assert layout
     tensors: dict[str, torch.Tensor] = {}
     for component in (family.denoiser, *_encoders(family)):
-        weights = trained.whole(family, component)
+        weights = trained.full_state(family, component)
         cast = {name: cast_for_export(name, tensor, config.export.dtype) for name, tensor in weights}
         tensors |= {name: tensor.contiguous() for name, tensor in layout(component, cast, settings).items()}
         activity.current().advance()

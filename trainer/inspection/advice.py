@@ -13,7 +13,7 @@ from trainer.training.schedule import choose_global_batch_size
 
 _CONTEXT_BYTES = 0.8e9  # what CUDA and its libraries take before any tensor
 _MAX_BATCH_SIZE = 16
-_ALWAYS_SAID = ("train.batch_size", "train.global_batch_size", "distributed.strategy")
+_ALWAYS_LISTED = ("train.batch_size", "train.global_batch_size", "distributed.strategy")
 
 
 @dataclass(frozen=True)
@@ -23,38 +23,38 @@ class Advice:
     peak_bytes: int
 
 
-def room_on(card_bytes: float) -> float:
+def memory_budget(card_bytes: float) -> float:
     return (card_bytes - _CONTEXT_BYTES) * USABLE_SHARE
 
 
-def advise(config: Config, ranks: int, room: float, trace: Trace) -> Advice | None:
+def advise(config: Config, ranks: int, budget: float, trace: Trace) -> Advice | None:
     """What changes the weights least comes first, then the least recomputing, then the largest micro-batch."""
     mesh = Mesh.for_training(config.distributed, [ranks])
     images = choose_global_batch_size(config.train, mesh)
-    for savings in _ever_leaner(ranks):
+    for savings in _memory_savings(ranks):
         fitting = []
         for batch_size in _batch_sizes(images, mesh.dp_size):
             settings = {"train.batch_size": batch_size, "train.global_batch_size": images, **savings}
             if not (tried := if_allowed(config, settings | {"train.gradient_checkpointing": "auto"})):
                 break
-            footprint = estimate_footprint(trace, tried, Mesh.for_training(tried.distributed, [ranks]), room)
-            if footprint.peak_bytes <= room:
+            footprint = estimate_footprint(trace, tried, Mesh.for_training(tried.distributed, [ranks]), budget)
+            if footprint.peak_bytes <= budget:
                 fitting.append((footprint, settings))
         if fitting:
             footprint, settings = min(fitting, key=lambda fit: fit[0].checkpointing)
             share, now = footprint.checkpointing, flatten(config.model_dump())
-            news = {
+            changes = {
                 key: value
                 for key, value in settings.items()
-                if key in _ALWAYS_SAID or (now[key], value) not in ((value, value), ("auto", "none"))
+                if key in _ALWAYS_LISTED or (now[key], value) not in ((value, value), ("auto", "none"))
             }
             return Advice(
-                news | {"train.gradient_checkpointing": share if share % 1 else bool(share)}, footprint.peak_bytes
+                changes | {"train.gradient_checkpointing": share if share % 1 else bool(share)}, footprint.peak_bytes
             )
     return None
 
 
-def _ever_leaner(ranks: int) -> Iterator[dict[str, Any]]:
+def _memory_savings(ranks: int) -> Iterator[dict[str, Any]]:
     """Ways to hold the model: those that leave the weights as they would be, then those that round, then slow ones."""
     plain = {"distributed.strategy": "ddp", "distributed.offload": "none", "train.quantise": "none"}
     unchanged = plain | {"train.offload_blocks": 0, "train.stochastic_rounding": False}

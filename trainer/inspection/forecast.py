@@ -15,7 +15,7 @@ from trainer.cache.manifest import number_buckets
 from trainer.cache.reader import CacheReader
 from trainer.config import Config
 from trainer.families import Family, open_family
-from trainer.inspection.advice import Advice, advise, room_on
+from trainer.inspection.advice import Advice, advise, memory_budget
 from trainer.inspection.survey import survey
 from trainer.model.adapters import choose_adapters
 from trainer.model.lora_files import initial_lora
@@ -92,7 +92,7 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None) -> For
     largest = max(data.bucket_sizes, key=lambda sizes: math.prod(sizes["image"]))
     adapters = choose_adapters(config, family, initial_lora(config, family))
     trace = trace_pass(config, family, adapters, family.latent.shapes(largest)["mean"], largest, on_gpu=True)
-    room = room_on(card_bytes) if card_bytes else math.inf
+    budget = memory_budget(card_bytes) if card_bytes else math.inf
     return Forecast(
         family=family.name,
         samples=len(data.repeats),
@@ -105,6 +105,6 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None) -> For
         epochs=steps * order.micro_batches_per_step / order.micro_batches_per_epoch,
         latent_bytes=latent_bytes,
         text_bytes=text_bytes,
-        memory=estimate_footprint(trace, config, mesh, room),
-        advice=advise(config, ranks, room, trace) if card_bytes else None,
+        memory=estimate_footprint(trace, config, mesh, budget),
+        advice=advise(config, ranks, budget, trace) if card_bytes else None,
     )

@@ -66,10 +66,10 @@ def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     return Preview(len(lines), str(folder / "samples.jsonl"), sorted(plan.skipped))
 
 
-def _describe(config: Config, picture: planning.SourceImage, image: Image.Image) -> dict[str, object]:
-    captions = picture.captions(config)
-    line = {"source": picture.source, "caption": captions[0], "height": image.height, "width": image.width}
-    return line | {"repeats": picture.repeats} | ({"captions": captions} if len(captions) > 1 else {})
+def _describe(config: Config, source: planning.SourceImage, image: Image.Image) -> dict[str, object]:
+    captions = source.captions(config)
+    line = {"source": source.source, "caption": captions[0], "height": image.height, "width": image.width}
+    return line | {"repeats": source.repeats} | ({"captions": captions} if len(captions) > 1 else {})
 
 
 def _png(image: Image.Image) -> bytes:
@@ -80,8 +80,8 @@ def _png(image: Image.Image) -> bytes:
 
 def _check_outside_sources(config: Config, folder: Location) -> None:
     is_output = f"{folder.address}/".startswith(f"{config.locate(config.output_dir).address}/")
-    picture = folder / "images/000000.png"
-    if not is_output and any(would_list(config, source.path, picture) for source in config.data.sources):
+    first_image = folder / "images/000000.png"
+    if not is_output and any(would_list(config, source.path, first_image) for source in config.data.sources):
         raise UsageError(
             f"--out {folder} lies inside a source, where its pictures would be trained on. Choose another."
         )

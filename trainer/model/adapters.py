@@ -18,7 +18,7 @@ from trainer.families import Family
 from trainer.families.inputs import DTYPES
 from trainer.families.lora import Adapter, row_lengths
 
-Ranks = Mapping[str, int]
+AdapterRanks = Mapping[str, int]
 """The adapted layers, each with its rank. Empty for full fine-tuning."""
 
 ADAPTER = "default"
@@ -44,10 +44,10 @@ def choose_adapters(config: Config, family: Family, initial: Mapping[str, Adapte
     return {name: initial[name].rank if name in initial else rank_of(name) for name in chosen + for_text}
 
 
-def add_adapters(model: nn.Module, config: Config, ranks: Ranks) -> None:
+def add_adapters(model: nn.Module, config: Config, adapter_ranks: AdapterRanks) -> None:
     """They start from the seed alone, on the CPU, so that every rank and every kind of device starts alike."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        peft.inject_adapter_in_model(_peft_config(config.lora, ranks), model, ADAPTER)
+        peft.inject_adapter_in_model(_peft_config(config.lora, adapter_ranks), model, ADAPTER)
         torch.default_generator.manual_seed(config.seed % 2**63)
         for layer in (layer for layer in model.modules() if isinstance(layer, LoraLayer | LoKrLayer)):
             _reset(layer, DTYPES.get(config.train.precision, torch.float32))
@@ -64,10 +64,10 @@ def _ends_like(name: str, ending: str) -> bool:
     return fnmatchcase(f".{name}", f"*.{ending}")
 
 
-def _peft_config(lora: LoraConfig, ranks: Ranks) -> Any:
-    unusual = {f"^{re.escape(name)}": rank for name, rank in ranks.items() if rank != lora.rank}
+def _peft_config(lora: LoraConfig, adapter_ranks: AdapterRanks) -> Any:
+    unusual = {f"^{re.escape(name)}": rank for name, rank in adapter_ranks.items() if rank != lora.rank}
     shared = {
-        "target_modules": "|".join(map(re.escape, ranks)),  # in a list, `proj_out` would also name every block's
+        "target_modules": "|".join(map(re.escape, adapter_ranks)),  # in a list, `proj_out` would match every block's
         "r": lora.rank,
         "rank_pattern": unusual,
         "alpha_pattern": {name: rank * lora.scale for name, rank in unusual.items()},

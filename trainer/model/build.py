@@ -7,7 +7,7 @@ from trainer.cluster.memory import free_bytes
 from trainer.config import Config
 from trainer.families import Family
 from trainer.families.inputs import Sizes
-from trainer.model.adapters import Ranks
+from trainer.model.adapters import AdapterRanks
 from trainer.model.kernels import multiply_in_fp8
 from trainer.model.lora_files import initial_lora, relay_lora
 from trainer.model.memory.estimate import USABLE_SHARE, estimate_footprint
@@ -22,9 +22,11 @@ from trainer.text import size
 log = logging.getLogger(__name__)
 
 
-def load_networks(config: Config, family: Family, ranks: Ranks, group: Group, *, is_resuming: bool) -> Networks:
+def load_networks(
+    config: Config, family: Family, adapter_ranks: AdapterRanks, group: Group, *, is_resuming: bool
+) -> Networks:
     """The networks with their adapters, still memory-mapped on the host. Only rank 0 reads `lora.init_from`."""
-    networks = Networks(family, config, ranks, family.components.load)
+    networks = Networks(family, config, adapter_ranks, family.components.load)
     if config.method == "lora" and config.lora.init_from and not is_resuming:
         networks.start_from(relay_lora(lambda: initial_lora(config, family), group.broadcast_bytes), config.lora.scale)
     return networks
@@ -43,11 +45,11 @@ def place_model(config: Config, family: Family, networks: Networks, engine: Engi
 
 
 def choose_checkpointing(
-    config: Config, family: Family, ranks: Ranks, engine: Engine, latent: tuple[int, ...], sizes: Sizes
+    config: Config, family: Family, adapter_ranks: AdapterRanks, engine: Engine, latent: tuple[int, ...], sizes: Sizes
 ) -> float:
     """The least share of the blocks to checkpoint, so that a bucket of this latent shape and these sizes fits."""
     control = engine.group.control
-    trace = trace_pass(config, family, ranks, latent, sizes, on_gpu=control.device.type == "cuda")
+    trace = trace_pass(config, family, adapter_ranks, latent, sizes, on_gpu=control.device.type == "cuda")
     # The same on all ranks, since sharded ones must run the same passes.
     free = min(control.all_gather(free_bytes(control.device, control.ranks_on_this_host), int))
     budget = USABLE_SHARE * free + trace.text_encoder_bytes  # which are loaded already

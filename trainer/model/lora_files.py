@@ -86,7 +86,7 @@ def parse_lora(family: Family, data: bytes, origin: str, *, with_text: bool = Fa
     rows = sum(len(tensors[name]) for name in ups)
     _fold_alphas(tensors, ups)
     try:
-        return _load_whole(family, tensors, metadata, rows, origin)
+        return _load_completely(family, tensors, metadata, rows, origin)
     except UsageError:
         if not all(name.startswith(_ORIGINAL) and _MATRIX.fullmatch(name) for name in tensors):
             raise
@@ -98,11 +98,11 @@ def parse_lora(family: Family, data: bytes, origin: str, *, with_text: bool = Fa
         ]
         for match in matches
     }
-    return _load_whole(family, respelt, None, rows, origin)
+    return _load_completely(family, respelt, None, rows, origin)
 
 
 def as_diffusers_loads(family: Family, tensors: Tensors, metadata: dict[str, str] | None, origin: str) -> Lora:
-    parts = {family.denoiser: _hollow(family.components.on_meta_device(family.denoiser))}
+    parts = {family.denoiser: _with_dummy_weights(family.components.on_meta_device(family.denoiser))}
     if any(name.startswith(_TEXT_ENCODERS) for name in tensors):
         parts |= {name: family.components.load(name, torch.float32) for name in family.components.text_encoders}
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
@@ -122,7 +122,7 @@ def as_diffusers_loads(family: Family, tensors: Tensors, metadata: dict[str, str
     }
 
 
-def _load_whole(
+def _load_completely(
     family: Family, tensors: Tensors, metadata: dict[str, str] | None, rows: int, origin: str
 ) -> dict[str, Adapter]:
     found = as_diffusers_loads(family, _with_dotted_names(family, tensors), metadata, origin)
@@ -163,7 +163,7 @@ def _with_dotted_names(family: Family, tensors: Tensors) -> Tensors:
     return {layers[match["layer"]] + (UP if match["up"] else DOWN): tensors[match[0]] for match in matrices}
 
 
-def _hollow(model: Any) -> Any:
+def _with_dummy_weights(model: Any) -> Any:
     """On the CPU, with every weight a view of one zero."""
     views = {name: torch.zeros(()).expand(tensor.shape) for name, tensor in model.state_dict().items()}
     nn.Module.load_state_dict(model.requires_grad_(False), views, assign=True)

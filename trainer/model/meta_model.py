@@ -7,18 +7,18 @@ from torch import nn
 
 from trainer.config import Config
 from trainer.families import Family
-from trainer.model.adapters import Ranks
+from trainer.model.adapters import AdapterRanks
 from trainer.model.networks import Networks
 
 
-def build_meta_model(config: Config, family: Family, ranks: Ranks) -> Networks:
+def build_meta_model(config: Config, family: Family, adapter_ranks: AdapterRanks) -> Networks:
     """One block stands in all the places of those like it, since adapting each would take most of the time."""
     denoiser, first_of_kind = family.components.on_meta_device(family.denoiser), dict[object, nn.Module]()
     blocks, dropped = set(family.repeated_blocks(denoiser)), set[str]()
     for place, block in [(place, block) for place, block in denoiser.named_modules() if block in blocks]:
         shapes = {f"{place}.{name}": parameter.shape for name, parameter in block.named_parameters()}
         layers = [name.rpartition(".")[0] for name in shapes]
-        kind = (*shapes.values(), *map(ranks.get, layers), *map(family.is_unused, shapes))
+        kind = (*shapes.values(), *map(adapter_ranks.get, layers), *map(family.is_unused, shapes))
         if (first := first_of_kind.setdefault(kind, block)) is not block:
             denoiser.set_submodule(place, first)
             dropped.update(layers)
@@ -27,7 +27,9 @@ def build_meta_model(config: Config, family: Family, ranks: Ranks) -> Networks:
         return denoiser if component == family.denoiser else family.components.on_meta_device(component)
 
     with torch.device("meta"):
-        return Networks(family, config, {name: rank for name, rank in ranks.items() if name not in dropped}, build)
+        return Networks(
+            family, config, {name: rank for name, rank in adapter_ranks.items() if name not in dropped}, build
+        )
 
 
 def count_weights(model: nn.Module, *, trained_only: bool = False) -> int:

@@ -8,17 +8,19 @@ from torch import nn
 from trainer.config import Config
 from trainer.families import Family
 from trainer.families.lora import Adapter, stored_name
-from trainer.model.adapters import ADAPTER, Ranks, add_adapters, start_from
+from trainer.model.adapters import ADAPTER, AdapterRanks, add_adapters, start_from
 
 
 class Networks(nn.Module):
     """The denoiser, and the text encoders if they are trained. To a strategy they are one model with one pass."""
 
-    def __init__(self, family: Family, config: Config, ranks: Ranks, build: Callable[[str], Any]) -> None:
+    def __init__(
+        self, family: Family, config: Config, adapter_ranks: AdapterRanks, build: Callable[[str], Any]
+    ) -> None:
         """`build` gives a component, with or without its weights."""
         super().__init__()
         self._family, by_component = family, {family.denoiser: dict[str, int]()}
-        for layer, rank in ranks.items():
+        for layer, rank in adapter_ranks.items():
             component, name = family.lora.locate(layer)
             by_component.setdefault(component, {})[name] = rank
         for component, own_ranks in by_component.items():

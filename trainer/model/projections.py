@@ -21,24 +21,24 @@ def fuse_projections(model: nn.Module, dtype: torch.dtype) -> None:
         else:
             shared = [[layers.pop(name) for name in names if name in layers] for names in _OF_ONE_INPUT]
         for group in (*shared, *([layer] for layer in layers.values())):
-            readers = _Readers(group, dtype)
+            shared_input = _SharedInput(group, dtype)
             for position, layer in enumerate(group):
                 layer.__class__ = FusedLinear
-                vars(layer).update(readers=readers, position=position)
+                vars(layer).update(shared_input=shared_input, position=position)
 
 
 class FusedLinear(lora.Linear):
-    readers: "_Readers"
+    shared_input: "_SharedInput"
     position: int
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows, down = self.readers.project(self.position, inputs)
+        rows, down = self.shared_input.project(self.position, inputs)
         up = self.lora_B[ADAPTER].weight.to(down.dtype)
         add = Tensor.addmm_ if type(self.base_layer) is nn.Linear else Tensor.addmm  # others may return a view
         return add(self.base_layer(rows), down, up.t(), alpha=self.scaling[ADAPTER]).view(*inputs.shape[:-1], -1)
 
 
-class _Readers:
+class _SharedInput:
     """Layers that read one input in turn. The first casts it and projects it down for them all."""
 
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:

@@ -30,7 +30,7 @@ class Trained:
         places = {family.lora.locate(layer): adapter for layer, adapter in self.lora.items()}
         return {name: adapter for (owner, name), adapter in places.items() if owner == component}
 
-    def whole(self, family: Family, component: str) -> Iterator[tuple[str, Tensor]]:
+    def full_state(self, family: Family, component: str) -> Iterator[tuple[str, Tensor]]:
         """One tensor at a time, with the LoRA merged in."""
         untouched, adapters = family.components.load(component).state_dict(), self.adapters_of(family, component)
         for name, tensor in self.replacements(untouched) if component == family.denoiser else ():

@@ -111,7 +111,7 @@ def process_group(control: ControlPlane, mesh: Mesh, *, needed: bool) -> Iterato
 def connecting(control: ControlPlane) -> Iterator[None]:
     """Wraps the creation of communicators, which NCCL's own timeout does not cover."""
     control.barrier()
-    with activity.phase("connecting", is_ordinary=True):
+    with activity.phase("connecting", uses_step_timeout=True):
         yield
         control.barrier()  # a rank that is still setting up may need the others, and a collective would hold them
 

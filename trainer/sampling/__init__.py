@@ -8,7 +8,7 @@ from trainer.cluster.control_plane import join_job
 from trainer.cluster.health.preflight import check_cluster
 from trainer.cluster.health.probe import probe_links
 from trainer.cluster.launcher import reconcile
-from trainer.cluster.memory import explaining_lack_of_memory
+from trainer.cluster.memory import explaining_oom
 from trainer.cluster.rendezvous import describe_members
 from trainer.config import Config
 from trainer.families.loading.fingerprints import require_same_weights
@@ -44,7 +44,7 @@ def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
         require_same_weights(family.files, [family.denoiser], control)
 
         mesh = Mesh(**{"replicate" if parallel == "prompts" else "context": control.size}, rank=control.rank)
-        with explaining_lack_of_memory(_WAYS_TO_SAVE), process_group(control, mesh, needed=control.size > 1) as group:
+        with explaining_oom(_WAYS_TO_SAVE), process_group(control, mesh, needed=control.size > 1) as group:
             trained = load_selection(config, family, named, selection, group.broadcast_bytes)
             generator.encode({job.prompt for job in jobs[mesh.dp_rank :: mesh.dp_size]}, trained)
             denoiser = generator.load(trained)

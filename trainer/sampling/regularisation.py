@@ -4,7 +4,7 @@ import logging
 from functools import partial
 
 from trainer.cluster.control_plane import ControlPlane
-from trainer.cluster.memory import explaining_lack_of_memory, release_memory
+from trainer.cluster.memory import explaining_oom, release_memory
 from trainer.config import Config
 from trainer.config.schema import SampleConfig, SourceConfig
 from trainer.data.images import IMAGE_EXTENSIONS
@@ -23,11 +23,11 @@ log = logging.getLogger(__name__)
 def generate_missing(config: Config, family: Family, control: ControlPlane) -> None:
     """No process group is needed, so this may come before the cache."""
     for source in (source for source in config.data.sources if source.generate):
-        if jobs := control.on_rank0(partial(_lacking, config, source), list[Job]):
+        if jobs := control.on_rank0(partial(_missing_jobs, config, source), list[Job]):
             log.info("Drawing %s into %s", count(len(jobs), "regularisation image"), config.locate(source.path))
             settings = SampleConfig(steps=config.sample.steps, guidance=config.sample.guidance)
             generator = ImageGenerator(config.model_copy(update={"sample": settings}), family, control.device)
-            with explaining_lack_of_memory(["train.precision=bf16", "images from elsewhere, without `generate`"]):
+            with explaining_oom(["train.precision=bf16", "images from elsewhere, without `generate`"]):
                 generator.encode([jobs[0].prompt])
                 generator.load(Trained())
                 generate_all(
@@ -39,14 +39,14 @@ def generate_missing(config: Config, family: Family, control: ControlPlane) -> N
 
 def check_none_missing(config: Config) -> None:
     for index, source in enumerate(config.data.sources):
-        if source.generate and (jobs := _lacking(config, source)):
+        if source.generate and (jobs := _missing_jobs(config, source)):
             raise UsageError(
                 f"data.sources.{index} lacks {count(len(jobs), 'regularisation image')}, and --phase preprocess never "
                 "loads the denoiser. Run once without --phase, or draw them with `steadytune sample --checkpoint base`."
             )
 
 
-def _lacking(config: Config, source: SourceConfig) -> list[Job]:
+def _missing_jobs(config: Config, source: SourceConfig) -> list[Job]:
     present = {file.path for file in config.locate(source.path).files() if extension(file.path) in IMAGE_EXTENSIONS}
     prompt, seeds = source.caption or "", range(config.seed, config.seed + source.generate)
     jobs = [Job(name, prompt, seed) for seed in seeds if (name := file_name(1, prompt, seed)) not in present]

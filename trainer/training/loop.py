@@ -41,7 +41,7 @@ class Loop:
         plan, config, engine, saver = self.plan, self.plan.config, self.context.engine, self.context.saver
         steps = range(plan.start + 1, plan.steps + 1)
         batches = self.context.loader.stream(batch for step in steps for batch in self.order.share(step, plan.mesh))
-        training = activity.phase(activity.TRAINING, plan.steps, done=plan.start, is_ordinary=True)
+        training = activity.phase(activity.TRAINING, plan.steps, done=plan.start, uses_step_timeout=True)
 
         with training as phase, signals_deferred() as stop:
             context = replace(self.context, stop_signal=lambda: engine.group.largest(stop.signal_number))

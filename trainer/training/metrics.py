@@ -78,9 +78,9 @@ class MetricsBuffer:
             self._rank_samples(steps, self._order)
         norms = torch.stack([step.grad_norm for step in steps]).tolist()
         if self._group.control.size > 1:
-            paces = self._group.sum(self._stragglers.take().to(self._group.control.device)).cpu()
+            timings = self._group.sum(self._stragglers.take().to(self._group.control.device)).cpu()
             if self._recorder:
-                self._stragglers.compare(paces, len(steps))
+                self._stragglers.compare(timings, len(steps))
         for step, loss, norm in zip(steps, losses, norms, strict=True):
             self._check(step.number, loss, norm)
         if log_it and self._recorder:
@@ -95,15 +95,15 @@ class MetricsBuffer:
         )
         for row, step in zip(slots, steps, strict=True):
             for plan, _, losses, timesteps in (each for each in step.results if not each.plan.is_filler):
-                levels = timesteps if timesteps.is_floating_point() else timesteps / _TIMESTEPS
+                times = timesteps if timesteps.is_floating_point() else timesteps / _TIMESTEPS
                 real = len(plan.samples)
-                row[:, plan.first_slot : plan.first_slot + real] = torch.stack([losses, levels])[:, :real]
+                row[:, plan.first_slot : plan.first_slot + real] = torch.stack([losses, times])[:, :real]
         slots = self._group.sum(slots)
         if self._recorder:
-            for (losses, levels), step in zip(slots.cpu().numpy(), steps, strict=True):
+            for (losses, times), step in zip(slots.cpu().numpy(), steps, strict=True):
                 # An empty slot has no loss, and so does not count.
                 samples = [batch + [0] * (order.batch_size - len(batch)) for batch in order.global_batch(step.number)]
-                self._recorder.hardest.add(np.ravel(samples), losses, levels)
+                self._recorder.hardest.add(np.ravel(samples), losses, times)
 
     def _check(self, step: int, loss: float, grad_norm: float) -> None:
         if math.isfinite(grad_norm):

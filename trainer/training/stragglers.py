@@ -60,17 +60,17 @@ class StragglerDetector:
         self._seconds, self._images, self._events = 0.0, 0, []
         return own
 
-    def compare(self, everyones: torch.Tensor, steps: int) -> None:
+    def compare(self, timings: torch.Tensor, steps: int) -> None:
         """Takes the sum of all ranks' `take`."""
-        self._window += everyones
+        self._window += timings
         self._window_steps += steps
         if self._window_steps < _WINDOW_STEPS:
             return
         (seconds, images), now = self._window.tolist(), time.perf_counter()
-        paces = {rank: seconds[rank] / images[rank] for rank in range(self._control.size) if images[rank]}
-        usual = statistics.median_low(paces.values())
-        for rank, pace in paces.items():
-            is_slow = pace > _SLOWER * usual and (pace - usual) * images[rank] > _SHARE_OF_TIME * (
+        per_image = {rank: seconds[rank] / images[rank] for rank in range(self._control.size) if images[rank]}
+        usual = statistics.median_low(per_image.values())
+        for rank, own in per_image.items():
+            is_slow = own > _SLOWER * usual and (own - usual) * images[rank] > _SHARE_OF_TIME * (
                 now - self._window_began
             )
             has_been_named = self._streaks[rank] >= _WINDOWS
@@ -79,6 +79,6 @@ class StragglerDetector:
                 log.warning(
                     "Rank %s keeps the others waiting: %.3g s an image, against the usual %.3g s. Check its GPU's "
                     "clock and temperature, other jobs on its host, and its access to the cache.",
-                    *(self._control.members[rank], pace, usual),
+                    *(self._control.members[rank], own, usual),
                 )
         self._window, self._window_steps, self._window_began = torch.zeros_like(self._window), 0, now

@@ -50,7 +50,7 @@ def fill_cache(config: Config, family: Family, control: ControlPlane, part: JobP
         builder = _Builder(config, family, workers, scanner, encoder)
         return builder.build_part(part) if part else builder.build()
 
-    return workers.work(build, PreprocessResult)
+    return workers.run(build, PreprocessResult)
 
 
 class _Planned(NamedTuple):
@@ -110,9 +110,11 @@ class _Builder:
 
     def _plan(self, listing: Listing) -> tuple[Plan, dict[Container, list[Record]]]:
         self._index = FileIndex.of_images(self._cache)
-        if blind := self._workers.mismatched_ranks(self._scanner.stamps, _some_of_each_source(listing.containers)):
-            log.info("These ranks do not see rank 0's files, so they only wait: %s", name_some(list(map(str, blind))))
-            self._workers.dismiss(blind)
+        if excluded := self._workers.mismatched_ranks(self._scanner.stamps, _some_of_each_source(listing.containers)):
+            log.info(
+                "These ranks do not see rank 0's files, so they only wait: %s", name_some(list(map(str, excluded)))
+            )
+            self._workers.exclude(excluded)
         records = self._scanner.scan_changed(listing.containers + listing.masks, self._index, self._workers)
         return planning.plan_images(self._config, self._shapes, listing, records), records
 

@@ -77,17 +77,17 @@ class Inventory:
         except FileNotFoundError:  # pruned since it was listed
             return {}
         except DamagedShard as error:
-            self._say_once(shard, f"{error} What it held is encoded again.")
+            self._warn_once(shard, f"{error} What it held is encoded again.")
             return {}
         if damaged:
             mark_suspect(self._cache, shard)
             what = count(len(damaged), "damaged entry", "damaged entries")
-            self._say_once(shard, f"{self._cache.shard(shard)} has {what}, to be encoded again.")
+            self._warn_once(shard, f"{self._cache.shard(shard)} has {what}, to be encoded again.")
         else:
             (self._cache.suspects / shard).remove()
         return {key: entry for key, entry in needed.items() if key not in damaged}
 
-    def _say_once(self, shard: str, message: str) -> None:
+    def _warn_once(self, shard: str, message: str) -> None:
         if shard not in self._reported:
             self._reported.add(shard)
             log.warning("%s", message)

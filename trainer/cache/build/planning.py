@@ -105,18 +105,18 @@ def write_recipe(config: Config, family: Family, shapes: Shapes) -> Recipe:
 
 
 def list_sources(config: Config) -> Listing:
-    whole = Listing()
+    merged = Listing()
     with activity.phase("listing the sources"):
         for index in range(len(config.data.sources)):
             listing, masks = list_source(config, index), list_masks(config, index)
             places = {f"{mask.root.address}/{mask.path}" for mask in masks}  # their folder may lie in the source
-            whole.containers += [
+            merged.containers += [
                 c for c in listing.containers if not places or f"{c.root.address}/{c.path}" not in places
             ]
-            whole.masks += masks
-            whole.skipped += listing.skipped
-            whole.other_files += listing.other_files
-    return whole
+            merged.masks += masks
+            merged.skipped += listing.skipped
+            merged.other_files += listing.other_files
+    return merged
 
 
 def plan_images(config: Config, shapes: Shapes, listing: Listing, records: dict[Container, list[Record]]) -> Plan:

@@ -21,7 +21,7 @@ _ROUND_BYTES = 4 << 30  # that each rank reads between two saves of the index
 class Scanned:
     container: Container
     records: list[Record] = field(default_factory=list)
-    is_lasting: bool = True
+    is_cacheable: bool = True
     """False if the same stamp may give other records next time, as after an I/O error."""
 
 
@@ -29,7 +29,7 @@ class _Reading(NamedTuple):
     container: Container
     is_caption: bool
     record: Record
-    is_lasting: bool = True
+    is_cacheable: bool = True
 
 
 class Scanner:
@@ -46,10 +46,10 @@ class Scanner:
         """The task that ranks share."""
         results = {container: Scanned(container) for container in containers}
         captions: dict[tuple[Container, str], Record] = {}
-        for container, is_caption, record, is_lasting in map_ahead(
+        for container, is_caption, record, is_cacheable in map_ahead(
             _read, self._parts(containers), threads=self._threads
         ):
-            results[container].is_lasting &= is_lasting
+            results[container].is_cacheable &= is_cacheable
             if is_caption:
                 captions[container, record.member] = record
             else:
@@ -70,7 +70,7 @@ class Scanner:
                 for share in workers.map_shares(self.scan, batch) if workers else [self.scan(batch)]:
                     for scanned in share:
                         records[scanned.container] = scanned.records
-                        if scanned.is_lasting:
+                        if scanned.is_cacheable:
                             self._remember(index, scanned.container, scanned.records)
                 index.save()
         return records

@@ -25,7 +25,7 @@ class Heartbeat(BaseModel):
     phase: str = "starting"
     step: int | None = None
     done: int = 0
-    is_ordinary: bool = False
+    uses_step_timeout: bool = False
     idle_seconds: float = 0
     """Seconds since the rank last made progress."""
     is_waiting: bool = False
@@ -35,7 +35,7 @@ class Heartbeat(BaseModel):
     lost_connection: bool = False
 
 
-class Heard(NamedTuple):
+class ReceivedHeartbeat(NamedTuple):
     beat: Heartbeat
     at: float
 
@@ -44,7 +44,7 @@ class Heard(NamedTuple):
 class FailureDetector:
     members: Sequence[Member]
     limits: DistributedConfig
-    latest: Mapping[int, Heard]
+    latest: Mapping[int, ReceivedHeartbeat]
 
     def culprit(self, rank: int) -> Culprit:
         beat = self.latest[rank].beat if rank in self.latest else Heartbeat(phase="running")
@@ -77,7 +77,7 @@ class FailureDetector:
             return None
         stuck = [rank for rank, beat in behind.items() if beat.idle_seconds > self._limit(beat) / 2]
         beat = behind[stuck[0]]
-        key = "timeout" if beat.is_ordinary else "stall_timeout"
+        key = "timeout" if beat.uses_step_timeout else "stall_timeout"
         remedy = f"Its stack is in incident.json. If it was only slow, raise distributed.{key}."
         if len(stuck) == len(self.members) > 1:
             remedy = (
@@ -87,7 +87,7 @@ class FailureDetector:
         return self.blame(stuck, f"made no progress for {self._limit(beat):g} s (distributed.{key})", remedy)
 
     def _limit(self, beat: Heartbeat) -> float:
-        return self.limits.timeout if beat.is_ordinary else self.limits.stall_timeout
+        return self.limits.timeout if beat.uses_step_timeout else self.limits.stall_timeout
 
 
 def is_lost_connection(error: BaseException) -> bool:

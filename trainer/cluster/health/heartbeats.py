@@ -2,7 +2,7 @@
 
 from torch.distributed import Store
 
-from trainer.cluster.health.failure_detection import Heard, Heartbeat
+from trainer.cluster.health.failure_detection import Heartbeat, ReceivedHeartbeat
 from trainer.cluster.health.incident import Verdict
 
 _NO_VERDICT = "none"
@@ -17,7 +17,7 @@ class HeartbeatStore:
         self._store, self._rank = store, rank
         self._watched = list(range(1, ranks)) if rank == 0 else [0]
         self._keys = ["verdict", *(f"heartbeat/{other}" for other in self._watched)]
-        self.latest = {other: Heard(Heartbeat(), 0.0) for other in sorted((rank, *self._watched))}
+        self.latest = {other: ReceivedHeartbeat(Heartbeat(), 0.0) for other in sorted((rank, *self._watched))}
         # Create the keys now, because reading a key blocks until it exists.
         store.compare_set("verdict", "", _NO_VERDICT)
         for key in self._keys[1:]:
@@ -25,12 +25,12 @@ class HeartbeatStore:
 
     def exchange(self, own: Heartbeat, now: float) -> Verdict | None:
         """Post this rank's heartbeat and read the watched ones, in two requests. Returns the job's verdict, if any."""
-        self.latest[self._rank] = Heard(own, now)
+        self.latest[self._rank] = ReceivedHeartbeat(own, now)
         self._store.set(f"heartbeat/{self._rank}", own.model_dump_json())
         verdict, *beats = self._store.multi_get(self._keys)
         for rank, beat in zip(self._watched, map(Heartbeat.model_validate_json, beats), strict=True):
             if beat.number != self.latest[rank].beat.number:
-                self.latest[rank] = Heard(beat, now)
+                self.latest[rank] = ReceivedHeartbeat(beat, now)
         return None if verdict.decode() == _NO_VERDICT else Verdict.model_validate_json(verdict)
 
     def propose(self, verdict: Verdict) -> Verdict:

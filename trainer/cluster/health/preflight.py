@@ -42,11 +42,11 @@ def check_cluster(control: ControlPlane, config: Config, *, trains: bool) -> Non
         own = Facts(machine=describe_machine(), gpu=gpu, config=flatten(values))
         messages = control.gather(own.model_dump_json().encode())
         control.on_rank0(
-            lambda: examine(control.members, list(map(Facts.model_validate_json, messages)), config, trains=trains)
+            lambda: check_facts(control.members, list(map(Facts.model_validate_json, messages)), config, trains=trains)
         )
 
 
-def examine(members: Sequence[Member], facts: Sequence[Facts], config: Config, *, trains: bool) -> None:
+def check_facts(members: Sequence[Member], facts: Sequence[Facts], config: Config, *, trains: bool) -> None:
     if trains:
         kinds = ["a GPU" if own.gpu else "no GPU" for own in facts]
         require_agreement(members, kinds, "The devices", "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES there.")

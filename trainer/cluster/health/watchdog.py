@@ -94,7 +94,7 @@ class Watchdog:
             phase=phase.name,
             step=activity.step(),
             done=phase.done,
-            is_ordinary=phase.is_ordinary,
+            uses_step_timeout=phase.uses_step_timeout,
             idle_seconds=self._clock - self._last_progress,
             is_waiting=phase.waiting,
             # torch exposes a group's count of collectives only through this private method.

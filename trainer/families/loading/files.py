@@ -99,7 +99,7 @@ class ModelFiles:
             return self.has_config(component) and bool(has_weights)
         return False
 
-    def is_at_hand(self, component: str) -> bool:
+    def is_on_disk(self, component: str) -> bool:
         """Whether `fetch` has nothing to download or unpack."""
         if not self.provides(component):
             return False

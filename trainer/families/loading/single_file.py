@@ -159,7 +159,7 @@ def _save_text_encoder(model_class: Any, tensors: dict[str, Tensor], dtype: torc
         tensors = {name.partition(".transformer.")[2] or name: tensor for name, tensor in tensors.items()}
     else:  # diffusers documents no way to convert a text encoder alone
         model = create_diffusers_clip_model_from_ldm(model_class, tensors, config=str(folder), torch_dtype=dtype)
-        tensors = _whole_state(model)
+        tensors = _full_state(model)
     save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
 
 
@@ -170,7 +170,7 @@ def _save_model(model_class: Any, tensors: dict[str, Tensor], dtype: torch.dtype
     if any(name not in tensors or tensors[name].shape != tensor.shape for name, tensor in wanted.items()):
         prefix = DENOISER_PREFIX if model_class is diffusers.UNet2DConditionModel else ""
         prefixed = {prefix + name: tensor for name, tensor in tensors.items()}
-        tensors = _whole_state(model_class.from_single_file(prefixed, config=str(folder), dtype=dtype))
+        tensors = _full_state(model_class.from_single_file(prefixed, config=str(folder), dtype=dtype))
     # diffusers drops what the config has no place for, such as further blocks. A stray norm or marker is no loss.
     if offered > (used := sum(tensor.numel() for tensor in wanted.values())) * 1.0001:
         raise ValueError(f"it has {offered:,} weights, not {used:,}")
@@ -178,8 +178,8 @@ def _save_model(model_class: Any, tensors: dict[str, Tensor], dtype: torch.dtype
     save_file(weights, folder / "diffusion_pytorch_model.safetensors", {"format": "pt"})
 
 
-def _whole_state(model: Any) -> dict[str, Tensor]:
+def _full_state(model: Any) -> dict[str, Tensor]:
     state: dict[str, Tensor] = model.state_dict()
-    if lacking := [name for name, tensor in state.items() if tensor.is_meta]:
-        raise ValueError(f"it lacks {lacking[0]}")
+    if missing := [name for name, tensor in state.items() if tensor.is_meta]:
+        raise ValueError(f"it lacks {missing[0]}")
     return state

@@ -33,11 +33,11 @@ class Footprint:
     peak_bytes: int
 
 
-def estimate_footprint(trace: Trace, config: Config, mesh: Mesh, room: float) -> Footprint:
-    """With `gradient_checkpointing: auto`, that of the least checkpointing that fits in `room` bytes."""
+def estimate_footprint(trace: Trace, config: Config, mesh: Mesh, budget: float) -> Footprint:
+    """With `gradient_checkpointing: auto`, that of the least checkpointing that fits in `budget` bytes."""
     asked = config.train.gradient_checkpointing
     for share in _CHECKPOINTING if asked == "auto" else [float(asked)]:
-        if (footprint := _footprint(trace, config, mesh, share)).peak_bytes <= room:
+        if (footprint := _footprint(trace, config, mesh, share)).peak_bytes <= budget:
             break
     return footprint
 
@@ -49,8 +49,8 @@ def _footprint(trace: Trace, config: Config, mesh: Mesh, checkpointing: float) -
     weights = frozen + bytes_on_device(trace.frozen_by_block, train, dtype) + trace.trained_weights * trained_size
     gradients = int(trace.trained_weights * trained_size * shares.gradients)
     # With one pass a step, gradients take the place of the activations that they come from.
-    is_one_pass = mesh.size == 1 and train.global_batch_size in (None, train.batch_size) and not train.cuda_graphs
-    working = _backward_peak(trace.segments, train, checkpointing, trained_size if is_one_pass else 0)
+    no_accumulation = mesh.size == 1 and train.global_batch_size in (None, train.batch_size) and not train.cuda_graphs
+    working = _backward_peak(trace.segments, train, checkpointing, trained_size if no_accumulation else 0)
     if shares.weights < 1:  # the block in use, and the next
         working += 2 * trace.largest_block * (dtype.itemsize + trained_size * (config.method == "full"))
     if train.quantise != "none" or train.offload_blocks:
@@ -69,16 +69,16 @@ def state_bytes_per_weight(config: Config) -> int:
 
 def state_bytes_on_device(config: Config) -> int:
     """For each trained weight, before any sharding."""
-    is_average_away = config.ema.on_cpu and config.ema.decay is not None
-    return state_bytes_per_weight(config) - 4 * config.train.stochastic_rounding - 4 * is_average_away
+    is_ema_on_cpu = config.ema.on_cpu and config.ema.decay is not None
+    return state_bytes_per_weight(config) - 4 * config.train.stochastic_rounding - 4 * is_ema_on_cpu
 
 
 def _backward_peak(segments: list[Segment], train: TrainConfig, checkpointing: float, bytes_to_come: int) -> int:
     """When the backward pass is in a stretch, those before still hold theirs, and lack their gradients."""
     peak, before, batch_size = 0, 0, train.batch_size
     for segment in segments:
-        whole = batch_size * segment.kept + (0 if train.stochastic_rounding else segment.casts)
-        peak = max(peak, before + whole + batch_size * _TEMPORARIES * segment.largest)
-        is_run_again = segment.block is not None and is_among(segment.block, checkpointing)
-        before += (batch_size * segment.inputs if is_run_again else whole) - bytes_to_come * segment.trained_weights
+        saved = batch_size * segment.kept + (0 if train.stochastic_rounding else segment.casts)
+        peak = max(peak, before + saved + batch_size * _TEMPORARIES * segment.largest)
+        is_checkpointed = segment.block is not None and is_among(segment.block, checkpointing)
+        before += (batch_size * segment.inputs if is_checkpointed else saved) - bytes_to_come * segment.trained_weights
     return peak

@@ -14,13 +14,13 @@ from trainer.config import Config
 from trainer.data.buckets import View
 from trainer.families.base import Family
 from trainer.families.inputs import DTYPES, Inputs, Sizes
-from trainer.model.adapters import Ranks
+from trainer.model.adapters import AdapterRanks
 from trainer.model.meta_model import build_meta_model, count_weights
 from trainer.model.projections import fuse_projections
 from trainer.model.quantisation import frozen_layers
 
-_NARROWED = (functional.linear, functional.conv2d, functional.scaled_dot_product_attention, torch.matmul)
-_WIDENED_ON_GPUS = (functional.layer_norm, functional.group_norm, functional.rms_norm, functional.softmax, Tensor.pow)
+_AUTOCAST_OPS = (functional.linear, functional.conv2d, functional.scaled_dot_product_attention, torch.matmul)
+_GPU_FP32_OPS = (functional.layer_norm, functional.group_norm, functional.rms_norm, functional.softmax, Tensor.pow)
 
 
 @dataclass
@@ -52,11 +52,11 @@ class Trace:
 
 
 def trace_pass(
-    config: Config, family: Family, ranks: Ranks, latent: tuple[int, ...], sizes: Sizes, *, on_gpu: bool
+    config: Config, family: Family, adapter_ranks: AdapterRanks, latent: tuple[int, ...], sizes: Sizes, *, on_gpu: bool
 ) -> Trace:
     """Trace one sample of a bucket of these `sizes`, whose latent has the shape `latent`."""
     precision = config.train.precision_on(gpu=on_gpu)
-    dtype, networks = DTYPES[precision], build_meta_model(config, family, ranks)
+    dtype, networks = DTYPES[precision], build_meta_model(config, family, adapter_ranks)
     with torch.device("meta"):
         noisy, timesteps, inputs = torch.empty(1, *latent), torch.zeros(1), dummy_inputs(family, sizes, dtype)
     for parameter in networks.parameters():
@@ -115,13 +115,13 @@ class _Tracer(TorchFunctionMode):
 
     def keep(self, tensor: Tensor) -> None:
         if (storage := tensor.untyped_storage()) in self._casts:
-            self.segments[-1].casts += _first_sight(tensor, self._kept)
+            self.segments[-1].casts += _unseen_bytes(tensor, self._kept)
         elif storage not in self.weights:
-            self.segments[-1].kept += _first_sight(tensor, self._kept)
+            self.segments[-1].kept += _unseen_bytes(tensor, self._kept)
 
     def run_block(self, block: nn.Module, *inputs: Any) -> Any:
         tensors, number = list(_tensors_in(inputs)), len(self.segments) // 2
-        own = Segment(number, inputs=sum(_first_sight(tensor, self._inputs) for tensor in tensors))
+        own = Segment(number, inputs=sum(_unseen_bytes(tensor, self._inputs) for tensor in tensors))
         earlier = self._repeats.setdefault((block, *((t.shape, t.dtype, t.requires_grad) for t in tensors)), [])
         # Tracing is slow, and a third block of a kind keeps what the second did. The first also keeps what all share.
         if len(earlier) > 1:
@@ -137,9 +137,9 @@ class _Tracer(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        widens = self.on_gpu and function in _WIDENED_ON_GPUS
-        if function in _NARROWED or widens:
-            dtype = torch.float32 if widens else self.dtype
+        in_fp32 = self.on_gpu and function in _GPU_FP32_OPS
+        if function in _AUTOCAST_OPS or in_fp32:
+            dtype = torch.float32 if in_fp32 else self.dtype
             args = tuple(self._cast(value, dtype) for value in args)
             kwargs = {name: self._cast(value, dtype) for name, value in kwargs.items()}
         if function is functional.scaled_dot_product_attention:
@@ -172,7 +172,7 @@ class _Attention(torch.autograd.Function):
         return output
 
 
-def _first_sight(tensor: Tensor, seen: "weakref.WeakSet[torch.UntypedStorage]") -> int:
+def _unseen_bytes(tensor: Tensor, seen: "weakref.WeakSet[torch.UntypedStorage]") -> int:
     """Its bytes, unless they are counted already."""
     if (storage := tensor.untyped_storage()) in seen:
         return 0

@@ -74,11 +74,11 @@ class Engine(ABC):
 
     def step(self, lr: float) -> Tensor:
         """Clip and apply the gradient. Returns its unclipped L2 norm as an fp32 scalar, without a sync if fused."""
-        self._set_rate(lr)
-        scale, most = self.loss_scale.value, self._config.train.max_grad_norm
+        self._set_lr(lr)
+        scale, max_norm = self.loss_scale.value, self._config.train.max_grad_norm
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         norm = self._norm(gradients) / scale
-        divisor = scale * ((norm + 1e-6) / most).clamp(min=1) if most else scale
+        divisor = scale * ((norm + 1e-6) / max_norm).clamp(min=1) if max_norm else scale
         if self._optimizer.defaults.get("fused"):
             # It divides the gradient by the first, and skips the update on the second. GradScaler's way in.
             vars(self._optimizer).update(grad_scale=divisor, found_inf=(~norm.isfinite()).float())
@@ -125,7 +125,7 @@ class Engine(ABC):
     def close(self) -> None:  # noqa: B027
         """Undo what the libraries keep in globals, so that another run can follow in this process."""
 
-    def _set_rate(self, lr: float) -> None:
+    def _set_lr(self, lr: float) -> None:
         for group in self._optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
 
@@ -135,14 +135,14 @@ class Engine(ABC):
     def _gathered(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def _shard_like(self, parameter: Tensor, whole: Tensor) -> Tensor:
-        return whole
+    def _shard_like(self, parameter: Tensor, full: Tensor) -> Tensor:
+        return full
 
     def _load(self, parameters: Iterable[nn.Parameter]) -> None:
         """Copy parameters from the mapped file to the device: in the run's precision, or in fp32 if trained."""
         for parameter in parameters:
-            is_wide = parameter.requires_grad and not self._config.train.stochastic_rounding
-            dtype = torch.float32 if is_wide else self.dtype
+            is_fp32 = parameter.requires_grad and not self._config.train.stochastic_rounding
+            dtype = torch.float32 if is_fp32 else self.dtype
             # A collective that wrote into the mapped file's pages would make them this process's own, for good.
             parameter.data = parameter.data.to(self._control.device, dtype, copy=True)
             activity.current().advance(0)

@@ -54,6 +54,6 @@ class FsdpEngine(Engine):
     def _gathered(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
-    def _shard_like(self, parameter: Tensor, whole: Tensor) -> Tensor:
+    def _shard_like(self, parameter: Tensor, full: Tensor) -> Tensor:
         placements = cast(DTensor, parameter).placements
-        return distribute_tensor(whole.to(self._control.device), self._device_mesh, placements, src_data_rank=None)
+        return distribute_tensor(full.to(self._control.device), self._device_mesh, placements, src_data_rank=None)

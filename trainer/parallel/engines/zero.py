@@ -17,7 +17,7 @@ from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
 from trainer import activity
-from trainer.cluster.deepspeed_json import read_deepspeed_json, tuning_in
+from trainer.cluster.deepspeed_json import passthrough_keys, read_deepspeed_json
 from trainer.config.schema import ResolvedConfig
 from trainer.errors import RunError, UsageError
 from trainer.extras import import_extra
@@ -123,19 +123,19 @@ class ZeroEngine(Engine):
         self._undo.close()
 
     def _apply(self, lr: float) -> Tensor:
-        self._set_rate(lr)
+        self._set_lr(lr)
         is_first = not any(self._optimizer.state.values())
         self._engine.step()
         if is_first and self._stage < 3 and any(self._optimizer.state.values()):
             _link_every_group(self._engine.optimizer)
         return torch.as_tensor(self._engine.get_global_grad_norm(), dtype=torch.float32, device=self._control.device)
 
-    def _shard_like(self, parameter: Any, whole: Tensor) -> Tensor:
+    def _shard_like(self, parameter: Any, full: Tensor) -> Tensor:
         if self._stage < 3:
-            return whole
-        # DeepSpeed's setters for whole tensors fail on one whose size does not divide by the ranks.
+            return full
+        # DeepSpeed's setters for full tensors fail on one whose size does not divide by the ranks.
         length = parameter.ds_tensor.numel()
-        own = whole.flatten()[self._mesh.dp_rank * length :][:length]
+        own = full.flatten()[self._mesh.dp_rank * length :][:length]
         return nn.functional.pad(own, (0, length - len(own)))
 
 
@@ -167,13 +167,13 @@ def _link_every_group(zero: Any) -> None:
 
 def _settings(config: ResolvedConfig, mesh: Mesh) -> dict[str, Any]:
     distributed, train = config.distributed, config.train
-    tuning = tuning_in(read_deepspeed_json(distributed.deepspeed_config)) if distributed.deepspeed_config else {}
-    zero = tuning.get("zero_optimization", {}) | {"stage": int(distributed.strategy[-1])}
+    extra = passthrough_keys(read_deepspeed_json(distributed.deepspeed_config)) if distributed.deepspeed_config else {}
+    zero = extra.get("zero_optimization", {}) | {"stage": int(distributed.strategy[-1])}
     for key, what in (("offload_optimizer", "optimizer"), ("offload_param", "weights")):
         asked = zero.pop(key, None) or {}
         if distributed.offload in (what, "all"):
             zero[key] = {"pin_memory": torch.cuda.is_available()} | asked | {"device": "cpu"}
-    return tuning | {
+    return extra | {
         "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": train.batch_size,
         "gradient_accumulation_steps": mesh.accumulation_steps(train.global_batch_size, train.batch_size),
