@@ -12,7 +12,7 @@ from trainer.model.kernels import chosen_kernels
 def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):
     settings = sets("train.compile=true", "train.gradient_checkpointing=true")
     job = launch(project.file, *settings, launcher="python", env={"TORCH_LOGS": "recompiles"})
-    assert "padded with weightless copies" in job.log
+    assert "padded with zero-weight copies" in job.log
     assert "Recompiling" not in job.log.partition("Step 1/6")[2]
 
     eager = project.train(into="eager")

@@ -65,7 +65,7 @@ def preprocess(config: Config, shard: str | None) -> PreprocessResult:
 
 @dataclass(frozen=True)
 class PreparedRun:
-    """All that is settled before a process group exists."""
+    """Everything that is resolved before a process group exists."""
 
     plan: RunPlan
     family: Family
@@ -86,7 +86,7 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
         if stop is None:
             exports, checkpoint = control.on_rank0(lambda: _export(run, control)), run.output.checkpoints.at(plan.steps)
             return TrainResult(plan.steps, plan.start or None, str(checkpoint), exports, run.preprocessed)
-    # Only now that the ranks have parted in good order: a launcher kills the rest as soon as one has exited.
+    # Raised only after all ranks have left the job, since a launcher kills the rest as soon as one has exited.
     raise Interrupted(stop.signal_number, f"Step {stop.step} is saved, and the same command resumes from it.")
 
 
@@ -170,7 +170,7 @@ def _start(config: Config, control: ControlPlane) -> tuple[Config, Mesh, Links |
     strategy, offload = config.distributed.strategy, config.distributed.offload
     offloading = "" if offload == "none" else f" offloading {offload}"
     log.info("%s, strategy %s%s, %s", describe_members(control.members), strategy, offloading, config.train.precision)
-    import_library(config.optimizer)  # so that a missing one is said before the preprocessing
+    import_library(config.optimizer)  # so that a missing one is reported before the preprocessing
     check_cluster(control, config, trains=True)
     mesh = Mesh.for_training(config.distributed, control.ranks_by_node, control.rank)
     mesh.check_fits(control.size)

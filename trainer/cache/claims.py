@@ -33,7 +33,7 @@ class ClaimFile(NamedTuple):
 
 
 def record_claim(config: Config, use: Use, manifest_id: str) -> None:
-    """Replaces this run's earlier claim. A run is known by its `output_dir`."""
+    """Replace this run's earlier claim. A run is identified by its `output_dir`."""
     output_dir = config.locate(config.output_dir).address
     claim = Claim(output_dir=output_dir, name=config.cache.name, use=use, manifest=manifest_id)
     write_unless_equal(_file(config, use), claim.model_dump_json().encode())
@@ -46,7 +46,7 @@ def own_claim(config: Config, use: Use) -> str | None:
 
 
 def claim_files(cache: Cache) -> list[ClaimFile]:
-    """The newest first."""
+    """The cache's claim files, the newest first."""
     files = sorted(cache.claims.files(), key=lambda file: -file.modified)
     return [ClaimFile(cache.claims / file.path, file.modified) for file in files]
 

@@ -87,7 +87,7 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
     if (variants := describe_variants(config)) != recipe.variants and (variants or data.sources):
         yield f"the variants {recipe.variants or 'none'}, but this config has {variants or 'none'}"
 
-    # Weights are compared where they happen to be at hand. Training never downloads them.
+    # Weights are compared where they happen to be on disk. Training never downloads them.
     index, path = FileIndex.of_models(manifest.cache), config.model.path
     for kind in (family.latent, *family.conditions):
         made = recipe.inputs[kind.name]

@@ -50,7 +50,7 @@ class Record(NamedTuple):
 
 
 class FileIndex:
-    """Immutable segments, read oldest first, so that any number of jobs can add to it at once."""
+    """An index of immutable segments, read oldest first, so that any number of jobs can add to it at once."""
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder

@@ -15,7 +15,7 @@ from trainer.families.loading.fingerprints import digest_config, fingerprint
 
 
 class InputRecipe(BaseModel):
-    """How one input's entries are made. It gives their keys without the model being at hand."""
+    """How one input's entries are made. It gives their keys without the model's files."""
 
     name: str
     family: str
@@ -40,7 +40,7 @@ class InputRecipe(BaseModel):
         )
 
     def key(self, *content: object) -> str:
-        """`content` identifies the values of its fields, in their order."""
+        """An entry's key. `content` identifies the values of the input's fields, in their order."""
         return digest_values(self.name, self._encoding, *content)
 
     @cached_property

@@ -34,7 +34,7 @@ class Cache:
         return self.shards / f"{shard_id[:2]}/{shard_id}.safetensors"
 
     def shard_files(self) -> list[FileInfo]:
-        """By their exact form, since the folder may hold the user's own files too."""
+        """The shards, matched by their exact name pattern, since the folder may hold the user's own files too."""
         return [file for file in self.shards.files() if re.fullmatch(r"\w\w/[0-9a-f]{32}\.safetensors", file.path)]
 
     def manifest_files(self) -> list[FileInfo]:

@@ -169,7 +169,7 @@ def _existing_cache(config: Config) -> Cache:
 
 
 def _references(cache: Cache) -> list[_Reference]:
-    """Raises if one is damaged, since nothing could then be called unused."""
+    """All names and claims. Raises if one is damaged, since nothing could then be called unused."""
     references = [
         _Reference(cache.names / file.path, file.modified, newest_manifest(cache, name), name=name)
         for file in cache.names.files()

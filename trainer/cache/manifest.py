@@ -224,7 +224,7 @@ def number_buckets(views: Sequence[View]) -> tuple[list[int], list[Sizes]]:
 
 
 def _identity(sample: Sample, recipe: Recipe) -> tuple:
-    """All of a sample that affects training. Checkpoints hold a hash of these, so the form must never change."""
+    """The parts of a sample that affect training. Checkpoints hold a hash of these, so the form must never change."""
     by_view, by_caption = [], list[str]()
     for name, keys in sample.keys.items():
         if reads_caption(recipe.inputs[name]):  # less the dropped caption's, which follow from the others

@@ -24,10 +24,10 @@ _COUNTER_DIGITS = 20
 
 
 class Mirror:
-    """The ranks of a host share it, through a count of its bytes that they change under a lock."""
+    """The ranks of a host share one mirror, through a byte counter that they change under a lock."""
 
     def __init__(self, folder: Path, limit_bytes: int, shard_sizes: Mapping[str, int]) -> None:
-        """Makes room for the shards in `shard_sizes`, at the cost of other data sets' entries."""
+        """Evicts other data sets' entries as needed to fit the shards in `shard_sizes`."""
         self._folder, self._limit = folder.expanduser() / "steadytune-mirror", limit_bytes
         self._is_writable = True
         try:
@@ -50,7 +50,7 @@ class Mirror:
         return None
 
     def put(self, entry: Entry, pieces: list[bytes]) -> None:
-        """Neither atomic nor synced, because `get` trusts only the checksums."""
+        """Store an entry if it fits. The write is neither atomic nor synced, as `get` trusts only the checksums."""
         if not self._is_writable:
             return
         file = self._file(entry)
@@ -64,7 +64,7 @@ class Mirror:
         except OSError as error:
             self._is_writable = False
             log.warning(
-                "The mirror %s takes no more: %s. Training goes on from the cache.", self._folder, error.strerror
+                "Cannot write to the mirror %s: %s. Training goes on from the cache.", self._folder, error.strerror
             )
 
     def _file(self, entry: Entry) -> Path:

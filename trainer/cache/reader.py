@@ -25,7 +25,7 @@ _CAPTIONS_KEPT = 32  # many data sets have a few captions for all their images
 
 class CachedSample(NamedTuple):
     inputs: dict[str, Tensors]
-    """By name. An input is left out if the sample lacks its fields, or if it is encoded in each step."""
+    """The inputs by name. An input is left out if the sample lacks its fields, or if it is encoded in each step."""
     view: View
     weight: float
 
@@ -70,7 +70,7 @@ class CacheReader:
         return latent_bytes, pc.sum(pc.list_flatten(sizes)).as_py() - latent_bytes
 
     def read(self, numbers: list[int], draws: Sequence[VariantDraw] = (), dropout: float = 0) -> list[CachedSample]:
-        """`dropout` is the share of dropped captions. Without `draws`, each sample has its first view and caption."""
+        """Read samples, with caption dropout at the rate `dropout`. Without `draws`, their first views and captions."""
         rows, draws = [_row(self._samples, number) for number in numbers], draws or [VariantDraw()] * len(numbers)
         chosen = [dict(self._entries_of(row, draw, dropout)) for row, draw in zip(rows, draws, strict=True)]
         reads = {
@@ -119,7 +119,7 @@ class CacheReader:
         shard = self.manifest.cache.shard(entry.shard)
         try:
             if max(map(sum, zip(entry.offsets, entry.sizes, strict=True))) - min(entry.offsets) == sum(entry.sizes):
-                start = min(entry.offsets)  # neighbours, as tensors of one dtype are: one request fetches them
+                start = min(entry.offsets)  # adjacent, as tensors of one dtype are: one request fetches them
                 pieces = entry.pieces_in(shard.read_range(start, sum(entry.sizes)), start)
             else:
                 pieces = list(map(shard.read_range, entry.offsets, entry.sizes))

@@ -1,4 +1,4 @@
-"""Giving every rank the leader's data set, where hosts have disks of their own."""
+"""Copying rank 0's data set to the other ranks, where hosts have disks of their own."""
 
 import logging
 from contextlib import suppress
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def obtain_manifest(config: Config, group: Group, manifest_id: str, dataset: str) -> Manifest:
-    """Every rank calls this. One rank of each host that lacks the data set fetches what it lacks from the leader."""
+    """Every rank calls this. On each host without the data set, one rank fetches the missing shards from rank 0."""
     control, cache = group.control, Cache.of(config)
     shares_rank0s_cache = ranks_sharing(control, cache.root)
     own = (
@@ -57,14 +57,14 @@ def obtain_manifest(config: Config, group: Group, manifest_id: str, dataset: str
 
 
 def check_caches(config: Config, control: ControlPlane) -> None:
-    """Without preprocessing: every host can read what it has, and none has built other data under the same name."""
+    """For --phase train: check that each host can read its cache, and that none has other data under this name."""
     cache = Cache.of(config)
     manifest = None
-    # What a host lacks is fetched later, and what the leader lacks is named then.
+    # Files missing on other hosts are fetched later, and those missing on rank 0 are reported then.
     with suppress(FileNotFoundError, *(() if control.is_rank0 else (DamagedManifest,))):
         if control.me.local_rank == 0 and (manifest := newest_manifest(cache, config.cache.name)):
             cache.shard(manifest.shards()[0].shard).read_range(0, 8)
-    # An earlier copy from the leader is simply brought up to date.
+    # An earlier copy from rank 0 is simply brought up to date.
     is_own = manifest and (control.is_rank0 or manifest.id in claimed_under(cache, config.cache.name, "preprocess"))
     identity = (
         f"{manifest.marker.dataset} ({count(manifest.marker.samples, 'sample')})" if manifest and is_own else None
@@ -81,7 +81,7 @@ def check_caches(config: Config, control: ControlPlane) -> None:
 
 
 def _complete_copy(config: Config, manifest_id: str, dataset: str) -> Manifest | None:
-    """The leader's manifest, or one that was built here from the same data."""
+    """Rank 0's manifest, or one built here from the same data, if this host has all its files."""
     cache = Cache.of(config)
     with suppress(DamagedManifest):
         manifest = open_manifest(cache, manifest_id) or newest_manifest(cache, config.cache.name)

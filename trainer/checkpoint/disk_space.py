@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def check_disk_space(config: Config, family: Family, output: Output, share: float = 1) -> None:
     """`share` is this host's part of a checkpoint that goes to a store."""
-    # The layers of lora.init_from are not known yet, and the usual ones stand in.
+    # The layers of lora.init_from are not known yet, so the default targets stand in.
     networks = build_meta_model(config, family, choose_adapters(config, family, initial={}))
     weights, trained = count_weights(networks.denoiser), count_weights(networks, trained_only=True)
     checkpoint = trained * (4 + state_bytes_per_weight(config))

@@ -23,7 +23,7 @@ FORMAT = 1
 MARKER = "checkpoint.json"
 
 Relay = Callable[[Callable[[], bytes]], bytes]
-"""Gets a file's bytes, given a way to read it that may work on only one rank."""
+"""A function that gives every rank a file's bytes, from a reader that may work on only one rank."""
 
 
 def read_here(read: Callable[[], bytes]) -> bytes:
@@ -41,7 +41,7 @@ class Provenance(BaseModel):
     denoiser: str
     """A fingerprint of the base weights."""
     adapters: dict[str, int]
-    """Each adapted layer's rank."""
+    """Each adapted layer's LoRA rank."""
     manifest: str
     dataset: str
     samples: int
@@ -55,7 +55,7 @@ class Marker(BaseModel):
     provenance: Provenance
     loss_scaler: dict[str, Any] | None
     optimizer_groups: list[dict[str, int | float]] = []
-    """What the optimizer keeps for all its parameters together."""
+    """The optimizer's running values for each parameter group, such as Prodigy's `d`."""
     files: dict[str, int]
     """Each file's CRC-32."""
 
@@ -77,7 +77,7 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{file} is missing or damaged") from None
 
     def tensors(self, group: str, relay: Relay = read_here) -> Iterator[tuple[str, Tensor]]:
-        """`weights` or `averaged` by parameter name, or `optimizer` by `<parameter name>/<state>`."""
+        """A group's tensors: `weights` or `averaged` by parameter name, or `optimizer` by `<parameter>/<state>`."""
         for name in self.marker.files:
             if name.startswith(f"{group}-"):
                 yield from sorted(safetensors.torch.load(relay(partial(self._read, name))).items())
@@ -112,7 +112,7 @@ class Checkpoints:
         return Checkpoint.open(self.at(step))
 
     def steps(self) -> list[int]:
-        """Those whose saving finished. On a disk the folder's name shows that, and in a store only the marker."""
+        """The fully saved steps. On a disk the folder's name shows that, and in an object store only the marker."""
         is_renamed = isinstance(self.folder, LocalLocation)
         return sorted(step for step, has_marker in self._found().items() if has_marker or is_renamed)
 
@@ -143,7 +143,7 @@ class Checkpoints:
         self.at(marker.step).publish()
 
     def keep_newest(self, count: int, up_to: int, damaged: Collection[int], best: int | None = None) -> None:
-        """Neither a damaged nor an unfinished one counts as kept, and the best stays besides."""
+        """Keep only the best checkpoint and the newest `count`. Damaged and unfinished ones do not count."""
         found = {step: has_marker for step, has_marker in self._found().items() if step <= up_to}
         good = sorted(step for step, has_marker in found.items() if has_marker and step not in damaged)
         for step in sorted(set(found) - {*good[-count:], best}):

@@ -62,7 +62,7 @@ class Output:
             yield
 
     def check_writable(self) -> None:
-        """Without disturbing a run that holds it."""
+        """Try writing to the folder, without disturbing a run that has claimed it."""
         trial = self.root / f".{self._token.decode()}"
         try:
             trial.write(b"")

@@ -41,7 +41,7 @@ class State(Protocol):
         """The unsharded tensors by group, gathered as they are iterated."""
 
     def values(self) -> dict[str, Any]:
-        """The marker's fields."""
+        """The state that is not tensors, as fields of the marker."""
 
 
 class Saver:
@@ -125,7 +125,7 @@ class Saver:
         log.info("Saved %s", self._checkpoints.at(marker.step))
 
     def _own_parts(self, groups: Mapping[str, NamedTensors]) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """Every rank goes through every tensor, because gathering one takes them all."""
+        """The files that this rank writes. Every rank iterates over every tensor, since gathering is a collective."""
         turn = 0
         for group, tensors in groups.items():
             part: dict[str, Tensor] = {}

@@ -39,7 +39,7 @@ def saved_scores(output: Output) -> list[Score]:
 
 
 def comparable(scores: Sequence[Score]) -> list[Score]:
-    """The latest scores, as far back as they were measured alike."""
+    """The latest scores, as far back as their `test` is the same."""
     return list(takewhile(lambda score: score["test"] == scores[-1]["test"], reversed(scores)))[::-1]
 
 

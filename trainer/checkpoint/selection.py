@@ -28,7 +28,7 @@ BASE, BEST = "base", "best"
 
 
 class Selection(BaseModel):
-    """With none of its optional fields, the base model."""
+    """The weights that `--checkpoint` selects. With no optional field set, it is the base model."""
 
     label: str
     marker: Marker | None = None
@@ -36,7 +36,7 @@ class Selection(BaseModel):
     model: str | None = None
 
     def open_model(self, config: Config) -> tuple[Config, Family]:
-        """The model that is meant, and the config with what the checkpoint's run settled."""
+        """The selected model's family, and the config with the values that the checkpoint's run resolved."""
         model, data = config.model, config.data
         if self.model:
             own_base = model.base if is_single_file(model.path) else model.path
@@ -55,7 +55,7 @@ class Selection(BaseModel):
 
 
 def select_checkpoint(config: Config, named: str | None) -> Selection:
-    """Without a name, the run's newest checkpoint."""
+    """Resolve `--checkpoint`. Without a name, it is the run's newest checkpoint."""
     checkpoints = Output.of(config).checkpoints
     if named == BASE:
         return Selection(label=BASE)

@@ -28,7 +28,7 @@ def export(
     if unknown := set(formats) - set(writers):
         raise UsageError(f"There is no format `{min(unknown)}`, only {', '.join(writers)}.")
     if "lora" in formats and not trained.lora:
-        raise UsageError("This is a whole model, so there is no LoRA to export.")
+        raise UsageError("This is a full model, so there is no LoRA to export.")
     with activity.phase("exporting"):
         chosen = [write for name, write in writers.items() if (name in formats if formats else wanted[name])]
         return [str(location) for write in chosen for location in write(config, family, trained, folder)]

@@ -16,7 +16,7 @@ _KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "full": "full fine-tun
 
 
 def write_card(config: Config, family: Family, step: int, samples: int, folder: Location) -> Location:
-    """It gets shared, so it has no path and no caption."""
+    """Write the model card. It gets shared, so it has no path and no caption."""
     is_lora, base = config.method == "lora", base_model_of(config)
     kind = config.trained_kind
     is_on_hub = not Path(config.model.path).expanduser().exists() and not is_single_file(base)

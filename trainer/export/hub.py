@@ -17,13 +17,13 @@ log = logging.getLogger(__name__)
 
 
 def create_repository(config: ExportConfig) -> None:
-    """Before the run, so that a missing login costs no training."""
+    """Create the hub repository before the run, so that a missing login costs no training."""
     if not (repository := config.push_to):
         return
     hub = HfApi()
     try:
         hub.create_repo(repository, private=config.private, exist_ok=True)
-        hub.auth_check(repository, write=True)  # one that exists passes the first with any token
+        hub.auth_check(repository, write=True)  # one that exists passes `create_repo` with any token
         is_private = hub.model_info(repository).private
     except Exception as error:  # the client raises those of its HTTP libraries too
         raise UsageError(
@@ -34,7 +34,7 @@ def create_repository(config: ExportConfig) -> None:
 
 
 def push(repository: str, folder: Location, names: list[str], step: int) -> None:
-    """`names` are the files and folders in `folder` that go, in one commit."""
+    """Upload the files and folders `names` of `folder`, in one commit."""
     paths = [path for name in names for path in [f"{name}/{f.path}" for f in _files_below(folder / name)] or [name]]
     with activity.phase("uploading to the hub") as phase, tempfile.TemporaryDirectory() as scratch:
         try:

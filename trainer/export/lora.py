@@ -61,7 +61,7 @@ def _comfy_layout(family: Family, lora: Lora) -> Tensors:
 
 
 def _serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
-    """With a sorted header. safetensors shuffles it, and people tell LoRAs apart by their files' hashes."""
+    """A safetensors file with a sorted header. The library shuffles it, and people identify LoRAs by file hash."""
     # Copies, because the parts of a fused layer can share memory.
     own = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     data = safetensors.torch.save(own, metadata)

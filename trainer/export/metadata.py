@@ -36,6 +36,6 @@ def trigger_words_of(config: Config) -> list[str]:
 
 
 def base_model_of(config: Config) -> str:
-    """Files get shared, so a local model is named without its folders."""
+    """The base model's name. Files get shared, so a local model is named without its folders."""
     base = Path(config.model.path).expanduser()
     return base.resolve().name if base.exists() else without_secrets(config.model.path)

@@ -49,7 +49,7 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
         (staged / INDEX).write(json.dumps(index, indent=2).encode())
     if absent:
         log.warning(
-            "%s lacks %s, as model.path does. Copy them in, or run the same command where the model is whole.",
+            "%s lacks %s, as model.path does. Copy them in, or run the same command on a host that has them.",
             folder / "pipeline",
             ", ".join(absent),
         )
@@ -71,7 +71,7 @@ def _staged(target: Location) -> Iterator[LocalLocation]:
 
 
 def _save_denoiser(config: Config, family: Family, trained: Trained, folder: Path) -> None:
-    """Shard by shard. `save_pretrained` would need it whole in memory, which in fp32 is up to 129 GB."""
+    """Save the denoiser shard by shard. `save_pretrained` would need it all in memory, up to 129 GB in fp32."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(family.files.config(family.denoiser), indent=2))
     metadata, contents, size = describe_export(config, family, trained, is_lora=False), [], 0
@@ -105,6 +105,6 @@ def _shards(config: Config, family: Family, trained: Trained) -> Iterator[Tensor
 
 
 def _copy_as_plain_variant(file: Path, folder: Path, variant: str | None) -> None:
-    """So that the export loads without a `variant` argument. An index still finds its shards under their old names."""
+    """Drop the variant from the name, so that loading needs no `variant`. Shards keep the names in their index."""
     plain_name = file.name.replace(f".{variant}.", ".") if variant and "-of-" not in file.name else file.name
     shutil.copyfile(file, folder / plain_name)

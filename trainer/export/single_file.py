@@ -1,4 +1,4 @@
-"""A whole model in one file, as ComfyUI, Forge and A1111 load it."""
+"""A full model in one file, as ComfyUI, Forge and A1111 load it."""
 
 import tempfile
 from pathlib import Path

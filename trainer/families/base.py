@@ -63,7 +63,7 @@ class Family(ABC):
 
     @property
     def inputs(self) -> list[Input]:
-        """All that a sample consists of. The order is part of a data set's identity."""
+        """All the inputs of a sample. The order is part of a data set's identity."""
         return [self.latent, Mask(self.components, self.latent), *self.conditions]
 
     def objective(self, timesteps: TimestepsConfig) -> Objective:

@@ -75,7 +75,7 @@ class Flux2Lora(LoraLayout):
         return {name: shape for name, shape in super().layers.items() if name != "norm_out.linear"}
 
     def for_comfy(self, lora: Lora) -> Tensors:
-        """The original's names and fused attention, since ComfyUI knows only some of diffusers' for this family."""
+        """The tensors with the original names and fused attention, as ComfyUI knows only some of diffusers'."""
         lora, sliced = dict(lora), dict[str, AnyAdapter]()
         for block in range(self._components.denoiser_settings["num_layers"]):
             for fused, members in _FUSED.items():

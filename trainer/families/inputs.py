@@ -47,12 +47,12 @@ class Input(ABC):
 
     @property
     def encoders(self) -> list[str]:
-        """The pipeline's components that determine it."""
+        """The names of the pipeline's components that determine this input."""
         return []
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The options that can change it."""
+        """The config options that can change this input's entries."""
         return {}
 
     def key_suffix(self, cache: CacheConfig, sizes: Sizes) -> list[object]:

@@ -21,7 +21,7 @@ class Latent(Input):
 
     @property
     def downscale(self) -> int:
-        """Pixels to one latent cell, along a side."""
+        """The number of pixels along one side of a latent cell."""
         return 1
 
     @property
@@ -40,7 +40,7 @@ class Latent(Input):
 class VaeLatent(Latent):
     encoder_name = "VAE"
     patch_size: ClassVar[int] = 1
-    """Latent cells to one of the denoiser's tokens, along a side."""
+    """The number of latent cells along one side of a denoiser's token."""
     tensor_names: ClassVar[tuple[str, ...]] = ("mean", "std")
     memory_format: ClassVar[torch.memory_format] = torch.channels_last
 

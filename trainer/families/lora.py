@@ -1,4 +1,4 @@
-"""Adapters apart from any file, and the ways in which files name their tensors."""
+"""Adapters as plain tensors (LoRA, DoRA and LoKr), and the names that file formats give those tensors."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ class Adapter(NamedTuple):
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """By what follows the layer's name in peft's files."""
+        """The adapter's tensors, by the suffix that follows the layer's name in peft's files."""
         return {DOWN: self.down, UP: self.up}
 
     def times(self, columns: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class Adapter(NamedTuple):
 
 
 class Dora(NamedTuple):
-    """Adds a LoRA, and then gives each row of the weight a length of its own (Liu et al. 2024, eq. 5)."""
+    """Adds a LoRA, and then rescales each row of the weight to a trained norm (Liu et al. 2024, eq. 5)."""
 
     direction: Adapter
     magnitude: Tensor
@@ -57,7 +57,7 @@ class Dora(NamedTuple):
         return self.direction.added_to(weight) * self._stretch(weight)
 
     def comfy_scale(self, weight: Tensor) -> Tensor:
-        """ComfyUI divides by the rows' lengths before the LoRA is added, and peft by those after."""
+        """ComfyUI's `dora_scale`. It divides by the row norms before the LoRA is added, and peft by those after."""
         return self._stretch(weight) * row_lengths(weight)
 
     def _stretch(self, weight: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class Kronecker(NamedTuple):
 
     first: Tensor
     second: tuple[Tensor, ...]
-    """A whole matrix, or two thin ones."""
+    """The second factor: a full matrix, or two low-rank ones."""
 
     def fits(self, shape: torch.Size) -> bool:
         rows, columns = self.first.shape
@@ -90,11 +90,11 @@ class Kronecker(NamedTuple):
 
 AnyAdapter = Adapter | Dora | Kronecker
 Lora = Mapping[str, AnyAdapter]
-"""By the layer's name in diffusers. A text encoder's layers begin with the name of that component."""
+"""Adapters by their layer's name in diffusers. A text encoder's layers begin with the name of that component."""
 
 
 def adapter_from(tensors: Mapping[str, Tensor], layer: str, scale: float = 1) -> AnyAdapter:
-    """From tensors that have peft's names."""
+    """One layer's adapter, from tensors that have peft's names."""
     if (first := tensors.get(f"{layer}.lokr_w1")) is not None:
         names = (f"{layer}.lokr_w2{part}" for part in ("", "_a", "_b"))
         return Kronecker(first * scale, tuple(tensors[name] for name in names if name in tensors))
@@ -103,7 +103,7 @@ def adapter_from(tensors: Mapping[str, Tensor], layer: str, scale: float = 1) ->
 
 
 def stored_name(parameter: str, adapter: str) -> str:
-    """As peft saves it: without the adapter's name."""
+    """A parameter's name as peft saves it: without the adapter's name."""
     return re.sub(rf"\.{adapter}(?=\.|$)", "", parameter).replace(f"{MAGNITUDE}.weight", MAGNITUDE)
 
 
@@ -116,14 +116,14 @@ def is_text_layer(layer: str) -> bool:
 
 
 def flat_layout(lora: Lora) -> dict[str, Tensor]:
-    """What `adapter_from` takes."""
+    """All the adapters' tensors, under the names that `adapter_from` reads."""
     return {layer + ending: tensor for layer in lora for ending, tensor in lora[layer].tensors.items()}
 
 
 def peft_layout(lora: Lora, prefix: str) -> dict[str, Tensor]:
-    """`prefix` is for the denoiser's layers."""
+    """The tensors of a peft file. `prefix` goes before the denoiser's layers."""
     tensors = flat_layout({peft_name(layer, prefix): adapter for layer, adapter in lora.items()})
-    # transformers passes over a magnitude that is named as peft saves it.
+    # transformers ignores a magnitude that is named as peft saves it.
     return {name + ".weight" * (is_text_layer(name) and name.endswith(MAGNITUDE)): t for name, t in tensors.items()}
 
 

@@ -16,7 +16,7 @@ from trainer.families.text import Text
 
 
 class QwenLatent(PatchedLatent):
-    """Its VAE is a video VAE, to which an image is a clip of one frame."""
+    """Qwen-Image's VAE is a video VAE, to which an image is a clip of one frame."""
 
     memory_format = torch.preserve_format  # it has both 2-D and 3-D kernels
 

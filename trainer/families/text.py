@@ -27,7 +27,7 @@ class Text(Input):
     width_key: ClassVar[str] = "joint_attention_dim"
     """The key of the denoiser's config that holds the sequence's width."""
     is_trimmed: ClassVar[bool] = False
-    """Padding cannot change the denoiser's output, so none is stored, and a batch's rows are a list."""
+    """Whether padding is dropped, as it cannot change the denoiser's output. A batch's rows are then a list."""
     takes_clip_skip: ClassVar[bool] = False
 
     def __init__(self, components: Components) -> None:

@@ -1,4 +1,4 @@
-"""The fastest settings that fit a given card, among those that keep the images of a step."""
+"""The fastest settings that fit a given card, among those that keep the global batch size."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _ALWAYS_LISTED = ("train.batch_size", "train.global_batch_size", "distributed.st
 @dataclass(frozen=True)
 class Advice:
     settings: dict[str, object]
-    """Each is a `--set`."""
+    """Config values by key, each to be passed as a `--set`."""
     peak_bytes: int
 
 
@@ -28,7 +28,7 @@ def memory_budget(card_bytes: float) -> float:
 
 
 def advise(config: Config, ranks: int, budget: float, trace: Trace) -> Advice | None:
-    """What changes the weights least comes first, then the least recomputing, then the largest micro-batch."""
+    """Prefer the least change to the weights, then the least gradient checkpointing, then the largest micro-batch."""
     mesh = Mesh.for_training(config.distributed, [ranks])
     images = choose_global_batch_size(config.train, mesh)
     for savings in _memory_savings(ranks):
@@ -55,7 +55,7 @@ def advise(config: Config, ranks: int, budget: float, trace: Trace) -> Advice | 
 
 
 def _memory_savings(ranks: int) -> Iterator[dict[str, Any]]:
-    """Ways to hold the model: those that leave the weights as they would be, then those that round, then slow ones."""
+    """Settings that save memory: first lossless ones, then lower precision and quantisation, then slow offloading."""
     plain = {"distributed.strategy": "ddp", "distributed.offload": "none", "train.quantise": "none"}
     unchanged = plain | {"train.offload_blocks": 0, "train.stochastic_rounding": False}
     ways: list[dict[str, Any]] = [
@@ -72,5 +72,5 @@ def _memory_savings(ranks: int) -> Iterator[dict[str, Any]]:
 
 
 def _batch_sizes(images: int, ranks: int) -> Iterator[int]:
-    """Those that leave no rank idle, the largest first."""
+    """The micro-batch sizes that leave no rank idle, the largest first."""
     return (size for size in range(_MAX_BATCH_SIZE, 0, -1) if size == 1 or images % (size * ranks) == 0)

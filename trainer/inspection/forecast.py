@@ -48,7 +48,7 @@ class Forecast:
     text_bytes: int
     memory: Footprint
     advice: Advice | None
-    """If a card was named, and anything fits it."""
+    """The suggested settings. None if no GPU was named, or if nothing fits it."""
 
 
 class _Survey:

@@ -82,8 +82,6 @@ def _check_outside_sources(config: Config, folder: Location) -> None:
     is_output = f"{folder.address}/".startswith(f"{config.locate(config.output_dir).address}/")
     first_image = folder / "images/000000.png"
     if not is_output and any(would_list(config, source.path, first_image) for source in config.data.sources):
-        raise UsageError(
-            f"--out {folder} lies inside a source, where its pictures would be trained on. Choose another."
-        )
+        raise UsageError(f"--out {folder} lies inside a source, where its images would be trained on. Choose another.")
     if (folder / "images").files() and not (folder / "samples.jsonl").info():
         raise UsageError(f"--out {folder} has an `images` folder that no preview wrote. Choose another.")

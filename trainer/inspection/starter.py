@@ -40,7 +40,7 @@ lora:
   alpha: 16                  # the adapters are scaled by alpha / rank
 train:
   steps: {steps}
-  batch_size: 2              # images in one pass; lower it if memory runs out
+  batch_size: 2              # images in one micro-batch; lower it if memory runs out
   global_batch_size: {batch}       # images in one step, on any number of GPUs
 optimizer:
   lr: 1.0e-4

@@ -10,7 +10,7 @@ from trainer.families import Family
 
 
 def survey(config: Config, family: Family) -> planning.Plan:
-    """Leaves its hashes in the cache's index, so that preprocessing need not read the files for them again."""
+    """Scan the sources. The hashes stay in the cache's index, so that preprocessing need not compute them again."""
     shapes, listing = planning.choose_shapes(config, family), planning.list_sources(config)
     scanner = Scanner(config, reading_threads(config, ranks_on_host=1))
     records = scanner.scan_changed(

@@ -7,17 +7,17 @@ from torch.utils.checkpoint import checkpoint
 
 
 def is_among(number: int, share: float) -> bool:
-    """Picks that share of a row of things, evenly spread."""
+    """Whether item `number` is picked, when that share of a sequence is picked at even intervals."""
     return int((number + 1) * share) > int(number * share)
 
 
 def enable_activation_checkpointing(denoiser: Any, share: float) -> None:
-    """diffusers says what a block is. They are numbered as the first pass meets them."""
+    """Checkpoint a share of diffusers' blocks, numbered in the order in which the first forward pass calls them."""
     numbers: dict[nn.Module, int] = {}
 
     def run(block: nn.Module, *inputs: object) -> object:
         if is_among(numbers.setdefault(block, len(numbers)), share):
-            # Keeping the generator's state takes time, and a CUDA graph cannot capture it.
+            # Saving the RNG state takes time, and a CUDA graph cannot capture it.
             return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=has_dropout)
         return block(*inputs)
 

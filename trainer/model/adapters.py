@@ -1,4 +1,4 @@
-"""Which layers get adapters, and putting peft's there."""
+"""Choosing the layers to adapt, and injecting peft's adapters into them."""
 
 import re
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from trainer.families.inputs import DTYPES
 from trainer.families.lora import Adapter, row_lengths
 
 AdapterRanks = Mapping[str, int]
-"""The adapted layers, each with its rank. Empty for full fine-tuning."""
+"""The adapted layers, each with its LoRA rank. Empty for full fine-tuning."""
 
 ADAPTER = "default"
 
@@ -45,7 +45,7 @@ def choose_adapters(config: Config, family: Family, initial: Mapping[str, Adapte
 
 
 def add_adapters(model: nn.Module, config: Config, adapter_ranks: AdapterRanks) -> None:
-    """They start from the seed alone, on the CPU, so that every rank and every kind of device starts alike."""
+    """Inject adapters, initialised on the CPU from the seed alone, so that all ranks and devices start alike."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         peft.inject_adapter_in_model(_peft_config(config.lora, adapter_ranks), model, ADAPTER)
         torch.default_generator.manual_seed(config.seed % 2**63)
@@ -78,12 +78,12 @@ def _peft_config(lora: LoraConfig, adapter_ranks: AdapterRanks) -> Any:
 
 
 def _reset(layer: Any, run_dtype: torch.dtype) -> None:
-    """Again, as peft has rounded the adapter to the base's precision."""
+    """Initialise the adapter again in fp32, since peft has cast it to the base's precision."""
     for parameter in (parameter for name, parameter in layer.named_parameters() if not name.startswith("base_layer")):
         parameter.data = parameter.data.float()
     if isinstance(layer, LoKrLayer):
         layer.reset_adapter_parameters_lycoris_way(ADAPTER)
-        layer.training = False  # else it draws for a dropout even of 0, which hits now and then, and cannot be compiled
+        layer.training = False  # else even a dropout of 0 uses the RNG, fires now and then, and cannot be compiled
         return
     layer.reset_lora_parameters(ADAPTER, True)
     for dora in layer.lora_magnitude_vector.values():

@@ -1,4 +1,4 @@
-"""From a model's files to networks on the device, ready for a strategy to train."""
+"""Loading the networks and placing them on the device, ready for a strategy to train."""
 
 import logging
 
@@ -50,7 +50,7 @@ def choose_checkpointing(
     """The least share of the blocks to checkpoint, so that a bucket of this latent shape and these sizes fits."""
     control = engine.group.control
     trace = trace_pass(config, family, adapter_ranks, latent, sizes, on_gpu=control.device.type == "cuda")
-    # The same on all ranks, since sharded ones must run the same passes.
+    # The same on all ranks, since sharded ones must run the same forward and backward passes.
     free = min(control.all_gather(free_bytes(control.device, control.ranks_on_this_host), int))
     budget = USABLE_SHARE * free + trace.text_encoder_bytes  # which are loaded already
     footprint = estimate_footprint(trace, config, engine.group.mesh, budget)

@@ -1,4 +1,4 @@
-"""Compiling: whether it pays, and doing it before the first step."""
+"""torch.compile: deciding whether it pays, and compiling before the first step."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ _SHORT, _LONG = 23, 151  # tokens, far enough apart to stay unequal when a model
 
 
 def should_compile(config: Config, launcher: LauncherChoices, micro_batches_per_rank: int) -> bool:
-    """Counts the whole run, not what is left of it, so that a resume chooses the same kernels."""
+    """Whether to compile. It counts all the run's steps, done or not, so that a resume chooses the same kernels."""
     asked = config.train.compile
     if obstacle := why_not_compile(config):
         if asked is True:
@@ -52,7 +52,7 @@ def warm_up_inputs(inputs: Inputs) -> list[Inputs]:
 
 
 def compile_lazily(function: Callable[..., Any], *, is_dynamic: bool) -> Callable[..., Any]:
-    """As one graph, so that whatever cannot be compiled is an error, and never runs uncompiled in silence."""
+    """Compile as one graph, so that a graph break is an error instead of a silent fallback to eager mode."""
     return torch.compile(function, fullgraph=True, dynamic=is_dynamic)
 
 
@@ -75,9 +75,7 @@ def warmed_up(warm_up_batches: Sequence[Callable[[], None]], *, required: bool) 
                 raise
             reason = str(error).strip().splitlines()[0]
             if required:
-                raise UsageError(
-                    f"Compiling failed: {reason}. Put that right, or set train.compile to false."
-                ) from None
+                raise UsageError(f"Compiling failed: {reason}. Fix that, or set train.compile to false.") from None
             log.warning("Compiling failed, so training runs uncompiled: %s", reason)
             fallback.enter_context(torch.compiler.set_stance("force_eager"))
         yield

@@ -14,7 +14,7 @@ from trainer.extras import import_extra
 from trainer.families import Family
 from trainer.model.quantisation import import_quantiser
 
-# Each is followed by those for what it cannot take, such as a mask or the VAE's one wide head.
+# Each backend falls back to the later ones for inputs that it cannot take, such as a mask or the VAE's one wide head.
 _ATTENTION = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -26,7 +26,7 @@ _FP8_SIDE_MULTIPLE = 16
 
 
 def check_kernels(train: TrainConfig, family: Family, device: torch.device) -> None:
-    """Before the preprocessing."""
+    """Refuse kernels that this device or family cannot use, before the preprocessing."""
     import_quantiser(train.quantise)
     on_gpu = device.type == "cuda"
     if train.fp8_products:
@@ -57,7 +57,7 @@ def chosen_kernels(train: TrainConfig) -> Iterator[None]:
 
 
 def multiply_in_fp8(blocks: Sequence[nn.Module]) -> None:
-    """The weights stay as they are. Each product's factors are scaled and rounded, except the adapters'."""
+    """Run the blocks' matmuls in fp8, except the adapters'. Operands are scaled and quantised; the weights stay."""
 
     def suits(layer: nn.Linear, name: str) -> bool:
         return "lora_" not in name and not any(side % _FP8_SIDE_MULTIPLE for side in layer.weight.shape)

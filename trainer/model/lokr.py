@@ -12,7 +12,7 @@ METADATA_KEY = "lora_adapter_metadata"
 
 
 def lokr_settings(family: Family, lora: Lora) -> dict[str, Any]:
-    """peft's, as a file's metadata has them. Empty for other kinds of adapter."""
+    """peft's LoKr settings, as a file's metadata holds them. Empty for other kinds of adapter."""
     adapters = {layer: adapter for layer, adapter in lora.items() if isinstance(adapter, Kronecker)}
     if not adapters:
         return {}

@@ -62,7 +62,7 @@ def read_lora(config: Config, family: Family, path: str, key: str, *, with_text:
 
 
 def relay_lora(read: Callable[[], Lora], relay: Callable[[Callable[[], bytes]], bytes]) -> dict[str, Adapter]:
-    """Only the rank on which `relay` reads needs the file."""
+    """Read a LoRA on one rank and send it to the others, so that only that rank needs the file."""
     tensors = safetensors.torch.load(relay(lambda: safetensors.torch.save(flat_layout(read()))))
     layers = [name.removesuffix(UP) for name in sorted(tensors) if name.endswith(UP)]
     return {layer: Adapter(tensors[layer + DOWN], tensors[layer + UP]) for layer in layers}
@@ -127,7 +127,7 @@ def _load_completely(
 ) -> dict[str, Adapter]:
     found = as_diffusers_loads(family, _with_dotted_names(family, tensors), metadata, origin)
     lora = {layer: adapter for layer, adapter in found.items() if isinstance(adapter, Adapter)}
-    # diffusers passes over what it has no place for. Splitting a fused layer keeps the count of rows.
+    # diffusers ignores what it has no place for. Splitting a fused layer keeps the count of rows.
     if (loaded := sum(len(adapter.up) for adapter in lora.values())) != rows:
         raise UsageError(f"{origin} is not a LoRA for this {family.name} model: only {loaded / rows:.0%} of it fits.")
     family.lora.check_fits(lora, origin)
@@ -143,7 +143,7 @@ def _locate(config: Config, path: str, key: str) -> Location:
 
 
 def _fold_alphas(tensors: Tensors, ups: dict[str, str]) -> None:
-    """Some of diffusers' converters drop alpha, some mix alphas up, and others refuse one beside peft's names."""
+    """Multiply alpha into `up`. diffusers' converters drop it, mix alphas up, or refuse one beside peft's names."""
     for name, layer in ups.items():
         if (alpha := tensors.pop(f"{layer}.alpha", None)) is not None:
             rank = tensors[name].shape[1]
@@ -164,7 +164,7 @@ def _with_dotted_names(family: Family, tensors: Tensors) -> Tensors:
 
 
 def _with_dummy_weights(model: Any) -> Any:
-    """On the CPU, with every weight a view of one zero."""
+    """The meta model on the CPU, with every weight a view of one zero, so that it takes no memory."""
     views = {name: torch.zeros(()).expand(tensor.shape) for name, tensor in model.state_dict().items()}
     nn.Module.load_state_dict(model.requires_grad_(False), views, assign=True)
     return model

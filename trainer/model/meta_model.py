@@ -12,7 +12,7 @@ from trainer.model.networks import Networks
 
 
 def build_meta_model(config: Config, family: Family, adapter_ranks: AdapterRanks) -> Networks:
-    """One block stands in all the places of those like it, since adapting each would take most of the time."""
+    """The networks on the meta device. Identical blocks share one module, since adapting each would be slow."""
     denoiser, first_of_kind = family.components.on_meta_device(family.denoiser), dict[object, nn.Module]()
     blocks, dropped = set(family.repeated_blocks(denoiser)), set[str]()
     for place, block in [(place, block) for place, block in denoiser.named_modules() if block in blocks]:
@@ -33,6 +33,6 @@ def build_meta_model(config: Config, family: Family, adapter_ranks: AdapterRanks
 
 
 def count_weights(model: nn.Module, *, trained_only: bool = False) -> int:
-    """In all the places where they stand."""
+    """The number of weights. A shared module counts once for each place where it is used."""
     parameters = (parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     return sum(parameter.numel() for parameter in parameters if parameter.requires_grad or not trained_only)

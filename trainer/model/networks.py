@@ -12,7 +12,7 @@ from trainer.model.adapters import ADAPTER, AdapterRanks, add_adapters, start_fr
 
 
 class Networks(nn.Module):
-    """The denoiser, and the text encoders if they are trained. To a strategy they are one model with one pass."""
+    """The denoiser, and the text encoders if they are trained. A strategy sees one model and one forward pass."""
 
     def __init__(
         self, family: Family, config: Config, adapter_ranks: AdapterRanks, build: Callable[[str], Any]
@@ -46,7 +46,7 @@ class Networks(nn.Module):
         return {name: model for name, model in self.named_children() if name != self._family.denoiser}
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
-        """By the names that checkpoints use."""
+        """The trained parameters, by the names that checkpoints use."""
         return {stored_name(name, ADAPTER): p for name, p in self.named_parameters() if p.requires_grad}
 
     def start_from(self, initial: Mapping[str, Adapter], scale: float) -> None:

@@ -1,4 +1,4 @@
-"""A LoRA's linear layers in fewer and larger products. peft still holds the weights, under its own names."""
+"""A LoRA's linear layers in fewer and larger matmuls. peft still holds the weights, under its own names."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _OF_ONE_INPUT = (("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_p
 
 
 def fuse_projections(model: nn.Module, dtype: torch.dtype) -> None:
-    """Not for ZeRO-3, which gathers a weight only when its own module is called."""
+    """Fuse the LoRA matmuls of layers that share an input. Not for ZeRO-3, which gathers weights module by module."""
     for parent in model.modules():
         layers = {name: child for name, child in parent.named_children() if _is_plain_lora(child)}
         if getattr(parent, "is_cross_attention", False):

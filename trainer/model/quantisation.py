@@ -1,6 +1,6 @@
-"""Frozen linear layers that are stored small or in host memory, and restored only for the length of one product.
+"""Frozen linear layers that are quantised or offloaded to host memory, and restored only during one matmul.
 
-The product is one operator, whose backward pass restores the weight again. Autograd and the compiler would otherwise
+The matmul is one operator, whose backward pass restores the weight again. Autograd and the compiler would otherwise
 keep the restored weight in between, which is all the memory that was to be saved.
 """
 
@@ -33,7 +33,7 @@ def frozen_layers(block: nn.Module) -> list[nn.Linear]:
 
 
 def bytes_on_device(weights_by_block: Sequence[int], train: TrainConfig, dtype: torch.dtype) -> int:
-    """What `store_frozen` leaves there of the blocks' `frozen_layers`."""
+    """The bytes of the blocks' `frozen_layers` that `compress_frozen_layers` leaves on the device."""
     staying = sum(n for number, n in enumerate(weights_by_block) if not is_among(number, train.offload_blocks))
     return int(staying * _BYTES_PER_WEIGHT.get(train.quantise, dtype.itemsize))
 
@@ -41,7 +41,7 @@ def bytes_on_device(weights_by_block: Sequence[int], train: TrainConfig, dtype: 
 def compress_frozen_layers(
     blocks: Sequence[nn.Module], train: TrainConfig, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """One layer at a time, so that the device never holds the model at its full size."""
+    """Quantise or offload one layer at a time, so that the device never holds the model at its full size."""
     for number, block in enumerate(blocks):
         is_offloaded = is_among(number, train.offload_blocks)
         for layer in frozen_layers(block) if is_offloaded or train.quantise != "none" else ():
@@ -56,7 +56,7 @@ def compress_frozen_layers(
 
 
 class StoredLinear(nn.Linear):
-    """Its `weight` has a shape and a dtype for those who ask, and no data. No module's `to` moves its `parts`."""
+    """A quantised or offloaded layer. `weight` has only a shape and a dtype, and `to` never moves `parts`."""
 
     parts: list[Tensor]
     kind: str
@@ -121,7 +121,7 @@ _matmul.register_autograd(_backward, setup_context=_remember)
 
 
 class _Prefetcher:
-    """Copies on a stream of its own. Python runs ahead of the GPU, so they overlap the layers before."""
+    """Copies offloaded weights on its own CUDA stream. Python runs ahead, so the copies overlap earlier layers."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 WORKING_BYTES_PER_WEIGHT = 24
-"""While a chunk is being updated."""
+"""The temporary memory that each weight of a chunk needs during its update."""
 CHUNK_WEIGHTS = 1 << 24
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -20,13 +20,13 @@ _DROPPED_BITS = 16
 
 
 def round_stochastically(values: Tensor, generator: torch.Generator) -> Tensor:
-    """fp32 to bf16, right on average. What bf16 holds exactly stays as it is."""
+    """Round fp32 to bf16 without bias. Values that bf16 holds exactly do not change."""
     bits = torch.randint(1 << _DROPPED_BITS, values.shape, generator=generator, dtype=torch.int32, device=values.device)
     return bits.add_(values.view(torch.int32)).bitwise_and_(-1 << _DROPPED_BITS).view(torch.float32).bfloat16()
 
 
 class RoundingAdamW(torch.optim.Optimizer):
-    """Widens a chunk at a time for torch's fused kernel. Its state has AdamW's names, so either resumes the other."""
+    """Upcasts a chunk at a time for torch's fused kernel. Its state has AdamW's names, so either resumes the other."""
 
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None

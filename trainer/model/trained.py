@@ -17,7 +17,7 @@ class Trained:
     step: int | None = None
     lora: Lora = field(default_factory=dict)
     weights: Callable[[], Iterable[tuple[str, Tensor]]] = tuple
-    """Reads those of a full fine-tune, by their names in the denoiser."""
+    """Reads the weights of a full fine-tune, by their names in the denoiser."""
 
     def replacements(self, base: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in self.weights():
@@ -26,12 +26,12 @@ class Trained:
             yield name, tensor
 
     def adapters_of(self, family: Family, component: str) -> Lora:
-        """By their layers' names in that component."""
+        """One component's adapters, by their layers' names in that component."""
         places = {family.lora.locate(layer): adapter for layer, adapter in self.lora.items()}
         return {name: adapter for (owner, name), adapter in places.items() if owner == component}
 
     def full_state(self, family: Family, component: str) -> Iterator[tuple[str, Tensor]]:
-        """One tensor at a time, with the LoRA merged in."""
+        """A component's full state dict, one tensor at a time, with the LoRA merged in."""
         untouched, adapters = family.components.load(component).state_dict(), self.adapters_of(family, component)
         for name, tensor in self.replacements(untouched) if component == family.denoiser else ():
             del untouched[name]

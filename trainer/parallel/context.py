@@ -31,7 +31,7 @@ def split_tokens(denoiser: Any, kind: str, group: Group) -> None:
     mesh = group.device_mesh(**dict(zip(context.mesh_dim_names, context.mesh_shape, strict=True)))
     parallel.setup(control.rank, control.size, control.device, mesh=mesh)
     if kind == "ring":
-        denoiser.set_attention_backend("_native_cudnn")  # the default does not give the sums that ring joins parts by
+        denoiser.set_attention_backend("_native_cudnn")  # the default does not give the log-sum-exp that ring needs
 
     def already_resolved(_: object) -> Any:
         denoiser._parallel_config = parallel

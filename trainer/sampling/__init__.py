@@ -26,7 +26,7 @@ _WAYS_TO_SAVE = (*WAYS_TO_SAVE, "sample.parallel=ulysses on several GPUs")
 
 
 def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
-    """Only rank 0 needs the checkpoint, and only it writes."""
+    """Generate the config's prompts. Only rank 0 needs the checkpoint, and only it writes."""
     with join_job(config) as control:
         config = reconcile(config, control.device, control.size)
         log.info("%s, %s", describe_members(control.members), config.train.precision)

@@ -38,7 +38,7 @@ class NotFinite(RunError):
 
 
 class ImageGenerator:
-    """The text encoders are gone before the denoiser loads, so the device never holds both."""
+    """Generates images. The text encoders are freed before the denoiser loads, so the device never holds both."""
 
     def __init__(self, config: Config, family: Family, device: torch.device) -> None:
         self._config, self._family, self._device = config, family, device

@@ -1,4 +1,4 @@
-"""Drawing the regularisation images that a source lacks, with the model before it is trained (Ruiz et al. 2023)."""
+"""Generating a source's missing regularisation images with the base model (Ruiz et al. 2023)."""
 
 import logging
 from functools import partial
@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def generate_missing(config: Config, family: Family, control: ControlPlane) -> None:
-    """No process group is needed, so this may come before the cache."""
+    """Generate the missing images. This needs no process group, so it may run before the cache is complete."""
     for source in (source for source in config.data.sources if source.generate):
         if jobs := control.on_rank0(partial(_missing_jobs, config, source), list[Job]):
-            log.info("Drawing %s into %s", count(len(jobs), "regularisation image"), config.locate(source.path))
+            log.info("Generating %s into %s", count(len(jobs), "regularisation image"), config.locate(source.path))
             settings = SampleConfig(steps=config.sample.steps, guidance=config.sample.guidance)
             generator = ImageGenerator(config.model_copy(update={"sample": settings}), family, control.device)
             with explaining_oom(["train.precision=bf16", "images from elsewhere, without `generate`"]):
@@ -42,7 +42,7 @@ def check_none_missing(config: Config) -> None:
         if source.generate and (jobs := _missing_jobs(config, source)):
             raise UsageError(
                 f"data.sources.{index} lacks {count(len(jobs), 'regularisation image')}, and --phase preprocess never "
-                "loads the denoiser. Run once without --phase, or draw them with `steadytune sample --checkpoint base`."
+                "loads the denoiser. Run once without --phase, or use `steadytune sample --checkpoint base`."
             )
 
 

@@ -51,7 +51,7 @@ class BatchLoader:
     device: torch.device
     dtype: torch.dtype
     pad: bool = False
-    """Fill short micro-batches with weightless copies, so that compiled code and all ranks see one batch size."""
+    """Fill short micro-batches with zero-weight copies, so that compiled code and all ranks see one batch size."""
     captions: LiveCaptions | TrainedCaptions | None = None
 
     def stream(self, plans: Iterable[MicroBatch]) -> Iterator[Batch]:

@@ -45,7 +45,7 @@ class EvalContext:
         """Run a forward pass through the strategy, without gradients. Sharded ranks must all run the same layers."""
         if self.stop_signal():
             raise StopRequested
-        # Compiling again for so few passes would not pay.
+        # Compiling again for so few forward passes would not pay.
         stance = torch.compiler.set_stance("force_eager") if self.loader.config.train.compile else nullcontext()
         with torch.no_grad(), stance, self.engine.autocast():
             return self.engine.model(forward)

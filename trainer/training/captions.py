@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class LiveCaptions:
-    """For a cache that holds only the captions' text. It gives the embeddings that the cache would have held."""
+    """Encodes captions for a cache that holds only their text, into the embeddings that it would have held."""
 
     def __init__(self, text: Text, reader: CacheReader, device: torch.device) -> None:
         log.info("The cache holds no encoded captions (cache.captions), so each step encodes its own")
@@ -34,7 +34,7 @@ class LiveCaptions:
 
 
 class TrainedCaptions:
-    """For text encoders that are being trained. It may be called only inside the strategy's forward pass."""
+    """Encodes captions with text encoders that are being trained. Call it only inside the strategy's forward pass."""
 
     def __init__(self, family: Family, text: Text, encoders: Mapping[str, nn.Module], *, drops: bool) -> None:
         tokenizers = {name: family.components.load(name) for name in text.encoders if name not in encoders}
@@ -52,5 +52,5 @@ class TrainedCaptions:
         }
 
     def encode_prompt(self, prompt: str | None) -> Rows:
-        """None gives the unconditional embedding."""
+        """Encode one prompt. None gives the unconditional embedding."""
         return self._text.encode(self._pipeline, [prompt])

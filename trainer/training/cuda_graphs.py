@@ -23,7 +23,7 @@ class CudaGraphs:
     def __init__(self, run_pass: Callable[[Batch], Losses], warm_up_batches: Iterable[Batch]) -> None:
         """`run_pass` must add to gradients that exist already, since a graph knows only addresses."""
         self._recordings: dict[tuple[torch.Size, ...], _Recording] = {}
-        # No pass needs anything that another has left, so all share one pool, which the largest has sized.
+        # No graph needs anything that another has left, so all share one pool, which the largest has sized.
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         batches = list(warm_up_batches)
         release_memory()  # autograd nodes of earlier passes would tie the gradients to their stream

@@ -13,7 +13,7 @@ class EMA:
     def __init__(self, optimizer: torch.optim.Optimizer, config: EmaConfig) -> None:
         self._decay, self._on_cpu = config.decay or 0.0, config.on_cpu
         self.step = 0
-        """The one that is being taken."""
+        """The optimizer step that is being taken, counted from 1."""
         if config.decay is not None:
             optimizer.register_step_post_hook(self._update)
 

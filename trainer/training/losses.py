@@ -1,4 +1,4 @@
-"""From the denoiser's errors to a step's loss."""
+"""The loss functions: masked squared error and pseudo-Huber."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from trainer.config.schema import LossConfig
 
 LossFn = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From a prediction, its target and their masks to a loss for each sample."""
+"""Maps a prediction and its target, (B, channels, *grid), and masks, (B, 1, *grid), to each sample's loss, (B,)."""
 
 
 def make_loss_fn(config: LossConfig) -> LossFn:

@@ -19,15 +19,15 @@ from trainer.training.stragglers import StragglerDetector
 
 log = logging.getLogger(__name__)
 
-_TIMESTEPS = 1000  # where they are counted in whole numbers
+_TIMESTEPS = 1000  # in a diffusion schedule, whose timesteps are integers
 _MAX_BAD_STEPS = 3
-_MAX_OVERFLOWS = 30  # fp16's loss scale halves with each, and finds its level in far fewer
+_MAX_OVERFLOWS = 30  # fp16's loss scale halves with each, and settles in far fewer
 
 
 class MicroBatchResult(NamedTuple):
     plan: MicroBatch
     loss: Tensor
-    """Its share of the step's loss."""
+    """The micro-batch's share of the step's loss, a scalar."""
     sample_losses: Tensor
     timesteps: Tensor
 
@@ -64,7 +64,7 @@ class MetricsBuffer:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For what is not training, and should not count against its speed."""
+        """Leave the block's time out of the measured training speed."""
         began = time.perf_counter()
         yield
         self._since += time.perf_counter() - began

@@ -27,7 +27,7 @@ def import_library(config: OptimizerConfig) -> Any:
 def create_optimizer(
     parameters: Mapping[str, nn.Parameter], config: OptimizerConfig, seed: int
 ) -> torch.optim.Optimizer:
-    """Each group has an `lr_scale`, by which the engine multiplies the step's rate."""
+    """Create the optimizer. Each group has an `lr_scale`, by which the engine multiplies the step's rate."""
     by_scale: dict[float, list[nn.Parameter]] = {}
     for name, parameter in parameters.items():
         scale = config.text_encoder_lr / config.lr if config.text_encoder_lr and is_text_layer(name) else 1.0
@@ -73,7 +73,7 @@ def restore_running_values(optimizer: torch.optim.Optimizer, values: list[dict[s
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """The rate of a step, counted from 1. Neither the first step nor the last is wasted on a rate of zero."""
+    """The learning rate of a step, counted from 1. Neither the first step nor the last is wasted on a rate of zero."""
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
     progress = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)

@@ -37,7 +37,7 @@ class MicroBatch(NamedTuple):
     step_samples: int
     """The number of real samples in the whole step, on all ranks."""
     is_filler: bool = False
-    """A filler has no weight. It only keeps this rank's count of forward passes equal to the others'."""
+    """A filler's loss is weighted by zero. It only keeps this rank's count of forward passes equal to the others'."""
     is_last: bool = True
 
 
@@ -110,7 +110,7 @@ class BatchOrder:
         return share_of(self.global_batch(step), step, self.batch_size, mesh)
 
     def warm_up_batches(self, bucket_sizes: Sequence[Sizes], *, padded: bool) -> list[MicroBatch]:
-        """A weightless micro-batch from each bucket, the largest first."""
+        """A zero-weight micro-batch from each bucket, the largest first."""
         batches = [self._slots[start : min(start + self.batch_size, end)].tolist() for start, end in self._spans]
         pixels = [sum(map(math.prod, sizes.values())) for sizes in bucket_sizes]
         batches.sort(key=lambda samples: -(1 if padded else len(samples)) * pixels[self._bucket_of[samples[0]]])
@@ -121,7 +121,7 @@ class BatchOrder:
         return int(random.integers(_QUANTILES)) / _QUANTILES, random
 
     def variant_draws(self, plan: MicroBatch) -> list[VariantDraw]:
-        """Drawn apart from the noise, so that adding variants does not change it."""
+        """Each sample's variant, drawn from a separate stream, so that adding variants does not change the noise."""
         slots = range(plan.first_slot, plan.first_slot + len(plan.samples))
         return [
             VariantDraw(*np.random.Generator(self._bits(_Stream.VARIANTS, plan.step, slot)).random(3)) for slot in slots

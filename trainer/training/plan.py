@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class RunPlan:
     config: ResolvedConfig
-    """This host's own, with its paths and credentials."""
+    """The resolved config, with this host's own paths and credentials."""
     mesh: Mesh
     must_compile: bool
     """Whether the user asked for compiling, so that its failure is an error."""
@@ -63,7 +63,7 @@ class _Decisions(NamedTuple):
 def plan_run(
     config: Config, family: Family, control: ControlPlane, mesh: Mesh, checkpoints: Checkpoints, built: str | None
 ) -> RunPlan:
-    """Every rank calls this. `built` is the id of the manifest that this run has just committed, if any."""
+    """Resolve the plan. Every rank calls this. `built` is the id of a manifest that this run has just committed."""
     decided = control.on_rank0(lambda: _decide(config, family, mesh, checkpoints, built), _Decisions)
     values = with_values(config, decided.resolved, "the config").model_dump(exclude_unset=True)
     return RunPlan(ResolvedConfig.model_validate(values), mesh, config.train.compile is True, *decided[1:])

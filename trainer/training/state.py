@@ -1,4 +1,4 @@
-"""All that a checkpoint holds of a running loop, out and back in."""
+"""The training state that a checkpoint holds: gathering it for a save, and restoring it."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -43,7 +43,7 @@ class TrainingState:
         return {"loss_scaler": self.engine.loss_scale.state(), "optimizer_groups": running_values(self.optimizer)}
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Only the leader reads it, so no other host needs to see it."""
+        """Load a checkpoint. Only rank 0 reads it, so no other host needs to see it."""
         log.info("Resuming from %s", checkpoint.folder)
         read = partial(checkpoint.tensors, relay=self.engine.group.broadcast_bytes)
 

@@ -37,7 +37,7 @@ class ForwardBackward:
     _loader: BatchLoader
     _stragglers: StragglerDetector
     _warm_up_batches: Sequence[MicroBatch]
-    """A weightless micro-batch of each bucket, the largest first."""
+    """A zero-weight micro-batch of each bucket, the largest first."""
 
     def __post_init__(self) -> None:
         self._config, text = self._plan.config, self._family.text
@@ -85,19 +85,19 @@ class ForwardBackward:
         for block in self._family.repeated_blocks(self._networks.denoiser):
             block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
         self._loss_fn = compile_it(self._loss_fn)
-        # A sharded pass that has failed halfway leaves the ranks at different collectives.
+        # A sharded forward or backward pass that has failed halfway leaves the ranks at different collectives.
         required = self._plan.must_compile or self._engine.shares.weights < 1
         return warmed_up([partial(self._warm_up, plan) for plan in self._warm_up_batches], required=required)
 
     def _warm_up(self, plan: MicroBatch) -> None:
-        """Forward and backward passes that leave no trace."""
+        """Run forward and backward passes on one bucket to compile it, and discard their gradients."""
         batch = self._loader.load(plan)
         for inputs in warm_up_inputs(batch.inputs) if self._trimmed_text else [batch.inputs]:
             self._loss(batch._replace(inputs=inputs))[0].backward()
         self._networks.zero_grad()
 
     def _try_largest(self, trained_weights: int) -> None:
-        """Run the largest bucket, so that memory runs out now or never. A buffer stands in for the later state."""
+        """Run the largest bucket, so that any OOM comes now. A buffer stands in for state that is allocated later."""
         train, control, shares = self._config.train, self._engine.group.control, self._engine.shares
         later = state_bytes_on_device(self._config) * shares.optimizer
         if control.size == 1 and train.global_batch_size != train.batch_size and not train.cuda_graphs:

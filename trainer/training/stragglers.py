@@ -61,7 +61,7 @@ class StragglerDetector:
         return own
 
     def compare(self, timings: torch.Tensor, steps: int) -> None:
-        """Takes the sum of all ranks' `take`."""
+        """Warn once of a rank that stays slow. `timings` is (2, ranks): the sum of all ranks' `take`."""
         self._window += timings
         self._window_steps += steps
         if self._window_steps < _WINDOW_STEPS:

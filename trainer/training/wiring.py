@@ -111,11 +111,11 @@ def _describe(plan: RunPlan, order: BatchOrder, trained_weights: int, *, padded:
     if plan.held_out:
         log.info("Holding %s out for validation", count(len(plan.held_out), "sample"))
     if short := order.short_micro_batches:
-        padding = ", and are padded with weightless copies" if padded else ""
+        padding = ", and are padded with zero-weight copies" if padded else ""
         log.info("In each epoch, %d of %d micro-batches are short%s", short, order.micro_batches_per_epoch, padding)
     if idle := -order.micro_batches_per_step % (ranks := plan.mesh.dp_size):
         log.warning(
-            "%d of %d ranks idle through one pass of each step. For full speed, make train.global_batch_size "
+            "%d of %d ranks idle through one micro-batch of each step. For full speed, make train.global_batch_size "
             "a multiple of %d.",
             *(idle, ranks, order.batch_size * ranks),
         )

@@ -91,7 +91,7 @@ class _Builder:
         return self._result(plan, manifest.id)
 
     def build_part(self, part: JobPart) -> PreprocessResult:
-        """Encode one job's images. The last job to finish goes on to commit, which by then costs a listing."""
+        """Encode one job's images. The last job to finish goes on to commit, which by then needs only a listing."""
         config = self._config
         what = digest_values(config.cache.name, self._recipe.model_dump(), part.total)
         finished = FinishedJobs(self._cache.parts / what, part)

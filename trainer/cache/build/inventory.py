@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Inventory:
-    """Shards are found by listing, so those of a killed run or of another job count too."""
+    """The wanted entries that exist. Shards are found by listing, so a killed run's or another job's count too."""
 
     def __init__(self, config: Config, wanted: Collection[str]) -> None:
         cache = Cache.of(config)
@@ -43,7 +43,7 @@ class Inventory:
             )
 
     def _adopt_manifest(self, config: Config) -> None:
-        """Its entries win over other copies, so that a resumed run trains on the very same bytes."""
+        """Prefer the manifest's entries to other copies, so that a resumed run trains on the very same bytes."""
         name, own = config.cache.name, own_claim(config, "preprocess")
         try:
             manifest = (own and open_manifest(self._cache, own)) or newest_manifest(self._cache, name)

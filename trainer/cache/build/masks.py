@@ -39,7 +39,7 @@ class Masks:
         self._files = {_name(file, ""): file for file in files}
 
     def of(self, container: Container, record: Record) -> Mask | None:
-        """None where the whole image counts. Raises ValueError if it should have a mask, but has no usable one."""
+        """The image's mask, or None if it needs none. Raises ValueError if its mask is missing or unusable."""
         wanted = self._sources[container.root.source].mask
         if wanted in (None, ALPHA):
             return Mask(container, record, is_alpha=True) if wanted and record.transparent else None
@@ -54,6 +54,6 @@ class Masks:
 
 
 def _name(container: Container, member: str) -> tuple[int, str]:
-    """Its source, and its path there without the extension."""
+    """The image's source number, and its path in that source without the extension."""
     path = PurePosixPath(member or container.path or container.root.label.rpartition("/")[2])
     return container.root.source, str(path.with_suffix(""))

@@ -14,23 +14,23 @@ Item = TypeVar("Item")
 @dataclass(frozen=True)
 class JobPart:
     number: int
-    """From 0."""
+    """The job's number, counted from 0."""
     total: int
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """`N/N` is `0/N`, so that jobs may be numbered from 0 or from 1."""
+        """Parse `--shard`. `N/N` is `0/N`, so that jobs may be numbered from 0 or from 1."""
         match = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", text)
         if not match or int(match[1]) > int(match[2]) or int(match[2]) == 0:
             raise UsageError(f"--shard takes I/N, with I from 0 to N-1 or from 1 to N, such as 3/8. It is {text}.")
         return cls(int(match[1]) % int(match[2]), int(match[2]))
 
     def of_files(self, files: Sequence[Item]) -> list[Item]:
-        """With fewer files than jobs, several jobs get the same one."""
+        """This job's files. With fewer files than jobs, several jobs get the same one."""
         return list(files[self.number % len(files) :: self.total]) if files else []
 
     def of_images(self, images: Sequence[Item], files: int) -> list[Item]:
-        """Of the images in this job's files, given how many files there are in all."""
+        """This job's share of the images in its files. `files` is the number of files in all jobs together."""
         sharing = range(self.number % max(files, 1), self.total, max(files, 1))
         position = sharing.index(self.number)
         return list(images[len(images) * position // len(sharing) : len(images) * (position + 1) // len(sharing)])

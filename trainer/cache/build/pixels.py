@@ -1,4 +1,4 @@
-"""The pixels of planned images, read and decoded on threads ahead of whoever uses them."""
+"""The pixels of planned images, read and decoded on threads ahead of their use."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -28,18 +28,18 @@ class Crop(NamedTuple):
     view: View
     use: Literal["pixels", "alpha mask", "grey mask"] = "pixels"
     background: str | None = None
-    """None for an opaque image, which it cannot affect."""
+    """The colour behind transparent pixels. None for an opaque image, which it cannot affect."""
 
     @property
     def content(self) -> tuple[object, ...]:
-        """All that determines its pixels, for cache keys."""
+        """Everything that determines the crop's pixels, for cache keys."""
         if self.use == "pixels":
             return self.digest, self.view, self.background and ImageColor.getrgb(self.background)[:3]
         return self.digest, self.view, self.use == "alpha mask"
 
 
 Rendered = Image.Image | OSError | ValueError
-"""A ValueError is permanent. After an OSError, another try may succeed."""
+"""A decoded crop, or its error. A ValueError is permanent. After an OSError, another try may succeed."""
 
 
 def reading_threads(config: Config, ranks_on_host: int) -> int:
@@ -49,7 +49,7 @@ def reading_threads(config: Config, ranks_on_host: int) -> int:
 
 
 def render_all(crops: list[Crop], config: Config, *, threads: int, ahead: int) -> Iterator[tuple[Crop, Rendered]]:
-    """The crops of one container should be neighbours, so that it is read once."""
+    """Decode the crops. Those of one container should be adjacent, so that it is read once."""
     crops = sorted(crops, key=lambda crop: crop.use == "grey mask")  # their files would come between a shard's images
     return map_ahead(_render, _with_parts(crops, config), threads=threads, ahead=ahead)
 

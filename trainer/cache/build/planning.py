@@ -1,4 +1,4 @@
-"""From what the sources hold to the samples of a data set."""
+"""Planning a data set: listing the sources, fitting their images into buckets, and checking the result."""
 
 import logging
 from dataclasses import dataclass, field

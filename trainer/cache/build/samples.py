@@ -1,4 +1,4 @@
-"""From a source's image to its samples, and to the entries that each of the family's inputs needs for them."""
+"""Building an image's samples, and the cache entries that each of the family's inputs needs for them."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -24,7 +24,7 @@ class FieldValues(NamedTuple):
 
     @property
     def content(self) -> tuple[object, ...]:
-        """What identifies the values, whatever files they come from."""
+        """The part of a cache key that identifies the values, whatever files they come from."""
         return tuple(part for value in self.values for part in (value.content if isinstance(value, Crop) else [value]))
 
     @property
@@ -43,7 +43,7 @@ class FieldValues(NamedTuple):
 def entries_of(
     kind: Input, image: SourceImage, views: Iterable[View], captions: Iterable[str], config: Config
 ) -> Iterator[FieldValues | None]:
-    """In the order of `Sample.keys`. None where the image lacks one of the input's fields."""
+    """An input's entries in the order of `Sample.keys`. None where the image lacks one of the input's fields."""
     by_view = [image.crops(view, config) for view in views] if reads_pixels(kind) else [{}]
     for crops, caption in product(by_view, [*captions, None] if reads_caption(kind) else [None]):
         fields = crops | {"caption": caption}
@@ -51,7 +51,7 @@ def entries_of(
 
 
 def stored_bytes(kind: Input, entries: Collection[FieldValues], cache: CacheConfig) -> int:
-    """The size of these entries. It is an estimate if their lengths vary and they are many."""
+    """The size of these entries in bytes. It is an estimate if their lengths vary and they are many."""
     count_values = lru_cache(None)(lambda sizes: sum(map(math.prod, kind.shapes(dict(sizes)).values())))
     values = sum(count_values(tuple(entry.sizes.items())) for entry in entries)
     fill = kind.mean_fill([entry.caption or "" for entry in entries])
@@ -67,7 +67,7 @@ class SampleBuilder:
         return self._recipe.inputs[kind.name].key(*entry.content, *kind.key_suffix(self._config.cache, entry.sizes))
 
     def samples_of(self, image: SourceImage) -> list[Sample]:
-        """One for each resolution."""
+        """The image's samples, one for each resolution."""
         captions, source = image.captions(self._config), image.settings(self._config)
 
         def keys(kind: Input, views: Iterable[View]) -> tuple[str, ...]:

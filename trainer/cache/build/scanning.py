@@ -37,13 +37,13 @@ class Scanner:
         self._config, self._threads = config, threads
 
     def stamps(self, containers: list[Container]) -> list[str | None]:
-        """Equal on two hosts only if they see the very same files. A copy has another change time."""
+        """The local files' stamps. They match on two hosts only for the same files, as a copy has another ctime."""
         local = [c for c in containers if not is_url(c.root.path)]
         infos = ((self._config.locate(c.root.path) / c.path).info() for c in local)
         return [info and info.stamp for info in infos]
 
     def scan(self, containers: list[Container]) -> list[Scanned]:
-        """The task that ranks share."""
+        """Read and hash these containers. The worker pool runs this on each rank's share."""
         results = {container: Scanned(container) for container in containers}
         captions: dict[tuple[Container, str], Record] = {}
         for container, is_caption, record, is_cacheable in map_ahead(
@@ -61,7 +61,7 @@ class Scanner:
     def scan_changed(
         self, containers: list[Container], index: FileIndex, workers: WorkerPool | None
     ) -> dict[Container, list[Record]]:
-        """On the leader: every container's records, reading only those that the index does not know."""
+        """Every container's records, on rank 0. It reads only the containers that the index does not know."""
         known = {container: self._recall(index, container) for container in containers}
         records = {container: found for container, found in known.items() if found is not None}
         changed = [container for container in known if container not in records]
@@ -76,7 +76,7 @@ class Scanner:
         return records
 
     def correct(self, index: FileIndex, container: Container, records: list[Record]) -> None:
-        """Only what the index knows already. The rest is not covered by its stamp."""
+        """Replace a container's records, but only if it is indexed. The stamp of any other does not cover them."""
         if self._recall(index, container) is not None:
             self._remember(index, container, records)
 

@@ -1,4 +1,4 @@
-"""From a pipeline's files to diffusers' and transformers' objects."""
+"""Loading a pipeline's files as diffusers' and transformers' objects."""
 
 import inspect
 from functools import cache

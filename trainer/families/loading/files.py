@@ -48,7 +48,7 @@ class _Folder:
 
     @property
     def needed(self) -> list[str]:
-        """What loading reads, by its path in the repository."""
+        """The files that loading reads, by their paths in the repository."""
         weights = [name for name in self.names if _is_weights(name) and _variant_of(name) == self.variant]
         support = [name for name in self.names if name.endswith(_SUPPORT) and ".index." not in name]
         return sorted(self.prefix + name for name in weights + support)
@@ -72,7 +72,7 @@ class ModelFiles:
 
     @property
     def slots(self) -> list[str]:
-        """The components, and those that the pipeline could have but has not."""
+        """The names of all the pipeline's components, including optional ones that are absent."""
         return [name for name, spec in self.index.items() if isinstance(spec, list) and name[0] != "_"]
 
     def class_of(self, component: str) -> Any:
@@ -91,7 +91,7 @@ class ModelFiles:
         return False
 
     def provides(self, component: str) -> bool:
-        """Whether there is enough to load it: a model needs weights besides its config."""
+        """Whether a component has enough files to load: a model needs weights besides its config."""
         if component.startswith(("tokenizer", "scheduler", "feature_extractor")):
             return bool(self._folder(component).needed)
         with suppress(UsageError):

@@ -35,7 +35,7 @@ def sampled_fingerprint(files: ModelFiles, components: list[str]) -> str:
 
 
 def require_same_weights(files: ModelFiles, components: list[str], control: ControlPlane) -> None:
-    """Every rank calls this."""
+    """Check that all ranks have the same weights. Every rank calls this."""
     if control.size > 1:
         found = control.all_gather(sampled_fingerprint(files, components), str)
         refuse_other_weights(components, [m for m, own in zip(control.members, found, strict=True) if own != found[0]])

@@ -1,4 +1,4 @@
-"""Work that a host's ranks would all do at once, done by the first and found done by the rest."""
+"""A lock for one host, so that only one of its ranks downloads or unpacks a file."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,7 +18,7 @@ def assets_folder() -> Path:
 
 @contextmanager
 def host_lock(*what: str) -> Iterator[None]:
-    """The hub has locks of its own, but a rank that waits for one of those looks stuck."""
+    """Hold the lock named by `what`. The hub has its own locks, but a rank that waits for those looks stuck."""
     with ExitStack() as held:
         with activity.waiting(), suppress(OSError):  # a cluster's shared downloads may be read-only
             held.enter_context(FileLock(assets_folder() / "locks" / digest_values(*what)))

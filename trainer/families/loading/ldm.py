@@ -44,7 +44,7 @@ def sdxl_layout(component: str, weights: dict[str, Tensor], unet: dict[str, Any]
 
 
 def unet_layout(weights: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor]:
-    """The original numbers its stages straight through: those of a level, then the one that resizes."""
+    """The UNet's original names. LDM numbers its blocks consecutively: a resolution's layers, then its resampler."""
     stages = config["layers_per_block"] + 1
 
     def stage(match: re.Match[str]) -> str:

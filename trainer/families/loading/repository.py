@@ -27,7 +27,7 @@ _HUB_LINK = re.compile(rf"https://huggingface\.co/({_HUB_ID})/(?:blob|resolve)/(
 
 class Repository:
     def __init__(self, path: str, key: str, revision: str | None = None, *, first: str) -> None:
-        """`key` is the config's, for messages. Asking the hub for the file `first` settles the commit."""
+        """`key` is the config key, for messages. Asking the hub for the file `first` resolves the commit."""
         self.path, self.key = path, key
         self.folder = Path(path).expanduser()
         self._commit: str | None = None
@@ -105,7 +105,7 @@ def fetch_file(path: str, key: str, revision: str | None = None) -> Path:
 
 
 class _DownloadProgress(tqdm):
-    """Passes the hub's progress on to the current phase, and draws nothing."""
+    """Passes the hub's progress on to the current phase, and shows no bar."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.pop("name", None)

@@ -1,6 +1,6 @@
 """A checkpoint as people download it: one .safetensors file, with the original repository's names.
 
-Each component is converted to diffusers' layout once a host. From there on it is mapped and hashed like any other.
+Each component is converted to diffusers' layout once on each host. After that it is mapped and hashed like any other.
 """
 
 import json
@@ -50,7 +50,7 @@ class SingleFileFormat(NamedTuple):
     """How a family's single files are recognised and written."""
 
     signatures: tuple[Signature, ...] = ()
-    """The first that matches counts."""
+    """The signatures to try, in order. The first match wins."""
     layout: Callable[[str, dict[str, Tensor], dict[str, Any]], dict[str, Tensor]] | None = None
     """Renames a component's weights for export, given the denoiser's config. None if the family has no such export."""
 
@@ -78,7 +78,7 @@ class SingleFile:
 
     @property
     def scheduler_settings(self) -> dict[str, Any]:
-        """What SD and SDXL fine-tunes declare, by empty tensors or in their header."""
+        """The scheduler settings that SD and SDXL fine-tunes declare, by empty tensors or in their header."""
         predicts_v = "v_pred" in self._shapes or self._metadata.get("modelspec.prediction_type") == "v"
         return ({"prediction_type": "v_prediction"} if predicts_v else {}) | (
             {"rescale_betas_zero_snr": True} if "ztsnr" in self._shapes else {}
@@ -105,7 +105,7 @@ class SingleFile:
             with folder.staged() as draft:
                 self._convert(component, model_class, config, draft.path)
         except (SafetensorError, StorageError) as error:
-            raise UsageError(f"{error} Set HF_ASSETS_CACHE to a writable folder with room for the model.") from None
+            raise UsageError(f"{error} Set HF_ASSETS_CACHE to a writable folder with enough disk space.") from None
 
     def _folder_for(self, component: str, config: dict[str, Any]) -> LocalLocation:
         file = LocalLocation(self.path.resolve())
@@ -113,7 +113,7 @@ class SingleFile:
         return LocalLocation(assets_folder() / "unpacked" / digest_values(file.address) / component / version)
 
     def _names_of(self, component: str, class_name: str) -> dict[str, str]:
-        """Each of its tensors' name in the file, by the name that diffusers' converter expects."""
+        """The names of a component's tensors in the file, by the names that diffusers' converter expects."""
         is_denoiser = component in ("unet", "transformer")
         prefixes = (DENOISER_PREFIX,) if is_denoiser else _PREFIXES.get(class_name) or _PREFIXES.get(component, ())
         prefix = next((prefix for prefix in prefixes if any(name.startswith(prefix) for name in self._shapes)), None)
@@ -145,7 +145,7 @@ class SingleFile:
             ) from None
 
     def _main_dtype(self, names: list[str]) -> torch.dtype:
-        """That of most weights. bf16 holds every fp8 value."""
+        """The dtype that most of these weights have, or bf16 for fp8. bf16 holds every fp8 value."""
         weights: Counter[str] = Counter()
         for name in names:
             weights[self._dtypes[name]] += math.prod(self._shapes[name])

@@ -1,4 +1,4 @@
-"""The most memory that a step's tensors take on one device, uncompiled."""
+"""The peak memory of a step's tensors on one device, uncompiled."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from trainer.model.stochastic_rounding import CHUNK_WEIGHTS, WORKING_BYTES_PER_W
 from trainer.parallel.mesh import Mesh
 
 USABLE_SHARE = 0.9
-"""Of free memory. The rest goes to the allocator's fragments, and to the libraries' workspaces."""
+"""The share of free memory that tensors can use. The rest goes to fragmentation and the libraries' workspaces."""
 
 _STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "schedulefree": 8}
 _TEMPORARIES = 2  # of a block's largest tensor, which its backward pass needs beside what was kept
@@ -24,17 +24,17 @@ class Footprint:
     precision: str
     trained_weights: int
     checkpointing: float
-    """The share of blocks that are run again."""
+    """The share of blocks that gradient checkpointing recomputes."""
     weight_bytes: int
     gradient_bytes: int
     optimizer_bytes: int
     activation_bytes: int
-    """All else that is held at the peak."""
+    """Activations, and all other temporary memory at the peak."""
     peak_bytes: int
 
 
 def estimate_footprint(trace: Trace, config: Config, mesh: Mesh, budget: float) -> Footprint:
-    """With `gradient_checkpointing: auto`, that of the least checkpointing that fits in `budget` bytes."""
+    """A step's memory. `gradient_checkpointing: auto` takes the least checkpointing that fits in `budget` bytes."""
     asked = config.train.gradient_checkpointing
     for share in _CHECKPOINTING if asked == "auto" else [float(asked)]:
         if (footprint := _footprint(trace, config, mesh, share)).peak_bytes <= budget:
@@ -48,7 +48,7 @@ def _footprint(trace: Trace, config: Config, mesh: Mesh, checkpointing: float) -
     frozen = (trace.weights - trace.trained_weights - sum(trace.frozen_by_block)) * dtype.itemsize
     weights = frozen + bytes_on_device(trace.frozen_by_block, train, dtype) + trace.trained_weights * trained_size
     gradients = int(trace.trained_weights * trained_size * shares.gradients)
-    # With one pass a step, gradients take the place of the activations that they come from.
+    # Without accumulation, gradients take the place of the activations that they come from.
     no_accumulation = mesh.size == 1 and train.global_batch_size in (None, train.batch_size) and not train.cuda_graphs
     working = _backward_peak(trace.segments, train, checkpointing, trained_size if no_accumulation else 0)
     if shares.weights < 1:  # the block in use, and the next
@@ -68,13 +68,13 @@ def state_bytes_per_weight(config: Config) -> int:
 
 
 def state_bytes_on_device(config: Config) -> int:
-    """For each trained weight, before any sharding."""
+    """The bytes of optimizer and EMA state on the device for each trained weight, before any sharding."""
     is_ema_on_cpu = config.ema.on_cpu and config.ema.decay is not None
     return state_bytes_per_weight(config) - 4 * config.train.stochastic_rounding - 4 * is_ema_on_cpu
 
 
 def _backward_peak(segments: list[Segment], train: TrainConfig, checkpointing: float, bytes_to_come: int) -> int:
-    """When the backward pass is in a stretch, those before still hold theirs, and lack their gradients."""
+    """The backward pass's peak bytes. Segments before the current one hold activations, but no gradients yet."""
     peak, before, batch_size = 0, 0, train.batch_size
     for segment in segments:
         saved = batch_size * segment.kept + (0 if train.stochastic_rounding else segment.casts)

@@ -8,7 +8,7 @@ from trainer.parallel.engines import why_not_compile
 
 
 def ways_to_save(config: Config) -> Iterator[str]:
-    """Only those that the config would accept."""
+    """The settings that would save memory, limited to those that this config accepts."""
     train, distributed = config.train, config.distributed
     if train.gradient_checkpointing != 1:
         yield "train.gradient_checkpointing=true"

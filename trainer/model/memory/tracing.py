@@ -1,4 +1,4 @@
-"""What a forward pass keeps for the backward one, block by block, found on tensors that have shapes and no data."""
+"""The activations that a forward pass saves for the backward pass, block by block, traced on the meta device."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -25,15 +25,15 @@ _GPU_FP32_OPS = (functional.layer_norm, functional.group_norm, functional.rms_no
 
 @dataclass
 class Segment:
-    """A block, or what lies between two. In bytes for one sample, except the last two fields."""
+    """A block, or the code between two. Sizes are in bytes for one sample, except the last two fields."""
 
     block: int | None = None
-    """Its number among those that gradient checkpointing can run again."""
+    """The block's number among those that gradient checkpointing can recompute, or None between blocks."""
     inputs: int = 0
     kept: int = 0
     largest: int = 0
     casts: int = 0
-    """Of trained weights, whatever the batch size."""
+    """The bytes of autocast's copies of trained weights, which do not depend on the batch size."""
     trained_weights: int = 0
 
 
@@ -43,11 +43,11 @@ class Trace:
     weights: int
     trained_weights: int
     frozen_by_block: list[int]
-    """The weights that can be quantised or offloaded."""
+    """The number of weights in each block that can be quantised or offloaded."""
     largest_block: int
     largest_layer: int
     text_encoder_bytes: int
-    """Of those that encode in each step without being trained."""
+    """The bytes of frozen text encoders that stay on the device to encode captions in each step."""
     segments: list[Segment]
 
 
@@ -102,7 +102,7 @@ def _storages() -> "weakref.WeakSet[torch.UntypedStorage]":
 
 @dataclass(eq=False)
 class _Tracer(TorchFunctionMode):
-    """It stands in for autocast and for fused attention, which know no meta tensors."""
+    """Counts saved tensors. It also emulates autocast and fused attention, which do not support meta tensors."""
 
     dtype: torch.dtype
     on_gpu: bool
@@ -173,7 +173,7 @@ class _Attention(torch.autograd.Function):
 
 
 def _unseen_bytes(tensor: Tensor, seen: "weakref.WeakSet[torch.UntypedStorage]") -> int:
-    """Its bytes, unless they are counted already."""
+    """The bytes of the tensor's storage, or 0 if `seen` has counted them already."""
     if (storage := tensor.untyped_storage()) in seen:
         return 0
     seen.add(storage)

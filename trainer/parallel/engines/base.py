@@ -16,7 +16,7 @@ EMA_STATE = "ema"
 """The name of the weights' moving average among the optimizer's states."""
 
 WarmUpPass = Callable[[], Tensor]
-"""A forward pass through the engine's model, whose loss has no weight."""
+"""A forward pass through the engine's model, whose loss is weighted by zero."""
 
 
 class Engine(ABC):
@@ -42,7 +42,7 @@ class Engine(ABC):
         self.loss_scale = LossScale(group.control.device, enabled=precision == "fp16")
 
     def autocast(self) -> AbstractContextManager[object]:
-        # Each weight is used once in a pass, so a cache of their casts would only keep them all alive.
+        # Each weight is used once in a forward pass, so a cache of their casts would only keep them all alive.
         enabled = self.dtype != torch.float32
         return torch.autocast(self._control.device.type, self.dtype if enabled else None, enabled, cache_enabled=False)
 
@@ -80,7 +80,7 @@ class Engine(ABC):
         norm = self._norm(gradients) / scale
         divisor = scale * ((norm + 1e-6) / max_norm).clamp(min=1) if max_norm else scale
         if self._optimizer.defaults.get("fused"):
-            # It divides the gradient by the first, and skips the update on the second. GradScaler's way in.
+            # As under GradScaler, it divides the gradient by `grad_scale`, and skips the update on `found_inf`.
             vars(self._optimizer).update(grad_scale=divisor, found_inf=(~norm.isfinite()).float())
             self._optimizer.step()
         elif norm.isfinite():

@@ -41,7 +41,7 @@ class FsdpEngine(Engine):
 
     @contextmanager
     def micro_batch(self, *, last: bool) -> Iterator[None]:
-        # Gradients are scattered inside the node after each pass, to save memory, and cross nodes only once.
+        # Gradients are scattered inside the node after each micro-batch, to save memory, and cross nodes only once.
         cast(FSDPModule, self.model).set_requires_all_reduce(last)
         yield
 

@@ -62,9 +62,9 @@ class ZeroEngine(Engine):
             )
 
     def warm_up(self, forward: WarmUpPass) -> None:
-        """Its gradients of zero stay for the first step to add to.
+        """Warm up without stepping. The zero gradients stay for the first step to add to.
 
-        Stage 3 records its first pass, and in the second works out when to release each weight. That takes many
+        Stage 3 records its first micro-batch, and in the second works out when to release each weight. That takes many
         times as long as a step, so each layer counts as progress.
         """
         self._warm_up_pass = forward
@@ -140,7 +140,7 @@ class ZeroEngine(Engine):
 
 
 def _show_progress(layer: nn.Module, inputs: object, output: object) -> None:
-    """Now, and when the backward pass comes by."""
+    """Report progress now, and again when the backward pass reaches this layer."""
     phase = activity.current()
     phase.advance(0)
     if isinstance(output, Tensor) and output.requires_grad:
@@ -148,7 +148,7 @@ def _show_progress(layer: nn.Module, inputs: object, output: object) -> None:
 
 
 class _Autocasting(nn.Module):
-    """DeepSpeed turns off any autocast from outside."""
+    """Runs the model under autocast, since DeepSpeed turns off any autocast from outside."""
 
     def __init__(self, model: nn.Module, autocast: Callable[[], AbstractContextManager[object]]) -> None:
         super().__init__()
@@ -160,7 +160,7 @@ class _Autocasting(nn.Module):
 
 
 def _link_every_group(zero: Any) -> None:
-    """DeepSpeed finds each weight's state once, when only the first parameter group has any."""
+    """Link weights to their optimizer state again. DeepSpeed does so once, when only the first group has any."""
     zero._hp_optimizer_states_linked = False
     zero._lazy_init_hp_params_optimizer_state()
 
