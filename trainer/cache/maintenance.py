@@ -80,11 +80,8 @@ def describe_cache(config: Config) -> CacheInfo:
     cache = _existing_cache(config)
     references, data_sets, used = _references(cache), [], set()
     for manifest in _manifests_of(references):
-        own, shards, recipe = (
-            [r for r in references if r.manifest == manifest],
-            manifest.shards(),
-            manifest.marker.recipe,
-        )
+        own = [r for r in references if r.manifest == manifest]
+        shards, recipe = manifest.shards(), manifest.marker.recipe
         used |= {info.shard for info in shards}
         data_sets.append(
             DataSetInfo(

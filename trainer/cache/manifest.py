@@ -235,9 +235,8 @@ def _identity(sample: Sample, recipe: Recipe) -> tuple:
 
 
 def point_name_at(cache: Cache, name: str, manifest_id: str) -> None:
-    write_unless_equal(
-        cache.names / f"{name}.json", json.dumps({"format": FILE_FORMAT, "manifest": manifest_id}).encode()
-    )
+    pointer = {"format": FILE_FORMAT, "manifest": manifest_id}
+    write_unless_equal(cache.names / f"{name}.json", json.dumps(pointer).encode())
 
 
 def write_unless_equal(file: Location, data: bytes) -> None:

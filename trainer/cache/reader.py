@@ -61,10 +61,8 @@ class CacheReader:
 
     def latent_and_text_bytes(self) -> tuple[int, int]:
         """The bytes of the inputs that read no caption, and of those that do."""
-        sizes, columns = (
-            self._entries["sizes"],
-            [f"inputs/{n}" for n, i in self._inputs.items() if not reads_caption(i)],
-        )
+        sizes = self._entries["sizes"]
+        columns = [f"inputs/{name}" for name, kind in self._inputs.items() if not reads_caption(kind)]
         entries = pa.concat_arrays([pc.list_flatten(self._samples[name]).combine_chunks() for name in columns])
         latent_bytes = pc.sum(pc.list_flatten(sizes.take(pc.unique(entries.drop_null())))).as_py()
         return latent_bytes, pc.sum(pc.list_flatten(sizes)).as_py() - latent_bytes

@@ -31,14 +31,10 @@ log = logging.getLogger(__name__)
 def obtain_manifest(config: Config, group: Group, manifest_id: str, dataset: str) -> Manifest:
     """Every rank calls this. On each host without the data set, one rank fetches the missing shards from rank 0."""
     control, cache = group.control, Cache.of(config)
-    shares_rank0s_cache = ranks_sharing(control, cache.root)
-    own = (
-        open_manifest(cache, manifest_id)
-        if control.rank in shares_rank0s_cache
-        else _complete_copy(config, manifest_id, dataset)
-    )
+    sharing = ranks_sharing(control, cache.root)
+    own = open_manifest(cache, manifest_id) if control.rank in sharing else _complete_copy(config, manifest_id, dataset)
     without_data = [rank for rank, has_it in enumerate(control.all_gather(own is not None, bool)) if not has_it]
-    if unreadable := set(without_data) & set(shares_rank0s_cache):
+    if unreadable := set(without_data) & set(sharing):
         raise UsageError(f"Rank {control.members[min(unreadable)]} cannot read the manifest {manifest_id} in {cache}.")
 
     receivers = []
@@ -66,14 +62,8 @@ def check_caches(config: Config, control: ControlPlane) -> None:
             cache.shard(manifest.shards()[0].shard).read_range(0, 8)
     # An earlier copy from rank 0 is simply brought up to date.
     is_own = manifest and (control.is_rank0 or manifest.id in claimed_under(cache, config.cache.name, "preprocess"))
-    identity = (
-        f"{manifest.marker.dataset} ({count(manifest.marker.samples, 'sample')})" if manifest and is_own else None
-    )
-    held = {
-        member.rank: value
-        for member, value in zip(control.members, control.all_gather(identity, str | None), strict=True)
-        if value
-    }
+    own = f"{manifest.marker.dataset} ({count(manifest.marker.samples, 'sample')})" if manifest and is_own else None
+    held = {rank: identity for rank, identity in enumerate(control.all_gather(own, str | None)) if identity}
     remedy = (
         f"Preprocess the same data on each, or delete {cache} from all but the first host, which then shares its own."
     )
@@ -104,11 +94,9 @@ def _copy(config: Config, group: Group, source: Manifest | None, manifest_id: st
         lambda: (source.shards(), list(source.marker.tables)) if source else ([], []), tuple[list[ShardInfo], list[str]]
     )
     wanted = set(_shards_to_fetch(cache, shards) if receives else ())
-    copy_bytes = sum(info.size for info in shards if info.shard in wanted)
-    if isinstance(cache.root, LocalLocation) and copy_bytes > (free := cache.root.free_bytes()):
-        raise UsageError(
-            f"{cache} has {size(free)} free, and its copy needs {size(copy_bytes)}. Use a URL as cache.path."
-        )
+    to_copy = sum(info.size for info in shards if info.shard in wanted)
+    if isinstance(cache.root, LocalLocation) and to_copy > (free := cache.root.free_bytes()):
+        raise UsageError(f"{cache} has {size(free)} free, and its copy needs {size(to_copy)}. Use a URL as cache.path.")
     needed = sorted(set().union(*control.all_gather(wanted, set[str])))
     hosts = name_some([f"rank {control.members[rank]}" for rank in receivers])
     log.info("Copying %s of the cache %s to the disks of %s", count(len(needed), "shard"), cache, hosts)

@@ -89,9 +89,7 @@ class ShardWriter:
             self._uploads.append(self._uploader.submit(self._write, tensors))
 
     def _write(self, tensors: Tensors) -> str:
-        checksums = {
-            name: zlib.crc32(tensor.view(-1).view(torch.uint8).numpy().data) for name, tensor in tensors.items()
-        }
+        checksums = {name: zlib.crc32(t.view(-1).view(torch.uint8).numpy().data) for name, t in tensors.items()}
         # One key, because safetensors writes several in a random order, and equal shards should get equal names.
         about = json.dumps({"format": FILE_FORMAT, "crc32": checksums}, sort_keys=True, separators=(",", ":"))
         data = safetensors.torch.save(tensors, metadata={"steadytune": about})
@@ -116,9 +114,7 @@ def read_entries(cache: Cache, shard_id: str) -> dict[str, Entry]:
     layouts: dict[str, str] = {}
 
     def entry(names: list[str]) -> Entry:
-        layout = json.dumps(
-            [[name.partition("/")[2], tensors[name]["dtype"], tensors[name]["shape"]] for name in names]
-        )
+        layout = json.dumps([[n.partition("/")[2], tensors[n]["dtype"], tensors[n]["shape"]] for n in names])
         spans = [tensors[name]["data_offsets"] for name in names]
         return Entry(
             shard_id,

@@ -102,9 +102,8 @@ class Saver:
         with activity.phase("saving a checkpoint"):
             self._wait(save.uploads)
             own = {name: checksum.result() for name, checksum in save.checksums.items()}
-            files = dict(
-                sorted(item for share in self._control.all_gather(own, dict[str, int]) for item in share.items())
-            )
+            shares = self._control.all_gather(own, dict[str, int])
+            files = dict(sorted(item for share in shares for item in share.items()))
             marker = save.marker.model_copy(update={"files": files})
             self._control.on_rank0(lambda: self._commit(marker))
         self._unfinished = None

@@ -26,10 +26,8 @@ def write_score(checkpoints: Checkpoints, score: Score) -> None:
 def saved_scores(output: Output) -> list[Score]:
     """The scores of the checkpoints that exist, by step. The log stands in where a checkpoint lacks its file."""
     lines = read_lines(output.root / VALIDATION_LOG)
-    steps, scores = (
-        output.checkpoints.steps(),
-        {line["step"]: line for line in lines if line.keys() >= {"loss", "test"}},
-    )
+    scores = {line["step"]: line for line in lines if line.keys() >= {"loss", "test"}}
+    steps = output.checkpoints.steps()
     for step in steps:
         with suppress(FileNotFoundError, KeyError, TypeError, ValueError):
             content = json.loads((output.checkpoints.at(step) / _FILE).read())

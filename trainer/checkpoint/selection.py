@@ -47,9 +47,8 @@ class Selection(BaseModel):
             if (trained := self.marker.provenance.family) != family.name:
                 raise UsageError(f"The checkpoint is of the family {trained}, but model.path is {family.name}.")
             then = Config.model_validate(self.marker.provenance.config)
-            model = model.model_copy(
-                update=then.model.model_dump(include={"prediction_type", "zero_terminal_snr", "clip_skip"})
-            )
+            resolved = then.model.model_dump(include={"prediction_type", "zero_terminal_snr", "clip_skip"})
+            model = model.model_copy(update=resolved)
             data = data.model_copy(update={"resolution": data.resolution or then.data.resolution})
         return config.model_copy(update={"model": model, "data": data}), type(family)(family.files, model)
 
@@ -73,11 +72,9 @@ def select_checkpoint(config: Config, named: str | None) -> Selection:
         raise UsageError(f"{checkpoints.folder} has no step {named}, only {', '.join(map(str, steps)) or 'nothing'}.")
     if is_single_file(named):
         label = f"from-{Path(named).stem}"
-        return (
-            Selection(label=label, lora_file=named)
-            if is_adapter_file(config, named)
-            else Selection(label=label, model=named)
-        )
+        if is_adapter_file(config, named):
+            return Selection(label=label, lora_file=named)
+        return Selection(label=label, model=named)
     folder = _folder_of(config, named)
     if named.isdecimal() or (folder / MARKER).info():
         marker = Checkpoint.open(folder).marker

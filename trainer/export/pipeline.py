@@ -42,10 +42,9 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
             for file in files.fetch(component):
                 _copy_as_plain_variant(file, staged.path / component, files.variant(component))
                 activity.current().advance()
-        (staged / "scheduler/scheduler_config.json").write(
-            json.dumps(family.components.scheduler_config, indent=2).encode()
-        )
-        index = files.index | {"scheduler": ["diffusers", family.components.scheduler_config["_class_name"]]}
+        scheduler = family.components.scheduler_config
+        (staged / "scheduler/scheduler_config.json").write(json.dumps(scheduler, indent=2).encode())
+        index = files.index | {"scheduler": ["diffusers", scheduler["_class_name"]]}
         (staged / INDEX).write(json.dumps(index, indent=2).encode())
     if absent:
         log.warning(

@@ -23,9 +23,8 @@ log = logging.getLogger(__name__)
 
 FAMILIES: tuple[type[Family], ...] = (DDPM, Flux1, Flux2, Flux2Klein, QwenImage, SD, SD3, SDXL, ZImage)
 
-_SUPPORTED = (
-    f"The supported families are {', '.join(f'{kind.name} ({kind.pipeline_classes[0]})' for kind in FAMILIES)}."
-)
+_NAMES = ", ".join(f"{kind.name} ({kind.pipeline_classes[0]})" for kind in FAMILIES)
+_SUPPORTED = f"The supported families are {_NAMES}."
 
 
 def open_family(config: ModelConfig) -> Family:

@@ -106,9 +106,8 @@ class Mask(Input):
         return {"mask": (1, *self._latent.grid(sizes))}
 
     def encode(self, _: None, masks: list[Image.Image]) -> Rows:
-        return {
-            "mask": torch.from_numpy(np.array([mask.reduce(self._latent.downscale) for mask in masks]))[:, None] / 255
-        }
+        cells = np.array([mask.reduce(self._latent.downscale) for mask in masks])
+        return {"mask": torch.from_numpy(cells)[:, None] / 255}
 
     def default(self, latent: Tensor) -> Tensors:
         return {"mask": torch.ones(1, *latent.shape[1:])}
@@ -116,10 +115,5 @@ class Mask(Input):
 
 def to_pixels(images: list[Image.Image], device: torch.device | None = None) -> Tensor:
     """The images as (batch, channels, height, width) in [-1, 1], stored channels-last."""
-    return (
-        torch.from_numpy(np.array([np.atleast_3d(np.asarray(image)) for image in images]))
-        .to(device)
-        .permute(0, 3, 1, 2)
-        / 127.5
-        - 1
-    )
+    pixels = torch.from_numpy(np.array([np.atleast_3d(np.asarray(image)) for image in images]))
+    return pixels.to(device).permute(0, 3, 1, 2) / 127.5 - 1

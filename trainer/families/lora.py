@@ -83,9 +83,8 @@ class Kronecker(NamedTuple):
 
     def added_to(self, weight: Tensor) -> Tensor:
         left, *right = (matrix.flatten(1).float() for matrix in self.second)
-        return weight.float() + torch.kron(self.first.float(), (left @ right[0] if right else left).contiguous()).view(
-            weight.shape
-        )
+        second = (left @ right[0] if right else left).contiguous()
+        return weight.float() + torch.kron(self.first.float(), second).view(weight.shape)
 
 
 AnyAdapter = Adapter | Dora | Kronecker

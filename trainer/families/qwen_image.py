@@ -41,9 +41,8 @@ class QwenText(Text):
 
     def _encode(self, pipeline: Any, captions: list[str]) -> Rows:
         rows, mask = pipeline.encode_prompt(captions, max_sequence_length=self.max_tokens)
-        return {
-            "sequence": list(rows) if mask is None else [row[kept] for row, kept in zip(rows, mask > 0, strict=True)]
-        }
+        trimmed = list(rows) if mask is None else [row[kept] for row, kept in zip(rows, mask > 0, strict=True)]
+        return {"sequence": trimmed}
 
     def _encode_unconditional(self, pipeline: Any) -> Rows:
         return self._encode(pipeline, [" "])  # the pipeline has no default, and its authors use a space

@@ -75,11 +75,9 @@ class Text(Input):
         return sum(min(self._count_tokens(pipeline, caption) / self.max_tokens, 1) for caption in some) / len(some)
 
     def collate(self, entries: Sequence[Tensors]) -> Rows:
-        return (
-            {name: [row[name] for row in entries] for name in entries[0]}
-            if self.is_trimmed
-            else super().collate(entries)
-        )
+        if self.is_trimmed:
+            return {name: [row[name] for row in entries] for name in entries[0]}
+        return super().collate(entries)
 
     def _count_tokens(self, pipeline: Any, caption: str) -> int:
         """The caption's length before it is truncated to `max_tokens`."""

@@ -48,9 +48,8 @@ def advise(config: Config, ranks: int, budget: float, trace: Trace) -> Advice | 
                 for key, value in settings.items()
                 if key in _ALWAYS_LISTED or (now[key], value) not in ((value, value), ("auto", "none"))
             }
-            return Advice(
-                changes | {"train.gradient_checkpointing": share if share % 1 else bool(share)}, footprint.peak_bytes
-            )
+            changes["train.gradient_checkpointing"] = share if share % 1 else bool(share)
+            return Advice(changes, footprint.peak_bytes)
     return None
 
 

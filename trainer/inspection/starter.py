@@ -64,17 +64,15 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
     family = open_family(config.model)
 
     images = [container for container in containers if container.kind == "image"]
-    if (
-        family.text
-        and images
-        and not caption
-        and not any(c.sidecars or c.caption or c.fallback_caption for c in images)
-    ):
+    has_captions = caption or any(c.sidecars or c.caption or c.fallback_caption for c in images)
+    if family.text and images and not has_captions:
         log.warning("No image has a caption. Add .txt files, or fill in `caption` in %s.", out)
     if is_url(data) and without_secrets(data) != data:
         log.warning("The credentials in the URL were left out of %s. Put them in the environment.", out)
     steps = math.ceil(sum(image.repeats for image in images) * _EPOCHS / _BATCH / 100) * 100 if images else _MOST_STEPS
     steps = min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
+    hint = "# caption: a photo of sks dog    # for images that have none"
+    no_caption = hint if family.text else "# This model is unconditional, and needs no captions."
     text = _TEMPLATE.format(
         family=family.name,
         output_dir=_scalar(output_dir),
@@ -82,11 +80,7 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
         resolution=family.latent.native_resolution,
         found=count(len(containers), "image" if images else "file"),
         data=_scalar(without_secrets(data)),
-        caption=f"caption: {_scalar(caption)}"
-        if caption
-        else "# caption: a photo of sks dog    # for images that have none"
-        if family.text
-        else "# This model is unconditional, and needs no captions.",
+        caption=f"caption: {_scalar(caption)}" if caption else no_caption,
         steps=steps,
         batch=_BATCH,
         warmup=steps // 20,

@@ -13,9 +13,8 @@ def survey(config: Config, family: Family) -> planning.Plan:
     """Scan the sources. The hashes stay in the cache's index, so that preprocessing need not compute them again."""
     shapes, listing = planning.choose_shapes(config, family), planning.list_sources(config)
     scanner = Scanner(config, reading_threads(config, ranks_on_host=1))
-    records = scanner.scan_changed(
-        listing.containers + listing.masks, FileIndex.of_images(Cache.of(config)), workers=None
-    )
+    index = FileIndex.of_images(Cache.of(config))
+    records = scanner.scan_changed(listing.containers + listing.masks, index, workers=None)
     plan = planning.plan_images(config, shapes, listing, records)
     planning.check_skips(config, len(plan.images), plan.skipped)
     planning.check_captions(config, family, plan, listing)

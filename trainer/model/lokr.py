@@ -19,11 +19,8 @@ def lokr_settings(family: Family, lora: Lora) -> dict[str, Any]:
     splits = {
         split for layer, a in adapters.items() for split in zip(family.lora.layers[layer], a.first.shape, strict=False)
     }
-    factor = next(
-        n
-        for n in (-1, *range(2, max(splits)[0] + 1))
-        if all(factorization(side, n)[0] == part for side, part in splits)
-    )
+    candidates = (-1, *range(2, max(splits)[0] + 1))
+    factor = next(n for n in candidates if all(factorization(side, n)[0] == part for side, part in splits))
     ranks = {
         f"^{re.escape(layer)}": a.second[0].shape[1] if len(a.second) == 2 else max(a.second[0].shape)
         for layer, a in adapters.items()

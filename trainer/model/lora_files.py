@@ -91,13 +91,10 @@ def parse_lora(family: Family, data: bytes, origin: str, *, with_text: bool = Fa
         if not all(name.startswith(_ORIGINAL) and _MATRIX.fullmatch(name) for name in tensors):
             raise
     # For some families, diffusers knows the original's layers only in kohya's spelling.
-    matches = filter(None, map(_MATRIX.fullmatch, tensors))
-    respelt = {
-        f"{kohya_name(match['layer'].removeprefix(_ORIGINAL))}.lora_{'up' if match['up'] else 'down'}.weight": tensors[
-            match[0]
-        ]
-        for match in matches
-    }
+    respelt = {}
+    for match in filter(None, map(_MATRIX.fullmatch, tensors)):
+        layer = kohya_name(match["layer"].removeprefix(_ORIGINAL))
+        respelt[f"{layer}.lora_{'up' if match['up'] else 'down'}.weight"] = tensors[match[0]]
     return _load_completely(family, respelt, None, rows, origin)
 
 

@@ -26,10 +26,9 @@ def build_meta_model(config: Config, family: Family, adapter_ranks: AdapterRanks
     def build(component: str) -> Any:
         return denoiser if component == family.denoiser else family.components.on_meta_device(component)
 
+    kept = {name: rank for name, rank in adapter_ranks.items() if name not in dropped}
     with torch.device("meta"):
-        return Networks(
-            family, config, {name: rank for name, rank in adapter_ranks.items() if name not in dropped}, build
-        )
+        return Networks(family, config, kept, build)
 
 
 def count_weights(model: nn.Module, *, trained_only: bool = False) -> int:

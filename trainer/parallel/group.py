@@ -64,9 +64,7 @@ class Group:
         size, checksum = control.all_gather((len(data), zlib.crc32(data)), tuple[int, int])[0]
         if size == 0:
             return b""
-        tensor = torch.frombuffer(bytearray(data) if control.is_rank0 else bytearray(size), dtype=torch.uint8).to(
-            control.device
-        )
+        tensor = torch.frombuffer(bytearray(data if control.is_rank0 else size), dtype=torch.uint8).to(control.device)
         dist.broadcast(tensor, 0)
         data = data if control.is_rank0 else tensor.cpu().numpy().tobytes()
         if zlib.crc32(data) != checksum:
@@ -91,9 +89,7 @@ def process_group(control: ControlPlane, mesh: Mesh, *, needed: bool) -> Iterato
             rank=control.rank,
             world_size=control.size,
             timeout=NO_TIMEOUT,
-            device_id=control.device
-            if on_gpu
-            else None,  # creates NCCL's communicator now instead of in the first step
+            device_id=control.device if on_gpu else None,  # creates NCCL's communicator now, not in the first step
         )
         group = Group(control, mesh, dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if on_gpu else None)
     try:

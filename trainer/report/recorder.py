@@ -75,11 +75,8 @@ class Recorder:
             self._refresh()
 
     def validation(self, score: Score) -> None:
-        step, loss, lines = (
-            score["step"],
-            math.nan if score["loss"] is None else score["loss"],
-            self.history.validations,
-        )
+        step, lines = score["step"], self.history.validations
+        loss = math.nan if score["loss"] is None else score["loss"]
         lines.add(**score)
         lines.flush()  # a resume looks here for the validations that are done
         self._trackers.log(step, {"validation_loss": loss})

@@ -104,22 +104,19 @@ class ImageGenerator:
     def _assemble(self, denoiser: Any) -> None:
         components = self._family.components
         parts = {name: components.load(name, self._dtype).to(self._device) for name in self._family.latent.encoders}
-        self._pipeline = components.assemble(
-            parts | {components.denoiser: denoiser, "scheduler": components.load_scheduler()}
-        )
+        parts |= {components.denoiser: denoiser, "scheduler": components.load_scheduler()}
+        self._pipeline = components.assemble(parts)
         self._pipeline.set_progress_bar_config(disable=True)
 
     def generate(self, job: Job) -> bytes:
         """A PNG that holds its prompt and seed."""
-        sample = self._config.sample
+        sample, height, width = self._config.sample, self._size["height"], self._size["width"]
         text, negative = (
             map_tensors(self.texts.get(prompt, {}), lambda tensor: tensor.to(self._device, self._dtype))
             for prompt in (job.prompt, sample.negative_prompt)
         )
         noise = torch.Generator().manual_seed(job.seed % 2**63)  # on the CPU, so that every device starts alike
-        request = ImageRequest(
-            text, negative, **self._size, steps=sample.steps, guidance=sample.guidance, generator=noise
-        )
+        request = ImageRequest(text, negative, height, width, sample.steps, sample.guidance, noise)
         pixels = self._family.generate(self._pipeline, request)
         if not np.isfinite(pixels).all():
             raise NotFinite(

@@ -24,15 +24,14 @@ def generate_missing(config: Config, family: Family, control: ControlPlane) -> N
     """Generate the missing images. This needs no process group, so it may run before the cache is complete."""
     for source in (source for source in config.data.sources if source.generate):
         if jobs := control.on_rank0(partial(_missing_jobs, config, source), list[Job]):
-            log.info("Generating %s into %s", count(len(jobs), "regularisation image"), config.locate(source.path))
+            folder = config.locate(source.path)
+            log.info("Generating %s into %s", count(len(jobs), "regularisation image"), folder)
             settings = SampleConfig(steps=config.sample.steps, guidance=config.sample.guidance)
             generator = ImageGenerator(config.model_copy(update={"sample": settings}), family, control.device)
             with explaining_oom(["train.precision=bf16", "images from elsewhere, without `generate`"]):
                 generator.encode([jobs[0].prompt])
                 generator.load(Trained())
-                generate_all(
-                    control, Mesh(control.size, rank=control.rank), generator, jobs, config.locate(source.path)
-                )
+                generate_all(control, Mesh(control.size, rank=control.rank), generator, jobs, folder)
             del generator
             release_memory()
 

@@ -28,9 +28,8 @@ class LiveCaptions:
     def encode(self, captions: Sequence[str], dropped: Sequence[bool]) -> Rows:
         encoded = self._text.encode(self._pipeline, captions)
         entries = [{name: rows[row].to(self._stored) for name, rows in encoded.items()} for row in range(len(captions))]
-        return self._text.collate(
-            [self._unconditional if drop else e for e, drop in zip(entries, dropped, strict=True)]
-        )
+        kept = [self._unconditional if drop else entry for entry, drop in zip(entries, dropped, strict=True)]
+        return self._text.collate(kept)
 
 
 class TrainedCaptions:

@@ -90,9 +90,8 @@ class MetricsBuffer:
             self._images, self._since = 0, now
 
     def _rank_samples(self, steps: list[_Step], order: BatchOrder) -> None:
-        slots = torch.zeros(
-            len(steps), 2, order.micro_batches_per_step * order.batch_size, device=self._group.control.device
-        )
+        global_batch_size = order.micro_batches_per_step * order.batch_size
+        slots = torch.zeros(len(steps), 2, global_batch_size, device=self._group.control.device)
         for row, step in zip(slots, steps, strict=True):
             for plan, _, losses, timesteps in (each for each in step.results if not each.plan.is_filler):
                 times = timesteps if timesteps.is_floating_point() else timesteps / _TIMESTEPS

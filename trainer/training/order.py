@@ -123,9 +123,8 @@ class BatchOrder:
     def variant_draws(self, plan: MicroBatch) -> list[VariantDraw]:
         """Each sample's variant, drawn from a separate stream, so that adding variants does not change the noise."""
         slots = range(plan.first_slot, plan.first_slot + len(plan.samples))
-        return [
-            VariantDraw(*np.random.Generator(self._bits(_Stream.VARIANTS, plan.step, slot)).random(3)) for slot in slots
-        ]
+        generators = (np.random.Generator(self._bits(_Stream.VARIANTS, plan.step, slot)) for slot in slots)
+        return [VariantDraw(*generator.random(3)) for generator in generators]
 
     def _micro_batch(self, number: int) -> list[int]:
         epoch, position = divmod(number, self.micro_batches_per_epoch)

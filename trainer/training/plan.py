@@ -86,12 +86,11 @@ def _decide(config: Config, family: Family, mesh: Mesh, checkpoints: Checkpoints
         "train.global_batch_size": global_batch_size,
         "train.compile": should_compile(config, launcher, micro_batches),
     }
+    saved = checkpoint.marker.provenance if checkpoint else None
     provenance = Provenance(
         family=family.name,
         denoiser=sampled_fingerprint(family.files, [family.denoiser]),
-        adapters=checkpoint.marker.provenance.adapters
-        if checkpoint
-        else choose_adapters(config, family, initial_lora(config, family)),
+        adapters=saved.adapters if saved else choose_adapters(config, family, initial_lora(config, family)),
         manifest=manifest.id,
         dataset=manifest.marker.dataset,
         samples=manifest.marker.samples,
@@ -108,12 +107,8 @@ def _choose_manifest(config: Config, family: Family, checkpoint: Checkpoint | No
     if built and (manifest := open_manifest(cache, built)):
         return manifest
     manifest = find_compatible_manifest(config, family)
-    trained_on = checkpoint.marker.provenance if checkpoint and not config.checkpoint.allow_data_change else None
-    if (
-        trained_on
-        and trained_on.dataset != manifest.marker.dataset
-        and (own := open_manifest(cache, trained_on.manifest))
-    ):
+    then = checkpoint.marker.provenance if checkpoint and not config.checkpoint.allow_data_change else None
+    if then and then.dataset != manifest.marker.dataset and (own := open_manifest(cache, then.manifest)):
         log.warning(
             "The cache has newer data, but this run keeps the data it began with. "
             "To switch, add --set checkpoint.allow_data_change=true."

@@ -66,11 +66,6 @@ class TrainingState:
             states = self.engine.state_names(parameter)
             if EMA_STATE in states:
                 yield name, self.engine.full_tensor(parameter, EMA_STATE)
-            elif (
-                "z" in states
-            ):  # schedule-free trains at a point between its average and z (Defazio et al. 2024, eq. 3)
-                beta = self.config.optimizer.betas[0]
-                yield (
-                    name,
-                    self.engine.full_tensor(parameter).lerp(self.engine.full_tensor(parameter, "z"), 1 - 1 / beta),
-                )
+            elif "z" in states:  # schedule-free trains between its average and z (Defazio et al. 2024, eq. 3)
+                weight, z = self.engine.full_tensor(parameter), self.engine.full_tensor(parameter, "z")
+                yield name, weight.lerp(z, 1 - 1 / self.config.optimizer.betas[0])

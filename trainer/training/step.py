@@ -10,13 +10,7 @@ from torch import Tensor
 
 from trainer import activity
 from trainer.families.base import Family
-from trainer.model.compile import (
-    MAX_STATIC_SHAPES,
-    compile_lazily,
-    warm_up_inputs,
-    warmed_up,
-    with_text_lengths,
-)
+from trainer.model.compile import MAX_STATIC_SHAPES, compile_lazily, warm_up_inputs, warmed_up, with_text_lengths
 from trainer.model.memory.estimate import state_bytes_on_device
 from trainer.model.networks import Networks
 from trainer.parallel.engines import Engine

@@ -53,9 +53,8 @@ class StragglerDetector:
     def take(self) -> torch.Tensor:
         """This rank's seconds and images since the last call, in its own column. The device must have caught up."""
         own = torch.zeros(2, self._control.size)
-        own[0, self._control.rank] = (
-            self._seconds + sum(began.elapsed_time(ended) for began, ended in self._events) / 1000
-        )
+        gpu_seconds = sum(began.elapsed_time(ended) for began, ended in self._events) / 1000
+        own[0, self._control.rank] = self._seconds + gpu_seconds
         own[1, self._control.rank] = self._images
         self._seconds, self._images, self._events = 0.0, 0, []
         return own
@@ -70,9 +69,8 @@ class StragglerDetector:
         per_image = {rank: seconds[rank] / images[rank] for rank in range(self._control.size) if images[rank]}
         usual = statistics.median_low(per_image.values())
         for rank, own in per_image.items():
-            is_slow = own > _SLOWER * usual and (own - usual) * images[rank] > _SHARE_OF_TIME * (
-                now - self._window_began
-            )
+            lost_seconds = (own - usual) * images[rank]
+            is_slow = own > _SLOWER * usual and lost_seconds > _SHARE_OF_TIME * (now - self._window_began)
             has_been_named = self._streaks[rank] >= _WINDOWS
             self._streaks[rank] = self._streaks[rank] + 1 if is_slow or has_been_named else 0
             if self._streaks[rank] == _WINDOWS:

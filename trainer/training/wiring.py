@@ -62,9 +62,8 @@ def build_loop(
     ema, state = EMA(optimizer, config.ema), TrainingState(config, engine, parameters, optimizer)
     stragglers = StragglerDetector(group.control, times_forward=engine.shares.weights == 1)
     forward_backward = ForwardBackward(plan, family, engine, networks, loader, stragglers, warm_up_batches)
-    context = EvalContext(
-        engine, networks, loader, state, Saver(output, group, state, plan.provenance, plan.start), recorder
-    )
+    saver = Saver(output, group, state, plan.provenance, plan.start)
+    context = EvalContext(engine, networks, loader, state, saver, recorder)
     if group.control.is_rank0:
         _describe(plan, order, trained_weights, padded=loader.pad)
 
@@ -73,10 +72,8 @@ def build_loop(
             state.restore(Checkpoint(output.checkpoints.at(plan.start), plan.resume_from))
         for callback in pending_callbacks(callbacks, plan.start, group.control):
             callback.run(plan.start, context)
-        ranked = order if config.report.html else None
-        metrics = MetricsBuffer(
-            group, stragglers, ranked, recorder, steps=plan.steps, scales_loss=engine.loss_scale.enabled
-        )
+        ranked, scales_loss = order if config.report.html else None, engine.loss_scale.enabled
+        metrics = MetricsBuffer(group, stragglers, ranked, recorder, steps=plan.steps, scales_loss=scales_loss)
         yield Loop(plan, order, forward_backward, ema, metrics, stragglers, context, callbacks)
 
 
@@ -91,9 +88,8 @@ def _build_loader(
         captions = LiveCaptions(family.text, reader, device)
     inputs = [kind for kind in family.inputs if kind is not family.latent and not (captions and kind is family.text)]
     pad = config.train.compile or config.train.cuda_graphs or engine.needs_equal_batches
-    return BatchLoader(
-        reader, order, config, family.objective(config.timesteps), inputs, device, engine.dtype, pad, captions
-    )
+    objective = family.objective(config.timesteps)
+    return BatchLoader(reader, order, config, objective, inputs, device, engine.dtype, pad, captions)
 
 
 def _describe(plan: RunPlan, order: BatchOrder, trained_weights: int, *, padded: bool) -> None:

@@ -111,9 +111,7 @@ class _Builder:
     def _plan(self, listing: Listing) -> tuple[Plan, dict[Container, list[Record]]]:
         self._index = FileIndex.of_images(self._cache)
         if excluded := self._workers.mismatched_ranks(self._scanner.stamps, _some_of_each_source(listing.containers)):
-            log.info(
-                "These ranks do not see rank 0's files, so they only wait: %s", name_some(list(map(str, excluded)))
-            )
+            log.info("These ranks do not see rank 0's files, so they only wait: %s", name_some([*map(str, excluded)]))
             self._workers.exclude(excluded)
         records = self._scanner.scan_changed(listing.containers + listing.masks, self._index, self._workers)
         return planning.plan_images(self._config, self._shapes, listing, records), records
@@ -151,9 +149,8 @@ class _Builder:
         with activity.phase(f"encoding {kind.fields[0]}s", len(jobs), shared=True):
             outcome = self._collect(self._workers.map_shares(self._encoder.encode, jobs), inventory)
         # The unconditional embedding is not one of the user's captions.
-        self._encoded[kind.fields[0]] += sum(
-            k in inventory.entries and None not in e.values for k, e in missing.items()
-        )
+        encoded = (entry for key, entry in missing.items() if key in inventory.entries)
+        self._encoded[kind.fields[0]] += sum(None not in entry.values for entry in encoded)
         if outcome.truncated:
             log.warning("The text encoder reads only the start of %s.", count(outcome.truncated, "over-long caption"))
         if prompts and (reason := outcome.failed.get(next(iter(prompts)))):
@@ -161,9 +158,8 @@ class _Builder:
         return outcome
 
     def _result(self, plan: Plan, manifest: str | None) -> PreprocessResult:
-        return PreprocessResult(
-            len(plan.images), self._encoded["image"], self._encoded["caption"], sorted(plan.skipped), manifest
-        )
+        images, captions = self._encoded["image"], self._encoded["caption"]
+        return PreprocessResult(len(plan.images), images, captions, sorted(plan.skipped), manifest)
 
     @property
     def _work_done(self) -> str:

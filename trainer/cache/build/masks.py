@@ -27,9 +27,8 @@ def list_masks(config: Config, index: int) -> list[Container]:
         raise UsageError(f"data.sources.{index}.mask should be `alpha` or a folder, but there is no {path}.")
     as_source = SourceConfig(path=path, caption="", folder_repeats=False)
     sources = [as_source] * (index + 1)  # so that its files keep their source's number
-    listing = list_source(
-        config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})}), index
-    )
+    data = config.data.model_copy(update={"sources": sources})
+    listing = list_source(config.model_copy(update={"data": data}), index)
     return [container for container in listing.containers if container.kind == "image"]
 
 

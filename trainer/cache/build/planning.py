@@ -56,10 +56,8 @@ class SourceImage(NamedTuple):
         background = config.data.background if self.record.transparent else None
         crops = {"image": Crop(self.container, self.record.member, self.record.digest, view, "pixels", background)}
         if self.mask:
-            container, record, is_alpha = self.mask
-            crops["mask"] = Crop(
-                container, record.member, record.digest, view, "alpha mask" if is_alpha else "grey mask"
-            )
+            file, record, is_alpha = self.mask
+            crops["mask"] = Crop(file, record.member, record.digest, view, "alpha mask" if is_alpha else "grey mask")
         return crops
 
 
@@ -142,9 +140,8 @@ def plan_images(config: Config, shapes: Shapes, listing: Listing, records: dict[
                 continue
             caption = container.caption or record.caption or defaults[index]
             caption = container.fallback_caption if caption is None else caption
-            plan.images.append(
-                SourceImage(container, record, views(record.height, record.width), mask, caption, repeats)
-            )
+            fitted = views(record.height, record.width)
+            plan.images.append(SourceImage(container, record, fitted, mask, caption, repeats))
     return plan
 
 

@@ -46,9 +46,8 @@ class Scanner:
         """Read and hash these containers. The worker pool runs this on each rank's share."""
         results = {container: Scanned(container) for container in containers}
         captions: dict[tuple[Container, str], Record] = {}
-        for container, is_caption, record, is_cacheable in map_ahead(
-            _read, self._parts(containers), threads=self._threads
-        ):
+        readings = map_ahead(_read, self._parts(containers), threads=self._threads)
+        for container, is_caption, record, is_cacheable in readings:
             results[container].is_cacheable &= is_cacheable
             if is_caption:
                 captions[container, record.member] = record

@@ -59,11 +59,9 @@ class Components:
         """Build a component from its config, without weights."""
         kind, config = self.files.class_of(component), self.files.config(component)
         with torch.device("meta"):
-            return (
-                kind(kind.config_class.from_dict(config))
-                if component in self.text_encoders
-                else kind.from_config(config)
-            )
+            if component in self.text_encoders:
+                return kind(kind.config_class.from_dict(config))
+            return kind.from_config(config)
 
     @property
     def scheduler_config(self) -> dict[str, Any]:

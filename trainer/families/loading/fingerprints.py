@@ -51,9 +51,8 @@ def refuse_other_weights(components: list[str], mismatched: list[Member]) -> Non
 
 
 def digest_config(config: dict[str, Any]) -> str:
-    return digest_values(
-        {key: value for key, value in config.items() if key[0] != "_" and key != "transformers_version"}
-    )
+    settings = {key: value for key, value in config.items() if key[0] != "_" and key != "transformers_version"}
+    return digest_values(settings)
 
 
 def digest_whole_file(file: Path) -> str:

@@ -58,9 +58,7 @@ def unet_layout(weights: dict[str, Tensor], config: dict[str, Any]) -> dict[str,
     rules: Rules = {
         r"(resnets\.\d+\.)(\w+)": lambda match: match[1] + _IN_A_RESNET[match[2]],
         r"^(down|up)_blocks\.(\d+)\.(resnets|attentions)\.(\d+)": stage,
-        r"^down_blocks\.(\d+)\.downsamplers\.0\.conv": lambda match: (
-            f"input_blocks.{(int(match[1]) + 1) * stages}.0.op"
-        ),
+        r"^down_blocks\.(\d+)\.downsamplers\.0\.conv": lambda m: f"input_blocks.{(int(m[1]) + 1) * stages}.0.op",
         r"^up_blocks\.(\d+)\.upsamplers\.0": upsampler,
         r"^mid_block\.resnets\.(\d)": lambda match: f"middle_block.{2 * int(match[1])}",
         r"^mid_block\.attentions\.0": "middle_block.1",

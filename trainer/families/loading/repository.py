@@ -57,11 +57,8 @@ class Repository:
 
     def _snapshot(self, names: list[str], revision: str | None) -> Path:
         with activity.phase(f"downloading {names[0].partition('/')[0]}"), host_lock(self.path, *names):
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.path, revision=revision, allow_patterns=names, tqdm_class=_DownloadProgress
-                )
-            )
+            options: dict[str, Any] = {"revision": revision, "allow_patterns": names, "tqdm_class": _DownloadProgress}
+            return Path(huggingface_hub.snapshot_download(self.path, **options))
 
     @contextmanager
     def _explaining_hub_errors(self) -> Iterator[None]:

@@ -80,9 +80,8 @@ class SingleFile:
     def scheduler_settings(self) -> dict[str, Any]:
         """The scheduler settings that SD and SDXL fine-tunes declare, by empty tensors or in their header."""
         predicts_v = "v_pred" in self._shapes or self._metadata.get("modelspec.prediction_type") == "v"
-        return ({"prediction_type": "v_prediction"} if predicts_v else {}) | (
-            {"rescale_betas_zero_snr": True} if "ztsnr" in self._shapes else {}
-        )
+        prediction = {"prediction_type": "v_prediction"} if predicts_v else {}
+        return prediction | ({"rescale_betas_zero_snr": True} if "ztsnr" in self._shapes else {})
 
     def holds(self, component: str, class_name: str) -> bool:
         return bool(self._names_of(component, class_name))
@@ -149,9 +148,8 @@ class SingleFile:
         weights: Counter[str] = Counter()
         for name in names:
             weights[self._dtypes[name]] += math.prod(self._shapes[name])
-        return {"F64": torch.float32, "F32": torch.float32, "F16": torch.float16}.get(
-            weights.most_common(1)[0][0], torch.bfloat16
-        )
+        commonest = weights.most_common(1)[0][0]
+        return {"F64": torch.float32, "F32": torch.float32, "F16": torch.float16}.get(commonest, torch.bfloat16)
 
 
 def _save_text_encoder(model_class: Any, tensors: dict[str, Tensor], dtype: torch.dtype, folder: Path) -> None:

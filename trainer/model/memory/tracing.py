@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from trainer.model.quantisation import frozen_layers
 
 _AUTOCAST_OPS = (functional.linear, functional.conv2d, functional.scaled_dot_product_attention, torch.matmul)
 _GPU_FP32_OPS = (functional.layer_norm, functional.group_norm, functional.rms_norm, functional.softmax, Tensor.pow)
+_Storages = weakref.WeakSet[torch.UntypedStorage]
 
 
 @dataclass
@@ -96,22 +97,13 @@ def _text_bytes(config: Config, family: Family) -> int:
     return weights * DTYPES[family.text.precisions(config.cache).encoder].itemsize if family.text else 0
 
 
-def _storages() -> "weakref.WeakSet[torch.UntypedStorage]":
-    return weakref.WeakSet()
-
-
-@dataclass(eq=False)
 class _Tracer(TorchFunctionMode):
     """Counts saved tensors. It also emulates autocast and fused attention, which do not support meta tensors."""
 
-    dtype: torch.dtype
-    on_gpu: bool
-    segments: list[Segment] = field(default_factory=lambda: [Segment()])
-    weights: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=_storages)
-    _casts: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=_storages)
-    _kept: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=_storages)
-    _inputs: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=_storages)
-    _repeats: dict[object, list[tuple[Segment, Any]]] = field(default_factory=dict)
+    def __init__(self, dtype: torch.dtype, on_gpu: bool) -> None:
+        self.dtype, self.on_gpu, self.segments = dtype, on_gpu, [Segment()]
+        self.weights, self._casts, self._kept, self._inputs = _Storages(), _Storages(), _Storages(), _Storages()
+        self._repeats: dict[object, list[tuple[Segment, Any]]] = {}
 
     def keep(self, tensor: Tensor) -> None:
         if (storage := tensor.untyped_storage()) in self._casts:
@@ -172,7 +164,7 @@ class _Attention(torch.autograd.Function):
         return output
 
 
-def _unseen_bytes(tensor: Tensor, seen: "weakref.WeakSet[torch.UntypedStorage]") -> int:
+def _unseen_bytes(tensor: Tensor, seen: _Storages) -> int:
     """The bytes of the tensor's storage, or 0 if `seen` has counted them already."""
     if (storage := tensor.untyped_storage()) in seen:
         return 0

@@ -53,13 +53,9 @@ class ZeroEngine(Engine):
             self._engine = self._deepspeed.initialize(model=model, optimizer=optimizer, config=self._settings)[0]
         self._undo.callback(self._engine.destroy)
         self.model = self._engine
-        if (found := (self._engine.zero_optimization_stage(), self._engine.world_size)) != (
-            self._stage,
-            self._mesh.dp_size,
-        ):
-            raise RunError(
-                f"DeepSpeed set up stage {found[0]} on {found[1]} ranks, not {self._stage} on {self._mesh.dp_size}."
-            )
+        stage, ranks, dp_size = self._engine.zero_optimization_stage(), self._engine.world_size, self._mesh.dp_size
+        if (stage, ranks) != (self._stage, dp_size):
+            raise RunError(f"DeepSpeed set up stage {stage} on {ranks} ranks, not {self._stage} on {dp_size}.")
 
     def warm_up(self, forward: WarmUpPass) -> None:
         """Warm up without stepping. The zero gradients stay for the first step to add to.
