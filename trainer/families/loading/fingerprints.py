@@ -45,7 +45,7 @@ def refuse_other_weights(components: list[str], mismatched: list[Member]) -> Non
     """Ranks with different weights would mix them into one model, or store different entries under one key."""
     if mismatched:
         raise UsageError(
-            f"The {components[0]} at model.path differs between rank 0 and rank {mismatched[0]}. "
+            f"The {' or '.join(components)} at model.path differs between rank 0 and rank {mismatched[0]}. "
             "Give every host the same model."
         )
 
