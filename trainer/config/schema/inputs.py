@@ -54,7 +54,7 @@ class SourceConfig(Section):
     caption_column: Text | None = None
     """The column of captions, or their key in a shard's JSON. Default: detected."""
     split: Text | None = None
-    """The split of the data set to use. Default: `train` if there is one."""
+    """The split to use. Default: `train` for shards and tables that have one, and everything for image files."""
     subset: Text | None = None
     """The subset to use, for a hub data set that has several."""
     revision: Text | None = None

@@ -61,7 +61,7 @@ class ExportConfig(Section):
 
 class SampleConfig(Section):
     prompts: list[str] = []
-    """The prompts for samples during training, and for `steadytune sample` unless it is given others. None for DDPM."""
+    """The prompts for samples during training, and for `steadytune sample` unless it is given others."""
     every: PositiveInt | None = None
     """The number of steps between samples. If set, a run also samples before the first step and after the last."""
     negative_prompt: str | None = None
