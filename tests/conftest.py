@@ -9,6 +9,7 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",
     "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])),
     "TORCHINDUCTOR_VEC_ISA_OK": "0",  # scalar kernels compile in half the time
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool would take longer to start than it saves
     "HF_ASSETS_CACHE": tempfile.mkdtemp(),  # gets what is unpacked from single files
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_OFFLINE": "1",
@@ -35,11 +36,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.models import save_model
+from tests.models import save_model, smallest_sdxl
 from tests.projects import CAPTIONS, SIZES, Project, photo
 from tests.s3 import Bucket, S3Server
 from tests.seams import Seams
-from trainer.demo.model import build_tiny_sdxl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -54,14 +54,19 @@ def pytest_collection_finish():
     gc.enable()
 
 
+@pytest.fixture(autouse=True)
+def _freeze_survivors():
+    """The same for what a test has imported or cached."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """A random SDXL that predicts the noise, as the real one does."""
     folder = tmp_path_factory.mktemp("model")
     torch.manual_seed(0)
-    pipeline = build_tiny_sdxl(words=["photo"])
-    pipeline.scheduler.register_to_config(prediction_type="epsilon")
-    pipeline.save_pretrained(folder)
+    smallest_sdxl().save_pretrained(folder)
     return folder
 
 

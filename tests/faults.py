@@ -93,12 +93,33 @@ def flat_engine(strike, _):
     seams.wrap(flat, "__init__", lambda create, *args, **kwargs: strike() or create(*args, **kwargs))
 
 
+def forbid_recompiling(strike, _):
+    import torch
+
+    def stance(phase):
+        if phase == activity.TRAINING:
+            strike()
+            return torch.compiler.set_stance("fail_on_recompile")
+        return None
+
+    seams.around_phase(stance)
+
+
+def skip_code_generation(strike, _):
+    """Both passes are still traced. It strikes only if something is compiled."""
+    import torch
+
+    seams.wrap(
+        torch, "compile", lambda original, *args, **kwargs: strike() or original(*args, **kwargs, backend="aot_eager")
+    )
+
+
 def poison_step(strike, step):
     seams.on_batch(lambda _, batch: batch.plan.step == step and (strike(), batch.noisy.fill_(math.nan)))
 
 
 def small_parts(strike, _):
-    seams.set_internal("checkpoint part bytes", 100_000)
+    seams.set_internal("checkpoint part bytes", 20_000)
     strike()
 
 
@@ -306,7 +327,9 @@ def run(arguments):
     main(last)
 
 
-def run_forked(arguments, environment, folder, stdout, stderr):
+def run_forked(arguments, environment, folder, stdout, stderr, prepare):
+    if prepare:
+        prepare()
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)

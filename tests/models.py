@@ -75,6 +75,15 @@ def sdxl():
     return pipeline
 
 
+def smallest_sdxl():
+    """For the tests that are not about a family. A run's time goes by its layers, so it has only two blocks."""
+    pipeline = build_tiny_sdxl(WORDS)
+    smaller = {"block_out_channels": (16, 32), "attention_head_dim": (2, 2), "up_block_types": ("UpBlock2D",) * 2}
+    pipeline.unet = diffusers.UNet2DConditionModel.from_config(pipeline.unet.config, **smaller)
+    pipeline.scheduler.register_to_config(prediction_type="epsilon")  # as the real one does
+    return pipeline
+
+
 def sd3():
     tokenizer, (t5_tokenizer, t5) = build_clip_tokenizer(WORDS), build_t5(WORDS, 48)
     transformer = diffusers.SD3Transformer2DModel(

@@ -8,19 +8,33 @@ import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from tests.processes import Job
+from tests.processes import ForkedJob, Job, assert_struck
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
-_NETWORK_NAMESPACE = 0x40000000
+_NETWORK_NAMESPACE, _HOST_NAME_NAMESPACE, _MOUNT_NAMESPACE = 0x40000000, 0x4000000, 0x20000
 _BECOME_NODE = 'hostname "$1" && mount --bind "$2" "$3" && cd "$3" && shift 3 && exec "$@"'
 
 
 def _ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, capture_output=True, timeout=20)
+
+
+def _join_network(name):
+    with Path("/run/netns", name).open() as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), _NETWORK_NAMESPACE) == 0
+
+
+def _become_node(network, host, disk, mount):
+    _join_network(network)
+    assert ctypes.CDLL(None).unshare(_HOST_NAME_NAMESPACE | _MOUNT_NAMESPACE) == 0
+    socket.sethostname(host)
+    for arguments in (["--make-rprivate", "/"], ["--bind", disk, mount]):
+        subprocess.run(["mount", *arguments], check=True, timeout=20)
 
 
 class Nodes:
@@ -62,6 +76,22 @@ class Nodes:
                 for node in range(len(ADDRESSES))
             ]
 
+    @contextmanager
+    def started_ranks(self, config, *arguments, per_node=1, fault="", env=None):
+        """Forked, and with no launcher above them."""
+        shared = {"WORLD_SIZE": 2 * per_node, "LOCAL_WORLD_SIZE": per_node, "FAULT": fault}
+        shared |= {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": 29500}
+        with ExitStack() as stack:
+            jobs = []
+            for rank in range(2 * per_node):
+                node, local_rank = divmod(rank, per_node)
+                place = {k: str(v) for k, v in (shared | {"RANK": rank, "LOCAL_RANK": local_rank}).items()}
+                become = partial(_become_node, self._names[node], f"node-{node}", self.disks[node], self.mount)
+                command = ["run", "--config", config, *arguments]
+                jobs.append(stack.enter_context(ForkedJob(command, place | (env or {}), self.mount, become)))
+            yield jobs
+            assert_struck(fault, *jobs)
+
     def cut_link(self):
         _ip("-n", self._names[1], "link", "set", "wire", "down")
 
@@ -69,8 +99,7 @@ class Nodes:
         """A socket on node 0's address, for a server of this process."""
 
         def enter_and_listen():
-            with Path("/run/netns", self._names[0]).open() as namespace:
-                assert ctypes.CDLL(None).setns(namespace.fileno(), _NETWORK_NAMESPACE) == 0
+            _join_network(self._names[0])
             return socket.create_server((ADDRESSES[0], 0))
 
         with ThreadPoolExecutor(1) as own_thread:

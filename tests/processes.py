@@ -111,8 +111,14 @@ class Job:
 class ForkedJob(Job):
     """A `steadytune` command in a process of its own, forked after the imports, which take most of a short run."""
 
+    def __init__(self, command, env=None, cwd=None, prepare=None):
+        """The new process first calls `prepare`."""
+        self._prepare = prepare
+        super().__init__(command, env, cwd)
+
     def _start(self, command, env, cwd, stdout, stderr):
-        process = _FORKS.Process(target=faults.run_forked, args=(command, env, str(cwd), stdout.name, stderr.name))
+        arguments = (command, env, str(cwd), stdout.name, stderr.name, self._prepare)
+        process = _FORKS.Process(target=faults.run_forked, args=arguments)
         process.start()
         return process
 

@@ -8,14 +8,15 @@ from tests.projects import assert_identical_runs, assert_same_training, distance
 from trainer.config.schema import TrainConfig
 from trainer.model.kernels import chosen_kernels
 
+FEW = "lora.targets=[to_q, to_v]"  # each further adapter is more code to compile
+
 
 def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):
-    settings = sets("train.compile=true", "train.gradient_checkpointing=true")
-    job = launch(project.file, *settings, launcher="python", env={"TORCH_LOGS": "recompiles"})
+    settings = sets(FEW, "train.compile=true", "train.gradient_checkpointing=true")
+    job = run_ranks(project.file, *settings, fault="forbid_recompiling:0:0")
     assert "padded with zero-weight copies" in job.log
-    assert "Recompiling" not in job.log.partition("Step 1/6")[2]
 
-    eager = project.train(into="eager")
+    eager = project.train(FEW, into="eager")
     change = distance(saved(eager, 6), saved(eager, 2))
     assert 0 < distance(saved(project.output, 6), saved(eager, 6)) < 1e-3 * change
     assert [m["loss"] for m in metrics(project.output)] == pytest.approx([m["loss"] for m in metrics(eager)], 1e-5)
@@ -28,10 +29,11 @@ def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", ["zero1", "fsdp2"])
 def test_sharded_runs_compile_too(project, strategy):
+    """Without generating code, which is the same as for one process."""
     square = "data.max_aspect_ratio=1"
     settings = sets(square, "train.compile=true", f"distributed.strategy={strategy}")
-    job = launch(project.file, *settings, launcher="torchrun", ranks=2, env={"TORCH_LOGS": "recompiles"})
-    assert "Recompiling" not in job.log.partition("Step 1/6")[2]
+    fault = " ".join(f"{name}:{rank}:0" for name in ("skip_code_generation", "forbid_recompiling") for rank in (0, 1))
+    run_ranks(project.file, *settings, ranks=2, fault=fault)
     eager = project.train(square, into="eager")
     assert_same_training(project.output, eager, 6)
 

@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 from contextlib import ExitStack
-from itertools import product
+from functools import partial
 
 import psutil
 import pytest
@@ -13,7 +13,7 @@ import torch
 
 from tests.nodes import ADDRESSES, Nodes
 from tests.processes import BIN, ROOT, Job, launch, run_ranks, started_ranks
-from tests.projects import metrics, sets
+from tests.projects import metrics, rarely, sets
 from trainer import RunError
 from trainer.cluster.health.failure_detection import FailureDetector, Heartbeat, ReceivedHeartbeat
 from trainer.cluster.rendezvous import Member
@@ -23,20 +23,43 @@ HEARTBEAT, TIMEOUT, STALL = 4, 8, 14
 LIMITS = sets(
     f"distributed.heartbeat_timeout={HEARTBEAT}", f"distributed.timeout={TIMEOUT}", f"distributed.stall_timeout={STALL}"
 )
+SHORT = "train.global_batch_size=4"
 PHASES = {"encoding": "encoding images", "training": "training", "saving": "saving a checkpoint"}
 WORDS = {"kill": "died", "freeze": "silent|froze", "raise": "ZeroDivisionError: planted", "sleep": "made no progress"}
-ALWAYS = {
-    ("kill", "encoding", 0, "ddp"),
-    ("freeze", "encoding", 1, "ddp"),
-    ("raise", "training", 1, "zero2"),
-    ("sleep", "training", 1, "zero3"),
-    ("freeze", "training", 0, "ddp"),
-    ("kill", "saving", 1, "zero2"),
-    ("sleep", "saving", 0, "zero2"),
+# Each action in each phase on each rank, under one strategy. Encoding comes before any. The longest waits go first.
+FAULTS = {
+    "usual": [
+        ("sleep", "saving", 0, "zero2"),
+        ("sleep", "training", 1, "zero3"),
+        ("freeze", "training", 0, "ddp"),
+        ("freeze", "encoding", 1, "ddp"),
+        ("raise", "training", 1, "zero2"),
+        ("kill", "saving", 1, "zero2"),
+        ("kill", "encoding", 0, "ddp"),
+    ],
+    "rest-on-rank-0": [
+        ("sleep", "encoding", 0, "ddp"),
+        ("sleep", "training", 0, "fsdp2"),
+        ("freeze", "encoding", 0, "ddp"),
+        ("freeze", "saving", 0, "zero2"),
+        ("raise", "encoding", 0, "ddp"),
+        ("raise", "training", 0, "ddp"),
+        ("raise", "saving", 0, "zero2"),
+        ("kill", "training", 0, "zero2"),
+        ("kill", "saving", 0, "ddp"),
+    ],
+    "rest-on-rank-1": [
+        ("sleep", "encoding", 1, "ddp"),
+        ("sleep", "saving", 1, "ddp"),
+        ("sleep", "training", 1, "ddp"),
+        ("freeze", "training", 1, "zero2"),
+        ("freeze", "saving", 1, "ddp"),
+        ("raise", "encoding", 1, "ddp"),
+        ("raise", "saving", 1, "ddp"),
+        ("kill", "encoding", 1, "ddp"),
+        ("kill", "training", 1, "ddp"),
+    ],
 }
-# Preprocessing comes before any strategy.
-ALL = {case for case in product(WORDS, PHASES, (0, 1), ("ddp", "zero2")) if case[1::2] != ("encoding", "zero2")}
-ALL |= {("sleep", "training", 0, "fsdp2"), *ALWAYS}
 
 
 def incident(output):
@@ -47,32 +70,53 @@ def culprits(output):
     return [(culprit["rank"], culprit["phase"]) for culprit in incident(output)["culprits"]]
 
 
-@pytest.mark.parametrize(
-    ("action", "place", "rank", "strategy"),
-    [pytest.param(*case, marks=() if case in ALWAYS else pytest.mark.exhaustive) for case in sorted(ALL)],
-)
-def test_every_rank_ends_in_time_and_names_the_culprit(project, action, place, rank, strategy):
-    fault, settings = (
-        f"{action}_in_{place}:{rank}:{1 if place == 'encoding' else 2}",
-        f"distributed.strategy={strategy}",
-    )
-    with started_ranks(project.file, *LIMITS, *sets(settings), ranks=2, fault=fault) as ranks:
-        culprit, other = ranks[rank], ranks[1 - rank]
-        culprit.wait_until(lambda: "fault strikes" in culprit.log)
-        limit = HEARTBEAT if action != "sleep" else TIMEOUT if place == "training" else STALL
-        deadline = time.monotonic() + limit + 15
-        other.finish(status=1, deadline=deadline - time.monotonic())
-        culprit.finish(status=-9 if action in ("kill", "freeze") else 1, deadline=deadline - time.monotonic())
-        for job in ranks:
-            job.assert_nothing_is_left()
+@pytest.mark.parametrize("group", [name if name == "usual" else rarely(name) for name in FAULTS])
+def test_every_rank_ends_in_time_and_names_the_culprit(project, subtests, group):
+    """A job only waits once its fault has struck, so the next one starts then."""
+    jobs, deadlines = {}, {}
 
+    def have_ended():
+        running = [case for case in deadlines if any(job.status is None for job in jobs[case])]
+        for case in running:
+            assert time.monotonic() < deadlines[case], f"{case} is overdue:\n" + "".join(j.log for j in jobs[case])
+        return not running
+
+    def output_of(case):
+        return project.folder / "-".join(map(str, case))
+
+    def has_struck(case):
+        have_ended()
+        for job in jobs[case]:
+            job.descendants()
+        return "fault strikes" in jobs[case][case[2]].log
+
+    with ExitStack() as stack:
+        for case in FAULTS[group]:
+            action, place, rank, strategy = case
+            fault = f"{action}_in_{place}:{rank}:{1 if place == 'encoding' else 2}"
+            settings = sets(f"distributed.strategy={strategy}", f"output_dir={output_of(case)}", "cache.path=", SHORT)
+            jobs[case] = stack.enter_context(started_ranks(project.file, *LIMITS, *settings, ranks=2, fault=fault))
+            jobs[case][rank].wait_until(partial(has_struck, case))
+            limit = HEARTBEAT if action != "sleep" else TIMEOUT if place == "training" else STALL
+            deadlines[case] = time.monotonic() + limit + 15
+        while not have_ended():
+            time.sleep(0.1)
+        for case, ranks in jobs.items():
+            with subtests.test(str(case)):
+                assert_culprit_is_named(output_of(case), ranks, *case[:3])
+
+
+def assert_culprit_is_named(output, ranks, action, place, rank):
+    culprit, other = ranks[rank].finish(status=-9 if action in ("kill", "freeze") else 1), ranks[1 - rank].finish(1)
+    for job in ranks:
+        job.assert_nothing_is_left()
     last_line = other.errors.splitlines()[-1]
     assert f"Error: Rank {rank} on " in last_line
     assert any(words in last_line for words in WORDS[action].split("|")), last_line
     assert "Traceback" not in other.log
     assert culprit.log.count("Traceback") == (action == "raise")
-    assert culprits(project.output) == [(rank, PHASES[place])]
-    found = incident(project.output)
+    assert culprits(output) == [(rank, PHASES[place])]
+    found = incident(output)
     assert f"{found['cause']} {found['remedy']}" in last_line
     if action == "sleep":
         assert found["evidence"][str(rank)]["stacks"]["MainThread"][-1].endswith(" sleep_for_ever")
@@ -80,7 +124,7 @@ def test_every_rank_ends_in_time_and_names_the_culprit(project, action, place, r
     if action == "raise":
         assert "in plant_error" in found["error"]
     if place == "saving":
-        assert [folder.name for folder in project.output.glob("checkpoints/step-*")] == ["step-2"]
+        assert [folder.name for folder in output.glob("checkpoints/step-*")] == ["step-2"]
 
 
 def test_the_launchers_summary_names_a_frozen_rank_and_no_process_outlives_it(project):
@@ -92,38 +136,47 @@ def test_the_launchers_summary_names_a_frozen_rank_and_no_process_outlives_it(pr
     assert len(list(project.output.glob("incidents/*.json"))) == 1
 
 
-@pytest.mark.parametrize("fault", ["cut", pytest.param("kill_in_training:1:3", marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("strategy", ["zero2", pytest.param("ddp", marks=pytest.mark.exhaustive)])
-def test_a_node_that_is_cut_off_or_dies_ends_the_job_on_both(project, strategy, fault):
+@pytest.mark.parametrize(
+    ("fault", "strategy", "launcher"),
+    [("cut", "zero2", None), rarely("cut", "ddp", "torchrun"), rarely("kill_in_training:1:3", "zero2", None)],
+)
+def test_a_node_that_is_cut_off_or_dies_ends_the_job_on_both(project, fault, strategy, launcher):
+    settings = sets(f"distributed.strategy={strategy}", "train.steps=500", "distributed.heartbeat_timeout=6")
+
     def command(node):
         place = ["--nnodes", 2, "--node_rank", node, "--master_addr", ADDRESSES[0], "--master_port", 29500]
-        settings = sets(f"distributed.strategy={strategy}", "train.steps=500", "distributed.heartbeat_timeout=6")
-        return [BIN / "torchrun", *place, ROOT / "tests/faults.py", "--config", project.file, *settings]
+        return [BIN / launcher, *place, ROOT / "train.py", "--config", project.file, *settings]
 
-    with Nodes(project.folder) as nodes, nodes.running(command, {"FAULT": fault.removeprefix("cut")}) as jobs:
+    def start(nodes):
+        if launcher:
+            return nodes.running(command)
+        return nodes.started_ranks(project.file, *settings, fault=fault.removeprefix("cut"))
+
+    with Nodes(project.folder) as nodes, start(nodes) as jobs:
         jobs[0].wait_until(lambda: "Saved" in jobs[0].log)
         if fault == "cut":
             nodes.cut_link()
         deadline = time.monotonic() + 6 + 15
-        for job in jobs:
-            job.finish(status=1, deadline=deadline - time.monotonic())
+        for job, status in zip(jobs, (1, 1 if fault == "cut" else -9), strict=True):
+            job.finish(status, deadline=deadline - time.monotonic())
     assert "Error: Rank 1 on node-1 went silent" in jobs[0].log
     assert fault != "cut" or "Error: Rank 0 on node-0 or its launcher died, froze or was cut off" in jobs[1].log
     assert [(culprit["rank"], culprit["host"]) for culprit in incident(project.output)["culprits"]] == [(1, "node-1")]
 
 
 def test_slow_is_never_fatal(project):
-    """Each of these outlasts `timeout` and `heartbeat_timeout` three times over."""
-    slow = " ".join(f"slow_in_{at}:12" for at in ("encoding:0", "reading:1", "compiling:1", "saving:1", "exporting:0"))
+    """Each pause is twice `timeout` and `heartbeat_timeout`. Those outside the process group need only one strategy."""
+    places = {"ddp": "exporting:0", "zero2": "reading:1", "fsdp2": "encoding:0"}
     limits = sets("distributed.timeout=4", "distributed.heartbeat_timeout=4", "cache.encode_on=rank0", "train.steps=2")
     with ExitStack() as stack:
         jobs = []
-        for strategy in ("ddp", "zero2", "fsdp2"):
+        for strategy, place in places.items():
+            slow = " ".join(f"slow_in_{at}:8" for at in (place, "compiling:1", "saving:1"))
             own = sets(f"distributed.strategy={strategy}", f"output_dir={project.folder / strategy}", "cache.path=")
             options = {"ranks": 2, "fault": slow, "env": {"TORCHDYNAMO_DISABLE": "1"}}
             small = sets("train.compile=true", "train.global_batch_size=4")
             jobs.append(stack.enter_context(started_ranks(project.file, *limits, *own, *small, **options)))
-            jobs[-1][0].wait_until(lambda: "fault strikes" in jobs[-1][0].log)
+            jobs[-1][0].wait_until(lambda: any("fault strikes" in job.log for job in jobs[-1]))
         for ranks in jobs:
             for job in ranks:
                 job.finish()
@@ -132,7 +185,7 @@ def test_slow_is_never_fatal(project):
 
 def test_busy_cores_and_a_suspended_job_raise_no_alarm(project):
     limits = sets("distributed.heartbeat_timeout=3", "distributed.timeout=10", "distributed.strategy=zero2")
-    with started_ranks(project.file, *limits, *sets("train.steps=8"), ranks=2) as ranks:
+    with started_ranks(project.file, *limits, *sets("train.steps=8"), ranks=2, fault="straggle:1:150") as ranks:
         ranks[0].wait_until(lambda: "Step 1/" in ranks[0].log)
         everything = [psutil.Process(job.process.pid) for job in ranks]
         everything += [child for rank in everything for child in rank.children()]

@@ -1,4 +1,4 @@
-"""Every family under every strategy, and compiled."""
+"""Every family sharded, and compiled."""
 
 import json
 
@@ -11,7 +11,12 @@ from tests.processes import run_ranks
 from tests.projects import assert_same_training, metrics, rarely, sets
 from trainer import activity
 
-STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
+# Each family meets each way of sharding and each method, and zero3 and fsdp2 meet both methods.
+RUNS = (
+    [("full", "ddp"), ("lora", "zero1"), ("lora", "zero3"), ("full", "fsdp2")],
+    [("full", "ddp"), ("lora", "zero2"), ("full", "zero3"), ("lora", "fsdp2")],
+)
+FAMILIES = ["flux1-dev", "flux2-dev", "qwen-image", "sd1", "sd3", "z-image"]
 SHORT = (
     "train.steps=2",
     "checkpoint.every=1",
@@ -30,14 +35,14 @@ def lora_keys(output):
 
 
 # SDXL has tests/test_strategies.py, and klein the denoiser of FLUX.2-dev.
-@pytest.mark.parametrize("name", ["qwen-image", *map(rarely, ["flux1-dev", "flux2-dev", "sd1", "sd3", "z-image"])])
+@pytest.mark.parametrize("name", [name if name == "qwen-image" else rarely(name) for name in FAMILIES])
 def test_two_ranks_end_with_one_processs_weights_and_keys(family_project, name):
     project = family_project(name)
     (tuning := project.folder / "tiny.json").write_text(
         json.dumps({"zero_optimization": {"stage3_param_persistence_threshold": 0}})
     )
     alone = {method: project.train(*quick(name), f"method={method}", into=method) for method in ("lora", "full")}
-    runs = {project.folder / f"{method}-{strategy}": (method, strategy) for method in alone for strategy in STRATEGIES}
+    runs = {project.folder / "-".join(run): run for run in RUNS[FAMILIES.index(name) % 2]}
     commands = []
     for number, (output, (method, strategy)) in enumerate(runs.items()):
         settings = (*quick(name), f"method={method}", f"train.gradient_checkpointing={number % 2}")
@@ -49,13 +54,14 @@ def test_two_ranks_end_with_one_processs_weights_and_keys(family_project, name):
         assert lora_keys(output) == lora_keys(alone[method])
 
 
-@pytest.mark.parametrize("name", ["z-image", *map(rarely, ["flux1-dev", "flux2-dev", "qwen-image", "sd1", "sd3"])])
+@pytest.mark.parametrize("name", [name if name == "z-image" else rarely(name) for name in FAMILIES])
 def test_blocks_compile_whole_and_before_the_first_step(family_project, name, monkeypatch, seams):
     """Traced for real, but run without generating code, which tests/test_compile.py does."""
     project = family_project(name)
     settings = (
         *quick(name),
         "train.steps=3",
+        "train.global_batch_size=4",
         "train.gradient_checkpointing=true",
         "data.max_aspect_ratio=1",
         "cache.name=square",

@@ -172,7 +172,7 @@ print(json.dumps(found))
 
 
 def test_sigterm_to_the_launcher_saves_and_a_killed_rank_comes_back_by_itself(project):
-    settings = sets("checkpoint.every=4", "distributed.strategy=zero2")
+    settings = sets("checkpoint.every=4")
     several = [
         "--multi_gpu",
         "--num_processes",

@@ -29,7 +29,7 @@ USERS_FILE = {
     "main_process_ip": ADDRESSES[0],
     "main_process_port": 29500,
     "num_machines": 2,
-    "num_processes": 4,
+    "num_processes": 2,
     "rdzv_backend": "static",
     "same_network": True,
     "mixed_precision": "bf16",
@@ -60,37 +60,38 @@ def launch_on(nodes, project, launcher_config, *arguments):
 def test_a_users_deepspeed_file_on_two_nodes_with_private_disks(family_project, nodes):
     """FLUX.1. Only the first node has the photos and a checkpoint."""
     project = family_project("flux1-dev")
-    settings = ("data.max_aspect_ratio=1", "train.steps=3", "model.max_tokens=16")
+    settings = ("data.max_aspect_ratio=1", "train.steps=3", "model.max_tokens=16", "lora.targets=[to_q]")
     unbroken = project.train(*settings, "train.precision=bf16")
     shutil.copytree(project.photos, nodes.disks[0] / "photos")
     shutil.copytree(unbroken, nodes.disks[0] / "out", ignore=shutil.ignore_patterns("step-3", "export"))
 
     log = launch_on(nodes, project, USERS_FILE, *sets(*settings, *RELATIVE, "distributed.probe=true"))
-    for words in ("4 ranks on 2 hosts (node-0, node-1)", "strategy zero1, bf16", "over wire", "GB/s", "step-2"):
+    for words in ("2 ranks on 2 hosts (node-0, node-1)", "strategy zero1, bf16", "over wire", "GB/s", "step-2"):
         assert words in log
-    assert len(list(nodes.disks[1].glob("cache/shards/*/*"))) == 4
+    assert len(list(nodes.disks[1].glob("cache/shards/*/*"))) == 2
     assert not (nodes.disks[1] / "out").exists()
     for ours, theirs in zip(metrics(nodes.disks[0] / "out"), metrics(unbroken), strict=True):
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=0.05)
 
 
 def test_two_nodes_train_from_a_bucket_into_a_bucket(project, nodes, bucket):
-    remote = (f"cache.path={bucket.url}/cache", f"output_dir={bucket.url}/out", "method=full")
+    full = ("method=full", "train.steps=4")
+    remote = (f"cache.path={bucket.url}/cache", f"output_dir={bucket.url}/out", *full)
     project.preprocess(bucket.access(), *remote)
-    unbroken = project.train("method=full", into="unbroken")
+    unbroken = project.train(*full, into="unbroken")
     shutil.rmtree(project.photos)
 
-    fsdp = {key: value for key, value in USERS_FILE.items() if key not in ("deepspeed_config", "dynamo_config")}
-    fsdp |= {"distributed_type": "FSDP", "fsdp_config": {"fsdp_version": 2}, "mixed_precision": "no"}
+    fsdp = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
     with Relay(bucket.server, listener=nodes.listener()) as relay:
         access = bucket.server.options() | {"endpoint_url": f"http://{ADDRESSES[0]}:{relay.port}"}
-        log = launch_on(
-            nodes, project, fsdp, "--phase", "train", *sets(*remote, f"storage_options={json.dumps(access)}")
-        )
+        arguments = ("--phase", "train", *sets(*remote, f"storage_options={json.dumps(access)}"))
+        with nodes.started_ranks(project.file, *arguments, per_node=2, env=fsdp) as jobs:
+            log, *_ = (job.finish().log for job in jobs)
+    assert "4 ranks on 2 hosts (node-0, node-1)" in log
     assert "Sharding 2 copies of the model over 2 ranks each" in log
     assert not [file for disk in nodes.disks for file in disk.iterdir()]
 
-    assert_same_training(bucket.download("out", project.output), unbroken, 6)
+    assert_same_training(bucket.download("out", project.output), unbroken, 4)
     DiffusionPipeline.from_pretrained(project.output / "export/pipeline")
 
 

@@ -24,7 +24,7 @@ from trainer.storage.urls import options_for
 
 
 def test_preprocess_into_a_bucket_then_train_through_a_restart_of_the_server(project, bucket):
-    remote = (bucket.access(), f"cache.path={bucket.url}/cache", "storage.timeout=3", "train.steps=24")
+    remote = (bucket.access(), f"cache.path={bucket.url}/cache", "storage.timeout=3", "train.steps=12")
     photos = f"data.sources.0.path={bucket.upload(project.photos, 'photos')}"
     shutil.rmtree(project.photos)
     slow = "slow_in_encoding:0:2"
@@ -35,14 +35,16 @@ def test_preprocess_into_a_bucket_then_train_through_a_restart_of_the_server(pro
         logs = [job.finish().log for job in first]
 
     bucket.client.rm(f"{bucket.url}/photos", recursive=True)
-    with started_ranks(project.file, *sets(*remote, photos), "--phase", "train") as (job,):
-        job.wait_until(lambda: "Step 2/" in job.log)
+    with started_ranks(project.file, *sets(*remote, photos), "--phase", "train", fault="slow_in_training:0:2") as (
+        job,
+    ):
+        job.wait_until(lambda: "fault strikes" in job.log)
         with bucket.server.stopped():
             job.wait_until(lambda: "Trying again" in job.log)
         logs.append(job.finish().log)
 
     bucket.download("cache", project.cache)
-    assert_identical_runs(project.output, project.train(photos, "train.steps=24", into="local", preprocess=False), 24)
+    assert_identical_runs(project.output, project.train(photos, "train.steps=12", into="local", preprocess=False), 12)
     files = [file for folder in (project.output, project.cache) for file in folder.rglob("*") if file.is_file()]
     for data in (*(log.encode() for log in logs), *(file.read_bytes() for file in files)):
         assert SECRET.encode() not in data

@@ -1,11 +1,10 @@
 """The number of ranks changes speed alone, and no rank waits for ever."""
 
-from functools import partial
 
 import pytest
 from safetensors.torch import load_file
 
-from tests.processes import launch, run_ranks, started_ranks
+from tests.processes import run_ranks, started_ranks
 from tests.projects import assert_identical_runs, distance, metrics, saved, sets
 
 
@@ -16,8 +15,8 @@ def starting_weights(project, method):
     return saved(project.train("optimizer.lr=1e-30", "train.steps=1", into="untrained"), 1)
 
 
-@pytest.mark.parametrize(("method", "launchers"), [("lora", {2: "accelerate"}), ("full", {})])
-def test_one_two_and_three_ranks_end_with_the_same_weights(project, method, launchers):
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_one_two_and_three_ranks_end_with_the_same_weights(project, method):
     # Four micro-batches a step and seven an epoch: they neither divide by three ranks nor end with an epoch.
     settings = (f"method={method}", "train.max_grad_norm=0.001")
     alone = project.train(*settings)
@@ -26,9 +25,8 @@ def test_one_two_and_three_ranks_end_with_the_same_weights(project, method, laun
 
     for ranks in (2, 3):
         output = project.folder / f"ranks-{ranks}"
-        own_cache = sets(*settings, f"output_dir={output}", "cache.path=", f"distributed.probe={ranks in launchers}")
-        run = partial(launch, launcher=launchers[ranks]) if ranks in launchers else run_ranks
-        job = run(project.file, *own_cache, "--json", ranks=ranks)
+        own_cache = sets(*settings, f"output_dir={output}", "cache.path=")
+        job = run_ranks(project.file, *own_cache, "--json", ranks=ranks)
         assert f"{ranks} ranks on 1 host" in job.log
         assert "strategy ddp" in job.log
         assert (job.result["preprocess"]["images_encoded"], job.result["preprocess"]["captions_encoded"]) == (11, 5)

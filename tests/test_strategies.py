@@ -49,11 +49,10 @@ def held(job):
     return json.loads(re.search(r"^held (.*)$", job.log, re.MULTILINE)[1])
 
 
-@pytest.mark.parametrize(
-    ("method", "clipping"), [("lora", 0), ("full", 0.001), rarely("lora", 0.001), rarely("full", 0)]
-)
+@pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("strategy", SHARDED)
-def test_two_ranks_end_with_one_processs_weights(project, alone, tmp_path, strategy, method, clipping):
+def test_two_ranks_end_with_one_processs_weights(project, alone, tmp_path, strategy, method):
+    clipping = 0.001 if (method == "full") == (strategy in ("zero1", "zero3")) else 0  # each pair of the three occurs
     # Adam would hide a gradient that is wrong by a factor, were its epsilon not this large.
     settings = (*SHORT, f"method={method}", f"train.max_grad_norm={clipping}", "optimizer.eps=1e-4")
     job = run(project, tmp_path, strategy, *settings, "checkpoint.every=3", fault="report_held:0:1")
@@ -84,15 +83,15 @@ def test_offloading_changes_nothing_either(project, alone, tmp_path, strategy, o
 
 
 @pytest.mark.parametrize("method", ["lora", rarely("full")])
-def test_a_checkpoint_of_zero3_resumes_under_ddp_and_fsdp2(project, alone, tmp_path, method):
-    settings, first = (f"method={method}",), tmp_path / "zero3"
-    run(project, first, "zero3", *settings, fault="terminate_at_step:1:3 small_parts:0:1 small_parts:1:1", status=143)
-    assert len(list(first.glob("checkpoints/step-3/optimizer-*"))) > 2
-    for strategy, ranks in (("ddp", 1), ("fsdp2", 4), ("zero3", 3))[: 2 + (method == "full")]:
+def test_a_checkpoint_of_zero3_resumes_under_other_strategies_and_ranks(project, alone, tmp_path, method):
+    settings, first = (*SHORT, f"method={method}"), tmp_path / "zero3"
+    run(project, first, "zero3", *settings, fault="terminate_at_step:1:2 small_parts:0:1 small_parts:1:1", status=143)
+    assert len(list(first.glob("checkpoints/step-2/optimizer-*"))) > 2
+    for strategy, ranks in (("ddp", 1), ("fsdp2", 4) if method == "lora" else ("zero3", 3)):
         output = shutil.copytree(first, tmp_path / f"{strategy}-{ranks}")
         job = run(project, output, strategy, *settings, "train.global_batch_size=", ranks=ranks)
-        assert job.result["resumed_from"] == 3
-        assert_same_training(output, alone(*settings), 6)
+        assert job.result["resumed_from"] == 2
+        assert_same_training(output, alone(*settings), 3)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +140,8 @@ def test_one_process_can_run_one_strategy_after_another(project, alone):
 def large_model(project):
     folder, override = project.own_model("large")
     config = UNet2DConditionModel.load_config(folder / "unet")
-    unet = UNet2DConditionModel.from_config(config, block_out_channels=(32, 384), transformer_layers_per_block=8)
+    blocks = {"up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"), "transformer_layers_per_block": 8}
+    unet = UNet2DConditionModel.from_config(config, block_out_channels=(32, 384), **blocks)
     unet.bfloat16().save_pretrained(folder / "unet")
     return override, 4 * unet.num_parameters()
 
