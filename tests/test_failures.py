@@ -141,7 +141,8 @@ def test_the_launchers_summary_names_a_frozen_rank_and_no_process_outlives_it(pr
     [("cut", "zero2", None), rarely("cut", "ddp", "torchrun"), rarely("kill_in_training:1:3", "zero2", None)],
 )
 def test_a_node_that_is_cut_off_or_dies_ends_the_job_on_both(project, fault, strategy, launcher):
-    settings = sets(f"distributed.strategy={strategy}", "train.steps=500", "distributed.heartbeat_timeout=6")
+    long_run = ("train.steps=500", "train.compile=false")
+    settings = sets(f"distributed.strategy={strategy}", *long_run, "distributed.heartbeat_timeout=6")
 
     def command(node):
         place = ["--nnodes", 2, "--node_rank", node, "--master_addr", ADDRESSES[0], "--master_port", 29500]
