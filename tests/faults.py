@@ -15,6 +15,7 @@ import time
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import trainer
 from tests.seams import Seams, internal, is_denoiser
@@ -216,7 +217,18 @@ def hurry(strike, seconds):
 def show_gpus(strike, number):
     import torch
 
+    def index_of(device):
+        index = device if isinstance(device, int) else torch.device(device).index
+        assert index < number, "Invalid device id"
+        return index
+
+    def properties(device):
+        node = int(os.environ["RANK"]) // number
+        return SimpleNamespace(name=f"GPU {index_of(device)}", uuid=f"{node}-{index_of(device)}")
+
     seams.set(torch.cuda, "device_count", lambda: strike() or number)
+    seams.set(torch.cuda, "set_device", index_of)
+    seams.set(torch.cuda, "get_device_properties", properties)
 
 
 def override(strike, setting):

@@ -149,13 +149,13 @@ def launch(config, *arguments, launcher, ranks=1, status=0, fault="", env=None):
 
 
 @contextmanager
-def started_ranks(config, *arguments, ranks=1, fault="", env=None, verb="run", of_rank=None):
+def started_ranks(config, *arguments, ranks=1, fault="", env=None, verb="run", of_rank=None, per_node=None):
     """Ranks with no launcher above them, so that nothing but SteadyTune itself can end one."""
     shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with ExitStack() as stack:
         jobs = []
         for rank in map(str, range(ranks)):
-            place = shared | {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {}
+            place = shared | {"RANK": rank, "LOCAL_RANK": str(int(rank) % (per_node or ranks))} if ranks > 1 else {}
             command = [verb, "--config", config, *arguments, *(of_rank[int(rank)] if of_rank else ())]
             jobs.append(stack.enter_context(ForkedJob(command, {"FAULT": fault} | place | (env or {}))))
         yield jobs

@@ -1,6 +1,7 @@
 """`steadytune doctor`. The logs here are written after the lines that users' reports quote."""
 
 import gzip
+import re
 import textwrap
 
 import pytest
@@ -73,24 +74,56 @@ def test_the_command_reports_on_this_machine():
     assert "NCCL has no such variable" in job.result["hazards"][0]["problem"]
 
 
-@pytest.mark.parametrize(
-    ("row", "affected", "spared"),
-    [
-        (0, {"nccl": "2.9.9"}, {"nccl": "2.10.3"}),
-        (1, {"nccl": "2.18.5"}, {"nccl": "2.20.3"}),
-        (2, {"nccl": "2.26.2"}, {"variables": {"NCCL_CUMEM_HOST_ENABLE": "0"}}),
-        (3, {"gpus": ["NVIDIA GeForce RTX 4090"] * 2, "driver": "535.183.01"}, {"driver": "550.127.05"}),
-        (4, {"nccl": "2.27.5", "variables": {"NCCL_IB_GID_INDEX": "3"}}, {"nccl": "2.20.5"}),
-        (6, {"gpus": ["L20"] * 2, "shared_memory_bytes": 64 << 20}, {"gpus": ["L20"]}),
-        (7, {"gpus": ["H100"], "has_rdma": True, "lockable_bytes": 65536}, {"lockable_bytes": None}),
-    ],
-)
-def test_hazards(row, affected, spared):
-    def machine(nccl=None, **facts):
-        return Machine(versions={"nccl": nccl} if nccl else {}, **facts)
+HEALTHY = {
+    "nccl": "2.27.5",
+    "gpus": ["H100"] * 8,
+    "driver": "570.86.10",
+    "shared_memory_bytes": 1 << 36,
+    "has_rdma": True,
+}
 
-    assert hazards_of(machine(**affected)) == [all_hazards()[row]]
-    assert hazards_of(machine(**affected | spared)) == []
+
+def follow(remedy, host):
+    """The host after each thing that the remedy's own words tell a user to do."""
+    if version := re.search(r"Upgrade to NCCL ([\d.]*\d)", remedy):
+        yield host | {"nccl": version[1]}
+    elif variables := re.findall(r"(NCCL_\w+)=(\d)", remedy):
+        yield host | {"variables": dict(variables)}
+    if "Upgrade the driver" in remedy:
+        yield host | {"driver": HEALTHY["driver"]}
+    if "Unset it" in remedy:
+        yield host | {"variables": {}}
+    if gigabytes := re.search(r"--shm-size=(\d+)g", remedy):
+        yield host | {"shared_memory_bytes": int(gigabytes[1]) << 30}
+    if "ulimit -l unlimited" in remedy:
+        yield host | {"lockable_bytes": None}
+
+
+def test_each_hazard_is_found_on_a_real_set_up_and_its_own_remedy_clears_it():
+    def hazards(host):
+        return hazards_of(Machine(versions={"nccl": host["nccl"]}, **{k: v for k, v in host.items() if k != "nccl"}))
+
+    found = []
+    for change in (
+        {"nccl": "2.9.6"},
+        {"nccl": "2.19.3"},
+        {"nccl": "2.26.2"},
+        {"gpus": ["NVIDIA GeForce RTX 4090"] * 2, "driver": "535.183.01"},
+        {"variables": {"NCCL_IB_GID_INDEX": "3"}},
+        {"variables": {"NCCL_SOCKET_NTIMEO": "1"}},
+        {"shared_memory_bytes": 64 << 20},  # Docker's default
+        {"lockable_bytes": 64 << 10},
+    ):
+        (hazard,) = hazards(HEALTHY | change)
+        mended = list(follow(hazard.remedy, HEALTHY | change))
+        assert mended and not any(map(hazards, mended)), hazard
+        found.append(hazard)
+    assert sorted(map(str, found)) == sorted(map(str, all_hazards()))
+    assert not hazards(HEALTHY)
+    assert not hazards(
+        HEALTHY | {"gpus": ["NVIDIA GeForce RTX 4090"], "driver": "535.183.01", "shared_memory_bytes": 1}
+    )
+    assert not hazards(HEALTHY | {"nccl": "2.20.5", "variables": {"NCCL_IB_GID_INDEX": "3"}})
 
 
 def test_the_troubleshooting_page_is_current():

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from diffusers.training_utils import compute_density_for_timestep_sampling
 from PIL import Image
 
 import trainer
@@ -161,10 +162,14 @@ def test_noise_levels_have_the_papers_densities(settings, density):
     np.testing.assert_allclose(found[3:-3], density(edges[:-1] + 0.005)[3:-3], atol=0.01)
 
 
-def test_mode_sampling_is_the_papers():
-    u = torch.linspace(0, 1, 11)
-    expected = 1 - u - 1.29 * (torch.cos(math.pi * u / 2) ** 2 - 1 + u)
-    torch.testing.assert_close(draw_times(TimestepsConfig(distribution="mode"), 1 - u, usual="", shift=1), expected)
+@pytest.mark.parametrize("scale", [1.29, -0.54])
+def test_mode_sampling_equals_that_of_diffusers(scale):
+    uniform = torch.rand(100, generator=torch.Generator().manual_seed(0))
+    expected = compute_density_for_timestep_sampling(
+        "mode", 100, mode_scale=scale, generator=torch.Generator().manual_seed(0)
+    )
+    config = TimestepsConfig(distribution="mode", mode_scale=scale)
+    torch.testing.assert_close(draw_times(config, 1 - uniform, usual="", shift=1), expected)
 
 
 def test_guidance_reaches_a_distilled_model_and_is_refused_for_others(family_project):

@@ -37,10 +37,12 @@ def test_on_two_nodes_no_device_comes_from_the_global_rank(monkeypatch, per_node
         place(2 * per_node - 1, per_node, 2 * per_node).device(visible_gpus=per_node - 1)
 
 
-def test_only_the_topology_names_a_device_by_number():
-    sources = {str(file.relative_to(ROOT)): file.read_text() for file in ROOT.glob("trainer/**/*.py")}
-    signs = ('torch.device("cuda"', "cuda:", "set_device(", ".cuda(")
-    assert [name for name, text in sources.items() if any(s in text for s in signs)] == ["trainer/cluster/topology.py"]
+def test_each_rank_of_two_nodes_claims_and_asks_about_its_own_gpu(project):
+    """The GPUs are stand-ins, which refuse a number that the node does not have."""
+    fault = " ".join(f"show_gpus:{rank}:2" for rank in range(4))
+    arguments = ("--phase", "check", "--json")
+    job = run_ranks(project.file, *arguments, ranks=4, per_node=2, fault=fault)
+    assert [rank["device"] for rank in job.result["ranks"]] == ["GPU 0", "GPU 1"] * 2
 
 
 def test_fsdp2_shards_inside_a_node():

@@ -1,6 +1,5 @@
 """The number of ranks changes speed alone, and no rank waits for ever."""
 
-
 import pytest
 from safetensors.torch import load_file
 

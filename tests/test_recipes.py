@@ -15,6 +15,7 @@ from tests.projects import (
     assert_identical_runs,
     assert_same_training,
     distance,
+    edit_weights,
     metrics,
     pixels,
     rarely,
@@ -39,12 +40,15 @@ def first_errors(project, passes):
     return [error for batch in errors for error in batch], torch.cat([batch.timesteps for batch in batches])
 
 
-def test_huber_is_the_square_of_small_errors_and_a_line_for_large_ones(family_project, passes):
-    project = family_project("sd1")
-    project.train(*ONE_STEP, "loss={kind: huber, huber_delta: 0.5}")
-    errors, _ = first_errors(project, passes)
-    expected = torch.stack([(0.5 * ((1 + (error / 0.5) ** 2).sqrt() - 1)).mean() for error in errors]).mean()
-    assert metrics(project.output)[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
+def test_huber_is_the_square_of_small_errors_and_a_line_for_large_ones(project, seams):
+    """With a delta of 3: 0.1 squared, the corner of a 3-4-5 triangle, and a slope of twice the delta."""
+    model, override = project.own_model()
+    edit_weights(model / "unet", lambda tensors: [t.zero_() for name, t in tensors.items() if "conv_out" in name])
+    errors = {1: 0.1, 2: -4, 3: 1000, 4: 1001}  # of a prediction that is always zero
+    seams.on_batch(lambda _, batch: batch.target.fill_(errors[batch.plan.step]))
+    project.train(override, "train.steps=4", "train.global_batch_size=2", "loss={kind: huber, huber_delta: 3}")
+    small, corner, large, larger = (line["loss"] for line in metrics(project.output))
+    assert (small, corner, larger - large) == pytest.approx((0.01, 12, 6), rel=2e-3)
 
 
 @pytest.mark.parametrize("name", ["sd1", "sd2", "flux1-dev"])

@@ -12,6 +12,7 @@ from PIL import Image
 from tests.models import stock
 from tests.processes import run_ranks
 from tests.projects import photo, saved
+from trainer import UsageError
 from trainer.cache.reader import CacheReader
 from trainer.config.schema import TimestepsConfig
 from trainer.families import open_family
@@ -98,7 +99,7 @@ def test_noising_and_targets_equal_the_schedulers(project, prediction):
 
 
 def test_a_scheduler_of_another_kind_is_refused():
-    with pytest.raises(Exception, match="EDMEulerScheduler"):
+    with pytest.raises(UsageError, match="EDMEulerScheduler"):
         Diffusion({"_class_name": "EDMEulerScheduler", "sigma_data": 0.5}, "auto", TimestepsConfig())
 
 
