@@ -45,7 +45,7 @@ def sd(version):
         sample_size=8,
         block_out_channels=(16, 32),
         down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
-        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D" if version == 2 else "UpBlock2D"),  # many tests use SD 1
         layers_per_block=1,
         norm_num_groups=8,
         attention_head_dim=2,

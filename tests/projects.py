@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 import tarfile
 
@@ -89,6 +90,14 @@ class Project:
             "checkpoint": {"every": 2, "keep": 10},
         }
         self.file.write_text(yaml.safe_dump(values))
+
+    def set(self, *overrides):
+        """For all that follows. Only for keys of the form `section.key`."""
+        values = yaml.safe_load(self.file.read_text())
+        for section, key, value in (re.split(r"[.=]", override, maxsplit=2) for override in overrides):
+            values[section][key] = yaml.safe_load(value)
+        self.file.write_text(yaml.safe_dump(values))
+        return self
 
     def config(self, *overrides):
         return trainer.load_config(self.file, overrides)

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.processes import ROOT, Job
+from tests.projects import sets
 from tools.benchmark.table import print_table
 
 
@@ -31,7 +32,8 @@ def test_ratios_are_taken_within_each_round(capsys):
 
 @pytest.mark.exhaustive
 def test_twenty_buckets_compile_before_the_first_step_and_only_once(tmp_path, model):
-    table, log = benchmark("buckets", tmp_path, model, "--resolution", 160, "--set", "train.quantise=nf4")
+    settings = sets("train.quantise=nf4", "lora.targets=[to_q]")
+    table, log = benchmark("buckets", tmp_path, model, "--resolution", 160, *settings)
     assert "In 20 buckets" in log
     assert table["Graphs after it"] == ["0", "0"]
     first, again = table["Not in the cache"]

@@ -8,7 +8,7 @@ from collections import namedtuple
 import pytest
 
 from tests.processes import run_ranks, started_ranks
-from tests.projects import sets
+from tests.projects import saved, sets
 from trainer import UsageError
 from trainer.cluster.health.preflight import Facts, check_facts
 from trainer.cluster.rendezvous import Member
@@ -141,15 +141,15 @@ def test_lack_of_room_is_found_before_the_work(project, monkeypatch, caplog):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "total free")(10**9, free))
 
     leave(100_000)
-    with pytest.raises(UsageError, match=r"out has 100 kB free, and a checkpoint takes 393 kB"):
+    with pytest.raises(UsageError, match=r"out has 100 kB free, and a checkpoint takes 111 kB"):
         project.train()
     with pytest.raises(UsageError, match=r"cache has 100 kB free, and the captions still to be encoded take 119 kB"):
         project.preprocess()
-    leave(1_000_000)
+    leave(500_000)
     project.train("train.steps=1")
-    assert "and the run may need 4.59 MB" in caplog.text
-    written = sum(file.stat().st_size for file in project.output.glob("checkpoints/step-1/*"))
-    assert written == pytest.approx(393_000, rel=0.15)
+    assert "and the run may need 1.29 MB" in caplog.text
+    written = [tensor for group in ("weights", "optimizer") for tensor in saved(project.output, 1, group).values()]
+    assert sum(tensor.nbytes for tensor in written) == pytest.approx(111_000, rel=0.02)
 
 
 def test_an_output_that_cannot_be_written_fails_the_check(project):

@@ -15,7 +15,13 @@ from trainer.families import open_family
 from trainer.model.lora_files import parse_lora
 
 FILES = ("pytorch_lora_weights.safetensors", "lora.comfy.safetensors")
-MIXED = ("optimizer.lr=0.05", "optimizer.warmup_steps=0", "train.steps=2", "lora.ranks={to_q: 3, to_out.0: 5}")
+MIXED = (
+    "optimizer.lr=0.05",
+    "optimizer.warmup_steps=0",
+    "train.steps=2",
+    "train.global_batch_size=2",
+    "lora.ranks={to_q: 3, to_out.0: 5}",
+)
 ONE_OF_EACH = [name for name in BUILDERS if name not in ("flux1-schnell", "flux2-klein", "sd2")]
 
 
@@ -24,7 +30,7 @@ def header(file):
         return opened.metadata()
 
 
-@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "flux2-klein"])
 def test_both_lora_files_and_the_merged_model_give_the_trained_output(family_project, name):
     project = family_project(name)
     with denoiser_calls() as calls:

@@ -82,7 +82,7 @@ def test_auto_recomputes_as_few_blocks_as_fit_and_changes_nothing(project, monke
         assert_identical_runs(runs[0], runs[-1], 1)
     assert calls[0] < calls[1] < calls[2] == 2 * calls[0]
     said = [message.split()[5] for message in caplog.messages if message.startswith("Gradient checkpointing is on")]
-    assert said == ["50%", "100%"]
+    assert said == ["25%", "100%"]  # of two blocks, a quarter is one already
 
 
 def test_memory_runs_out_before_the_first_step_or_never(project, seams):

@@ -13,6 +13,12 @@ from trainer import UsageError
 from trainer.checkpoint.output import Output
 
 
+@pytest.fixture
+def project(project):
+    """Two passes a step are enough to accumulate, and to end a step in mid-epoch."""
+    return project.set("train.global_batch_size=4")
+
+
 def checkpoints(output):
     return sorted(folder.name for folder in (output / "checkpoints").glob("step-*"))
 
