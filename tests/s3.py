@@ -91,6 +91,7 @@ class S3Server:
             "ip": self.host,
             "ip.bind": self.host,
             "master.telemetry": "false",
+            "master.peers": "none",  # else it waits for an election
             "master.volumeSizeLimitMB": 256,
             "volume.max": 400,
             "s3": "true",
