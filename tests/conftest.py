@@ -121,7 +121,7 @@ def seams():
 
 @pytest.fixture
 def passes(seams):
-    """Every training pass of a run in this process: the denoiser and its batch."""
+    """Every training micro-batch of a run in this process: the denoiser and its batch."""
     seen = []
     seams.on_batch(lambda *given: seen.append(given))
     return seen

@@ -85,7 +85,7 @@ def test_the_text_encoders_train_at_their_rate_and_load_from_every_export(family
         ups = [up for key, up in saved(project.output, 1).items() if key.startswith(part) and "lora_B" in key]
         assert [up.abs().max().item() for up in ups] == pytest.approx([rate] * len(ups), rel=1e-3) and ups
 
-    def drawn(pipeline):
+    def generated(pipeline):
         noise = torch.Generator().manual_seed(0)
         return torch.tensor(
             pipeline(PROMPT, height=32, width=32, num_inference_steps=2, generator=noise, output_type="np")[0][0]
@@ -99,9 +99,9 @@ def test_the_text_encoders_train_at_their_rate_and_load_from_every_export(family
     expected = pixels(during)
     files = [OURS, COMFY] if kind == "lora" else [OURS]
     for pipeline in (*(loaded(export, weight_name=file) for file in files), stock(export / "pipeline")):
-        assert (drawn(pipeline) - expected).abs().max() < 1 / 255
+        assert (generated(pipeline) - expected).abs().max() < 1 / 255
     without = loaded({key: tensor for key, tensor in load_file(export / OURS).items() if key.startswith("unet")})
-    assert (drawn(without) - expected).abs().max() > 4 / 255
+    assert (generated(without) - expected).abs().max() > 4 / 255
     for checkpoint in (None, *[str(export / COMFY)] * (kind == "lora")):
         (image,) = trainer.sample(project.config(*settings), checkpoint=checkpoint, out=project.folder / "after").images
         assert (pixels(image.file) - expected).abs().max() < 1.5 / 255

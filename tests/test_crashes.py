@@ -1,4 +1,4 @@
-"""Kills, races, damage and lack of room lose no finished work and corrupt nothing."""
+"""Kills, races, damage and a full disk lose no finished work and corrupt nothing."""
 
 import errno
 import shutil

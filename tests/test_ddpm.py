@@ -166,7 +166,7 @@ def test_what_would_do_nothing_or_cannot_work_is_refused_before_any_encoding(mak
 def test_two_ranks_end_with_one_processs_weights_and_samples_under_every_strategy(make, methods):
     project = make(flat=True)
     settings = (*SHORT, SAMPLES, "checkpoint.every=1", "report.html=false")
-    (tuning := project.folder / "tiny.json").write_text(
+    (deepspeed_config := project.folder / "tiny.json").write_text(
         json.dumps({"zero_optimization": {"stage3_param_persistence_threshold": 0}})
     )
     alone = {method: project.train(*settings, f"method={method}", into=method) for method in ("lora", "full")}
@@ -177,7 +177,7 @@ def test_two_ranks_end_with_one_processs_weights_and_samples_under_every_strateg
             f"train.gradient_checkpointing={number // 2 % 2}",
             f"output_dir={project.folder}/{strategy}",
         )
-        where = (f"distributed.strategy={strategy}", f"distributed.deepspeed_config={tuning}")
+        where = (f"distributed.strategy={strategy}", f"distributed.deepspeed_config={deepspeed_config}")
         commands += [AND, "run", "--config", project.file, *sets(*settings, *own, *where)]
     run_ranks(project.file, "--phase", "check", *commands, ranks=2)
     for strategy, method in runs.items():

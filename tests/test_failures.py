@@ -230,7 +230,7 @@ def stuck(*beats):
     return verdict and [culprit.rank for culprit in verdict.culprits]
 
 
-def test_the_judge_blames_the_rank_that_is_behind():
+def test_the_failure_detector_blames_the_rank_that_is_behind():
     waiter = {"uses_step_timeout": True, "idle_seconds": 50, "collectives": 8}
     assert stuck(waiter, waiter | {"collectives": 7, "idle_seconds": 11}, waiter) == [1]
     assert stuck(waiter, {"collectives": 7, "idle_seconds": 50}) is None, "it is in a long phase"

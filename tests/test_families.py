@@ -131,7 +131,7 @@ def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_image(fami
 
 
 @pytest.mark.parametrize("name", [name for name in BUILDERS if name not in ("sd1", "sd2", "sdxl")])
-def test_noise_levels_are_shifted_as_the_pipeline_shifts_them(family_project, name):
+def test_timesteps_are_shifted_as_the_pipeline_shifts_them(family_project, name):
     project, levels = family_project(name), [0.9, 0.5, 0.1]
     pipeline = stock(project.model)
     objective = open_family(project.config().model).objective(TimestepsConfig(distribution="uniform"))
@@ -155,7 +155,7 @@ def test_noise_levels_are_shifted_as_the_pipeline_shifts_them(family_project, na
         ({"distribution": "uniform", "shift": 3}, lambda t: 3 / (3 - 2 * t) ** 2),
     ],
 )
-def test_noise_levels_have_the_papers_densities(settings, density):
+def test_timesteps_have_the_papers_densities(settings, density):
     quantiles = torch.arange(100_000) / 100_000
     times = draw_times(TimestepsConfig(**settings), quantiles, usual="logit_normal", shift=1)
     found, edges = np.histogram(times, bins=100, range=(0, 1), density=True)

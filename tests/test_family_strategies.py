@@ -38,7 +38,7 @@ def lora_keys(output):
 @pytest.mark.parametrize("name", [name if name == "qwen-image" else rarely(name) for name in FAMILIES])
 def test_two_ranks_end_with_one_processs_weights_and_keys(family_project, name):
     project = family_project(name)
-    (tuning := project.folder / "tiny.json").write_text(
+    (deepspeed_config := project.folder / "tiny.json").write_text(
         json.dumps({"zero_optimization": {"stage3_param_persistence_threshold": 0}})
     )
     alone = {method: project.train(*quick(name), f"method={method}", into=method) for method in ("lora", "full")}
@@ -46,7 +46,11 @@ def test_two_ranks_end_with_one_processs_weights_and_keys(family_project, name):
     commands = []
     for number, (output, (method, strategy)) in enumerate(runs.items()):
         settings = (*quick(name), f"method={method}", f"train.gradient_checkpointing={number % 2}")
-        where = (f"output_dir={output}", f"distributed.strategy={strategy}", f"distributed.deepspeed_config={tuning}")
+        where = (
+            f"output_dir={output}",
+            f"distributed.strategy={strategy}",
+            f"distributed.deepspeed_config={deepspeed_config}",
+        )
         commands += [AND, "run", "--config", project.file, *sets(*settings, *where)]
     run_ranks(project.file, "--phase", "check", *commands, ranks=2)
     for output, (method, _) in runs.items():

@@ -41,7 +41,7 @@ def test_cold_and_warm_cache_give_identical_weights(project):
     assert_identical_runs(project.output, project.train(into="warm"), 6)
 
 
-def test_a_mistake_that_the_leader_finds_ends_every_rank_with_status_2(project):
+def test_a_mistake_that_rank_0_finds_ends_every_rank_with_status_2(project):
     with started_ranks(project.file, *sets("data.sources.0.path=nowhere"), ranks=2) as ranks:
         for rank in ranks:
             assert "nowhere does not exist" in rank.finish(status=2).log

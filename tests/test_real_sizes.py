@@ -62,8 +62,8 @@ def test_the_configs_for_small_cards_fit_them_by_the_estimate(family_project, sh
     name, card = shipped.split("-")
     config, family = at_real_size(family_project, name, shipped)
     trace = trace_at_1024(config, family, LATENT_CHANNELS.get(name, 16))
-    room = memory_budget(int(card.removesuffix("gb")) * 2**30)
-    assert room / 2 < estimate_footprint(trace, config, Mesh(), room).peak_bytes < room
+    budget = memory_budget(int(card.removesuffix("gb")) * 2**30)
+    assert budget / 2 < estimate_footprint(trace, config, Mesh(), budget).peak_bytes < budget
 
 
 def test_advice_gives_up_no_more_than_the_card_demands(family_project):

@@ -66,7 +66,7 @@ def test_min_snr_weighs_the_clean_latents_error_by_the_capped_snr(family_project
     assert metrics(project.output)[0]["loss"] == pytest.approx(expected.item(), rel=1e-4)
 
 
-def test_noise_offset_moves_whole_channels_and_the_range_bounds_the_levels(family_project, passes):
+def test_noise_offset_moves_whole_channels_and_the_range_bounds_the_timesteps(family_project, passes):
     project = family_project("sd1")
     project.train("train.steps=4", into="plain")
     plain = [batch for _, batch in passes]
@@ -113,7 +113,7 @@ def test_dropout_gives_the_unconditional_embedding_at_its_rate(family_project, p
     assert sum(map(all, dropped)) / len(dropped) == pytest.approx(0.3, abs=0.07)
 
 
-def test_the_average_is_the_hand_computed_one_and_is_what_is_exported(project):
+def test_the_ema_is_the_hand_computed_one_and_is_what_is_exported(project):
     project.train(*EVERY_STEP, "ema.decay=0.3")
     average = saved(project.output, 1)
     for step, decay in ((2, 3 / 12), (3, 0.3)):
@@ -214,12 +214,12 @@ def test_with_all_recipes_two_ranks_match_one_and_resume_bit_for_bit(project, st
         "loss={kind: huber, min_snr_gamma: 5, noise_offset: 0.1}",
         "ema.decay=0.9",
     )
-    looks = (
+    callbacks = (
         "validation={split: 0.1, levels: 3, every: 2}",
         "sample={prompts: [a dog], steps: 2, every: 2}",
         "export.every=2",
     )
-    settings += looks
+    settings += callbacks
     alone, two, resumed = project.train(*settings), project.folder / "two", project.folder / "resumed"
     command = sets(*settings, f"distributed.strategy={strategy}")
     again = (AND, "run", "--config", project.file, *command)
@@ -233,7 +233,7 @@ def test_with_all_recipes_two_ranks_match_one_and_resume_bit_for_bit(project, st
     assert distance(first, second) < 1e-2 * distance(first, saved(alone, 3))
     assert distance(second, third) == 0
 
-    # The resumed run has looked at step 2 as its last, and the other in passing. Neither has left a trace.
+    # The resumed run has evaluated step 2 as its last, and the other in passing. Neither has left a trace.
     losses = [[line["loss"] for line in metrics(output, "validation.jsonl")] for output in (alone, two, resumed)]
     assert losses[1] == losses[2] == pytest.approx(losses[0], rel=1e-4) and len(losses[0]) == 3
     for step in (0, 2, 3):
@@ -243,7 +243,7 @@ def test_with_all_recipes_two_ranks_match_one_and_resume_bit_for_bit(project, st
     torch.testing.assert_close(*snapshots, rtol=0, atol=1e-3)
 
 
-def test_a_skipped_step_leaves_the_average_alone(project):
+def test_a_skipped_step_leaves_the_ema_alone(project):
     run_ranks(project.file, *sets(*EVERY_STEP, "ema.decay=0.9", "train.steps=4"), fault="poison_step:0:3")
     assert distance(saved(project.output, 3, "averaged"), saved(project.output, 2, "averaged")) == 0
     assert distance(saved(project.output, 4, "averaged"), saved(project.output, 2, "averaged")) > 0

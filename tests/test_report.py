@@ -20,7 +20,7 @@ from trainer.report import charts
 from trainer.report.hardest import Hardest
 
 HOSTILE = '</td><script>document.title=1</script><img src=x onerror="alert(1)"> {{ 7 * 7 }} &amp;'
-LOOKS = ("validation={split: 0.01, levels: 1, every: 2}", "sample={prompts: [a dog], steps: 1, every: 2}")
+CALLBACKS = ("validation={split: 0.01, levels: 1, every: 2}", "sample={prompts: [a dog], steps: 1, every: 2}")
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_the_report_shows_the_run_loads_nothing_and_keeps_text_as_text(project, 
     for file in project.photos.rglob("*.txt"):
         file.write_text(HOSTILE)
     (project.photos / "<b>broken&.png").write_text("no image")
-    settings = (*LOOKS, "train.steps=4", f"sample.prompts=[{json.dumps(HOSTILE)}, a cat]", "export.title=<i>mine")
+    settings = (*CALLBACKS, "train.steps=4", f"sample.prompts=[{json.dumps(HOSTILE)}, a cat]", "export.title=<i>mine")
     run_ranks(project.file, *sets(*settings), ranks=2, fault="raise_in_training:1:3", status=1)
     assert "Step 0" in (project.output / "report.html").read_text()  # it was written during the run
     project.train(*settings)
@@ -89,7 +89,7 @@ def test_the_image_with_the_highest_loss_is_found_on_any_rank(project):
     assert [seen for _, seen, _ in ranked] == ["3"] * 5
 
 
-def test_a_loss_counts_against_the_usual_at_its_level():
+def test_a_loss_counts_against_the_usual_at_its_timestep():
     hardest = Hardest(4)
     for _ in range(50):
         hardest.add(np.arange(4), np.array([1.0, 1.0, 0.01, 0.03]), np.array([0.1, 0.1, 0.9, 0.9]))
@@ -125,7 +125,7 @@ def test_a_report_that_fails_does_not_end_the_run(family_project, seams, caplog)
 def test_tensorboard_and_wandb_get_each_step_once_across_a_resume(project):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    settings = (*LOOKS, "train.steps=3", "report.trackers=[tensorboard, wandb]", "distributed.strategy=fsdp2")
+    settings = (*CALLBACKS, "train.steps=3", "report.trackers=[tensorboard, wandb]", "distributed.strategy=fsdp2")
     home = {f"WANDB_{kind}_DIR": str(project.folder / "wandb") for kind in ("CACHE", "CONFIG", "DATA")}
     for _ in range(2):
         shutil.rmtree(project.output / "checkpoints/step-3", ignore_errors=True)
@@ -189,7 +189,7 @@ def test_the_export_has_a_card_that_works_and_goes_to_the_hub_only_when_asked(pr
 def test_a_run_in_a_bucket_keeps_its_best_step_its_samples_and_its_report_there(family_project, bucket):
     project = family_project("sd1")
     settings = (
-        *LOOKS,
+        *CALLBACKS,
         "checkpoint={every: 3, keep: 1}",
         "export.every=2",
         f"output_dir={bucket.url}/out",

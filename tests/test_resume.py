@@ -15,7 +15,7 @@ from trainer.checkpoint.output import Output
 
 @pytest.fixture
 def project(project):
-    """Two passes a step are enough to accumulate, and to end a step in mid-epoch."""
+    """Two micro-batches a step are enough to accumulate, and to end a step in mid-epoch."""
     return project.set("train.global_batch_size=4")
 
 

@@ -22,7 +22,7 @@ def pixels(file):
     return np.asarray(Image.open(file))
 
 
-def draw(project, *settings, **options):
+def generate(project, *settings, **options):
     (image,) = trainer.sample(project.config(*SMALL, *settings), ["a photo of a dog"], **options).images
     return pixels(image.file)
 
@@ -40,26 +40,26 @@ def test_an_image_is_the_stock_pipelines_with_the_export(family_project, name):
     settings = {"height": 24, "width": 32, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(7)}
     negative = {"negative_prompt": " "} if name == "qwen-image" else {}
     expected = pipeline(prompt="a photo of a dog", **settings, **negative).images[0]
-    assert same(draw(project), expected)
-    assert not same(draw(project, checkpoint="base"), expected)
+    assert same(generate(project), expected)
+    assert not same(generate(project, checkpoint="base"), expected)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_a_checkpoint_and_each_of_its_exports_draw_the_same(family_project, method):
+def test_a_checkpoint_and_each_of_its_exports_generate_the_same(family_project, method):
     project = family_project("sd1")
     whole = ("export={merged: true, single_file: true}", "model.prediction_type=v_prediction", "optimizer.lr=0.005")
     export = project.train(*TRAINED, *whole, f"method={method}", "checkpoint.every=1") / "export"
-    newest = draw(project)
+    newest = generate(project)
     for named in (2, project.output / "checkpoints/step-2", export / "pipeline", export / "model.safetensors"):
-        assert same(draw(project, checkpoint=named), newest), named
+        assert same(generate(project, checkpoint=named), newest), named
     for file in export.glob("*lora*"):
-        assert same(draw(project, whole[1], checkpoint=file), newest)
-    assert not same(draw(project, checkpoint=1), newest)
+        assert same(generate(project, whole[1], checkpoint=file), newest)
+    assert not same(generate(project, checkpoint=1), newest)
     for setting in ("sample.negative_prompt=a cat", "sample.guidance=2", "sample.steps=2", "seed=8"):
-        assert not same(draw(project, setting), newest), setting
+        assert not same(generate(project, setting), newest), setting
 
 
-def test_two_ranks_draw_what_one_does_by_prompts_or_by_ulysses(family_project):
+def test_two_ranks_generate_what_one_does_by_prompts_or_by_ulysses(family_project):
     """Only the first rank sees the checkpoint. Qwen's captions need not divide by two."""
     alone, commands = {}, {0: [], 1: []}
     for name, parallel in (
@@ -112,7 +112,7 @@ def test_an_image_that_overflows_is_an_error_and_not_a_black_picture(family_proj
     model, override = project.own_model()
     edit_weights(model / "unet", lambda tensors: tensors["conv_in.weight"].mul_(1e6))
     with pytest.raises(trainer.RunError, match="not finite in fp16"):
-        draw(project, override, "train.precision=fp16", checkpoint="base")
+        generate(project, override, "train.precision=fp16", checkpoint="base")
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_an_image_that_overflows_is_an_error_and_not_a_black_picture(family_proj
         ("flux1-dev", "sample.negative_prompt=blur", "takes no negative prompt"),
     ],
 )
-def test_what_cannot_be_drawn_is_refused(family_project, name, setting, words):
+def test_what_cannot_be_generated_is_refused(family_project, name, setting, words):
     config = family_project(name).config("sample.prompts=[a]", setting)
     with pytest.raises(trainer.UsageError, match=words):
         trainer.sample(config, checkpoint="base")

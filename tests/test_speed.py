@@ -39,7 +39,7 @@ def test_fused_projections_equal_pefts_in_fewer_calls(targets):
     assert fewer < more
 
 
-def test_gradients_are_exchanged_once_a_step_however_many_passes_it_has(project):
+def test_gradients_are_exchanged_once_a_step_however_many_micro_batches_it_has(project):
     job = run_ranks(project.file, *sets("train.steps=3"), ranks=2, fault="count_exchanges:0:0 count_exchanges:1:0")
     assert "not in its bucket" not in job.log
     assert [line[-1] for line in job.log.splitlines() if line.startswith("exchange in step")] == ["1", "2", "3"]
@@ -78,7 +78,7 @@ def test_kernels_are_chosen_for_the_run_alone(project, seams):
 
 
 @pytest.mark.parametrize(("name", "method"), [("sdxl", "lora"), ("flux1-dev", "full")])
-def test_fp8_products_are_close_and_resume_exactly(family_project, name, method):
+def test_fp8_matmuls_are_close_and_resume_exactly(family_project, name, method):
     project, settings = family_project(name), (*SHORT, f"method={method}", "train.precision=bf16")
     plain, narrow = project.train(*settings, into="plain"), project.train(*settings, "train.fp8_products=true")
     for ours, theirs in zip(metrics(narrow), metrics(plain), strict=True):

@@ -35,8 +35,8 @@ def alone(project):
 
 
 def run(project, output, strategy, *settings, ranks=2, **options):
-    tuning = f"distributed.deepspeed_config={project.folder / 'tiny.json'}"
-    overrides = sets(f"output_dir={output}", f"distributed.strategy={strategy}", tuning, *settings)
+    deepspeed_config = f"distributed.deepspeed_config={project.folder / 'tiny.json'}"
+    overrides = sets(f"output_dir={output}", f"distributed.strategy={strategy}", deepspeed_config, *settings)
     return run_ranks(project.file, *overrides, "--json", ranks=ranks, **options)
 
 

@@ -195,7 +195,7 @@ def test_a_long_clip_caption_is_read_in_parts(family_project, name):
     assert trainer.sample(project.config(*settings, "sample.steps=1"), ["a dog"]).images
 
 
-def test_regularisation_images_are_drawn_once_without_the_trigger_and_weigh_less(family_project, passes):
+def test_regularisation_images_are_generated_once_without_the_trigger_and_weigh_less(family_project, passes):
     project = family_project("sd1")
     write_files(own := project.folder / "dog", {"a.png": encoded(photo(0))})
     others = {
@@ -218,16 +218,16 @@ def test_regularisation_images_are_drawn_once_without_the_trigger_and_weigh_less
         project.preprocess(*settings)
 
     run_ranks(project.file, *sets(*settings), ranks=2)
-    drawn = {file: file.stat().st_mtime_ns for file in sorted((project.folder / "dogs").iterdir())}
+    generated = {file: file.stat().st_mtime_ns for file in sorted((project.folder / "dogs").iterdir())}
     expected = stock(project.model)("a dog", num_inference_steps=2, generator=torch.Generator().manual_seed(1)).images[
         0
     ]
-    assert len(drawn) == 3 and np.abs(np.asarray(Image.open(list(drawn)[1]), int) - expected).max() <= 1
+    assert len(generated) == 3 and np.abs(np.asarray(Image.open(list(generated)[1]), int) - expected).max() <= 1
     assert sorted(texts(project, *settings)) == [["a dog"]] * 3 + [["sks, a dog"]]
 
     shutil.rmtree(project.output)
     project.train(*settings)
-    assert {file: file.stat().st_mtime_ns for file in (project.folder / "dogs").iterdir()} == drawn
+    assert {file: file.stat().st_mtime_ns for file in (project.folder / "dogs").iterdir()} == generated
     unet, pipeline = stock(project.model).unet, stock(project.model)
     subject, loss = pipeline.encode_prompt("sks, a dog", "cpu", 1, False)[0][0], 0
     for _, batch in passes:

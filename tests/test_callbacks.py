@@ -14,7 +14,11 @@ from tests.processes import run_ranks
 from tests.projects import assert_identical_runs, metrics, photo, pixels, rarely, saved, sets
 from trainer import activity
 
-LOOKS = ("validation={split: 0.2, every: 1}", "sample={prompts: [a dog, a cat], steps: 2, every: 2}", "export.every=2")
+CALLBACKS = (
+    "validation={split: 0.2, every: 1}",
+    "sample={prompts: [a dog, a cat], steps: 2, every: 2}",
+    "export.every=2",
+)
 SHORT = ("train.steps=3", "train.global_batch_size=2", "optimizer={lr: 0.01}")
 LORA = "pytorch_lora_weights.safetensors"
 
@@ -31,7 +35,7 @@ def sources(project, batches):
     return {names[sample].rpartition("/")[2] for batch in batches for sample in batch.plan.samples}
 
 
-def test_the_validation_loss_is_that_of_held_out_images_at_fixed_levels(family_project, passes, validated):
+def test_the_validation_loss_is_that_of_held_out_images_at_fixed_timesteps(family_project, passes, validated):
     project = family_project("sd1")
     project.train("train.epochs=1", "validation={split: 0.2, levels: 4, every: 9}", "captions.dropout=1")
     held, trained = sources(project, validated), sources(project, [batch for _, batch in passes])
@@ -99,8 +103,8 @@ def test_the_best_checkpoint_is_kept_through_a_resume_and_can_be_exported(family
         *(rarely(name, "train.precision=bf16") for name in ("sd3", "flux2-dev", "z-image")),
     ],
 )
-def test_looks_change_nothing_and_show_what_the_checkpoint_draws(family_project, phases, name, more):
-    project, settings = family_project(name), (*SHORT, *LOOKS, *more.split(), "cache.name=looks")
+def test_callbacks_change_nothing_and_show_what_the_checkpoint_generates(family_project, phases, name, more):
+    project, settings = family_project(name), (*SHORT, *CALLBACKS, *more.split(), "cache.name=callbacks")
     project.preprocess(*settings)
     phases.clear()
     project.train(*settings, preprocess=False)
@@ -123,10 +127,10 @@ def test_looks_change_nothing_and_show_what_the_checkpoint_draws(family_project,
 
 def test_prompts_that_the_cache_lacks_are_encoded_and_a_wrong_size_is_refused_first(project, caplog):
     with pytest.raises(trainer.UsageError, match=r"sample\.width"):
-        project.train(*LOOKS, "sample.width=33")
+        project.train(*CALLBACKS, "sample.width=33")
     assert not project.cache.exists()
     project.preprocess()
-    project.train(*SHORT, *LOOKS, "train.steps=1", preprocess=False)
+    project.train(*SHORT, *CALLBACKS, "train.steps=1", preprocess=False)
     assert "lacks these sample prompts" in caplog.text
     assert len(list(project.output.glob("samples/step-*/*.png"))) == 4
 
@@ -138,7 +142,7 @@ def test_samples_that_run_out_of_memory_lose_nothing_even_at_the_last_step(famil
         return torch.empty(1 << 60) if next(calls) else original(*args, **kwargs)
 
     seams.wrap(StableDiffusionPipeline, "__call__", generate)
-    settings = (*SHORT, *LOOKS, "sample.prompts=[a dog]", "checkpoint.every=9", "validation.every=2")
+    settings = (*SHORT, *CALLBACKS, "sample.prompts=[a dog]", "checkpoint.every=9", "validation.every=2")
     for step in (2, 3):  # the first is saved only as the best
         with pytest.raises(trainer.RunError, match=r"Out of memory while sampling.*sample\.height"):
             project.train(*settings)
@@ -147,8 +151,8 @@ def test_samples_that_run_out_of_memory_lose_nothing_even_at_the_last_step(famil
     assert [line["step"] for line in metrics(project.output, "samples/index.jsonl")] == [0, 2, 3]
 
 
-def test_a_signal_cuts_a_look_short_and_the_resume_makes_up_for_it(project):
-    settings = sets(*SHORT, *LOOKS, "checkpoint.every=9", "validation.split=0", "sample.steps=3")
+def test_a_signal_cuts_a_callback_short_and_the_resume_makes_up_for_it(project):
+    settings = sets(*SHORT, *CALLBACKS, "checkpoint.every=9", "validation.split=0", "sample.steps=3")
     run_ranks(project.file, *settings, ranks=2, fault="terminate_in_sampling:1:4", status=128 + signal.SIGTERM)
     assert [path.name for path in project.output.glob("checkpoints/*")] == ["step-2"]
     assert [path.name for path in project.output.glob("samples/step-*")] == ["step-0"]

@@ -35,7 +35,7 @@ def round_trip(weight, kind):
     return layer.weight.dequantize()
 
 
-def round_blocks(folder, kind):
+def quantise_blocks(folder, kind):
     def change(tensors):
         tensors |= {
             key: round_trip(t, kind) for key, t in tensors.items() if "transformer_blocks." in key and t.ndim == 2
@@ -55,13 +55,13 @@ def held_bytes(denoiser):
     ("name", "kind"),
     [("flux1-dev", "int8"), ("sdxl", "nf4"), ("sdxl", "fp8"), rarely("flux1-dev", "nf4"), rarely("sdxl", "int8")],
 )
-def test_a_quantised_run_equals_a_plain_one_on_weights_rounded_beforehand(family_project, passes, name, kind):
+def test_a_quantised_run_equals_a_plain_one_on_weights_quantised_beforehand(family_project, passes, name, kind):
     project = family_project(name)
     quantised = project.train(*SHORT, f"train.quantise={kind}")
     small = held_bytes(passes[-1][0])
 
     model, override = project.own_model()
-    round_blocks(model / ("unet" if name == "sdxl" else "transformer"), kind)
+    quantise_blocks(model / ("unet" if name == "sdxl" else "transformer"), kind)
     assert_same_training(quantised, project.train(*SHORT, override, into="rounded"), 3)
     assert small == pytest.approx(held_bytes(passes[-1][0]) / 4 * BYTES_PER_WEIGHT[kind], rel=0.15)
 
@@ -84,15 +84,15 @@ def test_sample_holds_the_base_as_the_training_did(family_project):
     project = family_project("flux1-dev")
     project.train(*SHORT, "optimizer.lr=0.05")
     model, rounded = project.own_model()
-    round_blocks(model / "transformer", "nf4")
+    quantise_blocks(model / "transformer", "nf4")
     lora = project.output / "export/pytorch_lora_weights.safetensors"
 
-    def draw(*settings):
+    def generate(*settings):
         (image,) = trainer.sample(project.config("sample.steps=2", *settings), ["a dog"], checkpoint=lora).images
         return pixels(image.file)
 
-    small = draw("train.quantise=nf4", "train.offload_blocks=0.5")
-    assert (small - draw(rounded)).abs().mean() < (small - draw()).abs().mean() / 10
+    small = generate("train.quantise=nf4", "train.offload_blocks=0.5")
+    assert (small - generate(rounded)).abs().mean() < (small - generate()).abs().mean() / 10
 
 
 @pytest.mark.parametrize("name", ["qwen-image", *map(rarely, ["flux2-dev", "sd1", "sd3", "z-image"])])

@@ -61,7 +61,7 @@ def test_the_estimate_is_within_15_percent_of_a_run(family_project, seams, name,
     assert estimate == pytest.approx(measured_peak(project, *settings), rel=0.15)
 
 
-def test_auto_recomputes_as_few_blocks_as_fit_and_changes_nothing(project, monkeypatch, seams, caplog):
+def test_auto_checkpoints_as_few_blocks_as_fit_and_changes_nothing(project, monkeypatch, seams, caplog):
     caplog.set_level(logging.INFO, "trainer")
     settings, forward, calls = (*ONE_STEP, "train.global_batch_size=2"), BasicTransformerBlock.forward, []
 
@@ -95,7 +95,7 @@ def test_memory_runs_out_before_the_first_step_or_never(project, seams):
 
     seams.around_loss(needs_too_much)
     limit = None
-    project.train("train.steps=2", into="roomy")
+    project.train("train.steps=2", into="fits")
     limit = max(sizes)
     assert sizes[0] == limit > min(sizes)
     with pytest.raises(RunError, match=r"Out of memory while trying the largest bucket\. Try.*train\.quantise=int8"):

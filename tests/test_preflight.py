@@ -136,7 +136,7 @@ def test_shared_and_missing_gpus_and_hazards(project, caplog):
     ]
 
 
-def test_lack_of_room_is_found_before_the_work(project, monkeypatch, caplog):
+def test_lack_of_disk_space_is_found_before_the_work(project, monkeypatch, caplog):
     def leave(free):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "total free")(10**9, free))
 
