@@ -134,4 +134,4 @@ def test_plan_leaves_held_out_images_out_of_an_epoch_as_the_run_does(project, so
     settings = ("train.epochs=1", "train.batch_size=1", "train.global_batch_size=1", "validation.split=0.5")
     steps = trainer.train(project.config(*settings, "validation.levels=1")).step
     planned = forecast(project.config(*settings, *sources), 1)
-    assert (planned.steps, planned.held_out, planned.samples_per_epoch) == (steps, 6, 5)
+    assert (steps, planned.steps, planned.held_out, planned.samples_per_epoch) == (5, 5, 6, 5)
