@@ -4,9 +4,11 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 TRAINING = "training"
+_is_in_background = ContextVar("is_in_background", default=False)
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Phase:
         return self.done + self.done_by_peers
 
     def advance(self, amount: int = 1) -> None:
+        if _is_in_background.get():
+            return
         self.done += amount
         self.last_progress = time.monotonic()
         if amount:
@@ -65,6 +69,25 @@ _phases, _stopwatch = [Phase("starting")], _Stopwatch()
 
 def current() -> Phase:
     return _phases[-1]
+
+
+def note_transfer() -> None:
+    """Count bytes moved, or an answer from a store, as progress.
+
+    Not during a step: uploads and prefetches go on behind one that is stuck.
+    """
+    if not (phase := current()).uses_step_timeout:
+        phase.advance(0)
+
+
+@contextmanager
+def in_background() -> Iterator[None]:
+    """Nothing that this thread does inside the block counts as progress. For work that no phase waits for."""
+    token = _is_in_background.set(True)
+    try:
+        yield
+    finally:
+        _is_in_background.reset(token)
 
 
 def step() -> int | None:

@@ -82,7 +82,7 @@ class Caller:
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             else:
                 self._outage_began = None
-                activity.current().advance(0)
+                activity.note_transfer()
                 return result
 
     def _raise_unless_retryable(self, error: Exception, what: str, began: float) -> None:

@@ -150,7 +150,7 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[Fil
     real_folder = folder.resolve()
     if real_folder in ancestors:  # a link back up the tree
         return
-    activity.current().advance(0)
+    activity.note_transfer()
     for entry in list(os.scandir(folder)):
         if is_hidden(entry.name) or entry.name == "lost+found":
             continue
