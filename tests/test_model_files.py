@@ -74,7 +74,7 @@ def test_z_images_original_layout_is_converted_and_the_base_gives_the_rest(famil
 
     del original["layers.0.feed_forward.w1.weight"]
     with pytest.raises(trainer.UsageError, match=r"single\.safetensors is not a ZImageTransformer2DModel"):
-        opened(project, original).load("transformer")
+        opened(project, original).components.load("transformer")
 
 
 def test_an_all_in_one_file_in_fp8_gives_every_component(family_project):
@@ -106,7 +106,7 @@ def test_a_file_that_cannot_be_trained_is_refused_with_the_reason(family_project
         ({"transformer.img_in.lora_A.weight": one}, r"lora\.init_from"),
     ):
         with pytest.raises(trainer.UsageError, match=words):
-            opened(project, tensors).load("transformer")
+            opened(project, tensors).components.load("transformer")
 
     (project.folder / "cut.safetensors").write_bytes((project.folder / "single.safetensors").read_bytes()[:-1])
     (project.folder / "old.ckpt").touch()
@@ -115,7 +115,7 @@ def test_a_file_that_cannot_be_trained_is_refused_with_the_reason(family_project
         ("cut.safetensors", "download complete"),
         ("absent.safetensors", "there is no file"),
         ("old.ckpt", "never opened"),
-        ("", r"is a WanPipeline\. The supported families are flux1 .* z-image"),
+        ("", r"is a WanPipeline\. The supported families are ddpm .* z-image"),
     ):
         with pytest.raises(trainer.UsageError, match=words):
             open_family(project.config(f"model.path={project.folder / path}").model)

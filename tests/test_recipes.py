@@ -103,7 +103,7 @@ def test_dropout_gives_the_unconditional_embedding_at_its_rate(family_project, p
     project = family_project(name)
     settings = (f"cache.captions={cached}", "cache.name=dropout", *["model.max_tokens=24"] * (not cached))
     project.train(*settings, "captions.dropout=0.3", "train={steps: 2, batch_size: 4, global_batch_size: 240}")
-    unconditional = CacheReader(project.manifest(*settings)).unconditional()
+    unconditional = CacheReader(project.manifest(*settings)).prompt(None)
     dropped = [
         [torch.equal(batch.inputs["text"][part][row], tensor) for part, tensor in unconditional.items()]
         for _, batch in passes

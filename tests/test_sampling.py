@@ -47,7 +47,7 @@ def test_an_image_is_the_stock_pipelines_with_the_export(family_project, name):
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_a_checkpoint_and_each_of_its_exports_generate_the_same(family_project, method):
     project = family_project("sd1")
-    whole = ("export={merged: true, single_file: true}", "model.prediction_type=v_prediction", "optimizer.lr=0.005")
+    whole = ("export={merged: true, single_file: true}", "model.prediction_type=v_prediction", "optimizer.lr=0.02")
     export = project.train(*TRAINED, *whole, f"method={method}", "checkpoint.every=1") / "export"
     newest = generate(project)
     for named in (2, project.output / "checkpoints/step-2", export / "pipeline", export / "model.safetensors"):
@@ -69,7 +69,7 @@ def test_two_ranks_generate_what_one_does_by_prompts_or_by_ulysses(family_projec
         ("qwen-image", "ulysses"),
     ):
         project = family_project(name)
-        project.train(*TRAINED, f"method={'full' if parallel == 'prompts' else 'lora'}", "optimizer.lr=0.005")
+        project.train(*TRAINED, f"method={'full' if parallel == 'prompts' else 'lora'}", "optimizer.lr=0.02")
         settings = (*SMALL, "sample.prompts=[a dog, a cat, a photo]", f"sample.parallel={parallel}")
         alone[project.folder / "two"] = trainer.sample(project.config(*settings)).images
         for rank, command in commands.items():

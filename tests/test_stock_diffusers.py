@@ -52,7 +52,7 @@ def test_denoiser_inputs_equal_the_pipelines(project):
     assert our_args[0].shape == their_args[0][1:].shape
     assert {name for name, value in their_kwargs.items() if value is not None} == set(our_kwargs)
 
-    unconditional = CacheReader(project.manifest()).unconditional()
+    unconditional = CacheReader(project.manifest()).prompt(None)
     assert torch.equal(unconditional["sequence"], expected["encoder_hidden_states"][0])
     assert torch.equal(unconditional["pooled"], expected["text_embeds"][0])
 
@@ -64,7 +64,7 @@ def test_unconditional_embedding_follows_the_checkpoint(project):
     project.preprocess(override)
     with unet_calls() as calls:
         stock(model)("a dog", num_inference_steps=1, output_type="latent")
-    ours = CacheReader(project.manifest()).unconditional()["sequence"]
+    ours = CacheReader(project.manifest()).prompt(None)["sequence"]
     assert ours.any()
     assert torch.equal(ours, calls[0][2]["encoder_hidden_states"][0])
 
