@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trainer.diagnosis.hazards import all_hazards
-from trainer.diagnosis.symptoms import all_symptoms
+from trainer.diagnosis.symptoms import Symptom, symptoms_by_topic
 
 PAGE = Path(__file__).parents[1] / "docs/troubleshooting.md"
 
@@ -18,12 +18,20 @@ steadytune doctor --log job.log    # any trainer's log; - reads standard input
 accelerate launch train.py --config X --phase check    # the cluster
 ```
 
-A log may be gzipped, or pasted as one line. Of a long one, the first and the last 8 MiB are read.
+A log may be gzipped, coloured, wrapped, in UTF-16 or pasted as one line. Of a long one, the first and the last 8 MiB are
+read. To read several hosts' logs together, use `cat *.log | steadytune doctor --log -`.
 
-## By symptom
+One failure sets off many messages. Each message below has a level, and `doctor` reports only those of the most specific
+level that the log has, in the log's order. A second, unrelated failure of a lower level shows once the first is mended.
 
-| The log shows | Cause | Remedy |
+| Level | The message | Example |
 |---|---|---|
+| cause | Names what to mend | `posix_fallocate failed` in NCCL's shared memory |
+| error | Has a few possible causes | `No space left on device` |
+| operation | Says what failed, and not why | `Error building extension` |
+| consequence | Follows from a failure elsewhere | `Connection closed by peer` |
+| hint | Fits almost any failure, or none | `ncclSystemError` |
+
 {symptoms}
 
 ## With no message
@@ -35,7 +43,8 @@ A log may be gzipped, or pasted as one line. Of a long one, the first and the la
 
 ## Known hazards
 
-These are checked on every host before a job of several ranks starts.
+These are checked on every host before a job of several ranks starts. `doctor --log` names a bug of the log's NCCL version
+if the job never started training and failed as that bug does.
 
 | Problem | Remedy | Source |
 |---|---|---|
@@ -45,9 +54,14 @@ These are checked on every host before a job of several ranks starts.
 
 def render() -> str:
     return _TEMPLATE.format(
-        symptoms="\n".join(f"| {s.shows} | {s.cause} | {s.remedy} |" for s in all_symptoms()),
+        symptoms="\n\n".join(_section(topic, symptoms) for topic, symptoms in symptoms_by_topic().items()),
         hazards="\n".join(f"| {h.problem} | {h.remedy} | {h.source} |" for h in all_hazards()),
     )
+
+
+def _section(topic: str, symptoms: list[Symptom]) -> str:
+    rows = (f"| {s.shows} | {s.level} | {s.cause} | {s.remedy} |" for s in symptoms)
+    return "\n".join((f"## {topic}", "", "| The log shows | Level | Cause | Remedy |", "|---|---|---|---|", *rows))
 
 
 if __name__ == "__main__":

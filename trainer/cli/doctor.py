@@ -4,6 +4,7 @@ import gzip
 import os
 import shutil
 import sys
+import zlib
 from collections import Counter, deque
 from typing import IO, Annotated
 
@@ -53,14 +54,15 @@ def _examine_machine() -> dict[str, object]:
     say(*(f"{name:<10} {value}" for name, value in rows.items()), "")
     say(*(f"Warning: {hazard} (Source: {hazard.source})" for hazard in hazards), *["No known hazard."] * (not hazards))
     say("To test a cluster, start `train.py --phase check` with the launcher.")
-    return {"machine": machine.model_dump(), "hazards": [hazard.model_dump(exclude={"when"}) for hazard in hazards]}
+    described = [hazard.model_dump(include={"problem", "remedy", "source"}) for hazard in hazards]
+    return {"machine": machine.model_dump(), "hazards": described}
 
 
 def _explain_log(file: str) -> dict[str, object]:
     try:
         with sys.stdin.buffer if file == "-" else (gzip.open if file.endswith(".gz") else open)(file, "rb") as stream:
             findings = recognise(decode_leniently(_head_and_tail(stream)))
-    except (EOFError, OSError) as error:
+    except (EOFError, OSError, zlib.error) as error:
         raise UsageError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
     for finding in findings:
         say(
@@ -70,7 +72,10 @@ def _explain_log(file: str) -> dict[str, object]:
             f"  Remedy: {finding.remedy}",
         )
     if not findings:
-        say("Nothing in this log is recognised. For a hang, run again with NCCL_DEBUG=INFO and give every host's log.")
+        say(
+            "Nothing in this log is recognised. For a hang, run again with NCCL_DEBUG=INFO and give every host's log:",
+            "  cat *.log | steadytune doctor --log -",
+        )
     return {"findings": findings}
 
 

@@ -47,6 +47,8 @@ class Hazard(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     when: Condition
+    error: str | None = None
+    """A pattern for the error that an NCCL bug ends in. A log of one without it must show no error at all."""
     problem: str
     remedy: str
     source: str

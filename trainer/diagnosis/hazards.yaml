@@ -9,11 +9,13 @@
   source: NCCL's release commits for 2.8.3, 2.9.9 and 2.10.3
 
 - when: {nccl_from: "2.18.5", nccl_before: "2.20.3"}
+  error: ncclInternalError|internal error
   problem: NCCL 2.18.5 to 2.19.4 fail to start on a host that has a USB network adapter.
   remedy: Upgrade to NCCL 2.20.3 or later, which torch ships from 2.3.
   source: https://github.com/NVIDIA/nccl/issues/1051
 
 - when: {nccl_from: "2.24", nccl_before: "2.26.5", lacks_variable: NCCL_CUMEM_HOST_ENABLE}
+  error: ncclUnhandledCudaError|unhandled cuda error|ncclCuMemHost
   problem: NCCL from 2.24 and before 2.26.5 can fail to start in a container that has no NUMA support.
   remedy: Upgrade NCCL, or set NCCL_CUMEM_HOST_ENABLE=0.
   source: NCCL's user guide, Troubleshooting
