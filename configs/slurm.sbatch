@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Trains until the run is done, however many allocations that takes. From the checkout, with its .venv active:
-#   sbatch configs/slurm.sbatch --config sdxl.yaml --set distributed.strategy=fsdp2
+# Trains until the run is done, however many allocations that takes. With SteadyTune's environment active:
+#   sbatch "$(steadytune configs)/slurm.sbatch" --config sdxl.yaml --set distributed.strategy=fsdp2
 #SBATCH --job-name=steadytune
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8
@@ -24,7 +24,7 @@ trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 srun bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
     --multi_gpu --num_machines "$SLURM_NNODES" --num_processes "$((SLURM_NNODES * SLURM_GPUS_ON_NODE))" \
     --main_process_ip "$master" --main_process_port "$((20000 + SLURM_JOB_ID % 10000))" \
-    --rdzv_backend static --same_network train.py "$@" &
+    --rdzv_backend static --same_network --module trainer run "$@" &
 step=$!
 wait "$step"
 status=$?

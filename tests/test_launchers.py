@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from tests.processes import BIN, ROOT, Job, free_port, launch, run_ranks
-from tests.projects import assert_identical_runs, assert_same_training, metrics, sets
+from tests.projects import assert_identical_runs, assert_same_training, metrics, rarely, sets
 from trainer import UsageError
 from trainer.cluster.launcher import LauncherChoices, reconcile
 from trainer.cluster.topology import Topology
@@ -64,6 +65,23 @@ def test_the_launchers_defaults_are_not_choices():
     }
     assert LauncherChoices.from_environment(defaults) == LauncherChoices.from_environment({})
     assert LauncherChoices.from_environment(defaults | {"MASTER_ADDR": "127.0.0.1"}).dropped_ranks
+
+
+@pytest.mark.parametrize(
+    ("asked", "inherited", "status"),
+    [
+        (["--num_processes", 2], {}, 1),
+        rarely(["--config_file", "two.yaml"], {}, 1),
+        rarely(["--num_processes", 2], {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}, 1),
+        rarely(["--num_processes", 1], {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}, 0),
+    ],
+)
+def test_accelerate_may_not_start_one_process_in_place_of_several(project, asked, inherited, status):
+    two = "compute_environment: LOCAL_MACHINE\ndistributed_type: MULTI_CPU\nnum_processes: 2"
+    (project.folder / "two.yaml").write_text(two)
+    command = [BIN / "accelerate", "launch", *asked, ROOT / "train.py", "--config", project.file, "--phase", "check"]
+    with Job(command, inherited, cwd=project.folder) as job:
+        assert ("but started only one. Add --multi_gpu" if status else "is ready") in job.finish(status).log
 
 
 @pytest.mark.parametrize(
@@ -138,12 +156,43 @@ def test_a_conflict_with_a_deepspeed_file_names_both_sides(project, values, mess
         with_json(project, values, "distributed.strategy=zero1")
 
 
-def test_what_deepspeed_refuses_is_a_plain_message(project):
-    config = with_json(project, {"zero_optimization": {"stage": 2, "overlap_com": True}})
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"fp16": {"enabled": True, "loss_scale": 128, "initial_scale_power": 16}}, ["fp16.loss_scale"]),
+        ({"scheduler": {"params": {"cos_min_ratio": 0.1, "warmup_min_ratio": 0}}}, ["scheduler.params.cos_min_ratio"]),
+        ({"optimizer": {"params": {"adam_w_mode": False, "eps": 1e-6}}}, ["optimizer.params.adam_w_mode"]),
+        (
+            {"gradient_cliping": 1, "checkpoint": {"load_universal": True}},
+            ["gradient_cliping", "checkpoint.load_universal"],
+        ),
+        ({"zero_force_ds_cpu_optimizer": True}, ["zero_force_ds_cpu_optimizer"]),
+        ({"gradient_accumulation_steps": 1}, ["gradient_accumulation_steps"]),
+        ({"bf16": {"enabled": False}, "torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, ["bf16.enabled"]),
+        (
+            {"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}},
+            ["zero_optimization.offload_param.device"],
+        ),
+        ({"zero_optimization": {"stage": 0, "overlap_comm": True}}, ["zero_optimization.overlap_comm"]),
+        ({"zero_optimization": {"stage": 1, "overlap_comm": True}, "fp16": {"enabled": False, "loss_scale": 8}}, []),
+    ],
+)
+def test_the_keys_of_a_deepspeed_file_that_are_not_followed_are_named(project, caplog, values, named):
+    with_json(project, {"zero_optimization": {"stage": 2}} | values)
+    assert re.findall(r"(\S+) \(", caplog.text) == named
+    assert ("ds.json" in caplog.text) == bool(named)
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [({"zero_optimization": {"stage": 2, "overlap_com": True}}, "overlap_com"), ({"amp": {"enabled": True}}, "Apex")],
+)
+def test_what_deepspeed_refuses_is_a_plain_message(project, values, named):
+    config = with_json(project, {"zero_optimization": {"stage": 2}} | values)
     job = run_ranks(
         project.file, *sets(f"distributed.deepspeed_config={config.distributed.deepspeed_config}"), status=2
     )
-    assert "overlap_com" in job.log
+    assert named in job.log
 
 
 def test_each_shipped_accelerate_file_chooses_its_strategy(project):
@@ -237,6 +286,6 @@ def test_the_slurm_script_saves_and_requeues_at_the_time_limit(tmp_path):
         job.finish(status=None)
     launched, *afterwards = (tmp_path / "record").read_text().splitlines()
     assert launched.startswith("570 launch --machine_rank 1 --multi_gpu --num_machines 2 --num_processes 16")
-    assert launched.endswith("train.py --config my $(run).yaml")
+    assert launched.endswith("--module trainer run --config my $(run).yaml")
     assert "--main_process_ip first" in launched
     assert afterwards == ["saved", "scontrol requeue 7"]

@@ -23,6 +23,7 @@ from trainer.cluster.health.probe import Links, probe_links
 from trainer.cluster.launcher import reconcile
 from trainer.cluster.memory import explaining_oom, release_memory
 from trainer.cluster.rendezvous import describe_members
+from trainer.cluster.topology import separate_tasks
 from trainer.config import Config
 from trainer.data.sources import check_sources_exist
 from trainer.errors import Interrupted, UsageError
@@ -56,7 +57,7 @@ log = logging.getLogger(__name__)
 
 def preprocess(config: Config, shard: str | None) -> PreprocessResult:
     part = JobPart.parse(shard) if shard is not None else None
-    with join_job(config) as control:
+    with separate_tasks() if part else nullcontext(), join_job(config) as control:
         check_cluster(control, config, trains=False)
         control.on_rank0(lambda: _find_inputs(config))
         control.on_rank0(lambda: check_none_missing(config))

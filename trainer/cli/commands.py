@@ -17,6 +17,7 @@ from trainer.cli.invocation import (
     is_distributed,
     print_json,
 )
+from trainer.cluster.topology import separate_tasks
 from trainer.errors import UsageError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -30,12 +31,15 @@ class Phase(StrEnum):
 
 
 @app.callback()
-def steadytune() -> None:
+def steadytune(context: typer.Context, _local_rank: LocalRankOption = 0) -> None:
     """Fine-tune diffusion models, from one GPU to many nodes."""
+    if context.invoked_subcommand not in ("run", "sample"):  # the only commands whose ranks work together
+        context.with_resource(separate_tasks())
 
 
 @app.command()
 def run(
+    context: typer.Context,
     config_file: ConfigOption,
     overrides: SetOption = None,
     phase: Annotated[Phase, typer.Option(help="Run only this phase.")] = Phase.ALL,
@@ -47,6 +51,8 @@ def run(
 ) -> None:
     """Encode what is missing from the cache, train, and export. Run the same command again to resume."""
     result: object
+    if shard is not None:
+        context.with_resource(separate_tasks())
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
         if shard is not None and phase is not Phase.PREPROCESS:

@@ -5,16 +5,16 @@ import gc
 import importlib
 import json
 import logging
-import os
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 import typer
 
-from trainer.errors import Interrupted, SteadyTuneError
+from trainer.cluster.topology import Topology
+from trainer.errors import Interrupted, SteadyTuneError, UsageError
 from trainer.exiting import exit_at_once
 from trainer.extras import hide_extras
 from trainer.report.console import printable, reporting_to_console
@@ -34,11 +34,15 @@ JsonOption = Annotated[bool, typer.Option("--json", help="End standard output wi
 
 
 def _rank() -> int:
-    return int(os.environ.get("RANK", 0)) if is_distributed() else 0
+    with suppress(UsageError):  # raised again on joining the job, when there is a console to say it
+        return Topology.from_environment().rank
+    return 0
 
 
 def is_distributed() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") != "1"
+    with suppress(UsageError):
+        return Topology.from_environment().world_size > 1
+    return False
 
 
 @contextmanager

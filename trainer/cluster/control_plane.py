@@ -184,9 +184,9 @@ def join_job(config: Config) -> Iterator[ControlPlane]:
     """Claim this rank's device and rendezvous with the other ranks."""
     topology, launcher, limits = Topology.from_environment(), LauncherChoices.from_environment(), config.distributed
     output = config.locate(config.output_dir)
-    if launcher.dropped_ranks:
-        log.warning("The launcher started only one of the processes asked for. Add --multi_gpu, also for CPU ranks.")
-    with signals_raise():
+    if topology.world_size == 1:
+        launcher.check_one_process_was_wanted()
+    with signals_raise(), topology.exported():
         device, device_error = torch.device("cpu"), None
         try:
             device = topology.claim_device(use_cpu=launcher.use_cpu)

@@ -1,10 +1,11 @@
-"""A user's DeepSpeed JSON: the keys that map to our settings, and the rest, which is passed on to DeepSpeed."""
+"""A user's DeepSpeed JSON: the keys that map to our settings, those that DeepSpeed gets, and those that do nothing."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainer.config import Config, flatten
 from trainer.config.loading import read_config_text
 from trainer.errors import UsageError
 
@@ -28,6 +29,41 @@ _HANDLED_HERE = {name.partition(".")[0] for name in _SAME_MEANING} | {
     "bfloat16",
     "fp16",
     "torch_autocast",
+}
+_PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
+_TRANSLATED = {
+    *_SAME_MEANING,
+    "optimizer.type",
+    "scheduler.type",
+    "torch_autocast.enabled",
+    "torch_autocast.dtype",
+    "zero_optimization.stage",
+    "zero_optimization.offload_optimizer.device",
+}
+_ALWAYS_SO = {  # what a run does anyway
+    "fp16.loss_scale": 0,  # dynamic
+    "fp16.initial_scale_power": 16,
+    "fp16.loss_scale_window": 2000,
+    "fp16.hysteresis": 1,
+    "optimizer.params.adam_w_mode": True,
+    "optimizer.params.torch_adam": True,
+    "optimizer.params.bias_correction": True,
+    "scheduler.params.warmup_type": "linear",
+    "scheduler.params.warmup_min_lr": 0,
+    "scheduler.params.warmup_min_ratio": 0,
+    "scheduler.params.cos_min_ratio": 0,
+    "zero_force_ds_cpu_optimizer": False,
+    "zero_allow_untested_optimizer": True,
+    "wall_clock_breakdown": False,
+    "dataloader_drop_last": False,
+}
+# DeepSpeed skips a key that it does not know. Others are for its own loader, checkpoints and layers, which go unused.
+_ACTED_ON_BY_DEEPSPEED = {
+    *("zero_optimization", "zero_allow_untested_optimizer", "data_types", "compile", "disable_python_gc"),
+    *("communication_data_type", "disable_allgather", "gradient_allreduce_op", "gradient_predivide_factor"),
+    *("prescale_gradients", "managed_gradient_accumulation", "deterministic_mode"),
+    *("log_level", "steps_per_print", "dump_state", "wall_clock_breakdown", "memory_breakdown", "timers"),
+    *("flops_profiler", "comms_logger", "tensorboard", "wandb", "comet", "csv_monitor"),
 }
 
 
@@ -74,7 +110,7 @@ def deepspeed_settings(values: dict[str, Any], file: str, batch_size: int, ranks
         total = accumulation * (get("train_micro_batch_size_per_gpu") or batch_size) * ranks
         origin = f"gradient_accumulation_steps in {file} is {accumulation}, which makes it {total}"
         yield LauncherSetting("train.global_batch_size", total, origin)
-    for name, precision in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
+    for name, precision in _PRECISIONS.items():
         if get(f"{name}.enabled"):
             yield setting("train.precision", precision, f"{name}.enabled")
     if get("torch_autocast.enabled"):
@@ -84,6 +120,25 @@ def deepspeed_settings(values: dict[str, Any], file: str, batch_size: int, ranks
         yield setting("optimizer.name", _OPTIMIZERS.get(str(optimizer).lower(), optimizer), "optimizer.type")
     if scheduler := get("scheduler.type"):
         yield setting("optimizer.schedule", _SCHEDULES.get(scheduler, scheduler), "scheduler.type")
+
+
+def unhonoured_keys(values: dict[str, Any], config: Config, ranks: int) -> dict[str, Any]:
+    """The dotted keys, with their values, that a run does not follow. `config` has its strategy and precision."""
+    train, strategy, flat = config.train, config.distributed.strategy, flatten(values)
+
+    def is_honoured(name: str, value: object) -> bool:
+        section, _, rest = name.partition(".")
+        if section in _PRECISIONS and rest == "enabled":
+            return bool(value) == (train.precision == _PRECISIONS[section])
+        if name == "gradient_accumulation_steps":
+            return isinstance(value, int) and (train.global_batch_size or 0) <= value * train.batch_size * ranks
+        if name.startswith("zero_optimization.offload_param."):
+            return strategy == "zero3" or flat.get("zero_optimization.offload_param.device", "none") == "none"
+        is_off = value is None or flat.get(f"{section}.enabled") is False
+        is_passed_on = strategy.startswith("zero") and section in _ACTED_ON_BY_DEEPSPEED
+        return is_off or is_passed_on or name in _TRANSLATED or _ALWAYS_SO.get(name) == value
+
+    return {name: value for name, value in flat.items() if not is_honoured(name, value)}
 
 
 def stage_setting(stage: object, name: str) -> Iterator[LauncherSetting]:

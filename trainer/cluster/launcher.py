@@ -1,5 +1,7 @@
 """The settings from the launcher's flags or config file, and merging them into our config."""
 
+import json
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,15 +10,20 @@ from typing import Self
 
 import torch
 
+from trainer.cluster.ancestry import accelerate_wanted_several
 from trainer.cluster.deepspeed_json import (
     LauncherSetting,
     deepspeed_settings,
     offload_setting,
     read_deepspeed_json,
     stage_setting,
+    unhonoured_keys,
 )
+from trainer.cluster.topology import Topology
 from trainer.config import Config, with_values
 from trainer.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 _NOT_A_CHOICE = ("", "no", "false", "none", "auto")
 
@@ -31,7 +38,7 @@ class LauncherChoices:
     uses_deepspeed: bool
     use_cpu: bool
     dropped_ranks: bool
-    """Whether several ranks were asked for, but the launcher silently started one."""
+    """Whether `accelerate launch` may have been asked for several ranks, and has silently started one."""
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
@@ -43,8 +50,19 @@ class LauncherChoices:
             accumulation_steps=accumulation if accumulation > 1 else None,
             uses_deepspeed="ACCELERATE_USE_DEEPSPEED" in chosen,
             use_cpu=chosen.get("ACCELERATE_USE_CPU", "0") != "0",
-            dropped_ranks={"ACCELERATE_USE_CPU", "MASTER_ADDR"} <= set(environment) and "RANK" not in environment,
+            dropped_ranks={"ACCELERATE_USE_CPU", "MASTER_ADDR"} <= set(environment) and "LOCAL_RANK" not in environment,
         )
+
+    def check_one_process_was_wanted(self) -> None:
+        if not self.dropped_ranks:
+            return
+        remedy = "Add --multi_gpu and leave out --cpu, also for CPU ranks."
+        if accelerate_wanted_several():
+            raise UsageError(
+                f"`accelerate launch` was asked for several processes, but started only one. {remedy} "
+                "To train in one process, pass --num_processes 1 --num_machines 1."
+            )
+        log.warning("MASTER_ADDR is set, but this process trains alone. Did you ask accelerate for several? %s", remedy)
 
 
 def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
@@ -69,7 +87,23 @@ def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
         gpu=gpu, has_bf16=gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     )
     settled = {"distributed.strategy": strategy, "distributed.offload": offload, "train.precision": precision}
-    return with_values(config, settled, "the config")
+    config = with_values(config, settled, "the config")
+    if file and Topology.from_environment().rank == 0:
+        _warn_of_unhonoured_keys(file, config, ranks)
+    return config
+
+
+def _warn_of_unhonoured_keys(file: str, config: Config, ranks: int) -> None:
+    if keys := unhonoured_keys(read_deepspeed_json(file), config, ranks):
+        log.warning(
+            "The run does not follow these keys of %s: %s. It has SteadyTune's own optimizer, schedule, precision, "
+            "loader and checkpoints%s. Remove the keys to silence this.",
+            file,
+            ", ".join(f"{name} ({json.dumps(value)})" for name, value in keys.items()),
+            ""
+            if (strategy := config.distributed.strategy).startswith("zero")
+            else f", and {strategy} needs no DeepSpeed",
+        )
 
 
 def _settings_in(chosen: Mapping[str, str]) -> Iterator[LauncherSetting]:

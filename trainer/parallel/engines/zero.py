@@ -32,7 +32,7 @@ class ZeroEngine(Engine):
         control = group.control
         self._stage, self._settings = int(config.distributed.strategy[-1]), _settings(config, group.mesh)
         self._undo = ExitStack()
-        self._undo.enter_context(patch_environment(LOCAL_RANK=control.me.local_rank))  # unset without a launcher
+        self._undo.enter_context(patch_environment(LOCAL_RANK=os.getenv("LOCAL_RANK", 0)))  # unset without a launcher
         self._deepspeed = self._undo.enter_context(_deepspeed_on(control.device, self._settings))
         # It runs a hook for each tensor that a module returns, which can be one a sample, and compares ranks' counts.
         self.needs_equal_batches = self.gathers_by_layer = self._stage == 3
@@ -195,7 +195,7 @@ def _deepspeed_on(device: torch.device, settings: dict[str, Any]) -> Iterator[An
     try:
         try:
             deepspeed.DeepSpeedConfig(settings)
-        except (AssertionError, TypeError, ValueError) as error:
+        except (AssertionError, TypeError, ValueError, deepspeed.DeepSpeedConfigError) as error:
             raise UsageError(f"DeepSpeed refuses its config: {error}") from None
         yield deepspeed
     finally:
