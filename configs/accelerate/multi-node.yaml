@@ -1,5 +1,5 @@
 # Two nodes with ZeRO-1. On each, run:
-#   accelerate launch --config_file multi-node.yaml --machine_rank <0 or 1> train.py --config sdxl.yaml
+#   accelerate launch --config_file <this file> --machine_rank <0 or 1> --module trainer run --config sdxl.yaml
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 deepspeed_config:

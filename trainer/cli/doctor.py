@@ -53,7 +53,7 @@ def _examine_machine() -> dict[str, object]:
     }
     say(*(f"{name:<10} {value}" for name, value in rows.items()), "")
     say(*(f"Warning: {hazard} (Source: {hazard.source})" for hazard in hazards), *["No known hazard."] * (not hazards))
-    say("To test a cluster, start `train.py --phase check` with the launcher.")
+    say("To test a cluster, add `--phase check` to the command that trains on it.")
     described = [hazard.model_dump(include={"problem", "remedy", "source"}) for hazard in hazards]
     return {"machine": machine.model_dump(), "hazards": described}
 

@@ -1,4 +1,4 @@
-"""The `init`, `plan` and `preview` commands."""
+"""The `init`, `configs`, `plan` and `preview` commands."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,6 +7,7 @@ import typer
 
 import trainer
 from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command, print_json, say
+from trainer.config.loading import shipped_configs
 from trainer.text import count, size
 
 if TYPE_CHECKING:
@@ -35,6 +36,12 @@ def init(
     say(f"Wrote {out}. `steadytune plan` shows its steps and memory, and `steadytune run` trains it.")
     if as_json:
         print_json({"config": str(out)})
+
+
+@app.command()
+def configs() -> None:
+    """Print the folder of the shipped configs, accelerate files and job scripts."""
+    print(shipped_configs())
 
 
 @app.command()

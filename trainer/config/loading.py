@@ -72,14 +72,14 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump(plain_config(config), sort_keys=False, allow_unicode=True)
 
 
-def _shipped_configs() -> Path:
+def shipped_configs() -> Path:
     package = Path(__file__).parents[1]
     in_wheel = package / "configs"
     return in_wheel if in_wheel.is_dir() else package.parent / "configs"
 
 
 def _find(path: Path) -> Path:
-    shipped = _shipped_configs()
+    shipped = shipped_configs()
     folders = [Path(), shipped] if len(path.parts) == 1 else [Path()]
     for candidate in (folder / f"{path}{suffix}" for folder in folders for suffix in ("", ".yaml")):
         if candidate.exists() and not candidate.is_dir():

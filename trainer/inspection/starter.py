@@ -21,8 +21,9 @@ _BATCH = 4
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 20, 500, 5000
 
 _TEMPLATE = """\
-# A LoRA for {family}. Run it with: accelerate launch train.py --config <this file>
-# Paths are relative to the working folder. Every key is described in docs/config.md.
+# A LoRA for {family}. Run it with: steadytune run --config <this file>
+# On every GPU of this machine: accelerate launch --module trainer run --config <this file>
+# Paths are relative to the working folder. Every key is described in SteadyTune's docs/config.md.
 output_dir: {output_dir}
 model:
   path: {model}
