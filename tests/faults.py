@@ -128,6 +128,13 @@ def hold_uploads(strike, _):
     seams.wrap_internal("upload", lambda *_: (strike(), sleep_for_ever()))
 
 
+def hold_checkpoint_writes(strike, _):
+    def write(original, file, data):
+        return (strike(), sleep_for_ever()) if "checkpoints" in str(file) else original(file, data)
+
+    seams.wrap_internal("remote write", write)
+
+
 def report_held(strike, step):
     """How many values this rank keeps after that step."""
     import deepspeed

@@ -1,4 +1,4 @@
-"""Two nodes on one machine: network namespaces with names and disks of their own."""
+"""Several nodes on one machine: network namespaces with names and disks of their own."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ import pytest
 
 from tests.processes import ForkedJob, Job, assert_struck
 
-ADDRESSES = ("10.77.0.1", "10.77.0.2")
+ADDRESSES = ("10.77.0.1", "10.77.0.2", "10.77.0.3")
 _NETWORK_NAMESPACE, _HOST_NAME_NAMESPACE, _MOUNT_NAMESPACE = 0x40000000, 0x4000000, 0x20000
 _BECOME_NODE = 'hostname "$1" && mount --bind "$2" "$3" && cd "$3" && shift 3 && exec "$@"'
 
@@ -40,9 +40,9 @@ def _become_node(network, host, disk, mount):
 class Nodes:
     """Each node finds its own one of `disks` at the same path, `mount`."""
 
-    def __init__(self, folder):
-        self._names = [f"steadytune-{uuid.uuid4().hex[:8]}" for _ in ADDRESSES]
-        self.mount, self.disks = folder / "local", [folder / "disk-0", folder / "disk-1"]
+    def __init__(self, folder, count=2):
+        self._switch, *self._names = (f"steadytune-{uuid.uuid4().hex[:8]}" for _ in range(count + 1))
+        self.mount, self.disks = folder / "local", [folder / f"disk-{node}" for node in range(count)]
         for path in (self.mount, *self.disks):
             path.mkdir()
 
@@ -50,15 +50,17 @@ class Nodes:
         if os.geteuid() or not shutil.which("ip"):
             pytest.skip("network namespaces need root and iproute2")
         with ExitStack() as stack:
-            for name in self._names:
+            for name in (self._switch, *self._names):
                 try:
                     _ip("netns", "add", name)
                 except subprocess.CalledProcessError as error:
                     pytest.skip(f"network namespaces are not allowed here: {error.stderr.decode()}")
                 stack.callback(_ip, "netns", "delete", name)
-            _ip("link", "add", "wire", "netns", self._names[0], "type", "veth", "peer", "wire", "netns", self._names[1])
-            for name, address in zip(self._names, ADDRESSES, strict=True):
-                _ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
+            _ip("-n", self._switch, "link", "add", "switch", "up", "type", "bridge")
+            for node, name in enumerate(self._names):
+                _ip("link", "add", "wire", "netns", name, "type", "veth", "peer", f"port{node}", "netns", self._switch)
+                _ip("-n", self._switch, "link", "set", f"port{node}", "master", "switch", "up")
+                _ip("-n", name, "address", "add", f"{ADDRESSES[node]}/24", "dev", "wire")
                 for device in ("lo", "wire"):
                     _ip("-n", name, "link", "set", device, "up")
             self._undo = stack.pop_all()
@@ -71,10 +73,10 @@ class Nodes:
     def running(self, command_of, env=None):
         """Starts `command_of(node)` on each node."""
         with ExitStack() as stack:
-            yield [
-                stack.enter_context(Job([*self._prefix(node), *command_of(node)], env))
-                for node in range(len(ADDRESSES))
-            ]
+            yield [stack.enter_context(self.started(node, command_of(node), env)) for node in range(len(self._names))]
+
+    def started(self, node, command, env=None):
+        return Job([*self._prefix(node), *command], env)
 
     @contextmanager
     def started_ranks(self, config, *arguments, per_node=1, fault="", env=None):
@@ -92,8 +94,8 @@ class Nodes:
             yield jobs
             assert_struck(fault, *jobs)
 
-    def cut_link(self):
-        _ip("-n", self._names[1], "link", "set", "wire", "down")
+    def set_link(self, node, state):
+        _ip("-n", self._names[node], "link", "set", "wire", state)
 
     def listener(self):
         """A socket on node 0's address, for a server of this process."""

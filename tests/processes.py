@@ -111,13 +111,13 @@ class Job:
 class ForkedJob(Job):
     """A `steadytune` command in a process of its own, forked after the imports, which take most of a short run."""
 
-    def __init__(self, command, env=None, cwd=None, prepare=None):
-        """The new process first calls `prepare`."""
-        self._prepare = prepare
+    def __init__(self, command, env=None, cwd=None, prepare=None, console=None):
+        """The new process first calls `prepare`. With a `console`, it writes to that file, and has no `log`."""
+        self._prepare, self._console = prepare, console
         super().__init__(command, env, cwd)
 
     def _start(self, command, env, cwd, stdout, stderr):
-        arguments = (command, env, str(cwd), stdout.name, stderr.name, self._prepare)
+        arguments = (command, env, str(cwd), self._console or stdout.name, self._console or stderr.name, self._prepare)
         process = _FORKS.Process(target=faults.run_forked, args=arguments)
         process.start()
         return process
@@ -125,6 +125,19 @@ class ForkedJob(Job):
     @property
     def status(self):
         return self.process.exitcode
+
+
+@contextmanager
+def pipe(*, full=False):
+    """The path of a named pipe, and its reader, which reads nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.mkfifo(path := Path(folder, "pipe"))
+        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+            with path.open("wb", buffering=0) as writer:
+                os.set_blocking(writer.fileno(), False)
+                while full and writer.write(b"." * 512):
+                    pass
+            yield path, reader
 
 
 def assert_struck(planted, *jobs):
@@ -149,7 +162,7 @@ def launch(config, *arguments, launcher, ranks=1, status=0, fault="", env=None):
 
 
 @contextmanager
-def started_ranks(config, *arguments, ranks=1, fault="", env=None, verb="run", of_rank=None, per_node=None):
+def started_ranks(config, *arguments, ranks=1, fault="", env=None, verb="run", of_rank=None, per_node=None, **options):
     """Ranks with no launcher above them, so that nothing but SteadyTune itself can end one."""
     shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with ExitStack() as stack:
@@ -157,7 +170,7 @@ def started_ranks(config, *arguments, ranks=1, fault="", env=None, verb="run", o
         for rank in map(str, range(ranks)):
             place = shared | {"RANK": rank, "LOCAL_RANK": str(int(rank) % (per_node or ranks))} if ranks > 1 else {}
             command = [verb, "--config", config, *arguments, *(of_rank[int(rank)] if of_rank else ())]
-            jobs.append(stack.enter_context(ForkedJob(command, {"FAULT": fault} | place | (env or {}))))
+            jobs.append(stack.enter_context(ForkedJob(command, {"FAULT": fault} | place | (env or {}), **options)))
         yield jobs
         assert_struck(fault, *jobs)
 

@@ -17,6 +17,8 @@ import trainer
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import newest_manifest
 from trainer.cache.reader import CacheReader
+from trainer.status import read_status
+from trainer.storage import LocalLocation
 
 SIZES = [(64, 64)] * 5 + [(120, 70)] * 5 + [(50, 90)]
 CAPTIONS = ["a photo of a dog", "a cat", "une théière, bleue", "a photo of a vase on a table", "berries"]
@@ -165,6 +167,14 @@ def saved(output, step, group="weights"):
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
+def saved_steps(output):
+    return sorted(int(folder.name.removeprefix("step-")) for folder in output.glob("checkpoints/step-*"))
+
+
+def state_of(output):
+    return read_status(LocalLocation(output)).state
+
+
 def distance(first, second):
     assert first.keys() == second.keys()
     return torch.cat([(first[name] - second[name]).flatten() for name in first]).norm().item()
@@ -188,7 +198,7 @@ def assert_identical_runs(first, second, step):
 
 def assert_same_training(first, second, step, steps_logged=None):
     """Within 1e-3 of the change since the first checkpoint, which is less than the whole change."""
-    earliest = min(int(folder.name.removeprefix("step-")) for folder in second.glob("checkpoints/step-*"))
+    earliest = min(saved_steps(second))
     change = distance(saved(second, step), saved(second, earliest))
     assert distance(saved(first, step), saved(second, step)) < 1e-3 * change
     for ours, theirs in zip(metrics(first), metrics(second)[:steps_logged], strict=True):

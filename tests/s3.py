@@ -115,6 +115,10 @@ class Bucket:
     def access(self, port=None):
         return f"storage_options={json.dumps(self.server.options(port))}"
 
+    def environment(self):
+        options = self.server.options()
+        return {"AWS_ENDPOINT_URL": options["endpoint_url"], "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+
     def upload(self, folder, name):
         self.client.pipe({f"{self.url}/{name}/{f.relative_to(folder)}": f.read_bytes() for f in folder.rglob("*.*")})
         return f"{self.url}/{name}"

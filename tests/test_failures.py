@@ -156,7 +156,7 @@ def test_a_node_that_is_cut_off_or_dies_ends_the_job_on_both(project, fault, str
     with Nodes(project.folder) as nodes, start(nodes) as jobs:
         jobs[0].wait_until(lambda: "Saved" in jobs[0].log)
         if fault == "cut":
-            nodes.cut_link()
+            nodes.set_link(1, "down")
         deadline = time.monotonic() + 6 + 15
         for job, status in zip(jobs, (1, 1 if fault == "cut" else -9), strict=True):
             job.finish(status, deadline=deadline - time.monotonic())

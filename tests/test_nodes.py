@@ -190,14 +190,6 @@ def test_output_in_a_bucket_is_uploaded_while_training_goes_on_and_survives_kill
     assert len(list(stored.glob("export/*.safetensors"))) == 2
 
 
-def test_of_two_runs_with_one_url_the_earlier_stops(project, bucket):
-    remote = sets(bucket.access(), f"output_dir={bucket.url}/out")
-    with started_ranks(project.file, *remote, *sets("train.steps=1000", "train.compile=false")) as (earlier,):
-        earlier.wait_until(lambda: "Saved" in earlier.log)
-        bucket.client.pipe_file(f"{bucket.url}/out/.lock", b"a later run")
-        assert "A later run has taken over" in earlier.finish(status=1).log
-
-
 def test_the_users_own_interface_wins(monkeypatch):
     environment = {"NCCL_SOCKET_IFNAME": "ib0"}
     monkeypatch.setattr("os.environ", environment)

@@ -1,4 +1,4 @@
-"""Random faults, each followed by a restart: `python -m tools.soak [--strategy ddp] [--faults 30] [--seed 0]`.
+"""Random faults, each followed by a restart: `python -m tools.soak [--strategy ddp ...] [--faults 25] [--seed 0]`.
 
 It fails unless every fault ends the job in time with the right culprit, and the result is bit-identical to a clean run.
 """
@@ -12,67 +12,150 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tests.processes import run_ranks, started_ranks
-from tests.projects import CAPTIONS, SIZES, Project, assert_identical_runs, photo, sets
-from trainer.demo.model import build_tiny_sdxl
+import torch
 
-HEARTBEAT, TIMEOUT, STALL = 4, 6, 10
-SIGNALS = {"SIGKILL": signal.SIGKILL, "SIGSTOP": signal.SIGSTOP, "SIGTERM": signal.SIGTERM}
-INJECTED = ("raise_in_training", "sleep_in_training", "raise_in_saving", "sleep_in_saving", "kill_in_saving")
+from tests.models import smallest_sdxl
+from tests.processes import pipe, run_ranks, started_ranks
+from tests.projects import CAPTIONS, SIZES, Project, flip_byte, photo, saved, saved_steps, sets, state_of
+
+HEARTBEAT, TIMEOUT, STALL, CHECKPOINT_EVERY = 6, 8, 12, 5
 
 
-def soak(folder: Path, strategy: str, faults: int, seed: int) -> None:
-    rng, project = random.Random(seed), _create_project(folder)
-    steps = 12 * faults  # more than the faults let it reach
+class Fault(NamedTuple):
+    name: str
+    sends: signal.Signals | None = None
+    """A signal for one rank, at a random moment."""
+    plants: str = ""
+    """A fault of tests/faults.py."""
+    console: str = ""
+    """`stalled` for a reader that reads nothing, or `closed` for one that has gone."""
+    damages: str = ""
+    """A pattern for the files, one of which then gets a flipped bit."""
+    setting: str = ""
+
+    @property
+    def is_clean_stop(self) -> bool:
+        return not self.plants and self.sends not in (signal.SIGKILL, signal.SIGSTOP)
+
+
+FAULTS = (
+    Fault("SIGKILL", signal.SIGKILL),
+    Fault("SIGKILL, in a save", plants="kill_in_saving"),
+    Fault("SIGKILL, then a flipped bit in a log", signal.SIGKILL, damages="*.json*"),
+    Fault("SIGSTOP", signal.SIGSTOP),
+    Fault("An exception, in a step", plants="raise_in_training"),
+    Fault("An exception, in a save", plants="raise_in_saving"),
+    Fault("A hang in a step, with a stalled console", plants="sleep_in_training", console="stalled"),
+    Fault("A hang in a save", plants="sleep_in_saving"),
+    Fault("SIGTERM, with a stalled console", signal.SIGTERM, console="stalled"),
+    Fault("SIGHUP, with a closed console", signal.SIGHUP, console="closed"),
+    Fault("SIGINT, then a flipped bit in its checkpoint", signal.SIGINT, damages="checkpoints/step-{step}/*"),
+    Fault("The time limit", setting="train.max_minutes=0.05"),
+)
+
+
+@dataclass
+class Outcome:
+    fault: Fault
+    strategy: str
+    struck_at: float
+    step: int
+    """The last step that was logged."""
+    steps_lost: int = 0
+    seconds: float = 0
+    """From the fault to the end of the next attempt's first step."""
+
+
+def soak(folder: Path, strategy: str, faults: int, rng: random.Random) -> list[Outcome]:
+    project = _create_project(folder)
     limits = {"heartbeat_timeout": HEARTBEAT, "timeout": TIMEOUT, "stall_timeout": STALL, "strategy": strategy}
-    settings = sets(*(f"distributed.{key}={value}" for key, value in limits.items()), f"train.steps={steps}")
-    settings += sets("train.global_batch_size=4", "checkpoint.keep=2")
-    seconds: dict[str, list[float]] = defaultdict(list)
-    for number in range(1, faults + 1):
-        fault, rank = rng.choice([*SIGNALS, *SIGNALS, *INJECTED]), rng.randrange(2)
-        seconds[fault].append(_inject_fault(project, settings, fault, rank, rng))
-        print(f"{number:3}  {fault} on rank {rank}: ended in {seconds[fault][-1]:.1f} s", flush=True)
+    project.set(*(f"distributed.{key}={value}" for key, value in limits.items()), "optimizer.schedule=constant")
+    project.set("train.steps=100000", "train.compile=false", "train.global_batch_size=4")
+    project.set(f"checkpoint.every={CHECKPOINT_EVERY}", "checkpoint.keep=3")
+    run_ranks(project.file, *sets("train.steps=1"), ranks=2)
 
-    resumed_from = run_ranks(project.file, *settings, "--json", ranks=2).result["resumed_from"]
-    run_ranks(project.file, *settings, *sets(f"output_dir={folder / 'unbroken'}"), ranks=2)
-    assert_identical_runs(project.output, folder / "unbroken", steps)
-    print(f"{strategy}: {faults} faults in {resumed_from} steps; step {steps} equals the unbroken run's, bit for bit")
-    for fault, times in sorted(seconds.items()):
-        print(f"  {fault}: {len(times)} times, median {statistics.median(times):.1f} s, longest {max(times):.1f} s")
+    outcomes: list[Outcome] = []
+    rounds = [fault for _ in range(0, faults, len(FAULTS)) for fault in rng.sample(FAULTS, len(FAULTS))]
+    for number, fault in enumerate(rounds[:faults], 1):
+        outcomes.append(_inject(project, strategy, fault, rng, outcomes[-1] if outcomes else None))
+        print(f"{strategy} {number:3}  {fault.name}, at step {outcomes[-1].step}", flush=True)
 
-
-def _inject_fault(project: Any, settings: list[str], fault: str, rank: int, rng: random.Random) -> float:
-    """Returns the seconds from the fault until the last rank has exited."""
-    done = max((int(f.name.removeprefix("step-")) for f in project.output.glob("checkpoints/step-*")), default=0)
-    when, delay = rng.randint(1, 3), rng.uniform(0, 1)
-    injected = f"{fault}:{rank}:{when + done * fault.endswith('training')}" if fault in INJECTED else ""
-    with started_ranks(project.file, *settings, ranks=2, fault=injected) as ranks:
-        if injected:
-            ranks[rank].wait_until(lambda: "fault strikes" in ranks[rank].log)
-        else:  # at any moment of resuming, training or saving
-            ranks[0].wait_until(lambda: "Training sdxl" in ranks[0].log)
-            time.sleep(delay)
-            ranks[rank].descendants()
-            os.kill(ranks[rank].process.pid, SIGNALS[fault])
-        began = time.monotonic()
+    last = max(outcome.step for outcome in outcomes) + 3
+    with started_ranks(project.file, *sets(f"train.steps={last}"), ranks=2) as ranks:
+        _await_first_step(project, ranks[0], outcomes[-1])
         for job in ranks:
-            job.finish(status=None, deadline=(STALL if "sleep" in fault else HEARTBEAT) + 15)
-        seconds = time.monotonic() - began
+            job.finish()
+    run_ranks(project.file, *sets(f"train.steps={last}", f"output_dir={folder / 'unbroken'}"), ranks=2)
+    for group in ("weights", "optimizer"):
+        ours, unbroken = saved(project.output, last, group), saved(folder / "unbroken", last, group)
+        torch.testing.assert_close(ours, unbroken, rtol=0, atol=0)
+    print(f"{strategy}: after {faults} faults, step {last} equals the unbroken run's, bit for bit", flush=True)
+    return outcomes
+
+
+def _inject(project: Any, strategy: str, fault: Fault, rng: random.Random, previous: Outcome | None) -> Outcome:
+    rank, in_steps = rng.randrange(2), fault.plants.endswith("training")
+    when = max(saved_steps(project.output)) + rng.randint(2, CHECKPOINT_EVERY + 1) if in_steps else rng.randint(1, 2)
+    env = {"FAULT": f"{fault.plants}:{rank}:{when}" if fault.plants else ""}
+    with ExitStack() as stack:
+        console, reader = stack.enter_context(pipe(full=fault.console == "stalled")) if fault.console else (None, None)
+        settings = sets(fault.setting) if fault.setting else []
+        ranks = stack.enter_context(started_ranks(project.file, *settings, ranks=2, env=env, console=console))
+        _await_first_step(project, ranks[0], previous)
+        if fault.console == "closed" and reader:
+            reader.close()
+        struck_at = None
+        if fault.sends:
+            time.sleep(rng.uniform(0, 1))
+            ranks[rank].descendants()
+            os.kill(ranks[rank].process.pid, fault.sends)
+            struck_at = time.time()
+        for job in ranks:
+            job.finish(status=None, deadline=STALL + 45)
         for job in ranks:
             job.assert_nothing_is_left()
-    if fault == "SIGTERM":
-        assert [job.status for job in ranks] == [143, 143], ranks[1 - rank].log
+
+    log = ranks[1 - rank].log
+    if fault.is_clean_stop:
+        assert [job.status for job in ranks] == [128 + fault.sends if fault.sends else 0] * 2, log
     else:
         culprits = json.loads((project.output / "incident.json").read_text())["culprits"]
-        assert [culprit["rank"] for culprit in culprits] == [rank], ranks[1 - rank].log
-    return seconds
+        assert [culprit["rank"] for culprit in culprits] == [rank], log
+    assert state_of(project.output) == ("stopped" if fault.is_clean_stop else "failed"), log
+    line = _lines(project, "metrics.jsonl")[-1]
+    if fault.damages:
+        file = rng.choice(sorted(project.output.glob(fault.damages.format(step=line["step"]))))
+        flip_byte(file, rng.randrange(file.stat().st_size))
+    return Outcome(fault, strategy, struck_at or line["time"], line["step"])
+
+
+def _await_first_step(project: Any, job: Any, previous: Outcome | None) -> None:
+    began = time.time()
+
+    def fresh(name: str) -> list[dict[str, Any]]:
+        return [line for line in _lines(project, name) if began < line.get("time", 0) < time.time()]
+
+    job.wait_until(lambda: fresh("metrics.jsonl") and fresh("starts.jsonl"), deadline=120)
+    if previous:
+        previous.steps_lost = max(previous.step - fresh("starts.jsonl")[-1]["step"], 0)
+        previous.seconds = fresh("metrics.jsonl")[0]["time"] - previous.struck_at
+
+
+def _lines(project: Any, name: str) -> list[dict[str, Any]]:
+    lines = []
+    for text in (project.output / name).read_bytes().splitlines():
+        with suppress(ValueError):  # a line that is damaged, or still being written
+            lines.append(json.loads(text))
+    return lines
 
 
 def _create_project(folder: Path) -> Any:
-    build_tiny_sdxl(words=["photo"]).save_pretrained(folder / "model")
+    smallest_sdxl().save_pretrained(folder / "model")
     (folder / "photos").mkdir()
     for number, size in enumerate(SIZES):
         photo(number, size).save(folder / f"photos/{number}.png")
@@ -80,11 +163,32 @@ def _create_project(folder: Path) -> Any:
     return Project(folder, folder / "model", folder / "photos")
 
 
-if __name__ == "__main__":
+def _print_table(outcomes: list[Outcome]) -> None:
+    by_fault: dict[Fault, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        by_fault[outcome.fault].append(outcome)
+    print("| Fault | Count | Most steps lost: `ddp` | Sharded | Seconds to the next step: median | Longest |")
+    print("|---" * 6 + "|")
+    for fault in filter(by_fault.get, FAULTS):
+        own, seconds = by_fault[fault], [outcome.seconds for outcome in by_fault[fault]]
+        lost = [max((o.steps_lost for o in own if (o.strategy == "ddp") == ddp), default="") for ddp in (True, False)]
+        cells = (fault.name, len(own), *lost, f"{statistics.median(seconds):.1f}", f"{max(seconds):.1f}")
+        print("|", " | ".join(map(str, cells)), "|")
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--strategy", default="ddp")
-    parser.add_argument("--faults", type=int, default=30)
+    parser.add_argument("--strategy", nargs="+", default=["ddp", "zero2", "zero3", "fsdp2"])
+    parser.add_argument("--faults", type=int, default=25, help="for each strategy")
     parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    with tempfile.TemporaryDirectory() as scratch:
-        soak(Path(scratch), **vars(parser.parse_args()))
+    rng, outcomes = random.Random(arguments.seed), []
+    for strategy in arguments.strategy:
+        with tempfile.TemporaryDirectory() as scratch:
+            outcomes += soak(Path(scratch), strategy, arguments.faults, rng)
+    _print_table(outcomes)
+
+
+if __name__ == "__main__":
+    main()

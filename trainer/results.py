@@ -1,6 +1,7 @@
 """What the phases return. `--json` prints these fields."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True, order=True)
@@ -29,6 +30,8 @@ class TrainResult:
     checkpoint: str
     exports: list[str]
     preprocess: PreprocessResult | None
+    state: Literal["done", "stopped"] = "done"
+    """`stopped` if `train.max_minutes` has ended the run before its last step, and so before any export."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """The phases of a run, in order."""
 
 import logging
+import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from trainer import activity, demo
@@ -14,6 +15,7 @@ from trainer.cache.reader import CacheReader
 from trainer.cache.replicas import check_caches, obtain_manifest
 from trainer.checkpoint.disk_space import check_disk_space
 from trainer.checkpoint.output import Output
+from trainer.checkpoint.ownership import Ownership
 from trainer.checkpoint.scores import best_of, saved_scores
 from trainer.checkpoint.selection import load_selection, select_checkpoint, trained_in
 from trainer.cluster.control_plane import ControlPlane, join_job
@@ -23,6 +25,7 @@ from trainer.cluster.health.probe import Links, probe_links
 from trainer.cluster.launcher import reconcile
 from trainer.cluster.memory import explaining_oom, release_memory
 from trainer.cluster.rendezvous import describe_members
+from trainer.cluster.signals import signals_deferred
 from trainer.cluster.topology import separate_tasks
 from trainer.config import Config
 from trainer.data.sources import check_sources_exist
@@ -40,6 +43,7 @@ from trainer.parallel.engines import start_engine
 from trainer.parallel.mesh import Mesh
 from trainer.report.page import Run
 from trainer.report.recorder import Recorder
+from trainer.report.status import StatusWriter
 from trainer.report.trackers import import_trackers
 from trainer.results import PreprocessResult, TrainResult
 from trainer.sampling.generator import ImageGenerator
@@ -49,8 +53,9 @@ from trainer.storage import is_url
 from trainer.training.callbacks import Callback, pending_callbacks
 from trainer.training.loop import Stop
 from trainer.training.optimizer import import_library
-from trainer.training.plan import RunPlan, plan_run
-from trainer.training.wiring import build_loop
+from trainer.training.plan import RunPlan, catch_up, plan_run
+from trainer.training.requests import Requests
+from trainer.training.wiring import build_loop, build_parts
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +76,12 @@ class PreparedRun:
     plan: RunPlan
     family: Family
     output: Output
+    ownership: Ownership
+    status: StatusWriter
     callbacks: list[Callback]
     preprocessed: PreprocessResult | None
+    began: float
+    """When the run began, by `time.monotonic`."""
 
 
 def train(config: Config, *, preprocess: bool) -> TrainResult:
@@ -81,19 +90,31 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
         plan, stop = run.plan, None
         if plan.start == plan.steps and not pending_callbacks(run.callbacks, plan.start, control):
             log.info("Step %d is already done. Raise train.steps to go on.", plan.steps)
+            _take_over(run, control)
         else:
-            stop = attempt(run, control)
+            plan, stop = attempt(run, control)
             release_memory()
+        step = stop.step if stop else plan.steps
+        result = TrainResult(step, plan.start or None, str(run.output.checkpoints.at(step)), [], run.preprocessed)
         if stop is None:
-            exports, checkpoint = control.on_rank0(lambda: _export(run, control)), run.output.checkpoints.at(plan.steps)
-            return TrainResult(plan.steps, plan.start or None, str(checkpoint), exports, run.preprocessed)
+            result = replace(result, exports=control.on_rank0(lambda: _export(run, control)))
+            with activity.phase("writing the report"):
+                run.status.end("done")
+            return result
+        outcome = f"Step {stop.step} is saved, and the same command resumes from it."
+        interruption = Interrupted(stop.signal_number, outcome) if stop.signal_number else None
+        run.status.end("stopped", message := str(interruption or f"Stopped by train.max_minutes. {outcome}"))
     # Raised only after all ranks have left the job, since a launcher kills the rest as soon as one has exited.
-    raise Interrupted(stop.signal_number, f"Step {stop.step} is saved, and the same command resumes from it.")
+    if interruption:
+        raise interruption
+    log.info("%s", message)
+    return replace(result, state="stopped")
 
 
 @contextmanager
 def prepare(config: Config, control: ControlPlane, *, preprocess: bool) -> Iterator[PreparedRun]:
-    """Check the job, claim the output folder for the length of the block, fill the cache and resolve the plan."""
+    """Check the job, lock the output folder for the length of the block, fill the cache and resolve the plan."""
+    began = time.monotonic()
     config, mesh, _ = _start(config, control)
     if preprocess:
         control.on_rank0(lambda: _find_inputs(config))
@@ -101,39 +122,46 @@ def prepare(config: Config, control: ControlPlane, *, preprocess: bool) -> Itera
         check_caches(config, control)
     family, output = open_family(config.model), Output.of(config)
     control.on_rank0(lambda: _check_features(config, family, control))
-    with ExitStack() as held:
-        control.on_rank0(lambda: held.enter_context(output.claimed()))
-        control.on_rank0(lambda: archive_incident(output.root))
+    ownership = Ownership(output.root, control.job)
+    status = StatusWriter(ownership.root, control.job, config.distributed.heartbeat_timeout)
+    with ExitStack() as held, control.on_failure(status.fail):
+        control.on_rank0(lambda: held.enter_context(ownership.locked()))
         if control.is_rank0 or (control.me.local_rank == 0 and is_url(config.output_dir)):
             check_disk_space(config, family, output, share=control.ranks_on_this_host / control.size)
-        output, filled = output.with_writers(control), None
+        output, filled = replace(output.with_writers(control), root=ownership.root), None
+        control.on_rank0(lambda: _claim(ownership, status) if ownership.is_vacant() else None)
         if preprocess:
             generate_missing(config, family, control)
             filled = fill_cache(config, family, control)
         plan = plan_run(config, family, control, mesh, output.checkpoints, filled.manifest if filled else None)
-        yield PreparedRun(plan, family, output, create_callbacks(plan, family, output), filled)
+        status.update(step=plan.start, steps=plan.steps)
+        yield PreparedRun(
+            plan, family, output, ownership, status, create_callbacks(plan, family, output), filled, began
+        )
 
 
-def attempt(run: PreparedRun, control: ControlPlane) -> Stop | None:
+def attempt(run: PreparedRun, control: ControlPlane) -> tuple[RunPlan, Stop | None]:
     """Form the process group and train from the newest checkpoint. After a failure, a fresh process tries again."""
     plan, config, family = run.plan, run.plan.config, run.family
     require_same_weights(family.files, [family.denoiser], control)
-    with (
-        explaining_oom(ways_to_save(config)),
-        chosen_kernels(config.train),
-        start_engine(control, config, plan.mesh) as engine,
-    ):
+    remedies = list(ways_to_save(config))
+    with explaining_oom(remedies), chosen_kernels(config.train), start_engine(control, config, plan.mesh) as engine:
         manifest = obtain_manifest(config, engine.group, plan.provenance.manifest, plan.provenance.dataset)
         if family.text and (config.lora.text_encoder or not manifest.marker.recipe.holds_captions):
             require_same_weights(family.files, family.text.encoders, control)
         reader = CacheReader(manifest, Mirror.of(config.cache, manifest))
-        opens_sources = run.preprocessed is not None
-        facts = Run(run.output.root, family.name, plan.start, plan.steps, control.size, plan.held_out, opens_sources)
-        with Recorder(config, facts, reader) if control.is_rank0 else nullcontext() as recorder:
-            for callback in run.callbacks:
-                callback.prepare(reader, control.device)
-            with build_loop(plan, family, engine, reader, run.output, recorder, run.callbacks) as loop:
-                return loop.run()
+        for callback in run.callbacks:
+            callback.prepare(reader, control.device)
+        with build_parts(plan, family, engine, reader) as parts:
+            plan = _take_over(run, control)
+            recorder = _start_recording(run, plan, reader, control.size) if control.is_rank0 else None
+            loop, rescue = build_loop(plan, parts, run.output, recorder, run.callbacks)
+            training = activity.phase(activity.TRAINING, plan.steps, done=plan.start, uses_step_timeout=True)
+            with signals_deferred() as signals, control.on_failure(rescue), explaining_oom(remedies), training as phase:
+                run.status.training = phase
+                return plan, loop.run(
+                    Requests(plan, engine.group, loop.context.saver, run.ownership, signals, run.began)
+                )
 
 
 def check(config: Config) -> dict[str, object]:
@@ -154,6 +182,31 @@ def export_checkpoint(config: Config, named: str | None, formats: Collection[str
     config, family = selection.open_model(config)
     folder = config.locate(out) if out else Output.of(config).export / selection.label
     return _announce(export(config, family, load_selection(config, family, named, selection), folder, formats))
+
+
+def _claim(ownership: Ownership, status: StatusWriter) -> None:
+    ownership.claim()
+    status.start()
+    archive_incident(ownership.root)
+
+
+def _take_over(run: PreparedRun, control: ControlPlane) -> RunPlan:
+    """Claim an output that another run may still be writing to, and go on from that run's newest checkpoint."""
+    if control.on_rank0(lambda: run.ownership.is_claimed, bool):
+        return run.plan
+    plan = catch_up(run.plan, control, run.output.checkpoints)  # which may refuse, so before the claim
+    control.on_rank0(lambda: _claim(run.ownership, run.status))
+    plan = catch_up(plan, control, run.output.checkpoints)
+    run.status.update(step=plan.start, steps=plan.steps)
+    return plan
+
+
+def _start_recording(run: PreparedRun, plan: RunPlan, reader: CacheReader, ranks: int) -> Recorder:
+    opens_sources = run.preprocessed is not None
+    facts = Run(run.output.root, run.family.name, plan.start, plan.steps, ranks, plan.held_out, opens_sources)
+    recorder = Recorder(plan.config, facts, reader, run.status)
+    run.status.on_end = recorder.close
+    return recorder
 
 
 def _check_output(config: Config, output: Output) -> None:

@@ -2,25 +2,31 @@
 
 import json
 import logging
-import re
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import safetensors.torch
-from pydantic import BaseModel
-from torch import Tensor
+from pydantic import BaseModel, ValidationError
 
 from trainer import activity
+from trainer.config import Config
+from trainer.config.mistakes import describe_mistakes
+from trainer.config.schema import ResolvedConfig
+from trainer.digests import digest_values
 from trainer.errors import RunError, UsageError
-from trainer.storage import LocalLocation, Location
+from trainer.storage import Location
+
+if TYPE_CHECKING:  # `steadytune status` lists checkpoints, and should not wait for torch
+    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 MARKER = "checkpoint.json"
+DIVERGED = "diverged"
+"""An empty file in a checkpoint whose weights gave a loss or gradient that was not finite."""
 
 Relay = Callable[[Callable[[], bytes]], bytes]
 """A function that gives every rank a file's bytes, from a reader that may work on only one rank."""
@@ -48,6 +54,14 @@ class Provenance(BaseModel):
     order_version: int
     config: dict[str, Any]
 
+    def parsed_config(self) -> Config:
+        """The run's config, without the keys that a later release has added."""
+        try:
+            return Config.model_validate(self.config, extra="ignore")
+        except ValidationError as error:
+            mistakes = describe_mistakes(error, "The checkpoint's config")
+            raise UsageError(f"{mistakes}\nIt may be from a later release. Upgrade SteadyTune.") from None
+
 
 class Marker(BaseModel):
     format: int = FORMAT
@@ -59,6 +73,26 @@ class Marker(BaseModel):
     files: dict[str, int]
     """Each file's CRC-32."""
 
+    def encode(self) -> bytes:
+        content = json.loads(self.model_dump_json())
+        return json.dumps(content | {"checksum": digest_values(content)}, indent=2).encode()
+
+    @classmethod
+    def decode(cls, data: bytes, file: Location) -> Self:
+        content = dict(json.loads(data))
+        checksum = content.pop("checksum", None)
+        # A marker that is intact but for its version is damaged, and not from a later release.
+        is_intact = checksum == digest_values(content | {"format": FORMAT})
+        if content["format"] > FORMAT and not is_intact:
+            raise UsageError(f"{file} has format {content['format']}, from a later release. Upgrade SteadyTune.")
+        if checksum is None:  # the first release wrote none, but all its keys are known
+            marker = cls.model_validate(content, extra="forbid")
+            ResolvedConfig.model_validate(marker.provenance.config, extra="ignore")
+            return marker
+        if not is_intact or content["format"] != FORMAT:
+            raise DamagedCheckpoint(f"{file} fails its checksum")
+        return cls.model_validate(content)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -69,15 +103,14 @@ class Checkpoint:
     def open(cls, folder: Location) -> Self:
         file = folder / MARKER
         try:
-            content = json.loads(file.read())
-            if content["format"] > FORMAT:
-                raise UsageError(f"{file} has format {content['format']}, from a later release. Upgrade SteadyTune.")
-            return cls(folder, Marker.model_validate(content))
-        except (FileNotFoundError, KeyError, TypeError, ValueError):
+            return cls(folder, Marker.decode(file.read(), file))
+        except (FileNotFoundError, KeyError, RecursionError, TypeError, ValueError):
             raise DamagedCheckpoint(f"{file} is missing or damaged") from None
 
-    def tensors(self, group: str, relay: Relay = read_here) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, group: str, relay: Relay = read_here) -> Iterator[tuple[str, "Tensor"]]:
         """A group's tensors: `weights` or `averaged` by parameter name, or `optimizer` by `<parameter>/<state>`."""
+        import safetensors.torch
+
         for name in self.marker.files:
             if name.startswith(f"{group}-"):
                 yield from sorted(safetensors.torch.load(relay(partial(self._read, name))).items())
@@ -85,6 +118,10 @@ class Checkpoint:
 
     def has(self, group: str) -> bool:
         return any(name.startswith(f"{group}-") for name in self.marker.files)
+
+    @property
+    def weight_checksums(self) -> list[int]:
+        return [checksum for name, checksum in self.marker.files.items() if name.startswith("weights-")]
 
     def verify(self) -> None:
         for name in self.marker.files:
@@ -99,65 +136,3 @@ class Checkpoint:
         if zlib.crc32(data) != self.marker.files[name]:
             raise DamagedCheckpoint(f"{self.folder / name} fails its checksum")
         return data
-
-
-@dataclass(frozen=True)
-class Checkpoints:
-    folder: Location
-
-    def at(self, step: int) -> Location:
-        return self.folder / f"step-{step}"
-
-    def open(self, step: int) -> Checkpoint:
-        return Checkpoint.open(self.at(step))
-
-    def steps(self) -> list[int]:
-        """The fully saved steps. On a disk the folder's name shows that, and in an object store only the marker."""
-        is_renamed = isinstance(self.folder, LocalLocation)
-        return sorted(step for step, has_marker in self._found().items() if has_marker or is_renamed)
-
-    def newest_intact(self) -> Checkpoint | None:
-        steps = self.steps()
-        for step in reversed(steps):
-            try:
-                with activity.phase("checking the checkpoint"):
-                    checkpoint = self.open(step)
-                    checkpoint.verify()
-                return checkpoint
-            except DamagedCheckpoint as error:
-                log.warning("Passing over a damaged checkpoint: %s.", error)
-        if steps:
-            raise UsageError(f"Every checkpoint in {self.folder} is damaged. Move that folder away to start afresh.")
-        return None
-
-    def clear_draft(self, step: int) -> None:
-        _remove(self.at(step).draft())
-
-    def commit(self, marker: Marker) -> None:
-        draft = self.at(marker.step).draft()
-        if missing := [name for name in marker.files if not (draft / name).info()]:
-            raise RunError(
-                f"Rank 0 cannot see {draft / missing[0]}, which another rank wrote. Earlier checkpoints stay."
-            )
-        (draft / MARKER).write(marker.model_dump_json(indent=2).encode())
-        self.at(marker.step).publish()
-
-    def keep_newest(self, count: int, up_to: int, damaged: Collection[int], best: int | None = None) -> None:
-        """Keep only the best checkpoint and the newest `count`. Damaged and unfinished ones do not count."""
-        found = {step: has_marker for step, has_marker in self._found().items() if step <= up_to}
-        good = sorted(step for step, has_marker in found.items() if has_marker and step not in damaged)
-        for step in sorted(set(found) - {*good[-count:], best}):
-            _remove(self.at(step))
-
-    def _found(self) -> dict[int, bool]:
-        found: dict[int, bool] = {}
-        for file in self.folder.files():
-            if match := re.fullmatch(r"step-([1-9]\d*)/(.*)", file.path):
-                found[int(match[1])] = found.get(int(match[1]), False) or match[2] == MARKER
-        return found
-
-
-def _remove(folder: Location) -> None:
-    if not isinstance(folder, LocalLocation):  # a store removes file by file, and the marker must not outlast one
-        (folder / MARKER).remove()
-    folder.remove()

@@ -24,7 +24,7 @@ _AFFECTS_TRAINING = (
     "validation.split",
     "validation.max_images",
 )
-_HARMLESS = ("train.log_every", "train.gradient_checkpointing", "train.offload_blocks")
+_HARMLESS = ("train.log_every", "train.gradient_checkpointing", "train.offload_blocks", "train.max_minutes")
 
 
 def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_change: bool) -> None:
@@ -47,7 +47,7 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
     for key in ("method", "optimizer.name", "model.clip_skip", *(_ADAPTER_SHAPE if after["method"] == "lora" else ())):
         if key in changes:
             raise refuse(changes[key])
-    if after["method"] == "lora" and (ranks := then.config["lora"]["ranks"]) != now.config["lora"]["ranks"]:
+    if after["method"] == "lora" and (ranks := then.config["lora"].get("ranks", {})) != now.config["lora"]["ranks"]:
         raise refuse(f"lora.ranks was {ranks}, and is now {now.config['lora']['ranks']}")
     if checkpoint.marker.step > after["train.steps"]:
         raise refuse(f"it is past the run's last step, {after['train.steps']}", "Raise train.steps")

@@ -2,8 +2,9 @@
 
 import logging
 import tempfile
+import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,8 @@ from torch import Tensor
 from trainer import activity
 from trainer.checkpoint.format import Marker, Provenance
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.scores import Score, best_of, saved_scores, write_score
+from trainer.checkpoint.retention import Retention
+from trainer.checkpoint.scores import Score, best_of, write_score
 from trainer.concurrency import Background
 from trainer.digests import digest_values
 from trainer.parallel.group import Group
@@ -24,6 +26,7 @@ from trainer.storage import LocalLocation, Location
 log = logging.getLogger(__name__)
 
 PART_BYTES = 256 << 20
+SAVING = "saving a checkpoint"
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 
@@ -48,13 +51,14 @@ class Saver:
     """Every rank makes every call. The output's writers take a checkpoint's files in turn."""
 
     def __init__(self, output: Output, group: Group, state: State, provenance: Provenance, start: int) -> None:
-        self._output, self._checkpoints, self._group, self._control = output, output.checkpoints, group, group.control
+        self._checkpoints, self._group, self._control = output.checkpoints, group, group.control
         self._writers, self._state, self._provenance = output.writers, state, provenance
         self._writer, self._uploader = Background(), Background()
         self._unfinished: _Save | None = None
-        self._latest, is_rank0 = start, self._control.is_rank0
-        self._scores = [score for score in saved_scores(output) if score["step"] <= start] if is_rank0 else []
-        self._damaged = {step for step in self._checkpoints.steps() if step > start} if is_rank0 else set()
+        self._latest = self.committed = start
+        self.last_saved = time.monotonic()
+        keep = provenance.config["checkpoint"]["keep"]
+        self._retention = Retention(output, keep, start) if self._control.is_rank0 else None
         self._spool: LocalLocation | None = None
         if not isinstance(output.root, LocalLocation):
             # Named after the run, so that the next start clears what a killed one left.
@@ -70,11 +74,11 @@ class Saver:
         self._latest = step
         save = _Save(Marker(step=step, provenance=self._provenance, files={}, **self._state.values()))
         draft = self._checkpoints.at(step).draft()
-        with activity.phase("saving a checkpoint"):
-            self._control.on_rank0(lambda: self._begin(step))
-            for name, tensors in self._own_parts(self._state.tensors()):
+        with activity.phase(SAVING):
+            self._control.on_rank0(lambda: self._checkpoints.clear_draft(step))
+            for name, tensors in split_into_files(self._state.tensors(), self._is_my_turn):
                 self._wait(save.checksums.values())  # so that at most two parts are in memory
-                save.checksums[name] = self._writer.submit(_write, (self._spool or draft) / name, tensors)
+                save.checksums[name] = self._writer.submit(write_tensors, (self._spool or draft) / name, tensors)
                 if self._spool:
                     spooled = self._spool / name
                     save.uploads.append(self._uploader.submit(_upload, save.checksums[name], spooled, draft / name))
@@ -82,15 +86,27 @@ class Saver:
         self._unfinished = save
         if not self._spool:
             self.finish()
+        self.last_saved = time.monotonic()
 
     def add_score(self, score: Score) -> None:
         """Store a validation loss with its step's checkpoint. The best step gets a checkpoint if it has none."""
         self.finish()  # while the best step is still one that has a checkpoint
-        self._scores.append(score)
-        if self._control.on_rank0(lambda: best_of(self._scores) is score, bool):
+        scores = self._retention.scores if self._retention else []
+        scores.append(score)
+        if self._control.on_rank0(lambda: best_of(scores) is score, bool):
             self.save(score["step"])
         if self._control.is_rank0 and self._latest == score["step"] > 0:
             write_score(self._checkpoints, score)
+
+    def confirm(self, finite_step: int) -> None:
+        """Record the latest step whose gradient was finite."""
+        if self._retention:
+            self._retention.confirm(finite_step)
+
+    def mark_diverged(self, since: int) -> None:
+        self.finish()
+        with activity.phase(SAVING):
+            self._control.on_rank0(lambda: self._checkpoints.mark_diverged(since))
 
     def poll(self) -> None:
         if self._unfinished and not self._group.largest(not all(u.done() for u in self._unfinished.uploads)):
@@ -99,46 +115,25 @@ class Saver:
     def finish(self) -> None:
         if (save := self._unfinished) is None:
             return
-        with activity.phase("saving a checkpoint"):
+        with activity.phase(SAVING):
             self._wait(save.uploads)
             own = {name: checksum.result() for name, checksum in save.checksums.items()}
             shares = self._control.all_gather(own, dict[str, int])
             files = dict(sorted(item for share in shares for item in share.items()))
             marker = save.marker.model_copy(update={"files": files})
             self._control.on_rank0(lambda: self._commit(marker))
-        self._unfinished = None
+        self._unfinished, self.committed = None, marker.step
         if self._spool:
             self._spool.remove()
 
-    def _begin(self, step: int) -> None:
-        self._output.check_still_ours()
-        self._checkpoints.clear_draft(step)
-
     def _commit(self, marker: Marker) -> None:
-        self._output.check_still_ours()
-        self._checkpoints.commit(marker)
-        self._damaged.discard(marker.step)
-        keep = self._provenance.config["checkpoint"]["keep"]
-        best = best_of(self._scores)
-        self._checkpoints.keep_newest(keep, marker.step, self._damaged, best["step"] if best else None)
+        self._checkpoints.commit(marker, self._checkpoints.at(marker.step).draft())
+        if self._retention:
+            self._retention.add(marker.step)
         log.info("Saved %s", self._checkpoints.at(marker.step))
 
-    def _own_parts(self, groups: Mapping[str, NamedTensors]) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """The files that this rank writes. Every rank iterates over every tensor, since gathering is a collective."""
-        turn = 0
-        for group, tensors in groups.items():
-            part: dict[str, Tensor] = {}
-            number = size = 0
-            for name, tensor in tensors:
-                if size >= PART_BYTES:
-                    yield from [(f"{group}-{number:05}.safetensors", part)] if part else ()
-                    part, size, number, turn = {}, 0, number + 1, turn + 1
-                if self._writers[turn % len(self._writers)] == self._control.rank:
-                    part[name] = tensor.to("cpu", copy=True).contiguous()
-                size += tensor.nbytes
-                activity.current().advance(0)
-            yield from [(f"{group}-{number:05}.safetensors", part)] if part else ()
-            turn += 1
+    def _is_my_turn(self, turn: int) -> bool:
+        return self._writers[turn % len(self._writers)] == self._control.rank
 
     def _wait(self, futures: Iterable[Future[Any]]) -> None:
         for future in futures:
@@ -146,7 +141,28 @@ class Saver:
             activity.current().advance(0)
 
 
-def _write(file: Location, tensors: dict[str, Tensor]) -> int:
+def split_into_files(
+    groups: Mapping[str, NamedTensors], is_mine: Callable[[int], bool] = lambda _: True
+) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """This rank's files, copied to the host. Every rank iterates over every tensor, since gathering is a collective."""
+    turn = 0
+    for group, tensors in groups.items():
+        part: dict[str, Tensor] = {}
+        number = size = 0
+        for name, tensor in tensors:
+            if size >= PART_BYTES:
+                yield from [(f"{group}-{number:05}.safetensors", part)] if part else ()
+                part, size, number, turn = {}, 0, number + 1, turn + 1
+            if is_mine(turn):
+                part[name] = tensor.to("cpu", copy=True).contiguous()
+            size += tensor.nbytes
+            activity.current().advance(0)
+        yield from [(f"{group}-{number:05}.safetensors", part)] if part else ()
+        turn += 1
+
+
+def write_tensors(file: Location, tensors: dict[str, Tensor]) -> int:
+    """Returns the file's CRC-32."""
     data = safetensors.torch.save(tensors)
     file.write(data)
     return zlib.crc32(data)

@@ -6,16 +6,18 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from trainer.checkpoint.format import FORMAT, Checkpoints
+from trainer.checkpoint.folder import Checkpoints
+from trainer.checkpoint.format import FORMAT
 from trainer.checkpoint.output import Output
 from trainer.digests import digest_values
-from trainer.storage.json_lines import read_lines
+from trainer.storage.json_lines import Fields, read_lines
 
 VALIDATION_LOG = "validation.jsonl"
 _FILE = "validation.json"
 
 Score = dict[str, Any]
 """`step`; `loss`, which is None if it was not finite; and `test`, which is equal for losses that can be compared."""
+SCORE_FIELDS: Fields = {"loss": int | float | None, "test": str}
 
 
 def write_score(checkpoints: Checkpoints, score: Score) -> None:
@@ -25,11 +27,10 @@ def write_score(checkpoints: Checkpoints, score: Score) -> None:
 
 def saved_scores(output: Output) -> list[Score]:
     """The scores of the checkpoints that exist, by step. The log stands in where a checkpoint lacks its file."""
-    lines = read_lines(output.root / VALIDATION_LOG)
-    scores = {line["step"]: line for line in lines if line.keys() >= {"loss", "test"}}
+    scores = {line["step"]: line for line in read_lines(output.root / VALIDATION_LOG, SCORE_FIELDS)}
     steps = output.checkpoints.steps()
     for step in steps:
-        with suppress(FileNotFoundError, KeyError, TypeError, ValueError):
+        with suppress(FileNotFoundError, KeyError, RecursionError, TypeError, ValueError):
             content = json.loads((output.checkpoints.at(step) / _FILE).read())
             if content["checksum"] == digest_values(content["score"]):
                 scores[step] = content["score"]

@@ -46,7 +46,7 @@ class Selection(BaseModel):
         if self.marker:
             if (trained := self.marker.provenance.family) != family.name:
                 raise UsageError(f"The checkpoint is of the family {trained}, but model.path is {family.name}.")
-            then = Config.model_validate(self.marker.provenance.config)
+            then = self.marker.provenance.parsed_config()
             resolved = then.model.model_dump(include={"prediction_type", "zero_terminal_snr", "clip_skip"})
             model = model.model_copy(update=resolved)
             data = data.model_copy(update={"resolution": data.resolution or then.data.resolution})
@@ -117,7 +117,7 @@ def trained_in(checkpoint: Checkpoint, family: Family, config: Config, relay: Re
 
 
 def adapters_in(weights: Iterable[tuple[str, Tensor]], family: Family, provenance: Provenance) -> Lora:
-    tensors, scale = dict(weights), Config.model_validate(provenance.config).lora.scale
+    tensors, scale = dict(weights), provenance.parsed_config().lora.scale
     return {layer: adapter_from(tensors, ".".join(family.lora.locate(layer)), scale) for layer in provenance.adapters}
 
 

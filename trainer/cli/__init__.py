@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 
 from trainer.cli.commands import app
+from trainer.exiting import limit_clean_up
+from trainer.streams import never_blocking
 
 # The libraries' own progress bars and notices would interrupt ours, once for each rank.
 _QUIET_LIBRARIES = {
@@ -16,4 +18,9 @@ _QUIET_LIBRARIES = {
 def main(arguments: Sequence[str] | None = None) -> None:
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
-    app(arguments, prog_name="steadytune")
+    with never_blocking("stderr"):
+        try:
+            app(arguments, prog_name="steadytune")
+        except SystemExit as end:
+            limit_clean_up(int(end.code or 0))
+            raise

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import trainer
-from trainer.cli import caching, doctor, importing, inspecting, sample_export
+from trainer.cli import caching, doctor, importing, inspecting, sample_export, status
 from trainer.cli.invocation import (
     ConfigOption,
     JsonOption,
@@ -19,6 +19,7 @@ from trainer.cli.invocation import (
 )
 from trainer.cluster.topology import separate_tasks
 from trainer.errors import UsageError
+from trainer.streams import never_blocking
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -38,6 +39,7 @@ def steadytune(context: typer.Context, _local_rank: LocalRankOption = 0) -> None
 
 
 @app.command()
+@never_blocking("stdout")  # the other commands exist to print, and may wait for a pager
 def run(
     context: typer.Context,
     config_file: ConfigOption,
@@ -74,6 +76,7 @@ def run(
         print_json(result)
 
 
+app.add_typer(status.app)
 app.add_typer(sample_export.app)
 app.add_typer(inspecting.app)
 app.add_typer(importing.app)

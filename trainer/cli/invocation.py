@@ -52,18 +52,17 @@ def command(*, as_json: bool = False) -> Iterator[None]:
     with reporting_to_console(_rank()):
         try:
             yield
-        except (SteadyTuneError, Interrupted) as error:
-            log.log(logging.WARNING if error.exit_status > 128 else logging.ERROR, "%s", error)
-            if as_json:
-                print_json({"error": str(error), "exit_status": error.exit_status})
-            if is_distributed():
-                exit_at_once(error.exit_status, _exit_message(error))
-            raise typer.Exit(error.exit_status) from None
-        except Exception as error:
-            if not is_distributed():
+        except (Exception, Interrupted) as error:
+            if isinstance(error, typer.Exit):
                 raise
-            log.error("%s", without_secrets(traceback.format_exc().rstrip()))
-            exit_at_once(1, _exit_message(error))
+            status, is_expected = getattr(error, "exit_status", 1), isinstance(error, SteadyTuneError | Interrupted)
+            message = without_secrets(str(error) if is_expected else traceback.format_exc().rstrip())
+            log.log(logging.WARNING if status > 128 else logging.ERROR, "%s", message)
+            if as_json:
+                print_json({"error": message, "exit_status": status})
+            if is_distributed():
+                exit_at_once(status, _exit_message(error))
+            raise typer.Exit(status) from None
 
 
 def import_libraries() -> None:

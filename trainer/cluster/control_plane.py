@@ -18,11 +18,11 @@ from torch.distributed import DistError, PrefixStore, ProcessGroup, Store
 
 from trainer import activity
 from trainer.cluster.health.failure_detection import is_lost_connection, verdict_on
-from trainer.cluster.health.incident import ClusterError, PeerFailure, write_incident
+from trainer.cluster.health.incident import ClusterError, PeerFailure, Verdict, write_incident
 from trainer.cluster.health.watchdog import Watchdog
 from trainer.cluster.launcher import LauncherChoices
 from trainer.cluster.rendezvous import POLL_SECONDS, Member, Rendezvous, describe_self, launcher_holds_store, meet
-from trainer.cluster.signals import signals_raise
+from trainer.cluster.signals import signals_deferred, signals_raise
 from trainer.cluster.topology import Topology
 from trainer.config.schema import Config, DistributedConfig
 from trainer.errors import Interrupted, SteadyTuneError, UsageError
@@ -46,12 +46,18 @@ class ControlPlane:
         self.me, self.rank, self.device, self.members = me, me.rank, device, rendezvous.members
         self._rendezvous, self._limits = rendezvous, limits
         self._round = 0
+        self._failure: tuple[Verdict, Verdict] | None = None
         self._store = rendezvous.connect(limits.heartbeat_timeout)
         self._watchdog = Watchdog(rendezvous, me, limits, output)
 
     @property
     def size(self) -> int:
         return len(self.members)
+
+    @property
+    def job(self) -> str:
+        """The id of this attempt, which is the same on all ranks."""
+        return self._rendezvous.attempt_id
 
     @property
     def is_rank0(self) -> bool:
@@ -143,6 +149,20 @@ class ControlPlane:
         return message
 
     @contextmanager
+    def on_failure(self, action: Callable[[Verdict], None]) -> Iterator[None]:
+        """If the job fails during the block, run `action` before this rank ends, even if its main thread is stuck."""
+        actions = self._watchdog.last_actions
+        actions.append(action)
+        try:
+            yield
+        except BaseException as error:
+            self._settle(error)
+            raise
+        finally:
+            with suppress(ValueError):
+                actions.remove(action)
+
+    @contextmanager
     def propagating_failures(self) -> Iterator[None]:
         """If the block fails on one rank, it fails on all, and all name that rank."""
         try:
@@ -153,8 +173,7 @@ class ControlPlane:
         except BaseException as error:
             if self.size == 1:
                 raise
-            own = verdict_on(error, self.me, self._watchdog.detector)
-            verdict = self._watchdog.report_failure(own, lost_connection=is_lost_connection(error))
+            own, verdict = self._settle(error)
             is_expected = isinstance(error, SteadyTuneError | Interrupted)
             if verdict.raised_by != self.rank and not (is_expected and verdict.error == own.error):
                 raise PeerFailure(verdict) from None
@@ -162,6 +181,18 @@ class ControlPlane:
             raise
         finally:
             self._leave()
+
+    def _settle(self, error: BaseException) -> tuple[Verdict, Verdict]:
+        """This rank's verdict on its error, and the job's. The first call also waits for the last actions."""
+        if self._failure is None:
+            own = verdict = verdict_on(error, self.me, self._watchdog.detector)
+            with signals_deferred():  # a launcher answers another rank's exit with SIGTERM
+                if self.size == 1:
+                    self._watchdog.run_last_actions(own)
+                else:
+                    verdict = self._watchdog.report_failure(own, lost_connection=is_lost_connection(error))
+            self._failure = own, verdict
+        return self._failure
 
     def _leave(self) -> None:
         # The store lives in rank 0 or its launcher, which must stay up until the other ranks have read it.
@@ -197,7 +228,7 @@ def join_job(config: Config) -> Iterator[ControlPlane]:
             rendezvous = meet(me, topology.world_size, max(limits.timeout, _MIN_ARRIVAL_SECONDS))
         except PeerFailure as failure:
             if me.local_rank == 0:
-                write_incident(output, failure.verdict, "", {})
+                write_incident(output, failure.verdict, "", me.started, {})
             raise
         control = ControlPlane(me, device, rendezvous, limits, output)
         with control.propagating_failures():

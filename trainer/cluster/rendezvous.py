@@ -65,6 +65,10 @@ def launcher_holds_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
+def launcher_restarts() -> bool:
+    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+
+
 def describe_self(topology: Topology, device: str) -> Member:
     started = psutil.Process().create_time()
     address = address_towards(os.environ["MASTER_ADDR"] if topology.world_size > 1 else "127.0.0.1")

@@ -1,4 +1,4 @@
-"""SIGTERM, SIGINT and SIGUSR1, as an exception or as a request to stop at a good moment."""
+"""SIGTERM, SIGINT, SIGHUP and SIGUSR1, as an exception or as a request to stop at a good moment."""
 
 import signal
 import threading
@@ -43,7 +43,8 @@ def signals_deferred() -> Iterator[StopRequest]:
 
 @contextmanager
 def _handling(handler: Callable[[int], None]) -> Iterator[None]:
-    numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    hang_up = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)  # as under nohup
+    numbers = (*_STOP_SIGNALS, *hang_up) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, lambda received, _: handler(received)) for number in numbers}
     try:
         yield

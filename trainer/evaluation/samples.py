@@ -9,7 +9,7 @@ import torch
 from trainer import activity
 from trainer.cache.reader import CacheReader
 from trainer.cluster.memory import explaining_oom, release_memory
-from trainer.report.history import SAMPLES
+from trainer.report.history import SAMPLES, SAMPLES_FIELDS
 from trainer.results import SampledImage
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, NotFinite
 from trainer.sampling.jobs import Job, plan_jobs
@@ -42,7 +42,7 @@ class SampleCallback(Callback):
         return self.plan.is_due(step, self.plan.config.sample.every)
 
     def is_done(self, step: int) -> bool:
-        return any(line["step"] == step for line in read_lines(self.output.root / SAMPLES))
+        return any(line["step"] == step for line in read_lines(self.output.root / SAMPLES, SAMPLES_FIELDS))
 
     def run(self, step: int, context: EvalContext) -> None:
         control, pngs = context.engine.group.control, list[bytes]()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from trainer import activity
 from trainer.cache.reader import VariantDraw
-from trainer.checkpoint.scores import VALIDATION_LOG
+from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG
 from trainer.config import Config
 from trainer.digests import digest_values
 from trainer.parallel.mesh import Mesh
@@ -29,7 +29,7 @@ class ValidationCallback(Callback):
         return self.plan.is_due(step, self.plan.config.validation.every or self.plan.config.checkpoint.every)
 
     def is_done(self, step: int) -> bool:
-        return any(line["step"] == step for line in read_lines(self.output.root / VALIDATION_LOG))
+        return any(line["step"] == step for line in read_lines(self.output.root / VALIDATION_LOG, SCORE_FIELDS))
 
     def run(self, step: int, context: EvalContext) -> None:
         plan, config, group = self.plan, self.plan.config, context.engine.group

@@ -1,6 +1,7 @@
 """The networks that a step runs, and which of their weights it trains."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -29,6 +30,9 @@ class Networks(nn.Module):
                 parameter.requires_grad_(config.method == "full" and not family.is_unused(name))
             if own_ranks:
                 add_adapters(model, config, own_ranks)
+        self._dropout = [
+            layer for layer in self.modules() if isinstance(layer, nn.Dropout) and layer.training and layer.p
+        ]
 
     def forward(self, work: Callable[[], Any]) -> Any:
         return work()
@@ -44,6 +48,20 @@ class Networks(nn.Module):
     @property
     def text_encoders(self) -> dict[str, nn.Module]:
         return {name: model for name, model in self.named_children() if name != self._family.denoiser}
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self._dropout)
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        for layer in self._dropout:
+            layer.eval()
+        try:
+            yield
+        finally:
+            for layer in self._dropout:
+                layer.train()
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         """The trained parameters, by the names that checkpoints use."""

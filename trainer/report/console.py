@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trainer import activity
+from trainer.storage import without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,8 @@ class _Handler(logging.Handler):
         if self._draws_bars and getattr(record, "shown_by_bar", False):
             return
         label, style = _LABELS.get(record.levelno, ("", ""))
-        self._console.print(Text.assemble(self._prefix, (label, style), printable(self.format(record))), soft_wrap=True)
+        message = printable(without_secrets(self.format(record)))
+        self._console.print(Text.assemble(self._prefix, (label, style), message), soft_wrap=True)
         self.last_output = time.monotonic()
 
 

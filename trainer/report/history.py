@@ -2,21 +2,22 @@
 
 import math
 
-from trainer.checkpoint.scores import VALIDATION_LOG
+from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG
 from trainer.storage import Location
-from trainer.storage.json_lines import Lines
+from trainer.storage.json_lines import Fields, Lines
 
 SAMPLES = "samples/index.jsonl"
+SAMPLES_FIELDS: Fields = {"images": list}
+_NUMBER = int | float | None
+_METRICS_FIELDS: Fields = {"loss": _NUMBER, "lr": _NUMBER, "grad_norm": _NUMBER, "images_per_second": _NUMBER}
+_STARTS_FIELDS: Fields = {"run": str, "ranks": int, "strategy": str}
 
 
 class History:
     def __init__(self, root: Location, resume_from: int) -> None:
         kept = resume_from or -math.inf  # without a checkpoint, step 0 may be another config's
-        self.metrics = Lines(root / "metrics.jsonl", kept)
-        self.validations = Lines(root / VALIDATION_LOG, kept)
-        self.samples = Lines(root / SAMPLES, kept)
-        self.starts = Lines(root / "starts.jsonl")
-
-    def flush(self) -> None:
-        for lines in (self.metrics, self.validations, self.samples, self.starts):
-            lines.flush()
+        self.metrics = Lines(root / "metrics.jsonl", _METRICS_FIELDS, kept)
+        self.validations = Lines(root / VALIDATION_LOG, SCORE_FIELDS, kept)
+        self.samples = Lines(root / SAMPLES, SAMPLES_FIELDS, kept)
+        self.starts = Lines(root / "starts.jsonl", _STARTS_FIELDS)
+        self.logs = (self.metrics, self.validations, self.samples, self.starts)

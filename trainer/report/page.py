@@ -23,11 +23,13 @@ from trainer.export.metadata import title_of
 from trainer.report import charts
 from trainer.report.hardest import Hardest
 from trainer.report.history import History
+from trainer.status import Status
 from trainer.storage import LocalLocation, Location, StorageError
 from trainer.storage.json_lines import Line
 
 _STEPS_SHOWN, _IMAGES_SHOWN, _HARDEST_SHOWN, _ROWS_SHOWN = 12, 24, 12, 200
 _THUMBNAIL_SIDE = 256
+REFRESH_SECONDS = 30
 
 
 class Run(NamedTuple):
@@ -47,7 +49,7 @@ class Page:
         self._config, self._run, self._reader, self._history, self._hardest = config, run, reader, history, hardest
         self._thumbnail = lru_cache(2 * (_STEPS_SHOWN * _IMAGES_SHOWN + _HARDEST_SHOWN))(_thumbnail)
 
-    def render(self, seconds: dict[str, float]) -> str:
+    def render(self, status: Status, seconds: dict[str, float]) -> str:
         history, steps = self._history, self._run.steps
         metrics, validations = list(history.metrics.lines), list(history.validations.lines)
         curves = (
@@ -59,7 +61,7 @@ class Page:
         )
         return _template().render(
             **self._constants,
-            now=time.time(),
+            status=status,
             latest=metrics[-1] if metrics else None,
             best=best_of(validations),
             charts=list(filter(None, curves)),
@@ -104,7 +106,7 @@ class Page:
         shown = [rounds[round(i)] for i in np.linspace(0, len(rounds) - 1, min(len(rounds), _STEPS_SHOWN))]
         rows: dict[tuple[str, int], dict[int, tuple[str, str | None]]] = {}
         for line in reversed(shown):
-            for image in line["images"]:
+            for image in (image for image in line["images"] if image.keys() >= {"file", "prompt", "seed"}):
                 if (key := (image["prompt"], image["seed"])) in rows or len(rows) < _IMAGES_SHOWN:
                     path = f"samples/step-{line['step']}/{image['file']}"
                     rows.setdefault(key, {})[line["step"]] = path, self._thumbnail(self._run.root / path)
@@ -126,8 +128,8 @@ def _thumbnail(file: Location) -> str | None:
 def _read_incident(file: Location) -> Line | None:
     try:
         content = json.loads(file.read())
-        return {key: content[key] for key in ("time", "cause", "remedy")}
-    except (KeyError, TypeError, ValueError):
+        return {"time": float(content["time"]), "cause": content["cause"], "remedy": content["remedy"]}
+    except (KeyError, RecursionError, TypeError, ValueError):
         return None
 
 
@@ -136,7 +138,7 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.globals |= {"WIDTH": charts.WIDTH, "HEIGHT": charts.HEIGHT}
+    environment.globals |= {"WIDTH": charts.WIDTH, "HEIGHT": charts.HEIGHT, "REFRESH_SECONDS": REFRESH_SECONDS}
     environment.filters |= {
         "number": "{:,}".format,
         "moment": lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds)),

@@ -2,27 +2,29 @@
 
 import logging
 import math
-import time
 import uuid
 from collections.abc import Mapping
-from concurrent.futures import Future
-from typing import NamedTuple, Self
+from functools import partial
+from typing import NamedTuple
 
 from trainer import activity
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.scores import Score, best_of
-from trainer.concurrency import Background
 from trainer.config import Config, dump_config
 from trainer.report.console import SHOWN_BY_BAR, describe_time_left
 from trainer.report.hardest import Hardest
 from trainer.report.history import History
-from trainer.report.page import Page, Run
-from trainer.report.trackers import Trackers
+from trainer.report.outlet import Outlet
+from trainer.report.page import REFRESH_SECONDS, Page, Run
+from trainer.report.status import EXIT_SECONDS, StatusWriter
+from trainer.report.trackers import Tracker
 from trainer.results import SampledImage
+from trainer.storage import StorageError
+from trainer.storage.json_lines import Lines
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_PAGES = 30
+_CLOSE_SECONDS = 30  # for the trackers to upload the rest of a finished run
 
 
 class StepMetrics(NamedTuple):
@@ -34,70 +36,91 @@ class StepMetrics(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, config: Config, run: Run, reader: CacheReader) -> None:
-        (run.root / "config.yaml").write(dump_config(config).encode())
-        self._root, self.history = run.root, History(run.root, run.start)
+    """No call waits for a log file, a tracker or the report, and none fails because of one."""
+
+    def __init__(self, config: Config, run: Run, reader: CacheReader, status: StatusWriter) -> None:
+        self._root, self._status, self.history = run.root, status, History(run.root, run.start)
+        self.hardest = Hardest(reader.manifest.marker.samples)
+        self._logs = {lines: Outlet(str(lines.file)) for lines in self.history.logs}
+        self._outlets = list(self._logs.values())
+
         starts = self.history.starts
         run_id = starts.lines[-1]["run"] if run.start and starts.lines else uuid.uuid4().hex
-        self._trackers = Trackers(config, run.root, run_id, run.start)
         starts.add(step=run.start, run=run_id, ranks=run.ranks, strategy=config.distributed.strategy)
-        self.hardest = Hardest(reader.manifest.marker.samples)
-        self._page = Page(config, run, reader, self.history, self.hardest) if config.report.html else None
-        self._writer, self._due = Background(), 0.0
-        self._writing: Future[None] | None = None
+        self._store_logs()
+        self._outlets.append(config_file := Outlet(str(run.root / "config.yaml")))
+        config_file.submit(partial((run.root / "config.yaml").write, dump_config(config).encode()))
+        self._trackers = [Tracker(name, config, run.root, run_id, run.start) for name in set(config.report.trackers)]
+        self._outlets += [tracker.outlet for tracker in self._trackers]
 
-    def __enter__(self) -> Self:
-        return self
+        self._page_outlet, self._is_page_stale = None, False
+        if config.report.html:
+            self._page = Page(config, run, reader, self.history, self.hardest)
+            self._page_outlet = Outlet("report.html", self._write_page, REFRESH_SECONDS)
+            self._outlets.append(self._page_outlet)
+        self._refresh()
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        if failure:  # a store or a tracker may be what has failed, and the exit must not wait for it
-            Background().submit(self._trackers.close)
-            return
-        with activity.phase("writing the report"):
-            self.history.flush()
-            self._refresh()
-            if self._writing:
-                self._writing.result()
-            self._trackers.close()
+    def close(self) -> None:
+        """Write the last of everything, with the run's final state."""
+        self._store_logs()
+        self._refresh()
+        for tracker in self._trackers:
+            tracker.finish()
+        Outlet.close_all(self._outlets, _CLOSE_SECONDS if self._status.current().state == "done" else EXIT_SECONDS)
 
     def step(self, metrics: StepMetrics) -> None:
         values = metrics._asdict()
-        self.history.metrics.add(**values)
-        self._trackers.log(values.pop("step"), values)
+        self._add(self.history.metrics, **values)
+        del values["step"]
+        for tracker in self._trackers:
+            tracker.log(metrics.step, values)
         phase = activity.current()
+        is_first = not phase.note
         phase.note = f"loss {metrics.loss:.4f}  {metrics.images_per_second:.1f} images/s"
         log.info(
             "Step %d/%d  %s  lr %.2e%s",
             *(metrics.step, phase.total, phase.note, metrics.lr, describe_time_left(phase)),
             extra=SHOWN_BY_BAR,
         )
-        if time.monotonic() > self._due and (self._writing is None or self._writing.done()):
+        if is_first:
+            self._status.update()
             self._refresh()
 
     def validation(self, score: Score) -> None:
         step, lines = score["step"], self.history.validations
         loss = math.nan if score["loss"] is None else score["loss"]
-        lines.add(**score)
-        lines.flush()  # a resume looks here for the validations that are done
-        self._trackers.log(step, {"validation_loss": loss})
+        self._add(lines, **score)
+        for tracker in self._trackers:
+            tracker.log(step, {"validation_loss": loss})
         is_best = best_of(lines.lines) is lines.lines[-1]
         log.info("Step %d  validation loss %.5f%s", step, loss, ", the best so far" * is_best)
 
     def samples(self, step: int, pngs: Mapping[SampledImage, bytes]) -> None:
-        for image, png in pngs.items():
-            (self._root / f"samples/step-{step}" / image.file).write(png)
-        self.history.samples.add(step=step, images=[vars(image) for image in pngs])
-        self._trackers.log_images(step, {f"samples/{i.file.removesuffix('.png')}": png for i, png in pngs.items()})
+        for tracker in self._trackers:
+            tracker.log_images(step, {f"samples/{i.file.removesuffix('.png')}": png for i, png in pngs.items()})
+        try:
+            for image, png in pngs.items():
+                (self._root / f"samples/step-{step}" / image.file).write(png)
+        except StorageError as error:
+            log.warning("The run goes on without the samples of step %d. %s", step, error)
+            return
+        self._add(self.history.samples, step=step, images=[vars(image) for image in pngs])
         self._refresh()
 
-    def _refresh(self) -> None:
-        if self._page:
-            self._due = time.monotonic() + _SECONDS_BETWEEN_PAGES
-            self._writing = self._writer.submit(self._write_page, self._page, activity.seconds_spent())
+    def _add(self, lines: Lines, **values: object) -> None:
+        lines.add(**values)
+        self._logs[lines].submit(lines.store)
 
-    def _write_page(self, page: Page, seconds: dict[str, float]) -> None:
-        try:
-            (self._root / "report.html").write(page.render(seconds).encode(errors="backslashreplace"))
-        except Exception as error:  # a failed report must not end the run
-            log.warning("report.html cannot be written, and stays as it is: %r", error)
-            self._page = None
+    def _store_logs(self) -> None:
+        for lines, outlet in self._logs.items():
+            outlet.submit(lines.store)
+
+    def _refresh(self) -> None:
+        if self._page_outlet and not self._is_page_stale:
+            self._is_page_stale = True
+            self._page_outlet.submit(self._write_page)
+
+    def _write_page(self) -> None:
+        self._is_page_stale = False
+        page = self._page.render(self._status.current(), activity.seconds_spent())
+        (self._root / "report.html").write(page.encode(errors="backslashreplace"))

@@ -76,8 +76,8 @@ class Location(ABC):
         """The staging folder for this folder. An object store cannot rename, so there it is the folder itself."""
 
     @abstractmethod
-    def publish(self) -> None:
-        """Replace this folder with its draft."""
+    def publish(self, draft: Self) -> None:
+        """Replace this folder with a draft."""
 
 
 def is_hidden(name: str) -> bool:

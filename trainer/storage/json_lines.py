@@ -1,55 +1,67 @@
-"""JSON Lines logs, which a resume truncates to its step."""
+"""JSON Lines logs, which a resume truncates to its step. Damage to a log costs only the damaged lines."""
 
 import json
+import logging
 import math
 import time
-from concurrent.futures import Future
+from collections.abc import Mapping
+from types import UnionType
 from typing import Any
 
-from trainer.concurrency import Background
-from trainer.storage import LocalLocation, Location
+from trainer.storage import LocalLocation, Location, StorageError
+
+log = logging.getLogger(__name__)
 
 Line = dict[str, Any]
+Fields = Mapping[str, type | UnionType]
+"""The types of the fields that each line of a log has, besides `step` and `time`."""
 
 
-def read_lines(file: Location) -> list[Line]:
-    parsed = map(_parse, file.read().splitlines() if file.info() else ())
-    return [line for line in parsed if line]
+def read_lines(file: Location, fields: Fields) -> list[Line]:
+    try:
+        return _parse(_read(file), fields)
+    except StorageError:  # `Lines` reports it
+        return []
 
 
 class Lines:
-    def __init__(self, file: Location, resume_from: float = math.inf) -> None:
+    """`add` changes only the memory, and another thread may `store`."""
+
+    def __init__(self, file: Location, fields: Fields, resume_from: float = math.inf) -> None:
         """Drops the lines of steps that are about to be run again."""
-        self._file, self._uploader = file, Background()
-        self._upload: Future[None] | None = None
-        self.lines = [line for line in read_lines(file) if line["step"] <= resume_from]
-        self._text, self._stored = bytearray().join(map(_encode, self.lines)), 0
-        if file.info():
-            self._store()
+        self.file, self._is_readable = file, True
+        try:
+            stored = _read(file)
+        except StorageError as error:
+            log.warning("This run adds nothing to %s. %s", file, error)
+            stored, self._is_readable = b"", False
+        intact = _parse(stored, fields)
+        if len(intact) < stored.count(b"\n"):  # a last line without an end was only cut off by a crash
+            log.warning("Dropping the damaged lines of %s.", file)
+        self.lines = [line for line in intact if line["step"] <= resume_from]
+        self._text = bytearray().join(map(_encode, self.lines))
+        self._stored = len(stored) if self._text == stored else None
 
     def add(self, **values: object) -> None:
         line = {key: None if _is_not_finite(value) else value for key, value in values.items()}
         self.lines.append(line := line | {"time": round(time.time(), 3)})
-        if isinstance(self._file, LocalLocation):
-            self._file.append(_encode(line))
-        else:  # a store cannot append, and training should not wait for it
-            self._text += _encode(line)
-            if self._upload is None or self._upload.done():
-                self._upload = self._uploader.submit(self._store_until_current)
+        self._text += _encode(line)
 
-    def flush(self) -> None:
-        if self._upload:
-            self._upload.result()
-        self._store_until_current()
+    def store(self) -> None:
+        """Bring the file up to date. After a failure, the next call writes it whole."""
+        stored, length = self._stored, len(self._text)
+        if stored == length or not self._is_readable:
+            return
+        self._stored = None
+        if stored and isinstance(self.file, LocalLocation):
+            self.file.append(bytes(self._text[stored:length]))
+        else:
+            self.file.write(bytes(self._text[:length]))
+        self._stored = length
 
-    def _store(self) -> None:
-        text = bytes(self._text)
-        self._file.write(text)
-        self._stored = len(text)
 
-    def _store_until_current(self) -> None:
-        while self._stored < len(self._text):
-            self._store()
+def _read(file: Location) -> bytes:
+    return file.read() if file.info() else b""
 
 
 def _is_not_finite(value: object) -> bool:
@@ -60,9 +72,14 @@ def _encode(line: Line) -> bytes:
     return json.dumps(line).encode() + b"\n"
 
 
-def _parse(text: bytes) -> Line | None:
-    try:
-        line = json.loads(text)
-        return line if isinstance(line["step"], int) else None
-    except (KeyError, TypeError, ValueError):  # cut off by a crash
-        return None
+def _parse(data: bytes, fields: Fields) -> list[Line]:
+    kinds: Fields = {"step": int, "time": int | float, **fields}
+    lines = []
+    for text in data.splitlines():
+        try:
+            line = json.loads(text)
+            if all(isinstance(line[key], kind) for key, kind in kinds.items()):
+                lines.append(line)
+        except (KeyError, RecursionError, TypeError, ValueError):
+            continue
+    return lines

@@ -84,10 +84,10 @@ class LocalLocation(Location):
     def draft(self) -> Self:
         return type(self)(self.path.with_name(f".{self.path.name}{_UNFINISHED}"))
 
-    def publish(self) -> None:
+    def publish(self, draft: Self) -> None:
         with self._explaining("write"):
             self.remove()
-            self.draft().path.rename(self.path)
+            draft.path.rename(self.path)
             _sync(self.path.parent)
 
     @contextmanager
@@ -101,7 +101,7 @@ class LocalLocation(Location):
                 yield draft
                 for written in draft.path.rglob("*"):
                     _sync(written)
-                self.publish()
+                self.publish(draft)
             finally:
                 shutil.rmtree(draft.path, ignore_errors=True)
 

@@ -84,7 +84,7 @@ class RemoteLocation(Location):
     def draft(self) -> Self:
         return self
 
-    def publish(self) -> None:
+    def publish(self, draft: Self) -> None:
         pass
 
     def _call(self, action: str, method: str, *args: Any, **kwargs: Any) -> Any:

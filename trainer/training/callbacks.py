@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 
 
 class StopRequested(Exception):
-    """A stop signal has come, and saving cannot wait for the callback to end."""
+    """A signal or the time limit has come, and saving cannot wait for the callback to end."""
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,16 @@ class EvalContext:
     saver: Saver
     recorder: Recorder | None
     """Only rank 0 has one."""
-    stop_signal: Callable[[], int] = int
-    """The number of a stop signal that any rank has received, or 0."""
+    must_stop: Callable[[], bool] = bool
+    """Whether the run has been asked to stop. It is a collective."""
 
     def infer(self, forward: Callable[[], Result]) -> Result:
         """Run a forward pass through the strategy, without gradients. Sharded ranks must all run the same layers."""
-        if self.stop_signal():
+        if self.must_stop():
             raise StopRequested
         # Compiling again for so few forward passes would not pay.
         stance = torch.compiler.set_stance("force_eager") if self.loader.config.train.compile else nullcontext()
-        with torch.no_grad(), stance, self.engine.autocast():
+        with torch.no_grad(), stance, self.networks.without_dropout(), self.engine.autocast():
             return self.engine.model(forward)
 
 

@@ -5,23 +5,27 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
+
 from trainer import activity
-from trainer.cluster.signals import signals_deferred
 from trainer.training.batches import Batch
 from trainer.training.callbacks import Callback, EvalContext, StopRequested
 from trainer.training.ema import EMA
-from trainer.training.metrics import MetricsBuffer, MicroBatchResult
+from trainer.training.metrics import Diverged, MetricsBuffer, MicroBatchResult
 from trainer.training.optimizer import learning_rate
 from trainer.training.order import BatchOrder
 from trainer.training.plan import RunPlan
+from trainer.training.requests import Requests
 from trainer.training.step import ForwardBackward
 from trainer.training.stragglers import StragglerDetector
+from trainer.training.updates import UpdateTracker
 
 
 class Stop(NamedTuple):
-    """A signal ended the loop, and this step is saved."""
+    """The loop has ended early, and this step is saved."""
 
     signal_number: int
+    """0 if the time limit has ended it."""
     step: int
 
 
@@ -31,46 +35,44 @@ class Loop:
     order: BatchOrder
     forward_backward: ForwardBackward
     ema: EMA
+    updates: UpdateTracker
     metrics: MetricsBuffer
     stragglers: StragglerDetector
     context: EvalContext
     callbacks: Sequence[Callback]
 
-    def run(self) -> Stop | None:
-        """Train from the plan's start to its last step, or until a signal comes."""
+    def run(self, requests: Requests) -> Stop | None:
+        """Train from the plan's start to its last step, or until asked to stop. The phase must be `TRAINING`."""
         plan, config, engine, saver = self.plan, self.plan.config, self.context.engine, self.context.saver
         steps = range(plan.start + 1, plan.steps + 1)
         batches = self.context.loader.stream(batch for step in steps for batch in self.order.share(step, plan.mesh))
-        training = activity.phase(activity.TRAINING, plan.steps, done=plan.start, uses_step_timeout=True)
 
-        with training as phase, signals_deferred() as stop:
-            context = replace(self.context, stop_signal=lambda: engine.group.largest(stop.signal_number))
-            for step in steps:
-                results = self._accumulate(batches)
-                lr = learning_rate(config.optimizer, step, plan.steps)
-                self.ema.step = step
-                self.metrics.add(step, results, engine.step(lr), lr)
-                signal_number = context.stop_signal()
-                phase.advance()
+        for step in steps:
+            results = self._accumulate(batches)
+            lr = learning_rate(config.optimizer, step, plan.steps)
+            self.ema.step = step
+            with self.updates.updating(step):
+                grad_norm = engine.step(lr)
+            self.metrics.add(step, results, grad_norm, lr)
+            request = requests.agree(step)
+            activity.current().advance()
 
-                logs = plan.is_due(step, config.train.log_every)
-                saves = plan.is_due(step, config.checkpoint.every) or signal_number
-                due = [] if signal_number else [callback for callback in self.callbacks if callback.is_due(step)]
-                if logs or saves or due:
-                    self.metrics.flush(log_it=logs)
-                if saves:  # before any callback, which may run out of memory
-                    saver.save(step)
-                if due:
-                    with self.metrics.paused(), suppress(StopRequested):
-                        for callback in due:
-                            callback.run(step, context)
-                    signal_number = context.stop_signal()
-                if signal_number:
-                    saver.save(step)
-                    saver.finish()
-                    return Stop(signal_number, step)
-                saver.poll()
-            saver.finish()
+            logs = plan.is_due(step, config.train.log_every)
+            saves = plan.is_due(step, config.checkpoint.every) or request.saves
+            due = [] if request.stops else [callback for callback in self.callbacks if callback.is_due(step)]
+            if logs or saves or due:
+                self._read_metrics(log_it=logs)
+            if saves:  # before any callback, which may run out of memory
+                saver.save(step)
+            if due:
+                self._run_callbacks(due, step, requests)
+                request = requests.agree(step)
+            if request.stops:
+                saver.save(step)
+                saver.finish()
+                return Stop(request.signal_number, step)
+            saver.poll()
+        saver.finish()
         return None
 
     def _accumulate(self, batches: Iterator[Batch]) -> list[MicroBatchResult]:
@@ -79,7 +81,24 @@ class Loop:
         while True:
             with self.stragglers.on_host(), activity.timed("waiting for data"):
                 batch = next(batches)
+            if self.context.networks.has_dropout:
+                torch.manual_seed(self.order.dropout_seed(batch.plan))
             results.append(MicroBatchResult(batch.plan, *self.forward_backward.run(batch), batch.timesteps))
             activity.current().advance(0)
             if batch.plan.is_last:
                 return results
+
+    def _read_metrics(self, *, log_it: bool) -> None:
+        try:
+            self.metrics.flush(log_it=log_it)
+        except Diverged as error:
+            self.context.saver.mark_diverged(error.since)
+            raise
+        finite = self.metrics.last_finite_step
+        self.context.saver.confirm(finite + (finite == self.plan.steps))  # no later step will test the last weights
+
+    def _run_callbacks(self, due: Sequence[Callback], step: int, requests: Requests) -> None:
+        context = replace(self.context, must_stop=lambda: requests.agree(step).stops)
+        with self.metrics.paused(), suppress(StopRequested):
+            for callback in due:
+                callback.run(step, context)

@@ -24,6 +24,17 @@ _MAX_BAD_STEPS = 3
 _MAX_OVERFLOWS = 30  # fp16's loss scale halves with each, and settles in far fewer
 
 
+class Diverged(RunError):
+    def __init__(self, step: int, bad_steps: int) -> None:
+        super().__init__(
+            f"Training stopped at step {step}: the loss or gradient was not finite in {bad_steps} steps in a row. "
+            "None of them was applied. Lower optimizer.lr, use bf16 or fp32 for train.precision, or check the model's "
+            "weights. The run then resumes from before these weights."
+        )
+        self.since = step - bad_steps
+        """The step that left the weights as they are."""
+
+
 class MicroBatchResult(NamedTuple):
     plan: MicroBatch
     loss: Tensor
@@ -56,6 +67,7 @@ class MetricsBuffer:
         self._max_bad_steps = min(_MAX_BAD_STEPS, steps)
         self._unread: list[_Step] = []
         self._bad_steps = self._overflows = 0
+        self.last_finite_step, self.has_diverged = 0, False
         self._images, self._since = 0, time.perf_counter()
 
     def add(self, step: int, results: list[MicroBatchResult], grad_norm: Tensor, lr: float) -> None:
@@ -106,7 +118,7 @@ class MetricsBuffer:
 
     def _check(self, step: int, loss: float, grad_norm: float) -> None:
         if math.isfinite(grad_norm):
-            self._bad_steps = self._overflows = 0
+            self._bad_steps, self._overflows, self.last_finite_step = 0, 0, step
             return
         if self._scales_loss and math.isfinite(loss):
             self._overflows += 1
@@ -117,8 +129,5 @@ class MetricsBuffer:
         if self._recorder:
             log.warning("Step %d changed nothing: %s.", step, what)
         if self._bad_steps >= self._max_bad_steps or self._overflows >= _MAX_OVERFLOWS:
-            raise RunError(
-                f"Training stopped at step {step}: the loss or gradient was not finite in "
-                f"{self._bad_steps + self._overflows} steps in a row. None of them was applied. "
-                "Lower optimizer.lr, use bf16 or fp32 for train.precision, or check the model's weights."
-            )
+            self.has_diverged = True
+            raise Diverged(step, self._bad_steps + self._overflows)

@@ -27,6 +27,7 @@ class _Stream(IntEnum):
     MICRO_BATCHES = 1
     NOISE = 2
     VARIANTS = 3
+    DROPOUT = 4
 
 
 class MicroBatch(NamedTuple):
@@ -125,6 +126,9 @@ class BatchOrder:
         slots = range(plan.first_slot, plan.first_slot + len(plan.samples))
         generators = (np.random.Generator(self._bits(_Stream.VARIANTS, plan.step, slot)) for slot in slots)
         return [VariantDraw(*generator.random(3)) for generator in generators]
+
+    def dropout_seed(self, plan: MicroBatch) -> int:
+        return int(self._bits(_Stream.DROPOUT, plan.step, plan.first_slot).random_raw())
 
     def _micro_batch(self, number: int) -> list[int]:
         epoch, position = divmod(number, self.micro_batches_per_epoch)

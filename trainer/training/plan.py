@@ -1,14 +1,15 @@
 """Resolving all that the config left open. Rank 0 does it once, so that all ranks agree."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from trainer.cache.compatibility import check_compatible, find_compatible_manifest
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Manifest, open_manifest
 from trainer.cache.reader import CacheReader
-from trainer.checkpoint.format import Checkpoint, Checkpoints, Marker, Provenance
+from trainer.checkpoint.folder import Checkpoints
+from trainer.checkpoint.format import Checkpoint, Marker, Provenance
 from trainer.checkpoint.resuming import check_resumable
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.launcher import LauncherChoices
@@ -67,6 +68,18 @@ def plan_run(
     decided = control.on_rank0(lambda: _decide(config, family, mesh, checkpoints, built), _Decisions)
     values = with_values(config, decided.resolved, "the config").model_dump(exclude_unset=True)
     return RunPlan(ResolvedConfig.model_validate(values), mesh, config.train.compile is True, *decided[1:])
+
+
+def catch_up(plan: RunPlan, control: ControlPlane, checkpoints: Checkpoints) -> RunPlan:
+    """The plan from the newest checkpoint, which another run may have written since. Every rank calls this."""
+
+    def newest() -> Marker | None:
+        if max(checkpoints.steps(), default=0) == plan.start or not (checkpoint := checkpoints.newest_intact()):
+            return plan.resume_from
+        check_resumable(checkpoint, plan.provenance, allow_data_change=plan.config.checkpoint.allow_data_change)
+        return checkpoint.marker
+
+    return replace(plan, resume_from=control.on_rank0(newest, Marker | None))
 
 
 def _decide(config: Config, family: Family, mesh: Mesh, checkpoints: Checkpoints, built: str | None) -> _Decisions:

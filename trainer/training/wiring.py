@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.format import Checkpoint
@@ -24,25 +25,31 @@ from trainer.training.metrics import MetricsBuffer
 from trainer.training.optimizer import create_optimizer
 from trainer.training.order import BatchOrder
 from trainer.training.plan import RunPlan
+from trainer.training.rescue import Rescue
 from trainer.training.schedule import batch_order
 from trainer.training.state import TrainingState
 from trainer.training.step import ForwardBackward
 from trainer.training.stragglers import StragglerDetector
+from trainer.training.updates import UpdateTracker
 
 log = logging.getLogger(__name__)
 
 
+class Parts(NamedTuple):
+    """The parts of a loop that do not depend on the step at which it starts."""
+
+    order: BatchOrder
+    networks: Networks
+    loader: BatchLoader
+    forward_backward: ForwardBackward
+    ema: EMA
+    state: TrainingState
+    stragglers: StragglerDetector
+
+
 @contextmanager
-def build_loop(
-    plan: RunPlan,
-    family: Family,
-    engine: Engine,
-    reader: CacheReader,
-    output: Output,
-    recorder: Recorder | None,
-    callbacks: Sequence[Callback],
-) -> Iterator[Loop]:
-    """A loop that is compiled, warmed up and restored from the plan's checkpoint."""
+def build_parts(plan: RunPlan, family: Family, engine: Engine, reader: CacheReader) -> Iterator[Parts]:
+    """Load, compile and warm up the model. This is the last of a run's checks, and writes nothing to its output."""
     config, group, adapters = plan.config, engine.group, plan.provenance.adapters
     order = batch_order(reader, plan.held_out, config, config.train.global_batch_size)
     networks = load_networks(config, family, adapters, group, is_resuming=bool(plan.start))
@@ -62,19 +69,30 @@ def build_loop(
     ema, state = EMA(optimizer, config.ema), TrainingState(config, engine, parameters, optimizer)
     stragglers = StragglerDetector(group.control, times_forward=engine.shares.weights == 1)
     forward_backward = ForwardBackward(plan, family, engine, networks, loader, stragglers, warm_up_batches)
-    saver = Saver(output, group, state, plan.provenance, plan.start)
-    context = EvalContext(engine, networks, loader, state, saver, recorder)
     if group.control.is_rank0:
         _describe(plan, order, trained_weights, padded=loader.pad)
 
     with forward_backward.prepared(optimizer, trained_weights):
-        if plan.resume_from:
-            state.restore(Checkpoint(output.checkpoints.at(plan.start), plan.resume_from))
-        for callback in pending_callbacks(callbacks, plan.start, group.control):
-            callback.run(plan.start, context)
-        ranked, scales_loss = order if config.report.html else None, engine.loss_scale.enabled
-        metrics = MetricsBuffer(group, stragglers, ranked, recorder, steps=plan.steps, scales_loss=scales_loss)
-        yield Loop(plan, order, forward_backward, ema, metrics, stragglers, context, callbacks)
+        yield Parts(order, networks, loader, forward_backward, ema, state, stragglers)
+
+
+def build_loop(
+    plan: RunPlan, parts: Parts, output: Output, recorder: Recorder | None, callbacks: Sequence[Callback]
+) -> tuple[Loop, Rescue]:
+    """A loop that is restored from the plan's checkpoint, and what saves its work if it fails."""
+    order, networks, loader, forward_backward, ema, state, stragglers = parts
+    engine, group = state.engine, state.engine.group
+    if plan.resume_from:
+        state.restore(Checkpoint(output.checkpoints.at(plan.start), plan.resume_from))
+    saver = Saver(output, group, state, plan.provenance, plan.start)
+    context = EvalContext(engine, networks, loader, state, saver, recorder)
+    for callback in pending_callbacks(callbacks, plan.start, group.control):
+        callback.run(plan.start, context)
+    ranked, scales_loss = order if plan.config.report.html else None, engine.loss_scale.enabled
+    metrics = MetricsBuffer(group, stragglers, ranked, recorder, steps=plan.steps, scales_loss=scales_loss)
+    updates = UpdateTracker(state.optimizer, group.control.device)
+    loop = Loop(plan, order, forward_backward, ema, updates, metrics, stragglers, context, callbacks)
+    return loop, Rescue(plan, group.control, output, state, updates, saver, metrics)
 
 
 def _build_loader(

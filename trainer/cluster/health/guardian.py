@@ -26,7 +26,8 @@ class Guardian:
 
 
 def _guard(rank_pid: int, silent_seconds: float, kill_message: str) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # these are for the rank, which may take its time
+    # These are for the rank, which may take its time.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     silent = 0  # counted, not timed, so that time in which the whole job is suspended does not count
     while os.getppid() == rank_pid:
@@ -36,6 +37,7 @@ def _guard(rank_pid: int, silent_seconds: float, kill_message: str) -> None:
                 return
         elif (silent := silent + 1) > silent_seconds:
             os.kill(rank_pid, signal.SIGKILL)
+            signal.alarm(2)  # ends this process if the console has stalled
             print(kill_message, file=sys.stderr)
             return
 

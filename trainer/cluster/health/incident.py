@@ -13,10 +13,10 @@ import torch
 from pydantic import BaseModel
 
 from trainer.errors import RunError, UsageError
+from trainer.status import INCIDENT, read_status
 from trainer.storage import Location, StorageError
 from trainer.text import name_some
 
-INCIDENT = "incident.json"
 _COLLECTIVES_SHOWN = 8
 _RECORD_FIELDS = ("profiling_name", "collective_seq_id", "process_group", "input_sizes", "state", "retired")
 
@@ -94,22 +94,29 @@ def collect_evidence() -> Evidence:
     return Evidence(stacks=stacks, flight_recorder=_last_collectives())
 
 
-def write_incident(output: Location, verdict: Verdict, attempt_id: str, evidence: dict[int, Evidence]) -> None:
+def write_incident(
+    output: Location, verdict: Verdict, attempt_id: str, began: float, evidence: dict[int, Evidence]
+) -> None:
+    """Write incident.json, unless another job has owned the output since this one `began`."""
     file = output / INCIDENT
     content = verdict.model_dump(include={"culprits", "cause", "remedy", "error"})
     content |= {"time": round(time.time(), 3), "job": attempt_id}
     content["evidence"] = {rank: found.model_dump() for rank, found in sorted(evidence.items())}
     with suppress(OSError, StorageError):  # the message matters more than the file
+        status = read_status(output)
+        if status and status.job != attempt_id and (status.state == "running" or status.updated > began):
+            return
         if not (verdict.is_guess and file.info() and attempt_id.encode() in file.read()):
             file.write(json.dumps(content, indent=2).encode())
 
 
 def archive_incident(output: Location) -> None:
     """Move an earlier incident.json to `incidents/`, so that the file is always about the latest start."""
-    if info := (output / INCIDENT).info():
-        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(min(info.modified, time.time())))
-        (output / f"incidents/{stamp}.json").write((output / INCIDENT).read())
-        (output / INCIDENT).remove()
+    with suppress(StorageError):  # a record of the past must not keep a run from starting
+        if info := (output / INCIDENT).info():
+            stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(min(info.modified, time.time())))
+            (output / f"incidents/{stamp}.json").write((output / INCIDENT).read())
+            (output / INCIDENT).remove()
 
 
 def _last_collectives() -> list[dict[str, Any]]:

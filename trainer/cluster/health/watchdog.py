@@ -9,6 +9,8 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
 
 import psutil
@@ -23,6 +25,7 @@ from trainer.cluster.rendezvous import Member, Rendezvous, master_address
 from trainer.concurrency import Background
 from trainer.config.schema import DistributedConfig
 from trainer.exiting import exit_at_once
+from trainer.status import has_ended
 from trainer.storage import Location
 
 log = logging.getLogger(__name__)
@@ -37,6 +40,9 @@ class Watchdog:
         self.verdict: Verdict | None = None
         self.groups: list[dist.ProcessGroup] = []
         """The process groups whose collectives are counted."""
+        self.last_actions: list[Callable[[Verdict], None]] = []
+        """What this rank still does once the job has failed, the last one first. Each keeps a deadline of its own."""
+        self._began = time.time()
         self._rendezvous, self._me, self._limits, self._output = rendezvous, me, limits, output
         self._store = rendezvous.connect(limits.heartbeat_timeout)
         self._heartbeats = HeartbeatStore(self._store, me.rank, len(rendezvous.members))
@@ -69,8 +75,13 @@ class Watchdog:
         self._wake.set()
         self._decided.wait(_GRACE_SECONDS)
         self._decide(verdict)
-        self._reported.wait(3 * _GRACE_SECONDS)
+        while not self._reported.wait(self._interval) and self._threads[1].is_alive():
+            pass
         return self.verdict or verdict
+
+    def run_last_actions(self, verdict: Verdict) -> None:
+        while self.last_actions:
+            self.last_actions.pop()(verdict)
 
     def expect_exits(self) -> None:
         """Mark the work as done: from now on, a rank that exits has not failed."""
@@ -125,7 +136,7 @@ class Watchdog:
 
     def _detect_failure(self) -> Verdict | None:
         if self._finishing:
-            return self._own_failure
+            return self._own_failure or self.detector.silence(self._last_contact)
         stall = self.detector.stall() if self._me.rank == 0 else None
         return self._dead_local_rank() or self.detector.silence(self._last_contact) or self._own_failure or stall
 
@@ -136,7 +147,7 @@ class Watchdog:
 
     def _dead_local_rank(self) -> Verdict | None:
         # Callers read the store just before, so that a rank which the launcher killed in response is not blamed.
-        dead = [member.rank for member, process in self._local_ranks if _has_ended(process)]
+        dead = [member.rank for member, process in self._local_ranks if has_ended(process)]
         remedy = "If it logged no error, it was killed: look for the kernel's OOM killer. The same command resumes."
         return self.detector.blame(dead, "died", remedy) if dead else None
 
@@ -155,7 +166,7 @@ class Watchdog:
             self._store.set(f"evidence/{self._me.rank}", collect_evidence().model_dump_json())
         deadline = time.monotonic() + _GRACE_SECONDS
         awaited = set(suspects) if self._writes_incident(verdict) else set()
-        awaited -= {member.rank for member, process in self._local_ranks if _has_ended(process)}
+        awaited -= {member.rank for member, process in self._local_ranks if has_ended(process)}
         while (awaited := awaited - set(self._evidence)) and time.monotonic() < deadline:
             for rank in (rank for rank in awaited if self._store.check([f"evidence/{rank}"])):
                 self._evidence[rank] = Evidence.model_validate_json(self._store.get(f"evidence/{rank}"))
@@ -183,8 +194,7 @@ class Watchdog:
         # A rank with an error of its own is already unwinding, and needs time to leave the job cleanly.
         if not self._stopped.wait(_GRACE_SECONDS * (4 if self._own_failure else 1)):
             # The main thread is inside a collective or a long call, where no exception can reach it.
-            log.error("%s", verdict.message)
-            exit_at_once(verdict.exit_status, verdict.message)
+            exit_at_once(verdict.exit_status, verdict.message, log_it=True)
 
     def _keep_alive(self) -> None:
         if self._guardian:
@@ -197,15 +207,16 @@ class Watchdog:
             self._guardian.keep_alive()
             faulthandler.cancel_dump_traceback_later()
         own = {self._me.rank: collect_evidence()} if self._writes_incident(verdict) else None
+        acting = Background().submit(self.run_last_actions, verdict)
         self._gathered.wait(0 if verdict.is_guess else _GRACE_SECONDS + 0.5)
         if own:
-            writing = Background().submit(
-                write_incident, self._output, verdict, self._rendezvous.attempt_id, own | self._evidence
-            )
-            with suppress(TimeoutError):
-                writing.result(_GRACE_SECONDS)
-        if self._guardian:
-            self._guardian.keep_alive()
+            about = (self._rendezvous.attempt_id, self._began, own | self._evidence)
+            wait([Background().submit(write_incident, self._output, verdict, *about)], _GRACE_SECONDS)
+        while True:
+            if self._guardian:
+                self._guardian.keep_alive()
+            if wait([acting], self._interval).done:
+                break
         self._reported.set()
 
 
@@ -219,10 +230,3 @@ def _local_processes(me: Member, members: list[Member]) -> list[tuple[Member, ps
                 if process.create_time() == member.started:
                     found.append((member, process))
     return found
-
-
-def _has_ended(process: psutil.Process) -> bool:
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

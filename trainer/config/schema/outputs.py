@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from trainer.config.schema.values import Precision, Section, Side, Text, matching
 
@@ -10,6 +10,8 @@ from trainer.config.schema.values import Precision, Section, Side, Text, matchin
 class CheckpointConfig(Section):
     every: PositiveInt = 500
     """The number of steps between checkpoints. The last step is always saved."""
+    every_minutes: PositiveFloat | None = None
+    """Also save once this many minutes have passed since the last checkpoint."""
     keep: PositiveInt = 3
     """The number of most recent checkpoints to keep."""
     allow_data_change: bool = False

@@ -60,6 +60,8 @@ class TrainConfig(Section):
     """The number of optimizer steps. Default: 1000, unless `epochs` is set."""
     epochs: PositiveInt | None = None
     """The number of epochs, as an alternative to `steps`."""
+    max_minutes: PositiveFloat | None = None
+    """Save and exit with status 0 at the first step that ends this long after the start. The same command resumes."""
     batch_size: PositiveInt = 4
     """The number of images in one micro-batch on one rank."""
     global_batch_size: PositiveInt | None = None
@@ -213,6 +215,8 @@ class DistributedConfig(Section):
     """The seconds that a long phase, such as loading or saving, may go without progress."""
     heartbeat_timeout: PositiveFloat = 60
     """The seconds without a heartbeat after which a rank counts as failed."""
+    rescue_timeout: NonNegativeFloat = 120
+    """Under `ddp`, the seconds that a survivor of a failure has to save the last finished step. 0 turns that off."""
     probe: bool = True
     """Test the links between ranks with real collectives, in child processes, before the model loads."""
     probe_timeout: PositiveFloat = 60

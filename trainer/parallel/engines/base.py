@@ -31,6 +31,8 @@ class Engine(ABC):
     """The wrapped model to call, after `place`."""
     needs_equal_batches = False
     """Whether all ranks' micro-batches must have the same size."""
+    is_replicated = False
+    """Whether every rank holds the whole state, so that `full_tensor` needs no other rank."""
     gathers_by_layer = False
     """Whether a weight is unsharded only while its own module is being called."""
 
@@ -154,6 +156,8 @@ class Engine(ABC):
 
 class ReplicatedEngine(Engine):
     """Every rank holds all the weights."""
+
+    is_replicated = True
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         self._load(model.parameters())

@@ -1,6 +1,7 @@
 """DDP's arithmetic without its hooks, which a replayed CUDA graph would never call."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -19,13 +20,11 @@ class FlatEngine(ReplicatedEngine):
         for parameter, gradient in zip(self._parameters, self._gradients.split(sizes), strict=True):
             parameter.grad = gradient.as_strided(parameter.shape, parameter.stride())
 
-    def micro_batch(self, *, last: bool) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def step(self, lr: float) -> Tensor:
-        if self._control.size > 1:
+    @contextmanager
+    def micro_batch(self, *, last: bool) -> Iterator[None]:
+        yield
+        if last and self._control.size > 1:
             dist.all_reduce(self._gradients.div_(self._mesh.dp_size))
-        return super().step(lr)
 
     def clear_gradients(self) -> None:
         self._gradients.zero_()

@@ -19,7 +19,7 @@ class LossScale:
         if self.enabled:
             good_steps = torch.where(is_finite, self._good_steps + 1, 0)
             self.value *= torch.where(is_finite, 1 + (good_steps == _STEPS_TO_DOUBLE), 0.5)
-            self._good_steps = good_steps % _STEPS_TO_DOUBLE
+            self._good_steps.copy_(good_steps % _STEPS_TO_DOUBLE)
 
     def state(self) -> dict[str, Any] | None:
         return {"scale": self.value.item(), "good_steps": self._good_steps.item()} if self.enabled else None

@@ -1,0 +1,64 @@
+"""torchrun's elastic mode: a job goes on without a lost node, and takes it in again."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from tests.nodes import ADDRESSES, Nodes
+from tests.processes import BIN, ROOT
+from tests.projects import distance, metrics, saved, sets, state_of
+
+SETTINGS = ("train.steps=100000", "train.compile=false", "train.global_batch_size=6", "optimizer.schedule=constant")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("strategy", "lost"), [("ddp", 0), ("fsdp2", 1)])
+def test_three_nodes_lose_one_and_get_it_back(project, strategy, lost):
+    """The node loses its power: it closes no connection. Node 0 has rank 0, and node 2 hosts the rendezvous."""
+    every = 1000 if strategy == "ddp" else 2
+    limits = (f"distributed.strategy={strategy}", "distributed.heartbeat_timeout=8", f"checkpoint.every={every}")
+    project.preprocess()
+
+    def start(node):
+        rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[2]}:29400", "--rdzv-id=job"]
+        options = f"--rdzv-conf=is_host={node == 2},last_call_timeout=5,keep_alive_interval=2"
+        elastic = ["--nnodes=2:3", "--max-restarts=5", *rendezvous, options, f"--local-addr={ADDRESSES[node]}"]
+        command = [BIN / "torchrun", *elastic, ROOT / "train.py", "--config", project.file, *sets(*SETTINGS, *limits)]
+        return stack.enter_context(nodes.started(node, command))
+
+    def wait_for_steps_on(ranks):
+        def has_trained():
+            if not (project.output / "metrics.jsonl").exists():
+                return False
+            start, steps = metrics(project.output, "starts.jsonl")[-1], metrics(project.output)
+            return start["ranks"] == ranks and sum(line["time"] > start["time"] for line in steps) > 2
+
+        jobs[2].wait_until(has_trained, deadline=300)
+
+    with Nodes(project.folder, count=3) as nodes, ExitStack() as stack:
+        jobs = [start(node) for node in range(3)]
+        wait_for_steps_on(3)
+        nodes.set_link(lost, "down")
+        jobs[lost].kill()
+        reached = metrics(project.output)[-1]["step"]
+        wait_for_steps_on(2)
+        assert metrics(project.output, "starts.jsonl")[-1]["step"] >= reached - (1 if strategy == "ddp" else every)
+        nodes.set_link(lost, "up")
+        jobs[lost] = start(lost)
+        wait_for_steps_on(3)
+        for job in jobs:
+            job.process.terminate()
+        for job in jobs:
+            job.finish(status=None)
+    assert state_of(project.output) == "stopped"
+
+    last = metrics(project.output)[-1]["step"]
+    alone = project.train(*SETTINGS, f"train.steps={last}", "checkpoint={every: 1, keep: 100000}", into="alone")
+    change = distance(saved(alone, last), saved(alone, 1))
+    print(
+        "ERROR",
+        last,
+        distance(saved(project.output, last), saved(alone, last)) / change,
+        metrics(project.output, "starts.jsonl"),
+    )
+    assert distance(saved(project.output, last), saved(alone, last)) < 1e-3 * change

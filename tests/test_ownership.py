@@ -1,0 +1,112 @@
+"""Two runs with one output: a start that is refused changes nothing, and a run that has lost it writes nothing."""
+
+import fcntl
+import os
+import signal
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import torch
+
+import trainer
+from tests.processes import started_ranks, steadytune
+from tests.projects import sets, state_of
+from trainer import RunError, UsageError
+from trainer.status import Status
+
+LONG = ("train.steps=100000", "train.compile=false", "train.global_batch_size=2", "optimizer.schedule=constant")
+
+
+def contents(bucket):
+    return bucket.client.cat(f"{bucket.url}/out", recursive=True, on_error="omit")
+
+
+@contextmanager
+def suspended(jobs):
+    for job in jobs:
+        os.kill(job.process.pid, signal.SIGSTOP)
+    try:
+        time.sleep(0.5)  # for the requests that are under way
+        yield
+    finally:
+        for job in jobs:
+            os.kill(job.process.pid, signal.SIGCONT)
+
+
+def test_a_second_start_that_fails_any_check_leaves_a_healthy_run_alone(project, bucket, seams):
+    remote = (bucket.access(), f"output_dir={bucket.url}/out", *LONG)
+    with started_ranks(project.file, *sets(*remote)) as (healthy,):
+        healthy.wait_until(lambda: "Saved" in healthy.log)
+        with suspended([healthy]):
+            before = contents(bucket)
+            for mistake in ("lora.targets=[to_qq]", "lora.rank=4", "data.sources.0.repeats=3"):
+                with pytest.raises(UsageError):
+                    trainer.train(project.config(*remote, mistake))
+            with started_ranks(project.file, *sets(*remote), ranks=2, fault="other_seed:1:5") as ranks:
+                assert all("The values of seed differ" in job.finish(2).log for job in ranks)
+            seams.around_loss(lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+            with pytest.raises(RunError, match="Out of memory"):
+                trainer.train(project.config(*remote))
+            assert contents(bucket) == before
+        saves = healthy.log.count("Saved")
+        healthy.wait_until(lambda: healthy.log.count("Saved") > saves + 1)
+        shown = steadytune("status", f"{bucket.url}/out", "--json", env=bucket.environment()).result
+        assert (shown["state"], shown["steps"]) == ("running", 100000)
+
+
+def test_a_later_run_takes_over_from_the_newest_checkpoint_and_the_earlier_writes_nothing_more(project, bucket, seams):
+    remote = (bucket.access(), f"output_dir={bucket.url}/out", *LONG, "checkpoint.keep=1")
+    with started_ranks(project.file, *sets(*remote), ranks=2) as earlier, ExitStack() as paused:
+        earlier[0].wait_until(lambda: "Saved" in earlier[0].log)
+
+        def let_it_replace_the_planned_checkpoint():
+            saves = earlier[0].log.count("Saved")
+            earlier[0].wait_until(lambda: earlier[0].log.count("Saved") > saves + 2)
+            paused.enter_context(suspended(earlier))
+
+        seams.on_phase("trying the largest bucket", let_it_replace_the_planned_checkpoint)
+        result = trainer.train(project.config(*remote, "train.max_minutes=0.0001"))
+        assert result.resumed_from >= 8
+        before = contents(bucket)
+        paused.close()
+        for job in earlier:
+            assert "A later run has taken over" in job.finish(1).errors.splitlines()[-1]
+            assert "Traceback" not in job.log
+    assert contents(bucket) == before
+
+
+def test_a_run_whose_lock_is_removed_says_so(project, bucket, seams):
+    seams.on_update(1, lambda _: bucket.client.rm(f"{bucket.url}/out/.lock"))
+    with pytest.raises(RunError, match=r"removed this run's \.lock"):
+        trainer.train(project.config(bucket.access(), f"output_dir={bucket.url}/out"))
+    assert not bucket.files("out/checkpoints/*")
+
+
+def test_a_refused_start_leaves_a_finished_run_as_it_is(project):
+    project.train("train.steps=2")
+    before = {file: file.read_bytes() for file in project.output.rglob("*") if file.is_file()}
+    with pytest.raises(UsageError, match=r"lora\.rank was 8"):
+        project.train("lora.rank=4")
+    assert {file: file.read_bytes() for file in project.output.rglob("*") if file.is_file()} == before
+
+
+def test_on_a_disk_a_second_run_is_kept_out_but_waits_for_a_lost_hosts_lock(project, seams):
+    seams.set_internal("output lock seconds", 0)
+    project.output.mkdir()
+    with (project.output / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        status = Status(state="running", updated=time.time(), lost_after=1000)
+        (project.output / "status.json").write_bytes(status.encode())
+        with pytest.raises(UsageError, match="Another run"):
+            project.train()
+        assert state_of(project.output) == "running"
+
+        (project.output / "status.json").write_bytes(status.model_copy(update={"updated": 0}).encode())
+        seams.wrap(fcntl, "flock", lambda take, *args: expire_soon(lock) or take(*args))
+        assert state_of(project.train("train.steps=1")) == "done"
+
+
+def expire_soon(lock):
+    threading.Timer(0.5, lock.close).start()

@@ -1,0 +1,44 @@
+"""What `steadytune status` tells of an output folder."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from trainer.checkpoint.folder import Checkpoints
+from trainer.checkpoint.format import DamagedCheckpoint
+from trainer.errors import UsageError
+from trainer.status import STATUS, State, Status, read_status
+from trainer.storage import Location
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    state: State
+    step: int
+    steps: int | None
+    saved_step: int | None
+    """The step of the newest checkpoint."""
+    phase: str | None
+    seconds_left: float | None
+    message: str
+    updated: float | None
+    """When the run last wrote its status, as Unix time."""
+
+
+def status_of(root: Location) -> RunStatus:
+    checkpoints = Checkpoints(root / "checkpoints")
+    status, saved = read_status(root), checkpoints.steps()
+    if not (status := status or _from_checkpoints(checkpoints, saved)):
+        raise UsageError(f"{root} has neither a readable {STATUS} nor a checkpoint. Give a run's output_dir.")
+    newest = max(saved, default=None)
+    step = max(status.step, newest or 0)
+    told = status.model_dump(include={"state", "steps", "phase", "seconds_left", "message"})
+    return RunStatus(step=step, saved_step=newest, updated=status.updated or None, **told)
+
+
+def _from_checkpoints(checkpoints: Checkpoints, saved: list[int]) -> Status | None:
+    for step in reversed(saved):
+        with suppress(DamagedCheckpoint):
+            steps = checkpoints.open(step).marker.provenance.config["train"]["steps"]
+            message = f"This is judged from the checkpoints alone, since there is no readable {STATUS}."
+            return Status(state="done" if step == steps else "stopped", step=step, steps=steps, message=message)
+    return None

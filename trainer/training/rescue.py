@@ -1,0 +1,109 @@
+"""Saving the last finished step after a failure, on one rank and without a collective. It needs unsharded state."""
+
+import logging
+import os
+import time
+import uuid
+from dataclasses import dataclass
+
+from trainer import activity
+from trainer.checkpoint.format import DIVERGED, Marker
+from trainer.checkpoint.output import Output
+from trainer.checkpoint.ownership import TakenOver
+from trainer.checkpoint.retention import Retention
+from trainer.checkpoint.saving import SAVING, Saver, split_into_files, write_tensors
+from trainer.cluster.control_plane import ControlPlane
+from trainer.cluster.health.incident import Verdict
+from trainer.concurrency import Background
+from trainer.storage import LocalLocation
+from trainer.text import brief
+from trainer.training.metrics import MetricsBuffer
+from trainer.training.plan import RunPlan
+from trainer.training.state import TrainingState
+from trainer.training.updates import Update, UpdateTracker
+
+log = logging.getLogger(__name__)
+
+_UPDATE_SECONDS = 10  # for an update that is under way to end
+
+
+class _NotSaved(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Rescue:
+    plan: RunPlan
+    control: ControlPlane
+    output: Output
+    state: TrainingState
+    updates: UpdateTracker
+    saver: Saver
+    metrics: MetricsBuffer
+
+    def __call__(self, verdict: Verdict) -> None:
+        """Runs on any thread, while the main one may be stuck, failed or still working."""
+        seconds = self.plan.config.distributed.rescue_timeout
+        if not (seconds and self.state.engine.is_replicated and self._is_chosen(verdict)) or self.metrics.has_diverged:
+            return
+        try:
+            Background().submit(self._save, verdict).result(seconds)
+        except TakenOver:
+            return
+        except Exception as error:
+            is_late = isinstance(error, TimeoutError)
+            reason = f"It took over {seconds:g} s (distributed.rescue_timeout)." if is_late else brief(error)
+            log.warning("The steps since the last checkpoint are not saved. %s", reason)
+
+    def _is_chosen(self, verdict: Verdict) -> bool:
+        """Whether this rank saves: the first healthy one that sees the output. Each side of a partition has one."""
+        members, blamed = self.control.members, {culprit.rank for culprit in verdict.culprits}
+        if verdict.is_guess:  # rank 0's whole host is out of reach
+            blamed |= {member.rank for member in members if member.shares_host(members[0])} - {self.control.rank}
+        healthy = [rank for rank in self.output.writers if rank not in blamed]
+        if healthy or self.control.rank in blamed:
+            return self.control.rank == (healthy or self.output.writers)[0]
+        return self.control.rank == min(set(range(self.control.size)) - blamed)  # only to say why not
+
+    def _save(self, verdict: Verdict) -> None:
+        with activity.in_background(), self.updates.reading():
+            while (update := self.updates.latest()) and update.step > self.saver.committed:
+                self._check_possible(verdict)
+                self._await_end(update)
+                if self._write(update):
+                    return
+
+    def _check_possible(self, verdict: Verdict) -> None:
+        control = self.control
+        if control.rank not in self.output.writers:
+            raise _NotSaved(f"No surviving rank sees rank 0's {self.output.root}.")
+        if verdict.raised_by == control.rank and verdict.culprits[0].phase == SAVING:
+            raise _NotSaved("Saving is what has failed.")
+        if control.device.type != "cpu" and control.size > 1 and os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] != "0":
+            raise _NotSaved("With TORCH_NCCL_ASYNC_ERROR_HANDLING, an aborted all-reduce may have been applied.")
+
+    def _await_end(self, update: Update) -> None:
+        deadline = time.monotonic() + _UPDATE_SECONDS
+        while not update.has_ended():
+            if update.has_failed or time.monotonic() > deadline:
+                raise _NotSaved(f"The update of step {update.step} is only half done.")
+            time.sleep(0.01)
+
+    def _write(self, update: Update) -> bool:
+        """False if another update has begun meanwhile. Nothing that was read after that is written."""
+        checkpoints, final = self.output.checkpoints, self.output.checkpoints.at(update.step)
+        # Another survivor may be saving too: into a draft of its own on a disk, and the same bytes to a store.
+        draft = (checkpoints.folder / uuid.uuid4().hex).draft() if isinstance(final, LocalLocation) else final
+        values, files = self.state.values() | {"optimizer_groups": update.optimizer_groups}, {}
+        for name, tensors in split_into_files(self.state.tensors()):
+            if self.updates.latest() is not update:
+                return False
+            files[name] = write_tensors(draft / name, tensors)
+        (draft / DIVERGED).remove()
+        marker = Marker(step=update.step, provenance=self.plan.provenance, files=dict(sorted(files.items())), **values)
+        checkpoints.commit(marker, draft)
+        log.warning("Rank %s has saved the last finished step as %s.", self.control.me, final)
+        retention = Retention(self.output, self.plan.config.checkpoint.keep, update.step)
+        retention.confirm(self.metrics.last_finite_step)
+        retention.add(update.step)
+        return True
