@@ -22,6 +22,7 @@ Torch can use no GPU:
   - "RuntimeError: No CUDA GPUs are available"
   - "RuntimeError: cuda runtime error (100) : no CUDA-capable device is detected"
   - "RuntimeError: CUDA unknown error - this may be due to an incorrectly set up environment"
+  - "RuntimeError: cuda runtime error (999) : unknown error at THCGeneral.cpp:50"
   - "RuntimeError: CUDA driver initialization failed, you might not have a CUDA gpu."
   - "RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 304: OS call failed"
   - "ValueError: ProcessGroupNCCL is only supported with GPUs, no GPUs found!"
@@ -40,6 +41,13 @@ A GPU kernel failed:
   - "RuntimeError: CUDA error: an illegal memory access was encountered"
   - "torch.AcceleratorError: CUDA error: device-side assert triggered"
   - "RuntimeError: CUDA error: unspecified launch failure"
+cuDNN's attention kernel does not work here:
+  - "RuntimeError: cuDNN Frontend error: [cudnn_frontend] Error: No execution plans support the graph."
+cuDNN or cuBLAS failed:
+  - "RuntimeError: cuDNN error: CUDNN_STATUS_NOT_INITIALIZED"
+  - "RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx`"
+  - "RuntimeError: GET was unable to find an engine to execute this computation"
+  - "RuntimeError: Unable to find a valid cuDNN algorithm to run convolution"
 
 This build has no kernels for the GPU:
   - "RuntimeError: CUDA error: no kernel image is available for execution on the device"
@@ -73,6 +81,15 @@ A CUDA library is missing:
   - "ImportError: libcudnn.so.9: cannot open shared object file: No such file or directory"
   - "Could not load library libcudnn_ops_infer.so.8."
   - "ValueError: libcublas.so.*[0-9] not found in the system path ['/env']"
+Windows cannot load one of a package's libraries:
+  - "OSError: [WinError 126] The specified module could not be found. Error loading \"fbgemm.dll\" or one of its dependencies."
+A process crashed in native code:
+  - "run.sh: line 3:    41 Segmentation fault      (core dumped) python main.py"
+  - "Fatal Python error: Segmentation fault"
+  - "traceback : Signal 11 (SIGSEGV) received by PID 41"
+  - "ProcessExitedException: process 1 terminated with signal SIGSEGV"
+  - "failed (exitcode: -11) local_rank: 0 (pid: 41)"
+  - "['python', 'main.py'] exits with return code = -11"
 bitsandbytes has no library for this CUDA:
   - "RuntimeError:\n    CUDA Setup failed despite GPU being available."
   - "AttributeError: /env/bitsandbytes/libbitsandbytes_cpu.so: undefined symbol: cadam32bit_grad_fp32"
@@ -119,6 +136,16 @@ A build tool is missing:
 DeepSpeed cannot build one of its ops on this system:
   - "RuntimeError: Unable to JIT load the async_io op due to it not being compatible due to hardware/software issue."
   - "AssertionError: Unable to pre-compile sparse_attn"
+DeepSpeed is older than torch:
+  - "ImportError: cannot import name 'log' from 'torch.distributed.elastic.agent.server.api'"
+  - "ModuleNotFoundError: No module named 'torch._six'"
+Torch is not installed where it is needed:
+  - "Getting requirements to build wheel did not run successfully.\nModuleNotFoundError: No module named 'torch'"
+  - "AssertionError: Unable to pre-compile ops without torch installed."
+pip could not build a package:
+  - "python setup.py egg_info did not run successfully."
+  - "ERROR: Failed building wheel for deepspeed"
+  - "Failed to build `deepspeed`\nThe build backend returned an error"
 An extension failed to build:
   - "RuntimeError: Error building extension 'fused_adam'"
   - "RuntimeError: Error compiling objects for extension"
@@ -194,6 +221,10 @@ DDP's first collective failed:
   - "RuntimeError: DDP expects same model across all ranks, but Rank 0 has 12 params, while rank 1 has inconsistent 0 params."
 The script uses the model through DDP's wrapper:
   - "AttributeError: 'DistributedDataParallel' object has no attribute 'config'"
+Tensors are on different devices:
+  - "RuntimeError: Expected all tensors to be on the same device, but found at least two devices, cuda:1 and cuda:0!"
+A model was sharded by ZeRO-3 but runs outside it:
+  - "RuntimeError: 'weight' must be 2-D"
 The ranks ran different collectives:
   - "RuntimeError: Detected mismatch between collectives on ranks. Rank 0 is running collective: CollectiveFingerPrint("
   - |

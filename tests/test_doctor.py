@@ -36,6 +36,8 @@ Installed CUDA version 12.4 does not match the version torch was compiled with 1
 [W socket.cpp:697] [c10d] The client socket has failed to connect to [a]:29500 (errno: 97 - Address family not supported
 [W reducer.cpp:1400] Warning: find_unused_parameters=True was specified in DDP constructor, but did not find any unused
 Warning: An unbatched P2P op (send/recv) was called on this ProcessGroup; see batch_isend_irecv. timeout=0:10:00
+UserWarning: Plan failed with a cudnnException: CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR: CUDNN_STATUS_NOT_SUPPORTED
+Skipping an optional import: No module named 'torchao'
 Retrying after ConnectionResetError(104, 'Connection reset by peer')
 failed to create fsnotify watcher: too many open files
 Warning: NCCL 2.8.3 to 2.9.9 can hang at start, with no error
@@ -123,8 +125,7 @@ def test_a_healthy_log_has_no_finding(version):
     [
         ("[W socket.cpp] Failed to bind (errno: 98 - Address already in use).", "The port is taken"),
         ("[E socket.cpp] [c10d] The client socket has timed out after 60000ms", "A node never arrived"),
-        ("bitsandbytes was compiled without GPU support.", "bitsandbytes has no library for this CUDA"),
-        ("library load error: Configured CUDA binary not found at /env", "bitsandbytes has no library for this CUDA"),
+        ("ImportError: DLL load failed while importing _C", "Windows cannot load one of a package's libraries"),
     ],
 )
 def test_a_warning_counts_only_if_the_run_got_no_further(warning, title):
@@ -200,6 +201,8 @@ def test_the_command_reads_logs_as_they_come(tmp_path):
         "Nothing in this log is recognised" in steadytune("doctor", "--log", __file__.replace("test_doctor", "s3")).log
     )
     assert "Cannot read absent.log" in steadytune("doctor", "--log", "absent.log", status=2).log
+    (tmp_path / "empty.log").touch()
+    assert "This log is empty" in steadytune("doctor", "--log", tmp_path / "empty.log").log
     (tmp_path / "damaged.gz").write_bytes(gzip.compress(b"step")[:10] + b"\xff" * 20)
     assert "Cannot read" in steadytune("doctor", "--log", tmp_path / "damaged.gz", status=2).log
 

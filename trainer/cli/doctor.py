@@ -61,9 +61,10 @@ def _examine_machine() -> dict[str, object]:
 def _explain_log(file: str) -> dict[str, object]:
     try:
         with sys.stdin.buffer if file == "-" else (gzip.open if file.endswith(".gz") else open)(file, "rb") as stream:
-            findings = recognise(decode_leniently(_head_and_tail(stream)))
+            text = decode_leniently(_head_and_tail(stream))
     except (EOFError, OSError, zlib.error) as error:
         raise UsageError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
+    findings = recognise(text)
     for finding in findings:
         say(
             f"{finding.title}.",
@@ -71,7 +72,9 @@ def _explain_log(file: str) -> dict[str, object]:
             f"  Cause:  {finding.cause}",
             f"  Remedy: {finding.remedy}",
         )
-    if not findings:
+    if not text.strip():
+        say("This log is empty. Errors go to standard error, so save a job's output with `> job.log 2>&1`.")
+    elif not findings:
         say(
             "Nothing in this log is recognised. For a hang, run again with NCCL_DEBUG=INFO and give every host's log:",
             "  cat *.log | steadytune doctor --log -",

@@ -18,7 +18,9 @@ _NOISE = (
     (re.compile(r"\n(?:\d{4}-\d\d-\d\dT[\d:.]{8,20}Z| {0,4}\d{1,5}:(?= )|>)"), " "),
     # Tracebacks from rich and IPython show nearby source lines, with the messages of errors that were not raised.
     (re.compile(r"""raise \w{1,40}\(f?(?:"[^"\n]{0,200}"|'[^'\n]{0,200}')"""), " "),
-    # Line breaks, the frames of boxes and progress bars, typographic quotes.
+    # GCC and word processors write typographic quotes.
+    (re.compile("[\u2018\u2019]"), "'"),
+    # Line breaks, and the frames of boxes and progress bars.
     (re.compile(r"[^!-~]{2,}|[^ -~]"), " "),
 )
 

@@ -59,6 +59,7 @@ Drivers and GPUs:
       - 'No CUDA GPUs are available'
       - 'no CUDA-capable(?<!NO_DEVICE: no CUDA-capable) device is detected'
       - 'CUDA unknown error'
+      - 'cuda runtime error \((30|999)\) : unknown error'
       - 'CUDA driver initialization failed'
       - 'Unexpected error from cudaGetDeviceCount'
       - 'ProcessGroupNCCL is only supported with GPUs'
@@ -67,7 +68,7 @@ Drivers and GPUs:
     cause: The job was given no GPU, CUDA_VISIBLE_DEVICES hides them, another process holds them, or the driver is stuck.
     remedy: >-
       In the job's own environment, check `nvidia-smi` and CUDA_VISIBLE_DEVICES. Ask for GPUs (`--gpus all`,
-      `--gres=gpu:N`). If they are listed and idle, reboot the host.
+      `--gres=gpu:N`). If they are listed and idle, run `rmmod nvidia_uvm && modprobe nvidia_uvm` as root, or reboot.
 
   - title: A rank asked for a GPU that its host does not have
     level: cause
@@ -106,6 +107,29 @@ Drivers and GPUs:
     remedy: >-
       Run again with CUDA_LAUNCH_BLOCKING=1 to find the operation. If it differs each time and the GPU does not, look
       for `Xid` in `dmesg`.
+
+  - title: cuDNN's attention kernel does not work here
+    level: cause
+    shows: "`cuDNN Frontend error`"
+    wordings: ['Error: cuDNN Frontend error']
+    cause: Torch chose cuDNN for attention, as 2.5.0 did by default on recent GPUs, and it has no plan for these inputs.
+    remedy: >-
+      Upgrade torch, or call `torch.backends.cuda.enable_cudnn_sdp(False)`. In SteadyTune, set `train.attention` to
+      `efficient`.
+
+  - title: cuDNN or cuBLAS failed
+    level: operation
+    shows: "`cuDNN error: CUDNN_STATUS_…`, `CUBLAS_STATUS_…` or `unable to find an engine`"
+    wordings:
+      - 'Error: cuDNN error: CUDNN_STATUS_'
+      - 'CUDA error: CUBLAS_STATUS_'
+      - 'was unable to find an engine to execute this computation'
+      - 'Unable to find a valid cuDNN algorithm'
+    cause: >-
+      The GPU is nearly full, the library that was loaded is not torch's own, or an earlier kernel failed unnoticed.
+    remedy: >-
+      Try a smaller micro-batch, then with LD_LIBRARY_PATH unset, then with CUDA_LAUNCH_BLOCKING=1 to see the first
+      failure.
 
 Wheels:
   - title: This build has no kernels for the GPU
@@ -191,13 +215,35 @@ Wheels:
       are incomplete.
     remedy: Install torch and its extensions for one CUDA version, into a new virtual environment.
 
+  - title: Windows cannot load one of a package's libraries
+    level: error
+    shows: "`[WinError 126] … Error loading`, or `DLL load failed while importing`"
+    wordings: ['\[WinError (126|127|1114)\] … Error loading']
+    warnings: ['DLL load failed while importing']
+    cause: The Visual C++ runtime is missing or old, or the package was built for another torch or CUDA.
+    remedy: Install the current Visual C++ Redistributable, then torch and its extensions into a new virtual environment.
+
+  - title: A process crashed in native code
+    level: operation
+    shows: "`Segmentation fault`, `Signal 11 (SIGSEGV)` or exit code -11"
+    wordings:
+      - 'Segmentation fault (\(core dumped\)|: address not mapped|: invalid permissions)'
+      - 'Fatal Python error: Segmentation fault'
+      - 'SIGSEGV(\)|: 11)'
+      - 'signal SIGSEGV'
+      - 'exit code ?: -11(?!\d)'
+      - 'return code =? -11(?!\d)'
+    cause: Most often a compiled package that does not fit this torch, or a CUDA library or NCCL from elsewhere.
+    remedy: >-
+      Run again with PYTHONFAULTHANDLER=1 to see which package it is, and with LD_LIBRARY_PATH unset. Reinstall that
+      package for this torch.
+
   - title: bitsandbytes has no library for this CUDA
     level: operation
     shows: "`CUDA Setup failed despite GPU being available`"
     wordings:
       - 'CUDA Setup failed despite (GPU|CUDA) being available'
       - 'libbitsandbytes_cpu\.so: undefined symbol'
-    warnings: ['Configured CUDA binary not found', 'bitsandbytes was compiled without GPU support']
     cause: Its version is older than torch's CUDA, or it cannot find the CUDA runtime.
     remedy: Run `pip install -U bitsandbytes`, and check it with `python -m bitsandbytes`.
 
@@ -306,6 +352,36 @@ Building DeepSpeed's ops and other extensions:
       `ds_report` says what each op lacks; libaio comes with `apt install libaio-dev`. Install DeepSpeed with
       DS_BUILD_OPS=0, so that only the ops in use are built.
 
+  - title: DeepSpeed is older than torch
+    level: cause
+    shows: "`cannot import name 'log' from 'torch.distributed.elastic…`, or `No module named 'torch._six'`"
+    wordings:
+      - 'cannot import name .?(log|_get_socket_with_port).? from .?torch\.distributed\.elastic'
+      - 'No module named .?torch\._six'
+    cause: DeepSpeed, or the package in the traceback, imports a private name that torch has removed.
+    remedy: Run `pip install -U deepspeed`, or upgrade that package.
+
+  - title: Torch is not installed where it is needed
+    level: cause
+    shows: "`No module named 'torch'`, also while pip builds a package"
+    wordings:
+      - 'No module named .{1,2}torch\\?[''"]'
+      - 'Unable to pre-compile ops without torch'
+    cause: The wrong environment is active, or pip builds the package in an isolated one, which has no torch.
+    remedy: Activate the environment and install torch first. Then install the package with `--no-build-isolation`.
+
+  - title: pip could not build a package
+    level: hint
+    shows: "`did not run successfully`, or `Failed building wheel for`"
+    wordings:
+      - '(?:wheel|egg_info|\.toml\)) did not run successfully'
+      - 'Failed building wheel for'
+      - 'The build backend returned an error'
+    cause: There is no wheel for this Python, system and torch, and building from source failed. The reason is further up.
+    remedy: >-
+      Choose a version that has a wheel, or install torch and the CUDA toolkit and pass `--no-build-isolation`. For
+      DeepSpeed, set DS_BUILD_OPS=0; on Windows, use WSL 2.
+
   - title: An extension failed to build
     level: operation
     shows: "`Error building extension`, or `'DeepSpeedCPUAdam' object has no attribute 'ds_opt_adam'`"
@@ -330,6 +406,7 @@ Memory and disk:
       - 'Error: failed to extend /dev/shm/nccl-'
       - 'Call to posix_fallocate failed'
       - 'Error while creating shared memory segment'
+      - 'Unexpected bus error encountered in worker'
       - 'insufficient shared memory \(shm\)'
       - 'workers are out of shared memory'
       - 'DataLoader worker \(pid \d+\) is killed by signal: Bus error'
@@ -342,8 +419,8 @@ Memory and disk:
       space means that, and not the disk.
     remedy: >-
       Start the container with `--shm-size=8g --ulimit memlock=-1`, or with `--ipc=host`. In Kubernetes, mount an
-      `emptyDir` with `medium: Memory` at /dev/shm. Where you cannot, use no data loader workers and set
-      NCCL_SHM_DISABLE=1.
+      `emptyDir` with `medium: Memory` at /dev/shm. On a host, run `mount -o remount,size=8G /dev/shm`. Where you
+      cannot, use no data loader workers and set NCCL_SHM_DISABLE=1.
 
   - title: A rank cannot open another's shared memory
     level: error
@@ -434,7 +511,7 @@ Memory and disk:
     cause: Each tensor from a data loader's worker and each of NCCL's connections takes a file descriptor.
     remedy: Raise the limit with `ulimit -n 65536`, or start the container with `--ulimit nofile=65536`.
 
-DDP:
+DDP and ZeRO:
   - title: Some parameters got no gradient under DDP
     level: cause
     shows: "`Expected to have finished reduction in the prior iteration`"
@@ -485,6 +562,24 @@ DDP:
     wordings: ['DistributedDataParallel.? object has no attribute']
     cause: With several ranks the model is wrapped, and the wrapper does not pass on its attributes.
     remedy: Use `model.module`, or `accelerator.unwrap_model(model)`, on the line in the traceback.
+
+  - title: Tensors are on different devices
+    level: error
+    shows: "`Expected all tensors to be on the same device`"
+    wordings: ['Error: Expected all tensors to be on the same device']
+    cause: >-
+      With two GPUs in the message, something went to `cuda:0` on every rank, or `device_map="auto"` spread the model.
+      With `cpu`, a module or an input was never moved.
+    remedy: Call `torch.cuda.set_device(local_rank)` first, load without `device_map`, and move everything to that device.
+
+  - title: A model was sharded by ZeRO-3 but runs outside it
+    level: cause
+    shows: "`'weight' must be 2-D`"
+    wordings: ['Error: .?weight.? must be 2-D']
+    cause: >-
+      Under `zero.Init` every model that is loaded gets sharded, frozen text encoders too, but only the engine's own is
+      gathered again.
+    remedy: Set `zero3_init_flag` to false in Accelerate's config, or use ZeRO-2.
 
   - title: The ranks ran different collectives
     level: cause
@@ -730,5 +825,5 @@ Timeouts and lost ranks:
       - 'Read error … Connection reset by peer'
       - '(?:Runtime|DistNetwork)Error: (Connection reset by peer|Failed to recv)'
       - 'remote process exited'
-    cause: This rank only lost its connection. Another rank crashed or was killed first.
+    cause: This rank only lost its connection. Another rank crashed or was killed first, or the network failed.
     remedy: Look for the earliest error in the logs of the other hosts.
