@@ -81,6 +81,8 @@ A CUDA library is missing:
   - "ImportError: libcudnn.so.9: cannot open shared object file: No such file or directory"
   - "Could not load library libcudnn_ops_infer.so.8."
   - "ValueError: libcublas.so.*[0-9] not found in the system path ['/env']"
+Torch's installation is damaged:
+  - "    from torch._C import *  # noqa: F403\nImportError: /env/torch/lib/libtorch_cpu.so: undefined symbol: iJIT_NotifyEvent"
 Windows cannot load one of a package's libraries:
   - "OSError: [WinError 126] The specified module could not be found. Error loading \"fbgemm.dll\" or one of its dependencies."
 A process crashed in native code:

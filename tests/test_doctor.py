@@ -69,6 +69,7 @@ def as_people_save_it(log):
         "[1,2]<stderr>:{}",
         " 3: {}",
         "2026-01-02T03:04:05.6Z {}",
+        "[2026-01-02 03:04:05] [INFO] {}",
         "│ {} │",
     ):
         yield "\n".join(map(row.format, rows))
@@ -102,6 +103,7 @@ def test_no_general_message_is_preferred_to_a_specific_one_in_either_order():
         ("The NVIDIA driver is too old for this torch", "Torch can use no GPU", "NCCL failed without saying why"),
         ("The host ran out of memory", "A process was killed", "A collective timed out"),
         ("A GPU ran out of memory", "SteadyTune named the rank that stopped", "Another rank exited"),
+        ("A CUDA library is missing", "Torch's installation is damaged"),
         ("The port is taken", "A node never arrived"),
         ("A GPU has failed", "A GPU kernel failed", "NCCL failed without saying why"),
         ("The ranks timed out while one of them was preprocessing", "DDP's first collective failed"),
@@ -125,6 +127,7 @@ def test_a_healthy_log_has_no_finding(version):
     [
         ("[W socket.cpp] Failed to bind (errno: 98 - Address already in use).", "The port is taken"),
         ("[E socket.cpp] [c10d] The client socket has timed out after 60000ms", "A node never arrived"),
+        ("UserWarning: Can't initialize NVML", "Torch can use no GPU"),
         ("ImportError: DLL load failed while importing _C", "Windows cannot load one of a package's libraries"),
     ],
 )

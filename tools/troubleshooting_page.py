@@ -32,6 +32,11 @@ level that the log has, in the log's order. A second, unrelated failure of a low
 | consequence | Follows from a failure elsewhere | `Connection closed by peer` |
 | hint | Fits almost any failure, or none | `ncclSystemError` |
 
+`doctor` knows a failure by its message, so it misses those that are not below. On the error lines of 44 public GitHub
+reports that the table had not been written from, it named a fitting failure for 21, gave only NCCL's hint for 2 and said
+nothing for 21 (model-labelled; three more wordings have since been taken from the misses). It finds nothing in 82 public
+logs that hold no error. Reading 16 MiB takes about 4 s of one core.
+
 {symptoms}
 
 ## With no message

@@ -13,9 +13,10 @@ _NOISE = (
     (re.compile(r"\\{1,4}[nr]"), "\n"),
     # Colours, with or without the escape character that pasting drops, and the NULs of UTF-16 appended to UTF-8.
     (re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]|\[[0-9;]{1,40}m|\0"), ""),
-    # What torchrun and mpirun put before each line; then a container's timestamp, srun's label and a Markdown quote.
+    # What torchrun and mpirun put before each line; then srun's label, a Markdown quote and timestamps.
     (re.compile(r"\[(?:rank|default)\d+\]:|\[\d+,\d+\]<std(?:out|err)>:"), " "),
-    (re.compile(r"\n(?:\d{4}-\d\d-\d\dT[\d:.]{8,20}Z| {0,4}\d{1,5}:(?= )|>)"), " "),
+    (re.compile(r"\n(?: {0,4}\d{1,5}:(?= )|>)"), " "),
+    (re.compile(r"\n\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,20}[Z\]]?(?: \[[A-Z]{4,7}\])?"), " "),
     # Tracebacks from rich and IPython show nearby source lines, with the messages of errors that were not raised.
     (re.compile(r"""raise \w{1,40}\(f?(?:"[^"\n]{0,200}"|'[^'\n]{0,200}')"""), " "),
     # GCC and word processors write typographic quotes.

@@ -65,6 +65,7 @@ Drivers and GPUs:
       - 'ProcessGroupNCCL is only supported with GPUs'
       - 'CUDA-capable device.{1,3} (is/)?are busy or unavailable'
       - 'deserialize object on a CUDA device but torch\.cuda\.is_available\(\) is False'
+    warnings: ['Warning: Can.?t initialize NVML']
     cause: The job was given no GPU, CUDA_VISIBLE_DEVICES hides them, another process holds them, or the driver is stuck.
     remedy: >-
       In the job's own environment, check `nvidia-smi` and CUDA_VISIBLE_DEVICES. Ask for GPUs (`--gpus all`,
@@ -214,6 +215,13 @@ Wheels:
       A package was built for another CUDA than torch, as the number after `.so` shows, or torch's `nvidia-*` packages
       are incomplete.
     remedy: Install torch and its extensions for one CUDA version, into a new virtual environment.
+
+  - title: Torch's installation is damaged
+    level: operation
+    shows: "An `ImportError` right after `from torch._C import *`"
+    wordings: ['from torch\._C import \* … ImportError']
+    cause: Its files are incomplete or from two versions, as after mixing pip and conda, or a library it needs is missing.
+    remedy: Install torch into a new virtual environment, and run with LD_LIBRARY_PATH unset.
 
   - title: Windows cannot load one of a package's libraries
     level: error
@@ -437,7 +445,7 @@ Memory and disk:
     level: error
     shows: "`Bus error`, `Signal 7 (SIGBUS)` or exit code -7"
     wordings:
-      - 'Bus error (\(core dumped\)|: nonexistent physical address)'
+      - 'Bus error (\(core dumped\)|\(signal 7\)|: nonexistent physical address)'
       - 'Fatal Python error: Bus error'
       - 'SIGBUS(\)|: 7)'
       - 'signal SIGBUS'
