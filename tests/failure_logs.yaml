@@ -141,6 +141,9 @@ DeepSpeed cannot build one of its ops on this system:
 DeepSpeed is older than torch:
   - "ImportError: cannot import name 'log' from 'torch.distributed.elastic.agent.server.api'"
   - "ModuleNotFoundError: No module named 'torch._six'"
+A package needs another version of torch:
+  - "AttributeError: module 'torch' has no attribute 'float8_e4m3fn'"
+  - "AttributeError: module 'torch.library' has no attribute 'register_fake'"
 Torch is not installed where it is needed:
   - "Getting requirements to build wheel did not run successfully.\nModuleNotFoundError: No module named 'torch'"
   - "AssertionError: Unable to pre-compile ops without torch installed."
@@ -152,6 +155,7 @@ An extension failed to build:
   - "RuntimeError: Error building extension 'fused_adam'"
   - "RuntimeError: Error compiling objects for extension"
   - "ninja: build stopped: subcommand failed."
+  - "error: command '/opt/cuda/bin/nvcc' failed with exit status 1\nFailed building wheel for deepspeed"
   - "subprocess.CalledProcessError: Command '['ninja', '-v']' returned non-zero exit status 1."
   - "AttributeError: 'DeepSpeedCPUAdam' object has no attribute 'ds_opt_adam'"
   - "ImportError: /u/.cache/torch_extensions/py311_cu124/cpu_adam/cpu_adam.so: cannot open shared object file"
@@ -198,6 +202,9 @@ The host ran out of memory:
   - "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 1024 bytes."
   - "OSError: [Errno 12] Cannot allocate memory"
   - "OSError: [WinError 1455] The paging file is too small for this operation to complete."
+A data loader's worker died:
+  - "RuntimeError: DataLoader worker (pid(s) 41, 42) exited unexpectedly"
+  - "RuntimeError: DataLoader worker (pid 41) is killed by signal: Aborted."
 A process was killed:
   - "failed (exitcode: -9) local_rank: 0 (pid: 41)"
   - "traceback : Signal 9 (SIGKILL) received by PID 41"
@@ -225,6 +232,7 @@ The script uses the model through DDP's wrapper:
   - "AttributeError: 'DistributedDataParallel' object has no attribute 'config'"
 Tensors are on different devices:
   - "RuntimeError: Expected all tensors to be on the same device, but found at least two devices, cuda:1 and cuda:0!"
+  - "RuntimeError: Expected tensor for argument #1 'input' to have the same device as tensor for argument #2 'weight'"
 A model was sharded by ZeRO-3 but runs outside it:
   - "RuntimeError: 'weight' must be 2-D"
 The ranks ran different collectives:

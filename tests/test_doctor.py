@@ -104,6 +104,7 @@ def test_no_general_message_is_preferred_to_a_specific_one_in_either_order():
         ("The host ran out of memory", "A process was killed", "A collective timed out"),
         ("A GPU ran out of memory", "SteadyTune named the rank that stopped", "Another rank exited"),
         ("A CUDA library is missing", "Torch's installation is damaged"),
+        ("Shared memory is too small", "A process was killed", "A data loader's worker died"),
         ("The port is taken", "A node never arrived"),
         ("A GPU has failed", "A GPU kernel failed", "NCCL failed without saying why"),
         ("The ranks timed out while one of them was preprocessing", "DDP's first collective failed"),

@@ -15,7 +15,7 @@ _TEMPLATE = """\
 ```sh
 steadytune doctor                  # this machine's versions, GPUs, free space and known hazards
 steadytune doctor --log job.log    # any trainer's log; - reads standard input
-accelerate launch train.py --config X --phase check    # the cluster
+accelerate launch --module trainer run --config X --phase check    # the cluster
 ```
 
 A log may be gzipped, coloured, wrapped, in UTF-16 or pasted as one line. Of a long one, the first and the last 8 MiB are
@@ -32,10 +32,10 @@ level that the log has, in the log's order. A second, unrelated failure of a low
 | consequence | Follows from a failure elsewhere | `Connection closed by peer` |
 | hint | Fits almost any failure, or none | `ncclSystemError` |
 
-`doctor` knows a failure by its message, so it misses those that are not below. On the error lines of 44 public GitHub
-reports that the table had not been written from, it named a fitting failure for 21, gave only NCCL's hint for 2 and said
-nothing for 21 (model-labelled; three more wordings have since been taken from the misses). It finds nothing in 82 public
-logs that hold no error. Reading 16 MiB takes about 4 s of one core.
+`doctor` knows a failure by its message, so it misses those that are not below. Expect an answer for about half of all
+failures: on the error lines of public GitHub reports, it named a fitting failure for 21 of 44 in one sample and 6 of 13
+in another (model-labelled). For the rest it said nothing, or twice gave only NCCL's hint. Each sample was scored before
+any wording was taken from its misses. Reading 16 MiB takes about 4 s of one core.
 
 {symptoms}
 

@@ -190,6 +190,15 @@ Wheels:
       Install the build of that package that matches `torch.__version__`, or uninstall it if it is not needed. Delete
       ~/.cache/torch_extensions for one that is compiled on first use.
 
+  - title: A package needs another version of torch
+    level: error
+    shows: "`module 'torch' has no attribute`"
+    wordings: ['AttributeError: module .?torch(\.(amp|compiler|library|nn|utils)[\w.]{0,20})?.? has no attribute']
+    cause: >-
+      The package in the traceback uses a name that this torch lacks, most often because torch is older. A file or folder
+      of your own that is named `torch` has the same effect.
+    remedy: Upgrade torch, or install the release of that package that was made for `torch.__version__`.
+
   - title: Torch loaded another installation's CUDA libraries
     level: cause
     shows: "`undefined symbol: __nvJitLink…` or `nccl…`, or `cuDNN version incompatibility`"
@@ -397,6 +406,7 @@ Building DeepSpeed's ops and other extensions:
       - 'Error building extension( .?(cpu|fused)_adam.?)?'
       - 'Error compiling objects for extension'
       - 'ninja: build stopped'
+      - 'nvcc(\.exe)?.? failed with exit (code|status)'
       - 'Command .?\[.?ninja.?, .?-v.{0,20}?\].? returned non-zero'
       - 'object has no attribute .?ds_opt_adam'
       - 'torch_extensions/[\w/.]{1,60}\.so: cannot open shared object file'
@@ -510,6 +520,17 @@ Memory and disk:
     cause: Most often the kernel's OOM killer, when every rank loads the whole model into host memory.
     remedy: Look in `dmesg`. Give the job more host memory, or load with sharding.
 
+  - title: A data loader's worker died
+    level: consequence
+    shows: "`DataLoader worker … exited unexpectedly`, or `is killed by signal`"
+    wordings:
+      - 'DataLoader worker \(pid\(s\) [\d,]{1,300}\) exited unexpectedly'
+      - 'DataLoader worker \(pid \d+\) is killed by signal'
+    cause: The worker ran out of /dev/shm or of host memory, or crashed on a sample.
+    remedy: >-
+      In a container, check `df -h /dev/shm` and start it with `--shm-size=8g`. Otherwise run with no workers, which
+      shows the error itself.
+
   - title: A process has too many open files
     level: cause
     shows: "`Too many open files`, or `received 0 items of ancdata`"
@@ -574,7 +595,9 @@ DDP and ZeRO:
   - title: Tensors are on different devices
     level: error
     shows: "`Expected all tensors to be on the same device`"
-    wordings: ['Error: Expected all tensors to be on the same device']
+    wordings:
+      - 'Error: Expected all tensors to be on the same device'
+      - 'to have the same device as tensor for argument'
     cause: >-
       With two GPUs in the message, something went to `cuda:0` on every rank, or `device_map="auto"` spread the model.
       With `cpu`, a module or an input was never moved.
