@@ -24,7 +24,7 @@ def test_three_nodes_lose_one_and_get_it_back(project, strategy, lost):
         options = f"--rdzv-conf=is_host={node == 2},last_call_timeout=5,keep_alive_interval=2"
         elastic = ["--nnodes=2:3", "--max-restarts=5", *rendezvous, options, f"--local-addr={ADDRESSES[node]}"]
         command = [BIN / "torchrun", *elastic, ROOT / "train.py", "--config", project.file, *sets(*SETTINGS, *limits)]
-        return stack.enter_context(nodes.started(node, command))
+        return stack.enter_context(nodes.started(node, command, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}))
 
     def wait_for_steps_on(ranks):
         def has_trained():
@@ -55,10 +55,12 @@ def test_three_nodes_lose_one_and_get_it_back(project, strategy, lost):
     last = metrics(project.output)[-1]["step"]
     alone = project.train(*SETTINGS, f"train.steps={last}", "checkpoint={every: 1, keep: 100000}", into="alone")
     change = distance(saved(alone, last), saved(alone, 1))
-    print(
-        "ERROR",
-        last,
-        distance(saved(project.output, last), saved(alone, last)) / change,
-        metrics(project.output, "starts.jsonl"),
-    )
     assert distance(saved(project.output, last), saved(alone, last)) < 1e-3 * change
+
+
+@pytest.mark.parametrize("shares_store", [True, False])
+def test_an_elastic_job_that_could_take_in_no_node_says_so(project, monkeypatch, caplog, shares_store):
+    monkeypatch.setenv("PET_NNODES", "1:2")
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", str(shares_store))
+    project.train("train.steps=1")
+    assert ("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in caplog.text) == shares_store

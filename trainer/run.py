@@ -18,41 +18,32 @@ from trainer.checkpoint.output import Output
 from trainer.checkpoint.ownership import Ownership
 from trainer.checkpoint.scores import best_of, saved_scores
 from trainer.checkpoint.selection import load_selection, select_checkpoint, trained_in
+from trainer.checks import check_features, check_job, find_inputs
 from trainer.cluster.control_plane import ControlPlane, join_job
 from trainer.cluster.health.incident import archive_incident
 from trainer.cluster.health.preflight import check_cluster
-from trainer.cluster.health.probe import Links, probe_links
-from trainer.cluster.launcher import reconcile
 from trainer.cluster.memory import explaining_oom, release_memory
-from trainer.cluster.rendezvous import describe_members
 from trainer.cluster.signals import signals_deferred
 from trainer.cluster.topology import separate_tasks
 from trainer.config import Config
-from trainer.data.sources import check_sources_exist
-from trainer.errors import Interrupted, UsageError
+from trainer.errors import Interrupted
 from trainer.evaluation import create_callbacks
 from trainer.export import export
 from trainer.export.card import write_card
-from trainer.export.hub import create_repository, push
-from trainer.export.single_file import check_single_file
+from trainer.export.hub import push
 from trainer.families import Family, open_family
 from trainer.families.loading.fingerprints import require_same_weights
-from trainer.model.kernels import check_kernels, chosen_kernels
+from trainer.model.kernels import chosen_kernels
 from trainer.model.memory.remedies import ways_to_save
 from trainer.parallel.engines import start_engine
-from trainer.parallel.mesh import Mesh
 from trainer.report.page import Run
 from trainer.report.recorder import Recorder
 from trainer.report.status import StatusWriter
-from trainer.report.trackers import import_trackers
 from trainer.results import PreprocessResult, TrainResult
-from trainer.sampling.generator import ImageGenerator
-from trainer.sampling.jobs import plan_jobs
 from trainer.sampling.regularisation import check_none_missing, generate_missing
 from trainer.storage import is_url
 from trainer.training.callbacks import Callback, pending_callbacks
 from trainer.training.loop import Stop
-from trainer.training.optimizer import import_library
 from trainer.training.plan import RunPlan, catch_up, plan_run
 from trainer.training.requests import Requests
 from trainer.training.wiring import build_loop, build_parts
@@ -64,7 +55,7 @@ def preprocess(config: Config, shard: str | None) -> PreprocessResult:
     part = JobPart.parse(shard) if shard is not None else None
     with separate_tasks() if part else nullcontext(), join_job(config) as control:
         check_cluster(control, config, trains=False)
-        control.on_rank0(lambda: _find_inputs(config))
+        control.on_rank0(lambda: find_inputs(config))
         control.on_rank0(lambda: check_none_missing(config))
         return fill_cache(config, open_family(config.model), control, part)
 
@@ -115,13 +106,13 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
 def prepare(config: Config, control: ControlPlane, *, preprocess: bool) -> Iterator[PreparedRun]:
     """Check the job, lock the output folder for the length of the block, fill the cache and resolve the plan."""
     began = time.monotonic()
-    config, mesh, _ = _start(config, control)
+    config, mesh, _ = check_job(config, control)
     if preprocess:
-        control.on_rank0(lambda: _find_inputs(config))
+        control.on_rank0(lambda: find_inputs(config))
     else:
         check_caches(config, control)
     family, output = open_family(config.model), Output.of(config)
-    control.on_rank0(lambda: _check_features(config, family, control))
+    control.on_rank0(lambda: check_features(config, family, control))
     ownership = Ownership(output.root, control.job)
     status = StatusWriter(ownership.root, control.job, config.distributed.heartbeat_timeout)
     with ExitStack() as held, control.on_failure(status.fail):
@@ -164,19 +155,6 @@ def attempt(run: PreparedRun, control: ControlPlane) -> tuple[RunPlan, Stop | No
                 )
 
 
-def check(config: Config) -> dict[str, object]:
-    """The checks that a run makes before it loads its model."""
-    with join_job(config) as control:
-        config, _, links = _start(config, control)
-        check_caches(config, control)
-        output = Output.of(config)
-        control.on_rank0(lambda: _check_output(config, output))
-        output.with_writers(control)
-        log.info("The cluster is ready.")
-        ranks = [member.model_dump(include={"rank", "host", "device"}) for member in control.members]
-        return {"ranks": ranks, "links": links and links._asdict()}
-
-
 def export_checkpoint(config: Config, named: str | None, formats: Collection[str], out: str | None) -> list[str]:
     selection = select_checkpoint(config, named)
     config, family = selection.open_model(config)
@@ -207,48 +185,6 @@ def _start_recording(run: PreparedRun, plan: RunPlan, reader: CacheReader, ranks
     recorder = Recorder(plan.config, facts, reader, run.status)
     run.status.on_end = recorder.close
     return recorder
-
-
-def _check_output(config: Config, output: Output) -> None:
-    output.check_writable()
-    try:
-        family = open_family(config.model)
-    except UsageError as error:
-        log.warning("The disk space for checkpoints is not checked. %s", error)
-    else:
-        check_disk_space(config, family, output)
-
-
-def _start(config: Config, control: ControlPlane) -> tuple[Config, Mesh, Links | None]:
-    config = reconcile(config, control.device, control.size)
-    strategy, offload = config.distributed.strategy, config.distributed.offload
-    offloading = "" if offload == "none" else f" offloading {offload}"
-    log.info("%s, strategy %s%s, %s", describe_members(control.members), strategy, offloading, config.train.precision)
-    import_library(config.optimizer)  # so that a missing one is reported before the preprocessing
-    check_cluster(control, config, trains=True)
-    mesh = Mesh.for_training(config.distributed, control.ranks_by_node, control.rank)
-    mesh.check_fits(control.size)
-    return config, mesh, probe_links(control, config.distributed)
-
-
-def _find_inputs(config: Config) -> None:
-    if config.demo:
-        demo.create_inputs(config)
-    check_sources_exist(config)
-
-
-def _check_features(config: Config, family: Family, control: ControlPlane) -> None:
-    """Refuse now what would otherwise fail only after the preprocessing or the training."""
-    check_kernels(config.train, family, control.device)
-    if config.export.single_file:
-        check_single_file(family)
-    if config.sample.every:
-        plan_jobs(config, family)
-        ImageGenerator(config, family, control.device)
-    if config.validation.every and not config.validation.split:
-        log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
-    import_trackers(config)
-    create_repository(config.export)
 
 
 def _export(run: PreparedRun, control: ControlPlane) -> list[str]:

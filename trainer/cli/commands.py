@@ -65,9 +65,9 @@ def run(
             check_sources_exist(config)  # the run does so too, but only after seconds of imports
         import_libraries()
         if phase is Phase.CHECK:
-            from trainer.run import check
+            from trainer.checks import check_only
 
-            result = check(config)
+            result = check_only(config)
         elif phase is Phase.PREPROCESS:
             result = trainer.preprocess(config, shard=shard)
         else:

@@ -53,8 +53,6 @@ def command(*, as_json: bool = False) -> Iterator[None]:
         try:
             yield
         except (Exception, Interrupted) as error:
-            if isinstance(error, typer.Exit):
-                raise
             status, is_expected = getattr(error, "exit_status", 1), isinstance(error, SteadyTuneError | Interrupted)
             message = without_secrets(str(error) if is_expected else traceback.format_exc().rstrip())
             log.log(logging.WARNING if status > 128 else logging.ERROR, "%s", message)

@@ -1,0 +1,89 @@
+"""The checks that a run makes before it loads its model."""
+
+import logging
+
+from trainer import demo
+from trainer.cache.replicas import check_caches
+from trainer.checkpoint.disk_space import check_disk_space
+from trainer.checkpoint.output import Output
+from trainer.cluster.ancestry import is_elastic
+from trainer.cluster.control_plane import ControlPlane, join_job
+from trainer.cluster.health.preflight import check_cluster
+from trainer.cluster.health.probe import Links, probe_links
+from trainer.cluster.launcher import reconcile
+from trainer.cluster.rendezvous import describe_members, launcher_holds_store
+from trainer.config import Config
+from trainer.data.sources import check_sources_exist
+from trainer.errors import UsageError
+from trainer.export.hub import create_repository
+from trainer.export.single_file import check_single_file
+from trainer.families import Family, open_family
+from trainer.model.kernels import check_kernels
+from trainer.parallel.mesh import Mesh
+from trainer.report.trackers import import_trackers
+from trainer.sampling.generator import ImageGenerator
+from trainer.sampling.jobs import plan_jobs
+from trainer.training.optimizer import import_library
+
+log = logging.getLogger(__name__)
+
+
+def check_only(config: Config) -> dict[str, object]:
+    """Make the checks, and end without training."""
+    with join_job(config) as control:
+        config, _, links = check_job(config, control)
+        check_caches(config, control)
+        output = Output.of(config)
+        control.on_rank0(lambda: _check_output(config, output))
+        output.with_writers(control)
+        log.info("The cluster is ready.")
+        ranks = [member.model_dump(include={"rank", "host", "device"}) for member in control.members]
+        return {"ranks": ranks, "links": links and links._asdict()}
+
+
+def check_job(config: Config, control: ControlPlane) -> tuple[Config, Mesh, Links | None]:
+    """Settle the config with the launcher's, and check the hosts and the links between them."""
+    config = reconcile(config, control.device, control.size)
+    strategy, offload = config.distributed.strategy, config.distributed.offload
+    offloading = "" if offload == "none" else f" offloading {offload}"
+    log.info("%s, strategy %s%s, %s", describe_members(control.members), strategy, offloading, config.train.precision)
+    import_library(config.optimizer)  # so that a missing one is reported before the preprocessing
+    check_cluster(control, config, trains=True)
+    if control.is_rank0 and is_elastic() and launcher_holds_store():
+        log.warning(
+            "This job cannot take in a node or replace rank 0's, since torchrun keeps to the first store that it has "
+            "opened. Start torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 on every node."
+        )
+    mesh = Mesh.for_training(config.distributed, control.ranks_by_node, control.rank)
+    mesh.check_fits(control.size)
+    return config, mesh, probe_links(control, config.distributed)
+
+
+def find_inputs(config: Config) -> None:
+    if config.demo:
+        demo.create_inputs(config)
+    check_sources_exist(config)
+
+
+def check_features(config: Config, family: Family, control: ControlPlane) -> None:
+    """Refuse now what would otherwise fail only after the preprocessing or the training."""
+    check_kernels(config.train, family, control.device)
+    if config.export.single_file:
+        check_single_file(family)
+    if config.sample.every:
+        plan_jobs(config, family)
+        ImageGenerator(config, family, control.device)
+    if config.validation.every and not config.validation.split:
+        log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
+    import_trackers(config)
+    create_repository(config.export)
+
+
+def _check_output(config: Config, output: Output) -> None:
+    output.check_writable()
+    try:
+        family = open_family(config.model)
+    except UsageError as error:
+        log.warning("The disk space for checkpoints is not checked. %s", error)
+    else:
+        check_disk_space(config, family, output)
