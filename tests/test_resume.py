@@ -198,7 +198,8 @@ def test_after_a_divergence_a_lower_rate_resumes_from_before_it(project, caplog,
     with Seams() as ruin:
         ruin.on_update(3, lambda optimizer: optimizer.param_groups[0].update(lr=1e30))
         if stop_at:
-            project.train(*settings, f"train.steps={stop_at}")
+            with pytest.raises(RunError, match="have diverged in this checkpoint"):
+                project.train(*settings, f"train.steps={stop_at}")
         with pytest.raises(RunError, match=r"not finite in 3 steps in a row.*Lower optimizer\.lr"):
             project.train(*settings)
     assert trainer.train(project.config(*settings, "optimizer.lr=1e-4")).resumed_from == sound

@@ -78,6 +78,11 @@ def _check_outputs(family: Family, file: Location, expected: dict[str, Adapter])
     for layer, adapter in sorted((found | expected).items()):
         inputs = torch.randn(adapter.down[0].numel(), 4, generator=generator)
         ours, theirs = (lora[layer].times(inputs) if layer in lora else torch.zeros(()) for lora in (expected, found))
+        if not ours.norm().isfinite():
+            remedy = (
+                "Export an earlier one with `steadytune export --checkpoint`, and lower optimizer.lr for the next run."
+            )
+            raise RunError(f"The weights of {layer} have diverged in this checkpoint. {remedy}")
         if not (ours - theirs).norm() <= 1e-4 * ours.norm():
             raise _misread(file, layer)
 
