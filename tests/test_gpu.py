@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.processes import launch
-from tests.projects import assert_identical_runs, assert_same_training, metrics, resumed_copy, sets
+from tests.projects import assert_identical_runs, assert_same_training, metrics, resumed_copy, saved_steps, sets
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make test-gpu`")
 
@@ -32,6 +32,18 @@ def test_weights_and_batches_are_on_the_gpu_and_give_the_cpus_result(project, pa
     on_cpu = sets(*EXACT, f"output_dir={project.folder / 'cpu'}")
     launch(project.file, *on_cpu, launcher="python", env={"CUDA_VISIBLE_DEVICES": ""})
     assert_close_runs(on_gpu, project.folder / "cpu", 1e-3)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_failure_saves_the_step_that_the_gpu_has_finished(project, seams, graphs):
+    settings = (*EXACT, f"train.cuda_graphs={graphs}", "checkpoint.every=1000", "train.log_every=1000")
+    unbroken = project.train(*settings, into="unbroken")
+    seams.on_progress(lambda phase: phase.name == "training" and phase.done == 2 and 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        project.train(*settings)
+    seams.close()
+    assert saved_steps(project.output) in ([1], [2]), "the GPU may not have begun the second update"
+    assert_identical_runs(project.train(*settings), unbroken, 3)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp2"])
