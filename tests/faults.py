@@ -11,6 +11,7 @@ import os
 import re
 import signal
 import sys
+import tempfile
 import time
 from functools import cache, partial
 from importlib import metadata
@@ -351,6 +352,7 @@ def run_forked(arguments, environment, folder, stdout, stderr, prepare):
         prepare()
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None  # so that TMPDIR is read again
     os.chdir(folder)
     for descriptor, file in ((1, stdout), (2, stderr)):
         os.dup2(os.open(file, os.O_WRONLY), descriptor)

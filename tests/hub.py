@@ -8,6 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+_LARGE_BYTES = 1 << 20
+
 
 class Hub(ThreadingHTTPServer):
     def __init__(self, repositories, home):
@@ -15,6 +17,10 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories, self.downloads = repositories, []
         self.created, self.uploaded = [], {}
+        self.answers = threading.Event()
+        self.answers.set()
+        self.large_files, self.on_large_file = {}, lambda: None
+        """Those sent through LFS, by hash. The hook is called when one is announced, and when it has arrived."""
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(home), "HF_TOKEN": ""}
 
@@ -23,6 +29,7 @@ class Hub(ThreadingHTTPServer):
         return self
 
     def __exit__(self, *_):
+        self.answers.set()
         self.shutdown()
         self.server_close()
 
@@ -33,6 +40,7 @@ def _hash(data):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.answers.wait()
         url = urlsplit(self.path)
         match = re.fullmatch(
             r"/(?:api/)?(?:models/|datasets/)?([^/]+/[^/]+)/?(\w+(?:-info)?)?/?([^/]*)/?(.*)", url.path
@@ -74,12 +82,24 @@ class _Handler(BaseHTTPRequestHandler):
             return self._json({"url": f"{self.server.url}/{asked['organization']}/{asked['name']}"})
         if "/preupload/" in self.path:
             files = json.loads(body)["files"]
-            return self._json({"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]})
+            modes = [{"uploadMode": "lfs" if file["size"] > _LARGE_BYTES else "regular"} for file in files]
+            return self._json({"files": [f | m | {"shouldIgnore": False} for f, m in zip(files, modes, strict=True)]})
+        if self.path.endswith("/lfs/objects/batch"):
+            self.server.on_large_file()
+            actions = {"actions": {"upload": {"href": f"{self.server.url}/lfs"}}}
+            return self._json({"objects": [item | actions for item in json.loads(body)["objects"]]})
         if "/commit/" in self.path:
-            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-            self.server.uploaded |= {file["path"]: base64.b64decode(file["content"]) for file in files}
+            for file in (line["value"] for line in map(json.loads, body.splitlines()) if line["key"] != "header"):
+                data = self.server.large_files[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
+                self.server.uploaded[file["path"]] = data
             return self._json({"commitUrl": f"{self.server.url}/owner/name/commit/0", "commitOid": "0"})
         return self._json({})
+
+    def do_PUT(self):
+        data = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.large_files[hashlib.sha256(data).hexdigest()] = data
+        self.server.on_large_file()
+        self._json({})
 
     def log_message(self, *_):
         pass

@@ -134,8 +134,9 @@ class Bucket:
 class Relay:
     """Stands before the server, delays each request, and counts what comes back."""
 
-    def __init__(self, server, delay=0.0, listener=None):
-        self._server, self._delay = server, delay
+    def __init__(self, server, delay=0.0, listener=None, *, fails=lambda request: False, upload_rate=None):
+        """It answers 503 where `fails(request)`, and passes on `upload_rate` bytes a second on each connection."""
+        self._server, self._delay, self._fails, self._upload_rate = server, delay, fails, upload_rate
         self._socket = listener or socket.create_server(("127.0.0.1", 0))
         self.port, self.requests, self.downloaded = self._socket.getsockname()[1], [], 0
 
@@ -164,13 +165,20 @@ class Relay:
             stack.callback(to_client.close)
             from_server, to_server = await asyncio.open_connection(self._server.host, self._server.port)
             stack.callback(to_server.close)
-            await asyncio.gather(self._ask(from_client, to_server), self._answer(from_server, to_client))
+            await asyncio.gather(self._ask(from_client, to_server, to_client), self._answer(from_server, to_client))
 
-    async def _ask(self, reader, writer):
+    async def _ask(self, reader, writer, to_client):
         while data := await reader.read(1 << 20):
             if data.startswith((b"GET /", b"HEAD /", b"PUT /", b"POST /", b"DELETE /")):
-                self.requests.append(data.partition(b" HTTP/")[0].decode())
+                self.requests.append(request := data.partition(b" HTTP/")[0].decode())
                 await asyncio.sleep(self._delay)
+                if self._fails(request):
+                    to_client.write(
+                        b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+                    )
+                    break
+            if self._upload_rate:
+                await asyncio.sleep(len(data) / self._upload_rate)
             writer.write(data)
             await writer.drain()
         writer.close()

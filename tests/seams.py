@@ -38,6 +38,13 @@ INTERNALS = {
     "output lock seconds": "trainer.checkpoint.ownership:_PATIENCE_SECONDS",
     "report close seconds": "trainer.report.recorder:_CLOSE_SECONDS",
     "update seconds": "trainer.training.rescue:_UPDATE_SECONDS",
+    "upload part bytes": "trainer.storage.s3:PART_BYTES",
+    "download block bytes": "trainer.storage.remote:BLOCK_BYTES",
+    "listing page keys": "trainer.storage.s3:_PAGE_KEYS",
+    "hub answer seconds": "trainer.storage.hub_timeouts:_ANSWER_SECONDS",
+    "host lock seconds": "trainer.families.loading.host_lock:_PATIENCE_SECONDS",
+    "mirror lock seconds": "trainer.cache.mirror:_LOCK_SECONDS",
+    "compared files": "trainer.cache.build.freshness:_MAX_FILES",
     "arrival seconds": "trainer.cluster.control_plane:_MIN_ARRIVAL_SECONDS",
     "arrival reminder seconds": "trainer.cluster.rendezvous:_REMINDER_SECONDS",
 }

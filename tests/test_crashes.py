@@ -3,7 +3,6 @@
 import errno
 import shutil
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import torch
@@ -50,7 +49,7 @@ def test_jobs_that_race_on_one_cache_leave_it_whole(project):
 
 
 @pytest.mark.parametrize("tars", [0, 1, 2])
-def test_independent_jobs_share_the_work_and_the_last_commits(project, tars, monkeypatch):
+def test_independent_jobs_share_the_work_and_the_last_commits(project, tars, seams):
     whole = project.identity(f"cache.path={project.folder / 'whole'}")
     for number in range(tars):
         write_tar(project.folder / f"tars/{number}.tar", tar_members(pairs(project.photos)[number::tars]))
@@ -60,8 +59,8 @@ def test_independent_jobs_share_the_work_and_the_last_commits(project, tars, mon
     with pytest.raises(UsageError, match="preprocessing has not finished"):
         project.train(preprocess=False)
 
-    read, original = set(), Path.read_bytes
-    monkeypatch.setattr(Path, "read_bytes", lambda file: read.add(file) or original(file))
+    read = set()
+    seams.on_open(lambda file, _: file.suffix == ".txt" or read.add(file))
     results.append(preprocess(config, shard="2/3"))
     assert len([file for file in read if file.is_relative_to(project.photos)]) == (0 if tars else 3)
     assert sum(result.images_encoded for result in results) == 11
@@ -144,18 +143,16 @@ def test_out_of_memory_while_encoding_goes_on_with_smaller_batches(project, seam
     assert "Going on with batches of 1" in caplog.text
 
 
-def test_a_full_disk_is_a_clear_error_that_loses_nothing(project, monkeypatch):
-    write_bytes = Path.write_bytes
-
-    def fill_up(file, data):
-        if "shards" in file.parts and stored_latents(project) == 5:
-            write_bytes(file, data[:100])
+def test_a_full_disk_is_a_clear_error_that_loses_nothing(project, seams):
+    def fill_up(file, mode):
+        if "w" in mode and "shards" in file.parts and stored_latents(project) == 5:
+            file.touch()
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write_bytes(file, data)
 
-    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"Cannot write .*shards.*the disk is full"):
-        patch.setattr(Path, "write_bytes", fill_up)
+    seams.on_open(fill_up)
+    with pytest.raises(RunError, match=r"Cannot write .*shards.*the disk is full"):
         project.preprocess(*SMALL_SHARDS)
+    seams.close()
     assert not list(project.cache.rglob(".*"))
     assert project.encodes() == (6, 5)
 

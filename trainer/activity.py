@@ -1,13 +1,15 @@
 """What this process is doing now. Progress displays and the watchdog read it from their own threads."""
 
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 
 TRAINING = "training"
+_POLL_SECONDS = 0.5
 _is_in_background = ContextVar("is_in_background", default=False)
 
 
@@ -88,6 +90,24 @@ def in_background() -> Iterator[None]:
         yield
     finally:
         _is_in_background.reset(token)
+
+
+@contextmanager
+def on_change(measure: Callable[[], object], action: Callable[[], object] = note_transfer) -> Iterator[None]:
+    """While the block runs, a thread calls `action` whenever `measure` has changed. For calls that report nothing."""
+    stopped = threading.Event()
+
+    def poll(seen: object) -> None:
+        while not stopped.wait(_POLL_SECONDS):
+            if (now := measure()) != seen:
+                seen = now
+                action()
+
+    threading.Thread(target=copy_context().run, args=(poll, measure()), daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()
 
 
 def step() -> int | None:

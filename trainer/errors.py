@@ -2,9 +2,15 @@
 
 import signal
 
+from trainer.redaction import without_secrets
+
 
 class SteadyTuneError(Exception):
     exit_status = 1
+
+    def __init__(self, *message: object) -> None:
+        """URLs in the message lose their credentials here, so that no caller has to remember to."""
+        super().__init__(*(without_secrets(str(part)) for part in message))
 
 
 class UsageError(SteadyTuneError):

@@ -1,9 +1,12 @@
 """Decoding text files in the common encodings, and formatting counts, sizes and lists for messages."""
 
 import codecs
+import json
 import re
 from contextlib import suppress
+from typing import Any
 
+MAX_NESTING = 64
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # begins with UTF-16's mark, so it is tried first
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -52,6 +55,25 @@ def _likely_encoding(data: bytes) -> str:
     if abs(even_zeros - odd_zeros) > max(len(data[:400]) // 8, 1):  # UTF-16 without a mark, in a Latin script
         return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
     return "utf-8"
+
+
+def parse_json(text: str | bytes, **options: Any) -> Any:
+    """`json.loads`, which raises ValueError also for nesting that would overflow the stack of whatever walks it."""
+    try:
+        value = json.loads(text, **options)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    check_nesting(value)
+    return value
+
+
+def check_nesting(value: object) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        holders = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [item for holder in holders for item in holder]):
+            return
+    raise ValueError("it is nested too deeply")
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:

@@ -1,27 +1,25 @@
 """Which manifest each run relies on, so that pruning keeps it and a config finds its own again."""
 
-import json
+import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel
-
-from trainer.cache.layout import FILE_FORMAT, Cache, check_format
+from trainer.cache.layout import Cache
 from trainer.cache.manifest import DamagedManifest, write_unless_equal
+from trainer.cache.pointers import Pointer, read_pointer
 from trainer.config import Config
 from trainer.digests import digest_values
-from trainer.storage import Location
+from trainer.storage import DiskError, Location
+
+log = logging.getLogger(__name__)
 
 Use = Literal["preprocess", "train"]
 
 
-class Claim(BaseModel):
-    format: int = FILE_FORMAT
+class Claim(Pointer):
     output_dir: str
     name: str
     use: Use
-    manifest: str
 
 
 class ClaimFile(NamedTuple):
@@ -36,13 +34,12 @@ def record_claim(config: Config, use: Use, manifest_id: str) -> None:
     """Replace this run's earlier claim. A run is identified by its `output_dir`."""
     output_dir = config.locate(config.output_dir).address
     claim = Claim(output_dir=output_dir, name=config.cache.name, use=use, manifest=manifest_id)
-    write_unless_equal(_file(config, use), claim.model_dump_json().encode())
+    write_unless_equal(_file(config, use), claim.to_bytes())
 
 
 def own_claim(config: Config, use: Use) -> str | None:
-    with suppress(FileNotFoundError, DamagedManifest):
-        return _read(_file(config, use)).manifest
-    return None
+    claim = _read_if_intact(_file(config, use))
+    return claim.manifest if claim else None
 
 
 def claim_files(cache: Cache) -> list[ClaimFile]:
@@ -53,19 +50,26 @@ def claim_files(cache: Cache) -> list[ClaimFile]:
 
 def claimed_under(cache: Cache, name: str, use: Use | None = None) -> Iterator[str]:
     for file in claim_files(cache):
-        with suppress(FileNotFoundError, DamagedManifest):
-            if (claim := file.read()).name == name and use in (None, claim.use):
-                yield claim.manifest
+        if (claim := _read_if_intact(file.file)) and claim.name == name and use in (None, claim.use):
+            yield claim.manifest
 
 
 def _file(config: Config, use: Use) -> Location:
     return Cache.of(config).claims / f"{digest_values(config.locate(config.output_dir).address)}-{use}.json"
 
 
+def _read_if_intact(file: Location) -> Claim | None:
+    try:
+        return _read(file)
+    except FileNotFoundError:
+        return None
+    except (DamagedManifest, DiskError) as error:
+        log.warning("Going on without a run's claim on its data. %s", error)
+        return None
+
+
 def _read(file: Location) -> Claim:
     try:
-        content = json.loads(file.read())
-        check_format(content["format"], file)
-        return Claim.model_validate(content)
-    except (KeyError, TypeError, ValueError):
+        return read_pointer(file, Claim)
+    except ValueError:
         raise DamagedManifest(f"{file} is damaged. Delete it, and run its config's --phase preprocess.") from None

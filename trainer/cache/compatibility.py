@@ -30,14 +30,19 @@ def require_manifest(config: Config) -> Manifest:
     raise UsageError(f"The cache {cache} {found}. Run --phase preprocess first.")
 
 
+def manifests_under(cache: Cache, name: str) -> Iterator[Manifest]:
+    """The newest manifest with this name, then those that runs have claimed under it."""
+    yield from filter(None, [newest_manifest(cache, name)])
+    yield from filter(None, (open_manifest(cache, manifest_id) for manifest_id in claimed_under(cache, name)))
+
+
 def find_compatible_manifest(config: Config, family: Family) -> Manifest:
     """The newest manifest under `cache.name`, or if another config made that one, the newest that suits this config."""
     newest = require_manifest(config)
     if not any(_differences(newest, config, family)):
         return newest
-    for manifest_id in claimed_under(newest.cache, config.cache.name):
-        manifest = open_manifest(newest.cache, manifest_id)
-        if manifest and not any(_differences(manifest, config, family)):
+    for manifest in manifests_under(newest.cache, config.cache.name):
+        if not any(_differences(manifest, config, family)):
             log.warning(
                 "The newest data set `%s` was made for another config, so an earlier one is used. "
                 "Give each config a cache.name of its own.",

@@ -4,8 +4,8 @@ The index is only a shortcut: without it the same keys come out, more slowly.
 """
 
 import logging
+import re
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +15,9 @@ import pyarrow as pa
 from trainer.cache.layout import FILE_FORMAT, Cache
 from trainer.cache.tables import rows_of_table, table_from_bytes, table_of_rows, table_to_bytes
 from trainer.concurrency import map_ahead
-from trainer.digests import digest_values
+from trainer.digests import digest_bytes, digest_values
 from trainer.families.loading.fingerprints import digest_whole_file
-from trainer.storage import LocalLocation, Location
+from trainer.storage import DiskError, LocalLocation, Location, StorageError
 
 log = logging.getLogger(__name__)
 
@@ -52,21 +52,22 @@ class Record(NamedTuple):
 class FileIndex:
     """An index of immutable segments, read oldest first, so that any number of jobs can add to it at once."""
 
-    def __init__(self, folder: Location) -> None:
-        self._folder = folder
+    def __init__(self, cache: Cache, kind: str) -> None:
+        self._cache, self._folder = cache, (folder := cache.index / f"{kind}-{FILE_FORMAT}")
         self._files: dict[str, tuple[str, list[Record]]] = {}
         self._unsaved: set[str] = set()
+        self._is_writable = True
         self._segments = [file.path for file in folder.files()]
         for found in map_ahead(_read_segment, map(folder.__truediv__, self._segments), threads=folder.parallel_reads):
             self._files |= found
 
     @classmethod
     def of_images(cls, cache: Cache) -> "FileIndex":
-        return cls(cache.index / f"images-{FILE_FORMAT}")
+        return cls(cache, "images")
 
     @classmethod
     def of_models(cls, cache: Cache) -> "FileIndex":
-        return cls(cache.index / f"models-{FILE_FORMAT}")
+        return cls(cache, "models")
 
     def recall(self, file: str, *stamps: str) -> list[Record] | None:
         stamp, records = self._files.get(file, (None, None))
@@ -87,13 +88,23 @@ class FileIndex:
         return digest
 
     def save(self) -> None:
-        if not self._unsaved:
+        if not (self._unsaved and self._is_writable):
             return
+        try:
+            self._write_segment()
+        except StorageError as error:
+            if not self._cache.names.files():  # nothing here is complete, so the run would fail, only later
+                raise
+            self._is_writable = False
+            log.info("Going on without saving the cache's index, which only saves time. %s", error)
+
+    def _write_segment(self) -> None:
         merged = self._segments if len(self._segments) >= _MAX_SEGMENTS else []
         files = self._files if merged else sorted(self._unsaved)
         rows = [(file, self._files[file][0], *record) for file in files for record in self._files[file][1]]
-        name = f"{time.time_ns():020}-{uuid.uuid4().hex[:8]}.parquet"
-        (self._folder / name).write(table_to_bytes(table_of_rows(rows, _SCHEMA)))
+        data = table_to_bytes(table_of_rows(rows, _SCHEMA))
+        name = f"{time.time_ns():020}-{digest_bytes(data)}.parquet"
+        (self._folder / name).write(data)
         for segment in merged:
             (self._folder / segment).remove()
         self._segments = [name] if merged else [*self._segments, name]
@@ -102,14 +113,25 @@ class FileIndex:
 
 def _read_segment(segment: Location) -> dict[str, tuple[str, list[Record]]]:
     found: dict[str, tuple[str, list[Record]]] = {}
-    with suppress(FileNotFoundError):  # another job has merged it
-        data = segment.read()
-        try:
-            rows = rows_of_table(table_from_bytes(data, _SCHEMA.names))
-        except (OSError, ValueError, pa.ArrowException):
-            log.warning("%s is damaged. The files that it described will be read again.", segment)
-            segment.remove()
-            return {}
-        for file, stamp, *record in rows:
+    try:
+        for file, stamp, *record in _rows_of(segment):
             found.setdefault(file, (stamp, []))[1].append(Record(*record))
+    except FileNotFoundError:  # another job has merged it
+        pass
+    except DiskError as error:
+        log.warning("%s cannot be read: %s. The files that it described will be read again.", segment, error.reason)
+    except (OSError, ValueError, pa.ArrowException):
+        log.warning("%s is damaged. The files that it described will be read again.", segment)
+        with suppress(StorageError):  # the cache may be read-only
+            segment.remove()
     return found
+
+
+def _rows_of(segment: Location) -> list[tuple]:
+    data = segment.read()
+    # Earlier releases put no hash in the name. Parquet's own checksums cover the values, but not what describes them.
+    if (named := re.search(r"-([0-9a-f]{32})\.parquet$", str(segment))) and named[1] != digest_bytes(data):
+        raise ValueError("it fails its checksum")
+    if (table := table_from_bytes(data)).schema != _SCHEMA:
+        raise ValueError("it has other columns")
+    return rows_of_table(table)

@@ -16,7 +16,7 @@ from trainer.cache.shards import DamagedShard, Entry, find_damage, mark_suspect,
 from trainer.concurrency import map_ahead
 from trainer.config import Config
 from trainer.errors import UsageError
-from trainer.storage import LocalLocation, Location, StorageError
+from trainer.storage import DiskError, LocalLocation, Location
 from trainer.text import count, name_some
 
 _SHARDS_IN_MEMORY = 4
@@ -216,6 +216,7 @@ def _check_shard(cache: Cache, item: tuple[str, dict[str, Entry]]) -> Damage | N
         return Damage(str(cache.shard(shard)), "it is missing")
     except DamagedShard:
         problem = "its header is damaged"
-    with suppress(StorageError):  # the cache may be read-only here
-        mark_suspect(cache, shard)
+    except DiskError as error:
+        problem = f"it cannot be read: {error.reason}"
+    mark_suspect(cache, shard)
     return Damage(str(cache.shard(shard)), problem)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from pydantic import BaseModel
 
 from trainer.cache import format1
 from trainer.cache.keys import InputRecipe, reads_caption, reads_pixels
-from trainer.cache.layout import FILE_FORMAT, FORMAT, Cache, check_format, id_in
+from trainer.cache.layout import FORMAT, Cache, check_format, id_in
+from trainer.cache.pointers import Pointer, read_pointer
 from trainer.cache.shards import Entry
 from trainer.cache.tables import rows_of_table, table_from_bytes, table_of_rows, table_to_bytes
 from trainer.data.buckets import View
@@ -18,7 +20,7 @@ from trainer.digests import digest_bytes, digest_values
 from trainer.errors import UsageError
 from trainer.families.inputs import Sizes
 from trainer.results import Skipped
-from trainer.storage import Location
+from trainer.storage import DiskError, Location
 
 MARKER = "manifest.json"
 
@@ -153,15 +155,16 @@ def open_manifest(cache: Cache, manifest_id: str) -> Manifest | None:
 
 
 def newest_manifest(cache: Cache, name: str) -> Manifest | None:
-    pointer = cache.names / f"{name}.json"
+    file = cache.names / f"{name}.json"
     try:
-        content = json.loads(pointer.read())
-        check_format(content["format"], pointer)
-        return open_manifest(cache, content["manifest"])
+        manifest_id = read_pointer(file, Pointer).manifest
     except FileNotFoundError:
         return None
-    except (KeyError, TypeError, ValueError):
-        raise _damaged(f"{pointer} is damaged") from None
+    except ValueError:
+        raise _damaged(f"{file} is damaged") from None
+    if manifest := open_manifest(cache, manifest_id):
+        return manifest
+    raise _damaged(f"{file} names the manifest {manifest_id}, which is missing")
 
 
 def commit_manifest(
@@ -175,9 +178,8 @@ def commit_manifest(
     prompts: Sequence[str] = (),
 ) -> Manifest:
     """Write the tables, then the marker, then point `name` at it. What is already there is not written again."""
-    # Sorted by content, so that the order does not depend on paths.
-    ordered = sorted(((_identity(sample, recipe), sample) for sample in samples), key=lambda s: (s[0], s[1][-3:]))
-    samples, cached = [sample for _, sample in ordered], list(filter(recipe.is_cached, recipe.inputs))
+    dataset, samples = identify(samples, recipe)
+    cached = list(filter(recipe.is_cached, recipe.inputs))
     keys = sorted({*prompts}.union(*(sample.keys[name] for sample in samples for name in cached)) - {""})
     row_of = {key: row for row, key in enumerate(keys)}
     buckets, sizes = number_buckets([sample.views[0] for sample in samples])
@@ -197,7 +199,7 @@ def commit_manifest(
     files = {table: table_to_bytes(content) for table, content in tables.items()}
     marker = Marker(
         format=FORMAT,
-        dataset=digest_values([identity for identity, _ in ordered]),
+        dataset=dataset,
         samples=len(samples),
         prompts={key: row_of[key] for key in sorted(prompts)},
         recipe=recipe,
@@ -210,6 +212,12 @@ def commit_manifest(
     write_unless_equal(cache.manifests / manifest_id / MARKER, marker_bytes)
     point_name_at(cache, name, manifest_id)
     return Manifest(cache, manifest_id, marker)
+
+
+def identify(samples: Sequence[Sample], recipe: Recipe) -> tuple[str, list[Sample]]:
+    """The data set's identity, and its samples sorted by content, so that their order does not depend on paths."""
+    ordered = sorted(((_identity(sample, recipe), sample) for sample in samples), key=lambda s: (s[0], s[1][-3:]))
+    return digest_values([identity for identity, _ in ordered]), [sample for _, sample in ordered]
 
 
 def sizes_of(view: View) -> Sizes:
@@ -235,13 +243,14 @@ def _identity(sample: Sample, recipe: Recipe) -> tuple:
 
 
 def point_name_at(cache: Cache, name: str, manifest_id: str) -> None:
-    pointer = {"format": FILE_FORMAT, "manifest": manifest_id}
-    write_unless_equal(cache.names / f"{name}.json", json.dumps(pointer).encode())
+    write_unless_equal(cache.names / f"{name}.json", Pointer(manifest=manifest_id).to_bytes())
 
 
 def write_unless_equal(file: Location, data: bytes) -> None:
-    if not (file.info() and file.read() == data):
-        file.write(data)
+    with suppress(DiskError):  # a file that cannot be read may still be replaced
+        if file.info() and file.read() == data:
+            return
+    file.write(data)
 
 
 def _damaged(what: str) -> DamagedManifest:

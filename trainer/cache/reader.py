@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from trainer.cache.mirror import Mirror
 from trainer.cache.shards import DamagedShard, Entry, mark_suspect
 from trainer.data.buckets import View
 from trainer.families.inputs import Sizes, Tensors
-from trainer.storage import StorageError
+from trainer.storage import DiskError
 
 _CAPTIONS_KEPT = 32  # many data sets have a few captions for all their images
 
@@ -123,9 +122,11 @@ class CacheReader:
                 pieces = list(map(shard.read_range, entry.offsets, entry.sizes))
         except FileNotFoundError:
             raise DamagedShard(f"{shard} is missing. Run --phase preprocess to encode what it held.") from None
+        except DiskError as error:
+            mark_suspect(self.manifest.cache, entry.shard)
+            raise DamagedShard(f"{error} Or run --phase preprocess to encode what it held.") from None
         if not entry.is_intact(pieces):
-            with suppress(StorageError):  # a cluster may mount the cache read-only
-                mark_suspect(self.manifest.cache, entry.shard)
+            mark_suspect(self.manifest.cache, entry.shard)
             raise DamagedShard(f"{shard} is damaged: an entry fails its checksum. Run --phase preprocess to repair it.")
         return pieces
 

@@ -4,6 +4,7 @@ import json
 import time
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 import safetensors.torch
@@ -13,6 +14,7 @@ from trainer.cache.layout import FILE_FORMAT, Cache, check_format
 from trainer.digests import digest_bytes
 from trainer.errors import RunError
 from trainer.families.inputs import Tensors
+from trainer.storage import StorageError
 from trainer.storage.safetensors_header import HEADER_START, read_header
 
 _MAX_AGE_SECONDS = 60  # bounds the work that a crash can lose
@@ -135,4 +137,5 @@ def find_damage(cache: Cache, shard_id: str, entries: dict[str, Entry]) -> set[s
 
 def mark_suspect(cache: Cache, shard_id: str) -> None:
     """Have every later preprocess check this shard before it relies on it."""
-    (cache.suspects / shard_id).write(b"")
+    with suppress(StorageError):  # the cache may be read-only here
+        (cache.suspects / shard_id).write(b"")

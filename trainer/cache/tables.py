@@ -12,9 +12,11 @@ def table_to_bytes(table: pa.Table) -> bytes:
     return bytes(sink.getvalue())
 
 
-def table_from_bytes(data: bytes, columns: Sequence[str] | None = None) -> pa.Table:
+def table_from_bytes(data: bytes) -> pa.Table:
     file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-    return file.read(columns=columns, use_threads=False)
+    if (table := file.read(use_threads=False)).num_rows != file.metadata.num_rows:
+        raise ValueError("rows are missing")
+    return table
 
 
 def table_of_rows(rows: Sequence[Sequence[object]], schema: pa.Schema) -> pa.Table:

@@ -1,6 +1,7 @@
 """Finding a config file, applying overrides, and writing it back."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,8 @@ from trainer.config.mistakes import describe_mistakes
 from trainer.config.parsing import parse_yaml
 from trainer.config.schema import Config
 from trainer.errors import UsageError
-from trainer.storage import without_secrets
-from trainer.text import decode_text
+from trainer.storage import DiskError, LocalLocation, explaining, local_path, without_secrets
+from trainer.text import check_nesting, decode_text
 
 MAX_BYTES = 1 << 20
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
@@ -21,16 +22,19 @@ _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     """Read a YAML file, or a shipped config by its bare name. Overrides look like `"train.steps=20"`."""
-    file = _find(Path(path).expanduser())
+    file = _find(local_path(path))
     values = parse_yaml(read_config_text(file), str(file)) or {}
     if not isinstance(values, dict):
         raise UsageError(f"{file} should hold lines of `key: value`.")
     for override in overrides:
         _apply(values, override)
     try:
+        check_nesting(values)
         return Config.model_validate(values)
     except ValidationError as error:
         raise UsageError(describe_mistakes(error, str(file))) from None
+    except ValueError as error:
+        raise UsageError(f"{file} is not a valid config: {error}.") from None
 
 
 def with_values(config: Config, values: Mapping[str, object], origin: str) -> Config:
@@ -50,12 +54,16 @@ def plain_config(config: Config) -> dict[str, Any]:
     for source, plain in zip(config.data.sources, values["data"]["sources"], strict=True):
         if "repeats" not in source.model_fields_set:  # an explicit value would override a kohya folder's repeats
             del plain["repeats"]
-        plain["mask"] = source.mask and without_secrets(source.mask)
-    values["output_dir"] = without_secrets(config.output_dir)
-    for section in (values["model"], values["cache"], *values["data"]["sources"]):
-        section["path"] = section["path"] and without_secrets(section["path"])
-    values["lora"]["init_from"] = config.lora.init_from and without_secrets(config.lora.init_from)
-    return values
+    return _without_credentials(values)
+
+
+def _without_credentials(value: Any) -> Any:
+    """Covers every value that is a URL, whatever its key. A caption that only mentions one stays as it is."""
+    if isinstance(value, dict):
+        return {key: _without_credentials(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_credentials, value))
+    return without_secrets(value) if isinstance(value, str) and re.match(r"\S*://", value) else value
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -82,7 +90,7 @@ def _find(path: Path) -> Path:
     shipped = shipped_configs()
     folders = [Path(), shipped] if len(path.parts) == 1 else [Path()]
     for candidate in (folder / f"{path}{suffix}" for folder in folders for suffix in ("", ".yaml")):
-        if candidate.exists() and not candidate.is_dir():
+        if (found := LocalLocation(candidate)).exists() and not found.is_folder():
             return candidate
     names = ", ".join(sorted(file.name for file in shipped.glob("*.yaml")))
     raise UsageError(f"There is no config file {path}. The shipped ones are {names}.")
@@ -90,12 +98,14 @@ def _find(path: Path) -> Path:
 
 def read_config_text(file: Path) -> str:
     try:
-        with file.open("rb") as stream:
+        with explaining("read", file), file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError("it may have at most 1 MiB")
         return decode_text(data)
-    except (OSError, ValueError) as error:
+    except DiskError as error:
+        raise UsageError(error) from None
+    except ValueError as error:
         raise UsageError(f"Cannot read {file}: {error}.") from None
 
 

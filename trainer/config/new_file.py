@@ -4,10 +4,13 @@ import re
 from pathlib import Path
 
 from trainer.errors import UsageError
+from trainer.storage import LocalLocation
 
 
 def check_is_new(out: Path) -> None:
-    if out.exists():
+    if re.match(r"\w\w+:/", str(out)):  # a URL, less the slash that `Path` has dropped
+        raise UsageError("--out should be a file on this machine, not a URL.")
+    if LocalLocation(out).exists():
         raise UsageError(f"{out} exists already. Choose another name with --out.")
 
 

@@ -4,7 +4,9 @@ YAML's own guesses are traps: `1e-4` is text, `caption: no` is false and `name: 
 except under `storage_options`, which has no schema.
 """
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -14,6 +16,7 @@ from trainer.errors import UsageError
 
 MAX_VALUES = 100_000  # aliases can make a small file stand for a huge one
 _CREDENTIALS = ("key", "secret", "token", "username", "password")  # text, even when they are all digits
+_TYPED_OPTIONS = (":bool", ":int", ":float")  # no file system takes a date, and an API version only looks like one
 
 
 def parse_yaml(text: str, origin: str, under: tuple[str, ...] = ()) -> Any:
@@ -23,7 +26,8 @@ def parse_yaml(text: str, origin: str, under: tuple[str, ...] = ()) -> Any:
         return None if root is None else _plain(loader, root, under, count())
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{origin}{line}: {error.problem}.{_hint(error)}") from None
+        problem = re.sub(r"(alias|anchor|handle) '.*", r"\1", error.problem or "")  # the name may be a password
+        raise UsageError(f"{origin}{line}: {problem}.{_hint(error)}") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{origin} is not YAML: {error}") from None
     except RecursionError:
@@ -37,8 +41,10 @@ def _plain(loader: yaml.SafeLoader, node: yaml.Node, path: tuple[str, ...], visi
         return [_plain(loader, item, path, visits) for item in node.value]
     if isinstance(node, yaml.MappingNode):
         return _mapping(loader, node, path, visits)
-    if node.tag.endswith(":null") or (path[:1] == ("storage_options",) and path[-1] not in _CREDENTIALS):
-        return loader.construct_object(node)
+    is_option = path[:1] == ("storage_options",) and path[-1] not in _CREDENTIALS
+    if node.tag.endswith(":null") or (is_option and node.tag.endswith(_TYPED_OPTIONS)):
+        with suppress(LookupError, ValueError):  # it only looked like a number
+            return loader.construct_object(node)
     return node.value
 
 
@@ -72,6 +78,8 @@ def _hint(error: yaml.MarkedYAMLError) -> str:
         return " YAML allows no tabs: use spaces."
     if "mapping values are not allowed" in problem:
         return " Check the indentation, and put text that has a colon in quotes."
+    if "undefined alias" in problem:
+        return " Put text that begins with * in quotes."
     if "escape" in problem:
         return " Put text that has backslashes in single quotes."
     return ""

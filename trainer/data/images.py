@@ -1,9 +1,10 @@
 """Decoding an image file into the upright, cropped pixels that a viewer would show."""
 
 import io
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -19,6 +20,8 @@ PIXELS_VERSION = 1
 
 MAX_PIXELS = 16384**2
 MAX_IMAGE_BYTES = 1 << 30
+_HUGE_PIXELS = 8192**2
+_one_huge_image = threading.Lock()  # each takes up to 2 GB, and 16 threads may be decoding
 
 _EXTENSIONS_BY_FORMAT = {
     "JPEG": "jpg jpeg jpe jfif mpo",
@@ -77,6 +80,8 @@ def render(data: bytes, view: View, background: str) -> Image.Image:
         wanted = (2 * scaled_height, 2 * scaled_width) if sideways else (2 * scaled_width, 2 * scaled_height)
         draft = image.draft(None, wanted) if image.format in ("JPEG", "MPO") else None
         picture = to_srgb(image, background)
+        if picture is not image:
+            image.close()  # frees its pixels
         width, height = draft[1][2:] if draft else picture.size
         if orientation in _TO_UPRIGHT:
             picture = picture.transpose(_TO_UPRIGHT[orientation])
@@ -135,9 +140,12 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
             raise BadImage(too_large)
         if image.format == "PNG" and image.mode == "L":
             _scale_grey_key(image, bits=data[24])
-        yield image
-    except (BadImage, MemoryError):
+        with _one_huge_image if image.width * image.height > _HUGE_PIXELS else nullcontext(), closing(image):
+            yield image
+    except BadImage:
         raise
+    except MemoryError:  # not the file's fault, so the next run tries it again
+        raise OSError("there is not enough memory to decode it; scale it down, or free some") from None
     except Image.DecompressionBombError:
         raise BadImage(too_large) from None
     except UnidentifiedImageError:

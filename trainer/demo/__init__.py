@@ -1,7 +1,6 @@
 """The demo's model, data and sample grid. Everything in between is an ordinary run."""
 
 import logging
-from pathlib import Path
 
 import diffusers
 import torch
@@ -11,7 +10,7 @@ from trainer.demo.grid import generate_grid
 from trainer.demo.model import build_tiny_flux1, build_tiny_sdxl, fit_vae
 from trainer.demo.shapes import COLOURS, SHAPES, write_shapes
 from trainer.errors import UsageError
-from trainer.storage import LocalLocation, is_url
+from trainer.storage import LocalLocation, is_url, local_path
 
 __all__ = ["create_inputs", "generate_samples"]
 
@@ -21,7 +20,7 @@ log = logging.getLogger(__name__)
 def create_inputs(config: Config) -> None:
     if not config.data.sources or any(map(is_url, (config.data.sources[0].path, config.output_dir))):
         raise UsageError("demo: true needs folders as data.sources.0.path and output_dir.")
-    data, model = (LocalLocation(Path(path).expanduser()) for path in (config.data.sources[0].path, config.model.path))
+    data, model = (LocalLocation(local_path(path)) for path in (config.data.sources[0].path, config.model.path))
     if not data.exists():
         log.info("Drawing captioned shapes in %s", data)
         with data.staged() as folder:
@@ -39,7 +38,7 @@ def create_inputs(config: Config) -> None:
 def generate_samples(config: Config, device: torch.device) -> str:
     """Sample the export with the stock pipeline, as a user would."""
     diffusers.utils.logging.disable_progress_bar()
-    output = LocalLocation(Path(config.output_dir).expanduser())
+    output = LocalLocation(local_path(config.output_dir))
     is_full = config.method == "full"
     pipeline = diffusers.DiffusionPipeline.from_pretrained(
         output.path / "export/pipeline" if is_full else config.model.path

@@ -1,7 +1,6 @@
 """The model card: README.md beside the export."""
 
 import re
-from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
@@ -10,7 +9,7 @@ from trainer.export.lora import COMFY_FILE, DIFFUSERS_FILE, lora_file_names
 from trainer.export.metadata import base_model_of, title_of, trigger_words_of
 from trainer.families import Family
 from trainer.families.loading.repository import is_single_file
-from trainer.storage import Location
+from trainer.storage import LocalLocation, Location, local_path
 
 _KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "full": "full fine-tune"}
 
@@ -19,7 +18,7 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
     """Write the model card. It gets shared, so it has no path and no caption."""
     is_lora, base = config.method == "lora", base_model_of(config)
     kind = config.trained_kind
-    is_on_hub = not Path(config.model.path).expanduser().exists() and not is_single_file(base)
+    is_on_hub = not LocalLocation(local_path(config.model.path)).exists() and not is_single_file(base)
     header = ModelCardData(
         base_model=base if is_on_hub else None,
         library_name="diffusers",

@@ -1,19 +1,23 @@
 """Uploading an export to the hub."""
 
 import logging
-import shutil
-import tempfile
-from pathlib import Path
+from contextlib import ExitStack
+from typing import BinaryIO, cast
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
 from trainer import activity
 from trainer.config.schema import ExportConfig
 from trainer.errors import RunError, UsageError
-from trainer.storage import LocalLocation, Location
+from trainer.storage import LocalLocation, Location, explaining
+from trainer.storage.hub_timeouts import hub_timeouts
+from trainer.storage.local import scratch_folder
+from trainer.storage.streams import ProgressReader, copy_stream
 from trainer.text import brief
 
 log = logging.getLogger(__name__)
+
+_COMMIT_SECONDS = 600  # the hub checks large files before it answers
 
 
 def create_repository(config: ExportConfig) -> None:
@@ -22,12 +26,14 @@ def create_repository(config: ExportConfig) -> None:
         return
     hub = HfApi()
     try:
-        hub.create_repo(repository, private=config.private, exist_ok=True)
-        hub.auth_check(repository, write=True)  # one that exists passes `create_repo` with any token
-        is_private = hub.model_info(repository).private
+        with hub_timeouts():
+            hub.create_repo(repository, private=config.private, exist_ok=True)
+            hub.auth_check(repository, write=True)  # one that exists passes `create_repo` with any token
+            is_private = hub.model_info(repository).private
     except Exception as error:  # the client raises those of its HTTP libraries too
         raise UsageError(
-            f"export.push_to: cannot write to {repository}. Run `hf auth login` with a token that may. {brief(error)}"
+            f"export.push_to: cannot write to {repository}. Check the network, and run `hf auth login` with a token "
+            f"that may. {brief(error)}"
         ) from None
     if config.private and not is_private:
         raise UsageError(f"export.push_to: {repository} exists already, and is public. Set export.private to false.")
@@ -36,11 +42,14 @@ def create_repository(config: ExportConfig) -> None:
 def push(repository: str, folder: Location, names: list[str], step: int) -> None:
     """Upload the files and folders `names` of `folder`, in one commit."""
     paths = [path for name in names for path in [f"{name}/{f.path}" for f in _files_below(folder / name)] or [name]]
-    with activity.phase("uploading to the hub") as phase, tempfile.TemporaryDirectory() as scratch:
+    with activity.phase("uploading to the hub", len(paths)) as phase, ExitStack() as held:
         try:
+            held.enter_context(hub_timeouts(_COMMIT_SECONDS))
             additions = []
-            for number, path in enumerate(paths):
-                additions.append(CommitOperationAdd(path, _on_disk(folder / path, Path(scratch, str(number)))))
+            for path in paths:
+                # A stream and not a path, since its reads are the only sign of progress that the client gives.
+                stream = held.enter_context(_on_disk(folder / path, held).open())
+                additions.append(CommitOperationAdd(path, cast(BinaryIO, ProgressReader(stream))))
                 HfApi().preupload_lfs_files(repository, additions[-1:])
                 phase.advance()
             HfApi().create_commit(repository, additions, commit_message=f"Step {step}")
@@ -56,9 +65,11 @@ def _files_below(location: Location) -> list:
     return [] if location.info() else location.files()
 
 
-def _on_disk(file: Location, spare: Path) -> Path:
+def _on_disk(file: Location, held: ExitStack) -> LocalLocation:
+    """The file or a local copy, because the client reads it more than once."""
     if isinstance(file, LocalLocation):
-        return file.path
-    with file.open() as source, spare.open("wb") as copy:
-        shutil.copyfileobj(source, copy)
+        return file
+    spare = held.enter_context(scratch_folder()) / "copy"
+    with explaining("write", spare), file.open() as source, spare.path.open("wb") as copy:
+        copy_stream(source, copy)
     return spare

@@ -5,7 +5,7 @@ from pathlib import Path
 from trainer.config import Config
 from trainer.families import Family
 from trainer.model.trained import Trained
-from trainer.storage import without_secrets
+from trainer.storage import LocalLocation, local_path, without_secrets
 
 _PREDICTIONS = {"epsilon": "epsilon", "v_prediction": "v"}
 
@@ -37,5 +37,5 @@ def trigger_words_of(config: Config) -> list[str]:
 
 def base_model_of(config: Config) -> str:
     """The base model's name. Files get shared, so a local model is named without its folders."""
-    base = Path(config.model.path).expanduser()
-    return base.resolve().name if base.exists() else without_secrets(config.model.path)
+    base = LocalLocation(local_path(config.model.path))
+    return base.path.resolve().name if base.exists() else without_secrets(config.model.path)

@@ -2,8 +2,6 @@
 
 import json
 import logging
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +18,7 @@ from trainer.families.inputs import DTYPES, Tensors
 from trainer.families.loading.files import INDEX
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location
+from trainer.storage.local import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +37,8 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
                 merged = trained.merged_into(family.components.load(component, torch.float32), family, component)
                 merged.to(DTYPES[config.export.dtype]).save_pretrained(staged.path / component)
                 continue
-            (staged.path / component).mkdir()
             for file in files.fetch(component):
-                _copy_as_plain_variant(file, staged.path / component, files.variant(component))
+                _copy_as_plain_variant(file, staged / component, files.variant(component))
                 activity.current().advance()
         scheduler = family.components.scheduler_config
         (staged / "scheduler/scheduler_config.json").write(json.dumps(scheduler, indent=2).encode())
@@ -61,8 +59,8 @@ def _staged(target: Location) -> Iterator[LocalLocation]:
         with target.staged() as folder:
             yield folder
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        yield (folder := LocalLocation(Path(scratch)))
+    with scratch_folder() as folder:
+        yield folder
         (target / INDEX).remove()  # goes first and comes last: without it, nothing loads a half-written pipeline
         target.remove()
         for file in sorted(folder.files(), key=lambda file: file.path == INDEX):
@@ -103,7 +101,7 @@ def _shards(config: Config, family: Family, trained: Trained) -> Iterator[Tensor
     yield shard
 
 
-def _copy_as_plain_variant(file: Path, folder: Path, variant: str | None) -> None:
+def _copy_as_plain_variant(file: Path, folder: Location, variant: str | None) -> None:
     """Drop the variant from the name, so that loading needs no `variant`. Shards keep the names in their index."""
     plain_name = file.name.replace(f".{variant}.", ".") if variant and "-of-" not in file.name else file.name
-    shutil.copyfile(file, folder / plain_name)
+    (folder / plain_name).upload(file)

@@ -1,8 +1,5 @@
 """A full model in one file, as ComfyUI, Forge and A1111 load it."""
 
-import tempfile
-from pathlib import Path
-
 import torch
 from safetensors.torch import save_file
 
@@ -14,6 +11,7 @@ from trainer.export.metadata import describe_export
 from trainer.families import FAMILIES, Family
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location
+from trainer.storage.local import scratch_folder
 
 
 def check_single_file(family: Family) -> None:
@@ -46,9 +44,9 @@ def export_single_file(config: Config, family: Family, trained: Trained, folder:
     if isinstance(file, LocalLocation):
         file.replace_by(lambda draft: save_file(tensors, draft, metadata))
     else:
-        with tempfile.TemporaryDirectory() as scratch:
-            save_file(tensors, Path(scratch, "model"), metadata)
-            file.upload(Path(scratch, "model"))
+        with scratch_folder() as scratch:
+            save_file(tensors, scratch.path / "model.safetensors", metadata)
+            file.upload(scratch.path / "model.safetensors")
     return [file]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer.config.loading import read_config_text
 from trainer.errors import UsageError
+from trainer.text import check_nesting
 
 REPEATED = " (the earlier one)"
 _JSON_START = re.compile(r'\s*(\{|\[\s*(\{|\]|"[^"]*"\s*,|"[^"]*"\s*\]\s*$))')  # a TOML section also begins with [
@@ -21,6 +22,7 @@ def read_document(file: Path) -> tuple[dict[str, Any] | list[Any], bool]:
     is_json = file.suffix.lower() == ".json" or bool(_JSON_START.match(text))
     try:
         document = json.loads(text, object_pairs_hook=_keep_repeated) if is_json else tomllib.loads(text)
+        check_nesting(document)
     except ValueError as error:
         hint = " Write paths with / in place of \\." if re.search("escape|hex", str(error)) else ""
         raise UsageError(f"{file} is not valid {'JSON' if is_json else 'TOML'}: {error}.{hint}") from None

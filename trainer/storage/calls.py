@@ -9,6 +9,7 @@ import random
 import re
 import time
 from collections.abc import Callable, Mapping
+from contextvars import copy_context
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ import fsspec
 from trainer import activity
 from trainer.concurrency import Background
 from trainer.errors import UsageError
+from trainer.redaction import without_secrets
 from trainer.storage.base import StorageError, StorageRefusal
-from trainer.storage.urls import options_for, without_secrets
+from trainer.storage.urls import options_for
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ class Deadlines(NamedTuple):
     timeout: float
     """Seconds for the first attempt. Each attempt that times out doubles it for the next."""
     patience: float
-    """Seconds for all attempts of one call."""
+    """Seconds from a call's first failure until it is given up."""
 
 
 class Caller:
@@ -50,7 +52,7 @@ class Caller:
         if self.is_s3:
             settings = _s3_settings(settings, deadlines)
         try:
-            self.filesystem, self.root = self._retry(
+            self.filesystem, self.root = self.retry(
                 f"open {without_secrets(url)}", partial(_call_with_timeout, partial(fsspec.url_to_fs, url, **settings))
             )
         except ImportError as error:
@@ -63,40 +65,52 @@ class Caller:
         """Call a file system method. Raises FileNotFoundError, or a StorageError that begins "Cannot `what`"."""
         function = partial(getattr(self.filesystem, method), *args, **kwargs)
         if self.filesystem.async_impl:  # these take a timeout, and cancel their request when it ends
-            return self._retry(what, lambda seconds: function(timeout=seconds), extra_seconds)
-        return self._retry(what, partial(_call_with_timeout, function), extra_seconds)
+            return self.retry(what, lambda seconds: function(timeout=seconds), extra_seconds)
+        return self.retry(what, partial(_call_with_timeout, function), extra_seconds)
 
-    def _retry(self, what: str, attempt: Callable[[float], Any], extra_seconds: float = 0) -> Any:
-        seconds, patience = self.deadlines
-        began, pause = time.monotonic(), 0.1
+    def retry(self, what: str, attempt: Callable[[float], Any], extra_seconds: float = 0) -> Any:
+        """Call `attempt` with its timeout in seconds until it succeeds, is refused, or has failed for too long."""
+        seconds, pause, deadline = self.deadlines.timeout, 0.1, math.inf
         while True:
-            left = began + max(patience, extra_seconds) - time.monotonic()
+            began = time.monotonic()
             try:
-                result = attempt(min(seconds + extra_seconds, max(left, 1)))
-            except (FileNotFoundError, ImportError):
+                result = attempt(min(seconds, max(deadline - began, 1)) + extra_seconds)
+            except ImportError:
+                raise
+            except FileNotFoundError:
+                self._note_answer()
                 raise
             except Exception as error:  # every file system has errors of its own, and few are an OSError
-                self._raise_unless_retryable(error, what, began)
+                deadline = min(deadline, self._note_failure(began) + self.deadlines.patience)
+                self._raise_unless_retryable(error, what, deadline)
                 seconds *= 2 if isinstance(error, TimeoutError | fsspec.FSTimeoutError) else 1
                 time.sleep(pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             else:
-                self._outage_began = None
-                activity.note_transfer()
+                self._note_answer()
                 return result
 
-    def _raise_unless_retryable(self, error: Exception, what: str, began: float) -> None:
+    def _note_answer(self) -> None:
+        self._outage_began = None
+        activity.note_transfer()
+
+    def _note_failure(self, attempt_began: float) -> float:
+        """Returns when the outage began. `patience` limits all of it, not each of the calls that queue behind it."""
+        now, began = time.monotonic(), self._outage_began
+        if began is None or attempt_began > self._last_failure + _LONGEST_PAUSE_SECONDS:
+            began = self._outage_began = now
+        self._last_failure = now
+        return began
+
+    def _raise_unless_retryable(self, error: Exception, what: str, deadline: float) -> None:
         reason = without_secrets(str(error), self._options).rstrip(".") or "no answer"
         if _is_refusal(error):
+            self._outage_began = None
             raise StorageRefusal(
                 f"Cannot {what}: {reason}. Check the URL, storage_options and the credentials."
             ) from None
-        # `patience` limits the whole outage, not each of the calls that are queued behind it.
-        if (outage_began := self._outage_began) is None or began > self._last_failure + _LONGEST_PAUSE_SECONDS:
-            outage_began = self._outage_began = began
-        now = self._last_failure = time.monotonic()
-        patience = self.deadlines.patience
-        if now > min(outage_began, began) + patience:
+        now, patience = time.monotonic(), self.deadlines.patience
+        if now > deadline:
             raise StorageError(
                 f"Cannot {what}: {reason}. Gave up after {patience:g} s (storage.patience). "
                 "Everything finished so far is kept, and the same command continues."
@@ -137,7 +151,7 @@ def _s3_settings(settings: dict[str, Any], deadlines: Deadlines) -> dict[str, An
 
 def _call_with_timeout(function: Callable[[], Any], seconds: float) -> Any:
     """A blocking call cannot be cancelled, so it is left behind on a thread that does not hold up the exit."""
-    return Background().submit(function).result(seconds)
+    return Background().submit(copy_context().run, function).result(seconds)
 
 
 def _is_refusal(error: Exception) -> bool:

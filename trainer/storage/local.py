@@ -1,9 +1,11 @@
 import errno
+import io
 import math
 import os
 import shutil
 import stat
 import sys
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +14,25 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from trainer import activity
-from trainer.storage.base import FileInfo, Location, StorageError, is_hidden
+from trainer.errors import UsageError
+from trainer.storage.base import FileInfo, Location, is_hidden
+from trainer.storage.disk_errors import DiskError, explaining
+from trainer.storage.streams import copy_stream
 
 _UNFINISHED = ".partial"
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+def local_path(text: str | os.PathLike[str]) -> Path:
+    """A path as the user wrote it, with `~` expanded."""
+    if "\0" in str(text):
+        raise UsageError(
+            f"The path {str(text)!r} holds a NUL character. Put text that has backslashes in single quotes."
+        )
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise UsageError(f"The path {text} begins with the home of an unknown user. Your own is ~/.") from None
 
 
 @dataclass(frozen=True)
@@ -33,48 +51,54 @@ class LocalLocation(Location):
         return os.path.normpath(self.path.absolute())
 
     def info(self) -> FileInfo | None:
-        try:
-            status = self.path.stat()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        return _file_info(self.path.name, status) if stat.S_ISREG(status.st_mode) else None
+        status = self._status()
+        return _file_info(self.path.name, status) if status and stat.S_ISREG(status.st_mode) else None
 
     def exists(self) -> bool:
-        return self.path.exists()
+        return self._status() is not None
+
+    def is_folder(self) -> bool:
+        return (status := self._status()) is not None and stat.S_ISDIR(status.st_mode)
 
     def files(self) -> list[FileInfo]:
-        with self._explaining("list"):
-            return sorted(_walk(self.path, "", frozenset())) if self.path.is_dir() else []
+        with suppress(FileNotFoundError):  # another job has just removed it
+            return sorted(_walk(self.path, "", frozenset())) if self.is_folder() else []
+        return []
 
     def free_bytes(self) -> int:
-        path = self.path.absolute()
-        usage = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists()))
+        with explaining("look up", self):
+            path = self.path.absolute()
+            usage = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists()))
         return usage.free if usage.total else sys.maxsize  # some mounted stores report no size at all
 
     def open(self) -> BinaryIO:
-        return self.path.open("rb")
+        with explaining("read", self, unless=FileNotFoundError):
+            return self.path.open("rb")
 
     def read(self) -> bytes:
-        return self.path.read_bytes()
+        with explaining("read", self, unless=FileNotFoundError), self.open() as file:
+            copy_stream(file, data := io.BytesIO())
+        return data.getvalue()
 
     def read_range(self, start: int, size: int) -> bytes:
         # Not mmap: its page faults hold the GIL, so a slow network disk would stall the loop and the heartbeats.
-        with self.open() as file:
+        with explaining("read", self, unless=FileNotFoundError), self.open() as file:
             file.seek(start)
             return file.read(size)
 
     def write(self, data: bytes) -> None:
-        self.replace_by(lambda unfinished: unfinished.write_bytes(data))
+        self._replace_with(io.BytesIO(data))
 
     def upload(self, file: Path) -> None:
-        self.replace_by(lambda unfinished: shutil.copyfile(file, unfinished))
+        with explaining("read", file), file.open("rb") as source:
+            self._replace_with(source)
 
     def append(self, data: bytes) -> None:
-        with self._explaining("write"), self.path.open("ab") as file:
+        with explaining("write", self), self.path.open("ab") as file:
             file.write(data)
 
     def remove(self) -> None:
-        with self._explaining("remove"), suppress(FileNotFoundError):
+        with explaining("remove", self), suppress(FileNotFoundError):
             if self.path.is_dir():
                 # Renamed first, so that a crash leaves no half-removed folder under its real name.
                 shutil.rmtree(self.path.rename(self._temporary_sibling()))
@@ -85,7 +109,7 @@ class LocalLocation(Location):
         return type(self)(self.path.with_name(f".{self.path.name}{_UNFINISHED}"))
 
     def publish(self, draft: Self) -> None:
-        with self._explaining("write"):
+        with explaining("write", self):
             self.remove()
             draft.path.rename(self.path)
             _sync(self.path.parent)
@@ -93,31 +117,47 @@ class LocalLocation(Location):
     @contextmanager
     def staged(self) -> Iterator[Self]:
         """A folder for a library to fill, which replaces this one if the block succeeds."""
-        draft = self.draft()
-        draft.remove()
-        with self._explaining("write"):
-            draft.path.mkdir(parents=True)
-            try:
-                yield draft
-                for written in draft.path.rglob("*"):
-                    _sync(written)
-                self.publish(draft)
-            finally:
-                shutil.rmtree(draft.path, ignore_errors=True)
+        with self._drafting() as draft:
+            yield draft
+            for written in draft.path.rglob("*"):
+                _sync(written)
+            self.publish(draft)
+
+    def replace_by(self, fill: Callable[[Path], object]) -> None:
+        """Like `write`, for a library that writes the file itself, and may put others beside it as it does."""
+        with self._drafting() as draft:
+            fill(written := draft.path / self.path.name)
+            _sync(written)
+            written.replace(self.path)
+            _sync(self.path.parent)
 
     def remove_unfinished(self, before: float = math.inf) -> None:
         """Remove the partial files that killed writers left directly in this folder. No writer may still be active."""
         for leftover in self.path.glob(f".*{_UNFINISHED}"):
-            with suppress(FileNotFoundError):
+            with explaining("remove", leftover), suppress(FileNotFoundError):
                 if leftover.stat().st_mtime < before:
                     type(self)(leftover).remove()
 
-    def replace_by(self, fill: Callable[[Path], object]) -> None:
+    @contextmanager
+    def _drafting(self) -> Iterator[Self]:
+        """An empty draft, whose growth counts as progress."""
+        draft = self.draft()
+        draft.remove()
+        with explaining("write", self):
+            draft.path.mkdir(parents=True)
+            try:
+                with activity.on_change(lambda: _blocks_in(draft.path)):
+                    yield draft
+            finally:
+                shutil.rmtree(draft.path, ignore_errors=True)
+
+    def _replace_with(self, source: BinaryIO) -> None:
         unfinished = self._temporary_sibling()
-        with self._explaining("write"):
+        with explaining("write", self):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                fill(unfinished)
+                with unfinished.open("wb") as target:
+                    copy_stream(source, target)
                 _sync(unfinished)
                 unfinished.replace(self.path)
             finally:
@@ -127,17 +167,37 @@ class LocalLocation(Location):
     def _temporary_sibling(self) -> Path:
         return self.path.with_name(f".{uuid.uuid4().hex}{_UNFINISHED}")
 
-    @contextmanager
-    def _explaining(self, action: str) -> Iterator[None]:
+    def _status(self) -> os.stat_result | None:
+        with explaining("look up", self):
+            try:
+                return self.path.stat()
+            except OSError as error:
+                if error.errno in _ABSENT:
+                    return None
+                raise
+
+
+@contextmanager
+def scratch_folder() -> Iterator[LocalLocation]:
+    """A temporary folder for files on their way to a store."""
+    with explaining("create", "a folder in TMPDIR"):
+        scratch = tempfile.TemporaryDirectory(prefix="steadytune-")
+    with scratch:
+        folder = LocalLocation(Path(scratch.name))
         try:
-            yield
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise StorageError(
-                    f"Cannot {action} {self}: the disk is full. Everything finished so far is kept; "
-                    "free some space and run the same command again."
-                ) from error
-            raise StorageError(f"Cannot {action} {self}: {error}") from error
+            with explaining("write", folder), activity.on_change(lambda: _blocks_in(folder.path)):
+                yield folder
+        except DiskError as error:
+            raise DiskError(
+                f"{error} TMPDIR chooses where an export lies until it is uploaded.", error.reason
+            ) from error
+
+
+def _blocks_in(folder: Path) -> int:
+    """The disk blocks that a folder's files take. Their sizes may be set before they are written."""
+    with suppress(OSError):  # a file was renamed meanwhile
+        return sum(file.stat().st_blocks for file in folder.rglob("*"))
+    return 0
 
 
 def _file_info(path: str, status: os.stat_result) -> FileInfo:
@@ -150,16 +210,16 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[Fil
     real_folder = folder.resolve()
     if real_folder in ancestors:  # a link back up the tree
         return
-    activity.note_transfer()
-    for entry in list(os.scandir(folder)):
-        if is_hidden(entry.name) or entry.name == "lost+found":
-            continue
-        if entry.is_dir():
+    with explaining("list", folder, unless=FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            activity.note_transfer()
+            if is_hidden(entry.name) or entry.name == "lost+found":
+                continue
             with suppress(FileNotFoundError):  # another job has just removed it
-                yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {real_folder})
-        elif entry.is_file() or entry.is_symlink():  # a dangling link is listed, so that reading it reports it
-            with suppress(FileNotFoundError):
-                yield _file_info(prefix + entry.name, entry.stat(follow_symlinks=entry.is_file()))
+                if entry.is_dir():
+                    yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {real_folder})
+                elif entry.is_file() or entry.is_symlink():  # a dangling link is listed, so that reading reports it
+                    yield _file_info(prefix + entry.name, entry.stat(follow_symlinks=entry.is_file()))
 
 
 def _sync(path: Path) -> None:
@@ -171,3 +231,4 @@ def _sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+    activity.note_transfer()

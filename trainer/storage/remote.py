@@ -1,5 +1,6 @@
 import io
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -7,12 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
+from fsspec import Callback
+
+from trainer import activity
 from trainer.concurrency import map_ahead
+from trainer.storage import s3
 from trainer.storage.base import FileInfo, Location, StorageRefusal, is_hidden
 from trainer.storage.calls import PARALLEL_READS, Caller, seconds_to_transfer
+from trainer.storage.disk_errors import explaining
 
-_BUFFER_BYTES = 8 << 20
-_LONGEST_LISTING_SECONDS = 6 * 3600
+BLOCK_BYTES = 8 << 20
+_PARALLEL_BLOCKS = 4
 # What the stores call a file's version and its time, the most exact first.
 _VERSIONS = ("ETag", "etag", "blob_id", "generation", "md5Hash", "Content-MD5")
 _TIMES = ("LastModified", "last_modified", "mtime", "updated", "Last-Modified", "created")
@@ -51,31 +57,39 @@ class RemoteLocation(Location):
     def open(self) -> BinaryIO:
         if (info := self.info()) is None:
             raise FileNotFoundError(self.url)
-        return io.BufferedReader(_RangeReader(self, info.size), _BUFFER_BYTES)
+        return io.BufferedReader(_RangeReader(self, info.size), BLOCK_BYTES)
 
     def read(self) -> bytes:
-        without_head_request = {"max_concurrency": 1} if self.caller.is_s3 else {}
-        return self._call("read", "cat_file", **without_head_request)
+        """Reads block by block, so that each is progress and is retried alone. A small file takes one request."""
+        if len(first := self._fetch(0, BLOCK_BYTES)) != BLOCK_BYTES:  # more, if the server ignores ranges
+            return first
+        if (info := self.info()) is None or info.size < BLOCK_BYTES:  # a web server need not state the size
+            return self._call("read", "cat_file", extra_seconds=self.caller.deadlines.patience)
+        data = io.BytesIO()
+        data.write(first)
+        starts = range(BLOCK_BYTES, info.size, BLOCK_BYTES)
+        data.writelines(map_ahead(partial(self.read_range, size=BLOCK_BYTES), starts, threads=_PARALLEL_BLOCKS))
+        return data.getvalue()
 
     def read_range(self, start: int, size: int) -> bytes:
         if size == 0:  # some servers would send the whole file
             return b""
-        try:
-            data = self._call(
-                "read", "cat_file", start=start, end=start + size, extra_seconds=seconds_to_transfer(size)
-            )
-        except StorageRefusal:
-            if (info := self.info()) and info.size <= start:  # a range past the end is an error in HTTP
-                return b""
-            raise
+        data = self._fetch(start, size, seconds_to_transfer(size))
         return data[start : start + size] if len(data) > size else data  # a plain web server ignores ranges
 
     def write(self, data: bytes) -> None:
-        # Not `open("wb")`, which publishes what it has when an exception ends it.
-        self._put(len(data), "pipe_file", self.path, data)
+        if self.caller.is_s3:
+            self._upload_to_s3(io.BytesIO(data), len(data))
+        else:  # not `open("wb")`, which publishes what it has when an exception ends it
+            self._put(len(data), "pipe_file", self.path, data)
 
     def upload(self, file: Path) -> None:
-        self._put(file.stat().st_size, "put_file", str(file), self.path)
+        with explaining("read", file), file.open("rb") as stream:
+            if self.caller.is_s3:
+                self._upload_to_s3(stream, file.stat().st_size)
+            else:
+                progress = Callback(hooks={"progress": lambda *_, **__: activity.note_transfer()})
+                self._put(file.stat().st_size, "put_file", str(file), self.path, callback=progress)
 
     def remove(self) -> None:
         files = [self] if self.info() else [self / file.path for file in self._all_files()]
@@ -98,29 +112,48 @@ class RemoteLocation(Location):
             return self._call("look up", "info")
         return None
 
-    def _all_files(self) -> list[FileInfo]:
-        # A listing takes one request for each thousand files. On S3, each of those has a deadline of its own.
-        seconds = _LONGEST_LISTING_SECONDS if self.caller.is_s3 else self.caller.deadlines.patience
+    def _fetch(self, start: int, size: int, extra_seconds: float = 0) -> bytes:
         try:
-            found = self._call("list", "find", detail=True, extra_seconds=seconds)
+            return self._call("read", "cat_file", start=start, end=start + size, extra_seconds=extra_seconds)
+        except StorageRefusal:
+            with suppress(StorageRefusal):
+                if (info := self.info()) and info.size <= start:  # a range past the end is an error in HTTP
+                    return b""
+            raise
+
+    def _all_files(self) -> list[FileInfo]:
+        prefix = f"{self.path.rstrip('/')}/".lstrip("/")
+        try:
+            return [
+                _file_info(name.lstrip("/").removeprefix(prefix), details)
+                for name, details in self._listing()
+                if name.lstrip("/").startswith(prefix) and not name.endswith("/")
+            ]
         except FileNotFoundError:
             return []
-        prefix = f"{self.path.rstrip('/')}/".lstrip("/")
-        return [
-            _file_info(name.lstrip("/").removeprefix(prefix), details)
-            for name, details in found.items()
-            if name.lstrip("/").startswith(prefix) and not name.endswith("/")
-        ]
 
-    def _put(self, size: int, method: str, *args: object) -> None:
-        put = partial(self.caller.call, f"write {self}", method, *args, extra_seconds=seconds_to_transfer(size))
+    def _listing(self) -> Iterable[tuple[str, dict[str, Any]]]:
+        if self.caller.is_s3:
+            return s3.list_objects(self.caller, f"list {self}", self.path)
+        return self._call("list", "find", detail=True, extra_seconds=self.caller.deadlines.patience).items()
+
+    def _upload_to_s3(self, stream: BinaryIO, size: int) -> None:
+        try:
+            s3.Upload(self.caller, f"write {self}", self.path).send(stream, size)
+        except FileNotFoundError:
+            raise StorageRefusal(f"Cannot write {self}: its bucket does not exist. Create it first.") from None
+
+    def _put(self, size: int, method: str, *args: object, **options: Any) -> None:
+        call = partial(self.caller.call, f"write {self}")
+        put = partial(call, method, *args, extra_seconds=seconds_to_transfer(size), **options)
         try:
             put()
         except FileNotFoundError:
-            if self.caller.is_s3:
-                raise StorageRefusal(f"Cannot write {self}: its bucket does not exist. Create it first.") from None
-            self.caller.call(f"write {self}", "makedirs", self.path.rpartition("/")[0], exist_ok=True)
-            put()
+            try:
+                call("makedirs", self.path.rpartition("/")[0], exist_ok=True)
+                put()
+            except FileNotFoundError:
+                raise StorageRefusal(f"Cannot write {self}: its bucket or folder does not exist. Create it.") from None
 
     def _remove_file(self) -> None:
         with suppress(FileNotFoundError):

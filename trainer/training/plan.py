@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from trainer.cache.build.freshness import report_freshness
 from trainer.cache.compatibility import check_compatible, find_compatible_manifest
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Manifest, open_manifest
@@ -126,6 +127,8 @@ def _choose_manifest(config: Config, family: Family, checkpoint: Checkpoint | No
             "The cache has newer data, but this run keeps the data it began with. "
             "To switch, add --set checkpoint.allow_data_change=true."
         )
-        manifest = own
+        check_compatible(own, config, family)
+        return own
     check_compatible(manifest, config, family)
+    report_freshness(config, family, manifest)
     return manifest

@@ -16,10 +16,11 @@ from trainer.cache.build.planning import Plan, SourceImage
 from trainer.cache.build.samples import FieldValues, SampleBuilder, entries_of, stored_bytes
 from trainer.cache.build.scanning import Scanner
 from trainer.cache.claims import record_claim
+from trainer.cache.compatibility import find_missing_shards, manifests_under
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.keys import reads_pixels
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import Recipe, Sample, commit_manifest
+from trainer.cache.manifest import Manifest, Recipe, Sample, commit_manifest, identify
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.visibility import ranks_sharing
 from trainer.cluster.worker_pool import Task, WorkerPool
@@ -31,7 +32,7 @@ from trainer.families import Family
 from trainer.families.inputs import Input
 from trainer.families.loading.fingerprints import refuse_other_weights
 from trainer.results import PreprocessResult, Skipped
-from trainer.storage import LocalLocation
+from trainer.storage import LocalLocation, StorageError
 from trainer.text import count, name_some, size
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,9 @@ def fill_cache(config: Config, family: Family, control: ControlPlane, part: JobP
     tasks: list[Task] = [scanner.stamps, scanner.scan, encoder.fingerprint, encoder.encode]
     workers = WorkerPool(control, tasks, [0] if rank0_only else ranks_sharing(control, Cache.of(config).root))
     if not rank0_only and workers.size < control.size:
-        log.info("Only %d of %d ranks see rank 0's cache, so only they fill it", workers.size, control.size)
+        log.info(
+            "Only %d of %d ranks see what rank 0 writes to the cache, so only they fill it", workers.size, control.size
+        )
 
     def build() -> PreprocessResult:
         builder = _Builder(config, family, workers, scanner, encoder)
@@ -82,10 +85,7 @@ class _Builder:
 
         with activity.phase("writing the manifest"):
             inventory.check_still_there()
-            prompts = [key for kind in self._inputs for key in self._prompts(kind) if key in inventory.entries]
-            contents = (samples, plan.skipped, inventory.entries, inventory.shards, prompts)
-            manifest = commit_manifest(self._cache, config.cache.name, self._recipe, *contents)
-            record_claim(config, "preprocess", manifest.id)
+            manifest = self._commit(plan, samples, inventory)
         buckets = count(len(manifest.table("buckets")), "bucket")
         log.info("Cache %s: %s in %s; %s", self._cache, count(len(samples), "sample"), buckets, self._work_done)
         return self._result(plan, manifest.id)
@@ -107,6 +107,34 @@ class _Builder:
         result = self.build()
         finished.clear()
         return result
+
+    def _commit(self, plan: Plan, samples: list[Sample], inventory: Inventory) -> Manifest:
+        config = self._config
+        prompts = [key for kind in self._inputs for key in self._prompts(kind) if key in inventory.entries]
+        contents = (samples, plan.skipped, inventory.entries, inventory.shards, prompts)
+        try:
+            manifest = commit_manifest(self._cache, config.cache.name, self._recipe, *contents)
+            record_claim(config, "preprocess", manifest.id)
+            return manifest
+        except StorageError as error:
+            if not (equal := self._equal_manifest(samples, prompts)):
+                raise
+            log.info("The cache is complete, and is used as it is, with no record of this run. %s", error)
+            return equal
+
+    def _equal_manifest(self, samples: list[Sample], prompts: list[str]) -> Manifest | None:
+        """A manifest with these very samples. In a copy of the cache a new one differs, if only by its stamps."""
+        dataset, _ = identify(samples, self._recipe)
+        for manifest in manifests_under(self._cache, self._config.cache.name):
+            marker = manifest.marker
+            is_equal = (marker.dataset, marker.recipe.holds_captions) == (dataset, self._recipe.holds_captions)
+            if (
+                is_equal
+                and marker.prompts.keys() >= set(prompts)
+                and not find_missing_shards(self._cache, manifest.shards())
+            ):
+                return manifest
+        return None
 
     def _plan(self, listing: Listing) -> tuple[Plan, dict[Container, list[Record]]]:
         self._index = FileIndex.of_images(self._cache)

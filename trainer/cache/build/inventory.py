@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 
 from trainer import activity
 from trainer.cache.claims import own_claim
@@ -11,6 +12,7 @@ from trainer.cache.shards import DamagedShard, Entry, find_damage, mark_suspect,
 from trainer.concurrency import map_ahead
 from trainer.config import Config
 from trainer.errors import RunError
+from trainer.storage import DiskError, StorageError
 from trainer.text import count
 
 log = logging.getLogger(__name__)
@@ -44,12 +46,17 @@ class Inventory:
 
     def _adopt_manifest(self, config: Config) -> None:
         """Prefer the manifest's entries to other copies, so that a resumed run trains on the very same bytes."""
-        name, own = config.cache.name, own_claim(config, "preprocess")
+        name, own, newest = config.cache.name, own_claim(config, "preprocess"), None
+        damage = f"The manifest `{name}` of {self._cache} is damaged or unreadable, and is rebuilt from the shards."
         try:
-            manifest = (own and open_manifest(self._cache, own)) or newest_manifest(self._cache, name)
+            newest = newest_manifest(self._cache, name)
+        except (DamagedManifest, DiskError):
+            self._warn_once(name, damage)
+        try:
+            manifest = (own and open_manifest(self._cache, own)) or newest
             recorded, entries = (manifest.shards(), manifest.entries()) if manifest else ([], {})
-        except DamagedManifest:
-            log.warning("The manifest `%s` of %s is damaged, and is rebuilt from the shards.", name, self._cache)
+        except (DamagedManifest, DiskError):
+            self._warn_once(name, damage)
             return
         # A shard never changes, so one whose stamp has changed was copied or was tampered with.
         self._suspects |= {info.shard for info in recorded if self.shards.get(info.shard, info) != info}
@@ -79,15 +86,19 @@ class Inventory:
         except DamagedShard as error:
             self._warn_once(shard, f"{error} What it held is encoded again.")
             return {}
+        except DiskError as error:
+            self._warn_once(shard, f"{self._cache.shard(shard)} cannot be read: {error.reason}. It is left out.")
+            return {}
         if damaged:
             mark_suspect(self._cache, shard)
             what = count(len(damaged), "damaged entry", "damaged entries")
             self._warn_once(shard, f"{self._cache.shard(shard)} has {what}, to be encoded again.")
         else:
-            (self._cache.suspects / shard).remove()
+            with suppress(StorageError):  # the cache may be read-only
+                (self._cache.suspects / shard).remove()
         return {key: entry for key, entry in needed.items() if key not in damaged}
 
-    def _warn_once(self, shard: str, message: str) -> None:
-        if shard not in self._reported:
-            self._reported.add(shard)
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._reported:
+            self._reported.add(subject)
             log.warning("%s", message)

@@ -14,7 +14,7 @@ from trainer.data.images import render, render_mask
 from trainer.data.sources import Container, ImagePart, read_parts
 from trainer.data.sources.hub import is_hub_id
 from trainer.digests import digest_bytes
-from trainer.storage import is_url
+from trainer.storage import DiskError, is_url
 
 _MAX_THREADS = 16
 
@@ -77,5 +77,7 @@ def _render(item: tuple[Crop, ImagePart | None]) -> tuple[Crop, Rendered]:
         if crop.use != "pixels":
             return crop, render_mask(data, crop.view, is_alpha=crop.use == "alpha mask")
         return crop, render(data, crop.view, crop.background or "white")
+    except DiskError as error:
+        return crop, OSError(f"it cannot be read: {error.reason}")
     except (OSError, ValueError) as error:
         return crop, error

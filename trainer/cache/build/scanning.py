@@ -12,7 +12,7 @@ from trainer.config import Config
 from trainer.data.images import decoder_signature, measure
 from trainer.data.sources import CaptionPart, Container, Part, read_parts
 from trainer.digests import digest_bytes, digest_values
-from trainer.storage import is_url
+from trainer.storage import DiskError, is_url
 
 _ROUND_BYTES = 4 << 30  # that each rank reads between two saves of the index
 
@@ -74,6 +74,10 @@ class Scanner:
                 index.save()
         return records
 
+    def changed_bytes(self, containers: list[Container], index: FileIndex) -> int:
+        """How much `scan_changed` would read."""
+        return sum(container.size for container in containers if self._recall(index, container) is None)
+
     def correct(self, index: FileIndex, container: Container, records: list[Record]) -> None:
         """Replace a container's records, but only if it is indexed. The stamp of any other does not cover them."""
         if self._recall(index, container) is not None:
@@ -112,8 +116,9 @@ def _read(item: tuple[Container, Part]) -> _Reading:
             record = Record(part.member, digest_bytes(data), *measure(data))
     except ValueError as error:
         record = Record(part.member, problem=str(error))
-    except OSError as error:
-        return _Reading(container, is_caption, Record(part.member, problem=f"it cannot be read: {error}"), False)
+    except (OSError, DiskError) as error:
+        reason = error.reason if isinstance(error, DiskError) else error
+        return _Reading(container, is_caption, Record(part.member, problem=f"it cannot be read: {reason}"), False)
     return _Reading(container, is_caption, record, is_covered)
 
 

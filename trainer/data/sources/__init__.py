@@ -12,7 +12,7 @@ from trainer.data.sources.hub import is_hub_id
 from trainer.data.sources.metadata import is_metadata
 from trainer.data.sources.tars import TAR_SUFFIXES, name_members, read_tar
 from trainer.errors import UsageError
-from trainer.storage import FileInfo, Location, without_secrets
+from trainer.storage import DiskError, FileInfo, Location, without_secrets
 from trainer.text import count, name_some
 
 __all__ = [
@@ -94,7 +94,7 @@ def read_parts(container: Container, config: Config, only: Collection[str] | Non
                 from trainer.data.sources.tables import read_table
 
                 yield from read_table(file, location, source, only)
-    except OSError as error:
+    except (OSError, DiskError) as error:
         yield bad_part("", error)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from trainer.results import Skipped
-from trainer.storage import FileInfo, Location
+from trainer.storage import DiskError, FileInfo, Location
 
 Kind = Literal["image", "tar", "table"]
 
@@ -97,7 +97,7 @@ def find_column(columns: Iterable[str], chosen: str | None, usual: Iterable[str]
     return next((loose[name] for name in map(_normalised, [chosen] if chosen else usual) if name in loose), None)
 
 
-def bad_part(member: str, reason: str | OSError) -> ImagePart:
+def bad_part(member: str, reason: str | OSError | DiskError) -> ImagePart:
     def refuse() -> bytes:
         raise ValueError(reason) if isinstance(reason, str) else reason
 

@@ -1,6 +1,5 @@
 """From a source's `path` to its files: patterns, hub ids and splits."""
 
-import json
 import logging
 import posixpath
 import re
@@ -18,7 +17,7 @@ from trainer.data.sources.metadata import is_metadata
 from trainer.data.sources.sidecars import TEXT_EXTENSIONS
 from trainer.errors import UsageError
 from trainer.storage import FileInfo, Location, is_url, without_secrets
-from trainer.text import count, name_some
+from trainer.text import count, name_some, parse_json
 
 log = logging.getLogger(__name__)
 
@@ -158,9 +157,9 @@ def _of_saved_dataset(folder: Location, files: list[FileInfo]) -> list[FileInfo]
         if not arrows:
             continue
         try:
-            entries = json.loads((folder / state).read())["_data_files"]
+            entries = parse_json((folder / state).read())["_data_files"]
             listed = {posixpath.join(beside, entry["filename"]) for entry in entries}
-        except (KeyError, TypeError, ValueError):
+        except (FileNotFoundError, KeyError, TypeError, ValueError):
             raise UsageError(f"{folder / state} is damaged. Save the data set again.") from None
         if absent := sorted(listed - present):
             raise UsageError(f"The data set in {folder} is incomplete: it is missing {name_some(absent)}.")

@@ -6,12 +6,13 @@ from pathlib import Path
 from trainer.config.schema import SourceConfig
 from trainer.errors import UsageError
 from trainer.extras import import_extra
+from trainer.storage import LocalLocation
 from trainer.text import name_some
 
 
 def is_hub_id(path: str) -> bool:
     """`owner/name`, unless that begins with a folder here, which makes it a path, perhaps a mistyped one."""
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", path)) and not Path(path.partition("/")[0]).exists()
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", path)) and not LocalLocation(Path(path).parent).exists()
 
 
 def resolve_hub_id(source: SourceConfig) -> tuple[str, set[str]]:
@@ -19,9 +20,12 @@ def resolve_hub_id(source: SourceConfig) -> tuple[str, set[str]]:
     datasets = import_extra("datasets", "datasets", f"{source.path} is not a folder here, and reading it from the hub")
     import huggingface_hub
 
+    from trainer.storage.hub_timeouts import hub_timeouts
+
     try:
-        commit = huggingface_hub.dataset_info(source.path, revision=source.revision, timeout=30).sha
-        splits = datasets.load_dataset_builder(source.path, source.subset, revision=commit).config.data_files
+        with hub_timeouts():
+            commit = huggingface_hub.dataset_info(source.path, revision=source.revision, timeout=30).sha
+            splits = datasets.load_dataset_builder(source.path, source.subset, revision=commit).config.data_files
     except Exception as error:  # the two libraries' errors have no common base
         reason = " ".join(str(error).split())[:400]
         raise UsageError(

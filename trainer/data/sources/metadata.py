@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from trainer.data.captions import caption_in
 from trainer.data.sources.base import CAPTION_COLUMNS, extension, find_column
 from trainer.errors import UsageError
 from trainer.storage import Location
-from trainer.text import decode_text, name_some
+from trainer.text import decode_text, name_some, parse_json
 
 MAX_METADATA_BYTES = 4 << 30
 _FILE_COLUMNS = ("file_name", "image_file_name", "image", "image_path", "file", "file_path", "path", "name")
@@ -66,9 +65,9 @@ def _json_rows(data: bytes) -> Iterator[Row]:
         if not line.strip():
             continue
         try:
-            row = json.loads(line.strip(), strict=False)
-        except (json.JSONDecodeError, RecursionError) as error:
-            reason = getattr(error, "msg", "nested too deeply")
+            row = parse_json(line.strip(), strict=False)
+        except ValueError as error:
+            reason = getattr(error, "msg", error)
             raise ValueError(f"line {number} is not JSON ({reason}); each line should be one whole object") from None
         if not isinstance(row, dict):
             raise ValueError(f"line {number} should be one JSON object")

@@ -3,7 +3,6 @@
 import bz2
 import gzip
 import io
-import json
 import logging
 import lzma
 import posixpath
@@ -24,7 +23,7 @@ from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, P
 from trainer.data.sources.sidecars import TEXT_EXTENSIONS, Sidecars
 from trainer.extras import import_extra
 from trainer.storage.base import is_hidden
-from trainer.text import count, decode_text, name_some
+from trainer.text import count, decode_text, name_some, parse_json
 
 log = logging.getLogger(__name__)
 
@@ -156,12 +155,12 @@ def _caption_or_error(name: str, data: bytes, source: SourceConfig) -> _Caption:
             return read_caption(data, several)
         if len(data) > _MAX_JSON_BYTES:
             raise ValueError(f"it is over the limit of {_MAX_JSON_BYTES >> 20} MiB")
-        value = json.loads(decode_text(data), strict=False)
+        value = parse_json(decode_text(data), strict=False)
         if not isinstance(value, dict):
             return clean_caption(caption_in(value, "", several), several)
         key = find_column(value, source.caption_column, CAPTION_COLUMNS)
         return clean_caption(caption_in(value[key], key, several), several) if key else None
-    except (RecursionError, ValueError) as error:
+    except ValueError as error:
         return ValueError(f"{name}: {error}")
 
 

@@ -1,20 +1,27 @@
 """Loading a pipeline's files as diffusers' and transformers' objects."""
 
 import inspect
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import nn
 
 from trainer import activity
+from trainer.cluster.memory import is_out_of_memory
 from trainer.config.schema import ModelConfig
-from trainer.errors import UsageError
+from trainer.errors import SteadyTuneError, UsageError
 from trainer.extras import EAGERLY_IMPORTED
 from trainer.families.loading.files import ModelFiles
+
+_TOKENIZER_FILES = {
+    "its tokenizer_config.json": r"tokenizer_config\.json",
+    "a vocabulary, such as tokenizer.json": r"(tokenizer|tekken)\.json|vocab\..*|.*\.model",
+}
 
 
 class Components:
@@ -36,6 +43,8 @@ class Components:
         files = self.files
         component_class, paths = files.class_of(component), files.fetch(component)
         folder = paths[0].parent
+        if component in self.tokenizers:
+            _check_tokenizer_files(paths)
         with activity.phase(f"loading {component}"):
             try:
                 if not issubclass(component_class, nn.Module):
@@ -49,7 +58,9 @@ class Components:
                     use_safetensors=True,
                     output_loading_info=True,
                 )
-            except (OSError, SafetensorError, ValueError) as error:
+            except Exception as error:  # the libraries raise every kind of error on a damaged file
+                if isinstance(error, SteadyTuneError | MemoryError) or is_out_of_memory(error):
+                    raise
                 raise UsageError(f"Cannot load {folder}. Is its download complete? {error}") from None
         if missing := sorted(report["missing_keys"]):
             raise UsageError(f"The weights in {folder} lack {len(missing)} tensors, such as {missing[0]}.")
@@ -88,6 +99,13 @@ class Components:
         """A component's config, with the defaults that an older file leaves out."""
         parameters = inspect.signature(self.files.class_of(component).__init__).parameters
         return {name: parameter.default for name, parameter in parameters.items()} | self.files.config(component)
+
+
+def _check_tokenizer_files(paths: list[Path]) -> None:
+    """transformers takes defaults for a missing file, down to a vocabulary in which every word is unknown."""
+    for what, pattern in _TOKENIZER_FILES.items():
+        if not any(re.fullmatch(pattern, path.name) for path in paths):
+            raise UsageError(f"{paths[0].parent} lacks {what}. Download or copy the model again.")
 
 
 def _stored_dtype(paths: list[Path]) -> torch.dtype:

@@ -1,7 +1,6 @@
 """Which files make up each of a model's components: a diffusers pipeline's, unless something replaces them."""
 
 import importlib
-import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from trainer.config.schema import ModelConfig
 from trainer.errors import UsageError
 from trainer.families.loading.repository import Repository, fetch_file, is_single_file
 from trainer.families.loading.single_file import SingleFile
-from trainer.text import decode_text
+from trainer.storage import explaining
+from trainer.text import decode_text, parse_json
 
 INDEX = "model_index.json"
 _SCHEDULER = "scheduler_config.json"
@@ -56,7 +56,7 @@ class _Folder:
     def read(self, name: str) -> dict[str, Any]:
         if name not in self.names:
             raise UsageError(f"{self.repository.key}: {self.repository.path} has no {self.prefix}{name}.")
-        return _read_json(*self.repository.fetch([self.prefix + name]))
+        return read_json(*self.repository.fetch([self.prefix + name]))
 
 
 class ModelFiles:
@@ -64,7 +64,7 @@ class ModelFiles:
         self._config, self._repository, self._single_file = config, repository, single_file
         if INDEX not in repository.names:
             raise UsageError(f"{repository.key}: {repository.path} has no {INDEX}, so it is not a diffusers pipeline.")
-        self.index = _read_json(*repository.fetch([INDEX]))
+        self.index = read_json(*repository.fetch([INDEX]))
 
     @property
     def components(self) -> list[str]:
@@ -174,8 +174,9 @@ def _variant_of(name: str) -> str | None:
     return match["variant"] or match["indexed"] if match else None
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(decode_text(file.read_bytes())))
-    except (OSError, TypeError, ValueError) as error:
-        raise UsageError(f"Cannot read {file}: {error}") from None
+        with explaining("read", file):
+            return dict(parse_json(decode_text(file.read_bytes())))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"Cannot read {file}: {error}. Download or copy it again.") from None

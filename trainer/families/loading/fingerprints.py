@@ -1,7 +1,6 @@
 """Telling one model's weights from another's."""
 
 import hashlib
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.rendezvous import Member
 from trainer.digests import LENGTH, digest_values
 from trainer.errors import UsageError
-from trainer.families.loading.files import ModelFiles
+from trainer.families.loading.files import ModelFiles, read_json
+from trainer.storage import explaining
 
 _BLOCK_BYTES = 16 << 20
 _SAMPLES, _SAMPLE_BYTES = 1024, 1024
@@ -21,7 +21,7 @@ def fingerprint(files: ModelFiles, components: list[str], digest_file: Callable[
     """A hash of the components' files, whatever their path and the library version that saved their configs."""
     digests = {
         component: sorted(
-            digest_config(json.loads(file.read_bytes())) if file.name == "config.json" else digest_file(file)
+            digest_config(read_json(file)) if file.name == "config.json" else digest_file(file)
             for file in files.fetch(component)
         )
         for component in components
@@ -57,7 +57,7 @@ def digest_config(config: dict[str, Any]) -> str:
 
 def digest_whole_file(file: Path) -> str:
     digest = hashlib.sha256()
-    with activity.phase(f"hashing {file.parent.name}") as phase, file.open("rb") as stream:
+    with activity.phase(f"hashing {file.parent.name}") as phase, explaining("read", file), file.open("rb") as stream:
         while block := stream.read(_BLOCK_BYTES):
             digest.update(block)
             phase.advance()
@@ -66,9 +66,9 @@ def digest_whole_file(file: Path) -> str:
 
 def _digest_file_samples(file: Path) -> str:
     """A hash of one MiB spread over the file, which is enough to tell two fine-tunes apart."""
-    size = file.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with file.open("rb", buffering=0) as stream:
+    with explaining("read", file), file.open("rb", buffering=0) as stream:
+        size = file.stat().st_size
+        digest = hashlib.sha256(str(size).encode())
         for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
             stream.seek(offset)
             digest.update(stream.read(_SAMPLE_BYTES))

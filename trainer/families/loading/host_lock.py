@@ -1,14 +1,32 @@
-"""A lock for one host, so that only one of its ranks downloads or unpacks a file."""
+"""A lock for one host, so that only one of its processes downloads or unpacks a file."""
 
+import logging
+import os
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from huggingface_hub import constants
 
 from trainer import activity
 from trainer.digests import digest_values
+from trainer.errors import RunError
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 600
+_POLL_SECONDS = 0.25
+_QUIET_SECONDS = 5  # the ranks of one job often wait for each other a moment
+
+
+class _Holder(NamedTuple):
+    """What the lock's holder tells those who wait, through a file beside the lock."""
+
+    name: str = "another process"
+    progress: str = ""
 
 
 def assets_folder() -> Path:
@@ -18,8 +36,60 @@ def assets_folder() -> Path:
 
 @contextmanager
 def host_lock(*what: str) -> Iterator[None]:
-    """Hold the lock named by `what`. The hub has its own locks, but a rank that waits for those looks stuck."""
+    """Hold the lock named by `what`. The hub has its own locks, but those show neither a holder nor its progress."""
+    path = assets_folder() / "locks" / digest_values(*what)
+    lock, notice = FileLock(path), path.with_suffix(".holder")
     with ExitStack() as held:
-        with activity.waiting(), suppress(OSError):  # a cluster's shared downloads may be read-only
-            held.enter_context(FileLock(assets_folder() / "locks" / digest_values(*what)))
+        with suppress(OSError):  # a cluster's shared downloads may be read-only
+            _acquire(lock, notice)
+            held.callback(lock.release)
+            _announce(notice)
+            held.enter_context(activity.on_change(lambda: activity.current().last_progress, lambda: _announce(notice)))
         yield
+
+
+def _acquire(lock: FileLock, notice: Path) -> None:
+    while not _is_acquired(lock):
+        holder, task = _holder(notice), activity.current().name
+        # The watchdog names the phase, and so the holder, if `distributed.stall_timeout` is the shorter limit.
+        with activity.phase(f"waiting for {holder.name} to finish {task}") as phase:
+            if _wait_for(holder, lock, notice, phase):
+                return
+
+
+def _wait_for(holder: _Holder, lock: FileLock, notice: Path, phase: activity.Phase) -> bool:
+    """Wait for as long as `holder` makes progress. Returns False if the lock has passed to a third process."""
+    polls = idle_polls = 0  # not the clock, which runs on while both processes are suspended
+    while not _is_acquired(lock):
+        polls, idle_polls = polls + 1, idle_polls + 1
+        if (now := _holder(notice)) != holder and now.progress:
+            phase.advance(0)
+            if now.name != holder.name:
+                return False
+            holder, idle_polls = now, 0
+        if polls == _QUIET_SECONDS / _POLL_SECONDS:
+            log.info("Still %s", phase.name)
+        if idle_polls * _POLL_SECONDS > _PATIENCE_SECONDS:
+            raise RunError(
+                f"Gave up {phase.name}: it has made no progress for {_PATIENCE_SECONDS:g} s, and may be suspended. "
+                f"Let it continue, or end it, and run the same command again. It holds {lock.lock_file}."
+            )
+    return True
+
+
+def _is_acquired(lock: FileLock) -> bool:
+    with suppress(Timeout):
+        lock.acquire(_POLL_SECONDS)
+    return lock.is_locked
+
+
+def _announce(notice: Path) -> None:
+    with suppress(OSError):
+        notice.write_text(f"process {os.getpid()} on {socket.gethostname()}\n{activity.current().last_progress}")
+
+
+def _holder(notice: Path) -> _Holder:
+    with suppress(OSError, ValueError):  # it is being rewritten
+        name, progress = notice.read_text().splitlines()
+        return _Holder(name, progress)
+    return _Holder()

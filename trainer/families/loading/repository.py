@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub import constants
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
@@ -17,8 +18,12 @@ from huggingface_hub.errors import (
 from tqdm import tqdm
 
 from trainer import activity
-from trainer.errors import UsageError
+from trainer.errors import RunError, SteadyTuneError, UsageError
 from trainer.families.loading.host_lock import host_lock
+from trainer.storage import LocalLocation, explaining, local_path
+from trainer.storage.base import is_hidden
+from trainer.storage.hub_timeouts import hub_timeouts
+from trainer.text import brief
 
 _HUB_ID = r"\w[\w.-]*/[\w.-]+"
 _HUB_FILE = re.compile(rf"({_HUB_ID})/()(.+)")
@@ -29,12 +34,12 @@ class Repository:
     def __init__(self, path: str, key: str, revision: str | None = None, *, first: str) -> None:
         """`key` is the config key, for messages. Asking the hub for the file `first` resolves the commit."""
         self.path, self.key = path, key
-        self.folder = Path(path).expanduser()
+        self.folder = local_path(path)
         self._commit: str | None = None
-        if self.folder.is_dir():
+        if LocalLocation(self.folder).is_folder():
             self.names = _names_in(self.folder)
             return
-        if self.folder.is_file() or path.endswith((".ckpt", ".pt", ".pth", ".bin", ".gguf")):
+        if LocalLocation(self.folder).info() or path.endswith((".ckpt", ".pt", ".pth", ".bin", ".gguf")):
             raise UsageError(f"{key}: {path} is not a .safetensors file. Pickles and GGUF files are never opened.")
         if not re.fullmatch(_HUB_ID, path):
             raise UsageError(f"{key}: {path} is neither a folder nor a hub id like `owner/name`.")
@@ -56,7 +61,7 @@ class Repository:
         return [self.folder / name for name in names]
 
     def _snapshot(self, names: list[str], revision: str | None) -> Path:
-        with activity.phase(f"downloading {names[0].partition('/')[0]}"), host_lock(self.path, *names):
+        with activity.phase(f"downloading {names[0].partition('/')[0]}"), host_lock(self.path, *names), hub_timeouts():
             options: dict[str, Any] = {"revision": revision, "allow_patterns": names, "tqdm_class": _DownloadProgress}
             return Path(huggingface_hub.snapshot_download(self.path, **options))
 
@@ -75,11 +80,29 @@ class Repository:
                 f"{self.key}: {self.path} is not a folder here, and the hub did not provide it ({reason}). "
                 "Check the name and the network; a private model needs `hf auth login` or HF_TOKEN."
             ) from None
+        except SteadyTuneError:
+            raise
+        except Exception as error:  # the client passes on those of the disk, of HTTP and of Xet
+            raise RunError(
+                f"{self.key}: the download of {self.path} into {constants.HF_HUB_CACHE} failed "
+                f"({brief(error) or 'no answer'}). Check the network, and that the folder is writable and has room; "
+                "HF_HOME moves it. The same command continues."
+            ) from None
 
 
 def _names_in(folder: Path) -> list[str]:
-    files = (file for depth in ("", "*/") for file in folder.glob(f"{depth}[!.]*") if file.is_file())
-    return sorted(str(file.relative_to(folder)) for file in files)
+    """The files in the folder and in its subfolders. Not `glob`, which takes an unreadable folder for an empty one."""
+    with explaining("list", folder):
+        entries = [entry for entry in folder.iterdir() if not is_hidden(entry.name)]
+        names = [entry.name for entry in entries if entry.is_file()]
+    for subfolder in (entry for entry in entries if entry.is_dir() and entry.name != "lost+found"):
+        with explaining("list", subfolder):
+            names += [
+                f"{subfolder.name}/{file.name}"
+                for file in subfolder.iterdir()
+                if file.is_file() and not is_hidden(file.name)
+            ]
+    return sorted(names)
 
 
 def is_single_file(path: str) -> bool:
@@ -88,11 +111,11 @@ def is_single_file(path: str) -> bool:
 
 def fetch_file(path: str, key: str, revision: str | None = None) -> Path:
     """A local file, or one on the hub as `owner/name/file` or as the link to it."""
-    local = Path(path).expanduser()
-    if local.is_file():
+    local = local_path(path)
+    if LocalLocation(local).info():
         return local
     match = _HUB_LINK.fullmatch(path.removesuffix("?download=true")) or _HUB_FILE.fullmatch(path)
-    if not match or Path(local.parts[0]).is_dir():
+    if not match or LocalLocation(Path(local.parts[0])).is_folder():
         raise UsageError(f"{key}: there is no file {path}.")
     name, linked_revision, file = match.groups()
     repository = Repository(name, key, revision or linked_revision or None, first=file)

@@ -132,7 +132,9 @@ class SingleFile:
         dtype = self._main_dtype(list(names.values()))
         with safe_open(self.path, "pt") as file:
             tensors = {new: file.get_tensor(old) for new, old in names.items()}
-        tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
+        for name, tensor in tensors.items():
+            tensors[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
+            activity.current().advance(0)
         (folder / "config.json").write_text(json.dumps(config))
         try:
             save = _save_model if issubclass(model_class, diffusers.ModelMixin) else _save_text_encoder
