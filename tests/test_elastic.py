@@ -5,9 +5,10 @@ from contextlib import ExitStack
 import pytest
 
 from tests.nodes import ADDRESSES, Nodes
-from tests.processes import BIN, ROOT
+from tests.processes import BIN, ROOT, Job, free_port
 from tests.projects import distance, metrics, saved, sets, state_of
 
+UNSHARED = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 SETTINGS = ("train.steps=100000", "train.compile=false", "train.global_batch_size=6", "optimizer.schedule=constant")
 
 
@@ -24,7 +25,7 @@ def test_three_nodes_lose_one_and_get_it_back(project, strategy, lost):
         options = f"--rdzv-conf=is_host={node == 2},last_call_timeout=5,keep_alive_interval=2"
         elastic = ["--nnodes=2:3", "--max-restarts=5", *rendezvous, options, f"--local-addr={ADDRESSES[node]}"]
         command = [BIN / "torchrun", *elastic, ROOT / "train.py", "--config", project.file, *sets(*SETTINGS, *limits)]
-        return stack.enter_context(nodes.started(node, command, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}))
+        return stack.enter_context(nodes.started(node, command, {UNSHARED: "1"}))
 
     def wait_for_steps_on(ranks):
         def has_trained():
@@ -58,9 +59,10 @@ def test_three_nodes_lose_one_and_get_it_back(project, strategy, lost):
     assert distance(saved(project.output, last), saved(alone, last)) < 1e-3 * change
 
 
-@pytest.mark.parametrize("shares_store", [True, False])
-def test_an_elastic_job_that_could_take_in_no_node_says_so(project, monkeypatch, caplog, shares_store):
-    monkeypatch.setenv("PET_NNODES", "1:2")
-    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", str(shares_store))
-    project.train("train.steps=1")
-    assert ("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in caplog.text) == shares_store
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("unshared", "warns"), [("0", True), ("1", False)])
+def test_an_elastic_job_that_could_take_in_no_node_says_so(project, unshared, warns):
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-conf=last_call_timeout=1"]
+    command = [BIN / "torchrun", "--nnodes=1:2", *rendezvous, "--local-addr=127.0.0.1", ROOT / "train.py"]
+    with Job([*command, "--config", project.file, "--phase", "check"], {UNSHARED: unshared}) as job:
+        assert (f"{UNSHARED}=1 on every node" in job.finish().log) == warns
