@@ -138,13 +138,20 @@ def test_a_refusal_reaches_the_user_as_a_message(project):
     assert not project.output.exists()
 
 
-def test_an_elastic_job_under_srun_may_be_down_to_one_node():
-    script = "from trainer.cluster.topology import Topology; print(Topology.from_environment().world_size)"
-    launcher = ["sh", "-c", '"$0" -c "$1"; exit', sys.executable, script]
-    with Job([*launcher, "--nnodes=1:2"], as_text(srun(1, 2, 2) | torchrun(1, 8, 1))) as job:
-        assert job.finish().result == 8
-    with Job([*launcher, "--nnodes=1"], as_text(srun(1, 2, 2) | torchrun(1, 8, 1))) as job:
-        assert "each would train alone" in job.finish(status=1).log
+@pytest.mark.parametrize(
+    ("title", "variables", "outcome"),
+    [
+        ("torchrun --nnodes=1:2", srun(1, 2, 2) | torchrun(1, 8, 1), "world_size=8"),
+        ("torchrun --nnodes=1", srun(1, 2, 2) | torchrun(1, 8, 1), "each would train alone"),
+        ("slurmstepd: [8.batch]", srun(0, 4), "world_size=1"),
+    ],
+    ids=["an elastic job may be down to one node", "a fixed one may not", "sbatch inherits the variables of srun"],
+)
+def test_the_processes_above_settle_what_the_variables_cannot(title, variables, outcome):
+    script = "from trainer.cluster.topology import Topology; print(Topology.from_environment())"
+    parent = ["bash", "-c", 'exec -a "$0" sh -c \'"$0" -c "$1"; exit\' "$@"', title]
+    with Job([*parent, sys.executable, script], as_text(variables)) as job:
+        assert outcome in job.finish(status=None).log
 
 
 @pytest.mark.parametrize("task", [srun(3, 4), open_mpi(3, 4)], ids=["srun", "mpirun"])

@@ -1,4 +1,4 @@
-"""What the launcher above this process was asked for, where it does not pass that on."""
+"""What only the processes above this one can tell about how it was started."""
 
 import os
 import re
@@ -10,6 +10,11 @@ import psutil
 def is_elastic() -> bool:
     """Whether torchrun has `--nnodes=MIN:MAX`, so that the job may rightly be down to one node."""
     return ":" in os.environ.get("PET_NNODES", "") or _ancestor(r"--nnodes[= ]\d+:\d+") is not None
+
+
+def is_in_batch_script() -> bool:
+    """Whether Slurm runs this process as part of a batch script, and not as a task of srun."""
+    return _ancestor(r"^slurmstepd: \[\d+\.batch") is not None
 
 
 def accelerate_wanted_several() -> bool:

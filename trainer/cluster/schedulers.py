@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from trainer.cluster.ancestry import is_in_batch_script
 from trainer.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
@@ -65,7 +66,9 @@ def _mpi_task(environment: Mapping[str, str]) -> Task | None:
 
 def _slurm_task(environment: Mapping[str, str]) -> Task | None:
     # A batch script and salloc's shell have SLURM_NTASKS and a rank too, but only the tasks of srun have a step's size.
-    if not {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"} <= set(environment) or _is_typed_into_srun(environment):
+    if not {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"} <= set(environment):
+        return None
+    if _is_typed_into_srun(environment) or is_in_batch_script():  # one submitted from a task inherits its variables
         return None
     rank, size, local_rank = (
         whole_number(environment, name) for name in ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
