@@ -15,6 +15,7 @@ from trainer.cluster.topology import Topology
 
 LOCAL = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
 BATCH_SCRIPT = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 8, "SLURM_NNODES": 2, "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
+PRINT_TOPOLOGY = (sys.executable, "-c", "from trainer.cluster.topology import *; print(Topology.from_environment())")
 
 
 def srun(rank, size=2, nodes=1, job=None):
@@ -148,9 +149,24 @@ def test_a_refusal_reaches_the_user_as_a_message(project):
     ids=["an elastic job may be down to one node", "a fixed one may not", "sbatch inherits the variables of srun"],
 )
 def test_the_processes_above_settle_what_the_variables_cannot(title, variables, outcome):
-    script = "from trainer.cluster.topology import Topology; print(Topology.from_environment())"
-    parent = ["bash", "-c", 'exec -a "$0" sh -c \'"$0" -c "$1"; exit\' "$@"', title]
-    with Job([*parent, sys.executable, script], as_text(variables)) as job:
+    parent = ["bash", "-c", 'exec -a "$0" sh -c \'"$0" "$@"; exit\' "$@"', title]
+    with Job([*parent, *PRINT_TOPOLOGY], as_text(variables)) as job:
+        assert outcome in job.finish(status=None).log
+
+
+@pytest.mark.parametrize(
+    ("pod", "nodes", "outcome"),
+    [
+        ({"RANK": 0, "WORLD_SIZE": 2}, 1, "Kubernetes started 2 tasks, but the launcher in each takes itself for the"),
+        ({"RANK": 0, "WORLD_SIZE": 2}, 2, "world_size=8"),
+        ({"RANK": 0, "WORLD_SIZE": 1}, 1, "world_size=8"),
+        ({"RANK": 16, "WORLD_SIZE": 8}, 1, "world_size=8"),
+    ],
+    ids=["one of two pods", "joined to the other", "the only pod", "a LoRA's rank"],
+)
+def test_a_launcher_may_not_hide_that_its_pod_is_one_of_several(pod, nodes, outcome):
+    launcher = ["sh", "-c", 'env "$@"; exit', "sh", *(f"{name}={n}" for name, n in torchrun(1, 8, nodes).items())]
+    with Job([*launcher, *PRINT_TOPOLOGY], as_text(pod | {"KUBERNETES_SERVICE_HOST": "127.0.0.1"})) as job:
         assert outcome in job.finish(status=None).log
 
 

@@ -17,6 +17,15 @@ def is_in_batch_script() -> bool:
     return _ancestor(r"^slurmstepd: \[\d+\.batch") is not None
 
 
+def launcher_environment() -> dict[str, str]:
+    """The variables with which this rank's launcher was started, before it set its own."""
+    for process in psutil.Process().parents():
+        with suppress(psutil.Error):
+            if "LOCAL_RANK" not in (variables := process.environ()):
+                return variables
+    return {}
+
+
 def accelerate_wanted_several() -> bool:
     """Whether an `accelerate launch` that started one process is known to have been asked for more."""
     launcher = _ancestor(r"accelerate\S* ?launch ")

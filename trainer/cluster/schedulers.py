@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from trainer.cluster.ancestry import is_in_batch_script
+from trainer.cluster.ancestry import is_in_batch_script, launcher_environment
 from trainer.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
@@ -40,7 +40,7 @@ class Task:
 
 def find_task(environment: Mapping[str, str]) -> Task | None:
     """The task that this process belongs to, if there are several. MPI goes first, as it may run inside the others."""
-    tasks = (read(environment) for read in (_mpi_task, _slurm_task, _kubeflow_task))
+    tasks = (read(environment) for read in (_mpi_task, _slurm_task, _kubeflow_task, _pod_task))
     return next((task for task in tasks if task and task.size > 1), None)
 
 
@@ -103,6 +103,17 @@ def _kubeflow_task(environment: Mapping[str, str]) -> Task | None:
     rank, size = whole_number(environment, "PET_NODE_RANK"), whole_number(environment, "PET_NNODES")
     host, port = environment.get("PET_MASTER_ADDR"), whole_number(environment, "PET_MASTER_PORT", _TORCH_PORT)
     return Task("Kubeflow", rank, size, spans_hosts=True, first_host=host, port=port)
+
+
+def _pod_task(environment: Mapping[str, str]) -> Task | None:
+    """Other operators number their pods by RANK and WORLD_SIZE alone, which a launcher for one node overwrites."""
+    if "KUBERNETES_SERVICE_HOST" not in environment or environment.get("GROUP_WORLD_SIZE") != "1":
+        return None
+    pod = launcher_environment()
+    rank, size = pod.get("RANK", ""), pod.get("WORLD_SIZE", "")
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        return None
+    return Task("Kubernetes", int(rank), int(size), spans_hosts=True)
 
 
 def _port_of(job: str) -> int:
