@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+import yaml
 
 from tests.processes import BIN, ROOT, ForkedJob, Job, free_port, steadytune
 from tests.projects import assert_same_training, rarely, sets
@@ -236,4 +237,21 @@ def test_the_real_mpirun_starts_one_job(project, launcher):
     mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
     with Job([*mpirun, *(launcher or [sys.executable]), ROOT / "train.py", "--config", project.file]) as job:
         assert job.finish().log.count("2 ranks on 1 host") == 1
+    assert_same_training(project.output, alone, 4)
+
+
+@pytest.mark.exhaustive
+def test_the_command_of_the_kubernetes_job_forms_one_job(project):
+    """Two processes on this host stand in for the pods."""
+    _, manifest = yaml.safe_load_all((ROOT / "configs/kubernetes/job.yaml").read_bytes())
+    (container,) = manifest["spec"]["template"]["spec"]["containers"]
+    local = {"NODES": "2:2", "RANKS_PER_NODE": 1, "RENDEZVOUS": f"127.0.0.1:{free_port()}", "POD_IP": "127.0.0.1"}
+    assert set(local) <= {variable["name"] for variable in container["env"]}
+    alone = project.set("train.steps=4").train(into="alone")
+    with ExitStack() as stack:
+        pods = []
+        for index in range(2):
+            variables = as_text(local | {"JOB_COMPLETION_INDEX": index, "PATH": f"{BIN}:{os.environ['PATH']}"})
+            pods.append(stack.enter_context(Job(container["command"] + container["args"], variables, project.folder)))
+        assert "".join(pod.finish().log for pod in pods).count("2 ranks on") == 1
     assert_same_training(project.output, alone, 4)
