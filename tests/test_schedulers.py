@@ -235,6 +235,7 @@ def test_shards_and_commands_of_one_process_stay_separate_under_srun(project):
 def test_the_real_mpirun_starts_one_job(project, launcher):
     alone = project.set("train.steps=4").train(into="alone")
     mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
+    mpirun += ["--mca", "oob_tcp_if_include", "lo"]  # by default it listens on every interface but this one
     with Job([*mpirun, *(launcher or [sys.executable]), ROOT / "train.py", "--config", project.file]) as job:
         assert job.finish().log.count("2 ranks on 1 host") == 1
     assert_same_training(project.output, alone, 4)
