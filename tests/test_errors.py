@@ -5,18 +5,23 @@ import re
 import socket
 import subprocess
 import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from PIL import Image
 
 import trainer
 from tests.disks import fail_reads, small_disk, with_mode
-from tests.processes import ForkedJob
-from tests.projects import encoded, photo, rarely, tar_members, write_tar
+from tests.processes import ForkedJob, started_ranks
+from tests.projects import encoded, pairs, photo, rarely, sets, tar_members, write_tar
+from tests.seams import Seams
 from trainer import RunError, SteadyTuneError, UsageError
 from trainer.cache.maintenance import verify_cache
 from trainer.config import dump_config, plain_config
 from trainer.importing import import_config
+from trainer.inspection.status import status_of
 from trainer.storage import LocalLocation, StorageError
 
 DEEP = "[" * 700 + '"a dog"' + "]" * 700
@@ -55,6 +60,13 @@ def test_a_full_disk_in_an_export_is_named(project, kind, file, to_store):
     assert "Traceback" not in log
 
 
+def test_a_full_tmpdir_is_named_when_a_lora_is_read(project):
+    project.train("train.steps=1")
+    disk = project.folder / "disk"
+    with ForkedJob(["export", "--config", project.file], {"TMPDIR": str(disk)}, prepare=small_disk(disk, 8)) as job:
+        assert re.search(f"Error: Cannot write {disk}/.*: the disk is full.* TMPDIR", job.finish(status=1).log), job.log
+
+
 @pytest.mark.parametrize("read", [LocalLocation.read, lambda file: file.read_range(0, 8)], ids=["whole", "range"])
 def test_each_way_of_being_unreadable_has_its_remedy(tmp_path, read):
     file = LocalLocation(tmp_path / "folder/file")
@@ -87,6 +99,24 @@ def test_an_unreadable_file_of_the_cache_is_named_and_then_replaced(project, cap
     fail_reads(index := min(project.cache.glob("index/images*/*")))
     assert project.encodes() == (0, 0)
     assert f"{index} cannot be read" in caplog.text
+
+
+def test_an_unreadable_checkpoint_is_named_and_not_passed_over(project):
+    """It may be whole, and to resume from the one before would replace it."""
+    project.train("train.steps=2", "checkpoint.every=1")
+    for name in ("checkpoint.json", "weights-00000.safetensors"):
+        with with_mode(0, file := project.output / "checkpoints/step-2" / name):
+            for use in (trainer.train, trainer.export_checkpoint):
+                with pytest.raises(RunError, match=f"Cannot read {file}: permission is denied"):
+                    use(project.config())
+    with with_mode(0, project.output / "status.json"):
+        assert status_of(LocalLocation(project.output)).state == "done"
+
+
+def test_an_unreadable_single_file_is_not_called_missing(project):
+    (file := project.folder / "vae.safetensors").touch()
+    with with_mode(0, file), pytest.raises(RunError, match=f"Cannot read {file}: permission is denied"):
+        project.preprocess(f"model.vae={file}")
 
 
 def test_an_unreadable_image_or_caption_skips_only_that_image(project):
@@ -123,6 +153,7 @@ def test_deep_nesting_is_refused_with_the_files_name(project):
     (project.photos / "metadata.jsonl").write_text(f'{{"file_name": "01.png", "text": {DEEP}}}')
     with pytest.raises(UsageError, match=r"metadata.jsonl: line 1 .*nested too deeply"):
         project.preprocess()
+    (project.photos / "metadata.jsonl").unlink()
 
     members = [*tar_members([(project.photos / "01.png", "a cat")]), ("1.png", encoded(photo(1))), ("1.json", DEEP)]
     (skipped,) = project.preprocess(f"data.sources.0.path={write_tar(project.folder / 'a.tar', members)}").skipped
@@ -131,6 +162,8 @@ def test_deep_nesting_is_refused_with_the_files_name(project):
     (file := project.folder / "config.json").write_text(f'{{"pretrained_model_name_or_path": "a/b", "x": {DEEP}}}')
     with pytest.raises(UsageError, match=r"config\.json .*nested too deeply"):
         import_config(file, project.folder / "new.yaml")
+    with pytest.raises(UsageError, match=r"config\.json .*nested too deeply"):
+        project.train(f"distributed.deepspeed_config={file}")
     with pytest.raises(UsageError, match=r"run\.yaml .*nested too deeply"):
         project.config("storage_options" + ".a" * 700 + "=1")
 
@@ -141,7 +174,9 @@ def test_storage_options_that_only_look_typed_stay_text(project):
     assert project.config(f"storage_options={options}").storage_options == expected
 
 
-@pytest.mark.parametrize("key", ["output_dir", "model.path", "cache.path", "data.sources.0.path"])
+@pytest.mark.parametrize(
+    "key", ["output_dir", "model.path", "cache.path", "data.sources.0.path", "distributed.deepspeed_config"]
+)
 @pytest.mark.parametrize(("path", "message"), [("~nobody-here/a", "unknown user"), ('"a\\0b"', "NUL")])
 def test_an_impossible_path_is_refused(project, key, path, message):
     with pytest.raises(UsageError, match=message):
@@ -150,6 +185,9 @@ def test_an_impossible_path_is_refused(project, key, path, message):
 
 PEAK = """
 import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from trainer.data.buckets import Buckets
 from trainer.data.images import render
@@ -210,3 +248,30 @@ def test_a_stored_config_has_no_urls_secret_under_any_key(project, url, signed):
     assert json.dumps(plain_config(config)).count(f'"{url}"') == len(keys)
     assert "hunter2" not in dump_config(config)
     assert plain_config(config)["captions"]["prefix"] == f"from {url}?q=b"
+
+
+def fail_as_a_library_does(url):
+    def fail(_):
+        raise RuntimeError(f"bad answer from {url}")
+
+    Seams().on_update(2, fail)
+
+
+def test_nothing_that_a_run_prints_or_stores_has_a_secret(project, tmp_path_factory):
+    write_tar((served := tmp_path_factory.mktemp("served")) / "all.tar", tar_members(pairs(project.photos)))
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://me:hunter2@127.0.0.1:{server.server_port}/all.tar?sig=hunter2"
+        settings = (f"data.sources.0.path={url}", "storage_options.secret=hunter2")
+        arguments = ["--json", *sets(*settings)]
+        try:
+            project.train(*settings, "train.steps=1")
+            with started_ranks(project.file, *arguments, ranks=2, prepare=partial(fail_as_a_library_does, url)) as jobs:
+                assert "hunter2" not in "".join(job.finish(status=1).log for job in jobs)
+                assert f"bad answer from http://127.0.0.1:{server.server_port}/all.tar" in jobs[0].result["error"]
+        finally:
+            server.shutdown()
+    stored = [file for folder in (project.output, project.cache) for file in folder.rglob("*") if file.is_file()]
+    assert {"incident.json", "report.html", "README.md", "checkpoint.json"} <= {file.name for file in stored}
+    assert not [file for file in stored if b"hunter2" in file.read_bytes()]
+    assert "hunter2" not in str(project.manifest().table("texts"))

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter
 from functools import partial
+from urllib.parse import unquote
 
 import fsspec
 import huggingface_hub
@@ -72,6 +73,21 @@ def test_an_upload_that_is_given_up_leaves_the_earlier_object_and_no_parts(bucke
     assert bucket.client.cat_file(f"{bucket.url}/large") == b"earlier"
     prefix = bucket.url.rpartition("/")[2]
     assert not [upload for upload in bucket.client.list_multipart_uploads("ready") if prefix in upload["Key"]]
+
+
+def test_an_upload_that_the_store_has_forgotten_starts_again(bucket, seams):
+    def forget(request):
+        if "partNumber=2" in request and not forgotten:
+            forgotten.append(upload := re.search(r"uploadId=([^&]*)", request)[1])
+            name, key, _ = bucket.client.split_path(f"{bucket.url}/large")
+            bucket.client.call_s3("abort_multipart_upload", Bucket=name, Key=key, UploadId=unquote(upload))
+
+    forgotten = []
+    seams.set_internal("upload part bytes", 5 * MIB)
+    with Relay(bucket.server, fails=forget) as relay:
+        (through(relay, bucket, patience=5) / "large").write(data := os.urandom(6 * MIB))
+    assert len([request for request in relay.requests if request.endswith("?uploads")]) == 2
+    assert bucket.client.cat_file(f"{bucket.url}/large") == data
 
 
 def test_a_slow_upload_is_progress_and_outlasts_its_timeout(bucket, seams, progress):

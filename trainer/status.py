@@ -11,7 +11,7 @@ import psutil
 from pydantic import BaseModel
 
 from trainer.digests import digest_values
-from trainer.storage import Location
+from trainer.storage import DiskError, Location
 
 STATUS, INCIDENT = "status.json", "incident.json"
 
@@ -41,18 +41,18 @@ class Status(BaseModel):
 
 
 def read_status(root: Location) -> Status | None:
-    """The state as it is now, which a run that died could not record. None if the file is missing or damaged."""
+    """The state as it is now, which a run that died could not record. None if the file is missing or unusable."""
     try:
         content = dict(json.loads((root / STATUS).read() if (root / STATUS).info() else "{}"))
         if content.pop("checksum") != digest_values(content):
             return None
         status = Status.model_validate(content)
-    except (FileNotFoundError, KeyError, RecursionError, TypeError, ValueError):
+    except (DiskError, FileNotFoundError, KeyError, RecursionError, TypeError, ValueError):
         return None
     if status.state != "running":
         return status
     ended = {"phase": None, "seconds_left": None}
-    with suppress(FileNotFoundError, KeyError, RecursionError, TypeError, ValueError):
+    with suppress(DiskError, FileNotFoundError, KeyError, RecursionError, TypeError, ValueError):
         if (incident := json.loads((root / INCIDENT).read()))["job"] == status.job:
             message = f"{incident['cause']} {incident['remedy']}".strip()
             return status.model_copy(update=ended | {"state": "failed", "message": message})

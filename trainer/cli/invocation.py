@@ -75,7 +75,7 @@ def import_libraries() -> None:
 
 def _exit_message(error: BaseException) -> str:
     """The job's verdict if it has been attached to the error as a note, or else the error's own message."""
-    return getattr(error, "__notes__", [str(error)])[-1]
+    return without_secrets(getattr(error, "__notes__", [str(error)])[-1])
 
 
 def say(*lines: str) -> None:

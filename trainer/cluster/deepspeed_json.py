@@ -1,13 +1,13 @@
 """A user's DeepSpeed JSON: the keys that map to our settings, those that DeepSpeed gets, and those that do nothing."""
 
-import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.config import Config, flatten
 from trainer.config.loading import read_config_text
 from trainer.errors import UsageError
+from trainer.storage import local_path
+from trainer.text import parse_json
 
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw"}  # DeepSpeed's Adam decouples its weight decay too
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
@@ -77,8 +77,8 @@ class LauncherSetting(NamedTuple):
 def read_deepspeed_json(file: str) -> dict[str, Any]:
     """Read the file, leaving out the keys whose value is `auto`."""
     try:
-        values = json.loads(read_config_text(Path(file).expanduser()), object_hook=_without_auto)
-    except (json.JSONDecodeError, RecursionError) as error:
+        values = parse_json(read_config_text(local_path(file)), object_hook=_without_auto)
+    except ValueError as error:
         raise UsageError(f"The DeepSpeed config {file} is not JSON: {error}.") from None
     if not isinstance(values, dict) or not isinstance(values.get("zero_optimization", {}), dict):
         raise UsageError(f"The DeepSpeed config {file} and its zero_optimization should each be a JSON object.")

@@ -3,9 +3,7 @@
 import json
 import logging
 import re
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -33,6 +31,7 @@ from trainer.families.lora import (
     stored_name,
 )
 from trainer.storage import LocalLocation, Location, is_url
+from trainer.storage.local import scratch_folder
 from trainer.storage.safetensors_header import read_header
 from trainer.text import brief
 
@@ -102,11 +101,11 @@ def as_diffusers_loads(family: Family, tensors: Tensors, metadata: dict[str, str
     parts = {family.denoiser: _with_dummy_weights(family.components.on_meta_device(family.denoiser))}
     if any(name.startswith(_TEXT_ENCODERS) for name in tensors):
         parts |= {name: family.components.load(name, torch.float32) for name in family.components.text_encoders}
-    with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
-        safetensors.torch.save_file(tensors, Path(scratch, "lora.safetensors"), metadata)  # which may hold alpha
+    with scratch_folder() as scratch, torch.random.fork_rng(devices=[]):
+        safetensors.torch.save_file(tensors, scratch.path / "lora.safetensors", metadata)  # which may hold alpha
         options = {"weight_name": "lora.safetensors", "adapter_name": "read"}
         try:
-            family.lora.load_into(parts, scratch, is_lokr=any(".lokr_" in name for name in tensors), **options)
+            family.lora.load_into(parts, str(scratch), is_lokr=any(".lokr_" in name for name in tensors), **options)
         except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise UsageError(f"{origin} is not a LoRA for this {family.name} model: {brief(error)}") from None
     return {

@@ -179,7 +179,7 @@ class LocalLocation(Location):
 
 @contextmanager
 def scratch_folder() -> Iterator[LocalLocation]:
-    """A temporary folder for files on their way to a store."""
+    """A temporary folder for files on their way to a store or to a library."""
     with explaining("create", "a folder in TMPDIR"):
         scratch = tempfile.TemporaryDirectory(prefix="steadytune-")
     with scratch:
@@ -188,9 +188,7 @@ def scratch_folder() -> Iterator[LocalLocation]:
             with explaining("write", folder), activity.on_change(lambda: _blocks_in(folder.path)):
                 yield folder
         except DiskError as error:
-            raise DiskError(
-                f"{error} TMPDIR chooses where an export lies until it is uploaded.", error.reason
-            ) from error
+            raise DiskError(f"{error} TMPDIR chooses the folder for such temporary files.", error.reason) from error
 
 
 def _blocks_in(folder: Path) -> int:

@@ -143,6 +143,6 @@ class CacheConfig(Section):
 
 class StorageConfig(Section):
     timeout: PositiveFloat = 30
-    """The seconds that a request to a URL may take, plus one for each MB, before it is retried."""
+    """The seconds that a request to a URL may take, plus one for each MB, or that an upload to S3 may pause."""
     patience: PositiveFloat = 300
-    """The seconds for which a failing request is retried before the run stops."""
+    """The seconds for which a request is retried, from its first failure, before the run stops."""

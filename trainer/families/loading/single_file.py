@@ -59,6 +59,7 @@ class SingleFile:
     def __init__(self, path: Path, key: str, alone: str | None = None) -> None:
         """Tensors without a known prefix belong to the component `alone`, by default the denoiser."""
         self.path, self._key, self._alone = path, key, alone
+        LocalLocation(path).open().close()  # safetensors reports any file that it cannot open as missing
         try:
             with safe_open(path, "pt") as file:
                 slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
