@@ -292,7 +292,9 @@ def watch(place, reach):
             seams.on_batch(lambda _, batch: reach(batch.plan.step))
         case "saving":
             once_a_step = cache(lambda _: reach_next())
-            seams.on_progress(lambda phase: phase.name == "saving a checkpoint" and once_a_step(activity.step()))
+            seams.on_progress(
+                lambda phase: phase.name == "saving a checkpoint" and not phase.waiting and once_a_step(activity.step())
+            )
         case "sampling":
             torch.nn.modules.module.register_module_forward_hook(denoised)
         case _:
