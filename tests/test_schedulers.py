@@ -248,11 +248,13 @@ def test_the_command_of_the_kubernetes_job_forms_one_job(project):
     (container,) = manifest["spec"]["template"]["spec"]["containers"]
     local = {"NODES": "2:2", "RANKS_PER_NODE": 1, "RENDEZVOUS": f"127.0.0.1:{free_port()}", "POD_IP": "127.0.0.1"}
     assert set(local) <= {variable["name"] for variable in container["env"]}
+    local = {variable["name"]: variable.get("value") for variable in container["env"]} | local
     alone = project.set("train.steps=4").train(into="alone")
     with ExitStack() as stack:
         pods = []
         for index in range(2):
             variables = as_text(local | {"JOB_COMPLETION_INDEX": index, "PATH": f"{BIN}:{os.environ['PATH']}"})
             pods.append(stack.enter_context(Job(container["command"] + container["args"], variables, project.folder)))
-        assert "".join(pod.finish().log for pod in pods).count("2 ranks on") == 1
+        log = "".join(pod.finish().log for pod in pods)
+    assert log.count("2 ranks on") == 1 and "cannot take in a node" not in log
     assert_same_training(project.output, alone, 4)

@@ -120,10 +120,11 @@ def _inject(project: Any, strategy: str, fault: Fault, rng: random.Random, previ
         for job in ranks:
             job.assert_nothing_is_left()
 
-    log = ranks[1 - rank].log
+    log = f"{fault.name}, on rank {rank}:\n" + "".join(job.log for job in ranks)
     if fault.is_clean_stop:
         assert [job.status for job in ranks] == [128 + fault.sends if fault.sends else 0] * 2, log
     else:
+        assert (project.output / "incident.json").exists(), log
         culprits = json.loads((project.output / "incident.json").read_text())["culprits"]
         assert [culprit["rank"] for culprit in culprits] == [rank], log
     assert state_of(project.output) == ("stopped" if fault.is_clean_stop else "failed"), log

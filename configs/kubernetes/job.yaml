@@ -54,6 +54,7 @@ spec:
             - {name: RANKS_PER_NODE, value: gpu}
             - {name: RENDEZVOUS, value: "steadytune-0.steadytune:29400"}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: TORCH_DISABLE_SHARE_RDZV_TCP_STORE, value: "1"}  # or a pod that comes back cannot join
             - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "570"}    # torchrun's own 30 s are too short to save
           resources:
             limits:

@@ -30,7 +30,8 @@ from trainer.storage import Location
 
 log = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 2  # for each of: the store's answer, the evidence, incident.json, and the main thread's unwinding
+_GRACE_SECONDS = 2  # for each of: the store's answer, the evidence, and the main thread's unwinding
+_INCIDENT_SECONDS = 5  # a busy disk or a distant object store takes several
 _GUARDIAN_SECONDS = 6  # extra time, so that the other ranks report a frozen rank before it is killed
 _MAX_SUSPECTS = 8
 
@@ -211,7 +212,7 @@ class Watchdog:
         self._gathered.wait(0 if verdict.is_guess else _GRACE_SECONDS + 0.5)
         if own:
             about = (self._rendezvous.attempt_id, self._began, own | self._evidence)
-            wait([Background().submit(write_incident, self._output, verdict, *about)], _GRACE_SECONDS)
+            wait([Background().submit(write_incident, self._output, verdict, *about)], _INCIDENT_SECONDS)
         while True:
             if self._guardian:
                 self._guardian.keep_alive()
