@@ -10,8 +10,8 @@ import pytest
 
 import trainer
 from tests.disks import read_only, with_mode
-from tests.processes import ForkedJob
-from tests.projects import assert_identical_runs, flip_byte, photo
+from tests.processes import ForkedJob, run_ranks
+from tests.projects import assert_identical_runs, assert_same_training, flip_byte, photo
 from tests.test_released import RELEASED
 from trainer import RunError, UsageError
 from trainer.cache.claims import claim_files
@@ -159,3 +159,10 @@ def test_a_flipped_bit_in_the_mirrors_count_is_mended(project, seams, caplog):
     project.train(f"cache.mirror={counter.parents[1]}", "train.steps=2")
     assert "counted again" in caplog.text
     assert int(counter.read_bytes().split()[0]) == sum(file.stat().st_size for file in counter.parent.glob("*/*")) > 0
+
+
+@pytest.mark.exhaustive
+def test_two_ranks_make_a_whole_run_on_a_read_only_mount(project):
+    project.preprocess("output_dir=elsewhere")
+    assert "is used as it is" in run_ranks(project.file, ranks=2, prepare=read_only(project.cache)).log
+    assert_same_training(project.output, project.train(into="writable"), 6)

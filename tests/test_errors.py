@@ -60,6 +60,7 @@ def test_a_full_disk_in_an_export_is_named(project, kind, file, to_store):
     assert "Traceback" not in log
 
 
+@pytest.mark.exhaustive
 def test_a_full_tmpdir_is_named_when_a_lora_is_read(project):
     project.train("train.steps=1")
     disk = project.folder / "disk"

@@ -90,6 +90,7 @@ def test_an_upload_that_the_store_has_forgotten_starts_again(bucket, seams):
     assert bucket.client.cat_file(f"{bucket.url}/large") == data
 
 
+@pytest.mark.exhaustive
 def test_a_slow_upload_is_progress_and_outlasts_its_timeout(bucket, seams, progress):
     seams.set_internal("upload part bytes", 64 * MIB)
     bucket.client.pipe_file(f"{bucket.url}/first", bytes(9 * MIB))  # a new SeaweedFS takes seconds over that
@@ -101,6 +102,7 @@ def test_a_slow_upload_is_progress_and_outlasts_its_timeout(bucket, seams, progr
     assert len(progress) >= 4
 
 
+@pytest.mark.exhaustive
 def test_an_upload_to_a_frozen_server_ends(bucket):
     file = locate(bucket.url, bucket.server.options(), timeout=0.3, patience=0.1) / "large"
     with bucket.server.frozen(), pytest.raises(RunError, match=r"Cannot write .* Gave up"):
