@@ -77,7 +77,8 @@ def test_a_save_that_hangs_ends_at_its_deadline(project, bucket):
 
 @pytest.mark.parametrize("setting", ["distributed.strategy=fsdp2", rarely("distributed.rescue_timeout=0")])
 def test_sharded_ranks_do_not_try(project, setting):
-    assert "last finished step" not in survive(project, "kill_in_training:1:3", *sets(setting))
+    log = survive(project, "kill_in_training:1:3", *sets(setting))
+    assert "last finished step" not in log and "are not saved" not in log
     assert not saved_steps(project.output)
 
 
