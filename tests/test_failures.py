@@ -13,7 +13,7 @@ import torch
 
 from tests.nodes import ADDRESSES, Nodes
 from tests.processes import BIN, ROOT, Job, launch, run_ranks, started_ranks
-from tests.projects import metrics, rarely, sets
+from tests.projects import metrics, rarely, saved_steps, sets
 from trainer import RunError
 from trainer.cluster.health.failure_detection import FailureDetector, Heartbeat, ReceivedHeartbeat
 from trainer.cluster.rendezvous import Member
@@ -103,10 +103,10 @@ def test_every_rank_ends_in_time_and_names_the_culprit(project, subtests, group)
             time.sleep(0.1)
         for case, ranks in jobs.items():
             with subtests.test(str(case)):
-                assert_culprit_is_named(output_of(case), ranks, *case[:3])
+                assert_culprit_is_named(output_of(case), ranks, *case)
 
 
-def assert_culprit_is_named(output, ranks, action, place, rank):
+def assert_culprit_is_named(output, ranks, action, place, rank, strategy):
     culprit, other = ranks[rank].finish(status=-9 if action in ("kill", "freeze") else 1), ranks[1 - rank].finish(1)
     for job in ranks:
         job.assert_nothing_is_left()
@@ -124,7 +124,7 @@ def assert_culprit_is_named(output, ranks, action, place, rank):
     if action == "raise":
         assert "in plant_error" in found["error"]
     if place == "saving":
-        assert [folder.name for folder in output.glob("checkpoints/step-*")] == ["step-2"]
+        assert saved_steps(output) == ([2, 4] if strategy == "ddp" else [2]), "under ddp, the survivor saves by itself"
 
 
 def test_the_launchers_summary_names_a_frozen_rank_and_no_process_outlives_it(project):
