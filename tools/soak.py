@@ -14,6 +14,7 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,7 +106,9 @@ def _inject(project: Any, strategy: str, fault: Fault, rng: random.Random, previ
     with ExitStack() as stack:
         console, reader = stack.enter_context(pipe(full=fault.console == "stalled")) if fault.console else (None, None)
         settings = sets(fault.setting) if fault.setting else []
-        ranks = stack.enter_context(started_ranks(project.file, *settings, ranks=2, env=env, console=console))
+        hears_hangup = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # also if the soak runs under nohup
+        options = {"env": env, "console": console, "prepare": hears_hangup}
+        ranks = stack.enter_context(started_ranks(project.file, *settings, ranks=2, **options))
         _await_first_step(project, ranks[0], previous)
         if fault.console == "closed" and reader:
             reader.close()
