@@ -1,8 +1,10 @@
 """The checks that a run makes before it loads its model."""
 
 import logging
+import math
 
 from trainer import demo
+from trainer.cache.compatibility import require_manifest
 from trainer.cache.replicas import check_caches
 from trainer.checkpoint.disk_space import check_disk_space
 from trainer.checkpoint.output import Output
@@ -12,13 +14,15 @@ from trainer.cluster.health.preflight import check_cluster
 from trainer.cluster.health.probe import Links, probe_links
 from trainer.cluster.launcher import reconcile
 from trainer.cluster.rendezvous import describe_members, launcher_holds_store
-from trainer.config import Config
+from trainer.config import Config, with_values
 from trainer.data.sources import check_sources_exist
+from trainer.devices import is_accelerator
 from trainer.errors import UsageError
 from trainer.export.hub import create_repository
 from trainer.export.single_file import check_single_file
 from trainer.families import Family, open_family
 from trainer.model.kernels import check_kernels
+from trainer.model.memory.fitting import check_encoding_fits, check_training_fits
 from trainer.parallel.mesh import Mesh
 from trainer.report.trackers import import_trackers
 from trainer.sampling.generator import ImageGenerator
@@ -77,6 +81,27 @@ def check_features(config: Config, family: Family, control: ControlPlane) -> Non
         log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
     import_trackers(config)
     create_repository(config.export)
+
+
+def check_memory(
+    config: Config, family: Family, control: ControlPlane, mesh: Mesh, output: Output, *, encodes: bool
+) -> None:
+    """Refuse a run that cannot fit its GPUs. Every rank calls this."""
+    if not is_accelerator(control.device):
+        return
+    done = control.on_rank0(lambda: max(output.checkpoints.steps(), default=0), int)
+    if done >= (config.train.steps or math.inf):  # it only has to export
+        return
+    changes: dict[str, object] = {"lora.init_from": None} if done else {}  # which a resume does not need
+    if encodes:
+        check_encoding_fits(config, family, control)
+    else:
+        changes["data.resolution"] = control.on_rank0(lambda: _cached_resolution(config), int)
+    check_training_fits(with_values(config, changes, "the config"), family, control, mesh)
+
+
+def _cached_resolution(config: Config) -> int:
+    return config.data.resolution or require_manifest(config).marker.recipe.resolution
 
 
 def _check_output(config: Config, output: Output) -> None:

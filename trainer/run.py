@@ -18,14 +18,15 @@ from trainer.checkpoint.output import Output
 from trainer.checkpoint.ownership import Ownership
 from trainer.checkpoint.scores import best_of, saved_scores
 from trainer.checkpoint.selection import load_selection, select_checkpoint, trained_in
-from trainer.checks import check_features, check_job, find_inputs
+from trainer.checks import check_features, check_job, check_memory, find_inputs
 from trainer.cluster.control_plane import ControlPlane, join_job
 from trainer.cluster.health.incident import archive_incident
 from trainer.cluster.health.preflight import check_cluster
-from trainer.cluster.memory import explaining_oom, release_memory
+from trainer.cluster.memory import explaining_oom
 from trainer.cluster.signals import signals_deferred
 from trainer.cluster.topology import separate_tasks
 from trainer.config import Config
+from trainer.devices import release_memory
 from trainer.errors import Interrupted
 from trainer.evaluation import create_callbacks
 from trainer.export import export
@@ -34,6 +35,7 @@ from trainer.export.hub import push
 from trainer.families import Family, open_family
 from trainer.families.loading.fingerprints import require_same_weights
 from trainer.model.kernels import chosen_kernels
+from trainer.model.memory.fitting import check_encoding_fits
 from trainer.model.memory.remedies import ways_to_save
 from trainer.parallel.engines import start_engine
 from trainer.report.page import Run
@@ -57,7 +59,8 @@ def preprocess(config: Config, shard: str | None) -> PreprocessResult:
         check_cluster(control, config, trains=False)
         control.on_rank0(lambda: find_inputs(config))
         control.on_rank0(lambda: check_none_missing(config))
-        return fill_cache(config, open_family(config.model), control, part)
+        check_encoding_fits(config, family := open_family(config.model), control)
+        return fill_cache(config, family, control, part)
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,7 @@ def prepare(config: Config, control: ControlPlane, *, preprocess: bool) -> Itera
         check_caches(config, control)
     family, output = open_family(config.model), Output.of(config)
     control.on_rank0(lambda: check_features(config, family, control))
+    check_memory(config, family, control, mesh, output, encodes=preprocess)
     ownership = Ownership(output.root, control.job)
     status = StatusWriter(ownership.root, control.job, config.distributed.heartbeat_timeout)
     with ExitStack() as held, control.on_failure(status.fail):

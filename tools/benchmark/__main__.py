@@ -12,7 +12,7 @@ import torch
 from tools.benchmark import models, photos
 from tools.benchmark.parts import PARTS
 from tools.benchmark.workload import Workload
-from trainer.cluster.memory import release_memory
+from trainer.devices import release_memory
 
 # With the resolution and batch size that each has by default.
 _MODELS = {

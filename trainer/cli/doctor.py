@@ -13,7 +13,7 @@ import typer
 
 from trainer.cli.invocation import JsonOption, command, print_json, say
 from trainer.diagnosis.hazards import hazards_of
-from trainer.diagnosis.machine import describe_machine
+from trainer.diagnosis.machine import Machine, describe_machine
 from trainer.diagnosis.symptoms import recognise
 from trainer.errors import UsageError
 from trainer.text import decode_leniently, size
@@ -36,14 +36,25 @@ def doctor(
         print_json(result)
 
 
+def describe_versions(machine: Machine) -> str:
+    return ", ".join(f"{name} {version}" for name, version in machine.versions.items())
+
+
+def describe_gpus(machine: Machine) -> str:
+    gpus = ", ".join(f"{number} x {name}" for name, number in Counter(machine.gpus).items())
+    return f"{gpus}, driver {machine.driver or 'unknown'}" if gpus else "none that torch can use"
+
+
 def _examine_machine() -> dict[str, object]:
+    from trainer.diagnosis.gpus import gpu_problems  # imports torch, which reading a log does not need
+
     machine = describe_machine()
     hazards = hazards_of(machine)
     compiler = shutil.which(os.environ.get("CXX", "g++"))
-    gpus = ", ".join(f"{number} x {name}" for name, number in Counter(machine.gpus).items())
+    problems = gpu_problems()
     rows = {
-        "Versions": ", ".join(f"{name} {version}" for name, version in machine.versions.items()),
-        "GPUs": f"{gpus}, driver {machine.driver or 'unknown'}" if gpus else "none that torch can use",
+        "Versions": describe_versions(machine),
+        "GPUs": describe_gpus(machine),
         "Memory": f"{size(psutil.virtual_memory().available)} free, /dev/shm {size(machine.shared_memory_bytes or 0)}",
         "Disk": f"{size(shutil.disk_usage('.').free)} free in the working folder",
         "Network": f"{'InfiniBand or RoCE; ' * machine.has_rdma}{', '.join(psutil.net_if_addrs())}",
@@ -52,10 +63,13 @@ def _examine_machine() -> dict[str, object]:
         or "none for NCCL or gloo",
     }
     say(*(f"{name:<10} {value}" for name, value in rows.items()), "")
-    say(*(f"Warning: {hazard} (Source: {hazard.source})" for hazard in hazards), *["No known hazard."] * (not hazards))
-    say("To test a cluster, add `--phase check` to the command that trains on it.")
+    warnings = [*problems, *(f"{hazard} (Source: {hazard.source})" for hazard in hazards)]
+    say(*(f"Warning: {warning}" for warning in warnings), *["No known hazard."] * (not warnings))
+    say(
+        "`steadytune selftest` tries the GPUs. To test a cluster, add `--phase check` to the command that trains on it."
+    )
     described = [hazard.model_dump(include={"problem", "remedy", "source"}) for hazard in hazards]
-    return {"machine": machine.model_dump(), "hazards": described}
+    return {"machine": machine.model_dump(), "hazards": described, "gpu_problems": problems}
 
 
 def _explain_log(file: str) -> dict[str, object]:

@@ -11,7 +11,6 @@ from trainer.config.loading import shipped_configs
 from trainer.text import count, size
 
 if TYPE_CHECKING:
-    from trainer.inspection.advice import Advice
     from trainer.inspection.forecast import Forecast
 
 app = typer.Typer()
@@ -53,6 +52,9 @@ def plan(
         float | None, typer.Option(min=1, max=10_000, metavar="GB", help="Suggest settings for GPUs of this size.")
     ] = None,
     as_json: JsonOption = False,
+    nodes: Annotated[
+        int | None, typer.Option(min=1, help="How many nodes those GPUs are in. Default: one for every 8.")
+    ] = None,
 ) -> None:
     """Show buckets, steps, cache size and memory, without training."""
     with command(as_json=as_json):
@@ -61,10 +63,10 @@ def plan(
             _check_sources_exist(config)
         from trainer.inspection.forecast import forecast
 
-        result = forecast(config, ranks, gpu_memory and gpu_memory * _GPU_GB)
+        result = forecast(config, ranks, gpu_memory and gpu_memory * _GPU_GB, nodes)
     _say_forecast(result)
     if gpu_memory:
-        _say_advice(result.advice, f"{ranks} x {gpu_memory:g} GB")
+        _say_advice(result, f"{ranks} x {gpu_memory:g} GB", gpu_memory * _GPU_GB)
     if as_json:
         print_json(result)
 
@@ -98,6 +100,11 @@ def _check_sources_exist(config: trainer.Config) -> None:
 def _say_forecast(run: "Forecast") -> None:
     memory = run.memory
     state = memory.gradient_bytes + memory.optimizer_bytes
+    outside_steps = {
+        "for the VAE, while encoding one image": run.vae_bytes,
+        "for the text encoders, while encoding captions": run.text_encoder_bytes,
+        "while generating samples": memory.sampling_bytes,
+    }
     say(
         f"Data     {count(run.samples, 'image')}, {run.samples_per_epoch:,} with repeats; "
         f"{run.held_out:,} held out; {len(run.skipped):,} skipped",
@@ -107,17 +114,30 @@ def _say_forecast(run: "Forecast") -> None:
         f"Cache    {size(run.latent_bytes + run.text_bytes)}: latents {size(run.latent_bytes)}, "
         f"captions {size(run.text_bytes)}",
         *["         cache.captions=false would encode them in each step instead"] * (run.text_bytes > _LARGE_BYTES),
-        f"Memory   about {size(memory.peak_bytes)} of tensors a GPU, for {run.family} in {memory.precision}",
+        f"Memory   about {size(memory.peak_bytes)} of tensors a GPU in a step, for {run.family} in {memory.precision}",
+        *[f"         sharded over {run.mesh['shard']} GPUs"] * (run.mesh["shard"] > 1),
         f"         weights {size(memory.weight_bytes)}; {memory.trained_weights:,} are trained",
         f"         gradients and optimizer {size(state)}",
         f"         activations {size(memory.activation_bytes)}, "
         f"with gradient checkpointing in {memory.checkpointing:.0%} of the blocks",
+        *(f"         {size(needed)} {when}" for when, needed in outside_steps.items() if needed),
     )
 
 
-def _say_advice(advice: "Advice | None", cards: str) -> None:
-    if advice is None:
+def _say_advice(run: "Forecast", cards: str, card_bytes: float) -> None:
+    from trainer.model.memory.advice import memory_budget
+    from trainer.model.memory.fitting import SMALLER_ENCODING, SMALLER_SAMPLES
+
+    if run.advice:
+        say(f"Advice   for {cards}, in about {size(run.advice.peak_bytes)} each:")
+        say(*(f"         {flag}" for flag in run.advice.flags))
+    else:
         say(f"Advice   nothing fits {cards}. Lower data.resolution or lora.rank, or cache the captions.")
-        return
-    flags = (f"         --set {key}={str(value).lower()}" for key, value in advice.settings.items())
-    say(f"Advice   for {cards}, in about {size(advice.peak_bytes)} each:", *flags)
+    notes = {
+        f"The VAE needs {SMALLER_ENCODING}.": run.vae_bytes,
+        "The text encoders will be offloaded, which is slower and changes nothing else.": run.text_encoder_bytes,
+        f"For samples, use {SMALLER_SAMPLES}.": 0 if run.advice else run.memory.sampling_bytes,
+    }
+    for note, needed in notes.items():
+        if needed > memory_budget(card_bytes):
+            say(f"         {note}")

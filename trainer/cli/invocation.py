@@ -33,7 +33,7 @@ LocalRankOption = Annotated[int, typer.Option("--local_rank", "--local-rank", hi
 JsonOption = Annotated[bool, typer.Option("--json", help="End standard output with one JSON object.")]
 
 
-def _rank() -> int:
+def own_rank() -> int:
     with suppress(UsageError):  # raised again on joining the job, when there is a console to say it
         return Topology.from_environment().rank
     return 0
@@ -49,7 +49,7 @@ def is_distributed() -> bool:
 def command(*, as_json: bool = False) -> Iterator[None]:
     """Shows progress while the block runs, and turns an expected failure into a message and an exit status."""
     hide_extras()
-    with reporting_to_console(_rank()):
+    with reporting_to_console(own_rank()):
         try:
             yield
         except (Exception, Interrupted) as error:
@@ -84,5 +84,5 @@ def say(*lines: str) -> None:
 
 
 def print_json(result: Any) -> None:
-    if _rank() == 0:
+    if own_rank() == 0:
         print(json.dumps(result, default=dataclasses.asdict), flush=True)

@@ -17,6 +17,7 @@ from pydantic import TypeAdapter
 from torch.distributed import DistError, PrefixStore, ProcessGroup, Store
 
 from trainer import activity
+from trainer.cluster.device import claim_device
 from trainer.cluster.health.failure_detection import is_lost_connection, verdict_on
 from trainer.cluster.health.incident import ClusterError, PeerFailure, Verdict, write_incident
 from trainer.cluster.health.watchdog import Watchdog
@@ -25,6 +26,7 @@ from trainer.cluster.rendezvous import POLL_SECONDS, Member, Rendezvous, describ
 from trainer.cluster.signals import signals_deferred, signals_raise
 from trainer.cluster.topology import Topology
 from trainer.config.schema import Config, DistributedConfig
+from trainer.devices import CPU, accelerator_count, name_of
 from trainer.errors import Interrupted, SteadyTuneError, UsageError
 from trainer.storage import Location
 
@@ -44,7 +46,7 @@ class ControlPlane:
         self, me: Member, device: torch.device, rendezvous: Rendezvous, limits: DistributedConfig, output: Location
     ) -> None:
         self.me, self.rank, self.device, self.members = me, me.rank, device, rendezvous.members
-        self._rendezvous, self._limits = rendezvous, limits
+        self._rendezvous, self.limits = rendezvous, limits
         self._round = 0
         self._failure: tuple[Verdict, Verdict] | None = None
         self._store = rendezvous.connect(limits.heartbeat_timeout)
@@ -116,7 +118,7 @@ class ControlPlane:
 
     def store_for_process_group(self) -> Store:
         # The timeout is long because a rank may be slow to arrive. The watchdog reports one that never does.
-        return PrefixStore(self._next_topic(), self._rendezvous.connect(self._limits.stall_timeout))
+        return PrefixStore(self._next_topic(), self._rendezvous.connect(self.limits.stall_timeout))
 
     def watch(self, groups: list[ProcessGroup]) -> None:
         """Count these groups' collectives in the heartbeats, to tell a stuck rank from those that wait for it."""
@@ -211,19 +213,19 @@ class ControlPlane:
 
 
 @contextmanager
-def join_job(config: Config) -> Iterator[ControlPlane]:
+def join_job(config: Config, *, use_cpu: bool = False) -> Iterator[ControlPlane]:
     """Claim this rank's device and rendezvous with the other ranks."""
     topology, launcher, limits = Topology.from_environment(), LauncherChoices.from_environment(), config.distributed
     output = config.locate(config.output_dir)
     if topology.world_size == 1:
         launcher.check_one_process_was_wanted()
-    with signals_raise(), topology.exported():
-        device, device_error = torch.device("cpu"), None
+    with signals_raise(), topology.exported(accelerator_count()):
+        device, device_error = CPU, None
         try:
-            device = topology.claim_device(use_cpu=launcher.use_cpu)
+            device = CPU if use_cpu or launcher.use_cpu else claim_device(topology, may_use_cpu=config.demo)
         except UsageError as error:  # raised after the rendezvous, so that the other ranks learn of it
             device_error = ClusterError(str(error), "", [topology.rank])
-        me = describe_self(topology, torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu")
+        me = describe_self(topology, name_of(device))
         try:
             rendezvous = meet(me, topology.world_size, max(limits.timeout, _MIN_ARRIVAL_SECONDS))
         except PeerFailure as failure:

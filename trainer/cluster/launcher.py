@@ -21,6 +21,7 @@ from trainer.cluster.deepspeed_json import (
 )
 from trainer.cluster.topology import Topology
 from trainer.config import Config, with_values
+from trainer.devices import has_bf16, is_accelerator
 from trainer.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -82,10 +83,7 @@ def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
             f"distributed.offload is {offload}, which the strategy {strategy} cannot do. "
             "Every ZeRO stage can offload the optimizer, and zero3 the weights too."
         )
-    gpu = device.type == "cuda"
-    precision = config.train.precision_on(
-        gpu=gpu, has_bf16=gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-    )
+    precision = config.train.precision_on(gpu=is_accelerator(device), has_bf16=has_bf16(device))
     settled = {"distributed.strategy": strategy, "distributed.offload": offload, "train.precision": precision}
     config = with_values(config, settled, "the config")
     if file and Topology.from_environment().rank == 0:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import psutil
 
+from trainer.diagnosis.machine import nccl_environment
+
 log = logging.getLogger(__name__)
 
 
@@ -34,6 +36,7 @@ def choose_interface(own: str | None, all_addresses: Sequence[str | None]) -> No
         if any(address.address.partition("%")[0] == own for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             if len(set(all_addresses)) > 1:
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+                if "NCCL_SOCKET_IFNAME" not in nccl_environment():
+                    os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
                 log.info("Hosts connect over %s", os.environ["GLOO_SOCKET_IFNAME"])
             return

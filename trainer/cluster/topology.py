@@ -1,22 +1,15 @@
-"""This process's rank and host, however it was started. The only place that turns a rank into a device.
-
-torch is imported only for a device, so that a command knows its rank at once.
-"""
+"""This process's rank and host, however it was started. It needs no torch, so a command knows its rank at once."""
 
 import os
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from trainer.cluster.ancestry import is_elastic
 from trainer.cluster.schedulers import LOOPBACK, MPI_VARIABLES, Task, find_task, whole_number
 from trainer.errors import UsageError
-from trainer.text import count
-
-if TYPE_CHECKING:
-    import torch
 
 SEPARATE_TASKS = "STEADYTUNE_SEPARATE_TASKS"
 _TORCHRUN = "`torchrun --module trainer run …`"
@@ -48,44 +41,21 @@ class Topology:
         local_rank = whole_number(given, "LOCAL_RANK", task.local_rank if task and is_task else 0)
         return cls(rank, world_size, local_rank, host, _master(given, task) if world_size > 1 else None, is_task)
 
-    def device(self, visible_gpus: int) -> "torch.device":
-        import torch
+    def gpu_index(self, visible_gpus: int) -> int:
+        # Should several tasks see the same single GPU, the cluster check finds that out by its UUID.
+        return 0 if self.is_task and visible_gpus == 1 else self.local_rank
 
-        if visible_gpus == 0:
-            return torch.device("cpu")
-        if (index := self._device_index(visible_gpus)) >= visible_gpus:
-            raise UsageError(
-                f"Rank {self.rank} needs GPU {index} of {self.host}, which shows only "
-                f"{count(visible_gpus, 'GPU')}. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES there, "
-                "or start fewer ranks."
-            )
-        return torch.device("cuda", index)
-
-    def claim_device(self, *, use_cpu: bool) -> "torch.device":
-        import torch
-
-        device = self.device(0 if use_cpu else torch.cuda.device_count())
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        return device
-
-    def exported(self) -> AbstractContextManager[None]:
+    def exported(self, visible_gpus: int) -> AbstractContextManager[None]:
         """Set the variables as torchrun would, for the libraries and child processes that read them.
 
         Accelerate and DeepSpeed take LOCAL_RANK for the GPU's index, and would form a job of their own from MPI's.
         """
-        import torch
-
         variables: dict[str, object] = dict.fromkeys(name for names in MPI_VARIABLES for name in names)
         variables |= {"RANK": self.rank, "WORLD_SIZE": self.world_size}
         if self.master:
             variables |= {"MASTER_ADDR": self.master[0], "MASTER_PORT": self.master[1]}
-            variables |= {"LOCAL_RANK": self._device_index(torch.cuda.device_count())}
+            variables |= {"LOCAL_RANK": self.gpu_index(visible_gpus)}
         return _environment_with(variables)
-
-    def _device_index(self, visible_gpus: int) -> int:
-        # Should several tasks see the same single GPU, the cluster check finds that out by its UUID.
-        return 0 if self.is_task and visible_gpus == 1 else self.local_rank
 
 
 def separate_tasks() -> AbstractContextManager[None]:

@@ -8,7 +8,8 @@ import torch
 
 from trainer import activity
 from trainer.cache.reader import CacheReader
-from trainer.cluster.memory import explaining_oom, release_memory
+from trainer.cluster.memory import explaining_oom
+from trainer.devices import release_memory
 from trainer.report.history import SAMPLES, SAMPLES_FIELDS
 from trainer.results import SampledImage
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, NotFinite

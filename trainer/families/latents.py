@@ -72,6 +72,10 @@ class VaeLatent(Latent):
     def encode(self, vae: Any, images: list[Image.Image]) -> Rows:
         return self._posterior(vae, to_pixels(images, vae.device).to(vae.dtype))
 
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        """The pixels of latents that are (batch, channels, *grid), in the VAE's own units."""
+        return vae.decode(latents).sample
+
     def _posterior(self, vae: Any, pixels: Tensor) -> Tensors:
         posterior = vae.encode(pixels).latent_dist
         centre, spread = self._statistics(vae)

@@ -24,6 +24,9 @@ class QwenLatent(PatchedLatent):
     def downscale(self) -> int:
         return int(2 ** len(self._components.settings("vae")["temperal_downsample"]))
 
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        return super().decode(vae, latents.unsqueeze(2))[:, :, 0]
+
     def _posterior(self, vae: Any, pixels: Tensor) -> Tensors:
         return {name: clip[:, :, 0] for name, clip in super()._posterior(vae, pixels.unsqueeze(2)).items()}
 

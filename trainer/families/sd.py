@@ -15,7 +15,7 @@ from trainer.families.loading import ldm
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora import Lora, kohya_layout
 from trainer.families.lora_layout import LoraLayout
-from trainer.families.text import Text
+from trainer.families.text import Text, execution_device
 
 _CHUNKS = {77: 1, 150: 2, 225: 3, 300: 4}
 _CROSS_ATTENTION = "input_blocks.1.1.transformer_blocks.0.attn2.to_k.weight"
@@ -52,12 +52,12 @@ class ClipText(Text):
         return parts[0] | {"sequence": torch.cat([part["sequence"] for part in parts], dim=1)}
 
     def _encode_part(self, pipeline: Any, captions: list[str]) -> Rows:
-        encoder = pipeline.text_encoder
+        encoder, device = pipeline.text_encoder, execution_device(pipeline.text_encoder)
         if self._components.config.clip_skip == 1:
-            return {"sequence": pipeline.encode_prompt(captions, encoder.device, 1, False)[0]}
+            return {"sequence": pipeline.encode_prompt(captions, device, 1, False)[0]}
         # The pipeline's own clip_skip fails, as it looks for the norm where transformers no longer has it.
         options = {"padding": "max_length", "max_length": self.default_tokens, "truncation": True}
-        tokens = pipeline.tokenizer(captions, **options, return_tensors="pt").input_ids.to(encoder.device)
+        tokens = pipeline.tokenizer(captions, **options, return_tensors="pt").input_ids.to(device)
         states = encoder(tokens, output_hidden_states=True).hidden_states
         return {"sequence": encoder.final_layer_norm(states[-self._components.config.clip_skip])}
 

@@ -10,7 +10,7 @@ from trainer.families.flow import FlowFamily
 from trainer.families.inputs import Inputs, Rows, Sizes
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
-from trainer.families.text import Text
+from trainer.families.text import Text, execution_device
 
 _CLIP_TOKENS = 77
 _FIRST_BLOCK = "joint_blocks.0.x_block"
@@ -30,7 +30,7 @@ class SD3Text(Text):
             captions,
             prompt_2=None,
             prompt_3=None,
-            device=pipeline.text_encoder.device,
+            device=execution_device(pipeline.text_encoder),
             do_classifier_free_guidance=False,
             max_sequence_length=self.max_tokens,
         )

@@ -1,16 +1,21 @@
 """The text input: a caption as the stock pipeline encodes it."""
 
+import logging
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from accelerate import cpu_offload
 
 from trainer.config.schema import CacheConfig, Precision
-from trainer.families.inputs import Input, Precisions, Rows, Sizes, Tensors
+from trainer.devices import USABLE_SHARE, free_bytes, is_accelerator
+from trainer.families.inputs import DTYPES, Input, Precisions, Rows, Sizes, Tensors
 from trainer.families.loading.components import Components
+from trainer.text import size
+
+log = logging.getLogger(__name__)
 
 _CAPTIONS_MEASURED = 1000
 
@@ -61,8 +66,31 @@ class Text(Input):
         return Precisions(encoder, encoder if cache.dtype == "auto" else cache.dtype)
 
     def load(self, dtype: torch.dtype, device: torch.device, tile: int | None = None) -> Any:
-        parts = {name: self._components.load(name, dtype) for name in self.encoders}
-        return self._components.assemble({n: p.to(device) if isinstance(p, nn.Module) else p for n, p in parts.items()})
+        pipeline = self._components.assemble({name: self._components.load(name, dtype) for name in self.encoders})
+        return self.place(pipeline, device)
+
+    def place(self, pipeline: Any, device: torch.device) -> Any:
+        """Move the encoders to the device. If they do not fit, each layer goes there only while it runs.
+
+        The same kernels then get the same weights, so offloading is no part of a cache key.
+        """
+        encoders = [getattr(pipeline, name) for name in self._components.text_encoders]
+        needed = sum(parameter.nbytes for encoder in encoders for parameter in encoder.parameters())
+        if is_accelerator(device) and needed > USABLE_SHARE * (free := free_bytes(device, 1)):
+            log.info(
+                "The text encoders take %s and the GPU has %s free, so they are offloaded", size(needed), size(free)
+            )
+            for encoder in encoders:
+                cpu_offload(encoder, device)
+        else:
+            for encoder in encoders:
+                encoder.to(device)
+        return pipeline
+
+    def weight_bytes(self, cache: CacheConfig) -> int:
+        """The size of the encoders when they are loaded, from their configs alone."""
+        encoders = map(self._components.on_meta_device, self._components.text_encoders)
+        return sum(encoder.num_parameters() for encoder in encoders) * DTYPES[self.precisions(cache).encoder].itemsize
 
     def is_truncated(self, pipeline: Any, caption: str) -> bool:
         return self._count_tokens(pipeline, caption) > self.max_tokens
@@ -89,6 +117,11 @@ class Text(Input):
         config = self._components.files.config(name if name in self.encoders else "text_encoder")
         published: dict[object, Precision] = {"float32": "fp32", "float16": "fp16"}
         return published.get(config.get("dtype") or config.get("torch_dtype"), "bf16")
+
+
+def execution_device(encoder: Any) -> torch.device:
+    """Where an encoder runs. An offloaded one's `device` is meta, and Accelerate's hook has only a private name."""
+    return encoder._hf_hook.execution_device if hasattr(encoder, "_hf_hook") else encoder.device
 
 
 def count_chat_tokens(tokenizer: Any, caption: str, *, thinking: bool) -> int:

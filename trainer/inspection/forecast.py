@@ -15,15 +15,18 @@ from trainer.cache.manifest import number_buckets
 from trainer.cache.reader import CacheReader
 from trainer.config import Config
 from trainer.families import Family, open_family
-from trainer.inspection.advice import Advice, advise, memory_budget
 from trainer.inspection.survey import survey
 from trainer.model.adapters import choose_adapters
 from trainer.model.lora_files import initial_lora
+from trainer.model.memory.advice import Advice, advise, memory_budget
+from trainer.model.memory.autoencoder import encoding_bytes
 from trainer.model.memory.estimate import Footprint, estimate_footprint
 from trainer.model.memory.tracing import trace_pass
 from trainer.parallel.mesh import Mesh
 from trainer.results import Skipped
 from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps, hold_out
+
+_GPUS_IN_A_NODE = 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,12 @@ class Forecast:
     epochs: float
     latent_bytes: int
     text_bytes: int
+    mesh: dict[str, int]
+    """The number of copies of the training state, and the ranks that each is sharded over."""
     memory: Footprint
+    vae_bytes: int
+    """The peak while preprocessing encodes one image."""
+    text_encoder_bytes: int
     advice: Advice | None
     """The suggested settings. None if no GPU was named, or if nothing fits it."""
 
@@ -82,8 +90,10 @@ class _Survey:
         return totals[0], totals[1]
 
 
-def forecast(config: Config, ranks: int, card_bytes: float | None = None) -> Forecast:
-    family, mesh = open_family(config.model), Mesh.for_training(config.distributed, [ranks])
+def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes: int | None = None) -> Forecast:
+    nodes = nodes or math.ceil(ranks / _GPUS_IN_A_NODE)
+    ranks_by_node = [len(range(node, ranks, nodes)) for node in range(min(nodes, ranks))]
+    family, mesh = open_family(config.model), Mesh.for_training(config.distributed, ranks_by_node)
     data = _Survey(config, family) if config.data.sources else CacheReader(find_compatible_manifest(config, family))
     global_batch_size, held_out = choose_global_batch_size(config.train, mesh), hold_out(data, config.validation)
     order = batch_order(data, held_out, config, global_batch_size)
@@ -105,6 +115,9 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None) -> For
         epochs=steps * order.micro_batches_per_step / order.micro_batches_per_epoch,
         latent_bytes=latent_bytes,
         text_bytes=text_bytes,
+        mesh={"replicate": mesh.replicate, "shard": mesh.shard},
         memory=estimate_footprint(trace, config, mesh, budget),
-        advice=advise(config, ranks, budget, trace) if card_bytes else None,
+        vae_bytes=encoding_bytes(config, family, largest),
+        text_encoder_bytes=family.text.weight_bytes(config.cache) if family.text and config.data.sources else 0,
+        advice=advise(config, ranks_by_node, global_batch_size, budget, trace) if card_bytes else None,
     )

@@ -3,14 +3,14 @@
 import logging
 
 from trainer import activity
-from trainer.cluster.memory import free_bytes
 from trainer.config import Config
+from trainer.devices import USABLE_SHARE, free_bytes, is_accelerator
 from trainer.families import Family
 from trainer.families.inputs import Sizes
 from trainer.model.adapters import AdapterRanks
 from trainer.model.kernels import multiply_in_fp8
 from trainer.model.lora_files import initial_lora, relay_lora
-from trainer.model.memory.estimate import USABLE_SHARE, estimate_footprint
+from trainer.model.memory.estimate import estimate_footprint
 from trainer.model.memory.tracing import trace_pass
 from trainer.model.networks import Networks
 from trainer.model.projections import fuse_projections
@@ -49,7 +49,7 @@ def choose_checkpointing(
 ) -> float:
     """The least share of the blocks to checkpoint, so that a bucket of this latent shape and these sizes fits."""
     control = engine.group.control
-    trace = trace_pass(config, family, adapter_ranks, latent, sizes, on_gpu=control.device.type == "cuda")
+    trace = trace_pass(config, family, adapter_ranks, latent, sizes, on_gpu=is_accelerator(control.device))
     # The same on all ranks, since sharded ones must run the same forward and backward passes.
     free = min(control.all_gather(free_bytes(control.device, control.ranks_on_this_host), int))
     budget = USABLE_SHARE * free + trace.text_encoder_bytes  # which are loaded already

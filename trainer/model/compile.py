@@ -51,9 +51,12 @@ def warm_up_inputs(inputs: Inputs) -> list[Inputs]:
     return [with_text_lengths(inputs, _LONG, _LONG), with_text_lengths(inputs, _LONG, _SHORT)]
 
 
-def compile_lazily(function: Callable[..., Any], *, is_dynamic: bool) -> Callable[..., Any]:
+def compile_lazily(function: Callable[..., Any], *, is_dynamic: bool, has_peers: bool) -> Callable[..., Any]:
     """Compile as one graph, so that a graph break is an error instead of a silent fallback to eager mode."""
-    return torch.compile(function, fullgraph=True, dynamic=is_dynamic)
+    # Inductor's own launcher holds the GIL while the GPU's queue is full, as it is behind a collective that waits for
+    # a peer. That would stop the heartbeats. As an option, this also reaches the backward pass's thread.
+    options: dict[str, Any] = {"use_static_cuda_launcher": False} if has_peers else {}
+    return torch.compile(function, fullgraph=True, dynamic=is_dynamic, options=options)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Which of torch's kernels a run uses."""
 
+import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,6 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainer.config.schema import TrainConfig
+from trainer.devices import has_fp8, has_graphs, is_accelerator, name_of
 from trainer.errors import UsageError
 from trainer.extras import import_extra
 from trainer.families import Family
@@ -21,24 +24,36 @@ _ATTENTION = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
-_FIRST_WITH_FP8 = (8, 9)
 _FP8_SIDE_MULTIPLE = 16
 
 
 def check_kernels(train: TrainConfig, family: Family, device: torch.device) -> None:
     """Refuse kernels that this device or family cannot use, before the preprocessing."""
     import_quantiser(train.quantise)
-    on_gpu = device.type == "cuda"
     if train.fp8_products:
         _float8()
-        if on_gpu and torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8:
-            name = torch.cuda.get_device_name(device)
+        if not has_fp8(device):
+            name = name_of(device)
             raise UsageError(f"train.fp8_products needs an RTX 40, an L4, an H100 or later, and this is {name}.")
     if train.cuda_graphs and family.text and family.text.is_trimmed:
         raise UsageError(f"train.cuda_graphs needs captions of one length, and {family.name}'s vary.")
-    if not on_gpu and (train.cuda_graphs or train.attention in ("cudnn", "efficient")):
-        key = "train.cuda_graphs" if train.cuda_graphs else f"train.attention {train.attention}"
-        raise UsageError(f"{key} needs a GPU, and this rank has none.")
+    if train.cuda_graphs and not has_graphs(device):
+        raise UsageError("train.cuda_graphs needs a GPU with CUDA, and this rank has none.")
+    if train.attention in ("cudnn", "efficient") and not is_accelerator(device):
+        raise UsageError(f"train.attention {train.attention} needs a GPU, and this rank has none.")
+
+
+def has_attention_kernel(name: str, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the kernel takes ordinary inputs. A run that asks for it would otherwise fall back to the next."""
+    values = torch.zeros(1, 2, 64, 64, dtype=dtype, device=device)
+    try:
+        with sdpa_kernel(_ATTENTION[name]), warnings.catch_warnings(action="ignore"):
+            nn.functional.scaled_dot_product_attention(values, values, values)
+    except RuntimeError as error:
+        if not re.search("No (available|viable)", str(error)):
+            raise
+        return False
+    return True
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from trainer import activity
 from trainer.config.schema import TrainConfig
+from trainer.devices import pinned, record_event
 from trainer.extras import import_extra
 from trainer.model.activation_checkpointing import is_among
 
@@ -47,7 +48,7 @@ def compress_frozen_layers(
         for layer in frozen_layers(block) if is_offloaded or train.quantise != "none" else ():
             parts = _pack(layer.weight.data.to(device, dtype, copy=True), train.quantise)
             if is_offloaded:
-                parts = [torch.empty_like(p, device="cpu", pin_memory=device.type == "cuda").copy_(p) for p in parts]
+                parts = [pinned(part.cpu(), device) for part in parts]
             placeholder = torch.zeros((), device=device, dtype=dtype).expand_as(layer.weight)
             del layer.weight
             layer.__class__ = StoredLinear
@@ -121,18 +122,18 @@ _matmul.register_autograd(_backward, setup_context=_remember)
 
 
 class _Prefetcher:
-    """Copies offloaded weights on its own CUDA stream. Python runs ahead, so the copies overlap earlier layers."""
+    """Copies offloaded weights on its own stream. Python runs ahead, so the copies overlap earlier layers."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
-        self._reached: deque[torch.cuda.Event] = deque()
+        self._device, self._stream = device, torch.Stream(device)
+        self._reached: deque[torch.Event] = deque()
 
     def fetch(self, parts: list[Tensor]) -> list[Tensor]:
-        computing = torch.cuda.current_stream(self._device)
-        self._reached.append(computing.record_event())
+        computing = torch.accelerator.current_stream(self._device)
+        self._reached.append(record_event(self._device))
         if len(self._reached) > _COPIES_AHEAD:  # or the copies would fill the device
             self._reached.popleft().synchronize()
-        with torch.cuda.stream(self._stream):
+        with self._stream:
             copies = [part.to(self._device, non_blocking=True) for part in parts]
         computing.wait_stream(self._stream)
         for copy in copies:

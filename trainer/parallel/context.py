@@ -5,6 +5,7 @@ from typing import Any
 from diffusers import ContextParallelConfig, ParallelConfig
 
 from trainer.cluster.control_plane import ControlPlane
+from trainer.devices import is_accelerator
 from trainer.errors import UsageError
 from trainer.parallel.group import Group
 
@@ -14,9 +15,9 @@ def check_context_parallel(kind: str, denoiser_class: Any, image_tokens: int, co
         raise UsageError(
             f"sample.parallel is {kind}, but diffusers cannot split a {denoiser_class.__name__}. Use prompts."
         )
-    if kind == "ring" and control.device.type != "cuda":
+    if kind == "ring" and not is_accelerator(control.device):
         raise UsageError("sample.parallel is ring, which has kernels only for GPUs. Use ulysses.")
-    if control.device.type == "cpu" and image_tokens % control.size:  # gloo gathers only equal parts
+    if not is_accelerator(control.device) and image_tokens % control.size:  # gloo gathers only equal parts
         raise UsageError(
             f"On CPU ranks, the image's {image_tokens} tokens must divide by the {control.size} ranks. "
             "Change sample.height or sample.width."

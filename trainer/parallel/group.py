@@ -14,11 +14,15 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from trainer import activity
 from trainer.cluster.control_plane import ControlPlane
+from trainer.config.schema import DistributedConfig
+from trainer.devices import collective_backend, is_accelerator
 from trainer.errors import RunError
 from trainer.parallel.mesh import Mesh
 
-# The watchdog keeps the deadlines. The backends' own cannot tell a slow rank from a stuck one, and blame the waiting.
-NO_TIMEOUT = timedelta(days=7)
+# The watchdog keeps the deadlines. The backends' own cannot tell a slow rank from a stuck one, and blame the waiting,
+# so they are only a backstop, at this many times the watchdog's longest.
+_BACKSTOP = 10
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Group:
 
     def adopt(self, group: dist.ProcessGroup) -> None:
         """Put a process group under the watchdog. Those that libraries create do not inherit the timeout."""
-        group.set_timeout(NO_TIMEOUT)
+        group.set_timeout(_backstop(self.control.limits))
         self._all.append(group)
         self.control.watch(list(self._all))
 
@@ -77,21 +81,18 @@ def process_group(control: ControlPlane, mesh: Mesh, *, needed: bool) -> Iterato
     if not needed:
         yield Group(control, mesh)
         return
-    on_gpu = control.device.type == "cuda"
-    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder
-    # torchrun sets this to 1, with which a rank aborts when another is lost, and would be taken for the culprit.
-    if os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1") == "1":
-        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    on_gpu, timeout = is_accelerator(control.device), _backstop(control.limits)
+    _configure_nccl(control.limits)
     with connecting(control):
         dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
+            collective_backend(control.device),
             store=control.store_for_process_group(),
             rank=control.rank,
             world_size=control.size,
-            timeout=NO_TIMEOUT,
+            timeout=timeout,
             device_id=control.device if on_gpu else None,  # creates NCCL's communicator now, not in the first step
         )
-        group = Group(control, mesh, dist.new_group(backend="gloo", timeout=NO_TIMEOUT) if on_gpu else None)
+        group = Group(control, mesh, dist.new_group(backend="gloo", timeout=timeout) if on_gpu else None)
     try:
         for made in filter(None, (dist.group.WORLD, group.on_host)):
             group.adopt(made)
@@ -110,6 +111,25 @@ def connecting(control: ControlPlane) -> Iterator[None]:
     with activity.phase("connecting", uses_step_timeout=True):
         yield
         control.barrier()  # a rank that is still setting up may need the others, and a collective would hold them
+
+
+def aborts_collectives() -> bool:
+    """Whether torch aborts a failed NCCL collective, after which the GPU goes on with whatever the buffer holds."""
+    return os.environ[_ERROR_HANDLING] == "2"
+
+
+def _backstop(limits: DistributedConfig) -> timedelta:
+    return timedelta(seconds=_BACKSTOP * max(limits.timeout, limits.stall_timeout, limits.heartbeat_timeout))
+
+
+def _configure_nccl(limits: DistributedConfig) -> None:
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder
+    # After an error or a timeout, 3 ends the process and leaves the collective unfinished. torchrun's 1 aborts it.
+    if os.environ.get(_ERROR_HANDLING, "1") == "1":
+        os.environ[_ERROR_HANDLING] = "3"
+    # torch first sleeps for four times this long, in which the watchdog names the culprit and saves the last step.
+    seconds = limits.heartbeat_timeout + limits.rescue_timeout + 60
+    os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", str(round(seconds * 1000 / 4)))
 
 
 def _destroy(control: ControlPlane) -> None:

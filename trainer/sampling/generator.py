@@ -13,8 +13,8 @@ from PIL.PngImagePlugin import PngInfo
 
 from trainer import activity
 from trainer.cluster.control_plane import ControlPlane
-from trainer.cluster.memory import release_memory
 from trainer.config import Config
+from trainer.devices import CPU, release_memory
 from trainer.errors import RunError, UsageError
 from trainer.families.base import Family, ImageRequest
 from trainer.families.inputs import DTYPES, Rows, map_tensors
@@ -61,9 +61,10 @@ class ImageGenerator:
         family, text = self._family, self._family.text
         if text is None:
             return
-        pipeline = text.load(DTYPES[text.precisions(self._config.cache).encoder], self._device)
+        pipeline = text.load(DTYPES[text.precisions(self._config.cache).encoder], CPU)
         for name in family.components.text_encoders:
             (trained or Trained()).merged_into(getattr(pipeline, name), family, name)
+        text.place(pipeline, self._device)
         with activity.phase("encoding prompts", len(prompts) + 1) as phase:
             for prompt in (self._config.sample.negative_prompt, *prompts):
                 self.texts[prompt] = map_tensors(text.encode(pipeline, [prompt]), torch.Tensor.cpu)

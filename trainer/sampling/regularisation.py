@@ -4,11 +4,12 @@ import logging
 from functools import partial
 
 from trainer.cluster.control_plane import ControlPlane
-from trainer.cluster.memory import explaining_oom, release_memory
+from trainer.cluster.memory import explaining_oom
 from trainer.config import Config
 from trainer.config.schema import SampleConfig, SourceConfig
 from trainer.data.images import IMAGE_EXTENSIONS
 from trainer.data.sources.base import extension
+from trainer.devices import release_memory
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.model.trained import Trained

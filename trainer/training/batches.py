@@ -11,6 +11,7 @@ from torch import Tensor
 from trainer.cache.reader import CacheReader
 from trainer.concurrency import map_ahead
 from trainer.config import Config
+from trainer.devices import pinned
 from trainer.families.base import Family, Models
 from trainer.families.inputs import Input, Inputs, map_tensors
 from trainer.families.objectives import Objective
@@ -89,16 +90,10 @@ class BatchLoader:
         for kind in self.inputs:
             entries = [sample.inputs.get(kind.name) or kind.default(clean[0]) for sample in samples]
             inputs[kind.name] = kind.collate(entries)
-        return Batch(plan, *noised, shares, inputs).map(self._pin)
+        return Batch(plan, *noised, shares, inputs).map(lambda tensor: pinned(tensor, self.device))
 
     def _padded(self, rows: list) -> list:
         return rows + rows[:1] * (self.order.batch_size - len(rows) if self.pad else 0)
-
-    def _pin(self, tensor: Tensor) -> Tensor:
-        if self.device.type != "cuda":
-            return tensor
-        with torch.cuda.device(self.device):  # a new thread starts on GPU 0, and pinning would open a context there
-            return tensor.pin_memory()
 
     def _to_device(self, batch: Batch) -> Batch:
         batch = batch.map(lambda tensor: tensor.to(self.device, non_blocking=True))

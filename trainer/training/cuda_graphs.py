@@ -1,51 +1,52 @@
 """CUDA graphs: a whole forward and backward pass, recorded once for each bucket and replayed by one launch."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainer import activity
-from trainer.cluster.memory import release_memory
+from trainer.devices import GraphRecorder, release_memory, synchronize
 from trainer.training.batches import Batch
 
 Losses = tuple[Tensor, Tensor]
 
 
 class _Recording(NamedTuple):
-    graph: torch.cuda.CUDAGraph
+    replay: Callable[[], None]
     inputs: list[Tensor]
     outputs: Losses
 
 
 class CudaGraphs:
-    def __init__(self, run_pass: Callable[[Batch], Losses], warm_up_batches: Iterable[Batch]) -> None:
+    def __init__(
+        self, device: torch.device, run_pass: Callable[[Batch], Losses], warm_up_batches: Iterable[Batch]
+    ) -> None:
         """`run_pass` must add to gradients that exist already, since a graph knows only addresses."""
         self._recordings: dict[tuple[torch.Size, ...], _Recording] = {}
         # No graph needs anything that another has left, so all share one pool, which the largest has sized.
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        recorder = GraphRecorder(device)
         batches = list(warm_up_batches)
         release_memory()  # autograd nodes of earlier passes would tie the gradients to their stream
-        stream.wait_stream(torch.cuda.current_stream())
+        synchronize(device)
         with activity.phase("recording CUDA graphs", len(batches)) as phase:
-            with torch.cuda.stream(stream):
+            with recorder.on_stream():
                 for batch in batches:  # libraries set themselves up at their first call, which cannot be recorded
                     run_pass(batch)
                     phase.advance(0)
             for batch in batches:
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                    outputs = run_pass(batch)
-                self._recordings[_shapes(batch)] = _Recording(graph, _tensors(batch), outputs)
+                replay, outputs = recorder.record(partial(run_pass, batch))
+                self._recordings[_shapes(batch)] = _Recording(replay, _tensors(batch), outputs)
                 phase.advance()
-        torch.cuda.current_stream().wait_stream(stream)
+        synchronize(device)
 
     def replay(self, batch: Batch) -> Losses:
-        graph, inputs, (loss, sample_losses) = self._recordings[_shapes(batch)]
+        replay, inputs, (loss, sample_losses) = self._recordings[_shapes(batch)]
         for recorded, fresh in zip(inputs, _tensors(batch), strict=True):
             recorded.copy_(fresh)
-        graph.replay()
+        replay()
         return loss.clone(), sample_losses.clone()
 
 

@@ -1,7 +1,6 @@
 """Saving the last finished step after a failure, on one rank and without a collective. It needs unsharded state."""
 
 import logging
-import os
 import time
 import uuid
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ from trainer.checkpoint.saving import SAVING, Saver, split_into_files, write_ten
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.health.incident import Verdict
 from trainer.concurrency import Background
+from trainer.devices import is_accelerator
+from trainer.parallel.group import aborts_collectives
 from trainer.storage import LocalLocation
 from trainer.text import brief
 from trainer.training.metrics import MetricsBuffer
@@ -79,8 +80,8 @@ class Rescue:
             raise _NotSaved(f"No surviving rank sees rank 0's {self.output.root}.")
         if verdict.raised_by == control.rank and verdict.culprits[0].phase == SAVING:
             raise _NotSaved("Saving is what has failed.")
-        if control.device.type != "cpu" and control.size > 1 and os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] != "0":
-            raise _NotSaved("With TORCH_NCCL_ASYNC_ERROR_HANDLING, an aborted all-reduce may have been applied.")
+        if is_accelerator(control.device) and control.size > 1 and aborts_collectives():
+            raise _NotSaved("With TORCH_NCCL_ASYNC_ERROR_HANDLING=2, an aborted all-reduce may have been applied.")
 
     def _await_end(self, update: Update) -> None:
         deadline = time.monotonic() + _UPDATE_SECONDS

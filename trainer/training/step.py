@@ -46,7 +46,8 @@ class ForwardBackward:
                 self._engine.prepare(optimizer)
             self._try_largest(trained_weights)
             if self._config.train.cuda_graphs:
-                self._graphs = CudaGraphs(self._run_eagerly, map(self._loader.load, self._warm_up_batches))
+                batches = map(self._loader.load, self._warm_up_batches)
+                self._graphs = CudaGraphs(self._loader.device, self._run_eagerly, batches)
                 self._engine.clear_gradients()
             yield
 
@@ -75,7 +76,7 @@ class ForwardBackward:
 
     def _compiled(self) -> AbstractContextManager[None]:
         is_dynamic = bool(self._trimmed_text) or len(self._warm_up_batches) > MAX_STATIC_SHAPES
-        compile_it = partial(compile_lazily, is_dynamic=is_dynamic)
+        compile_it = partial(compile_lazily, is_dynamic=is_dynamic, has_peers=self._plan.mesh.size > 1)
         for block in self._family.repeated_blocks(self._networks.denoiser):
             block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
         self._loss_fn = compile_it(self._loss_fn)

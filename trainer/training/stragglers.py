@@ -13,6 +13,7 @@ from contextlib import contextmanager
 import torch
 
 from trainer.cluster.control_plane import ControlPlane
+from trainer.devices import is_accelerator, record_event
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class StragglerDetector:
     def __init__(self, control: ControlPlane, *, times_forward: bool) -> None:
         self._control, self._times_forward = control, times_forward and control.size > 1
         self._seconds, self._images = 0.0, 0
-        self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+        self._events: list[tuple[torch.Event, torch.Event]] = []
         self._window = torch.zeros(2, control.size)
         self._window_steps, self._window_began = 0, time.perf_counter()
         self._streaks = [0] * control.size
@@ -40,12 +41,10 @@ class StragglerDetector:
         self._images += images
         if not (self._times_forward and images):
             yield
-        elif self._control.device.type == "cuda":
-            began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            began.record()
+        elif is_accelerator(device := self._control.device):
+            began = record_event(device, timed=True)
             yield
-            ended.record()
-            self._events.append((began, ended))
+            self._events.append((began, record_event(device, timed=True)))
         else:
             with self.on_host():
                 yield

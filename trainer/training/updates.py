@@ -6,11 +6,12 @@ was the last to have ended before the copy, and the last to have begun after it.
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 import torch
 
+from trainer.devices import is_accelerator, record_event, side_stream
 from trainer.training.optimizer import running_values
 
 
@@ -49,12 +50,8 @@ class UpdateTracker:
 
     def reading(self) -> AbstractContextManager[object]:
         """A stream for copies, since the main one may be stuck behind a collective."""
-        return nullcontext() if self._device.type == "cpu" else torch.Stream(self._device)
+        return side_stream(self._device)
 
     def _record_event(self) -> Callable[[], bool]:
         """A function that tells, without waiting, whether the device has done all that is queued now."""
-        if self._device.type == "cpu":
-            return lambda: True
-        event = torch.Event(self._device)
-        event.record()
-        return event.query
+        return record_event(self._device).query if is_accelerator(self._device) else lambda: True

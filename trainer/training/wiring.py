@@ -20,6 +20,7 @@ from trainer.training.batches import BatchLoader
 from trainer.training.callbacks import Callback, EvalContext, pending_callbacks
 from trainer.training.captions import LiveCaptions, TrainedCaptions
 from trainer.training.ema import EMA
+from trainer.training.host_threads import share_cores_for_update
 from trainer.training.loop import Loop
 from trainer.training.metrics import MetricsBuffer
 from trainer.training.optimizer import create_optimizer
@@ -67,6 +68,7 @@ def build_parts(plan: RunPlan, family: Family, engine: Engine, reader: CacheRead
     parameters = networks.trained_parameters()  # anew, since sharding replaces them
     optimizer = create_optimizer(parameters, config.optimizer, config.seed)
     ema, state = EMA(optimizer, config.ema), TrainingState(config, engine, parameters, optimizer)
+    share_cores_for_update(optimizer, config, group.control)
     stragglers = StragglerDetector(group.control, times_forward=engine.shares.weights == 1)
     forward_backward = ForwardBackward(plan, family, engine, networks, loader, stragglers, warm_up_batches)
     if group.control.is_rank0:

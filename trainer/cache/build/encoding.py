@@ -13,8 +13,9 @@ from trainer.cache.build.samples import FieldValues
 from trainer.cache.keys import reads_pixels
 from trainer.cache.layout import Cache
 from trainer.cache.shards import ShardWriter
-from trainer.cluster.memory import is_out_of_memory, release_memory
+from trainer.cluster.memory import is_out_of_memory
 from trainer.config import Config
+from trainer.devices import is_accelerator, release_memory
 from trainer.errors import RunError
 from trainer.families import Family
 from trainer.families.inputs import DTYPES, Input, Rows
@@ -45,8 +46,8 @@ class Encoder:
     def __init__(self, config: Config, family: Family, device: torch.device, threads: int) -> None:
         self._config, self._family, self._device, self._threads = config, family, device, threads
         # With all but tiny images, a CPU spends a fifth of its time getting fresh pages for a batch.
-        is_large_for_cpu = device.type == "cpu" and (config.data.resolution or family.latent.native_resolution) >= 256
-        self._batch_size = config.cache.batch_size or (1 if is_large_for_cpu else 4)
+        is_large = (config.data.resolution or family.latent.native_resolution) >= 256
+        self._batch_size = config.cache.batch_size or (1 if is_large and not is_accelerator(device) else 4)
 
     def fingerprint(self, components: list[str]) -> str:
         return sampled_fingerprint(self._family.files, components)

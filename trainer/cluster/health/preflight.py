@@ -4,7 +4,6 @@ import logging
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
 from pydantic import BaseModel
 
 from trainer import activity
@@ -13,6 +12,7 @@ from trainer.cluster.deepspeed_json import read_deepspeed_json
 from trainer.cluster.health.incident import ClusterError, name_ranks
 from trainer.cluster.rendezvous import Member
 from trainer.config import Config, flatten, plain_config
+from trainer.devices import uuid_of
 from trainer.diagnosis.hazards import hazards_of
 from trainer.diagnosis.machine import Machine, describe_machine
 from trainer.storage import is_url
@@ -33,13 +33,12 @@ def check_cluster(control: ControlPlane, config: Config, *, trains: bool) -> Non
     if control.size == 1:
         return
     with activity.phase("checking the cluster"):
-        gpu = str(torch.cuda.get_device_properties(control.device).uuid) if control.device.type == "cuda" else None
         values = plain_config(config)
         if file := config.distributed.deepspeed_config:
             values["DeepSpeed's config"] = read_deepspeed_json(file)
         if is_url(config.output_dir):  # a folder's mount point may differ between hosts, but a URL may not
             values["output_dir as a URL"] = values["output_dir"]
-        own = Facts(machine=describe_machine(), gpu=gpu, config=flatten(values))
+        own = Facts(machine=describe_machine(), gpu=uuid_of(control.device), config=flatten(values))
         messages = control.gather(own.model_dump_json().encode())
         control.on_rank0(
             lambda: check_facts(control.members, list(map(Facts.model_validate_json, messages)), config, trains=trains)

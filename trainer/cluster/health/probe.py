@@ -18,6 +18,7 @@ from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.health.incident import ClusterError, name_ranks
 from trainer.cluster.network import choose_interface
 from trainer.config.schema import DistributedConfig
+from trainer.diagnosis.machine import nccl_environment
 from trainer.diagnosis.symptoms import recognise
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Switch(NamedTuple):
 
 
 SWITCHES = (  # the costliest first
+    Switch("NCCL_NET", "Socket", "hosts talk over TCP sockets instead of a network plug-in, such as EFA's or HPC-X's"),
     Switch("NCCL_IB_DISABLE", "1", "hosts talk over TCP sockets instead of InfiniBand or RoCE"),
     Switch("NCCL_P2P_DISABLE", "1", "a host's GPUs talk through its memory instead of NVLink or PCIe"),
     Switch("NCCL_SHM_DISABLE", "1", "GPUs without a direct link talk over the network stack"),
@@ -73,7 +75,8 @@ def probe_links(control: ControlPlane, limits: DistributedConfig) -> Links | Non
             log.warning("The links are not probed, because the GPUs allow only one process each (exclusive mode).")
         return None
     if not _passed(first):
-        preset = set().union(*control.all_gather({s.variable for s in SWITCHES if s.variable in os.environ}, set[str]))
+        own = {switch.variable for switch in SWITCHES} & set(nccl_environment())
+        preset = set().union(*control.all_gather(own, set[str]))
         off = [switch for switch in SWITCHES if switch.variable not in preset and limits.fallback]
         if off and control.is_rank0:
             log.warning("%s Trying again with transports turned off.", _describe(control, first))

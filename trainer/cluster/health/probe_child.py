@@ -1,6 +1,6 @@
 """The link probe's child process. NCCL reads its settings once per process, so each trial needs a new one.
 
-It prints the name of each stage as it begins, and at the end the bandwidth. It imports only torch, to start quickly.
+It prints the name of each stage as it begins, and at the end the bandwidth. It imports little, to start quickly.
 """
 
 import os
@@ -11,6 +11,8 @@ import time
 import torch
 import torch.distributed as dist
 
+from trainer.devices import collective_backend, is_accelerator
+
 _ROUNDS = 3
 
 
@@ -19,12 +21,11 @@ def probe(prefix: str, rank: int, ranks: int, device: torch.device) -> float:
         if not bool((found == expected).all()):
             sys.exit("the result is wrong")
 
-    on_gpu = device.type == "cuda"
-    values = 1 << (24 if on_gpu else 20)
+    values = 1 << (24 if is_accelerator(device) else 20)
     _print_stage("connecting")
     store = dist.PrefixStore(prefix, dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
-    with torch.cuda.device(device if on_gpu else -1):
-        backend, bound = ("nccl", device) if on_gpu else ("gloo", None)
+    with torch.accelerator.device_index(device.index):
+        backend, bound = collective_backend(device), device if is_accelerator(device) else None
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, device_id=bound)
         _store_barrier(store, "connected", ranks)
 

@@ -3,16 +3,13 @@
 from dataclasses import dataclass
 
 from trainer.config import Config
-from trainer.config.schema import TrainConfig
 from trainer.families.inputs import DTYPES
 from trainer.model.activation_checkpointing import is_among
 from trainer.model.memory.tracing import Segment, Trace
 from trainer.model.quantisation import bytes_on_device
 from trainer.model.stochastic_rounding import CHUNK_WEIGHTS, WORKING_BYTES_PER_WEIGHT
+from trainer.parallel.memory import strategy_overhead
 from trainer.parallel.mesh import Mesh
-
-USABLE_SHARE = 0.9
-"""The share of free memory that tensors can use. The rest goes to fragmentation and the libraries' workspaces."""
 
 _STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "schedulefree": 8}
 _TEMPORARIES = 2  # of a block's largest tensor, which its backward pass needs beside what was kept
@@ -31,6 +28,13 @@ class Footprint:
     activation_bytes: int
     """Activations, and all other temporary memory at the peak."""
     peak_bytes: int
+    sampling_bytes: int
+    """The peak while the run generates samples, or 0 if it generates none."""
+
+    @property
+    def run_bytes(self) -> int:
+        """Validation needs less than a step, since it has the same batch size and keeps no activations."""
+        return max(self.peak_bytes, self.sampling_bytes)
 
 
 def estimate_footprint(trace: Trace, config: Config, mesh: Mesh, budget: float) -> Footprint:
@@ -44,23 +48,29 @@ def estimate_footprint(trace: Trace, config: Config, mesh: Mesh, budget: float) 
 
 def _footprint(trace: Trace, config: Config, mesh: Mesh, checkpointing: float) -> Footprint:
     train, dtype, shares = config.train, DTYPES[trace.precision], mesh.shares(config.distributed)
-    trained_size = dtype.itemsize if train.stochastic_rounding else 4
-    frozen = (trace.weights - trace.trained_weights - sum(trace.frozen_by_block)) * dtype.itemsize
-    weights = frozen + bytes_on_device(trace.frozen_by_block, train, dtype) + trace.trained_weights * trained_size
-    gradients = int(trace.trained_weights * trained_size * shares.gradients)
+    counts, overhead = trace.counts, strategy_overhead(config.distributed, mesh, trace.counts, dtype.itemsize)
+    trained, trained_size = counts.whole.trained, dtype.itemsize if train.stochastic_rounding else 4
+    frozen = (counts.whole.frozen - sum(trace.frozen_by_block)) * dtype.itemsize
+    whole = frozen + bytes_on_device(trace.frozen_by_block, train, dtype) + trained * trained_size
+    weights = int(whole * shares.weights) + trace.text_encoder_bytes
+    gradients = int(trained * trained_size * shares.gradients)
+    optimizer = int(trained * state_bytes_on_device(config) * shares.optimizer) + overhead.lasting
+
+    restoring = counts.largest_layer * dtype.itemsize if train.quantise != "none" or train.offload_blocks else 0
     # Without accumulation, gradients take the place of the activations that they come from.
     no_accumulation = mesh.size == 1 and train.global_batch_size in (None, train.batch_size) and not train.cuda_graphs
-    working = _backward_peak(trace.segments, train, checkpointing, trained_size if no_accumulation else 0)
-    if shares.weights < 1:  # the block in use, and the next
-        working += 2 * trace.largest_block * (dtype.itemsize + trained_size * (config.method == "full"))
-    if train.quantise != "none" or train.offload_blocks:
-        working += trace.largest_layer * dtype.itemsize
+    has_casts = not (train.stochastic_rounding or overhead.casts_weights)
+    passes = _backward_peak(trace.segments, train.batch_size, checkpointing, trained_size * no_accumulation, has_casts)
+    passes, updating = passes + restoring + overhead.in_passes, overhead.between_passes
     if train.stochastic_rounding:
-        updating = min(CHUNK_WEIGHTS + trace.largest_layer, trace.weights) * WORKING_BYTES_PER_WEIGHT
-        working = working + updating if train.cuda_graphs else max(working, updating)  # graphs keep their memory
-    optimizer = int(trace.trained_weights * state_bytes_on_device(config) * shares.optimizer)
-    parts = int(weights * shares.weights) + trace.text_encoder_bytes, gradients, optimizer, working
-    return Footprint(trace.precision, trace.trained_weights, checkpointing, *parts, peak_bytes=sum(parts))
+        updating += min(CHUNK_WEIGHTS + counts.largest_layer, trained) * WORKING_BYTES_PER_WEIGHT
+    pool = passes if train.cuda_graphs else 0  # graphs keep their memory
+    parts = weights, gradients, optimizer, max(passes, pool + updating)
+
+    # The VAE's decoder needs far more than the denoiser does without a backward pass.
+    keeps_gradients = mesh.size > 1 or train.cuda_graphs
+    sampling = trace.decoding_bytes and weights + gradients * keeps_gradients + optimizer + pool + trace.decoding_bytes
+    return Footprint(trace.precision, trained, checkpointing, *parts, peak_bytes=sum(parts), sampling_bytes=sampling)
 
 
 def state_bytes_per_weight(config: Config) -> int:
@@ -73,11 +83,13 @@ def state_bytes_on_device(config: Config) -> int:
     return state_bytes_per_weight(config) - 4 * config.train.stochastic_rounding - 4 * is_ema_on_cpu
 
 
-def _backward_peak(segments: list[Segment], train: TrainConfig, checkpointing: float, bytes_to_come: int) -> int:
+def _backward_peak(
+    segments: list[Segment], batch_size: int, checkpointing: float, bytes_to_come: int, has_casts: bool
+) -> int:
     """The backward pass's peak bytes. Segments before the current one hold activations, but no gradients yet."""
-    peak, before, batch_size = 0, 0, train.batch_size
+    peak, before = 0, 0
     for segment in segments:
-        saved = batch_size * segment.kept + (0 if train.stochastic_rounding else segment.casts)
+        saved = batch_size * segment.kept + segment.casts * has_casts
         peak = max(peak, before + saved + batch_size * _TEMPORARIES * segment.largest)
         is_checkpointed = segment.block is not None and is_among(segment.block, checkpointing)
         before += (batch_size * segment.inputs if is_checkpointed else saved) - bytes_to_come * segment.trained_weights

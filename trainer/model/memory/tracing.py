@@ -12,15 +12,19 @@ from torch.overrides import TorchFunctionMode
 
 from trainer.config import Config
 from trainer.data.buckets import View
+from trainer.devices import autocast_covers
 from trainer.families.base import Family
 from trainer.families.inputs import DTYPES, Inputs, Sizes
 from trainer.model.adapters import AdapterRanks
+from trainer.model.memory.autoencoder import decoding_bytes
 from trainer.model.meta_model import build_meta_model, count_weights
 from trainer.model.projections import fuse_projections
 from trainer.model.quantisation import frozen_layers
+from trainer.parallel.memory import WeightCounts
 
 _AUTOCAST_OPS = (functional.linear, functional.conv2d, functional.scaled_dot_product_attention, torch.matmul)
-_GPU_FP32_OPS = (functional.layer_norm, functional.group_norm, functional.rms_norm, functional.softmax, Tensor.pow)
+_GPU_FP32_OPS: list[object] = [functional.layer_norm, functional.group_norm, functional.softmax, Tensor.pow]
+_GPU_FP32_OPS += [functional.rms_norm] * autocast_covers("rms_norm")
 _Storages = weakref.WeakSet[torch.UntypedStorage]
 
 
@@ -41,15 +45,14 @@ class Segment:
 @dataclass(frozen=True)
 class Trace:
     precision: str
-    weights: int
-    trained_weights: int
+    counts: WeightCounts
     frozen_by_block: list[int]
     """The number of weights in each block that can be quantised or offloaded."""
-    largest_block: int
-    largest_layer: int
     text_encoder_bytes: int
     """The bytes of frozen text encoders that stay on the device to encode captions in each step."""
     segments: list[Segment]
+    decoding_bytes: int
+    """The VAE's peak while it decodes one of the run's samples, or 0 if the run generates none."""
 
 
 def trace_pass(
@@ -71,15 +74,14 @@ def trace_pass(
         family.predict(networks.models, noisy, timesteps, inputs)
     kinds = set(family.repeated_blocks(denoiser))
     blocks = [block for _, block in denoiser.named_modules(remove_duplicate=False) if block in kinds][::-1]
+    encodes_in_step = not (config.cache.captions or networks.text_encoders)
     return Trace(
         precision,
-        weights=count_weights(networks),
-        trained_weights=count_weights(networks, trained_only=True),
+        counts=WeightCounts.of(networks, family.blocks(denoiser)),
         frozen_by_block=[sum(layer.weight.numel() for layer in frozen_layers(block)) for block in blocks],
-        largest_block=max(map(count_weights, kinds)),
-        largest_layer=max(parameter.numel() for parameter in denoiser.parameters()),
-        text_encoder_bytes=0 if config.cache.captions or networks.text_encoders else _text_bytes(config, family),
+        text_encoder_bytes=family.text.weight_bytes(config.cache) if family.text and encodes_in_step else 0,
         segments=tracer.segments,
+        decoding_bytes=decoding_bytes(config, family, precision) if config.sample.every else 0,
     )
 
 
@@ -90,11 +92,6 @@ def dummy_inputs(family: Family, sizes: Sizes, dtype: torch.dtype, batch_size: i
         entry = {name: torch.empty(shape, dtype=dtype) for name, shape in kind.shapes(sizes).items()}
         inputs[kind.name] = kind.collate([entry] * batch_size)
     return inputs
-
-
-def _text_bytes(config: Config, family: Family) -> int:
-    weights = sum(count_weights(family.components.on_meta_device(name)) for name in family.components.text_encoders)
-    return weights * DTYPES[family.text.precisions(config.cache).encoder].itemsize if family.text else 0
 
 
 class _Tracer(TorchFunctionMode):

@@ -1,10 +1,11 @@
 """The interface of a strategy, with the defaults of one that leaves the optimizer to torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
+from diffusers import ModelMixin
 from torch import Tensor, nn
 
 from trainer import activity
@@ -140,10 +141,10 @@ class Engine(ABC):
     def _shard_like(self, parameter: Tensor, full: Tensor) -> Tensor:
         return full
 
-    def _load(self, parameters: Iterable[nn.Parameter]) -> None:
+    def _load(self, parameters: Iterable[nn.Parameter], in_fp32: Container[nn.Parameter]) -> None:
         """Copy parameters from the mapped file to the device: in the run's precision, or in fp32 if trained."""
         for parameter in parameters:
-            is_fp32 = parameter.requires_grad and not self._config.train.stochastic_rounding
+            is_fp32 = not self._config.train.stochastic_rounding if parameter.requires_grad else parameter in in_fp32
             dtype = torch.float32 if is_fp32 else self.dtype
             # A collective that wrote into the mapped file's pages would make them this process's own, for good.
             parameter.data = parameter.data.to(self._control.device, dtype, copy=True)
@@ -160,8 +161,20 @@ class ReplicatedEngine(Engine):
     is_replicated = True
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
-        self._load(model.parameters())
-        self.model = model.to(self._control.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if self._config.lora.kind == "dora":  # peft flattens its convolutions with `view`
-            for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
-                parameter.data = parameter.data.contiguous()
+        self._load(model.parameters(), kept_in_fp32(model))
+        self.model = model.to(self._control.device)
+        is_dora = self._config.lora.kind == "dora"  # peft flattens its convolutions with `view`
+        for parameter in model.parameters():
+            if parameter.ndim == 4 and not (is_dora and parameter.requires_grad):
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+
+
+def kept_in_fp32(model: nn.Module) -> set[nn.Parameter]:
+    """The frozen parameters that diffusers would leave in fp32 when it loads their model in 16 bits."""
+    return {
+        parameter
+        for part in model.modules()
+        if isinstance(part, ModelMixin) and (names := part._keep_in_fp32_modules)  # diffusers has no public way to ask
+        for name, parameter in part.named_parameters()
+        if not parameter.requires_grad and set(names) & set(name.split("."))
+    }

@@ -7,6 +7,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import GradientAccumulationPlugin, patch_environment
 
+from trainer.devices import is_accelerator
 from trainer.errors import RunError
 from trainer.parallel.engines.base import ReplicatedEngine
 
@@ -33,7 +34,7 @@ class DdpEngine(ReplicatedEngine):
         control = self._control
         with patch_environment(ACCELERATE_USE_DEEPSPEED="false"):  # its stage 0 is DDP
             accelerator = Accelerator(
-                cpu=control.device.type == "cpu",
+                cpu=not is_accelerator(control.device),
                 # These are done by us, whatever the launcher has exported. Accelerate would drop fp16 on CPU in
                 # silence, compile the whole model instead of its blocks, and divide the loss by a fixed count.
                 mixed_precision="no",

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from trainer.config.schema import ResolvedConfig
-from trainer.parallel.engines.base import Engine
+from trainer.parallel.engines.base import Engine, kept_in_fp32
 from trainer.parallel.group import Group
 from trainer.text import count
 
@@ -34,9 +34,10 @@ class FsdpEngine(Engine):
         # Inputs keep their dtypes: timesteps and sizes do not fit in 16 bits.
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         self._load_buffers(model)
+        in_fp32 = kept_in_fp32(model)  # not sharded, since FSDP2 gathers all of a unit's weights in one dtype
         for unit in (*blocks, model):
-            self._load(parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor))
-            fully_shard(unit, mesh=self._device_mesh, mp_policy=precision)
+            self._load((parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)), in_fp32)
+            fully_shard(unit, mesh=self._device_mesh, mp_policy=precision, ignored_params=in_fp32)
         self.model = model
 
     @contextmanager

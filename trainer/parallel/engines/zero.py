@@ -19,10 +19,12 @@ from torch import Tensor, nn
 from trainer import activity
 from trainer.cluster.deepspeed_json import passthrough_keys, read_deepspeed_json
 from trainer.config.schema import ResolvedConfig
+from trainer.devices import is_accelerator
 from trainer.errors import RunError, UsageError
 from trainer.extras import import_extra
-from trainer.parallel.engines.base import Engine, WarmUpPass
+from trainer.parallel.engines.base import Engine, WarmUpPass, kept_in_fp32
 from trainer.parallel.group import Group
+from trainer.parallel.memory import WeightCounts, ZeroBuckets
 from trainer.parallel.mesh import Mesh
 
 
@@ -30,7 +32,8 @@ class ZeroEngine(Engine):
     def __init__(self, config: ResolvedConfig, group: Group) -> None:
         super().__init__(config, group)
         control = group.control
-        self._stage, self._settings = int(config.distributed.strategy[-1]), _settings(config, group.mesh)
+        self._stage = int(config.distributed.strategy[-1])
+        self._settings = _settings(config, group.mesh, control.device)
         self._undo = ExitStack()
         self._undo.enter_context(patch_environment(LOCAL_RANK=os.getenv("LOCAL_RANK", 0)))  # unset without a launcher
         self._deepspeed = self._undo.enter_context(_deepspeed_on(control.device, self._settings))
@@ -38,10 +41,13 @@ class ZeroEngine(Engine):
         self.needs_equal_batches = self.gathers_by_layer = self._stage == 3
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        buckets = ZeroBuckets.of(self._config.distributed, WeightCounts.of(model, blocks))
+        self._settings["zero_optimization"] |= buckets._asdict()
         self._load_buffers(model)
         self._control.barrier()
+        in_fp32 = kept_in_fp32(model)
         for unit in (*blocks, model) if self._stage == 3 else (model,):
-            self._load(parameter for parameter in unit.parameters() if not hasattr(parameter, "ds_id"))
+            self._load((parameter for parameter in unit.parameters() if not hasattr(parameter, "ds_id")), in_fp32)
             if self._stage == 3:
                 self._deepspeed.zero.Init(module=unit, config_dict_or_path=self._settings, dtype=torch.float32)
         self.model = model
@@ -161,14 +167,15 @@ def _link_every_group(zero: Any) -> None:
     zero._lazy_init_hp_params_optimizer_state()
 
 
-def _settings(config: ResolvedConfig, mesh: Mesh) -> dict[str, Any]:
+def _settings(config: ResolvedConfig, mesh: Mesh, device: torch.device) -> dict[str, Any]:
     distributed, train = config.distributed, config.train
     extra = passthrough_keys(read_deepspeed_json(distributed.deepspeed_config)) if distributed.deepspeed_config else {}
     zero = extra.get("zero_optimization", {}) | {"stage": int(distributed.strategy[-1])}
     for key, what in (("offload_optimizer", "optimizer"), ("offload_param", "weights")):
         asked = zero.pop(key, None) or {}
         if distributed.offload in (what, "all"):
-            zero[key] = {"pin_memory": torch.cuda.is_available()} | asked | {"device": "cpu"}
+            zero[key] = {"pin_memory": is_accelerator(device)} | asked | {"device": "cpu"}
+    extra.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the device before each forward pass
     return extra | {
         "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": train.batch_size,
@@ -186,7 +193,8 @@ def _deepspeed_on(device: torch.device, settings: dict[str, Any]) -> Iterator[An
     with redirect_stdout(StringIO()):
         deepspeed = import_extra("deepspeed", "deepspeed", "ZeRO")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on CPU ranks it would compile for minutes
+    if not is_accelerator(device):  # reading this table probes every op with a compiler
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes
     deepspeed.init_distributed()
     # Else it clones the group: a second communicator, created in mid-run, with a timeout that is not ours.
     deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD

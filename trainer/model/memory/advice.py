@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.config import Config, flatten
-from trainer.model.memory.estimate import USABLE_SHARE, estimate_footprint
+from trainer.devices import USABLE_SHARE
+from trainer.model.memory.estimate import estimate_footprint
 from trainer.model.memory.remedies import if_allowed
 from trainer.model.memory.tracing import Trace
 from trainer.parallel.mesh import Mesh
-from trainer.training.schedule import choose_global_batch_size
 
 _CONTEXT_BYTES = 0.8e9  # what CUDA and its libraries take before any tensor
 _MAX_BATCH_SIZE = 16
@@ -22,23 +22,29 @@ class Advice:
     """Config values by key, each to be passed as a `--set`."""
     peak_bytes: int
 
+    @property
+    def flags(self) -> list[str]:
+        return [f"--set {key}={str(value).lower()}" for key, value in self.settings.items()]
+
 
 def memory_budget(card_bytes: float) -> float:
     return (card_bytes - _CONTEXT_BYTES) * USABLE_SHARE
 
 
-def advise(config: Config, ranks: int, budget: float, trace: Trace) -> Advice | None:
-    """Prefer the least change to the weights, then the least gradient checkpointing, then the largest micro-batch."""
-    mesh = Mesh.for_training(config.distributed, [ranks])
-    images = choose_global_batch_size(config.train, mesh)
-    for savings in _memory_savings(ranks):
+def advise(config: Config, ranks_by_node: list[int], images: int, budget: float, trace: Trace) -> Advice | None:
+    """Settings for a global batch of that many `images`.
+
+    It prefers the least change to the weights, then the least gradient checkpointing, then the largest micro-batch.
+    """
+    mesh = Mesh.for_training(config.distributed, ranks_by_node)
+    for savings in _memory_savings(ranks_by_node):
         fitting = []
         for batch_size in _batch_sizes(images, mesh.dp_size):
             settings = {"train.batch_size": batch_size, "train.global_batch_size": images, **savings}
             if not (tried := if_allowed(config, settings | {"train.gradient_checkpointing": "auto"})):
                 break
-            footprint = estimate_footprint(trace, tried, Mesh.for_training(tried.distributed, [ranks]), budget)
-            if footprint.peak_bytes <= budget:
+            footprint = estimate_footprint(trace, tried, Mesh.for_training(tried.distributed, ranks_by_node), budget)
+            if footprint.run_bytes <= budget:
                 fitting.append((footprint, settings))
         if fitting:
             footprint, settings = min(fitting, key=lambda fit: fit[0].checkpointing)
@@ -49,17 +55,19 @@ def advise(config: Config, ranks: int, budget: float, trace: Trace) -> Advice | 
                 if key in _ALWAYS_LISTED or (now[key], value) not in ((value, value), ("auto", "none"))
             }
             changes["train.gradient_checkpointing"] = share if share % 1 else bool(share)
-            return Advice(changes, footprint.peak_bytes)
+            return Advice(changes, footprint.run_bytes)
     return None
 
 
-def _memory_savings(ranks: int) -> Iterator[dict[str, Any]]:
+def _memory_savings(ranks_by_node: list[int]) -> Iterator[dict[str, Any]]:
     """Settings that save memory: first lossless ones, then lower precision and quantisation, then slow offloading."""
+    ranks = sum(ranks_by_node)
     plain = {"distributed.strategy": "ddp", "distributed.offload": "none", "train.quantise": "none"}
     unchanged = plain | {"train.offload_blocks": 0, "train.stochastic_rounding": False}
     ways: list[dict[str, Any]] = [
         {},
         *({"distributed.strategy": strategy} for strategy in ("zero2", "fsdp2") if ranks > 1),
+        *[{"distributed.strategy": "fsdp2", "distributed.shard_size": ranks}] * (len(ranks_by_node) > 1),
         {"train.stochastic_rounding": True},
         {"train.quantise": "int8"},
         {"train.quantise": "nf4"},

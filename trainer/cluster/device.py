@@ -1,0 +1,31 @@
+"""The only place that turns a rank into a device."""
+
+import logging
+
+import torch
+
+from trainer import devices
+from trainer.cluster.topology import Topology
+from trainer.diagnosis.gpus import why_none_is_seen, why_unusable
+from trainer.errors import UsageError
+from trainer.text import count
+
+log = logging.getLogger(__name__)
+
+
+def claim_device(topology: Topology, *, may_use_cpu: bool) -> torch.device:
+    """Start this rank's GPU, or take the CPU if there is none. An unusable GPU is an error, unless `may_use_cpu`."""
+    if not (visible := devices.accelerator_count()):
+        problem = why_none_is_seen() if topology.local_rank == 0 else None
+    elif (index := topology.gpu_index(visible)) >= visible:
+        raise UsageError(
+            f"Rank {topology.rank} needs GPU {index} of {topology.host}, which shows only {count(visible, 'GPU')}. "
+            "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES there, or start fewer ranks."
+        )
+    elif not (problem := why_unusable(device := devices.accelerator(index))):
+        return device
+    elif not may_use_cpu:
+        raise UsageError(f"GPU {index} of {topology.host} cannot be used. {problem}")
+    if problem:
+        log.warning("Running on the CPU, since the GPUs of %s cannot be used. %s", topology.host, problem)
+    return devices.CPU

@@ -1,0 +1,65 @@
+"""The peak memory of the VAE on one image, with its weights, traced on the meta device."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from trainer.config import Config
+from trainer.families import Family
+from trainer.families.inputs import DTYPES, Sizes
+from trainer.families.latents import VaeLatent
+
+
+def encoding_bytes(config: Config, family: Family, sizes: Sizes) -> int:
+    """For a batch of one, down to which preprocessing goes when memory runs out."""
+    if not isinstance(latent := family.latent, VaeLatent):
+        return 0
+    height, width = (min(side, config.cache.vae_tile or side) for side in sizes["image"])
+    images = [Image.new("RGB", (width, height))]
+    return _peak_bytes(family, DTYPES[config.cache.vae_dtype], lambda vae: latent.encode(vae, images))
+
+
+def decoding_bytes(config: Config, family: Family, precision: str) -> int:
+    """For one image of the size that `sample` asks for."""
+    if not isinstance(latent := family.latent, VaeLatent):
+        return 0
+    is_widened = precision == "fp16" and family.components.settings("vae").get("force_upcast")
+    dtype = torch.float32 if is_widened else DTYPES[precision]
+    usual = config.data.resolution or latent.native_resolution
+    sizes = {"image": (config.sample.height or usual, config.sample.width or usual)}
+    latents = torch.empty(1, *latent.shapes(sizes)["mean"], dtype=dtype, device="meta")
+    return _peak_bytes(family, dtype, lambda vae: latent.decode(vae, latents))
+
+
+def _peak_bytes(family: Family, dtype: torch.dtype, work: Callable[[Any], object]) -> int:
+    vae = family.components.on_meta_device("vae").eval()
+    for parameter in vae.parameters():
+        parameter.data = parameter.data.to(dtype)
+    with torch.no_grad(), _LiveTensors() as live:
+        live.count(*vae.parameters())
+        work(vae)
+    return live.peak
+
+
+class _LiveTensors(TorchFunctionMode):
+    def __init__(self) -> None:
+        self._sizes, self.peak = weakref.WeakKeyDictionary[torch.UntypedStorage, int](), 0
+
+    def count(self, *tensors: Tensor) -> None:
+        self._sizes.update((tensor.untyped_storage(), tensor.untyped_storage().nbytes()) for tensor in tensors)
+        self.peak = max(self.peak, sum(self._sizes.values()))
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if function is functional.scaled_dot_product_attention:  # fused on a GPU, but not on the meta device
+            result = torch.empty_like(args[0] if args else kwargs["query"])
+        else:
+            result = function(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.is_meta:
+            self.count(result)
+        return result
