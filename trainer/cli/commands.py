@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import trainer
-from trainer.cli import caching, doctor, importing, inspecting, sample_export, status
+from trainer.cli import caching, doctor, importing, inspecting, sample_export, selftest, status
 from trainer.cli.invocation import (
     ConfigOption,
     JsonOption,
@@ -34,7 +34,7 @@ class Phase(StrEnum):
 @app.callback()
 def steadytune(context: typer.Context, _local_rank: LocalRankOption = 0) -> None:
     """Fine-tune diffusion models, from one GPU to many nodes."""
-    if context.invoked_subcommand not in ("run", "sample"):  # the only commands whose ranks work together
+    if context.invoked_subcommand not in ("run", "sample", "selftest"):  # the only commands whose ranks work together
         context.with_resource(separate_tasks())
 
 
@@ -81,4 +81,5 @@ app.add_typer(sample_export.app)
 app.add_typer(inspecting.app)
 app.add_typer(importing.app)
 app.add_typer(doctor.app)
+app.add_typer(selftest.app)
 app.add_typer(caching.app, name="cache")
