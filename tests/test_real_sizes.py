@@ -10,8 +10,8 @@ from tests.processes import ROOT
 from tests.projects import rarely
 from tools.benchmark.models import SDXL_UNET
 from trainer.families import open_family
-from trainer.inspection.advice import advise, memory_budget
 from trainer.model.adapters import choose_adapters
+from trainer.model.memory.advice import advise, memory_budget
 from trainer.model.memory.estimate import estimate_footprint
 from trainer.model.memory.tracing import dummy_inputs, trace_pass
 from trainer.model.networks import Networks
@@ -34,7 +34,7 @@ REAL = {
     "sdxl": ("sdxl", SDXL_UNET, 2.57e9),
     "z-image": ("z-image", {}, 6.15e9),
 }
-FOR_SMALL_CARDS = ("sdxl-12gb", "flux1-24gb", "flux1-12gb")
+FOR_SMALL_CARDS = sorted(file.stem for file in ROOT.glob("configs/*gb.yaml"))
 SLOW = ("flux1-schnell", "qwen-image", "sdxl")
 LATENT_CHANNELS = {"flux2": 32, "flux2-klein": 32, "sd15": 4, "sdxl": 4}
 
@@ -53,25 +53,31 @@ def at_real_size(family_project, name, shipped, *overrides):
     return config, open_family(config.model)
 
 
-def trace_at_1024(config, family, channels):
-    return trace_pass(config, family, choose_adapters(config, family, {}), (channels, 128, 128), {}, on_gpu=True)
+def trace_at(config, family, channels):
+    latent = (channels, *[config.data.resolution // 8] * 2)
+    return trace_pass(config, family, choose_adapters(config, family, {}), latent, {}, on_gpu=True)
 
 
-@pytest.mark.parametrize("shipped", FOR_SMALL_CARDS)
-def test_the_configs_for_small_cards_fit_them_by_the_estimate(family_project, shipped):
-    name, card = shipped.split("-")
-    config, family = at_real_size(family_project, name, shipped)
-    trace = trace_at_1024(config, family, LATENT_CHANNELS.get(name, 16))
-    budget = memory_budget(int(card.removesuffix("gb")) * 2**30)
-    assert budget / 2 < estimate_footprint(trace, config, Mesh(), budget).peak_bytes < budget
+@pytest.mark.parametrize(
+    "name", [name if name == "flux1" else rarely(name) for name in REAL if name != "flux1-schnell"]
+)
+def test_each_family_has_a_config_that_fits_16_and_24_gb_by_the_estimate(family_project, name):
+    for card in (12, 16, 24):
+        shipped = f"{name}-{card}gb" if f"{name}-{card}gb" in FOR_SMALL_CARDS else name
+        if card == 12 and shipped == name:
+            continue
+        config, family = at_real_size(family_project, name, shipped)
+        trace, budget = trace_at(config, family, LATENT_CHANNELS.get(name, 16)), memory_budget(card * 2**30)
+        peak = estimate_footprint(trace, config, Mesh(), budget).peak_bytes
+        assert (0 if shipped == name else budget / 2) < peak < budget, shipped
 
 
 def test_advice_gives_up_no_more_than_the_card_demands(family_project):
     config, family = at_real_size(family_project, "flux1", "flux1")
-    trace = trace_at_1024(config, family, 16)
+    trace = trace_at(config, family, 16)
 
     def advice(ranks, card):
-        settings = advise(config, ranks, memory_budget(card * 2**30), trace).settings
+        settings = advise(config, [ranks], 4, memory_budget(card * 2**30), trace).settings
         return [settings.get(key) for key in ("distributed.strategy", "train.quantise", "train.offload_blocks")]
 
     assert advice(1, 80) == ["ddp", None, None]

@@ -1,0 +1,33 @@
+# A LoRA for FLUX.2-dev, which is gated on the hub, for a GPU with 24 GB.
+# Its text encoder is offloaded while preprocessing, and should fit in 48 GB of free host memory.
+# Put the images in ./data, each with its caption in a .txt file of the same name.
+output_dir: runs/flux2-lora
+model:
+  path: black-forest-labs/FLUX.2-dev
+  guidance: 1                # in training only; sample at the usual scale
+data:
+  resolution: 1024
+  sources:
+    - path: data
+      # caption: a photo of sks dog    # for images that have none
+cache:
+  batch_size: 1              # the encoders must fit in GPU memory too
+method: lora
+lora:
+  rank: 16
+  alpha: 16
+train:
+  steps: 1500
+  batch_size: 1
+  global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than four busy
+  quantise: nf4              # needs the extra `quantise`
+  offload_blocks: 0.5        # takes about 15 GB of host memory
+optimizer:
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 75
+checkpoint:
+  every: 250
+  keep: 3
+export:
+  dtype: bf16

@@ -1,0 +1,30 @@
+# A LoRA for Z-Image, for a GPU with 12 or 16 GB.
+# Put the images in ./data, each with its caption in a .txt file of the same name.
+output_dir: runs/z-image-lora
+model:
+  path: Tongyi-MAI/Z-Image
+data:
+  resolution: 1024
+  sources:
+    - path: data
+      # caption: a photo of sks dog    # for images that have none
+cache:
+  batch_size: 1              # the encoders must fit in GPU memory too
+method: lora
+lora:
+  rank: 16
+  alpha: 16
+train:
+  steps: 1500
+  batch_size: 1
+  global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than four busy
+  quantise: int8             # needs the extra `quantise`
+optimizer:
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 75
+checkpoint:
+  every: 250
+  keep: 3
+export:
+  dtype: bf16
