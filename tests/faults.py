@@ -19,6 +19,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import trainer
+from tests import device_faults, simulated
 from tests.seams import Seams, internal, is_denoiser
 from trainer import activity
 from trainer.cli import main
@@ -223,6 +224,7 @@ def hurry(strike, seconds):
 
 
 def show_gpus(strike, number):
+    """Stand-ins that have only a name and a UUID, and refuse a number that the node does not have."""
     import torch
 
     def index_of(device):
@@ -231,12 +233,13 @@ def show_gpus(strike, number):
         return index
 
     def properties(device):
-        node = int(os.environ["RANK"]) // number
+        node = int(os.environ.get("RANK", 0)) // number
         return SimpleNamespace(name=f"GPU {index_of(device)}", uuid=f"{node}-{index_of(device)}")
 
+    seams.set(torch.accelerator, "current_accelerator", lambda check_available=False: torch.device("cuda"))
     seams.set(torch.cuda, "device_count", lambda: strike() or number)
-    seams.set(torch.cuda, "set_device", index_of)
     seams.set(torch.cuda, "get_device_properties", properties)
+    seams.set_internal("start device", index_of)
 
 
 def override(strike, setting):
@@ -331,7 +334,10 @@ def plant(fault):
 
     name, _, number = fault.split(":")
     action, _, place = name.partition("_in_")
-    globals().get(name, partial(strike_in, place, action))(strike, int(number))
+    if name in vars(device_faults):
+        vars(device_faults)[name](seams, strike)
+    else:
+        globals().get(name, partial(strike_in, place, action))(strike, int(number))
 
 
 def run(arguments):
@@ -355,6 +361,7 @@ def run_forked(arguments, environment, folder, stdout, stderr, prepare):
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None  # so that TMPDIR is read again
+    simulated.install_if_asked()
     os.chdir(folder)
     for descriptor, file in ((1, stdout), (2, stderr)):
         os.dup2(os.open(file, os.O_WRONLY), descriptor)

@@ -35,6 +35,7 @@ def unwritable(cache):
     return with_mode(0o555, cache, *cache.rglob("*"))
 
 
+@pytest.mark.exhaustive
 def test_a_whole_run_on_a_read_only_mount(project):
     project.preprocess("output_dir=elsewhere")
     with ForkedJob(["run", "--config", project.file], prepare=read_only(project.cache)) as job:

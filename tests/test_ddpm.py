@@ -14,7 +14,7 @@ import trainer
 from tests.faults import AND
 from tests.models import stock
 from tests.processes import run_ranks
-from tests.projects import Project, assert_same_training, metrics, photo, pixels, rarely, sets
+from tests.projects import Project, assert_same_training, metrics, photo, pixels, sets
 from trainer import activity
 from trainer.inspection.forecast import forecast
 
@@ -160,8 +160,9 @@ def test_what_would_do_nothing_or_cannot_work_is_refused_before_any_encoding(mak
     assert not list(project.cache.glob("shards/*"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "methods", [("lora", "full", "lora", "full", "lora"), rarely(("full", "lora", "full", "lora", "full"))]
+    "methods", [("lora", "full", "lora", "full", "lora"), ("full", "lora", "full", "lora", "full")]
 )
 def test_two_ranks_end_with_one_processs_weights_and_samples_under_every_strategy(make, methods):
     project = make(flat=True)

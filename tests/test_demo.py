@@ -51,6 +51,7 @@ def test_a_wheel_and_a_git_url_install_the_same_files(installs):
     assert {file.name for file in ROOT.glob("configs/*.yaml")} <= {file.name for file in wheel}
 
 
+@pytest.mark.exhaustive
 def test_the_demo_learns_the_prompted_colours(installs, tmp_path):
     installed = {"PYTHONPATH": str(installs[0])}
     assert str(installs[0]) in run(sys.executable, "-c", "import trainer; print(trainer)", env=installed).log

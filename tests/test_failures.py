@@ -127,6 +127,7 @@ def assert_culprit_is_named(output, ranks, action, place, rank, strategy):
         assert saved_steps(output) == ([2, 4] if strategy == "ddp" else [2]), "under ddp, the survivor saves by itself"
 
 
+@pytest.mark.exhaustive
 def test_the_launchers_summary_names_a_frozen_rank_and_no_process_outlives_it(project):
     job = launch(project.file, *LIMITS, launcher="torchrun", ranks=2, fault="freeze_in_training:1:2", status=1)
     assert "went silent for 4 s while training at step 2" in job.errors.partition("Root Cause")[2]
@@ -165,6 +166,7 @@ def test_a_node_that_is_cut_off_or_dies_ends_the_job_on_both(project, fault, str
     assert [(culprit["rank"], culprit["host"]) for culprit in incident(project.output)["culprits"]] == [(1, "node-1")]
 
 
+@pytest.mark.exhaustive
 def test_slow_is_never_fatal(project):
     """Each pause is twice `timeout` and `heartbeat_timeout`. Those outside the process group need only one strategy."""
     places = {"ddp": "exporting:0", "zero2": "reading:1", "fsdp2": "encoding:0"}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.processes import launch
+from tests.processes import BIN, Job, free_port, launch
 from tests.projects import assert_identical_runs, assert_same_training, metrics, resumed_copy, saved_steps, sets
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make test-gpu`")
@@ -46,8 +46,21 @@ def test_a_failure_saves_the_step_that_the_gpu_has_finished(project, seams, grap
     assert_identical_runs(project.train(*settings), unbroken, 3)
 
 
+def test_the_self_test_passes_on_every_gpu(subtests):
+    ranks, port = torch.cuda.device_count(), free_port()
+    launcher = [BIN / "torchrun", "--nproc_per_node", ranks, "--master_addr", "127.0.0.1", "--master_port", port]
+    with Job([*launcher, "--module", "trainer", "selftest", "--json"]) as job:
+        checks = {check["name"]: check for check in job.finish(None, deadline=1200).result["checks"]}
+        print(job.log)
+    assert checks["device"]["result"] == "passed", checks["device"]["detail"]
+    for name, check in checks.items():
+        with subtests.test(name):
+            assert check["result"] != "failed", check["detail"]
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp2"])
 def test_nccl_starts_on_every_gpu(project, strategy):
+    """Also on a single one, where the self-test skips the strategies."""
     if strategy.startswith("zero"):
         pytest.importorskip("deepspeed")
     settings = sets(*EXACT, f"distributed.strategy={strategy}", "distributed.probe=true")

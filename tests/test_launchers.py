@@ -12,6 +12,7 @@ import torch
 from tests.processes import BIN, ROOT, Job, free_port, launch, run_ranks
 from tests.projects import assert_identical_runs, distance, metrics, rarely, saved, sets
 from trainer import UsageError
+from trainer.cluster.device import claim_device
 from trainer.cluster.launcher import LauncherChoices, reconcile
 from trainer.cluster.topology import Topology
 from trainer.config.schema import DistributedConfig
@@ -26,16 +27,17 @@ def place(rank, per_node, world):
 
 
 @pytest.mark.parametrize("per_node", [8, 2], ids=["8 GPUs", "CUDA_VISIBLE_DEVICES=0,2"])
-def test_on_two_nodes_no_device_comes_from_the_global_rank(monkeypatch, per_node):
+def test_on_two_nodes_no_device_comes_from_the_global_rank(seams, per_node):
     claimed = []
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: per_node)
-    monkeypatch.setattr(torch.cuda, "set_device", claimed.append)
-    devices = [place(rank, per_node, 2 * per_node).claim_device(use_cpu=False) for rank in range(2 * per_node)]
+    seams.set(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    seams.set(torch.cuda, "device_count", lambda: per_node)
+    seams.set_internal("start device", claimed.append)
+    ranks = [place(rank, per_node, 2 * per_node) for rank in range(2 * per_node)]
+    devices = [claim_device(rank, may_use_cpu=False) for rank in ranks]
     assert devices == claimed == [torch.device("cuda", index) for index in range(per_node)] * 2
-    with pytest.raises(
-        UsageError, match=rf"Rank {2 * per_node - 1} needs GPU {per_node - 1} .* only {per_node - 1} GPU"
-    ):
-        place(2 * per_node - 1, per_node, 2 * per_node).device(visible_gpus=per_node - 1)
+    seams.set(torch.cuda, "device_count", lambda: per_node - 1)
+    with pytest.raises(UsageError, match=rf"Rank {ranks[-1].rank} needs GPU {per_node - 1} .* only {per_node - 1} GPU"):
+        claim_device(ranks[-1], may_use_cpu=False)
 
 
 def test_each_rank_of_two_nodes_claims_and_asks_about_its_own_gpu(project):
@@ -223,6 +225,7 @@ print(json.dumps(found))
         }
 
 
+@pytest.mark.exhaustive
 def test_sigterm_to_the_launcher_saves_and_a_killed_rank_comes_back_by_itself(project):
     settings = sets("checkpoint.every=4")
     several = [

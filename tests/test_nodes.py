@@ -74,6 +74,7 @@ def test_a_users_deepspeed_file_on_two_nodes_with_private_disks(family_project, 
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=0.05)
 
 
+@pytest.mark.exhaustive
 def test_two_nodes_train_from_a_bucket_into_a_bucket(project, nodes, bucket):
     full = ("method=full", "train.steps=4")
     remote = (f"cache.path={bucket.url}/cache", f"output_dir={bucket.url}/out", *full)

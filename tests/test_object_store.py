@@ -23,6 +23,7 @@ from trainer.storage import locate, without_secrets
 from trainer.storage.urls import options_for
 
 
+@pytest.mark.exhaustive
 def test_preprocess_into_a_bucket_then_train_through_a_restart_of_the_server(project, bucket):
     remote = (bucket.access(), f"cache.path={bucket.url}/cache", "storage.timeout=3", "train.steps=12")
     photos = f"data.sources.0.path={bucket.upload(project.photos, 'photos')}"

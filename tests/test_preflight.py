@@ -47,7 +47,7 @@ def test_the_check_phase_probes_the_links_and_lists_the_ranks(project):
 
 
 def test_a_probe_that_hangs_until_one_variable_is_set_makes_all_ranks_set_just_that(project):
-    users = {"NCCL_IB_DISABLE": "0", "NCCL_NVLS_ENABLE": "1", "NCCL_CUMEM_HOST_ENABLE": "1"}
+    users = {"NCCL_NET": "IB", "NCCL_IB_DISABLE": "0", "NCCL_NVLS_ENABLE": "1", "NCCL_CUMEM_HOST_ENABLE": "1"}
     options = {
         "ranks": 2,
         "fault": "report_variables:0:1 report_variables:1:1",
@@ -76,7 +76,9 @@ def test_a_wrong_result_that_may_not_be_worked_around_names_the_rank(project, ov
     )
     assert "The probe failed in all-gather on rank 1 on " in job.log
     assert "the result is wrong" in job.log
-    assert ("It did not work with NCCL_IB_DISABLE=1 NCCL_P2P_DISABLE=1 NCCL_NVLS" in job.log) == bool(variables)
+    assert ("It did not work with NCCL_NET=Socket NCCL_IB_DISABLE=1 NCCL_P2P_DISABLE=1 NCCL_NVLS" in job.log) == bool(
+        variables
+    )
     assert [c["rank"] for c in json.loads((project.output / "incident.json").read_text())["culprits"]] == [1]
     assert not project.cache.exists()
 

@@ -34,6 +34,7 @@ def loss_at_fixed_noise(pipeline, images):
     return torch.nn.functional.mse_loss(prediction, noise).item()
 
 
+@pytest.mark.exhaustive
 def test_a_lora_lowers_stock_diffusers_loss_and_a_killed_run_resumes_exactly(hub, tmp_path):
     (data := tmp_path / "data").mkdir()
     for number, shape in enumerate(["circle", "square"]):

@@ -190,7 +190,7 @@ def test_an_optimizer_steps_as_in_its_library_and_resumes_bit_for_bit(family_pro
 
 @pytest.mark.parametrize(
     ("strategy", "kind"),
-    [("ddp", "dora"), ("zero2", "lokr"), rarely("zero3", "lokr"), rarely("fsdp2", "lora")],
+    [rarely("ddp", "dora"), ("zero2", "lokr"), rarely("zero3", "lokr"), rarely("fsdp2", "lora")],
 )
 def test_with_all_recipes_two_ranks_match_one_and_resume_bit_for_bit(project, strategy, kind):
     for file in project.photos.glob("*.png"):

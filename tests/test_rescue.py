@@ -53,6 +53,7 @@ def test_either_rank_saves_when_the_other_dies_or_freezes_and_the_run_is_bit_ide
     assert_identical_runs(project.output, unbroken(project, *settings), 6)
 
 
+@pytest.mark.exhaustive
 def test_the_launchers_sigterm_does_not_cut_the_save_short(project, bucket):
     remote = sets(bucket.access(), f"output_dir={bucket.url}/out")
     job = launch(project.file, *remote, launcher="torchrun", ranks=2, fault="kill_in_training:0:4", status=1)
@@ -99,7 +100,7 @@ class LateDevice:
 
     def __init__(self, seams):
         self.queued = []
-        seams.set(torch, "Event", lambda _: self.event())
+        seams.set(torch, "Event", lambda _, enable_timing: self.event())
         seams.set(torch, "Stream", lambda _: nullcontext())
         # The tracker is told that it is on such a device, and every step is queued in place of being run.
         seams.wrap(

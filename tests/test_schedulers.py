@@ -6,7 +6,6 @@ import sys
 from contextlib import ExitStack
 
 import pytest
-import torch
 import yaml
 
 from tests.processes import BIN, ROOT, ForkedJob, Job, free_port, steadytune
@@ -174,12 +173,11 @@ def test_a_launcher_may_not_hide_that_its_pod_is_one_of_several(pod, nodes, outc
 @pytest.mark.parametrize("task", [srun(3, 4), open_mpi(3, 4)], ids=["srun", "mpirun"])
 @pytest.mark.parametrize(("gpus", "index"), [(4, 3), (1, 0)], ids=["--gpus-per-node", "--gpus-per-task"])
 def test_a_task_gets_its_gpu_and_the_libraries_are_told_the_same(monkeypatch, task, gpus, index):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     for name, value in as_text(task).items():
         monkeypatch.setenv(name, value)
     before, found = dict(os.environ), Topology.from_environment()
-    assert found.device(gpus) == torch.device("cuda", index)
-    with found.exported():
+    assert found.gpu_index(gpus) == index
+    with found.exported(gpus):
         assert [os.environ[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")] == ["3", "4", str(index)]
         assert "OMPI_COMM_WORLD_LOCAL_RANK" not in os.environ  # DeepSpeed asserts that it equals LOCAL_RANK
     assert dict(os.environ) == before
