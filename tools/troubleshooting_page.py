@@ -33,9 +33,8 @@ level that the log has, in the log's order. A second, unrelated failure of a low
 | hint | Fits almost any failure, or none | `ncclSystemError` |
 
 `doctor` knows a failure by its message, so it misses those that are not below. Expect an answer for about half of all
-failures: on the error lines of public GitHub reports, it named a fitting failure for 21 of 44 in one sample and 6 of 13
-in another (model-labelled). For the rest it said nothing, or twice gave only NCCL's hint. Each sample was scored before
-any wording was taken from its misses. Reading 16 MiB takes about 4 s of one core.
+failures: on the error lines of 13 public GitHub reports, it named a fitting failure for 6 (model-labelled), and a wrong
+one for none. That was scored before any wording was taken from its misses. Reading 16 MiB takes about 4 s of one core.
 
 {symptoms}
 
