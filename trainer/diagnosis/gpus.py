@@ -104,9 +104,9 @@ def _remedy(cards: list[Card]) -> str:
 
 
 def _install_command(cuda: str) -> str:
-    # With the build in the version, or pip would take the installed torch for the one that is asked for.
+    # uv knows where each build is published. Without the build in the version, the installed torch would satisfy it.
     version, build = torch.__version__.partition("+")[0], f"cu{cuda.replace('.', '')}"
-    return f"pip install torch=={version}+{build} --extra-index-url https://download.pytorch.org/whl/{build}"
+    return f"pip install uv && python -m uv pip install torch=={version}+{build} --torch-backend={build}"
 
 
 def _explained(error: str) -> str:
