@@ -36,6 +36,11 @@ def showing_only(index: int) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
 
 
+def hide_accelerators() -> None:
+    """Keep the libraries off GPUs that cannot start, which torch calls available once DeepSpeed is imported."""
+    os.environ.update(CUDA_VISIBLE_DEVICES="", PYTORCH_NVML_BASED_CUDA_CHECK="0")
+
+
 def is_accelerator(device: torch.device) -> bool:
     return device.type != CPU.type
 

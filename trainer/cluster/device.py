@@ -26,6 +26,8 @@ def claim_device(topology: Topology, *, may_use_cpu: bool) -> torch.device:
         return device
     elif not may_use_cpu:
         raise UsageError(f"GPU {index} of {topology.host} cannot be used. {problem}")
+    else:
+        devices.hide_accelerators()
     if problem:
         log.warning("Running on the CPU, since the GPUs of %s cannot be used. %s", topology.host, problem)
     return devices.CPU
