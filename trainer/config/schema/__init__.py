@@ -8,10 +8,10 @@ from trainer.config.schema.inputs import (
     CacheConfig,
     CaptionsConfig,
     DataConfig,
-    ModelConfig,
     SourceConfig,
     StorageConfig,
 )
+from trainer.config.schema.model import ModelConfig
 from trainer.config.schema.outputs import CheckpointConfig, ExportConfig, ReportConfig, SampleConfig, ValidationConfig
 from trainer.config.schema.training import (
     DEFAULT_STEPS,

@@ -1,0 +1,30 @@
+"""The model to train."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat
+
+from trainer.config.schema.values import Section, Text
+
+
+class ModelConfig(Section):
+    path: Text
+    """The model to train: a hub id, a diffusers folder or a .safetensors file. Its family is detected."""
+    base: Text | None = None
+    """The hub id or folder that supplies a single-file model's configs and missing components. Default: detected."""
+    vae: Text | None = None
+    """A VAE to use instead of the model's own: a hub id, a folder or a .safetensors file."""
+    revision: Text | None = None
+    """The model's branch, tag or commit on the hub."""
+    variant: Text | None = None
+    """The variant of the weight files to prefer, such as `fp16`."""
+    prediction_type: Literal["auto", "epsilon", "v_prediction", "flow"] = "auto"
+    """What the denoiser predicts. `auto` follows the model's scheduler."""
+    zero_terminal_snr: bool = False
+    """Rescale SD's or SDXL's noise schedule to end in pure noise, in training and the export. Needs `v_prediction`."""
+    guidance: NonNegativeFloat | None = None
+    """The embedded guidance scale that FLUX.1-dev and FLUX.2-dev are given in training. Default: 1."""
+    clip_skip: Annotated[int, Field(ge=1, le=12)] = 1
+    """The text encoder layer whose output SD uses, counted from the last, which is 1. Anime models mostly use 2."""
+    max_tokens: Annotated[int, Field(ge=8, le=512)] | None = None
+    """The tokens that captions are truncated to, and in most families padded to. SD and SDXL take 77, 150, 225, 300."""
