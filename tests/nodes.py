@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import ForkedJob, Job, assert_struck
+from tests.processes import ForkedJob, Job, assert_struck, end_together
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2", "10.77.0.3")
 _NETWORK_NAMESPACE, _HOST_NAME_NAMESPACE, _MOUNT_NAMESPACE = 0x40000000, 0x4000000, 0x20000
@@ -73,7 +73,9 @@ class Nodes:
     def running(self, command_of, env=None):
         """Starts `command_of(node)` on each node."""
         with ExitStack() as stack:
-            yield [stack.enter_context(self.started(node, command_of(node), env)) for node in range(len(self._names))]
+            jobs = [stack.enter_context(self.started(node, command_of(node), env)) for node in range(len(self._names))]
+            end_together(stack, jobs)
+            yield jobs
 
     def started(self, node, command, env=None):
         return Job([*self._prefix(node), *command], env)
@@ -91,6 +93,7 @@ class Nodes:
                 become = partial(_become_node, self._names[node], f"node-{node}", self.disks[node], self.mount)
                 command = ["run", "--config", config, *arguments]
                 jobs.append(stack.enter_context(ForkedJob(command, place | (env or {}), self.mount, become)))
+            end_together(stack, jobs)
             yield jobs
             assert_struck(fault, *jobs)
 

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -94,6 +95,13 @@ class Job:
             assert time.monotonic() < end, f"left behind: {left}"
             time.sleep(0.05)
 
+    def suspend(self):
+        self._notice_children()
+        if self.status is None:
+            for pid in (self.process.pid, *(process.pid for process in self._family if process.is_running())):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGSTOP)
+
     def kill(self):
         self._notice_children()
         self.process.kill()
@@ -140,6 +148,12 @@ def pipe(*, full=False):
             yield path, reader
 
 
+def end_together(stack, jobs):
+    """Leaving `stack` stops all jobs before it kills the first. Otherwise a survivor may save the last step."""
+    for job in jobs:
+        stack.callback(job.suspend)
+
+
 def assert_struck(planted, *jobs):
     log = "".join(job.log for job in jobs)
     for fault in planted.split():
@@ -171,6 +185,7 @@ def started_ranks(config, *arguments, ranks=1, fault="", env=None, verb="run", o
             place = shared | {"RANK": rank, "LOCAL_RANK": str(int(rank) % (per_node or ranks))} if ranks > 1 else {}
             command = [verb, "--config", config, *arguments, *(of_rank[int(rank)] if of_rank else ())]
             jobs.append(stack.enter_context(ForkedJob(command, {"FAULT": fault} | place | (env or {}), **options)))
+        end_together(stack, jobs)
         yield jobs
         assert_struck(fault, *jobs)
 
