@@ -239,6 +239,7 @@ def show_gpus(strike, number):
     seams.set(torch.accelerator, "current_accelerator", lambda check_available=False: torch.device("cuda"))
     seams.set(torch.cuda, "device_count", lambda: strike() or number)
     seams.set(torch.cuda, "get_device_properties", properties)
+    seams.set(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
     seams.set_internal("start device", index_of)
 
 

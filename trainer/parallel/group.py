@@ -23,6 +23,8 @@ from trainer.parallel.mesh import Mesh
 # so they are only a backstop, at this many times the watchdog's longest.
 _BACKSTOP = 10
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+# Unless "cpu" is in the backend's name, diffusers' context parallelism reaches for the GPU that torch was built for.
+_CPU_GLOO = "cpu:gloo"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Group:
 
     def adopt(self, group: dist.ProcessGroup) -> None:
         """Put a process group under the watchdog. Those that libraries create do not inherit the timeout."""
+        if dist.get_backend(group) == _CPU_GLOO:  # torch gives it no default backend, and then counts no collectives
+            group._set_default_backend(group.BackendType.GLOO)
         group.set_timeout(_backstop(self.control.limits))
         self._all.append(group)
         self.control.watch(list(self._all))
@@ -82,10 +86,10 @@ def process_group(control: ControlPlane, mesh: Mesh, *, needed: bool) -> Iterato
         yield Group(control, mesh)
         return
     on_gpu, timeout = is_accelerator(control.device), _backstop(control.limits)
-    _configure_nccl(control.limits)
+    configure_nccl(control.limits)
     with connecting(control):
         dist.init_process_group(
-            collective_backend(control.device),
+            _CPU_GLOO if mesh.context > 1 and not on_gpu else collective_backend(control.device),
             store=control.store_for_process_group(),
             rank=control.rank,
             world_size=control.size,
@@ -122,7 +126,7 @@ def _backstop(limits: DistributedConfig) -> timedelta:
     return timedelta(seconds=_BACKSTOP * max(limits.timeout, limits.stall_timeout, limits.heartbeat_timeout))
 
 
-def _configure_nccl(limits: DistributedConfig) -> None:
+def configure_nccl(limits: DistributedConfig) -> None:
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder
     # After an error or a timeout, 3 ends the process and leaves the collective unfinished. torchrun's 1 aborts it.
     if os.environ.get(_ERROR_HANDLING, "1") == "1":
