@@ -98,6 +98,13 @@ def test_so_is_what_cannot_fit_outside_the_steps(project, words, refusal):
     assert not project.cache.exists()
 
 
+def test_a_finished_run_exports_on_a_device_that_could_not_train_it(project):
+    project.train(*(epochs := ("train.steps=null", "train.epochs=1")))
+    small = simulated.environment(memory=500_000)
+    assert "is already done" in run_ranks(project.file, *sets(*epochs), env=small).log
+    assert "needs about" in run_ranks(project.file, *sets("train.steps=100"), env=small, status=2).log
+
+
 def test_text_encoders_larger_than_the_device_give_the_same_cache(tmp_path, photos):
     torch.manual_seed(0)
     pipeline = build_tiny_flux1(WORDS, width=32)

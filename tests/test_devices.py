@@ -15,9 +15,12 @@ from trainer import UsageError
 from trainer.cluster.device import claim_device
 from trainer.cluster.network import choose_interface
 from trainer.cluster.topology import Topology
+from trainer.config.schema import DistributedConfig
+from trainer.devices import autocast_covers
 from trainer.diagnosis.machine import nccl_environment
 from trainer.model.compile import compile_lazily
 from trainer.parallel.engines.base import kept_in_fp32
+from trainer.parallel.group import configure_nccl
 
 ALONE = Topology(0, 1, 0, "here")
 VERSION = torch.__version__.partition("+")[0]
@@ -110,6 +113,20 @@ def test_with_peers_inductor_keeps_to_the_launcher_that_releases_the_gil(seams, 
     seams.wrap(torch, "compile", lambda compile, *args, **kwargs: compile(*args, **kwargs) and kwargs["options"])
     options = compile_lazily(torch.sin, is_dynamic=False, has_peers=has_peers)  # torch refuses an unknown one
     assert options.get("use_static_cuda_launcher", True) is not has_peers
+
+
+def test_the_estimate_asks_this_torch_which_operators_autocast_widens():
+    assert [autocast_covers(name) for name in ("layer_norm", "silu")] == [True, False]
+    assert autocast_covers("rms_norm") is not VERSION.startswith("2.11")
+
+
+@pytest.mark.parametrize(("given", "used"), [(None, "3"), ("1", "3"), ("2", "2")], ids=["unset", "torchrun's", "own"])
+def test_nccl_ends_a_rank_only_after_the_watchdog_has_had_its_time(seams, given, used):
+    handling = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    seams.set(os, "environ", {handling: given} if given else {})
+    configure_nccl(DistributedConfig(heartbeat_timeout=100, rescue_timeout=500))
+    assert os.environ[handling] == used
+    assert 4 * int(os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"]) > 600_000  # torch sleeps for four times this
 
 
 def test_deepspeed_gets_small_buckets_and_no_timer_and_the_backend_a_late_timeout(project, seams):

@@ -295,3 +295,4 @@ def test_the_slurm_script_saves_and_requeues_at_the_time_limit(tmp_path):
     assert launched.endswith("--module trainer run --config my $(run).yaml")
     assert "--main_process_ip first" in launched
     assert afterwards == ["saved", "scontrol requeue 7"]
+    assert "\n#SBATCH --mem=0\n" in command[1].read_text(), "--exclusive does not grant the node's memory"

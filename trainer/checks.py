@@ -1,12 +1,12 @@
 """The checks that a run makes before it loads its model."""
 
 import logging
-import math
 
 from trainer import demo
 from trainer.cache.compatibility import require_manifest
 from trainer.cache.replicas import check_caches
 from trainer.checkpoint.disk_space import check_disk_space
+from trainer.checkpoint.format import DamagedCheckpoint
 from trainer.checkpoint.output import Output
 from trainer.cluster.ancestry import is_elastic
 from trainer.cluster.control_plane import ControlPlane, join_job
@@ -90,7 +90,7 @@ def check_memory(
     if not is_accelerator(control.device):
         return
     done = control.on_rank0(lambda: max(output.checkpoints.steps(), default=0), int)
-    if done >= (config.train.steps or math.inf):  # it only has to export
+    if done and control.on_rank0(lambda: _only_exports(config, output, done), bool):
         return
     changes: dict[str, object] = {"lora.init_from": None} if done else {}  # which a resume does not need
     if encodes:
@@ -98,6 +98,14 @@ def check_memory(
     else:
         changes["data.resolution"] = control.on_rank0(lambda: _cached_resolution(config), int)
     check_training_fits(with_values(config, changes, "the config"), family, control, mesh)
+
+
+def _only_exports(config: Config, output: Output, done: int) -> bool:
+    """Whether the run has ended. A length in epochs needs the manifest, so the checkpoint's own stands in for it."""
+    try:
+        return done >= (config.train.steps or output.checkpoints.open(done).marker.provenance.config["train"]["steps"])
+    except DamagedCheckpoint:
+        return False
 
 
 def _cached_resolution(config: Config) -> int:

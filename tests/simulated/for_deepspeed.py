@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import deepspeed
 import torch
 from deepspeed.accelerator import set_accelerator
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
@@ -52,3 +53,4 @@ def install():
     for name in _AS_IN_THE_DEVICE_MODULE:
         setattr(Accelerator, name, staticmethod(getattr(torch.get_device_module(NAME), name)))
     set_accelerator(Accelerator())
+    deepspeed.ops.__compatible_ops__ = None  # on a GPU, filling it takes a compiler and many seconds

@@ -6,6 +6,8 @@ import torch
 
 from trainer import devices
 from trainer.cluster.topology import Topology
+from trainer.config.schema import TrainConfig
+from trainer.config.schema.values import Precision
 from trainer.diagnosis.gpus import why_none_is_seen, why_unusable
 from trainer.errors import UsageError
 from trainer.text import count
@@ -31,3 +33,7 @@ def claim_device(topology: Topology, *, may_use_cpu: bool) -> torch.device:
     if problem:
         log.warning("Running on the CPU, since the GPUs of %s cannot be used. %s", topology.host, problem)
     return devices.CPU
+
+
+def precision_on(train: TrainConfig, device: torch.device) -> Precision:
+    return train.precision_on(gpu=devices.is_accelerator(device), has_bf16=devices.has_bf16(device))

@@ -19,9 +19,9 @@ from trainer.cluster.deepspeed_json import (
     stage_setting,
     unhonoured_keys,
 )
+from trainer.cluster.device import precision_on
 from trainer.cluster.topology import Topology
 from trainer.config import Config, with_values
-from trainer.devices import has_bf16, is_accelerator
 from trainer.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
             f"distributed.offload is {offload}, which the strategy {strategy} cannot do. "
             "Every ZeRO stage can offload the optimizer, and zero3 the weights too."
         )
-    precision = config.train.precision_on(gpu=is_accelerator(device), has_bf16=has_bf16(device))
+    precision = precision_on(config.train, device)
     settled = {"distributed.strategy": strategy, "distributed.offload": offload, "train.precision": precision}
     config = with_values(config, settled, "the config")
     if file and Topology.from_environment().rank == 0:

@@ -4,13 +4,14 @@ import logging
 
 from trainer import activity
 from trainer.config import Config
-from trainer.devices import USABLE_SHARE, free_bytes, is_accelerator
+from trainer.devices import USABLE_SHARE, is_accelerator
 from trainer.families import Family
 from trainer.families.inputs import Sizes
 from trainer.model.adapters import AdapterRanks
 from trainer.model.kernels import multiply_in_fp8
 from trainer.model.lora_files import initial_lora, relay_lora
 from trainer.model.memory.estimate import estimate_footprint
+from trainer.model.memory.fitting import least_free_bytes
 from trainer.model.memory.tracing import trace_pass
 from trainer.model.networks import Networks
 from trainer.model.projections import fuse_projections
@@ -50,8 +51,7 @@ def choose_checkpointing(
     """The least share of the blocks to checkpoint, so that a bucket of this latent shape and these sizes fits."""
     control = engine.group.control
     trace = trace_pass(config, family, adapter_ranks, latent, sizes, on_gpu=is_accelerator(control.device))
-    # The same on all ranks, since sharded ones must run the same forward and backward passes.
-    free = min(control.all_gather(free_bytes(control.device, control.ranks_on_this_host), int))
+    free = least_free_bytes(control)  # since sharded ranks must run the same forward and backward passes
     budget = USABLE_SHARE * free + trace.text_encoder_bytes  # which are loaded already
     footprint = estimate_footprint(trace, config, engine.group.mesh, budget)
     if footprint.checkpointing:

@@ -21,6 +21,7 @@ from trainer.families.inputs import DTYPES, Rows, map_tensors
 from trainer.families.lora import Dora, peft_layout
 from trainer.model.lokr import lokr_settings
 from trainer.model.quantisation import compress_frozen_layers
+from trainer.model.sample_size import sample_size
 from trainer.model.trained import Trained
 from trainer.parallel.mesh import Mesh
 from trainer.sampling.jobs import Job
@@ -43,13 +44,8 @@ class ImageGenerator:
     def __init__(self, config: Config, family: Family, device: torch.device) -> None:
         self._config, self._family, self._device = config, family, device
         self._dtype = DTYPES[config.train.precision]
-        sample, multiple = config.sample, max(family.latent.side_multiple, 8)
-        usual = (config.data.resolution or family.latent.native_resolution) // multiple * multiple
-        self._size = {"height": sample.height or usual, "width": sample.width or usual}
-        for key, side in self._size.items():
-            if side % multiple:
-                raise UsageError(f"sample.{key} is {side}. It should be a multiple of {multiple} for this model.")
-        self.image_tokens = math.prod(self._size.values()) // family.latent.side_multiple**2
+        sample, self._size = config.sample, sample_size(config, family)
+        self.image_tokens = math.prod(self._size) // family.latent.side_multiple**2
         if sample.negative_prompt is not None and not family.takes_negative_prompt:
             raise UsageError(f"This {family.name} model is distilled, and takes no negative prompt.")
         self.texts: dict[str | None, Rows] = {}
@@ -111,7 +107,7 @@ class ImageGenerator:
 
     def generate(self, job: Job) -> bytes:
         """A PNG that holds its prompt and seed."""
-        sample, height, width = self._config.sample, self._size["height"], self._size["width"]
+        sample, (height, width) = self._config.sample, self._size
         text, negative = (
             map_tensors(self.texts.get(prompt, {}), lambda tensor: tensor.to(self._device, self._dtype))
             for prompt in (job.prompt, sample.negative_prompt)

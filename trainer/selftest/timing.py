@@ -9,8 +9,9 @@ from collections.abc import Callable
 import torch
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
 
+from trainer.cluster.device import precision_on
 from trainer.config.schema import TrainConfig
-from trainer.devices import GraphRecorder, free_bytes, has_bf16, is_accelerator, release_memory, synchronize
+from trainer.devices import GraphRecorder, free_bytes, is_accelerator, release_memory, synchronize
 from trainer.families.inputs import DTYPES
 from trainer.model.compile import compile_lazily
 from trainer.model.kernels import chosen_kernels
@@ -28,7 +29,7 @@ def speedup(changed: TrainConfig, plain: TrainConfig, device: torch.device) -> f
 
 def _seconds(train: TrainConfig, device: torch.device, width: int, *tokens: int) -> float:
     release_memory()
-    dtype = DTYPES[train.precision_on(gpu=is_accelerator(device), has_bf16=has_bf16(device))]
+    dtype = DTYPES[precision_on(train, device)]
     with device:
         block = FluxSingleTransformerBlock(width, width // _HEAD_WIDTH, _HEAD_WIDTH).to(dtype).requires_grad_(False)
         image, text = (torch.randn(1, length, width, dtype=dtype, requires_grad=True) for length in tokens)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import trainer
-from trainer.cluster.device import claim_device
+from trainer.cluster.device import claim_device, precision_on
 from trainer.cluster.launcher import LauncherChoices
 from trainer.cluster.topology import Topology
 from trainer.config import Config
@@ -69,7 +69,7 @@ def _why_skipped(config: Config, device: torch.device) -> str | None:
         return "deepspeed is not installed"
     if train.precision == "bf16" and is_accelerator(device) and not has_bf16(device):
         return f"{name_of(device)} has no bf16"
-    dtype = DTYPES[train.precision_on(gpu=is_accelerator(device), has_bf16=has_bf16(device))]
+    dtype = DTYPES[precision_on(train, device)]
     if train.attention != "auto" and not has_attention_kernel(train.attention, dtype, device):
         return f"torch has no such kernel for {name_of(device)}"
     return None

@@ -14,6 +14,7 @@ from trainer.config import Config
 from trainer.families import Family
 from trainer.families.inputs import DTYPES, Sizes
 from trainer.families.latents import VaeLatent
+from trainer.model.sample_size import sample_size
 
 
 def encoding_bytes(config: Config, family: Family, sizes: Sizes) -> int:
@@ -31,8 +32,7 @@ def decoding_bytes(config: Config, family: Family, precision: str) -> int:
         return 0
     is_widened = precision == "fp16" and family.components.settings("vae").get("force_upcast")
     dtype = torch.float32 if is_widened else DTYPES[precision]
-    usual = config.data.resolution or latent.native_resolution
-    sizes = {"image": (config.sample.height or usual, config.sample.width or usual)}
+    sizes = {"image": sample_size(config, family)}
     latents = torch.empty(1, *latent.shapes(sizes)["mean"], dtype=dtype, device="meta")
     return _peak_bytes(family, dtype, lambda vae: latent.decode(vae, latents))
 

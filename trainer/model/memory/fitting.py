@@ -26,10 +26,15 @@ SMALLER_ENCODING = "--set cache.vae_tile=512, or --set cache.vae_dtype=bf16"
 SMALLER_SAMPLES = "a smaller sample.height and sample.width, or sample.every=null and `steadytune sample` afterwards"
 
 
+def least_free_bytes(control: ControlPlane) -> int:
+    """The free memory of the fullest device. Every rank calls this."""
+    return min(control.all_gather(free_bytes(control.device, control.ranks_on_this_host), int))
+
+
 def check_encoding_fits(config: Config, family: Family, control: ControlPlane) -> None:
     """Every rank calls this. Text encoders always fit, since they are offloaded if they have to be."""
     if is_accelerator(control.device):
-        free, sizes = _least_free(control), _largest_bucket(config, family)
+        free, sizes = least_free_bytes(control), _largest_bucket(config, family)
         needed = control.on_rank0(lambda: encoding_bytes(config, family, sizes), int)
         remedy = f"Add {SMALLER_ENCODING}. If the cache is complete already, add --phase train."
         control.on_rank0(lambda: _judge("Encoding one image", needed, free, remedy))
@@ -37,7 +42,7 @@ def check_encoding_fits(config: Config, family: Family, control: ControlPlane) -
 
 def check_training_fits(config: Config, family: Family, control: ControlPlane, mesh: Mesh) -> None:
     """Every rank calls this. Without the VAE's config, as on a host that only trains, it is left to the trial."""
-    free = _least_free(control)
+    free = least_free_bytes(control)
     with activity.phase("estimating the memory"):
         control.on_rank0(lambda: _check_training(config, family, control.ranks_by_node, mesh, free))
 
@@ -54,10 +59,8 @@ def _check_training(config: Config, family: Family, ranks_by_node: list[int], me
     images = config.train.global_batch_size or config.train.batch_size * mesh.dp_size
     advice = advise(config, ranks_by_node, images, budget, trace)
     flags = f"With {' '.join(advice.flags)} it needs about {size(advice.peak_bytes)}." if advice else ""
-    others = ["cache.captions=true"] * bool(trace.text_encoder_bytes) + ["sample.every=null"] * bool(
-        trace.decoding_bytes
-    )
-    last_resorts = ", or ".join([*others, "a lower data.resolution", "larger GPUs"])
+    avoidable = {"cache.captions=true": trace.text_encoder_bytes, "sample.every=null": trace.decoding_bytes}
+    last_resorts = ", or ".join([*filter(avoidable.get, avoidable), "a lower data.resolution", "larger GPUs"])
     no_flags = f"No strategy, quantisation or offloading makes it fit. Try {last_resorts}."
     _judge("A training step", footprint.peak_bytes, free, flags or no_flags)
     if footprint.sampling_bytes > footprint.peak_bytes:
@@ -77,7 +80,3 @@ def _largest_bucket(config: Config, family: Family) -> Sizes:
     """No bucket has more pixels than this square, and every image is scaled to about as many."""
     side = max([config.data.resolution or family.latent.native_resolution, *config.data.extra_resolutions])
     return {"image": (side - side % family.latent.side_multiple,) * 2}
-
-
-def _least_free(control: ControlPlane) -> int:
-    return min(control.all_gather(free_bytes(control.device, control.ranks_on_this_host), int))

@@ -1,0 +1,15 @@
+"""The size of generated images, which sampling and its memory estimate share."""
+
+from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.families import Family
+
+
+def sample_size(config: Config, family: Family) -> tuple[int, int]:
+    """The height and width in pixels."""
+    sample, multiple = config.sample, max(family.latent.side_multiple, 8)
+    for key, side in (("height", sample.height), ("width", sample.width)):
+        if side and side % multiple:
+            raise UsageError(f"sample.{key} is {side}. It should be a multiple of {multiple} for this model.")
+    usual = (config.data.resolution or family.latent.native_resolution) // multiple * multiple
+    return sample.height or usual, sample.width or usual
