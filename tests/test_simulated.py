@@ -82,8 +82,7 @@ def test_two_ranks_train_and_resume_over_a_group_that_refuses_host_tensors(proje
     )
     sharded = (f"distributed.strategy={name}", f"distributed.offload={offload or 'none'}")
     later = ("train.steps=3", "sample={every: 3, steps: 1, images: 1, prompts: [a cat]}")
-    on_device(project, *settings, *sharded, ranks=2)
-    assert "2 x Simulated device" in on_device(project, *settings, *sharded, *later, ranks=2).log
+    assert "2 x Simulated device" in on_device(project, *settings, *sharded, then=[("run", *sets(*later))], ranks=2).log
     project.train(*settings, into="cpu")
     assert_same_training(project.output, project.train(*settings, *later, into="cpu"), 3)
 

@@ -27,12 +27,19 @@ _operators = torch.library.Library("c10d", "IMPL")
 def install():
     warnings.filterwarnings("ignore", "Warning only once for all operators")  # of the overriding below
     dist.Backend.default_device_backend_map[NAME] = f"{NAME}:gloo"
-    dist.ProcessGroupGloo._Options.__deepcopy__ = lambda options, _: options  # splitting a group copies them
+    dist.ProcessGroupGloo._Options.__deepcopy__ = _copy_options
     dist.Backend.backend_capability["gloo"].append(NAME)  # as it has CUDA
     c10d._new_process_group_helper = partial(_create_group, c10d._new_process_group_helper)
     for name in (*_COLLECTIVES, *_IN_PAIRS):
         for key in ("PrivateUse1", "AutogradPrivateUse1"):
             _operators.impl(name, partial(_run, name), key, allow_override=True)
+
+
+def _copy_options(options, _):
+    """Splitting a group copies its options, which gloo's cannot do."""
+    copy = dist.ProcessGroupGloo._Options()
+    copy._devices, copy._timeout, copy._threads = options._devices, options._timeout, options._threads
+    return copy
 
 
 def _create_group(create, *args, **kwargs):

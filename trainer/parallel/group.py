@@ -96,6 +96,7 @@ def process_group(control: ControlPlane, mesh: Mesh, *, needed: bool) -> Iterato
             timeout=timeout,
             device_id=control.device if on_gpu else None,  # creates NCCL's communicator now, not in the first step
         )
+        _list_ranks(control)
         group = Group(control, mesh, dist.new_group(backend="gloo", timeout=timeout) if on_gpu else None)
     try:
         for made in filter(None, (dist.group.WORLD, group.on_host)):
@@ -120,6 +121,12 @@ def connecting(control: ControlPlane) -> Iterator[None]:
 def aborts_collectives() -> bool:
     """Whether torch aborts a failed NCCL collective, after which the GPU goes on with whatever the buffer holds."""
     return os.environ[_ERROR_HANDLING] == "2"
+
+
+def _list_ranks(control: ControlPlane) -> None:
+    """torch lists the ranks of a process's first group only, and crashes when a mesh splits that of a later run."""
+    assert dist.group.WORLD
+    dist.group.WORLD._get_backend(control.device).options.global_ranks_in_group = list(range(control.size))
 
 
 def _backstop(limits: DistributedConfig) -> timedelta:
