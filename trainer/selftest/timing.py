@@ -3,8 +3,9 @@
 The tiny models would show only the cost of launching kernels, so on a GPU the block has its real size.
 """
 
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
@@ -19,15 +20,21 @@ from trainer.model.kernels import chosen_kernels
 _HEAD_WIDTH = 128
 _REAL, _SMALL = (3072, 4096, 512), (256, 256, 32)  # width, image tokens, text tokens
 _REAL_BYTES = 10e9  # with unfused attention in fp32
-_FEWEST_REPEATS, _SECONDS = 3, 1
+_FEWEST_REPEATS, _SECONDS = 7, 2
 
 
 def speedup(changed: TrainConfig, plain: TrainConfig, device: torch.device) -> float:
     shape = _REAL if is_accelerator(device) and free_bytes(device, 1) > _REAL_BYTES else _SMALL
-    return _seconds(plain, device, *shape) / _seconds(changed, device, *shape)
+    timings = [_timings(train, device, *shape) for train in (plain, changed)]
+    # In turns, so that other load on the machine or a GPU that heats up slows both alike.
+    pairs: list[list[float]] = []
+    while len(pairs) < _FEWEST_REPEATS or sum(map(sum, pairs)) < _SECONDS:
+        pairs.append(list(map(next, timings)))
+    return statistics.median(before / after for before, after in pairs)
 
 
-def _seconds(train: TrainConfig, device: torch.device, width: int, *tokens: int) -> float:
+def _timings(train: TrainConfig, device: torch.device, width: int, *tokens: int) -> Iterator[float]:
+    """The seconds of both passes, again and again."""
     release_memory()
     dtype = DTYPES[precision_on(train, device)]
     with device:
@@ -38,17 +45,15 @@ def _seconds(train: TrainConfig, device: torch.device, width: int, *tokens: int)
 
     def both_passes() -> None:
         is_mixed = dtype != torch.float32
-        with torch.autocast(device.type, dtype if is_mixed else None, is_mixed, cache_enabled=False):
-            _, output = forward(image, text, timestep)
-        torch.autograd.grad(output.sum(), (image, text))
+        with chosen_kernels(train):
+            with torch.autocast(device.type, dtype if is_mixed else None, is_mixed, cache_enabled=False):
+                _, output = forward(image, text, timestep)
+            torch.autograd.grad(output.sum(), (image, text))
 
-    with chosen_kernels(train):
-        work = _recorded(both_passes, device) if train.cuda_graphs else both_passes
-        work()  # which may compile
-        times: list[float] = []
-        while len(times) < _FEWEST_REPEATS or sum(times) < _SECONDS:
-            times.append(_time(work, device))
-        return min(times)
+    work = _recorded(both_passes, device) if train.cuda_graphs else both_passes
+    work()  # which may compile
+    while True:
+        yield _time(work, device)
 
 
 def _recorded(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
