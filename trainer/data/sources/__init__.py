@@ -5,7 +5,17 @@ from collections.abc import Collection, Iterator
 
 from trainer.config import Config
 from trainer.data.images import IMAGE_EXTENSIONS
-from trainer.data.sources.base import CaptionPart, Container, ImagePart, Kind, Listing, Part, bad_part, extension
+from trainer.data.sources.base import (
+    CaptionPart,
+    Container,
+    ImagePart,
+    Kind,
+    LeftOut,
+    Listing,
+    Part,
+    bad_part,
+    extension,
+)
 from trainer.data.sources.finding import find_files, of_split, split_pattern
 from trainer.data.sources.folder import list_images, read_image_file
 from trainer.data.sources.hub import is_hub_id
@@ -19,6 +29,7 @@ __all__ = [
     "CaptionPart",
     "Container",
     "ImagePart",
+    "LeftOut",
     "Listing",
     "Part",
     "check_sources_exist",

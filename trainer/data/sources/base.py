@@ -74,10 +74,22 @@ class CaptionPart(NamedTuple):
 Part = ImagePart | CaptionPart
 
 
+class LeftOut(NamedTuple):
+    """Files of one sort that a source holds and that are deliberately not trained on."""
+
+    source: int
+    what: str
+    """A singular noun phrase, such as "mask"."""
+    names: tuple[str, ...]
+    advice: str
+    """One sentence on why they are left out, and how to use them."""
+
+
 @dataclass
 class Listing:
     containers: list[Container] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
     masks: list[Container] = field(default_factory=list)
     other_files: list[str] = field(default_factory=list)
     """The files that are neither images nor their captions. They are shown when no image or no caption is found."""
