@@ -10,15 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.config.schema import SourceConfig
-from trainer.data.captions import clean_caption, read_caption
+from trainer.data.captions import CaptionReader, clean_caption
 from trainer.data.sources.metadata import parse_metadata
 
 ROWS = [("a.png", "café; noir, chaud"), ("b c.png", 'a "teapot"')]
 
 
 def parse(text, kind="csv", encoding="utf-8", **keys):
-    rows = parse_metadata(text.encode(encoding), kind, SourceConfig(path="photos", **keys))
-    return [(name.strip(), clean_caption(caption)) for name, caption in rows]
+    entries = parse_metadata(text.encode(encoding), kind, SourceConfig(path="photos", **keys)).entries
+    return [(entry.name.strip(), CaptionReader().read(*entry.captions[0]).text) for entry in entries]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
@@ -46,7 +46,9 @@ def test_every_spelling_gives_the_same_rows(kind, text, encoding):
         ("csv", "file_name,label\na.png,one\n", "no column `text`, only `file_name`, `label`"),
         ("csv", "file_name,text\n,one\n", "caption 'one' has no `file_name`"),
         ("jsonl", '{"file_name": "a.png", "text": "x"}\n{"file_name": "b', "line 2 is not JSON"),
-        ("jsonl", '[{"file_name": "a.png", "text": "x"}]', "line 1 should be one JSON object"),
+        ("jsonl", '["a.png", "x"]\n["b.png", "y"]', "line 1 should be one JSON object"),
+        ("json", '{"images": [{"file_name": "a.png"}]}', "should hold an object for each image"),
+        ("json", '{"a": {"caption": "x"},}', "it is not JSON .*line 1"),
         ("parquet", "file_name,text", "not intact Parquet"),
     ],
 )
@@ -55,22 +57,8 @@ def test_a_file_that_is_ambiguous_is_refused_with_the_cause(kind, text, message)
         parse(text, kind)
 
 
-def test_rows_in_two_encodings_are_read_and_an_unknown_one_is_refused():
-    mixed = "file_name,text\na.png,café crème\n".encode() + "b.png,thé “vert”\n".encode("cp1252")
-    assert parse_metadata(mixed, "csv", SourceConfig(path="x")) == [("a.png", "café crème"), ("b.png", "thé “vert”")]
-    for text, encoding in (("一只猫在草地上", "gbk"), ("ねこです", "shift_jis"), ("кошка", "cp1251")):
-        with pytest.raises(ValueError, match="line 1 is not text in UTF-8"):
-            read_caption(text.encode(encoding))
-
-
 def test_tags_are_joined():
     assert parse('{"file_name": "a.png", "tags": ["red hair", "smile"]}', "jsonl") == [("a.png", "red hair, smile")]
-
-
-def test_a_stray_nul_is_never_taken_for_utf_16():
-    assert read_caption("a café on a table\0\0\0".encode()) == "a café on a table"
-    with pytest.raises(ValueError, match="NUL byte"):
-        read_caption("a café\0 on a table".encode())
 
 
 captions = st.text(st.sampled_from('ab é,;"\t\n\\|'), max_size=12)
@@ -88,7 +76,7 @@ def test_what_a_writer_wrote_reads_back(texts, delimiter):
 
 @given(st.binary(max_size=30), st.sampled_from([b"", b"file_name,text\n", b'{"file_name": "a", "text": ']))
 def test_any_bytes_give_rows_of_text_or_a_plain_error(data, start):
-    for kind in ("csv", "jsonl"):
+    for kind in ("csv", "jsonl", "json"):
         with suppress(ValueError):
-            rows = parse_metadata(start + data, kind, SourceConfig(path="photos"))
-            assert all(isinstance(cell, str) for row in rows for cell in row)
+            for entry in parse_metadata(start + data, kind, SourceConfig(path="photos")).entries:
+                assert entry.name.encode() and isinstance(CaptionReader().read(*entry.captions[0]).text, str | None)

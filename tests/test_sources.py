@@ -263,7 +263,7 @@ def test_a_source_that_cannot_work_says_what_was_found(project):
         source(at / "bare"): r"No image has a caption. Found .*a.png, and beside them a.cap",
         source(at / "bare.tar"): r"No image has a caption. Found .*bare.tar/a.png, and beside them a.cls",
         source(at / "cut.tar"): r"No image has a caption",
-        source(at / "zipped"): r"no images, tar shards or tables in .*zipped. It holds photos.zip",
+        source(at / "zipped"): r"no images, tar shards or tables in .*zipped. It holds .*photos.zip \(it is damaged",
         source(at / "train.parquet"): r"no column `text`, only `image`, `words`.*`caption_column`",
         source(at / "*.parquet", split="test"): r"no split `test`. Its files are train.parquet",
         source(at / "{bare,lost}.tar"): r"is missing 1 name of \{bare,lost\}.tar: lost.tar",

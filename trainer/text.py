@@ -1,60 +1,63 @@
-"""Decoding text files in the common encodings, and formatting counts, sizes and lists for messages."""
+"""Decoding text files, and formatting counts, sizes and lists for messages."""
 
-import codecs
 import json
-import re
-from contextlib import suppress
-from typing import Any
+import math
+from typing import Any, NamedTuple
+
+from charset_normalizer import CharsetMatch, from_bytes
 
 MAX_NESTING = 64
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # begins with UTF-16's mark, so it is tried first
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+
+
+class Decoded(NamedTuple):
+    text: str
+    assumed: str | None = None
+    """The encoding that was guessed, which the user should be told. None if it is certain."""
+
+
+def decode(data: bytes, encoding: str | None = None) -> Decoded:
+    """Decode Unicode, or else `encoding`, or else Windows-1252, with any line ending. Raises ValueError."""
+    if (match := _as_unicode(data)) is not None:
+        is_certain = match.bom or match.encoding == "utf_8" or encoding
+        text, assumed = str(match), None if is_certain else match.encoding.upper().replace("_", "-")
+    else:
+        # By line, since rows that were added in another program have its encoding.
+        lines = (str(_as_unicode(line) or line.decode("cp1252")) for line in data.splitlines(keepends=True))
+        try:
+            text, assumed = (data.decode(encoding), None) if encoding else ("".join(lines), "Windows-1252")
+        except UnicodeError:
+            wanted = f"it is neither Unicode nor {encoding or 'Windows-1252'}"
+            raise ValueError(f"{wanted}; save it as UTF-8, or give its source the right `encoding`") from None
+    if "\0" in (text := text.rstrip("\0")):
+        raise ValueError("it holds a NUL byte, so it is not text, or is cut short; save it as UTF-8")
+    # Joining files with `cat` leaves marks inside, and DOS tools end a file with Ctrl-Z.
+    return Decoded(text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a"), assumed)
 
 
 def decode_text(data: bytes) -> str:
-    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ending. Raises ValueError for anything else."""
-    encoding = _likely_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if not encoding.startswith("utf-8"):
-            raise ValueError(f"it is cut short, or is not the {encoding.upper()} that it seems to be") from None
-        # By line, since rows that were added in another program have its encoding.
-        text = "".join(_decode_line(line, number) for number, line in enumerate(data.splitlines(keepends=True), 1))
-    if "\0" in (text := text.rstrip("\0")):
-        raise ValueError("it holds a NUL byte, so it is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-    # Joining files with `cat` leaves marks inside, and DOS tools end a file with Ctrl-Z.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
-
-
-def _decode_line(line: bytes, number: int) -> str:
-    with suppress(UnicodeDecodeError):
-        return line.decode()
-    with suppress(UnicodeDecodeError):
-        # Western text has an accent here and there. Chinese, Japanese or Cyrillic read that way has runs of them.
-        if not re.search(rb"[\xa1-\xff]{4}|([\x81-\x9f][\x40-\xfc]){3}", line):
-            return line.decode("cp1252")
-    raise ValueError(f"line {number} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    """`decode`, for files that programs write."""
+    return decode(data).text
 
 
 def decode_leniently(data: bytes) -> str:
     """Decode with invalid bytes replaced. For logs, where a few bad bytes are no reason to refuse the rest."""
-    return data.decode(_likely_encoding(data), errors="replace")
+    match = _as_unicode(data[:400])
+    return data.decode(match.encoding if match else "utf_8", errors="replace").removeprefix("\ufeff")
 
 
-def _likely_encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    even_zeros, odd_zeros = data[0:400:2].count(0), data[1:400:2].count(0)
-    if abs(even_zeros - odd_zeros) > max(len(data[:400]) // 8, 1):  # UTF-16 without a mark, in a Latin script
-        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
-    return "utf-8"
+def _as_unicode(data: bytes) -> CharsetMatch | None:
+    # Only Unicode is detected, as other encodings cannot be told apart in a text as short as a caption. Any even
+    # number of bytes passes for UTF-16 without a mark, so that is offered only if they hold NULs.
+    is_wide = data.count(0) > 1 and 0 in data.rstrip(b"\0")
+    candidates = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if is_wide else ["utf_8"])]
+    matches = from_bytes(data, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
+    return min(matches, key=lambda match: len(str(match).encode()), default=None)  # the wrong byte order gives CJK
+
+
+def name_with_excerpt(name: str, text: str) -> str:
+    """A file's name with its first words that are not ASCII, from which a user can tell a wrong encoding."""
+    words = " ".join([word[:20] for word in text[:1_000_000].split() if not word.isascii()][:2])
+    return f"{name} ({words!r})" if words else name
 
 
 def parse_json(text: str | bytes, **options: Any) -> Any:

@@ -109,7 +109,7 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
 def describe_sources(config: Config) -> list[dict[str, object]]:
     return [
         source.model_dump(exclude_defaults=True)
-        | {key: _plain_path(path) for key, path in (("path", source.path), ("mask", source.mask)) if path}
+        | {key: _plain_path(path) for key in ("path", "mask", "metadata") if (path := getattr(source, key))}
         for source in config.data.sources
     ]
 

@@ -33,6 +33,7 @@ _SCHEMA = pa.schema(
         "transparent": pa.bool_(),
         "caption": pa.large_string(),
         "problem": pa.string(),
+        "assumed_encoding": pa.string(),
     }
 )
 
@@ -47,6 +48,8 @@ class Record(NamedTuple):
     transparent: bool = False
     caption: str | None = None
     problem: str | None = None
+    assumed_encoding: str | None = None
+    """The encoding that was guessed for its caption."""
 
 
 class FileIndex:
@@ -132,6 +135,17 @@ def _rows_of(segment: Location) -> list[tuple]:
     # Earlier releases put no hash in the name. Parquet's own checksums cover the values, but not what describes them.
     if (named := re.search(r"-([0-9a-f]{32})\.parquet$", str(segment))) and named[1] != digest_bytes(data):
         raise ValueError("it fails its checksum")
-    if (table := table_from_bytes(data)).schema != _SCHEMA:
+    table = table_from_bytes(data)
+    if table.schema == _SCHEMA.remove(_SCHEMA.get_field_index("assumed_encoding")):
+        rows = rows_of_table(table)
+        doubtful = {file for file, _, *record in rows if _may_be_misread(Record(*record))}
+        return [row for row in rows if row[0] not in doubtful]
+    if table.schema != _SCHEMA:
         raise ValueError("it has other columns")
     return rows_of_table(table)
+
+
+def _may_be_misread(record: Record) -> bool:
+    """For the records of earlier releases, which noted no guessed encoding and gave a class's number as its name."""
+    caption = record.caption or ""
+    return not caption.isascii() or bool(re.fullmatch(r"[-\d,\s]+", caption)) or "caption" in (record.problem or "")

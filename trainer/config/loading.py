@@ -1,5 +1,6 @@
 """Finding a config file, applying overrides, and writing it back."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -14,7 +15,9 @@ from trainer.config.parsing import parse_yaml
 from trainer.config.schema import Config
 from trainer.errors import UsageError
 from trainer.storage import DiskError, LocalLocation, explaining, local_path, without_secrets
-from trainer.text import check_nesting, decode_text
+from trainer.text import check_nesting, decode, name_with_excerpt
+
+log = logging.getLogger(__name__)
 
 MAX_BYTES = 1 << 20
 _ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
@@ -102,11 +105,16 @@ def read_config_text(file: Path) -> str:
             data = stream.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError("it may have at most 1 MiB")
-        return decode_text(data)
+        text, assumed = decode(data)
     except DiskError as error:
         raise UsageError(error) from None
     except ValueError as error:
         raise UsageError(f"Cannot read {file}: {error}.") from None
+    if assumed:
+        log.warning(
+            "Assumed %s for %s. If that is wrong, save it as UTF-8.", assumed, name_with_excerpt(str(file), text)
+        )
+    return text
 
 
 def _apply(values: dict[str, Any], override: str) -> None:

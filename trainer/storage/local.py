@@ -61,8 +61,12 @@ class LocalLocation(Location):
         return (status := self._status()) is not None and stat.S_ISDIR(status.st_mode)
 
     def files(self) -> list[FileInfo]:
+        return self.walk(_raise)
+
+    def walk(self, on_error: Callable[[str, DiskError], None]) -> list[FileInfo]:
+        """`files`, which goes on after passing `on_error` each path below this folder that cannot be listed."""
         with suppress(FileNotFoundError):  # another job has just removed it
-            return sorted(_walk(self.path, "", frozenset())) if self.is_folder() else []
+            return sorted(_walk(self.path, "", (self.path.resolve(),), on_error)) if self.is_folder() else []
         return []
 
     def free_bytes(self) -> int:
@@ -204,20 +208,36 @@ def _file_info(path: str, status: os.stat_result) -> FileInfo:
     return FileInfo(path, status.st_size, stamp, status.st_mtime)
 
 
-def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[FileInfo]:
-    real_folder = folder.resolve()
-    if real_folder in ancestors:  # a link back up the tree
-        return
+def _walk(
+    folder: Path, prefix: str, ancestors: tuple[Path, ...], on_error: Callable[[str, DiskError], None]
+) -> Iterator[FileInfo]:
     with explaining("list", folder, unless=FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             activity.note_transfer()
             if is_hidden(entry.name) or entry.name == "lost+found":
                 continue
-            with suppress(FileNotFoundError):  # another job has just removed it
-                if entry.is_dir():
-                    yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {real_folder})
-                elif entry.is_file() or entry.is_symlink():  # a dangling link is listed, so that reading reports it
-                    yield _file_info(prefix + entry.name, entry.stat(follow_symlinks=entry.is_file()))
+            try:
+                with explaining("list", entry.path, unless=FileNotFoundError):
+                    if entry.is_dir():
+                        real = Path(entry.path).resolve()
+                        if any(ancestor.is_relative_to(real) for ancestor in ancestors):
+                            raise OSError(errno.ELOOP, "a link to a folder above itself")
+                        yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*ancestors, real), on_error)
+                    elif entry.is_file() or entry.is_symlink():  # a dangling link is listed, so that reading reports it
+                        yield _file_info(prefix + entry.name, entry.stat(follow_symlinks=entry.is_file()))
+            except FileNotFoundError:  # another job has just removed it
+                pass
+            except DiskError as error:
+                on_error(prefix + entry.name, error)
+
+
+def is_loop(error: DiskError) -> bool:
+    return getattr(error.__cause__, "errno", None) == errno.ELOOP
+
+
+def _raise(_path: str, error: DiskError) -> None:
+    if not is_loop(error):  # a loop hides no file
+        raise error
 
 
 def _sync(path: Path) -> None:

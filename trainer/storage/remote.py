@@ -16,6 +16,7 @@ from trainer.storage import s3
 from trainer.storage.base import FileInfo, Location, StorageRefusal, is_hidden
 from trainer.storage.calls import PARALLEL_READS, Caller, seconds_to_transfer
 from trainer.storage.disk_errors import explaining
+from trainer.storage.streams import RangeReader
 
 BLOCK_BYTES = 8 << 20
 _PARALLEL_BLOCKS = 4
@@ -57,7 +58,7 @@ class RemoteLocation(Location):
     def open(self) -> BinaryIO:
         if (info := self.info()) is None:
             raise FileNotFoundError(self.url)
-        return io.BufferedReader(_RangeReader(self, info.size), BLOCK_BYTES)
+        return io.BufferedReader(RangeReader(self, info.size), BLOCK_BYTES)
 
     def read(self) -> bytes:
         """Reads block by block, so that each is progress and is retried alone. A small file takes one request."""
@@ -158,29 +159,6 @@ class RemoteLocation(Location):
     def _remove_file(self) -> None:
         with suppress(FileNotFoundError):
             self._call("remove", "rm_file")
-
-
-class _RangeReader(io.RawIOBase):
-    """A file read by ranges, so that a long read survives an outage like any other call."""
-
-    def __init__(self, location: RemoteLocation, size: int) -> None:
-        self._location, self._size, self._position = location, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._location.read_range(self._position, max(min(len(buffer), self._size - self._position), 0))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
 
 
 def _file_info(path: str, details: dict[str, Any]) -> FileInfo:

@@ -85,7 +85,7 @@ def _quick_plan(config: Config, manifest: Manifest) -> planning.Plan | None:
 def _are_few_and_here(config: Config) -> bool:
     """Whether all sources are on this host's disks, with few enough files. A store might not answer for minutes."""
     sources = config.data.sources
-    paths = [source.path for source in sources] + [s.mask for s in sources if s.mask and s.mask != ALPHA]
+    paths = [path for s in sources for path in (s.path, s.metadata, s.mask != ALPHA and s.mask) if path]
     if not paths or any(map(is_url, paths)):
         return False
     roots = [local_path(split_pattern(config, path)[0].removeprefix("file://")) for path in paths]

@@ -113,6 +113,7 @@ def list_sources(config: Config) -> Listing:
             ]
             merged.masks += masks
             merged.skipped += listing.skipped
+            merged.left_out += listing.left_out
             merged.other_files += listing.other_files
     return merged
 

@@ -1,5 +1,6 @@
 """Finding out what the sources hold: each image's hash, size and caption."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,10 +10,15 @@ from trainer.cache.index import FileIndex, Record
 from trainer.cluster.worker_pool import WorkerPool
 from trainer.concurrency import map_ahead
 from trainer.config import Config
+from trainer.data.captions import CaptionReader, warn_of_encoding
 from trainer.data.images import decoder_signature, measure
 from trainer.data.sources import CaptionPart, Container, Part, read_parts
+from trainer.data.sources.leftovers import find_leftovers
 from trainer.digests import digest_bytes, digest_values
 from trainer.storage import DiskError, is_url
+from trainer.text import count, name_some, name_with_excerpt
+
+log = logging.getLogger(__name__)
 
 _ROUND_BYTES = 4 << 30  # that each rank reads between two saves of the index
 
@@ -39,7 +45,7 @@ class Scanner:
     def stamps(self, containers: list[Container]) -> list[str | None]:
         """The local files' stamps. They match on two hosts only for the same files, as a copy has another ctime."""
         local = [c for c in containers if not is_url(c.root.path)]
-        infos = ((self._config.locate(c.root.path) / c.path).info() for c in local)
+        infos = ((self._config.locate(c.root.path) / (c.archive or c).path).info() for c in local)
         return [info and info.stamp for info in infos]
 
     def scan(self, containers: list[Container]) -> list[Scanned]:
@@ -72,16 +78,36 @@ class Scanner:
                         if scanned.is_cacheable:
                             self._remember(index, scanned.container, scanned.records)
                 index.save()
-        return records
+        _warn_of_encodings(records)
+        return self._without_leftovers(records)
 
     def changed_bytes(self, containers: list[Container], index: FileIndex) -> int:
         """How much `scan_changed` would read."""
         return sum(container.size for container in containers if self._recall(index, container) is None)
 
     def correct(self, index: FileIndex, container: Container, records: list[Record]) -> None:
-        """Replace a container's records, but only if it is indexed. The stamp of any other does not cover them."""
-        if self._recall(index, container) is not None:
-            self._remember(index, container, records)
+        """Update a container's records, but only if it is indexed. The stamp of any other does not cover them."""
+        if (known := self._recall(index, container)) is not None:
+            updated = {record.member: record for record in records}
+            self._remember(index, container, [updated.get(record.member, record) for record in known])
+
+    def _without_leftovers(self, records: dict[Container, list[Record]]) -> dict[Container, list[Record]]:
+        """Leave out the masks and the like in tar shards, whose members no listing shows."""
+        left_out: dict[tuple[int, str], list[str]] = {}
+        for container, members in records.items():
+            source = self._config.data.sources[container.root.source]
+            if container.kind == "tar" and not source.include_all:
+                captioned = {record.member for record in members if record.caption}
+                found = find_leftovers([record.member for record in members], captioned, source).sorts
+                records[container] = [record for record in members if record.member not in found]
+                for member, what in found.items():
+                    left_out.setdefault((container.root.source, what), []).append(container.name(member))
+        for (index, what), names in left_out.items():
+            log.warning(
+                "Left out %s: %s. To train on them, set data.sources.%d.include_all=true.",
+                *(count(len(names), what), name_some(names, 3), index),
+            )
+        return records
 
     def _recall(self, index: FileIndex, container: Container) -> list[Record] | None:
         return index.recall(self._file(container), container.stamp, _stamp_of_failure(container))
@@ -94,7 +120,10 @@ class Scanner:
         address = "/".join(filter(None, (container.root.address, container.path)))
         source = self._config.data.sources[container.root.source]
         columns = () if container.kind == "image" else (source.image_column, source.caption_column)
-        return digest_values(address, *columns, *["several"] * source.several_captions)
+        several, encoding, has_tags = CaptionReader.of(self._config, container.root.source)
+        # Defaults add nothing, so that the keys of earlier releases stay.
+        settings = filter(None, (several and "several", encoding, has_tags and "tags"))
+        return digest_values(address, *columns, *(settings if container.kind != "image" or container.sidecars else ()))
 
     def _parts(self, containers: list[Container]) -> Iterator[tuple[Container, Part]]:
         phase = activity.current()
@@ -110,7 +139,8 @@ def _read(item: tuple[Container, Part]) -> _Reading:
     is_caption, is_covered = isinstance(part, CaptionPart), isinstance(part, CaptionPart) or part.is_covered
     try:
         if isinstance(part, CaptionPart):
-            record = Record(part.member, caption=part.read())
+            text, assumed = part.read()
+            record = Record(part.member, caption=text, assumed_encoding=assumed)
         else:
             data = part.read()
             record = Record(part.member, digest_bytes(data), *measure(data))
@@ -127,7 +157,19 @@ def _captioned(image: Record, caption: Record | None) -> Record:
         return image
     if caption.problem:
         return Record(image.member, problem=f"its caption cannot be used: {caption.problem}")
-    return image._replace(caption=caption.caption)
+    return image._replace(caption=caption.caption, assumed_encoding=caption.assumed_encoding)
+
+
+def _warn_of_encodings(records: dict[Container, list[Record]]) -> None:
+    guessed: dict[tuple[int, str], list[str]] = {}
+    for container, members in records.items():
+        for record in members:
+            if record.assumed_encoding:
+                name = f"{container.root.label}/{container.sidecars[0]}" if container.sidecars else None
+                named = name_with_excerpt(name or container.name(record.member), record.caption or "")
+                guessed.setdefault((container.root.source, record.assumed_encoding), []).append(named)
+    for (source, assumed), files in guessed.items():
+        warn_of_encoding(source, assumed, sorted(files))
 
 
 def _stamp_of_failure(container: Container) -> str:

@@ -1,15 +1,24 @@
 """The data, and the cache between it and training."""
 
+import codecs
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from trainer.config.schema.values import Colour, Precision, Section, Share, Side, Text, matching
 
 
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)  # which also refuses codecs that are not for text, such as base64
+    except (LookupError, ValueError):
+        raise ValueError("should be an encoding such as cp1252, cp1251, shift_jis or gbk") from None
+    return codecs.lookup(name).name
+
+
 class SourceConfig(Section):
     path: Text
-    """The images: a folder, tar shards or Parquet files (with `*` or braces), a hub data set or a URL, as detected."""
+    """The images: a folder, a zip, tar shards or Parquet files (with `*` or braces), a hub data set or a URL."""
     caption: str | None = None
     """The caption of images that have none."""
     repeats: Annotated[int, Field(ge=1, le=100_000)] = 1
@@ -21,7 +30,7 @@ class SourceConfig(Section):
     generate: Annotated[int, Field(ge=0, le=100_000)] = 0
     """Fill a regularisation folder up to this many images, which the base model generates from `caption`."""
     mask: Text | None = None
-    """The loss mask: `alpha` for each image's alpha channel, or a folder of same-named masks (white is trained)."""
+    """The loss mask: `alpha`, or the folder of the masks, which may be the source's own (white is trained)."""
     several_captions: bool = False
     """Treat each line of a caption, item of a list, or row for the same file as a separate caption."""
     folder_repeats: bool = True
@@ -31,11 +40,17 @@ class SourceConfig(Section):
     caption_column: Text | None = None
     """The column of captions, or their key in a shard's JSON. Default: detected."""
     split: Text | None = None
-    """The split to use. Default: `train` for shards and tables that have one, and everything for image files."""
+    """The split to use. Default: `train`, if the source is clearly divided into splits."""
     subset: Text | None = None
     """The subset to use, for a hub data set that has several."""
     revision: Text | None = None
     """A branch, tag or commit of a hub data set."""
+    metadata: Text | None = None
+    """The JSON, JSONL, CSV or Parquet file that gives the images' captions. Default: detected among the images."""
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    """The encoding of captions and metadata that are not Unicode, such as `shift_jis`. Default: Windows-1252."""
+    include_all: bool = False
+    """Train on every image, also on other splits and on what looks like masks, control images or samples."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,13 +1,15 @@
 """Listing and reading the data that `data.sources` names."""
 
-import logging
 from collections.abc import Collection, Iterator
 
 from trainer.config import Config
+from trainer.config.schema import SourceConfig
+from trainer.data.captions import CaptionReader
 from trainer.data.images import IMAGE_EXTENSIONS
 from trainer.data.sources.base import (
     CaptionPart,
     Container,
+    Found,
     ImagePart,
     Kind,
     LeftOut,
@@ -16,14 +18,17 @@ from trainer.data.sources.base import (
     bad_part,
     extension,
 )
-from trainer.data.sources.finding import find_files, of_split, split_pattern
+from trainer.data.sources.finding import find_files, split_pattern
 from trainer.data.sources.folder import list_images, read_image_file
 from trainer.data.sources.hub import is_hub_id
+from trainer.data.sources.leftovers import find_leftovers
 from trainer.data.sources.metadata import is_metadata
+from trainer.data.sources.splits import choose_split
 from trainer.data.sources.tars import TAR_SUFFIXES, name_members, read_tar
+from trainer.data.sources.zips import is_zip, with_members
 from trainer.errors import UsageError
 from trainer.storage import DiskError, FileInfo, Location, without_secrets
-from trainer.text import count, name_some
+from trainer.text import name_some
 
 __all__ = [
     "CaptionPart",
@@ -37,8 +42,6 @@ __all__ = [
     "name_neighbours",
     "read_parts",
 ]
-
-log = logging.getLogger(__name__)
 
 _KINDS: dict[Kind, str] = {"tar": "tar shard", "table": "table", "image": "image"}
 
@@ -60,51 +63,54 @@ def check_sources_exist(config: Config) -> None:
 
 
 def list_source(config: Config, index: int) -> Listing:
-    """List a source as images, tar shards or tables, whichever most of its files are."""
+    """List a source as images, tar shards or tables, whichever most of its files are. With none, its zips count."""
     source, found = config.data.sources[index], find_files(config, index)
+    if not any(_kind_of(file.path or found.root.label) for file in found.files):
+        found = with_members(found)
     by_kind: dict[Kind, list[FileInfo]] = {kind: [] for kind in _KINDS}
     for file in found.files:
         if kind_of_file := _kind_of(file.path or found.root.label):
             by_kind[kind_of_file].append(file)
-    kind = max(by_kind, key=lambda kind: len(by_kind[kind]))
+    kind = _main_kind(by_kind, source)
     if not by_kind[kind]:
-        holds = name_some([file.path or "only itself" for file in found.files]) if found.files else "nothing"
+        holds = [file.path or "only itself" for file in found.files]
+        holds += [f"{item.source} ({item.reason})" for item in found.unreadable]
         raise UsageError(
-            f"data.sources.{index}: no images, tar shards or tables in {found.root.label}. It holds {holds}."
+            f"data.sources.{index}: no images, tar shards or tables in {found.root.label}. "
+            f"It holds {name_some(holds) if holds else 'nothing'}."
         )
-    for other, files in by_kind.items():
-        if files and other != kind and (kind, other) != ("tar", "table"):  # img2dataset puts a table beside each shard
-            examples = name_some([file.path for file in files], 3)
-            log.warning(
-                "%s is read as %ss, which leaves out %s: %s. A source of their own, with a pattern, would use them.",
-                *(found.root.label, _KINDS[kind], count(len(files), _KINDS[other]), examples),
-            )
 
-    files = by_kind[kind]
-    if not is_hub_id(source.path) and (source.split or kind != "image"):
-        files = of_split(found, files, source.split)
+    files, other_splits = choose_split(found, by_kind[kind], source)
     if kind == "image":
-        left_out = set(by_kind[kind]) - set(files)
-        rest = [file for file in found.files if file not in left_out]
-        return list_images(found._replace(files=rest, is_selection=found.is_selection or bool(left_out)), source)
-    return Listing([Container(kind, found.root, file.path, file.stamp, file.size) for file in files])
+        listing = list_images(found, [file.path for file in files], config)
+    else:
+        listing = Listing([Container(kind, found.root, file.path, file.stamp, file.size) for file in files])
+    listing.skipped += found.unreadable
+    if other_splits:
+        advice = f"Only `train` is used; data.sources.{index}.split chooses another, and include_all=true takes all."
+        listing.left_out.append(found.left_out(f"held-out {_KINDS[kind]}", other_splits, advice))
+    if found.loops:
+        advice = "They lead to themselves or to a folder above them; a link to the images themselves is followed."
+        listing.left_out.append(found.left_out("looping link", found.loops, advice))
+    listing.left_out += _of_other_kinds(found, kind, by_kind)
+    return listing
 
 
 def read_parts(container: Container, config: Config, only: Collection[str] | None = None) -> Iterator[Part]:
     """A container's images and captions. With `only`, its other images and its captions may be left out."""
-    source = config.data.sources[container.root.source]
+    source, reader = config.data.sources[container.root.source], CaptionReader.of(config, container.root.source)
     if container.kind == "image":
-        yield from read_image_file(container, config.locate(container.root.path), source)
+        yield from read_image_file(container, config.locate(container.root.path), reader)
         return
     location = _locate(container, config)
     try:
         with location.open() as file:
             if container.kind == "tar":
-                yield from read_tar(file, container.name(), source, only)
+                yield from read_tar(file, container.name(), source, reader, only)
             else:
                 from trainer.data.sources.tables import read_table
 
-                yield from read_table(file, location, source, only)
+                yield from read_table(file, location, source, reader, only)
     except (OSError, DiskError) as error:
         yield bad_part("", error)
 
@@ -116,6 +122,22 @@ def name_neighbours(listing: Listing, config: Config) -> list[str]:
         return listing.other_files
     with _locate(first, config).open() as file:
         return [name for name in name_members(file, 6) if extension(name) not in IMAGE_EXTENSIONS]
+
+
+def _main_kind(by_kind: dict[Kind, list[FileInfo]], source: SourceConfig) -> Kind:
+    counts = {kind: len(files) for kind, files in by_kind.items()}
+    if counts["tar"] or counts["table"]:  # an earlier run's samples may outnumber them
+        images = [file.path for file in by_kind["image"]]
+        counts["image"] -= len(find_leftovers([*images, "a shard"], (), source).sorts)
+    return max(counts, key=counts.__getitem__)
+
+
+def _of_other_kinds(found: Found, kind: Kind, by_kind: dict[Kind, list[FileInfo]]) -> list[LeftOut]:
+    unused = (kind, "table") if kind == "tar" else (kind,)  # img2dataset puts a table beside each shard
+    others = {_KINDS[other]: [file.path for file in files] for other, files in by_kind.items() if other not in unused}
+    others["zip archive"] = [file.path for file in found.files if is_zip(file.path)]
+    advice = f"This source is read as {_KINDS[kind]}s; a source of their own, with a pattern, would use them."
+    return [found.left_out(what, paths, advice) for what, paths in others.items() if paths]
 
 
 def _kind_of(path: str) -> Kind | None:

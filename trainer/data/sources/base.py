@@ -1,9 +1,10 @@
 """What every kind of source has in common: files that hold one image or many."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from trainer.data.captions import Caption
 from trainer.results import Skipped
 from trainer.storage import DiskError, FileInfo, Location
 
@@ -40,6 +41,8 @@ class Container:
     """The caption from a metadata file. It takes precedence over a sidecar."""
     fallback_caption: str | None = None
     repeats: int = 1
+    archive: FileInfo | None = None
+    """The zip that holds it and its sidecars. The zip's path is the start of theirs."""
 
     def name(self, member: str = "") -> str:
         return "/".join(filter(None, (self.root.label, self.path, member)))
@@ -53,6 +56,18 @@ class Found(NamedTuple):
     files: list[FileInfo]
     is_selection: bool = False
     """Whether `files` is only part of the folder, so that its metadata may name other files."""
+    unreadable: tuple[Skipped, ...] = ()
+    """The subfolders and archives that could not be listed."""
+    loops: tuple[str, ...] = ()
+    """The paths of the links that lead to themselves or to a folder above them."""
+    archives: Mapping[str, FileInfo] = {}
+    """The zip that holds each file, by the file's path."""
+
+    def name(self, path: str) -> str:
+        return f"{self.root.label}/{path}".encode(errors="replace").decode()
+
+    def left_out(self, what: str, paths: Iterable[str], advice: str) -> "LeftOut":
+        return LeftOut(self.root.source, what, tuple(map(self.name, sorted(paths))), advice)
 
 
 class ImagePart(NamedTuple):
@@ -68,7 +83,7 @@ class CaptionPart(NamedTuple):
     """The caption of the image `member`, which may come before or after it."""
 
     member: str
-    read: Callable[[], str | None]
+    read: Callable[[], Caption]
 
 
 Part = ImagePart | CaptionPart
@@ -98,6 +113,10 @@ class Listing:
 def extension(name: str) -> str:
     _, dot, suffix = name.rpartition("/")[2].rpartition(".")
     return suffix.lower() if dot else ""
+
+
+def without_extension(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def find_column(columns: Iterable[str], chosen: str | None, usual: Iterable[str]) -> str | None:

@@ -1,8 +1,8 @@
-"""From a source's `path` to its files: patterns, hub ids and splits."""
+"""From a source's `path` to its files: folders, patterns and hub ids."""
 
-import logging
 import posixpath
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from itertools import islice
 
@@ -13,13 +13,13 @@ from trainer.config import Config
 from trainer.data.images import IMAGE_EXTENSIONS
 from trainer.data.sources.base import Found, Root, extension
 from trainer.data.sources.hub import is_hub_id, resolve_hub_id
-from trainer.data.sources.metadata import is_metadata
+from trainer.data.sources.metadata import METADATA_EXTENSIONS, is_metadata
 from trainer.data.sources.sidecars import TEXT_EXTENSIONS
 from trainer.errors import UsageError
-from trainer.storage import FileInfo, Location, is_url, without_secrets
+from trainer.results import Skipped
+from trainer.storage import DiskError, FileInfo, LocalLocation, Location, is_url, without_secrets
+from trainer.storage.local import is_loop
 from trainer.text import count, name_some, parse_json
-
-log = logging.getLogger(__name__)
 
 MAX_EXPANDED_NAMES = 1_000_000
 
@@ -57,36 +57,40 @@ def find_files(config: Config, index: int) -> Found:
     folder, pattern = split_pattern(config, source.path)
     location = config.locate(folder)
     root = Root(index, folder, without_secrets(folder).rstrip("/"), location.address)
+    unreadable: dict[str, DiskError] = {}
     if pattern:
-        files = _matching(location, pattern, f"data.sources.{index}.path")
+        files = _matching(location, pattern, f"data.sources.{index}.path", unreadable)
     elif info := location.info():
-        if extension(info.path) in IMAGE_EXTENSIONS or is_metadata(info.path):
+        if extension(info.path) in (*IMAGE_EXTENSIONS, *METADATA_EXTENSIONS) or is_metadata(info.path):
             raise UsageError(f"data.sources.{index}.path is the file {location}. Give the folder that holds it.")
         return Found(root, location, [info._replace(path="")])
     else:
-        files = location.files()
-    return Found(
-        root, location, _of_saved_dataset(location, _without_own_files(config, location, files)), bool(pattern)
-    )
+        files = _list(location, unreadable)
+    own = folders_inside(config, location, [config.output_dir, config.cache_path])
+    files = _of_saved_dataset(location, [file for file in files if not file.path.startswith(own)])
+    found = Found(root, location, files, bool(pattern))
+    errors = {path: unreadable[path] for path in sorted(unreadable) if not f"{path}/".startswith(own)}
+    loops = tuple(path for path, error in errors.items() if is_loop(error))
+    skipped = (Skipped(found.name(p), f"it cannot be listed: {e.reason}") for p, e in errors.items() if p not in loops)
+    return found._replace(unreadable=tuple(skipped), loops=loops)
 
 
-def of_split(found: Found, files: list[FileInfo], split: str | None) -> list[FileInfo]:
-    """The files in the split's folder, or else with the split in their name. Default: `train` if present, or all."""
-    word = re.compile(rf"(?<![a-z]){re.escape(split or 'train')}(?![a-z])", re.IGNORECASE)
-    in_folder = [file for file in files if any(map(word.fullmatch, file.path.split("/")[:-1]))]
-    chosen = in_folder or [file for file in files if word.search(file.path)]
-    if split and not chosen:
-        raise UsageError(
-            f"{found.root.label} has no split `{split}`. Its files are {name_some([file.path for file in files])}."
-        )
-    if not split and chosen and len(chosen) < len(files):
-        rest = sorted(file.path for file in set(files) - set(chosen))
-        log.info("Using the split `train` of %s, which leaves out %s.", found.root.label, name_some(rest, 3))
-    return chosen or files
+def folders_inside(config: Config, folder: Location, paths: Iterable[str]) -> tuple[str, ...]:
+    """Those of the paths that lie below the folder, relative to it and with a slash at the end."""
+    prefix = f"{folder.address.rstrip('/')}/"
+    addresses = (config.locate(path).address for path in paths)
+    return tuple(f"{address.removeprefix(prefix)}/" for address in addresses if address.startswith(prefix))
+
+
+def _list(location: Location, unreadable: dict[str, DiskError]) -> list[FileInfo]:
+    """The folder's files. What cannot be listed is added to `unreadable`, with its error."""
+    if isinstance(location, LocalLocation):
+        return location.walk(unreadable.__setitem__)
+    return location.files()
 
 
 def _is_caption(file: FileInfo) -> bool:
-    return extension(file.path) in TEXT_EXTENSIONS or is_metadata(file.path)
+    return extension(file.path) in (*TEXT_EXTENSIONS, *METADATA_EXTENSIONS) or is_metadata(file.path)
 
 
 def _expanded(pattern: str, key: str) -> list[str]:
@@ -103,7 +107,7 @@ def _expanded(pattern: str, key: str) -> list[str]:
     return names
 
 
-def _matching(folder: Location, pattern: str, key: str) -> list[FileInfo]:
+def _matching(folder: Location, pattern: str, key: str, unreadable: dict[str, DiskError]) -> list[FileInfo]:
     names = _expanded(pattern, key)
     globs = [name.split("/") for name in names if re.search(r"[*?[]", name)]
     plain = {name for name in names if not re.search(r"[*?[]", name)}
@@ -113,7 +117,9 @@ def _matching(folder: Location, pattern: str, key: str) -> list[FileInfo]:
         infos = map_ahead(lambda name: (name, (folder / name).info()), sorted(plain), threads=folder.parallel_reads)
         listed = [info._replace(path=name) for name, info in infos if info]
     else:
-        listed = folder.files()
+        listed = _list(folder, problems := dict[str, DiskError]())
+        tops = {name.partition("/")[0] for name in names}
+        unreadable |= {p: why for p, why in problems.items() if any(fnmatchcase(p.split("/")[0], top) for top in tops)}
 
     unseen, matches = set(plain), set()
     for file in listed:
@@ -138,14 +144,6 @@ def _matches_glob(parts: list[str], glob: list[str]) -> bool:
     if glob[0] == "**":
         return any(_matches_glob(parts[start:], glob[1:]) for start in range(len(parts)))
     return fnmatchcase(parts[0], glob[0]) and _matches_glob(parts[1:], glob[1:])
-
-
-def _without_own_files(config: Config, folder: Location, files: list[FileInfo]) -> list[FileInfo]:
-    """Leave out the run's own output and cache, which may lie inside a source."""
-    prefix = f"{folder.address.rstrip('/')}/"
-    own = (config.locate(path).address for path in (config.output_dir, config.cache_path))
-    inside = tuple(f"{address.removeprefix(prefix)}/" for address in own if address.startswith(prefix))
-    return [file for file in files if not file.path.startswith(inside)]
 
 
 def _of_saved_dataset(folder: Location, files: list[FileInfo]) -> list[FileInfo]:

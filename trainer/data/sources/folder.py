@@ -6,13 +6,26 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+from trainer.config import Config
 from trainer.config.schema import SourceConfig
-from trainer.data.captions import MAX_CAPTION_BYTES, clean_caption, read_caption
+from trainer.data.captions import MAX_CAPTION_BYTES, Caption, CaptionReader, clean_caption
 from trainer.data.images import IMAGE_EXTENSIONS, check_file_size
-from trainer.data.sources.base import CaptionPart, Container, Found, ImagePart, Listing, Part, extension
-from trainer.data.sources.metadata import is_metadata, read_metadata
-from trainer.data.sources.sidecars import Names, Sidecars
-from trainer.errors import UsageError
+from trainer.data.sources.base import (
+    CaptionPart,
+    Container,
+    Found,
+    ImagePart,
+    LeftOut,
+    Listing,
+    Part,
+    extension,
+    without_extension,
+)
+from trainer.data.sources.finding import folders_inside
+from trainer.data.sources.leftovers import CONTROL, MASK, describe_use, find_leftovers, masked_by
+from trainer.data.sources.metadata_files import Described, MetadataFiles
+from trainer.data.sources.sidecars import Sidecars
+from trainer.data.sources.zips import is_zip, read_file
 from trainer.results import Skipped
 from trainer.storage import Location
 from trainer.text import count, name_some
@@ -20,106 +33,100 @@ from trainer.text import count, name_some
 log = logging.getLogger(__name__)
 
 # At most three digits and no leading zero, so that `2024_holiday` and `01_cats` stay ordinary names.
-_KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")
+_KOHYA_NAME = r"(?P<name>(?P<repeats>[1-9]\d{0,2})_(?P<words>[^/]+))"
+# At the top, in a project's `img`, or in a zip, which often wraps its files in one more folder.
+_KOHYA_PATH = re.compile(rf"(?:|(?:.*/)?(?:img|images?)/|.*\.zip/(?:[^/]+/)??){_KOHYA_NAME}/", re.IGNORECASE)
 
 
-def list_images(found: Found, source: SourceConfig) -> Listing:
-    listing, root = Listing(), found.root
-    files = {file.path: file for file in found.files}
-    images = [path for path in files if extension(path) in IMAGE_EXTENSIONS]
-    captions, sidecars = _captions_from_metadata(found, source, images, listing), Sidecars(files, images)
-    kohya = _kohya_folders(found, source, images)
-    used = set(images)
+def list_images(found: Found, images: list[str], config: Config) -> Listing:
+    """List these of the source's images, less what other tools have left among them."""
+    source, files = config.data.sources[found.root.source], {file.path: file for file in found.files}
+    every_image = [path for path in files if extension(path) in IMAGE_EXTENSIONS]
+    sidecars = dict(zip(images, map(Sidecars(files, every_image).of, images), strict=True))
+    with_sidecar = {path for path, own in sidecars.items() if any(files[name].size for name in own)}
+    described = MetadataFiles(found, config).describe(images, with_sidecar)
+
+    leftovers: dict[str, str] = {}
+    if not source.include_all:
+        leftovers, doubtful = find_leftovers(images, {*with_sidecar, *described.captions}, source, files)
+        leftovers = _named_by_metadata(described, images) | leftovers
+        if doubtful:
+            log.warning(
+                "Training on %s with captions, though named like the masks or control images of others: %s. "
+                "Move them away, or confirm them with data.sources.%d.include_all=true.",
+                *(count(len(doubtful), "image"), name_some(doubtful, 3), found.root.source),
+            )
+    listing = Listing(skipped=described.absent, left_out=_report(found, leftovers, config))
+
+    images = [path for path in images if path not in leftovers]
+    kohya, used = _kohya_folders(found, source, images), {*every_image, *described.files}
     for path in images:
-        if (printable := path.encode(errors="replace").decode()) != path:
-            listing.skipped.append(Skipped(f"{root.label}/{printable}", "its name is not UTF-8; rename it"))
+        problem = described.problems.get(path)
+        if problem or path.encode(errors="replace").decode() != path:
+            listing.skipped.append(Skipped(found.name(path), problem or "its name is not UTF-8; rename it"))
             continue
-        try:
-            caption = clean_caption(captions.get(path, ""), source.several_captions)
-        except ValueError as error:
-            listing.skipped.append(Skipped(f"{root.label}/{path}", f"its caption cannot be used: {error}"))
-            continue
-        own = () if caption else sidecars.of(path)
+        caption, archive = described.captions.get(path), found.archives.get(path)
+        own = () if caption else sidecars[path]
         used.update(own)
         stamp = " ".join([files[path].stamp, *(f"{extension(name)} {files[name].stamp}" for name in own)])
-        repeats, fallback = kohya.get(_top_folder(path)) or kohya.get("", (1, None))
+        repeats, fallback = kohya.get(path, (1, None))
+        if source.caption_column == "label" and not described.files:  # as `datasets` reads a folder for each class
+            fallback = fallback or clean_caption(posixpath.basename(posixpath.dirname(path)))
         listing.containers.append(
-            Container("image", root, path, stamp, files[path].size, own, caption, fallback, repeats)
+            Container("image", found.root, path, stamp, files[path].size, own, caption, fallback, repeats, archive)
         )
     listing.other_files = [path for path in files if path not in used]
     return listing
 
 
-def read_image_file(container: Container, folder: Location, source: SourceConfig) -> Iterator[Part]:
+def read_image_file(container: Container, folder: Location, reader: CaptionReader) -> Iterator[Part]:
     def read_image() -> bytes:
         check_file_size(container.size)
-        return (folder / container.path).read()
+        return read_file(folder, container.path, container.archive)
 
-    def read_sidecars() -> str | None:
-        files = ((folder / name).read_range(0, MAX_CAPTION_BYTES + 1) for name in container.sidecars)
-        return next(filter(None, (read_caption(data, source.several_captions) for data in files)), None)
+    def read_sidecars() -> Caption:
+        files = (read_file(folder, name, container.archive, MAX_CAPTION_BYTES + 1) for name in container.sidecars)
+        return next((caption for caption in map(reader.read, files) if caption.text), Caption(None))
 
     yield ImagePart("", read_image)
     if container.sidecars:
         yield CaptionPart("", read_sidecars)
 
 
-def _captions_from_metadata(found: Found, source: SourceConfig, images: list[str], listing: Listing) -> dict[str, str]:
-    tables = [file.path for file in found.files if is_metadata(file.path)]
-    if not tables:
-        return {}
-    captions: dict[str, str] = {}
-    names, repeated = Names(images), []
-    for table in tables:
-        folder, rows = posixpath.dirname(table), read_metadata(found.location / table, source)
-        absent = []
-        for name, caption in rows:
-            if (image := _find_image(names, name, folder, found.location)) is None:
-                absent += [] if found.is_selection else [name]
-            elif source.several_captions:
-                captions[image] = f"{captions.get(image, '')}\n{caption}"
-            elif caption.strip() and captions.setdefault(image, caption) != caption:
-                repeated.append(image)
-        if absent and len(absent) == len(rows):
-            raise UsageError(
-                f"{found.location / table} names no image that exists. It has {name_some(absent, 3)}, which should be "
-                f"relative to its own folder. The images are {name_some(images, 3)}."
-            )
-        reason = f"{table} names it, but there is no such image"
-        listing.skipped += [Skipped(f"{found.root.label}/{posixpath.join(folder, name)}", reason) for name in absent]
-    if repeated:
-        log.warning(
-            "The metadata in %s has a second caption for %s, which is not used without `several_captions`: %s.",
-            *(found.root.label, count(len(repeated), "image"), name_some(repeated, 3)),
-        )
-    return captions
+def _named_by_metadata(described: Described, images: list[str]) -> dict[str, str]:
+    companions = {
+        path: MASK if masked_by(without_extension(path)) else CONTROL for path in images if path in described.companions
+    }
+    return companions | {path: "held-out image" for path in images if path in described.held_out}
 
 
-def _find_image(names: Names, name: str, folder: str, root: Location) -> str | None:
-    for spelling in (name, name.strip().replace("\\", "/")):
-        path = posixpath.normpath(posixpath.join(folder, spelling)).removeprefix(f"{root.address}/")
-        if image := names.find(path):
-            return image
-    return None
+def _report(found: Found, leftovers: dict[str, str], config: Config) -> list[LeftOut]:
+    """The leftovers by their sort, less those that the config uses as masks or as a source of their own."""
+    sources, index = config.data.sources, found.root.source
+    paths = [path for source in sources for path in (source.path, source.mask) if path]
+    in_use = folders_inside(config, found.location, paths) if leftovers else ()
+    has_masks = (mask := sources[index].mask) and config.locate(mask).address == found.location.address
+    by_sort: dict[str, list[str]] = {}
+    for path, what in leftovers.items():
+        if not path.startswith(in_use) and not (what == MASK and has_masks):
+            by_sort.setdefault(what, []).append(path)
+    return [found.left_out(what, paths, describe_use(what, index, found.root.label)) for what, paths in by_sort.items()]
 
 
 def _kohya_folders(found: Found, source: SourceConfig, images: list[str]) -> dict[str, tuple[int, str | None]]:
-    """Repeats and caption by top folder. The empty name stands for a source that is itself such a folder."""
+    """The repeats and caption of each image that lies in a folder with a kohya name, or in a source that has one."""
     if not source.folder_repeats:
         return {}
-    names = {folder: folder for folder in sorted(set(map(_top_folder, images))) if _KOHYA_FOLDER.fullmatch(folder)}
-    if not names:
-        names = {"": PurePosixPath(found.location.address).name}
-    matches = {folder: match for folder, name in names.items() if (match := _KOHYA_FOLDER.fullmatch(name))}
-    if "" in matches and "repeats" in source.model_fields_set:
-        return {"": (1, clean_caption(matches[""][2]))}
+    own_name = PurePosixPath(found.location.address).name
+    start = f"{own_name}/" if is_zip(own_name) else ""
+    matches = {path: match for path in images if (match := _KOHYA_PATH.match(start + path))}
+    if not matches and (match := re.fullmatch(_KOHYA_NAME, without_extension(own_name) if start else own_name)):
+        if "repeats" in source.model_fields_set:
+            return dict.fromkeys(images, (1, clean_caption(match["words"])))
+        matches = dict.fromkeys(images, match)
     if matches:
         log.info(
             "Taking repeats from the names %s. If they are not kohya's, set data.sources.%d.folder_repeats=false.",
-            *(name_some([match[0] for match in matches.values()]), found.root.source),
+            *(name_some(sorted({match["name"] for match in matches.values()})), found.root.source),
         )
-    return {folder: (int(match[1]), clean_caption(match[2])) for folder, match in matches.items()}
-
-
-def _top_folder(path: str) -> str:
-    return path.partition("/")[0] if "/" in path else ""
+    return {path: (int(match["repeats"]), clean_caption(match["words"])) for path, match in matches.items()}

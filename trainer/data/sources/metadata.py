@@ -1,40 +1,84 @@
-"""metadata.jsonl, metadata.csv and metadata.parquet: a caption for each file name."""
+"""Parsing a metadata file, which has a row for each image: JSON, JSON Lines, CSV or Parquet."""
 
 import csv
 import io
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
 
 from trainer.config.schema import SourceConfig
-from trainer.data.captions import caption_in
+from trainer.data.images import IMAGE_EXTENSIONS
 from trainer.data.sources.base import CAPTION_COLUMNS, extension, find_column
-from trainer.errors import UsageError
-from trainer.storage import Location
-from trainer.text import decode_text, name_some, parse_json
+from trainer.text import decode, name_some, parse_json
 
-MAX_METADATA_BYTES = 4 << 30
-_FILE_COLUMNS = ("file_name", "image_file_name", "image", "image_path", "file", "file_path", "path", "name")
+METADATA_EXTENSIONS = ("jsonl", "ndjson", "json", "csv", "tsv")
+"""Parquet is not among them, because under any name but `metadata` it is a table of images."""
+
+_FILE_COLUMNS = (
+    *("file_name", "image_file_name", "image", "image_path", "file", "file_path", "path", "name"),
+    *("image_name", "image_file", "img", "img_path", "target", "target_image"),
+)
+_MAX_TITLE_LINES = 10
+_ONE_OBJECT_EACH = "it should hold an object for each image, in a list, on a line of its own or under the image's name"
 
 Row = dict[str, Any]
 
 
+class Entry(NamedTuple):
+    name: str
+    """The image's file name, as the row spells it."""
+    captions: tuple[tuple[object, str], ...]
+    """The cells that together make its caption, each with its column."""
+    companions: tuple[str, ...]
+    """The names of the images in its other columns, such as its mask or control image."""
+
+
+class Metadata(NamedTuple):
+    entries: list[Entry]
+    assumed_encoding: str | None = None
+
+
 def is_metadata(path: str) -> bool:
+    """Whether the file has the name that Hugging Face `datasets` prescribes."""
     return path.rpartition("/")[2].lower() in ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
 
-def read_metadata(file: Location, source: SourceConfig) -> list[tuple[str, str]]:
-    """Each row's file name and caption."""
+def parse_metadata(data: bytes, kind: str, source: SourceConfig) -> Metadata:
+    if kind == "parquet":
+        return Metadata(_entries(_parquet_rows(data), source))
+    text, assumed = decode(data, source.encoding)
+    if kind in ("csv", "tsv"):
+        return Metadata(_entries(list(_csv_rows(text, source)), source), assumed)
     try:
-        if (info := file.info()) and info.size > MAX_METADATA_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_METADATA_BYTES >> 30} GiB")
-        return parse_metadata(file.read(), extension(str(file)), source)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {file}: {error}.") from None
+        whole = parse_json(text, strict=False)
+    except ValueError as error:
+        if kind == "json" and getattr(error, "msg", "") != "Extra data":  # which JSON Lines have
+            raise ValueError(f"it is not JSON ({error})") from None
+        return Metadata(_entries(list(_json_lines(text)), source), assumed)
+    if isinstance(whole, dict) and not find_column(whole, source.image_column, _FILE_COLUMNS):
+        return Metadata(_keyed_entries(whole, source), assumed)
+    rows = whole if isinstance(whole, list) else [whole]
+    if not all(isinstance(row, dict) for row in rows):
+        raise ValueError(_ONE_OBJECT_EACH)
+    return Metadata(_entries(rows, source), assumed)
 
 
-def parse_metadata(data: bytes, kind: str, source: SourceConfig) -> list[tuple[str, str]]:
-    rows = list({"jsonl": _json_rows, "csv": _csv_rows, "parquet": _parquet_rows}[kind](data))
+def _keyed_entries(by_name: dict[str, Any], source: SourceConfig) -> list[Entry]:
+    """kohya's format. It appends an image's `tags` to its `caption`."""
+    files, rows = source.image_column or "file_name", []
+    for name, value in by_name.items():
+        texts = value if isinstance(value, list) else [value]
+        if isinstance(value, dict):
+            rows.append(value | {files: name})
+        elif extension(name) in IMAGE_EXTENSIONS and all(isinstance(text, str) for text in texts):
+            rows.append({files: name, source.caption_column or "text": value})
+    if by_name and not rows:
+        raise ValueError(_ONE_OBJECT_EACH)
+    return _entries(rows, source, also=None if source.caption_column else "tags")
+
+
+def _entries(rows: list[Row], source: SourceConfig, also: str | None = None) -> list[Entry]:
     if not rows:
         return []
     columns = list(dict.fromkeys(column for row in rows for column in row))
@@ -44,15 +88,25 @@ def parse_metadata(data: bytes, kind: str, source: SourceConfig) -> list[tuple[s
         raise _no_column(source.image_column or "file_name", columns, "image_column")
     if captions is None and (source.caption_column or source.caption is None):
         raise _no_column(source.caption_column or "text", columns, "caption_column")
-    pairs = []
+    parts = [column for column in dict.fromkeys((captions, also)) if column]
+    entries = []
     for row in rows:
-        name = str(row.get(files) or "")
-        caption = caption_in(row.get(captions), captions, source.several_captions) if captions else ""
+        name = "" if row.get(files) is None else str(row[files])
         if name.strip():
-            pairs.append((name.encode(errors="replace").decode(), caption))
-        elif caption.strip():
+            others = (cell for column, cell in row.items() if column not in (files, *parts))
+            cells = tuple((row.get(column), column) for column in parts)
+            entries.append(Entry(name.encode(errors="replace").decode(), cells, tuple(_image_names(others))))
+        elif caption := str(row.get(captions or "") or "").strip():
             raise ValueError(f"the row with the caption {caption[:40]!r} has no `{files}`")
-    return pairs
+    return entries
+
+
+def _image_names(cells: Iterable[object]) -> Iterator[str]:
+    for cell in cells:
+        if isinstance(cell, list):
+            yield from _image_names(cell)
+        elif isinstance(cell, str) and extension(cell.strip()) in IMAGE_EXTENSIONS:
+            yield cell
 
 
 def _no_column(wanted: str, columns: list[str], key: str) -> ValueError:
@@ -60,8 +114,8 @@ def _no_column(wanted: str, columns: list[str], key: str) -> ValueError:
     return ValueError(f"it has no column `{wanted}`, only {found}. Name the right one in the source's `{key}`")
 
 
-def _json_rows(data: bytes) -> Iterator[Row]:
-    for number, line in enumerate(decode_text(data).split("\n"), 1):
+def _json_lines(text: str) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
         try:
@@ -74,11 +128,13 @@ def _json_rows(data: bytes) -> Iterator[Row]:
         yield row
 
 
-def _csv_rows(data: bytes) -> Iterator[Row]:
-    text = decode_text(data)
+def _csv_rows(text: str, source: SourceConfig) -> Iterator[Row]:
     if hint := re.match(r'\s*"?sep=([,;\t|])"?[ ,;]*\n', text, re.IGNORECASE):  # Excel's
         text = "\n" + text[hint.end() :]
-    first_line = re.search(r"^.*\w.*$", text, re.MULTILINE)
+    filled = list(islice(re.finditer(r"^.*\w.*$", text, re.MULTILINE), _MAX_TITLE_LINES))
+    headers = (line for line in filled if _is_header(re.split(r"[,;\t|]", line[0]), source))
+    if first_line := next(headers, filled[0] if filled else None):  # a title above it is blanked, to keep line numbers
+        text = "\n" * text.count("\n", 0, first_line.start()) + text[first_line.start() :]
     delimiter = hint[1] if hint else max(",;\t|", key=(first_line[0] if first_line else "").count)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # an over-long caption is reported by its image
     # Spaces after a closing quote at the end of a line are all that the strict reader should let pass.
@@ -104,11 +160,19 @@ def _csv_rows(data: bytes) -> Iterator[Row]:
         ) from None
 
 
-def _parquet_rows(data: bytes) -> Iterator[Row]:
+def _is_header(cells: list[str], source: SourceConfig) -> bool:
+    return sum(map(bool, cells)) > 1 and find_column(cells, source.image_column, _FILE_COLUMNS) is not None
+
+
+def _parquet_rows(data: bytes) -> list[Row]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from trainer.data.sources.tables import column_values
+
     try:
-        yield from pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False).to_pylist()
-    except pa.ArrowException as error:
+        table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+        columns = [column_values(table, name) for name in table.column_names]
+    except (pa.ArrowException, KeyError) as error:
         raise ValueError(f"it is not intact Parquet ({error})") from None
+    return [dict(zip(table.column_names, cells, strict=True)) for cells in zip(*columns, strict=True)]

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from trainer.data.sources.base import extension
+from trainer.data.sources.base import extension, without_extension
 
 TEXT_EXTENSIONS = ("txt", "caption")
 
@@ -25,19 +25,17 @@ class Sidecars:
     def __init__(
         self, names: Iterable[str], images: Iterable[str], extensions: Sequence[str] = TEXT_EXTENSIONS
     ) -> None:
-        self._extensions, self._stems = extensions, set(map(_stem, images))
+        self._extensions, self._stems = extensions, set(map(without_extension, images))
         self._names = Names(name for name in names if extension(name) in extensions)
 
     def of(self, image: str) -> tuple[str, ...]:
-        stem = _stem(image)
+        stem = without_extension(image)
         names = (f"{base}.{suffix}" for suffix in self._extensions for base in (image, stem, f"{stem}.txt"))
         found = filter(None, map(self._names.find, names))
         # A sidecar whose stem exactly matches another image belongs to that image.
-        return tuple(name for name in found if _stem(name) == stem or _stem(name) not in self._stems)
-
-
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0]
+        return tuple(
+            name for name in found if without_extension(name) == stem or without_extension(name) not in self._stems
+        )
 
 
 def _normalised(path: str) -> str:

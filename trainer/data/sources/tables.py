@@ -1,6 +1,7 @@
 """Parquet and Arrow files with an image in each row, as Hugging Face `datasets` writes them."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import IO, Any
@@ -9,36 +10,58 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trainer.config.schema import SourceConfig
-from trainer.data.captions import caption_in, clean_caption
+from trainer.data.captions import CaptionReader
 from trainer.data.images import check_file_size
 from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, bad_part, extension, find_column
 from trainer.errors import UsageError
 from trainer.storage import LocalLocation, Location
-from trainer.text import name_some
+from trainer.text import name_some, parse_json
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png", "webp", "image_bytes", "photo", "picture")
 _ROWS_IN_A_BATCH = 16
 _BUFFER_BYTES = 1 << 20  # without it, a whole row group is held in memory
 
 
-def read_table(file: IO[bytes], at: Location, source: SourceConfig, only: Collection[str] | None) -> Iterator[Part]:
+def read_table(
+    file: IO[bytes], at: Location, source: SourceConfig, reader: CaptionReader, only: Collection[str] | None
+) -> Iterator[Part]:
     """A table's images and captions. With `only`, just those images, skipping row groups that hold none of them."""
     rows = None if only is None else {int(member.removeprefix("row-")) for member in only}
     batches = _parquet_batches if extension(str(at)) == "parquet" else _arrow_batches
     number = 0
     try:
         for number, batch in batches(file, at, source, rows):
-            for row, (image, *caption) in enumerate(zip(*(c.to_pylist() for c in batch.columns), strict=True), number):
+            images, *captions = (column_values(batch, name) for name in batch.column_names)
+            for row, (image, *caption) in enumerate(zip(images, *captions, strict=True), number):
                 if rows is None or row in rows:
                     yield _image_part(f"row-{row}", image, at)
                 if rows is None and caption:
-                    yield CaptionPart(
-                        f"row-{row}", partial(_caption, caption[0], batch.column_names[1], source.several_captions)
-                    )
+                    yield CaptionPart(f"row-{row}", partial(reader.read, caption[0], batch.column_names[1]))
     except (OSError, pa.ArrowException) as error:
         if getattr(error, "errno", None):  # an I/O error, which may be transient
             raise
         yield bad_part("", f"the file is damaged or cut short from row {number} on: {error}")
+
+
+def column_values(table: pa.Table | pa.RecordBatch, column: str) -> list[Any]:
+    """A column's cells, with the names of classes in place of their numbers."""
+    cells, names = table.column(column).to_pylist(), _class_names(table.schema, column)
+
+    def named(cell: Any) -> str | None:
+        if isinstance(cell, list):
+            return ", ".join(filter(None, map(named, cell)))
+        return names[cell] if cell in range(len(names)) else None  # -1 stands for no label
+
+    return list(map(named, cells)) if names else cells
+
+
+def _class_names(schema: pa.Schema, column: str) -> list[str]:
+    """The names of a `datasets.ClassLabel` column, or of a column of lists of them. Empty for any other."""
+    with suppress(AttributeError, LookupError, TypeError, ValueError):
+        feature = parse_json(schema.metadata[b"huggingface"])["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return list(map(str, feature["names"]))
+    return []
 
 
 def _parquet_batches(
@@ -69,7 +92,10 @@ def _choose_columns(schema: pa.Schema, at: Location, source: SourceConfig) -> li
     """The images' column, then the captions' if there is one."""
     typed = [field.name for field in schema if _holds_images(field.type)]
     images = find_column(schema.names, source.image_column, (*_IMAGE_COLUMNS, *(typed if len(typed) == 1 else ())))
-    captions = find_column(schema.names, source.caption_column, CAPTION_COLUMNS)
+    classes = [name for name in schema.names if _class_names(schema, name) and source.caption is None]
+    captions = find_column(
+        schema.names, source.caption_column, (*CAPTION_COLUMNS, *(classes if len(classes) == 1 else ()))
+    )
 
     def refuse(wanted: str, key: str) -> UsageError:
         found = name_some([f"`{name}`" for name in schema.names], 12)
@@ -79,6 +105,11 @@ def _choose_columns(schema: pa.Schema, at: Location, source: SourceConfig) -> li
         raise refuse(source.image_column or "image", "image_column")
     if captions is None and (source.caption_column or source.caption is None):
         raise refuse(source.caption_column or "text", "caption_column")
+    if captions and pa.types.is_integer(schema.field(captions).type) and not _class_names(schema, captions):
+        raise UsageError(
+            f"The column `{captions}` of {at} holds numbers, and the file has no class names for them. "
+            "Name a column of text in the source's `caption_column`, or set its `caption`."
+        )
     return [images, captions] if captions else [images]
 
 
@@ -104,7 +135,3 @@ def _read_file(image: Location) -> bytes:
         raise FileNotFoundError(f"{image} does not exist")
     check_file_size(info.size)
     return image.read()
-
-
-def _caption(cell: Any, column: str, several: bool) -> str | None:
-    return clean_caption(caption_in(cell, column, several), several)

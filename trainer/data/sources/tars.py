@@ -17,13 +17,13 @@ from itertools import islice
 from typing import IO, Any
 
 from trainer.config.schema import SourceConfig
-from trainer.data.captions import MAX_CAPTION_BYTES, caption_in, clean_caption, read_caption
+from trainer.data.captions import MAX_CAPTION_BYTES, Caption, CaptionReader
 from trainer.data.images import IMAGE_EXTENSIONS, MAX_IMAGE_BYTES
 from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, bad_part, extension, find_column
 from trainer.data.sources.sidecars import TEXT_EXTENSIONS, Sidecars
 from trainer.extras import import_extra
 from trainer.storage.base import is_hidden
-from trainer.text import count, decode_text, name_some, parse_json
+from trainer.text import count, decode, name_some, parse_json
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +37,12 @@ _CORRUPTION_ERRORS = (EOFError, gzip.BadGzipFile, lzma.LZMAError, tarfile.TarErr
 _CAPTION_EXTENSIONS = (*TEXT_EXTENSIONS, "json")
 _MAX_JSON_BYTES = 64 * MAX_CAPTION_BYTES
 
-_Caption = str | ValueError | None
+_Caption = Caption | ValueError | None
 
 
-def read_tar(file: IO[bytes], label: str, source: SourceConfig, only: Collection[str] | None) -> Iterator[Part]:
+def read_tar(
+    file: IO[bytes], label: str, source: SourceConfig, reader: CaptionReader, only: Collection[str] | None
+) -> Iterator[Part]:
     """The images as they come, then their captions. With `only`, just those images."""
     images: list[str] = []
     captions: dict[str, list[_Caption]] = {}
@@ -54,7 +56,7 @@ def read_tar(file: IO[bytes], label: str, source: SourceConfig, only: Collection
                 images.append(name)
                 yield ImagePart(name, partial(bytes, data))
             else:
-                captions.setdefault(_as_stored(name), []).append(_caption_or_error(name, data, source))
+                captions.setdefault(_as_stored(name), []).append(_caption_or_error(name, data, source, reader))
         if not images:
             yield bad_part("", "it holds no images")
     except _CORRUPTION_ERRORS as error:
@@ -148,23 +150,26 @@ class _Stream(io.RawIOBase):
             raise tarfile.ReadError("its end is missing")
 
 
-def _caption_or_error(name: str, data: bytes, source: SourceConfig) -> _Caption:
-    several = source.several_captions
+def _caption_or_error(name: str, data: bytes, source: SourceConfig, reader: CaptionReader) -> _Caption:
     try:
-        if extension(name) != "json":
-            return read_caption(data, several)
-        if len(data) > _MAX_JSON_BYTES:
-            raise ValueError(f"it is over the limit of {_MAX_JSON_BYTES >> 20} MiB")
-        value = parse_json(decode_text(data), strict=False)
-        if not isinstance(value, dict):
-            return clean_caption(caption_in(value, "", several), several)
-        key = find_column(value, source.caption_column, CAPTION_COLUMNS)
-        return clean_caption(caption_in(value[key], key, several), several) if key else None
+        caption = _json_caption(data, source, reader) if extension(name) == "json" else reader.read(data)
     except ValueError as error:
         return ValueError(f"{name}: {error}")
+    return caption if caption.text else None
 
 
-def _value_of(caption: _Caption) -> str | None:
+def _json_caption(data: bytes, source: SourceConfig, reader: CaptionReader) -> Caption:
+    if len(data) > _MAX_JSON_BYTES:
+        raise ValueError(f"it is over the limit of {_MAX_JSON_BYTES >> 20} MiB")
+    text, assumed = decode(data, source.encoding)
+    value, key = parse_json(text, strict=False), ""
+    if isinstance(value, dict):
+        key = find_column(value, source.caption_column, CAPTION_COLUMNS) or ""
+        value = value[key] if key else None
+    return Caption(reader.read(value, key).text, assumed)
+
+
+def _value_of(caption: _Caption) -> Caption:
     if isinstance(caption, ValueError):
         raise caption
-    return caption
+    return caption or Caption(None)

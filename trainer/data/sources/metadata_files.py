@@ -1,0 +1,251 @@
+"""Finding the metadata files of a folder of images, and matching their rows to the images."""
+
+import logging
+import posixpath
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trainer.config import Config
+from trainer.data.captions import CaptionReader, warn_of_encoding
+from trainer.data.images import IMAGE_EXTENSIONS
+from trainer.data.sources.base import Found, extension, without_extension
+from trainer.data.sources.metadata import METADATA_EXTENSIONS, Entry, is_metadata, parse_metadata
+from trainer.data.sources.sidecars import Names
+from trainer.data.sources.splits import outside_split
+from trainer.data.sources.zips import read_file
+from trainer.errors import UsageError
+from trainer.results import Skipped
+from trainer.storage import DiskError, FileInfo, Location, without_secrets
+from trainer.text import count, decode_leniently, name_some, name_with_excerpt
+
+log = logging.getLogger(__name__)
+
+MAX_METADATA_BYTES = 4 << 30
+_MAX_CANDIDATES = 1000
+_HEAD_BYTES = 64 << 10
+_CACHES = re.compile(r"metadata_cache\.json|aspect_ratio_bucket_.*")  # kohya's and SimpleTuner's
+
+
+@dataclass
+class Described:
+    """What metadata files say about the images, by the images' paths."""
+
+    captions: dict[str, str] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
+    companions: set[str] = field(default_factory=set)
+    """The images that are named only in a row's other columns, such as `conditioning_image`."""
+    held_out: set[str] = field(default_factory=set)
+    """The images that only the file of another split lists."""
+    absent: list[Skipped] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+
+
+class _File(NamedTuple):
+    path: str
+    label: str
+    rows: list[tuple[Entry, str | None]]
+    """Each entry, with the image that it names."""
+    companions: set[str]
+
+    @property
+    def images(self) -> set[str]:
+        return {image for _, image in self.rows if image}
+
+
+class MetadataFiles:
+    def __init__(self, found: Found, config: Config) -> None:
+        self._found, self._config, self._index = found, config, found.root.source
+        self._source, self._key = config.data.sources[self._index], f"data.sources.{self._index}"
+        self._images = [file.path for file in found.files if extension(file.path) in IMAGE_EXTENSIONS]
+        self._names, self._reader = Names(self._images), CaptionReader.of(config, self._index)
+
+    def describe(self, images: list[str], with_sidecar: Collection[str]) -> Described:
+        """Read the source's `metadata`, or else the files of that name, or else any file that lists the images."""
+        if self._source.metadata:
+            return self._merge([self._read_chosen(self._source.metadata)], set(images))
+        elsewhere = _folders_of(self._images) - _folders_of(images)  # which hold only other splits
+        files = [file for file in self._found.files if posixpath.dirname(file.path) not in elsewhere]
+        if named := [file for file in files if is_metadata(file.path)]:
+            return self._merge([self._read_named(file) for file in named], set(images))
+
+        wanted = set(images).difference(with_sidecar)
+        listings = list(self._discover(files, is_needed=bool(wanted)))
+        others = outside_split([file.path for file in listings], self._source)
+        used = [file for file in listings if file.path not in others]
+        self._refuse_rivals(used, wanted)
+        described = self._merge(used, wanted)
+        listed = {image for file in used for image in file.images}
+        unused = [file for file in listings if file.path in others]
+        described.held_out = {image for file in unused for image in file.images | file.companions} - listed
+        described.held_out -= described.companions
+        if described.captions:
+            absent = [item.source for item in described.absent]
+            missing = f" There is no image for {count(len(absent), 'row')}: {name_some(absent, 3)}." if absent else ""
+            log.info("Taking captions from %s.%s", name_some([file.label for file in used]), missing)
+        described.absent = []  # a file that was merely found may be older than the choice of images
+        return described
+
+    def _read_chosen(self, path: str) -> _File:
+        location = self._config.locate(path)
+        if (info := location.info()) is None or extension(info.path) not in (*METADATA_EXTENSIONS, "parquet"):
+            raise UsageError(
+                f"{self._key}.metadata should be a JSON, JSONL, CSV or Parquet file: {without_secrets(path)}."
+            )
+        inside = location.address.removeprefix(f"{self._found.location.address}/")
+        return self._read_named(info._replace(path=info.path if inside == location.address else inside), location)
+
+    def _read_named(self, file: FileInfo, at: Location | None = None) -> _File:
+        label = str(at) if at else self._found.name(file.path)
+        try:
+            parsed = self._parse(file, label, at)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"Cannot read {label}: {error}.") from None
+        if parsed.rows and not parsed.images and not self._found.is_selection:
+            raise UsageError(
+                f"{label} names no image that exists. It has {name_some([entry.name for entry, _ in parsed.rows], 3)}, "
+                f"which should be relative to its own folder. The images are {name_some(self._images, 3)}."
+            )
+        return parsed
+
+    def _discover(self, files: list[FileInfo], *, is_needed: bool) -> Iterator[_File]:
+        stems = {*self._images, *map(without_extension, self._images)}  # a.json is about a.jpg alone
+        candidates = [
+            file
+            for file in files
+            if extension(file.path) in METADATA_EXTENSIONS
+            and without_extension(file.path) not in stems
+            and not _CACHES.fullmatch(posixpath.basename(file.path))
+        ]
+        if len(candidates) > _MAX_CANDIDATES:
+            if is_needed:
+                log.warning("Too many JSON and CSV files to search for captions. Name one in %s.metadata.", self._key)
+            return
+        bases = {posixpath.basename(stem).lower() for stem in stems} if candidates else set()
+        for file in candidates:
+            words: set[str] = set()
+            try:  # a look at its start spares parsing a large file about something else
+                head = decode_leniently(self._read(file.path, _HEAD_BYTES)).lower()
+                words = bases.intersection(map(str.strip, re.split(r'[",;|\t\r\n/\\]', head)))
+                if not words and not re.search("caption|prompt|text|tags", head):
+                    continue
+                if (parsed := self._parse(file, self._found.name(file.path))).images:
+                    yield parsed
+            except (OSError, DiskError) as error:
+                log.warning("Cannot look for captions in %s: %s", self._found.name(file.path), error)
+            except ValueError as error:
+                if is_needed and IMAGE_EXTENSIONS.intersection(map(extension, words)):
+                    log.warning("No captions are taken from %s: %s.", self._found.name(file.path), error)
+
+    def _refuse_rivals(self, files: list[_File], wanted: set[str]) -> None:
+        first: dict[str, tuple[_File, Entry]] = {}
+        for file in files:
+            for entry, image in file.rows:
+                if image in wanted and any(cell for cell, _ in entry.captions):
+                    rival, its_entry = first.setdefault(image, (file, entry))
+                    if rival is not file and not self._reader.several and _texts(its_entry) != _texts(entry):
+                        raise UsageError(
+                            f"{rival.label} and {file.label} give {image} different captions. Choose one:\n"
+                            f"  --set {self._key}.metadata={file.label}"
+                        )
+
+    def _read(self, path: str, most: int | None = None) -> bytes:
+        return read_file(self._found.location, path, self._found.archives.get(path), most)
+
+    def _parse(self, file: FileInfo, label: str, at: Location | None = None) -> _File:
+        if file.size > MAX_METADATA_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_METADATA_BYTES >> 30} GiB")
+        entries, assumed = parse_metadata(
+            at.read() if at else self._read(file.path), extension(file.path), self._source
+        )
+        folder = posixpath.dirname(file.path)
+        images = self._match({entry.name for entry in entries}, folder)
+        companions = self._match({name for entry in entries for name in entry.companions}, folder)
+        if assumed and images:
+            text = " ".join(str(cell) for entry in entries for cell, _ in entry.captions)
+            warn_of_encoding(self._index, assumed, [name_with_excerpt(label, text)])
+        return _File(file.path, label, [(entry, images.get(entry.name)) for entry in entries], set(companions.values()))
+
+    def _match(self, names: set[str], folder: str) -> dict[str, str]:
+        """The image of each name. Names are relative to `folder`, unless none is: then their ends are compared."""
+        exact = {name: image for name in names if (image := self._relative_to(folder, name))}
+        if exact or not names:
+            return exact
+        below = [image for image in self._images if image.startswith(f"{folder}/")]
+        endings = _Endings(below or ([] if self._found.is_selection and folder else self._images))
+        return {name: image for name in names if (image := endings.find(name))}
+
+    def _relative_to(self, folder: str, name: str) -> str | None:
+        for spelling in (name, name.strip().replace("\\", "/")):
+            path = posixpath.normpath(posixpath.join(folder, spelling)).removeprefix(f"{self._found.location.address}/")
+            if image := self._names.find(path):
+                return image
+        return None
+
+    def _merge(self, files: list[_File], wanted: set[str]) -> Described:
+        described, repeated = Described(files=[file.path for file in files]), []
+        captions = described.captions
+        for file in files:
+            for entry, image in file.rows:
+                if image is None and not self._found.is_selection:
+                    name = self._found.name(posixpath.join(posixpath.dirname(file.path), entry.name))
+                    described.absent.append(Skipped(name, f"{file.path} names it, but there is no such image"))
+                if image is None or image not in wanted or not (caption := self._caption(entry, image, described)):
+                    continue
+                if self._reader.several:
+                    captions[image] = f"{captions.get(image, '')}\n{caption}".lstrip()
+                elif captions.setdefault(image, caption) != caption:
+                    repeated.append(image)
+        if repeated:
+            log.warning(
+                "The metadata in %s has a second caption for %s, which is not used without `several_captions`: %s.",
+                *(self._found.root.label, count(len(repeated), "image"), name_some(repeated, 3)),
+            )
+        if captions and all(map(str.isdigit, captions.values())):
+            log.warning("Every caption in %s is a number. Is %s.caption_column right?", files[0].label, self._key)
+        companions = {image for file in files for image in file.companions}
+        described.companions = companions.difference(*(file.images for file in files))
+        return described
+
+    def _caption(self, entry: Entry, image: str, described: Described) -> str | None:
+        try:
+            return ", ".join(filter(None, (self._reader.read(*cell).text for cell in entry.captions)))
+        except ValueError as error:
+            described.problems[image] = f"its caption cannot be used: {error}"
+            return None
+
+
+class _Endings:
+    """Finds images by the ends of their paths, as a file from another machine or without extensions names them."""
+
+    def __init__(self, images: list[str]) -> None:
+        self._images: dict[str, str | None] = {}
+        for image in images:
+            for ending in (*_endings(image), *_endings(without_extension(image))):
+                self._images[ending] = None if ending in self._images else image  # None: it is ambiguous
+
+    def find(self, name: str) -> str | None:
+        path = posixpath.normpath(name.strip().replace("\\", "/"))
+        endings = _endings(path)
+        ending = next(filter(self._images.__contains__, endings), None)
+        if ending is None or (image := self._images[ending]) is None:
+            return None
+        # cats/1.png is not dogs/1.png. An absolute path's folders are those of another machine.
+        is_whole = ending == endings[0] or ending.count("/") == image.count("/") or re.match(r"/|\w:/", path)
+        return image if is_whole else None
+
+
+def _texts(entry: Entry) -> list[object]:
+    return [cell for cell, _ in entry.captions if cell]
+
+
+def _endings(path: str) -> list[str]:
+    parts = unicodedata.normalize("NFC", path).casefold().split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _folders_of(paths: list[str]) -> set[str]:
+    folders = [folder.split("/") for folder in set(map(posixpath.dirname, paths))]
+    return {"/".join(parts[:end]) for parts in folders for end in range(len(parts) + 1)}
