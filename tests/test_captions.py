@@ -130,7 +130,8 @@ def test_any_one_file_that_lists_the_images_gives_their_captions(folder, caplog,
     folder.write({"images/a.png": PNG, "images/b.v2.png": PNG, name: text} | unrelated)
     expected = {"images/a.png": "a dog, outdoors", "images/b.v2.png": "cat"}
     assert folder.captions() == expected
-    assert [record.levelname for record in caplog.records if "aptions" in record.message] == ["INFO"]
+    assert "No captions are taken" not in caplog.text
+    assert ("No such image for 1 row" in caplog.text) == ("gone.png" in text)
     assert f"Taking captions from {folder.path / name}" in caplog.text
     assert not folder.plan.skipped
     assert folder.captions("images", metadata=str(folder.path / name)) == expected
@@ -150,6 +151,11 @@ def test_files_that_disagree_or_cannot_be_used_are_named(folder, caplog):
     assert folder.captions(metadata=str(folder.path / "new.jsonl")) == {"a.png": "new"}
     with pytest.raises(UsageError, match=r"data\.sources\.0\.metadata should be"):
         folder.captions(metadata=str(folder.path / "gone.csv"))
+
+
+def test_text_that_was_pasted_or_piped(folder):
+    folder.write({"a b.png": PNG, "list.csv": "image,text\na\xa0b.png,\x1b[32ma\xa0dog\x1b[0m"})
+    assert folder.captions() == {"a b.png": "a dog"}
 
 
 def test_a_row_never_captions_a_namesake_in_another_folder(folder):

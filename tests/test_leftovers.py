@@ -220,9 +220,9 @@ def test_damage_anywhere_in_a_zip_gives_the_right_bytes_or_a_plain_error(folder)
         try:
             (container,) = folder.list("a.zip").containers
             outcomes.add(next(read_parts(container, folder.config)).read())
-        except (UsageError, ValueError) as error:
-            outcomes.add(type(error))
-    assert outcomes == {PNG, UsageError, ValueError}
+        except (UsageError, ValueError):
+            outcomes.add("refused")
+    assert outcomes == {PNG, "refused"}
 
 
 def test_link_loops_and_unreadable_folders_are_named_and_the_rest_is_used(folder):

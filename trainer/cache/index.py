@@ -147,5 +147,5 @@ def _rows_of(segment: Location) -> list[tuple]:
 
 def _may_be_misread(record: Record) -> bool:
     """For the records of earlier releases, which noted no guessed encoding and gave a class's number as its name."""
-    caption = record.caption or ""
-    return not caption.isascii() or bool(re.fullmatch(r"[-\d,\s]+", caption)) or "caption" in (record.problem or "")
+    is_odd = re.search(r"[^ -~\n]|\A[-\d,\s]+\Z", record.caption or "")
+    return bool(is_odd) or "caption" in (record.problem or "")

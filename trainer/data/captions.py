@@ -11,6 +11,7 @@ from trainer.text import Decoded, count, decode, name_some
 log = logging.getLogger(__name__)
 
 MAX_CAPTION_BYTES = 256 << 10
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")  # a captioner's redirected output may hold colours
 _MAX_WORDS_PER_TAG = 3  # on average; the lines of wrapped prose are longer
 
 
@@ -35,6 +36,7 @@ class CaptionReader(NamedTuple):
         """The caption in a file's bytes, a table's cell or a JSON value."""
         text, assumed = self._text(value, column)
         _check_size(len(text))
+        text = _TERMINAL_CODE.sub("", text)
         if self.has_tags and not self.several and "\n" in text.strip():
             tags = [tag for tag in map(str.strip, re.split(r"[,\n]", text)) if tag]
             text = ", ".join(tags) if len(text.split()) <= _MAX_WORDS_PER_TAG * len(tags) else text

@@ -82,10 +82,11 @@ class MetadataFiles:
         described.held_out = {image for file in unused for image in file.images | file.companions} - listed
         described.held_out -= described.companions
         if described.captions:
-            absent = [item.source for item in described.absent]
-            missing = f" There is no image for {count(len(absent), 'row')}: {name_some(absent, 3)}." if absent else ""
-            log.info("Taking captions from %s.%s", name_some([file.label for file in used]), missing)
-        described.absent = []  # a file that was merely found may be older than the choice of images
+            log.info("Taking captions from %s.", name_some([file.label for file in used]))
+        # These are no skips, since a file that was merely found may be older than the choice of images.
+        if wanted and (absent := [item.source for item in described.absent]):
+            log.warning("No such image for %s of metadata: %s.", count(len(absent), "row"), name_some(absent, 3))
+        described.absent = []
         return described
 
     def _read_chosen(self, path: str) -> _File:

@@ -39,5 +39,5 @@ class Sidecars:
 
 
 def _normalised(path: str) -> str:
-    folder, _, name = unicodedata.normalize("NFC", path).rpartition("/")
+    folder, _, name = unicodedata.normalize("NFC", path).replace("\xa0", " ").rpartition("/")
     return f"{folder}/{name.casefold()}"

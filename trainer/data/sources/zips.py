@@ -26,7 +26,7 @@ def is_zip(path: str) -> bool:
 
 def with_members(found: Found) -> Found:
     """The source's files, with each zip replaced by its members."""
-    files, unreadable, archives = [], list(found.unreadable), {}
+    files, unreadable, archives = [], list(found.unreadable), dict[str, FileInfo]()
     for file in found.files:
         if not is_zip(file.path or found.root.label):
             files.append(file)
