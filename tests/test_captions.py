@@ -124,7 +124,12 @@ def test_tags_one_to_a_line_are_separate_once_tags_are_varied(folder):
 )
 def test_any_one_file_that_lists_the_images_gives_their_captions(folder, caplog, name, content):
     caplog.set_level(logging.INFO)
-    unrelated = {"config.json": '{"a": "text", "prompt": 1}', "log.csv": "step,loss\n1,2", "broken.jsonl": "{text"}
+    unrelated = {
+        "ids.json": '{"a": "dog"}',
+        "run.json": '{"prompt": 1}',
+        "log.csv": "step,loss\n1,2",
+        "broken.jsonl": "{text",
+    }
     unrelated["metadata_cache.json"] = '{"images/a.png": {"caption": "stale"}}'
     text = content if isinstance(content, str) else json.dumps(content, indent=1)
     folder.write({"images/a.png": PNG, "images/b.v2.png": PNG, name: text} | unrelated)
@@ -145,6 +150,9 @@ def test_files_that_disagree_or_cannot_be_used_are_named(folder, caplog):
     assert "labels.csv: it has no column `text`, only `file_name`, `label`" in caplog.text
     folder.captions(caption_column="label")
     assert "labels.csv is a number" in caplog.text
+    folder.write({"meta.json": '{"a": {"caption": "x"},}', "moved.csv": "image,text\nz.png,x"})
+    folder.captions()
+    assert "meta.json: it is not JSON" in caplog.text and "moved.csv names no image that exists" in caplog.text
     folder.write({"old.csv": "file_name,text\na.png,old", "new.jsonl": '{"image": "a.png", "text": "new"}'})
     with pytest.raises(UsageError, match=r"(?s)new.jsonl and .*old.csv give a.png different captions.*0\.metadata="):
         folder.captions()

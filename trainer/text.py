@@ -42,7 +42,7 @@ def decode_text(data: bytes) -> str:
 def decode_leniently(data: bytes) -> str:
     """Decode with invalid bytes replaced. For logs, where a few bad bytes are no reason to refuse the rest."""
     match = _as_unicode(data[:400])
-    return data.decode(match.encoding if match else "utf_8", errors="replace").removeprefix("\ufeff")
+    return data.decode(match.encoding if match and match.bom else "utf_8", errors="replace").removeprefix("\ufeff")
 
 
 def _as_unicode(data: bytes) -> CharsetMatch | None:

@@ -82,6 +82,7 @@ def list_source(config: Config, index: int) -> Listing:
 
     files, other_splits = choose_split(found, by_kind[kind], source)
     if kind == "image":
+        found = found._replace(is_selection=found.is_selection or bool(source.split and files != by_kind[kind]))
         listing = list_images(found, [file.path for file in files], config)
     else:
         listing = Listing([Container(kind, found.root, file.path, file.stamp, file.size) for file in files])

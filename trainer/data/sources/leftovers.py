@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from trainer.config.schema import SourceConfig
-from trainer.data.sources.base import extension, without_extension
+from trainer.data.sources.base import without_extension
 
 MASK, CONTROL, CLASS, SAMPLE, THUMBNAIL = "mask", "control image", "class image", "generated sample", "thumbnail"
 
@@ -50,6 +50,7 @@ _CONVENTIONS = (
     _Convention(CLASS, r"/(class|prior)/", "no caption"),
 )
 _SUFFIX = re.compile(rf"{_MASK_SUFFIX}|[-_.]({_CONTROLS})$")
+_MODEL_FILES = (".safetensors", ".ckpt", "model_index.json")
 _PREVIEW_IMAGE = re.compile(r"(.*/)?images/\d{6}(-mask)?\.png")
 
 
@@ -74,7 +75,7 @@ def find_leftovers(
     }
     found = found if len(found) < len(images) else {}
     names = {path: f"/{without_extension(path).lower()}" for path in images if path not in found}
-    weights = {f"/{path.lower()}".rpartition("/")[0] for path in files if _is_model_file(path)}
+    weights = {f"/{path.lower()}".rpartition("/")[0] for path in files if path.endswith(_MODEL_FILES)}
     doubtful: list[str] = []
     for what, pattern, evidence in _CONVENTIONS:
         search = re.compile(pattern).search
@@ -128,7 +129,3 @@ def _with_twins(matches: dict[str, re.Match[str]], others: set[str]) -> list[str
 
 def _base(name: str) -> str:
     return name.rpartition("/")[2]
-
-
-def _is_model_file(path: str) -> bool:
-    return extension(path) in ("safetensors", "ckpt") or _base(path) == "model_index.json"

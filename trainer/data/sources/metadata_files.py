@@ -4,14 +4,15 @@ import logging
 import posixpath
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from trainer.config import Config
 from trainer.data.captions import CaptionReader, warn_of_encoding
 from trainer.data.images import IMAGE_EXTENSIONS
-from trainer.data.sources.base import Found, extension, without_extension
+from trainer.data.sources.base import CAPTION_COLUMNS, Found, extension, without_extension
 from trainer.data.sources.metadata import METADATA_EXTENSIONS, Entry, is_metadata, parse_metadata
 from trainer.data.sources.sidecars import Names
 from trainer.data.sources.splits import outside_split
@@ -24,6 +25,7 @@ from trainer.text import count, decode_leniently, name_some, name_with_excerpt
 log = logging.getLogger(__name__)
 
 MAX_METADATA_BYTES = 4 << 30
+_EXTENSIONS = (*METADATA_EXTENSIONS, "parquet")
 _MAX_CANDIDATES = 1000
 _HEAD_BYTES = 64 << 10
 _CACHES = re.compile(r"metadata_cache\.json|aspect_ratio_bucket_.*")  # kohya's and SimpleTuner's
@@ -60,19 +62,26 @@ class MetadataFiles:
         self._found, self._config, self._index = found, config, found.root.source
         self._source, self._key = config.data.sources[self._index], f"data.sources.{self._index}"
         self._images = [file.path for file in found.files if extension(file.path) in IMAGE_EXTENSIONS]
-        self._names, self._reader = Names(self._images), CaptionReader.of(config, self._index)
+        self._reader = CaptionReader.of(config, self._index)
+
+    @cached_property
+    def _names(self) -> Names:
+        return Names(self._images)
 
     def describe(self, images: list[str], with_sidecar: Collection[str]) -> Described:
         """Read the source's `metadata`, or else the files of that name, or else any file that lists the images."""
         if self._source.metadata:
             return self._merge([self._read_chosen(self._source.metadata)], set(images))
+        files = [file for file in self._found.files if extension(file.path) in _EXTENSIONS]
+        if not files:
+            return Described()
         elsewhere = _folders_of(self._images) - _folders_of(images)  # which hold only other splits
-        files = [file for file in self._found.files if posixpath.dirname(file.path) not in elsewhere]
+        files = [file for file in files if posixpath.dirname(file.path) not in elsewhere]
         if named := [file for file in files if is_metadata(file.path)]:
             return self._merge([self._read_named(file) for file in named], set(images))
 
         wanted = set(images).difference(with_sidecar)
-        listings = list(self._discover(files, is_needed=bool(wanted)))
+        listings = list(self._discover(files, log.warning if wanted else log.debug))
         others = outside_split([file.path for file in listings], self._source)
         used = [file for file in listings if file.path not in others]
         self._refuse_rivals(used, wanted)
@@ -91,7 +100,7 @@ class MetadataFiles:
 
     def _read_chosen(self, path: str) -> _File:
         location = self._config.locate(path)
-        if (info := location.info()) is None or extension(info.path) not in (*METADATA_EXTENSIONS, "parquet"):
+        if (info := location.info()) is None or extension(info.path) not in _EXTENSIONS:
             raise UsageError(
                 f"{self._key}.metadata should be a JSON, JSONL, CSV or Parquet file: {without_secrets(path)}."
             )
@@ -104,14 +113,20 @@ class MetadataFiles:
             parsed = self._parse(file, label, at)
         except (OSError, ValueError) as error:
             raise UsageError(f"Cannot read {label}: {error}.") from None
-        if parsed.rows and not parsed.images and not self._found.is_selection:
-            raise UsageError(
-                f"{label} names no image that exists. It has {name_some([entry.name for entry, _ in parsed.rows], 3)}, "
-                f"which should be relative to its own folder. The images are {name_some(self._images, 3)}."
-            )
+        if mismatch := self._mismatch(parsed):
+            raise UsageError(mismatch)
         return parsed
 
-    def _discover(self, files: list[FileInfo], *, is_needed: bool) -> Iterator[_File]:
+    def _mismatch(self, file: _File) -> str | None:
+        if not file.rows or file.images or self._found.is_selection:
+            return None
+        return (
+            f"{file.label} names no image that exists. It has {name_some([entry.name for entry, _ in file.rows], 3)}, "
+            f"which should be relative to its own folder. The images are {name_some(self._images, 3)}."
+        )
+
+    def _discover(self, files: list[FileInfo], warn: Callable[..., None]) -> Iterator[_File]:
+        """The files that list images. Those that seem to, but cannot be used, are named through `warn`."""
         stems = {*self._images, *map(without_extension, self._images)}  # a.json is about a.jpg alone
         candidates = [
             file
@@ -121,24 +136,25 @@ class MetadataFiles:
             and not _CACHES.fullmatch(posixpath.basename(file.path))
         ]
         if len(candidates) > _MAX_CANDIDATES:
-            if is_needed:
-                log.warning("Too many JSON and CSV files to search for captions. Name one in %s.metadata.", self._key)
+            warn("Too many JSON and CSV files to search for captions. Name one in %s.metadata.", self._key)
             return
         bases = {posixpath.basename(stem).lower() for stem in stems} if candidates else set()
         for file in candidates:
-            words: set[str] = set()
+            label, seems_to_list = self._found.name(file.path), True
             try:  # a look at its start spares parsing a large file about something else
                 head = decode_leniently(self._read(file.path, _HEAD_BYTES)).lower()
-                words = bases.intersection(map(str.strip, re.split(r'[",;|\t\r\n/\\]', head)))
-                if not words and not re.search("caption|prompt|text|tags", head):
+                names = bases.intersection(map(str.strip, re.split(r'[",;|\t\r\n/\\]', head)))
+                has_captions = any(column in head for column in CAPTION_COLUMNS)
+                seems_to_list = any(has_captions or extension(name) in IMAGE_EXTENSIONS for name in names)
+                if not (names or has_captions):
                     continue
-                if (parsed := self._parse(file, self._found.name(file.path))).images:
+                if (parsed := self._parse(file, label)).images:
                     yield parsed
-            except (OSError, DiskError) as error:
-                log.warning("Cannot look for captions in %s: %s", self._found.name(file.path), error)
-            except ValueError as error:
-                if is_needed and IMAGE_EXTENSIONS.intersection(map(extension, words)):
-                    log.warning("No captions are taken from %s: %s.", self._found.name(file.path), error)
+                elif any(_texts(entry) for entry, _ in parsed.rows) and (mismatch := self._mismatch(parsed)):
+                    warn("%s", mismatch)
+            except (OSError, ValueError, DiskError) as error:
+                if seems_to_list:
+                    warn("No captions are taken from %s: %s.", label, getattr(error, "reason", error))
 
     def _refuse_rivals(self, files: list[_File], wanted: set[str]) -> None:
         first: dict[str, tuple[_File, Entry]] = {}

@@ -24,8 +24,8 @@ def choose_split(found: Found, files: list[FileInfo], source: SourceConfig) -> t
         return files, set()
     paths = [file.path for file in files]
     others = outside_split(paths, source)
-    listings = [file.path for file in found.files if extension(file.path) in METADATA_EXTENSIONS]
-    if source.split and not _of_split(paths + listings, source.split):
+    listings = (file.path for file in found.files if extension(file.path) in METADATA_EXTENSIONS)
+    if source.split and not _of_split([*paths, *listings], source.split):
         raise UsageError(f"{found.root.label} has no split `{source.split}`. Its files are {name_some(paths)}.")
     return [file for file in files if file.path not in others], set() if source.split else others
 
