@@ -125,6 +125,17 @@ def test_images_in_a_rows_other_columns_are_not_trained_on(folder, index):
     assert folder.left_out == {"control image": ["before/0.png", "before/1.png"]}
 
 
+def test_an_old_previews_index_is_no_metadata(folder):
+    row = {"source": str(folder.path / "a.png"), "caption": "a dog", "image": "images/000000.png"}
+    folder.write(PHOTOS | {"look/images/000000.png": PNG, "look/samples.jsonl": json.dumps(row)})
+    assert folder.captions() == CAPTIONS
+
+
+def test_a_listing_may_have_the_name_of_an_image(folder):
+    folder.write({"train.png": PNG, "train.csv": "image,text\ntrain.png,a train"})
+    assert folder.captions() == {"train.png": "a train"}
+
+
 def test_a_shards_masks_are_left_out_also_when_the_index_knows_it(folder, caplog):
     write_tar(folder.path / "0.tar", [("1.jpg", PNG), ("1.mask.png", PNG), ("1.txt", "a dog")])
     folder.write({f"run/samples/step-1/{n}.png": PNG for n in range(3)})

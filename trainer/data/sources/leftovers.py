@@ -113,7 +113,8 @@ def describe_use(what: str, index: int, folder: str) -> str:
         MASK: f"To weight the loss with them, set {key}.mask={folder}; to",
         CLASS: "For prior preservation, give their folder a source with `regularisation: true`; to",
     }
-    return f"{better.get(what, 'To')} train on them as ordinary images, set {key}.include_all=true."
+    start = better.get(what, "Their names or the metadata mark them as such; to")
+    return f"{start} train on them as ordinary images, set {key}.include_all=true."
 
 
 def _with_twins(matches: dict[str, re.Match[str]], others: set[str]) -> list[str]:

@@ -28,7 +28,8 @@ MAX_METADATA_BYTES = 4 << 30
 _EXTENSIONS = (*METADATA_EXTENSIONS, "parquet")
 _MAX_CANDIDATES = 1000
 _HEAD_BYTES = 64 << 10
-_CACHES = re.compile(r"metadata_cache\.json|aspect_ratio_bucket_.*")  # kohya's and SimpleTuner's
+# kohya's and SimpleTuner's caches, and the index of a preview, name images too.
+_NOT_METADATA = re.compile(r"(^|/)(metadata_cache\.json$|aspect_ratio_bucket_)|/samples\.jsonl$")
 
 
 @dataclass
@@ -132,8 +133,8 @@ class MetadataFiles:
             file
             for file in files
             if extension(file.path) in METADATA_EXTENSIONS
-            and without_extension(file.path) not in stems
-            and not _CACHES.fullmatch(posixpath.basename(file.path))
+            and file.path.removesuffix(".json") not in stems
+            and not _NOT_METADATA.search(file.path)
         ]
         if len(candidates) > _MAX_CANDIDATES:
             warn("Too many JSON and CSV files to search for captions. Name one in %s.metadata.", self._key)
