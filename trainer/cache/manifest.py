@@ -1,7 +1,7 @@
 """Manifests: immutable lists of a data set's samples, and of where their entries lie."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from trainer.cache.pointers import Pointer, read_pointer
 from trainer.cache.shards import Entry
 from trainer.cache.tables import rows_of_table, table_from_bytes, table_of_rows, table_to_bytes
 from trainer.data.buckets import View
+from trainer.data.near_copies import THUMBNAIL_BYTES
 from trainer.digests import digest_bytes, digest_values
 from trainer.errors import UsageError
 from trainer.families.inputs import Sizes
@@ -48,6 +49,7 @@ _SCHEMAS = {
     "shards": pa.schema({"shard": pa.string(), "size": pa.int64(), "stamp": pa.string()}),
     "skipped": pa.schema({"source": pa.string(), "reason": pa.string()}),
 }
+THUMBNAIL_SCHEMA = pa.schema({"digest": pa.string(), "thumbnail": pa.binary(THUMBNAIL_BYTES)})
 
 
 class DamagedManifest(UsageError):
@@ -65,6 +67,8 @@ class Sample(NamedTuple):
     captions: tuple[str, ...]
     source: str
     is_regularisation: bool = False
+    digest: str = ""
+    """The hash of the image's file."""
 
 
 class ShardInfo(NamedTuple):
@@ -125,6 +129,10 @@ class Manifest:
             raise _damaged(f"{file} is damaged or missing")
         return table_from_bytes(data)
 
+    @property
+    def has_thumbnails(self) -> bool:
+        return "thumbnails" in self.marker.tables
+
     def entries(self) -> dict[str, Entry]:
         table, keys = self.table("entries"), self.table("keys")["key"].to_pylist()
         return dict(zip(keys, map(Entry._make, rows_of_table(table)), strict=True))
@@ -176,6 +184,7 @@ def commit_manifest(
     entries: dict[str, Entry],
     shards: dict[str, ShardInfo],
     prompts: Sequence[str] = (),
+    thumbnails: Mapping[str, bytes] | None = None,
 ) -> Manifest:
     """Write the tables, then the marker, then point `name` at it. What is already there is not written again."""
     dataset, samples = identify(samples, recipe)
@@ -193,6 +202,8 @@ def commit_manifest(
         "skipped": [(item.source, item.reason) for item in sorted(skipped)],
     }
     tables = {table: table_of_rows(rows[table], schema) for table, schema in _SCHEMAS.items()}
+    if thumbnails:
+        tables["thumbnails"] = table_of_rows([(s.digest, thumbnails[s.digest]) for s in samples], THUMBNAIL_SCHEMA)
     for kind in recipe.inputs:
         column = [list(map(row_of.get, sample.keys[kind])) if kind in cached else [] for sample in samples]
         tables["samples"] = tables["samples"].append_column(f"inputs/{kind}", pa.array(column, pa.list_(pa.int32())))
@@ -216,7 +227,8 @@ def commit_manifest(
 
 def identify(samples: Sequence[Sample], recipe: Recipe) -> tuple[str, list[Sample]]:
     """The data set's identity, and its samples sorted by content, so that their order does not depend on paths."""
-    ordered = sorted(((_identity(sample, recipe), sample) for sample in samples), key=lambda s: (s[0], s[1][-3:]))
+    identified = ((_identity(sample, recipe), sample) for sample in samples)
+    ordered = sorted(identified, key=lambda s: (s[0], s[1].captions, s[1].source, s[1].is_regularisation))
     return digest_values([identity for identity, _ in ordered]), [sample for _, sample in ordered]
 
 

@@ -54,9 +54,14 @@ class CacheReader:
     def bucket_sizes(self) -> list[Sizes]:
         return list(map(TypeAdapter(Sizes).validate_json, self.manifest.table("buckets")["sizes"].to_pylist()))
 
-    def origins(self) -> pa.Table:
-        """Each sample's `source`, `regularisation` and `content`, which is equal for copies of an image."""
-        return self.manifest.table("texts").append_column("content", pc.list_element(self._samples["inputs/latent"], 0))
+    def origins(self, *, with_thumbnails: bool) -> pa.Table:
+        """The samples as `hold_out` takes them."""
+        texts, content = self.manifest.table("texts"), pc.list_element(self._samples["inputs/latent"], 0)
+        columns = {"source": texts["source"], "regularisation": texts["regularisation"], "content": content}
+        if with_thumbnails:
+            thumbnails = self.manifest.table("thumbnails")
+            columns |= {name: thumbnails[name] for name in thumbnails.column_names}
+        return pa.table(columns)
 
     def latent_and_text_bytes(self) -> tuple[int, int]:
         """The bytes of the inputs that read no caption, and of those that do."""

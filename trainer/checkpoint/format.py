@@ -52,6 +52,8 @@ class Provenance(BaseModel):
     dataset: str
     samples: int
     order_version: int
+    holds_near_copies: bool = False
+    """Whether the validation split keeps near-copies together. That of the first release kept only exact copies."""
     config: dict[str, Any]
 
     def parsed_config(self) -> Config:

@@ -8,7 +8,7 @@ import typer
 import trainer
 from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command, print_json, say
 from trainer.config.loading import shipped_configs
-from trainer.text import count, size
+from trainer.text import count, name_some, size
 
 if TYPE_CHECKING:
     from trainer.inspection.forecast import Forecast
@@ -74,19 +74,21 @@ def plan(
 @app.command()
 def preview(
     config_file: ConfigOption,
-    out: Annotated[str, typer.Option(metavar="DIR", help="The folder for samples.jsonl and each sample's PNG.")],
+    out: Annotated[
+        str, typer.Option(metavar="DIR", help="The folder for index.html, samples.jsonl and each sample's PNG.")
+    ],
     overrides: SetOption = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Write only this many, evenly spaced.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write each image and caption exactly as the encoders get it."""
+    """Write each image and caption exactly as the encoders get it, and a page that shows them."""
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
         _check_sources_exist(config)
         from trainer.inspection.preview import write_preview
 
         result = write_preview(config, out, limit)
-    say(f"Wrote {count(result.samples, 'sample')} to {result.index}")
+    say(f"Wrote {count(result.samples, 'sample')} to {result.index}. Open {result.page} to look at them.")
     if as_json:
         print_json(result)
 
@@ -108,6 +110,7 @@ def _say_forecast(run: "Forecast") -> None:
     say(
         f"Data     {count(run.samples, 'image')}, {run.samples_per_epoch:,} with repeats; "
         f"{run.held_out:,} held out; {len(run.skipped):,} skipped",
+        *[f"Held out {name_some(run.held_out_images, 3)}"] * bool(run.held_out),
         "Buckets  height x width   images",
         *(f"         {b.height:>6} x {b.width:<5} {b.samples:>8,}" for b in run.buckets),
         f"Steps    {run.steps:,} of up to {count(run.global_batch_size, 'image')}: {run.epochs:,.1f} epochs",

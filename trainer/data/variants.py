@@ -14,7 +14,7 @@ def caption_variants(caption: str, config: CaptionsConfig, *, is_regularisation:
     for line in caption.split("\n"):
         trigger = None if is_regularisation else config.trigger
         for varied in [_vary_tags(line, number, config, trigger) for number in range(count)] or [line]:
-            prepended = [trigger] if trigger and not _mentions(varied, trigger) else []
+            prepended = [trigger] if trigger and not mentions(varied, trigger) else []
             texts.append(", ".join(filter(None, (config.prefix, *prepended, varied, config.suffix))))
     is_decorated = config.prefix or config.suffix or config.trigger
     return tuple(clean_caption(text) or "" for text in texts) if is_decorated else tuple(texts)
@@ -25,12 +25,12 @@ def _vary_tags(caption: str, number: int, config: CaptionsConfig, trigger: str |
         return int(digest_values(purpose, caption, number, position)[:12], 16) / 16**12
 
     tags = [tag for tag in map(str.strip, caption.split(",")) if tag]
-    kept = [at for at, tag in enumerate(tags) if at < config.keep_tags or (trigger and _mentions(tag, trigger))]
+    kept = [at for at, tag in enumerate(tags) if at < config.keep_tags or (trigger and mentions(tag, trigger))]
     free = [at for at in range(len(tags)) if at not in kept and chance("dropout", at) >= config.tag_dropout]
     if config.shuffle_tags:
         free.sort(key=lambda at: chance("order", at))
     return ", ".join(tags[at] for at in kept + free)
 
 
-def _mentions(caption: str, words: str) -> bool:
+def mentions(caption: str, words: str) -> bool:
     return re.search(rf"(?<!\w){re.escape(words)}(?!\w)", caption, re.IGNORECASE) is not None

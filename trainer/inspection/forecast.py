@@ -5,17 +5,16 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from trainer.cache.build import planning
 from trainer.cache.build.samples import entries_of, stored_bytes
+from trainer.cache.build.summary import Summary
 from trainer.cache.compatibility import find_compatible_manifest
 from trainer.cache.keys import reads_caption, reads_pixels
 from trainer.cache.manifest import number_buckets
 from trainer.cache.reader import CacheReader
 from trainer.config import Config
 from trainer.families import Family, open_family
-from trainer.inspection.survey import survey
+from trainer.inspection.survey import Survey
 from trainer.model.adapters import choose_adapters
 from trainer.model.lora_files import initial_lora
 from trainer.model.memory.advice import Advice, advise, memory_budget
@@ -24,7 +23,8 @@ from trainer.model.memory.estimate import Footprint, estimate_footprint
 from trainer.model.memory.tracing import trace_pass
 from trainer.parallel.mesh import Mesh
 from trainer.results import Skipped
-from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps, hold_out
+from trainer.training.plan import choose_held_out
+from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps
 
 _GPUS_IN_A_NODE = 8
 
@@ -57,24 +57,25 @@ class Forecast:
     text_encoder_bytes: int
     advice: Advice | None
     """The suggested settings. None if no GPU was named, or if nothing fits it."""
+    summary: Summary | None
+    """None for a config without sources."""
+    held_out_images: list[str]
 
 
-class _Survey:
+class _Sources:
     """What the sources hold, in the form that `CacheReader` has for a cache."""
 
     def __init__(self, config: Config, family: Family) -> None:
-        self._config, self._family, self.plan = config, family, survey(config, family)
-        planning.report(self.plan)
-        # The manifest's order needs the encoders' hashes. This one holds out as many images, but perhaps others.
-        images = sorted(self.plan.images, key=lambda image: image.record.digest)
-        self._samples = [(image, views) for image in images for views in image.views]
+        self._config, self._family, survey = config, family, Survey(config, family)
+        held_out = set(survey.held_out())
+        self.skipped, self.summary = survey.plan.skipped, survey.summarise()
+        self.summary.report()
+        self._samples = [(image, views) for image in survey.plan.images for views in image.views]
         buckets, self.bucket_sizes = number_buckets([views[0] for _, views in self._samples])
         self.buckets = np.array(buckets, np.int32)
         self.repeats = np.array([image.repeats for image, _ in self._samples], np.int32)
-
-    def origins(self) -> pa.Table:
-        rows = ((i.source, i.settings(self._config).regularisation, i.record.digest) for i, _ in self._samples)
-        return pa.table(list(zip(*rows, strict=True)), ["source", "regularisation", "content"])
+        self.held_out = [number for number, (image, _) in enumerate(self._samples) if image in held_out]
+        self.held_out_names = [image.source for image in held_out]
 
     def latent_and_text_bytes(self) -> tuple[int, int]:
         config, totals = self._config, [0, 0]
@@ -94,8 +95,15 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
     nodes = nodes or math.ceil(ranks / _GPUS_IN_A_NODE)
     ranks_by_node = [len(range(node, ranks, nodes)) for node in range(min(nodes, ranks))]
     family, mesh = open_family(config.model), Mesh.for_training(config.distributed, ranks_by_node)
-    data = _Survey(config, family) if config.data.sources else CacheReader(find_compatible_manifest(config, family))
-    global_batch_size, held_out = choose_global_batch_size(config.train, mesh), hold_out(data, config.validation)
+    data: _Sources | CacheReader
+    if config.data.sources:
+        data = _Sources(config, family)
+        held_out, names, skipped, summary = data.held_out, data.held_out_names, data.skipped, data.summary
+    else:
+        data = CacheReader(manifest := find_compatible_manifest(config, family))
+        (held_out, _), skipped, summary = choose_held_out(config, data), manifest.skipped(), None
+        names = manifest.table("texts")["source"].take(held_out).to_pylist() if held_out else []
+    global_batch_size = choose_global_batch_size(config.train, mesh)
     order = batch_order(data, held_out, config, global_batch_size)
     steps, (latent_bytes, text_bytes) = count_steps(config.train, order), data.latent_and_text_bytes()
     shapes = Counter(data.bucket_sizes[bucket]["image"] for bucket in data.buckets.tolist())
@@ -108,7 +116,7 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
         samples=len(data.repeats),
         samples_per_epoch=int(data.repeats.sum() - data.repeats[held_out].sum()),
         held_out=len(held_out),
-        skipped=sorted(data.plan.skipped if isinstance(data, _Survey) else data.manifest.skipped()),
+        skipped=sorted(skipped),
         buckets=[Bucket(h, w, n) for n, (h, w) in sorted(((n, shape) for shape, n in shapes.items()), reverse=True)],
         global_batch_size=global_batch_size,
         steps=steps,
@@ -120,4 +128,6 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
         vae_bytes=encoding_bytes(config, family, largest),
         text_encoder_bytes=family.text.weight_bytes(config.cache) if family.text and config.data.sources else 0,
         advice=advise(config, ranks_by_node, global_batch_size, budget, trace) if card_bytes else None,
+        summary=summary,
+        held_out_images=sorted(set(names)),
     )

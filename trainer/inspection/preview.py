@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from PIL import Image
 
 from trainer import activity
-from trainer.cache.build import planning
-from trainer.cache.build.pixels import Crop, reading_threads, render_all
+from trainer.cache.build.pixels import Crop
+from trainer.cache.build.planning import SourceImage
+from trainer.cache.build.summary import Summary
 from trainer.config import Config
 from trainer.data.sources.finding import would_list
 from trainer.errors import UsageError
 from trainer.families import open_family
-from trainer.inspection.survey import survey
+from trainer.inspection.preview_page import SIGNATURE, Card, render_page
+from trainer.inspection.survey import Survey
 from trainer.results import Skipped
 from trainer.storage import Location
 
 _OWN_FILE = re.compile(r"images/\d{6,}(-mask)?\.png")
+_INDEX, _PAGE = "samples.jsonl", "index.html"
 
 
 @dataclass(frozen=True)
@@ -26,50 +29,55 @@ class Preview:
     samples: int
     index: str
     skipped: list[Skipped]
+    page: str
+    summary: Summary
 
 
 def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     folder = config.locate(out)
-    _check_outside_sources(config, folder)
-    plan = survey(config, open_family(config.model))
-    total = len(plan.images)
+    _check_is_free(config, folder)
+    survey = Survey(config, open_family(config.model))
+    total = len(survey.plan.images)
     shown = min(limit or total, total)
-    sources = [plan.images[number * total // shown] for number in range(shown)]
-    owners: dict[Crop, list[tuple[int, planning.SourceImage]]] = {}
-    for number, (source, view) in enumerate((s, view) for s in sources for views in s.views for view in views):
-        for crop in source.crops(view, config).values():
-            owners.setdefault(crop, []).append((number, source))
+    cards = [Card(survey.plan.images[number * total // shown]) for number in range(shown)]
 
-    lines: dict[int, dict[str, object]] = {}
-    threads = reading_threads(config, ranks_on_host=1)
-    (folder / "samples.jsonl").write(b"")  # marks the folder as a preview's
-    with activity.phase("drawing the preview", len(owners)) as phase:
-        for crop, image in render_all(list(owners), config, threads=threads, ahead=2 * threads):
-            for number, source in owners[crop]:
-                if not isinstance(image, Image.Image):
-                    plan.skipped.append(Skipped(source.source, str(image)))
-                elif crop.use == "pixels":
-                    lines[number] = _describe(config, source, image) | {"image": f"images/{len(lines):06}.png"}
-                    (folder / str(lines[number]["image"])).write(_png(image))
-                elif line := lines.get(number):
-                    line["mask"] = name = str(line["image"]).replace(".png", "-mask.png")
-                    (folder / name).write(_png(image))
-            phase.advance()
-    index = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines.values())
-    (folder / "samples.jsonl").write(index.encode())
-    written = {line.get(kind) for line in lines.values() for kind in ("image", "mask")}
-    plan.skipped = list(set(plan.skipped))  # each view of a damaged image has failed
+    (folder / _INDEX).write(b"")  # marks the folder as a preview's
+    _write_images(survey, cards, folder)
+    usable = set(survey.plan.images)
+    cards = [card for card in cards if card.image in usable]
+    lines = [line for card in cards for line in card.lines]
+    (folder / _INDEX).write("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode())
+    written = {line.get(kind) for line in lines for kind in ("image", "mask")}
     for left_over in {f"images/{file.path}" for file in (folder / "images").files()} - written:
         if _OWN_FILE.fullmatch(left_over):
             (folder / left_over).remove()
-    planning.report(plan)
-    return Preview(len(lines), str(folder / "samples.jsonl"), sorted(plan.skipped))
+
+    summary = survey.summarise()
+    summary.report()
+    (folder / _PAGE).write(render_page(survey, summary, cards).encode(errors="replace"))
+    return Preview(len(lines), str(folder / _INDEX), sorted(survey.plan.skipped), str(folder / _PAGE), summary)
 
 
-def _describe(config: Config, source: planning.SourceImage, image: Image.Image) -> dict[str, object]:
-    captions = source.captions(config)
-    line = {"source": source.source, "caption": captions[0], "height": image.height, "width": image.width}
-    return line | {"repeats": source.repeats} | ({"captions": captions} if len(captions) > 1 else {})
+def _write_images(survey: Survey, cards: list[Card], folder: Location) -> None:
+    """Write a PNG for each view and mask of the cards' images, and describe them on the cards."""
+    files: dict[Crop, list[tuple[Card, str]]] = {}
+    for number, (card, view) in enumerate((c, view) for c in cards for views in c.image.views for view in views):
+        card.lines.append(line := _describe(survey.config, card.image, view.height, view.width))
+        for field, crop in card.image.crops(view, survey.config).items():
+            line[field] = name = f"images/{number:06}{'-mask' * (field == 'mask')}.png"
+            files.setdefault(crop, []).append((card, name))
+    with activity.phase("drawing the preview", len(files)):
+        for crop, picture in survey.decode(list(files)):
+            for card, name in files[crop]:
+                (folder / name).write(_png(picture))
+                if crop.view == card.image.views[0][0]:
+                    card.look_at(picture, is_mask=crop.use != "pixels")
+
+
+def _describe(config: Config, image: SourceImage, height: int, width: int) -> dict[str, object]:
+    captions = image.captions(config)
+    line = {"source": image.source, "caption": captions[0], "height": height, "width": width, "repeats": image.repeats}
+    return line | ({"captions": captions} if len(captions) > 1 else {})
 
 
 def _png(image: Image.Image) -> bytes:
@@ -78,10 +86,12 @@ def _png(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def _check_outside_sources(config: Config, folder: Location) -> None:
+def _check_is_free(config: Config, folder: Location) -> None:
     is_output = f"{folder.address}/".startswith(f"{config.locate(config.output_dir).address}/")
     first_image = folder / "images/000000.png"
     if not is_output and any(would_list(config, source.path, first_image) for source in config.data.sources):
         raise UsageError(f"--out {folder} lies inside a source, where its images would be trained on. Choose another.")
-    if (folder / "images").files() and not (folder / "samples.jsonl").info():
+    if (folder / "images").files() and not (folder / _INDEX).info():
         raise UsageError(f"--out {folder} has an `images` folder that no preview wrote. Choose another.")
+    if (folder / _PAGE).info() and SIGNATURE.encode() not in (folder / _PAGE).read():
+        raise UsageError(f"--out {folder} has an {_PAGE} that no preview wrote. Choose another.")

@@ -1,21 +1,91 @@
 """What a config's sources hold, found by the very code that fills the cache."""
 
+import logging
+from collections.abc import Iterator
+from functools import cached_property
+
+import pyarrow as pa
+from PIL import Image
+
+from trainer import activity
 from trainer.cache.build import planning
-from trainer.cache.build.pixels import reading_threads
+from trainer.cache.build.pixels import Crop, reading_threads, render_all
 from trainer.cache.build.scanning import Scanner
+from trainer.cache.build.summary import Summary, summarise
+from trainer.cache.build.thumbnails import Taken, Thumbnails, take_thumbnail
 from trainer.cache.index import FileIndex
 from trainer.cache.layout import Cache
+from trainer.cache.manifest import THUMBNAIL_SCHEMA
+from trainer.cache.tables import table_of_rows
 from trainer.config import Config
+from trainer.data.holdout import hold_out
 from trainer.families import Family
+from trainer.results import Skipped
+
+log = logging.getLogger(__name__)
+
+_MOST_DECODED = 10_000  # only to foretell the validation split
 
 
-def survey(config: Config, family: Family) -> planning.Plan:
-    """Scan the sources. The hashes stay in the cache's index, so that preprocessing need not compute them again."""
-    shapes, listing = planning.choose_shapes(config, family), planning.list_sources(config)
-    scanner = Scanner(config, reading_threads(config, ranks_on_host=1))
-    index = FileIndex.of_images(Cache.of(config))
-    records = scanner.scan_changed(listing.containers + listing.masks, index, workers=None)
-    plan = planning.plan_images(config, shapes, listing, records)
-    planning.check_skips(config, len(plan.images), plan.skipped)
-    planning.check_captions(config, family, plan, listing)
-    return plan
+class Survey:
+    """Scans the sources. The hashes stay in the cache's index, so that preprocessing need not compute them again."""
+
+    def __init__(self, config: Config, family: Family) -> None:
+        self.config, self.has_text, self._threads = config, bool(family.text), reading_threads(config, ranks_on_host=1)
+        shapes, self._listing = planning.choose_shapes(config, family), planning.list_sources(config)
+        files, index = self._listing.containers + self._listing.masks, FileIndex.of_images(Cache.of(config))
+        records = Scanner(config, self._threads).scan_changed(files, index, workers=None)
+        self.plan = planning.plan_images(config, shapes, self._listing, records)
+        planning.check_skips(config, len(self.plan.images), self.plan.skipped)
+        planning.check_captions(config, family, self.plan, self._listing)
+
+    @cached_property
+    def thumbnails(self) -> Thumbnails:
+        return Thumbnails(self.config)
+
+    def summarise(self) -> Summary:
+        return summarise(self.config, self._listing, self.plan, has_text=self.has_text)
+
+    def decode(self, crops: list[Crop]) -> Iterator[tuple[Crop, Image.Image]]:
+        """The pixels of these crops. Their thumbnails are kept, and the images that fail move to the plan's skips."""
+        taken: Taken = {}
+        problems, first_crops = {}, {image.first_crop(self.config) for image in self.plan.images}
+        for crop, picture in render_all(crops, self.config, threads=self._threads, ahead=2 * self._threads):
+            if isinstance(picture, Image.Image):
+                taken |= take_thumbnail(crop, picture) if crop in first_crops else {}
+                yield crop, picture
+            else:
+                problems[crop.digest] = str(picture) if crop.use == "pixels" else f"its mask cannot be used: {picture}"
+            activity.current().advance()
+        self.thumbnails.add(taken)
+        images, self.plan.images = self.plan.images, []
+        for image in images:
+            if problem := problems.get(image.record.digest) or (image.mask and problems.get(image.mask.record.digest)):
+                self.plan.skipped.append(Skipped(image.source, problem))
+            else:
+                self.plan.images.append(image)
+        if not self.plan.images:
+            planning.check_skips(self.config, 0, self.plan.skipped)
+
+    def held_out(self) -> list[planning.SourceImage]:
+        """The images that the run will hold out for validation. It decodes those that have no thumbnail yet."""
+        if not self.config.validation.split:
+            return []
+        known, missing = self.thumbnails.of(self.plan.images)
+        if len(missing) > _MOST_DECODED:
+            log.info(
+                "Over %s images are not decoded yet, so the run will hold out about as many as here, but other ones.",
+                f"{_MOST_DECODED:,}",
+            )
+        elif missing:
+            with activity.phase("looking for near-copies", len(missing)):
+                for _ in self.decode(missing):
+                    pass
+            known, missing = self.thumbnails.of(self.plan.images)
+        images = sorted(self.plan.images, key=lambda image: image.record.digest)
+        rows = [(i.source, i.settings(self.config).regularisation, i.record.digest) for i in images]
+        columns = dict(zip(("source", "regularisation", "content"), zip(*rows, strict=True), strict=True))
+        if not missing:
+            thumbnails = table_of_rows([(digest, known[digest]) for digest in columns["content"]], THUMBNAIL_SCHEMA)
+            columns |= {name: thumbnails[name] for name in thumbnails.column_names}
+        return [images[row] for row in hold_out(pa.table(columns), self.config.validation)]

@@ -6,7 +6,7 @@ import json
 import time
 from collections import Counter
 from datetime import timedelta
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +59,7 @@ class Page:
             charts.chart_of("Gradient norm", metrics, "grad_norm", steps),
             charts.chart_of("Learning rate", metrics, "lr", steps),
         )
-        return _template().render(
+        return template("report/page.html.jinja").render(
             **self._constants,
             status=status,
             latest=metrics[-1] if metrics else None,
@@ -133,10 +133,11 @@ def _read_incident(file: Location) -> Line | None:
         return None
 
 
-@lru_cache(1)
-def _template() -> jinja2.Template:
+@cache
+def template(path: str) -> jinja2.Template:
+    """A page's template, by its path in the package. It escapes all that it is given."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("trainer", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.globals |= {"WIDTH": charts.WIDTH, "HEIGHT": charts.HEIGHT, "REFRESH_SECONDS": REFRESH_SECONDS}
     environment.filters |= {
@@ -144,4 +145,4 @@ def _template() -> jinja2.Template:
         "moment": lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds)),
         "duration": lambda seconds: f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds))),
     }
-    return environment.get_template("page.html.jinja")
+    return environment.get_template(path)

@@ -16,6 +16,7 @@ from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config import Config, plain_config, with_values
 from trainer.config.schema import ResolvedConfig
+from trainer.data.holdout import hold_out
 from trainer.families import Family
 from trainer.families.loading.fingerprints import sampled_fingerprint
 from trainer.model.adapters import choose_adapters
@@ -23,7 +24,7 @@ from trainer.model.compile import should_compile
 from trainer.model.lora_files import initial_lora
 from trainer.parallel.mesh import Mesh
 from trainer.training.order import ORDER_VERSION
-from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps, hold_out
+from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps
 
 log = logging.getLogger(__name__)
 
@@ -83,11 +84,27 @@ def catch_up(plan: RunPlan, control: ControlPlane, checkpoints: Checkpoints) -> 
     return replace(plan, resume_from=control.on_rank0(newest, Marker | None))
 
 
+def choose_held_out(config: Config, samples: CacheReader, saved: Provenance | None = None) -> tuple[list[int], bool]:
+    """The samples for validation, and whether near-copies are kept together. A run keeps the rule it began with."""
+    if not config.validation.split:
+        return [], False
+    has_begun = saved and saved.parsed_config().validation.split
+    near_copies = saved.holds_near_copies if saved and has_begun else True
+    if near_copies and not samples.manifest.has_thumbnails:
+        near_copies = False
+        log.warning(
+            "The cache has no thumbnails, so %s. --phase preprocess with validation.split adds them.",
+            "this run holds out other images from now on" if has_begun else "the validation split may part near-copies",
+        )
+    return hold_out(samples.origins(with_thumbnails=near_copies), config.validation), near_copies
+
+
 def _decide(config: Config, family: Family, mesh: Mesh, checkpoints: Checkpoints, built: str | None) -> _Decisions:
     launcher, checkpoint = LauncherChoices.from_environment(), checkpoints.newest_intact()
     manifest, train, lora = _choose_manifest(config, family, checkpoint, built), config.train, config.lora
     global_batch_size = choose_global_batch_size(train, mesh, launcher.accumulation_steps, checkpoint)
-    held_out = hold_out(samples := CacheReader(manifest), config.validation)
+    saved, samples = checkpoint.marker.provenance if checkpoint else None, CacheReader(manifest)
+    held_out, holds_near_copies = choose_held_out(config, samples, saved)
     steps = count_steps(train, batch_order(samples, held_out, config, global_batch_size))
     micro_batches = steps * mesh.accumulation_steps(global_batch_size, train.batch_size)
     data = manifest.marker.recipe.model_dump(include={"resolution", "bucket_step", "max_aspect_ratio", "background"})
@@ -100,7 +117,6 @@ def _decide(config: Config, family: Family, mesh: Mesh, checkpoints: Checkpoints
         "train.global_batch_size": global_batch_size,
         "train.compile": should_compile(config, launcher, micro_batches),
     }
-    saved = checkpoint.marker.provenance if checkpoint else None
     provenance = Provenance(
         family=family.name,
         denoiser=sampled_fingerprint(family.files, [family.denoiser]),
@@ -109,6 +125,7 @@ def _decide(config: Config, family: Family, mesh: Mesh, checkpoints: Checkpoints
         dataset=manifest.marker.dataset,
         samples=manifest.marker.samples,
         order_version=ORDER_VERSION,
+        holds_near_copies=holds_near_copies,
         config=plain_config(with_values(config, resolved, "the config")),
     )
     if checkpoint:

@@ -1,16 +1,13 @@
-"""A run's length, global batch and validation split. Training and `steadytune plan` both ask here."""
+"""A run's length and global batch. Training and `steadytune plan` both ask here."""
 
-import math
 from typing import Protocol
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from trainer.checkpoint.format import Checkpoint
 from trainer.config import Config
-from trainer.config.schema import DEFAULT_STEPS, TrainConfig, ValidationConfig
+from trainer.config.schema import DEFAULT_STEPS, TrainConfig
 from trainer.errors import UsageError
 from trainer.parallel.mesh import Mesh
 from trainer.training.order import BatchOrder
@@ -21,8 +18,6 @@ class SampleTable(Protocol):
 
     buckets: NDArray[np.int32]
     repeats: NDArray[np.int32]
-
-    def origins(self) -> pa.Table: ...
 
 
 def choose_global_batch_size(
@@ -44,21 +39,6 @@ def choose_global_batch_size(
             f"train.batch_size {batch_size}. Change that, or set train.global_batch_size."
         )
     return kept
-
-
-def hold_out(samples: SampleTable, config: ValidationConfig) -> list[int]:
-    """The samples for validation: the first images in an order of content hashes, so most stay as images are added."""
-    if not config.split:
-        return []
-    origins = samples.origins()
-    sources, contents, is_subject = origins["source"], origins["content"], pc.invert(origins["regularisation"])
-    images = pc.unique(sources.filter(is_subject))
-    chosen = images[: min(math.ceil(round(len(images) * config.split, 9)), config.max_images)]
-    # An image's other resolutions go with it, and so do its copies under other names.
-    is_held = pc.is_in(contents, pc.unique(contents.filter(pc.is_in(sources, chosen))))
-    if not pc.any(pc.and_not(is_subject, is_held)).as_py():
-        raise UsageError("validation.split leaves no image to train on. Add images, or set it to 0.")
-    return np.flatnonzero(is_held.to_numpy()).tolist()
 
 
 def batch_order(samples: SampleTable, held_out: list[int], config: Config, global_batch_size: int) -> BatchOrder:

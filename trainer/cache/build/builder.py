@@ -15,6 +15,8 @@ from trainer.cache.build.pixels import reading_threads
 from trainer.cache.build.planning import Plan, SourceImage
 from trainer.cache.build.samples import FieldValues, SampleBuilder, entries_of, stored_bytes
 from trainer.cache.build.scanning import Scanner
+from trainer.cache.build.summary import summarise
+from trainer.cache.build.thumbnails import Thumbnails
 from trainer.cache.claims import record_claim
 from trainer.cache.compatibility import find_missing_shards, manifests_under
 from trainer.cache.index import FileIndex, Record
@@ -42,7 +44,7 @@ def fill_cache(config: Config, family: Family, control: ControlPlane, part: JobP
     rank0_only = config.cache.encode_on == "rank0"
     threads = reading_threads(config, 1 if rank0_only else control.ranks_on_this_host)
     scanner, encoder = Scanner(config, threads), Encoder(config, family, control.device, threads)
-    tasks: list[Task] = [scanner.stamps, scanner.scan, encoder.fingerprint, encoder.encode]
+    tasks: list[Task] = [scanner.stamps, scanner.scan, encoder.fingerprint, encoder.encode, encoder.read_thumbnails]
     workers = WorkerPool(control, tasks, [0] if rank0_only else ranks_sharing(control, Cache.of(config).root))
     if not rank0_only and workers.size < control.size:
         log.info(
@@ -79,13 +81,17 @@ class _Builder:
         plan, records = self._plan(listing)
         planning.check_skips(config, len(plan.images), plan.skipped)
         planning.check_captions(config, self._family, plan, listing)
+        summarise(config, listing, plan, has_text=bool(self._family.text)).report()
+        reported = len(plan.skipped)
         samples, inventory = self._encode(plan, records)
         planning.check_skips(config, len(plan.images), plan.skipped)
-        planning.report(plan)
+        if failed := plan.skipped[reported:]:
+            log.warning("%s", planning.describe_skips(failed))
+        thumbnails = self._all_thumbnails(plan.images)
 
         with activity.phase("writing the manifest"):
             inventory.check_still_there()
-            manifest = self._commit(plan, samples, inventory)
+            manifest = self._commit(plan, samples, inventory, thumbnails)
         buckets = count(len(manifest.table("buckets")), "bucket")
         log.info("Cache %s: %s in %s; %s", self._cache, count(len(samples), "sample"), buckets, self._work_done)
         return self._result(plan, manifest.id)
@@ -108,10 +114,12 @@ class _Builder:
         finished.clear()
         return result
 
-    def _commit(self, plan: Plan, samples: list[Sample], inventory: Inventory) -> Manifest:
+    def _commit(
+        self, plan: Plan, samples: list[Sample], inventory: Inventory, thumbnails: dict[str, bytes] | None
+    ) -> Manifest:
         config = self._config
         prompts = [key for kind in self._inputs for key in self._prompts(kind) if key in inventory.entries]
-        contents = (samples, plan.skipped, inventory.entries, inventory.shards, prompts)
+        contents = (samples, plan.skipped, inventory.entries, inventory.shards, prompts, thumbnails)
         try:
             manifest = commit_manifest(self._cache, config.cache.name, self._recipe, *contents)
             record_claim(config, "preprocess", manifest.id)
@@ -154,6 +162,7 @@ class _Builder:
             outcome = self._encode_input(kind, planned if kind in cached else [], inventory)
             if kind is self._family.latent:
                 self._remember_damage(planned, records, outcome.damaged)
+                self._thumbnails.add(outcome.thumbnails)
             if kind in cached:
                 planned = _drop_failures(kind, planned, inventory, outcome, plan.skipped)
         plan.images = [each.image for each in planned]
@@ -171,7 +180,9 @@ class _Builder:
         if not missing:
             return Outcome()
         # Images stay in the listing's order, in which each shard or table is read once.
-        jobs = [Job(key, kind.name, missing[key]) for key in (missing if reads_pixels(kind) else sorted(missing))]
+        keys = missing if reads_pixels(kind) else sorted(missing)
+        first_views = {each.samples[0].keys["latent"][0] for each in planned} if kind is self._family.latent else set()
+        jobs = [Job(key, kind.name, missing[key], takes_thumbnail=key in first_views) for key in keys]
         self._check_disk_space(stored_bytes(kind, missing.values(), self._config.cache), f"{kind.fields[0]}s")
         refuse_other_weights(kind.encoders, self._workers.mismatched_ranks(self._encoder.fingerprint, kind.encoders))
         with activity.phase(f"encoding {kind.fields[0]}s", len(jobs), shared=True):
@@ -184,6 +195,16 @@ class _Builder:
         if prompts and (reason := outcome.failed.get(next(iter(prompts)))):
             raise UsageError(f"The empty prompt cannot be used: {reason}.")
         return outcome
+
+    def _all_thumbnails(self, images: list[SourceImage]) -> dict[str, bytes] | None:
+        """Every image's thumbnail, or None. Only a validation split is worth decoding again what is encoded already."""
+        known, missing = self._thumbnails.of(images)
+        if missing and self._config.validation.split:
+            with activity.phase("looking for near-copies", len(missing), shared=True):
+                for taken in self._workers.map_shares(self._encoder.read_thumbnails, missing):
+                    self._thumbnails.add(taken)
+            known, missing = self._thumbnails.of(images)
+        return None if missing else known
 
     def _result(self, plan: Plan, manifest: str | None) -> PreprocessResult:
         images, captions = self._encoded["image"], self._encoded["caption"]
@@ -205,6 +226,10 @@ class _Builder:
         return planning.write_recipe(self._config, self._family, self._shapes)
 
     @cached_property
+    def _thumbnails(self) -> Thumbnails:
+        return Thumbnails(self._config)
+
+    @cached_property
     def _samples(self) -> SampleBuilder:
         return SampleBuilder(self._config, self._inputs, self._recipe)
 
@@ -223,6 +248,7 @@ class _Builder:
             total.truncated += outcome.truncated
             total.damaged |= outcome.damaged
             total.failed |= outcome.failed
+            total.thumbnails |= outcome.thumbnails
         inventory.add(total.shards)
         if not set(total.shards) <= set(inventory.shards):
             raise UsageError(

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
 
 from trainer import activity
 from trainer.cache.build.pixels import Crop, render_all
 from trainer.cache.build.samples import FieldValues
+from trainer.cache.build.thumbnails import Taken, take_thumbnail
 from trainer.cache.keys import reads_pixels
 from trainer.cache.layout import Cache
 from trainer.cache.shards import ShardWriter
@@ -30,6 +32,7 @@ class Job(NamedTuple):
     key: str
     input: str
     entry: FieldValues
+    takes_thumbnail: bool = False
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Outcome:
     """The reason, by key, for each entry whose image will never decode."""
     failed: dict[str, str] = field(default_factory=dict)
     """The reason, by key, for each entry that is worth trying again next time."""
+    thumbnails: Taken = field(default_factory=dict)
 
 
 class Encoder:
@@ -65,12 +69,22 @@ class Encoder:
             with torch.inference_mode():
                 for job, values in self._decoded(jobs, outcome):
                     batches.add(job, values)
+                    if job.takes_thumbnail:
+                        outcome.thumbnails |= take_thumbnail(job.entry.crops[0], values[0])
                 batches.flush()
         finally:  # also when interrupted: what has been encoded is kept
             outcome.shards = writer.close()
         del encoder, batches
         release_memory()
         return outcome
+
+    def read_thumbnails(self, crops: list[Crop]) -> Taken:
+        """Decode images only for their thumbnails. Those that cannot be decoded are left out."""
+        taken: Taken = {}
+        for crop, picture in render_all(crops, self._config, threads=self._threads, ahead=2 * self._threads):
+            taken |= take_thumbnail(crop, picture) if isinstance(picture, Image.Image) else {}
+            activity.current().advance()
+        return taken
 
     def _decoded(self, jobs: list[Job], outcome: Outcome) -> Iterator[tuple[Job, list[Any]]]:
         """Each job with its values, in which images have replaced the crops. Failures go into `outcome`."""

@@ -1,6 +1,5 @@
 """Planning a data set: listing the sources, fitting their images into buckets, and checking the result."""
 
-import logging
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -24,8 +23,6 @@ from trainer.families import Family
 from trainer.results import Skipped
 from trainer.text import count, name_some
 
-log = logging.getLogger(__name__)
-
 _SKIPS_SHOWN = 20
 
 
@@ -44,6 +41,10 @@ class SourceImage(NamedTuple):
     def source(self) -> str:
         return self.container.name(self.record.member)
 
+    @property
+    def has_own_caption(self) -> bool:
+        return bool(self.container.caption or self.record.caption)
+
     def settings(self, config: Config) -> SourceConfig:
         return config.data.sources[self.container.root.source]
 
@@ -59,6 +60,16 @@ class SourceImage(NamedTuple):
             file, record, is_alpha = self.mask
             crops["mask"] = Crop(file, record.member, record.digest, view, "alpha mask" if is_alpha else "grey mask")
         return crops
+
+    def first_crop(self, config: Config) -> Crop:
+        return self.crops(self.views[0][0], config)["image"]
+
+
+@dataclass
+class Listings(Listing):
+    """The listings of all sources, merged."""
+
+    by_source: list[Listing] = field(default_factory=list)
 
 
 @dataclass
@@ -102,8 +113,8 @@ def write_recipe(config: Config, family: Family, shapes: Shapes) -> Recipe:
     )
 
 
-def list_sources(config: Config) -> Listing:
-    merged = Listing()
+def list_sources(config: Config) -> Listings:
+    merged = Listings()
     with activity.phase("listing the sources"):
         for index in range(len(config.data.sources)):
             listing, masks = list_source(config, index), list_masks(config, index)
@@ -113,7 +124,9 @@ def list_sources(config: Config) -> Listing:
             ]
             merged.masks += masks
             merged.skipped += listing.skipped
+            merged.left_out += listing.left_out
             merged.other_files += listing.other_files
+            merged.by_source.append(listing)
     return merged
 
 
@@ -150,18 +163,15 @@ def check_captions(config: Config, family: Family, plan: Plan, listing: Listing)
         if config.captions.model_dump(exclude_defaults=True):
             raise UsageError(f"This {family.name} model is unconditional, so the `captions` keys would do nothing.")
         return
-    bare = [image.source for image in plan.images if image.caption is None]
-    if config.captions.trigger or config.captions.prefix or config.captions.suffix:
-        return  # which is their caption
-    if bare and len(bare) == len(plan.images):
+    is_decorated = config.captions.trigger or config.captions.prefix or config.captions.suffix  # the summary warns
+    if not is_decorated and all(image.caption is None for image in plan.images):
+        bare = [image.source for image in plan.images]
         others = name_some(name_neighbours(listing, config))
         raise UsageError(
             f"No image has a caption. Found {name_some(bare, 3)}, and beside them {others}.\n"
             "Put each caption in a .txt file named like its image, or give them all one:\n"
             "  --set data.sources.0.caption='a photo of sks dog'"
         )
-    if bare:
-        log.warning("No caption for %s, trained with an empty one: %s.", count(len(bare), "image"), name_some(bare, 3))
 
 
 def check_skips(config: Config, usable: int, skipped: list[Skipped]) -> None:
@@ -173,12 +183,8 @@ def check_skips(config: Config, usable: int, skipped: list[Skipped]) -> None:
         )
 
 
-def report(plan: Plan) -> None:
-    if plan.skipped:
-        log.warning("Skipped %s:%s", count(len(plan.skipped), "image"), _list_skips(plan.skipped))
-    small = [p.source for p in plan.images if any(view.scaled_size[0] > view.original_height for view, *_ in p.views)]
-    if small:
-        log.warning("Enlarged %s to fill the bucket: %s.", count(len(small), "image"), name_some(small, 3))
+def describe_skips(skipped: list[Skipped]) -> str:
+    return f"Skipped {count(len(skipped), 'image')}:{_list_skips(skipped)}"
 
 
 def _list_skips(skipped: list[Skipped]) -> str:

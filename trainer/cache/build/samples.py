@@ -74,5 +74,5 @@ class SampleBuilder:
             key = self.key if reads_pixels(kind) else self._caption_key
             return tuple(key(kind, e) if e else "" for e in entries_of(kind, image, views, captions, self._config))
 
-        facts = image.repeats, source.weight, captions, image.source, source.regularisation
+        facts = image.repeats, source.weight, captions, image.source, source.regularisation, image.record.digest
         return [Sample(views, {kind.name: keys(kind, views) for kind in self._inputs}, *facts) for views in image.views]

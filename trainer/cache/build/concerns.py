@@ -1,0 +1,90 @@
+"""What looks wrong with single images. The summary counts these concerns, and the preview shows them first."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from trainer.cache.build.planning import SourceImage
+from trainer.config import Config
+from trainer.data.buckets import View
+from trainer.data.variants import mentions
+
+_LEAST_KEPT = 0.6  # of an image's area, by its crop
+_NOT_A_DESCRIPTION = re.compile(r"[\d\W_]+|nan|none|null|\S+\.(jpe?g|png|webp)|https?://\S+", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"\[(trigger|name|filewords)\]")
+
+
+class Concern(NamedTuple):
+    label: str
+    """What the preview says beside the image."""
+    warning: str
+    """What the summary says, with `{images}` for their number and `{names}` for some of them."""
+
+
+NO_CAPTION = Concern(
+    "No caption",
+    "No caption for {images}, trained with {instead}: {names}. "
+    "Add .txt files, or set the source's `caption` (to '' if this is meant).",
+)
+ODD_CAPTION = Concern(
+    "The caption describes nothing",
+    "The caption is only a number, a file name or the like for {images}: {names}. "
+    "Check the captions, and the source's `caption_column`.",
+)
+PLACEHOLDER = Concern(
+    "The caption has a placeholder",
+    "A placeholder such as [trigger] is trained as plain text for {images}: {names}. "
+    "Remove it, and set captions.trigger.",
+)
+TRIGGER_IN_CLASS = Concern(
+    "A class image with the trigger",
+    "The trigger is in the caption of {images} for regularisation: {names}. Remove it, or it will mean the class too.",
+)
+COPY = Concern(
+    "An exact copy of another image",
+    "Found {images} with an exact copy, and each copy is trained on: {names}.",
+)
+ENLARGED = Concern("Enlarged to fill its bucket", "Enlarged {images} to fill the bucket: {names}.")
+CROPPED = Concern(
+    f"Its crop cuts off over {1 - _LEAST_KEPT:.0%}",
+    f"The crop cuts off over {1 - _LEAST_KEPT:.0%} of {{images}}: {{names}}. "
+    "Raise data.max_aspect_ratio or data.crops.",
+)
+
+
+def find_concerns(config: Config, images: list[SourceImage], *, has_text: bool) -> dict[Concern, list[SourceImage]]:
+    """The images that each concern applies to, with the gravest concern first. It needs none of their pixels."""
+    found: dict[Concern, list[SourceImage]] = {
+        concern: [] for concern in (NO_CAPTION, ODD_CAPTION, PLACEHOLDER, TRIGGER_IN_CLASS, CROPPED, COPY, ENLARGED)
+    }
+    triggers = [config.captions.trigger if source.regularisation else None for source in config.data.sources]
+    of_caption: Callable[..., tuple[Concern, ...]] = lru_cache(1024)(lambda *given: tuple(_of_caption(*given)))
+    of_views = cache(lambda views: tuple(_of_views(views)))
+    files = Counter(image.record.digest for image in images)
+    for image in images:
+        concerns = of_views(image.views) + (COPY,) * (files[image.record.digest] > 1)
+        for concern in concerns + (of_caption(image.caption, triggers[image.container.root.source]) * has_text):
+            found[concern].append(image)
+    return {concern: own for concern, own in found.items() if own}
+
+
+def _of_caption(caption: str | None, unwanted_trigger: str | None) -> Iterator[Concern]:
+    if caption is None:
+        yield NO_CAPTION
+    elif _NOT_A_DESCRIPTION.fullmatch(caption):
+        yield ODD_CAPTION
+    elif _PLACEHOLDER.search(caption):
+        yield PLACEHOLDER
+    elif unwanted_trigger and mentions(caption, unwanted_trigger):
+        yield TRIGGER_IN_CLASS
+
+
+def _of_views(views: tuple[tuple[View, ...], ...]) -> Iterator[Concern]:
+    if any(view.scaled_size[0] > view.original_height for view, *_ in views):
+        yield ENLARGED
+    crops = [view for view in views[0] if not view.flipped]
+    (height, width), view = crops[0].scaled_size, crops[0]
+    if len(crops) * view.height * view.width < _LEAST_KEPT * height * width:
+        yield CROPPED

@@ -1,0 +1,184 @@
+"""The summary of what a run will train on, which comes before any encoding."""
+
+import logging
+import posixpath
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trainer.cache.build.concerns import NO_CAPTION, Concern, find_concerns
+from trainer.cache.build.planning import Listings, Plan, SourceImage, describe_skips
+from trainer.config import Config
+from trainer.data.sources import LeftOut, Listing, name_neighbours
+from trainer.data.sources.base import extension
+from trainer.storage import without_secrets
+from trainer.text import count, name_some
+
+log = logging.getLogger(__name__)
+
+_MOST_ROWS = 12
+_LEAST_SUBJECT_SHARE = 0.25
+_CAPTION_LISTS = {"json", "jsonl", "ndjson", "csv", "tsv", "parquet", "xlsx"}
+_CAPTION_FILES = {"txt", "text", "cap", "caption", "captions", "tag", "tags", "prompt", "cls", "md", "rtf", "xml"}
+
+
+@dataclass(frozen=True)
+class SourceSummary:
+    """A source, or one of its folders if those set their own repeats."""
+
+    source: int
+    path: str
+    regularisation: bool
+    images: int
+    repeats: int
+    share: float
+    """Its fraction of the samples."""
+    captioned: int
+    """The number of images with a caption of their own."""
+    uncaptioned: int
+    """The number of images with no caption at all. The rest have the source's, or that of their folder's name."""
+    example: str | None
+    """The first image's caption, as the text encoder gets it. None for an unconditional model."""
+
+    @property
+    def name(self) -> str:
+        return self.path + " (class images)" * self.regularisation
+
+    @property
+    def captions(self) -> str:
+        shared = self.images - self.captioned - self.uncaptioned
+        kinds = {"own": self.captioned, "shared": shared, "missing": self.uncaptioned}
+        return ", ".join(f"{number:,} {kind}" for kind, number in kinds.items() if number and self.example is not None)
+
+    @property
+    def percentage(self) -> str:
+        return "<1%" if self.share < 0.005 else f"{self.share:.0%}"
+
+
+@dataclass(frozen=True)
+class Summary:
+    images: int
+    samples: int
+    """The samples of an epoch, with all repeats and resolutions, before any are held out for validation."""
+    sources: list[SourceSummary]
+    left_out: list[str]
+    warnings: list[str]
+
+    def report(self) -> None:
+        rows = [("Source", "Images", "Repeats", "Share", "Captions", "For example")]
+        for row in self.sources[:_MOST_ROWS]:
+            example = "" if row.example is None else f'"{textwrap.shorten(row.example[:200], 50, placeholder="...")}"'
+            rows.append((row.name, f"{row.images:,}", f"{row.repeats:,}", row.percentage, row.captions, example))
+        columns = list(zip(*rows, strict=True))[: 4 if self.sources[0].example is None else None]
+        padded = [
+            [f"{cell:{to}{max(map(len, own))}}" for cell in own] for own, to in zip(columns, "<>>><<", strict=False)
+        ]
+        lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+        if rest := self.sources[_MOST_ROWS:]:
+            lines.append(f"and {len(rest):,} more, with {sum(row.share for row in rest):.0%}; `plan --json` lists all")
+        title = f"Training data: {count(self.images, 'image')}, {count(self.samples, 'sample')} with repeats"
+        log.info("%s", "\n  ".join([title, *lines, *self.left_out]))
+        for warning in self.warnings:
+            log.warning("%s", warning)
+
+
+def summarise(config: Config, listing: Listings, plan: Plan, *, has_text: bool) -> Summary:
+    samples = sum(image.repeats * len(image.views) for image in plan.images)
+    parts: dict[tuple[int, str, int], list[SourceImage]] = {}
+    for image in plan.images:
+        file = image.container
+        folder = file.path.rpartition("/")[0].partition("/")[0] if file.fallback_caption or file.repeats > 1 else ""
+        parts.setdefault((file.root.source, folder, image.repeats), []).append(image)
+    rows = [_row(config, folder, images, samples, has_text) for (_, folder, _), images in parts.items()]
+    warnings = [
+        *_of_balance(config, rows),
+        *(_of_unread_captions(config, listing, plan.images) if has_text else ()),
+        *(_of_concern(config, *found) for found in find_concerns(config, plan.images, has_text=has_text).items()),
+        *_of_tags(config, plan.images),
+        *([describe_skips(plan.skipped)] if plan.skipped else ()),
+    ]
+    return Summary(len(plan.images), samples, rows, [_of_left_out(config, each) for each in listing.left_out], warnings)
+
+
+def _row(config: Config, folder: str, images: list[SourceImage], samples: int, has_text: bool) -> SourceSummary:
+    first = images[0]
+    return SourceSummary(
+        source=first.container.root.source,
+        path=posixpath.join(first.container.root.label, folder)
+        if folder
+        else _path(config, first.container.root.source),
+        regularisation=first.settings(config).regularisation,
+        images=len(images),
+        repeats=first.repeats,
+        share=len(images) * first.repeats * len(first.views) / samples,
+        captioned=sum(image.has_own_caption for image in images),
+        uncaptioned=sum(image.caption is None for image in images),
+        example=first.captions(config)[0] if has_text else None,
+    )
+
+
+def _path(config: Config, source: int) -> str:
+    return without_secrets(config.data.sources[source].path)
+
+
+def _of_left_out(config: Config, files: LeftOut) -> str:
+    what, names = count(len(files.names), files.what), name_some(list(files.names), 3)
+    return f"Left out of {_path(config, files.source)}: {what} ({names}). {files.advice}"
+
+
+def _of_balance(config: Config, rows: list[SourceSummary]) -> Iterator[str]:
+    for source in sorted(set(range(len(config.data.sources))) - {row.source for row in rows}):
+        yield f"{_path(config, source)} has no usable image, so nothing of data.sources.{source} is trained on."
+    subjects = [row for row in rows if not row.regularisation]
+    if not subjects:
+        yield "All images are class images, so no subject is trained. Unset `regularisation` for the subject."
+    elif (share := sum(row.share for row in subjects)) < _LEAST_SUBJECT_SHARE:
+        keys = name_some([f"data.sources.{source}.repeats" for source in sorted({row.source for row in subjects})])
+        yield (
+            f"Class images swamp the subject: they are {1 - share:.0%} of the samples, and it is {share:.0%}. "
+            f"For equal shares, repeat the subject's images {(1 - share) / share:,.0f} times as often ({keys})."
+        )
+
+
+def _of_concern(config: Config, concern: Concern, images: list[SourceImage]) -> str:
+    names = name_some([image.source for image in images[:3]]) + f" and {len(images) - 3:,} more" * (len(images) > 3)
+    sources = {image.container.root.source: image for image in images} if concern is NO_CAPTION else {}
+    captions = dict.fromkeys(image.captions(config)[0] for image in sources.values())
+    instead = " or ".join(f'only "{caption}"' if caption else "an empty one" for caption in captions)
+    return concern.warning.format(images=count(len(images), "image"), names=names, instead=instead)
+
+
+def _of_tags(config: Config, images: list[SourceImage]) -> Iterator[str]:
+    varies_tags = config.captions.shuffle_tags or config.captions.tag_dropout
+    if varies_tags and not any("," in (image.caption or "") for image in images):
+        yield (
+            "No caption has a comma, so each is a single tag: captions.shuffle_tags has nothing to shuffle, and "
+            "captions.tag_dropout drops the whole caption. Separate the tags with commas."
+        )
+
+
+def _of_unread_captions(config: Config, listing: Listings, images: list[SourceImage]) -> Iterator[str]:
+    lacking: dict[int, list[SourceImage]] = {}
+    for image in images:
+        if not image.has_own_caption:
+            lacking.setdefault(image.container.root.source, []).append(image)
+    totals = Counter(image.container.root.source for image in images) if lacking else Counter()
+    for source, own in lacking.items():
+        if unread := _like_captions(config, listing.by_source[source], own, is_all=len(own) == totals[source]):
+            yield (
+                f"{_path(config, source)} has no caption file for {count(len(own), 'image')}, but it has "
+                f"{count(len(unread), 'file')} that may hold captions and gave none: {name_some(unread, 3)}. "
+                "A caption belongs in a .txt file beside its image and named like it, or in metadata.jsonl."
+            )
+
+
+def _like_captions(config: Config, listing: Listing, lacking: list[SourceImage], *, is_all: bool) -> list[str]:
+    """The text files that are named like these images. If those are all of the source's, any text file or table."""
+    files = [name for name in name_neighbours(listing, config) if extension(name) in _CAPTION_FILES | _CAPTION_LISTS]
+    stems = {_stem(image.record.member or image.container.path) for image in lacking} if files else set()
+    return [name for name in files if _stem(name) in stems or (is_all and _stem(name) not in ("readme", "license"))]
+
+
+def _stem(path: str) -> str:
+    return path.rpartition("/")[2].partition(".")[0].casefold()
