@@ -2,7 +2,6 @@
 
 import logging
 import posixpath
-import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -68,7 +67,7 @@ class Summary:
     def report(self) -> None:
         rows = [("Source", "Images", "Repeats", "Share", "Captions", "For example")]
         for row in self.sources[:_MOST_ROWS]:
-            example = "" if row.example is None else f'"{textwrap.shorten(row.example[:200], 50, placeholder="...")}"'
+            example = "" if row.example is None else f'"{row.example[:50]}{"..." * (len(row.example) > 50)}"'
             rows.append((row.name, f"{row.images:,}", f"{row.repeats:,}", row.percentage, row.captions, example))
         columns = list(zip(*rows, strict=True))[: 4 if self.sources[0].example is None else None]
         padded = [
