@@ -37,7 +37,7 @@ class Thumbnails:
 
     def of(self, images: Iterable[SourceImage]) -> tuple[dict[str, bytes], list[Crop]]:
         """The known thumbnails, by the digest of their image's file, and the crops that the others would come from."""
-        known, missing = {}, {}
+        known, missing = dict[str, bytes](), dict[str, Crop]()
         for image in images:
             if records := self._index.recall(_key(crop := image.first_crop(self._config)), _STAMP):
                 known[crop.digest] = bytes.fromhex(records[0].digest)
