@@ -100,9 +100,7 @@ def test_what_the_listing_leaves_out_is_told(project, monkeypatch):
         return listing
 
     monkeypatch.setattr(planning, "list_source", list_source)
-    assert summary_of(project, captioned("a")).left_out == [
-        f"Left out of {project.photos}: 2 masks (a.png, b.png). Set `mask`."
-    ]
+    assert summary_of(project, captioned("a")).left_out == ["Left out 2 masks: a.png, b.png. Set `mask`."]
 
 
 def test_the_summary_comes_before_any_encoding_and_later_failures_after_it(project, seams, caplog):

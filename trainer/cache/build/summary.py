@@ -84,12 +84,16 @@ class Summary:
 
 def summarise(config: Config, listing: Listings, plan: Plan, *, has_text: bool) -> Summary:
     samples = sum(image.repeats * len(image.views) for image in plan.images)
-    parts: dict[tuple[int, str, int], list[SourceImage]] = {}
+    parts: dict[tuple[int, int, str | None], list[SourceImage]] = {}
     for image in plan.images:
         file = image.container
-        folder = file.path.rpartition("/")[0].partition("/")[0] if file.fallback_caption or file.repeats > 1 else ""
-        parts.setdefault((file.root.source, folder, image.repeats), []).append(image)
-    rows = [_row(config, folder, images, samples, has_text) for (_, folder, _), images in parts.items()]
+        kohya_words = file.fallback_caption if file.repeats > 1 else None
+        parts.setdefault((file.root.source, file.repeats, kohya_words), []).append(image)
+    folders = Counter(source for source, *_ in parts)
+    rows = [
+        _row(config, _folder_of(images) if folders[source] > 1 else _path(config, source), images, samples, has_text)
+        for (source, *_), images in parts.items()
+    ]
     warnings = [
         *_of_balance(config, rows),
         *(_of_unread_captions(config, listing, plan.images) if has_text else ()),
@@ -97,16 +101,14 @@ def summarise(config: Config, listing: Listings, plan: Plan, *, has_text: bool) 
         *_of_tags(config, plan.images),
         *([describe_skips(plan.skipped)] if plan.skipped else ()),
     ]
-    return Summary(len(plan.images), samples, rows, [_of_left_out(config, each) for each in listing.left_out], warnings)
+    return Summary(len(plan.images), samples, rows, [*map(_of_left_out, listing.left_out)], warnings)
 
 
-def _row(config: Config, folder: str, images: list[SourceImage], samples: int, has_text: bool) -> SourceSummary:
+def _row(config: Config, path: str, images: list[SourceImage], samples: int, has_text: bool) -> SourceSummary:
     first = images[0]
     return SourceSummary(
         source=first.container.root.source,
-        path=posixpath.join(first.container.root.label, folder)
-        if folder
-        else _path(config, first.container.root.source),
+        path=path,
         regularisation=first.settings(config).regularisation,
         images=len(images),
         repeats=first.repeats,
@@ -121,9 +123,13 @@ def _path(config: Config, source: int) -> str:
     return without_secrets(config.data.sources[source].path)
 
 
-def _of_left_out(config: Config, files: LeftOut) -> str:
-    what, names = count(len(files.names), files.what), name_some(list(files.names), 3)
-    return f"Left out of {_path(config, files.source)}: {what} ({names}). {files.advice}"
+def _folder_of(images: list[SourceImage]) -> str:
+    folder = posixpath.commonpath({posixpath.dirname(image.container.path) for image in images})
+    return posixpath.join(images[0].container.root.label, folder).rstrip("/")
+
+
+def _of_left_out(files: LeftOut) -> str:
+    return f"Left out {count(len(files.names), files.what)}: {name_some(list(files.names), 3)}. {files.advice}"
 
 
 def _of_balance(config: Config, rows: list[SourceSummary]) -> Iterator[str]:
