@@ -8,13 +8,13 @@ import pyarrow as pa
 import pytest
 from PIL import Image, ImageDraw, ImageOps
 
-import trainer
 from tests.processes import run_ranks
 from tests.projects import encoded, metrics, photo, resumed_copy, write_files
 from tests.test_released import RELEASED
 from trainer.cache.build import pixels
 from trainer.cache.manifest import THUMBNAIL_SCHEMA
 from trainer.cache.reader import CacheReader
+from trainer.checkpoint.format import Marker
 from trainer.config.schema import ValidationConfig
 from trainer.data.buckets import Buckets
 from trainer.data.holdout import hold_out
@@ -57,6 +57,11 @@ def held_out(project, *settings):
     return sorted({name.rpartition("/")[2] for name in manifest.table("texts")["source"].take(samples).to_pylist()})
 
 
+def forget_thumbnails(project):
+    for folder in ("index", "manifests", "names", "claims"):
+        shutil.rmtree(project.cache / folder, ignore_errors=True)
+
+
 def origins(thumbnails):
     names = [f"{number:06}" for number in range(len(thumbnails))]
     columns = {"source": names, "regularisation": [False] * len(names), "digest": names}
@@ -72,7 +77,7 @@ def test_resaved_resized_and_mirrored_copies_are_found_and_nothing_else(draw):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_no_group_is_parted_whatever_the_order_of_the_rows(seed):
+def test_no_group_is_parted(seed):
     chance = random.Random(seed)
     pictures = [chance.randbytes(THUMBNAIL_BYTES) for _ in range(chance.randint(2, 12))]
     thumbnails = [picture for picture in pictures for _ in range(chance.randint(1, 5))]
@@ -81,8 +86,6 @@ def test_no_group_is_parted_whatever_the_order_of_the_rows(seed):
     held = hold_out(table, config)
     assert held and {thumbnails[n] for n in held}.isdisjoint(t for n, t in enumerate(thumbnails) if n not in held)
     assert len(held) <= max(2 * np.ceil(len(table) * config.split), 5)
-    order = chance.sample(range(len(table)), len(table))
-    assert sorted(order[row] for row in hold_out(table.take(order), config)) == held
 
 
 def test_frames_of_a_video_stay_in_training_or_are_split_with_a_warning(caplog):
@@ -113,6 +116,8 @@ def test_each_image_is_decoded_once_and_again_only_if_a_split_lacks_its_thumbnai
     assert (resaved.preprocess(SPLIT).manifest, len(decoded), len(held)) == (first.manifest, 24, 12)
 
     shutil.rmtree(resaved.cache / "index")
+    assert (resaved.preprocess(SPLIT).manifest, len(decoded)) == (first.manifest, 24)
+    forget_thumbnails(resaved)
     resaved.preprocess()
     held_out(resaved, SPLIT)
     assert len(decoded) == 24 and "the validation split may part near-copies" in caplog.text
@@ -120,13 +125,24 @@ def test_each_image_is_decoded_once_and_again_only_if_a_split_lacks_its_thumbnai
     assert (again.manifest, again.images_encoded, len(decoded)) == (first.manifest, 0, 48)
 
 
-def test_a_released_run_keeps_its_split_through_any_number_of_resumes(tmp_path, monkeypatch):
-    monkeypatch.chdir(folder := shutil.copytree(RELEASED / "format-1", tmp_path / "released"))
-    for steps in (5, 6):
-        trainer.train(trainer.load_config("run.yaml", [f"train.steps={steps}", "sample.every="]))
-    trainer.train(trainer.load_config("run.yaml", ["train.steps=1", "sample.every=", "output_dir=new"]))
-    old, new = ({line["test"] for line in metrics(folder / run, "validation.jsonl")} for run in ("out", "new"))
-    assert len(old) == 1 and old != new  # `test` is a hash of the held-out samples
+def test_a_released_run_keeps_its_rule_and_without_copies_both_rules_agree(resaved, photos):
+    def by_each_rule(*settings):
+        resaved.preprocess(*settings)
+        config, samples = resaved.config(SPLIT, *settings), CacheReader(resaved.manifest())
+        return choose_held_out(config, samples, released), choose_held_out(config, samples)
+
+    file = RELEASED / "format-1/out/checkpoints/step-4/checkpoint.json"
+    released = Marker.decode(file.read_bytes(), file).provenance
+    assert [(len(held), rule) for held, rule in by_each_rule()] == [(9, False), (12, True)]
+    (old, _), (new, _) = by_each_rule(f"data.sources.0.path={photos}", "data.extra_resolutions=[24]")
+    assert old == new
+
+
+def test_plan_downloads_no_vae_to_name_the_held_out_images(project):
+    model, setting = project.own_model()
+    next(model.glob("vae/*.safetensors")).unlink()
+    planned = forecast(project.config(SPLIT, setting), 1)
+    assert (planned.held_out, planned.held_out_images) == (4, [])
 
 
 def test_a_new_run_keeps_its_split_when_it_resumes(resaved):
@@ -142,7 +158,7 @@ def test_two_ranks_hold_out_what_one_does(resaved, is_encoded):
     planned = forecast(resaved.config(SPLIT, f"cache.path={resaved.folder / 'other'}"), 1)
     if is_encoded:
         resaved.preprocess()
-        shutil.rmtree(resaved.cache / "index")
+        forget_thumbnails(resaved)
     resaved.file.write_text(resaved.set("train.steps=1").file.read_text() + SPLIT.replace("=", ": "))
     assert "Holding 12 samples out" in run_ranks(resaved.file, ranks=2).log
     assert held_out(resaved) == [name.rpartition("/")[2] for name in planned.held_out_images]

@@ -20,10 +20,10 @@ _SPARE_TRIES = 64
 
 
 def hold_out(origins: pa.Table, config: ValidationConfig) -> list[int]:
-    """The samples of the first images in an order of hashes, so that most stay as images are added.
+    """The samples of the first images in the manifest's order of content hashes, so most stay as images are added.
 
     `origins` has each sample's `source`, `regularisation` and `content`, which is equal for exact copies. With the
-    columns `digest` and `thumbnail` too, near-copies stay together, and the order of the rows does not matter.
+    columns `digest` and `thumbnail` too, near-copies stay together. Where there are no copies, the choice is the same.
     """
     is_subject = pc.invert(origins["regularisation"])
     images = pc.unique(origins["source"].filter(is_subject))
@@ -41,8 +41,8 @@ def hold_out(origins: pa.Table, config: ValidationConfig) -> list[int]:
 
 def _with_near_copies(origins: pa.Table, wanted: int) -> pa.ChunkedArray:
     """Whether each sample is held out."""
-    digests = pc.unique(origins["digest"]).sort()
     subjects = origins.select(["digest", "source"]).filter(pc.invert(origins["regularisation"]))
+    digests = pc.unique(pa.chunked_array([*subjects["digest"].chunks, *origins["digest"].chunks]))
     subjects = subjects.group_by(["digest", "source"]).aggregate([])
     files = np.bincount(pc.index_in(subjects["digest"], digests).to_numpy(), minlength=len(digests))
     thumbnails = origins["thumbnail"].take(pc.index_in(digests, origins["digest"])).combine_chunks()

@@ -1,4 +1,4 @@
-"""`steadytune plan`: what a run would amount to. It reads the model's configs, and none of its weights."""
+"""`steadytune plan`: what a run would amount to. It reads the model's configs, and loads none of its weights."""
 
 import math
 from collections import Counter
@@ -60,6 +60,7 @@ class Forecast:
     summary: Summary | None
     """None for a config without sources."""
     held_out_images: list[str]
+    """Empty if only their number is known."""
 
 
 class _Sources:
@@ -67,7 +68,7 @@ class _Sources:
 
     def __init__(self, config: Config, family: Family) -> None:
         self._config, self._family, survey = config, family, Survey(config, family)
-        held_out = set(survey.held_out())
+        held_out, is_exact = survey.held_out()
         self.skipped, self.summary = survey.plan.skipped, survey.summarise()
         self.summary.report()
         self._samples = [(image, views) for image in survey.plan.images for views in image.views]
@@ -75,7 +76,7 @@ class _Sources:
         self.buckets = np.array(buckets, np.int32)
         self.repeats = np.array([image.repeats for image, _ in self._samples], np.int32)
         self.held_out = [number for number, (image, _) in enumerate(self._samples) if image in held_out]
-        self.held_out_names = [image.source for image in held_out]
+        self.held_out_names = [image.source for image in held_out if is_exact]
 
     def latent_and_text_bytes(self) -> tuple[int, int]:
         config, totals = self._config, [0, 0]

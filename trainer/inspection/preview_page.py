@@ -56,9 +56,9 @@ def render_page(survey: Survey, summary: Summary, cards: list[Card]) -> str:
             card.doubts += [concern.label] * (card.image in own)
     if is_whole:  # else it would decode the rest
         with suppress(UsageError):  # a split that cannot work is no reason not to look at the images
-            held_out = set(survey.held_out())
+            held_out, is_exact = survey.held_out()
             for card in cards:
-                card.is_held_out = card.image in held_out
+                card.is_held_out = is_exact and card.image in held_out
     # Small images are common and mostly harmless, so they come after the other suspicious ones.
     ordered = sorted(cards, key=lambda card: (-len(set(card.doubts) - {ENLARGED.label}), -len(card.doubts)))
     return template("inspection/preview.html.jinja").render(

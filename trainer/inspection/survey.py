@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import pyarrow as pa
 from PIL import Image
@@ -10,6 +11,7 @@ from PIL import Image
 from trainer import activity
 from trainer.cache.build import planning
 from trainer.cache.build.pixels import Crop, reading_threads, render_all
+from trainer.cache.build.samples import SampleBuilder
 from trainer.cache.build.scanning import Scanner
 from trainer.cache.build.summary import Summary, summarise
 from trainer.cache.build.thumbnails import Taken, Thumbnails, take_thumbnail
@@ -27,15 +29,22 @@ log = logging.getLogger(__name__)
 _MOST_DECODED = 10_000  # only to foretell the validation split
 
 
+class HeldOut(NamedTuple):
+    images: set[planning.SourceImage]
+    is_exact: bool
+    """Whether the run will hold out these very images. If not, it holds out about as many."""
+
+
 class Survey:
     """Scans the sources. The hashes stay in the cache's index, so that preprocessing need not compute them again."""
 
     def __init__(self, config: Config, family: Family) -> None:
         self.config, self.has_text, self._threads = config, bool(family.text), reading_threads(config, ranks_on_host=1)
-        shapes, self._listing = planning.choose_shapes(config, family), planning.list_sources(config)
+        self._family, self._shapes = family, planning.choose_shapes(config, family)
+        self._listing = planning.list_sources(config)
         files, index = self._listing.containers + self._listing.masks, FileIndex.of_images(Cache.of(config))
         records = Scanner(config, self._threads).scan_changed(files, index, workers=None)
-        self.plan = planning.plan_images(config, shapes, self._listing, records)
+        self.plan = planning.plan_images(config, self._shapes, self._listing, records)
         planning.check_skips(config, len(self.plan.images), self.plan.skipped)
         planning.check_captions(config, family, self.plan, self._listing)
 
@@ -67,25 +76,29 @@ class Survey:
         if not self.plan.images:
             planning.check_skips(self.config, 0, self.plan.skipped)
 
-    def held_out(self) -> list[planning.SourceImage]:
-        """The images that the run will hold out for validation. It decodes those that have no thumbnail yet."""
-        if not self.config.validation.split:
-            return []
-        known, missing = self.thumbnails.of(self.plan.images)
-        if len(missing) > _MOST_DECODED:
-            log.info(
-                "Over %s images are not decoded yet, so the run will hold out about as many as here, but other ones.",
-                f"{_MOST_DECODED:,}",
-            )
-        elif missing:
-            with activity.phase("looking for near-copies", len(missing)):
-                for _ in self.decode(missing):
-                    pass
-            known, missing = self.thumbnails.of(self.plan.images)
-        images = sorted(self.plan.images, key=lambda image: image.record.digest)
+    def held_out(self) -> HeldOut:
+        """The images for validation. This decodes those that have no thumbnail yet, and hashes the VAE's weights."""
+        config, latent = self.config, self._family.latent
+        if not config.validation.split:
+            return HeldOut(set(), is_exact=True)
+        _, missing = self.thumbnails.of(self.plan.images)
+        if len(missing) > _MOST_DECODED or not all(map(self._family.files.is_on_disk, latent.encoders)):
+            log.info("Which images are held out for validation is not known until they are preprocessed.")
+            return HeldOut(self._hold_out(sorted(self.plan.images, key=lambda i: i.record.digest)), is_exact=False)
+        with activity.phase("looking for near-copies", len(missing)):
+            for _ in self.decode(missing):
+                pass
+        # In the manifest's order, an image comes where the first of its samples does.
+        builder = SampleBuilder(config, [latent], planning.write_recipe(config, self._family, self._shapes, [latent]))
+        images = sorted(self.plan.images, key=lambda i: min(s.keys[latent.name] for s in builder.samples_of(i)))
+        return HeldOut(self._hold_out(images, self.thumbnails.of(images)[0]), is_exact=True)
+
+    def _hold_out(
+        self, images: list[planning.SourceImage], thumbnails: dict[str, bytes] | None = None
+    ) -> set[planning.SourceImage]:
         rows = [(i.source, i.settings(self.config).regularisation, i.record.digest) for i in images]
         columns = dict(zip(("source", "regularisation", "content"), zip(*rows, strict=True), strict=True))
-        if not missing:
-            thumbnails = table_of_rows([(digest, known[digest]) for digest in columns["content"]], THUMBNAIL_SCHEMA)
-            columns |= {name: thumbnails[name] for name in thumbnails.column_names}
-        return [images[row] for row in hold_out(pa.table(columns), self.config.validation)]
+        if thumbnails:
+            table = table_of_rows([(digest, thumbnails[digest]) for digest in columns["content"]], THUMBNAIL_SCHEMA)
+            columns |= {name: table[name] for name in table.column_names}
+        return {images[row] for row in hold_out(pa.table(columns), self.config.validation)}

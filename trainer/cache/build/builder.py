@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
@@ -22,7 +23,8 @@ from trainer.cache.compatibility import find_missing_shards, manifests_under
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.keys import reads_pixels
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import Manifest, Recipe, Sample, commit_manifest, identify
+from trainer.cache.manifest import DamagedManifest, Manifest, Recipe, Sample, commit_manifest, identify
+from trainer.cache.tables import rows_of_table
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.visibility import ranks_sharing
 from trainer.cluster.worker_pool import Task, WorkerPool
@@ -34,7 +36,7 @@ from trainer.families import Family
 from trainer.families.inputs import Input
 from trainer.families.loading.fingerprints import refuse_other_weights
 from trainer.results import PreprocessResult, Skipped
-from trainer.storage import LocalLocation, StorageError
+from trainer.storage import DiskError, LocalLocation, StorageError
 from trainer.text import count, name_some, size
 
 log = logging.getLogger(__name__)
@@ -87,7 +89,7 @@ class _Builder:
         planning.check_skips(config, len(plan.images), plan.skipped)
         if failed := plan.skipped[reported:]:
             log.warning("%s", planning.describe_skips(failed))
-        thumbnails = self._all_thumbnails(plan.images)
+        thumbnails = self._all_thumbnails(plan.images, inventory.manifest)
 
         with activity.phase("writing the manifest"):
             inventory.check_still_there()
@@ -196,15 +198,19 @@ class _Builder:
             raise UsageError(f"The empty prompt cannot be used: {reason}.")
         return outcome
 
-    def _all_thumbnails(self, images: list[SourceImage]) -> dict[str, bytes] | None:
+    def _all_thumbnails(self, images: list[SourceImage], earlier: Manifest | None) -> dict[str, bytes] | None:
         """Every image's thumbnail, or None. Only a validation split is worth decoding again what is encoded already."""
         known, missing = self._thumbnails.of(images)
+        if missing and earlier and earlier.has_thumbnails and earlier.marker.recipe == self._recipe:
+            with suppress(DamagedManifest, DiskError):  # the index may have been deleted, which must lose nothing
+                known = dict(rows_of_table(earlier.table("thumbnails"))) | known
+            missing = [crop for crop in missing if crop.digest not in known]
         if missing and self._config.validation.split:
             with activity.phase("looking for near-copies", len(missing), shared=True):
                 for taken in self._workers.map_shares(self._encoder.read_thumbnails, missing):
                     self._thumbnails.add(taken)
-            known, missing = self._thumbnails.of(images)
-        return None if missing else known
+            known |= self._thumbnails.of(images)[0]
+        return known if all(crop.digest in known for crop in missing) else None
 
     def _result(self, plan: Plan, manifest: str | None) -> PreprocessResult:
         images, captions = self._encoded["image"], self._encoded["caption"]
@@ -223,7 +229,7 @@ class _Builder:
 
     @cached_property
     def _recipe(self) -> Recipe:
-        return planning.write_recipe(self._config, self._family, self._shapes)
+        return planning.write_recipe(self._config, self._family, self._shapes, self._inputs)
 
     @cached_property
     def _thumbnails(self) -> Thumbnails:

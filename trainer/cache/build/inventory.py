@@ -7,7 +7,7 @@ from contextlib import suppress
 from trainer import activity
 from trainer.cache.claims import own_claim
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import DamagedManifest, list_shards, newest_manifest, open_manifest
+from trainer.cache.manifest import DamagedManifest, Manifest, list_shards, newest_manifest, open_manifest
 from trainer.cache.shards import DamagedShard, Entry, find_damage, mark_suspect, read_entries
 from trainer.concurrency import map_ahead
 from trainer.config import Config
@@ -25,6 +25,8 @@ class Inventory:
         cache = Cache.of(config)
         self._cache, self._wanted = cache, wanted
         self.entries: dict[str, Entry] = {}
+        self.manifest: Manifest | None = None
+        """The earlier manifest whose entries are preferred."""
         self.shards = list_shards(cache)
         self._suspects = {file.path for file in cache.suspects.files()}
         self._reported: set[str] = set()
@@ -53,7 +55,7 @@ class Inventory:
         except (DamagedManifest, DiskError):
             self._warn_once(name, damage)
         try:
-            manifest = (own and open_manifest(self._cache, own)) or newest
+            self.manifest = manifest = (own and open_manifest(self._cache, own)) or newest
             recorded, entries = (manifest.shards(), manifest.entries()) if manifest else ([], {})
         except (DamagedManifest, DiskError):
             self._warn_once(name, damage)

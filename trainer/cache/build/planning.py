@@ -20,6 +20,7 @@ from trainer.data.sources import Container, Listing, list_source, name_neighbour
 from trainer.data.variants import caption_variants
 from trainer.errors import UsageError
 from trainer.families import Family
+from trainer.families.inputs import Input
 from trainer.results import Skipped
 from trainer.text import count, name_some
 
@@ -98,9 +99,9 @@ def choose_shapes(config: Config, family: Family) -> Shapes:
     return Shapes(resolution, step, data.max_aspect_ratio)
 
 
-def write_recipe(config: Config, family: Family, shapes: Shapes) -> Recipe:
+def write_recipe(config: Config, family: Family, shapes: Shapes, kinds: list[Input]) -> Recipe:
     index = FileIndex.of_models(Cache.of(config))
-    inputs = {kind.name: InputRecipe.of(kind, family, config.cache, index) for kind in family.inputs}
+    inputs = {kind.name: InputRecipe.of(kind, family, config.cache, index) for kind in kinds}
     index.save()
     return Recipe(
         family=family.name,
