@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 import trainer
+from tests.model_files import PREFIX, configs_of, opened, under, weights_of
 from tests.models import stock
 from tests.processes import started_ranks
 from tests.projects import assert_identical_runs, edit_weights, sets, write_files
@@ -18,25 +19,6 @@ from trainer.families.loading import ldm
 from trainer.families.loading.single_file import SingleFile
 
 SHORT = ("train.steps=1", "train.global_batch_size=2")
-PREFIX = "model.diffusion_model."
-
-
-def weights_of(folder):
-    (file,) = folder.glob("*.safetensors")
-    return load_file(file)
-
-
-def under(prefix, tensors):
-    return {prefix + name: tensor.contiguous() for name, tensor in tensors.items()}
-
-
-def configs_of(project):
-    return shutil.copytree(project.model, project.folder / "configs", ignore=shutil.ignore_patterns("*.safetensors"))
-
-
-def opened(project, tensors, base=None):
-    save_file(tensors, file := project.folder / "single.safetensors")
-    return open_family(project.config(f"model.path={file}", f"model.base={base or project.model}").model)
 
 
 @pytest.mark.parametrize("name", ["sd2", "sdxl"])
@@ -102,7 +84,7 @@ def test_a_file_that_cannot_be_trained_is_refused_with_the_reason(family_project
     for tensors, words in (
         (whole | {"img_in.scale_weight": one}, "is quantised"),
         (whole | {"edm_mean": one}, "EDM schedule"),
-        (whole | further, "weights, not"),
+        (whole | further, r"no place for: transformer_blocks\.2\."),
         ({"transformer.img_in.lora_A.weight": one}, r"lora\.init_from"),
     ):
         with pytest.raises(trainer.UsageError, match=words):

@@ -32,7 +32,7 @@ from trainer.evaluation import create_callbacks
 from trainer.export import export
 from trainer.export.card import write_card
 from trainer.export.hub import push
-from trainer.families import Family, open_family
+from trainer.families import Family, check_model, open_family
 from trainer.families.loading.fingerprints import require_same_weights
 from trainer.model.kernels import chosen_kernels
 from trainer.model.memory.fitting import check_encoding_fits
@@ -59,7 +59,9 @@ def preprocess(config: Config, shard: str | None) -> PreprocessResult:
         check_cluster(control, config, trains=False)
         control.on_rank0(lambda: find_inputs(config))
         control.on_rank0(lambda: check_none_missing(config))
-        check_encoding_fits(config, family := open_family(config.model), control)
+        family = open_family(config.model)
+        control.on_rank0(lambda: check_model(family, config, encodes=True))
+        check_encoding_fits(config, family, control)
         return fill_cache(config, family, control, part)
 
 
@@ -117,6 +119,7 @@ def prepare(config: Config, control: ControlPlane, *, preprocess: bool) -> Itera
     family, output = open_family(config.model), Output.of(config)
     control.on_rank0(lambda: check_features(config, family, control))
     check_memory(config, family, control, mesh, output, encodes=preprocess)
+    control.on_rank0(lambda: check_model(family, config, encodes=preprocess, download=True))
     ownership = Ownership(output.root, control.job)
     status = StatusWriter(ownership.root, control.job, config.distributed.heartbeat_timeout)
     with ExitStack() as held, control.on_failure(status.fail):

@@ -2,7 +2,7 @@
 
 import logging
 
-from trainer.config.schema import ModelConfig
+from trainer.config.schema import Config, ModelConfig
 from trainer.errors import UsageError
 from trainer.families.base import Family
 from trainer.families.ddpm import DDPM
@@ -17,7 +17,7 @@ from trainer.families.sd3 import SD3
 from trainer.families.sdxl import SDXL
 from trainer.families.z_image import ZImage
 
-__all__ = ["FAMILIES", "Family", "open_family"]
+__all__ = ["FAMILIES", "Family", "check_model", "open_family"]
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,23 @@ def open_family(config: ModelConfig) -> Family:
         if pipeline_class in kind.pipeline_classes:
             family = kind(files, config)
             family.check_config()
+            _check_text_encoder_names(family, config)
             return family
     raise UsageError(f"model.path: {config.path} is a {pipeline_class}. {_SUPPORTED}")
+
+
+def check_model(family: Family, config: Config, *, encodes: bool, download: bool = False) -> None:
+    """Refuse what the model's configs and headers show to be unusable. `download` fetches the denoiser for that."""
+    family.objective(config.timesteps)
+    encoders = {name for kind in family.inputs for name in kind.encoders} if encodes else ()
+    family.files.check([*sorted(encoders), family.denoiser], download=download)
+
+
+def _check_text_encoder_names(family: Family, config: ModelConfig) -> None:
+    own = family.components.text_encoders
+    if unknown := sorted(config.text_encoders.keys() - own):
+        listed = ", ".join(f"{name} ({family.files.index[name][1]})" for name in own) or "no text encoder"
+        raise UsageError(f"model.text_encoders.{unknown[0]} would do nothing: this {family.name} model has {listed}.")
 
 
 def _open_files(config: ModelConfig) -> ModelFiles:
@@ -53,6 +68,7 @@ def detect_base(file: SingleFile) -> str:
     remedy = "Set model.base to the hub id or folder of the pipeline that it was made from."
     for kind in FAMILIES:
         for signature in filter(file.matches, kind.single_file.signatures):
+            file.check_variant(signature)
             if signature.base is None:
                 raise UsageError(f"model.path: {file.path} is of the family {kind.name}, but not clear which. {remedy}")
             log.info("%s is taken for a model like %s (model.base)", file.path, signature.base)

@@ -13,9 +13,10 @@ from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
 from trainer.families.text import Text
 
 _POOLED = {"vector_in.in_layer.weight": 768}
+_CHANNELS, _DEPTHS = {"img_in.weight": 64}, {"double_blocks": 19, "single_blocks": 38}
 _SIGNATURES = (
-    Signature(_POOLED | {"guidance_in.in_layer.weight": 256}, "black-forest-labs/FLUX.1-dev"),
-    Signature(_POOLED, "black-forest-labs/FLUX.1-schnell"),
+    Signature(_POOLED | {"guidance_in.in_layer.weight": 256}, "black-forest-labs/FLUX.1-dev", _CHANNELS, _DEPTHS),
+    Signature(_POOLED, "black-forest-labs/FLUX.1-schnell", _CHANNELS, _DEPTHS),
 )
 
 

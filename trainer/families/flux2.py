@@ -51,7 +51,19 @@ class Flux2Latent(PatchedLatent):
 
 
 class Flux2Text(Text):
+    @cached_property
+    def version(self) -> int:  # type: ignore[override]
+        """Version 1 let the tokenizer choose the side to pad on."""
+        return 2 if self._pads_left and self._components.load("tokenizer").padding_side != "left" else 1
+
+    @property
+    def _pads_left(self) -> bool:
+        """Mistral's processor was published padding on the left, but transformers 5 loads it padding on the right."""
+        return self._components.files.index["tokenizer"][1] == "PixtralProcessor"
+
     def _encode(self, pipeline: Any, captions: list[str]) -> Rows:
+        if self._pads_left:
+            pipeline.tokenizer.padding_side = "left"
         return {"sequence": pipeline.encode_prompt(captions, max_sequence_length=self.max_tokens)[0]}
 
     def _count_tokens(self, pipeline: Any, caption: str) -> int:

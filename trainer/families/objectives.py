@@ -40,7 +40,8 @@ class Diffusion:
             )
         if self.name == "epsilon" and scheduler_config.get("rescale_betas_zero_snr"):
             raise UsageError(
-                "A schedule that ends in pure noise (model.zero_terminal_snr) needs model.prediction_type v_prediction."
+                "A schedule that ends in pure noise (model.zero_terminal_snr, or a model file's ztsnr marker) "
+                "needs model.prediction_type v_prediction."
             )
         self._alphas_cumprod = DDPMScheduler.from_config(scheduler_config).alphas_cumprod.float()
         self._config = timesteps

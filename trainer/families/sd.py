@@ -19,9 +19,10 @@ from trainer.families.text import Text, execution_device
 
 _CHUNKS = {77: 1, 150: 2, 225: 3, 300: 4}
 _CROSS_ATTENTION = "input_blocks.1.1.transformer_blocks.0.attn2.to_k.weight"
+UNET_CHANNELS = {"input_blocks.0.0.weight": 4}
 _SIGNATURES = (
-    Signature({_CROSS_ATTENTION: 768}, "stable-diffusion-v1-5/stable-diffusion-v1-5"),
-    Signature({_CROSS_ATTENTION: 1024}, None),  # at 768 px it predicts v, and at 512 px the noise
+    Signature({_CROSS_ATTENTION: 768}, "stable-diffusion-v1-5/stable-diffusion-v1-5", UNET_CHANNELS),
+    Signature({_CROSS_ATTENTION: 1024}, None, UNET_CHANNELS),  # at 768 px it predicts v, and at 512 px the noise
 )
 
 

@@ -14,7 +14,7 @@ from trainer.cache.keys import reads_caption, reads_pixels
 from trainer.cache.manifest import number_buckets
 from trainer.cache.reader import CacheReader
 from trainer.config import Config
-from trainer.families import Family, open_family
+from trainer.families import Family, check_model, open_family
 from trainer.inspection.survey import survey
 from trainer.model.adapters import choose_adapters
 from trainer.model.lora_files import initial_lora
@@ -94,6 +94,7 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
     nodes = nodes or math.ceil(ranks / _GPUS_IN_A_NODE)
     ranks_by_node = [len(range(node, ranks, nodes)) for node in range(min(nodes, ranks))]
     family, mesh = open_family(config.model), Mesh.for_training(config.distributed, ranks_by_node)
+    check_model(family, config, encodes=bool(config.data.sources))
     data = _Survey(config, family) if config.data.sources else CacheReader(find_compatible_manifest(config, family))
     global_batch_size, held_out = choose_global_batch_size(config.train, mesh), hold_out(data, config.validation)
     order = batch_order(data, held_out, config, global_batch_size)

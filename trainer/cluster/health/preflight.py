@@ -63,7 +63,7 @@ def check_facts(members: Sequence[Member], facts: Sequence[Facts], config: Confi
         versions = [own.machine.versions.get(name, "none") for own in facts]
         require_agreement(members, versions, f"The versions of {name}", "Install the same on every host.")
     for key in sorted({key for own in facts for key in own.config}):
-        if key not in _MAY_DIFFER and not key.endswith((".path", ".mask")):
+        if key not in _MAY_DIFFER and not key.endswith((".path", ".mask")) and ".text_encoders." not in key:
             values = [str(own.config.get(key)) for own in facts]
             require_agreement(members, values, f"The values of {key}", "Give every host the same config and command.")
 

@@ -9,11 +9,13 @@ from trainer.config.schema.values import Section, Text
 
 class ModelConfig(Section):
     path: Text
-    """The model to train: a hub id, a diffusers folder or a .safetensors file. Its family is detected."""
+    """The model to train: a hub id, a diffusers folder, or a .safetensors or .gguf file. Its family is detected."""
     base: Text | None = None
     """The hub id or folder that supplies a single-file model's configs and missing components. Default: detected."""
     vae: Text | None = None
     """A VAE to use instead of the model's own: a hub id, a folder or a .safetensors file."""
+    text_encoders: dict[Text, Text] = {}
+    """Text encoders to use instead of the model's own, by their names in its pipeline, such as `text_encoder_2`."""
     revision: Text | None = None
     """The model's branch, tag or commit on the hub."""
     variant: Text | None = None

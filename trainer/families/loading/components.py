@@ -8,15 +8,16 @@ from typing import Any
 
 import diffusers
 import torch
-from safetensors import safe_open
 from torch import nn
 
 from trainer import activity
 from trainer.cluster.memory import is_out_of_memory
 from trainer.config.schema import ModelConfig
 from trainer.errors import SteadyTuneError, UsageError
-from trainer.extras import EAGERLY_IMPORTED
+from trainer.families.loading.architecture import build_on_meta_device
 from trainer.families.loading.files import ModelFiles
+from trainer.families.loading.headers import open_header
+from trainer.families.loading.single_file import ZERO_TERMINAL_SNR
 
 _TOKENIZER_FILES = {
     "its tokenizer_config.json": r"tokenizer_config\.json",
@@ -49,8 +50,6 @@ class Components:
             try:
                 if not issubclass(component_class, nn.Module):
                     return component_class.from_pretrained(folder)
-                if (files.config(component).get("quantization_config") or {}).get("quant_method") in EAGERLY_IMPORTED:
-                    raise UsageError(f"{folder} is quantised. Use the original, and set train.quantise instead.")
                 model, report = component_class.from_pretrained(
                     folder,
                     variant=files.variant(component),
@@ -68,21 +67,17 @@ class Components:
 
     def on_meta_device(self, component: str) -> Any:
         """Build a component from its config, without weights."""
-        kind, config = self.files.class_of(component), self.files.config(component)
-        with torch.device("meta"):
-            if component in self.text_encoders:
-                return kind(kind.config_class.from_dict(config))
-            return kind.from_config(config)
+        return build_on_meta_device(self.files.class_of(component), self.files.config(component))
 
     @property
     def scheduler_config(self) -> dict[str, Any]:
         """The model's scheduler config, changed to match the objective that this config trains."""
         kind, config = self.config.prediction_type, self.files.config("scheduler")
         config["_class_name"] = self.files.index["scheduler"][1]
-        if self.config.zero_terminal_snr:  # sampling must begin at the last timestep (Lin et al. 2024, sec. 3.3)
-            config |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
-            if "rescale_betas_zero_snr" not in inspect.signature(self.files.class_of("scheduler")).parameters:
-                config |= {"_class_name": "DDIMScheduler", "clip_sample": False}
+        config |= ZERO_TERMINAL_SNR if self.config.zero_terminal_snr else {}
+        can_rescale = "rescale_betas_zero_snr" in inspect.signature(self.files.class_of("scheduler")).parameters
+        if config.get("rescale_betas_zero_snr") and not can_rescale:
+            config |= {"_class_name": "DDIMScheduler", "clip_sample": False}
         return config | ({} if kind in ("auto", "flow") else {"prediction_type": kind})
 
     def load_scheduler(self) -> Any:
@@ -110,9 +105,7 @@ def _check_tokenizer_files(paths: list[Path]) -> None:
 
 def _stored_dtype(paths: list[Path]) -> torch.dtype:
     """The dtype of the stored weights, or fp32 for a mixture, since it holds them all exactly."""
-    found = set()
-    for path in (path for path in paths if path.suffix == ".safetensors"):
-        with safe_open(path, "pt") as file:
-            found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    files = [path for path in paths if path.suffix == ".safetensors"]
+    found = {stored.dtype for file in files for stored in open_header(file, "model.path").tensors.values()}
     floating = "+".join(sorted(found & {"F32", "BF16", "F16"}))
     return {"BF16": torch.bfloat16, "F16": torch.float16}.get(floating, torch.float32)

@@ -1,19 +1,26 @@
 """Which files make up each of a model's components: a diffusers pipeline's, unless something replaces them."""
 
 import importlib
+import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trainer.config.schema import ModelConfig
 from trainer.errors import UsageError
+from trainer.families.loading import scaled_fp8
+from trainer.families.loading.headers import Stored, open_header
 from trainer.families.loading.repository import Repository, fetch_file, is_single_file
-from trainer.families.loading.single_file import SingleFile
+from trainer.families.loading.single_file import DENOISERS, SingleFile
+from trainer.families.loading.unpacking import is_unpacked, unpack
+from trainer.families.loading.weights import USE_THE_ORIGINAL, Origin, Weights
 from trainer.storage import explaining
 from trainer.text import decode_text, parse_json
+
+log = logging.getLogger(__name__)
 
 INDEX = "model_index.json"
 _SCHEDULER = "scheduler_config.json"
@@ -58,6 +65,17 @@ class _Folder:
             raise UsageError(f"{self.repository.key}: {self.repository.path} has no {self.prefix}{name}.")
         return read_json(*self.repository.fetch([self.prefix + name]))
 
+    def stored_tensors(self) -> dict[str, Stored]:
+        """The tensors that the libraries would load: those of the unsharded file, or else of the index's shards."""
+        files, key = self.repository.fetch(self.needed), self.repository.key
+        shards = [
+            file for file in files if re.fullmatch(r"(diffusion_pytorch_)?model(\.[^.]+)?\.safetensors", file.name)
+        ]
+        if not shards and (index := next((file for file in files if ".index." in file.name), None)):
+            listed = set(map(str, dict(read_json(index).get("weight_map") or {}).values()))
+            shards = [file for file in files if file.name in listed]
+        return {name: stored for file in shards for name, stored in open_header(file, key).tensors.items()}
+
 
 class ModelFiles:
     def __init__(self, config: ModelConfig, repository: Repository, single_file: SingleFile | None = None) -> None:
@@ -65,6 +83,12 @@ class ModelFiles:
         if INDEX not in repository.names:
             raise UsageError(f"{repository.key}: {repository.path} has no {INDEX}, so it is not a diffusers pipeline.")
         self.index = read_json(*repository.fetch([INDEX]))
+        self._replacements = {
+            name: (path, f"model.text_encoders.{name}") for name, path in config.text_encoders.items()
+        }
+        if config.vae:
+            self._replacements["vae"] = config.vae, "model.vae"
+        self._replacement, self._weights = cache(self._open_replacement), cache(self._open_weights)
 
     @property
     def components(self) -> list[str]:
@@ -86,7 +110,7 @@ class ModelFiles:
         return getattr(importlib.import_module(library), class_name)
 
     def has_config(self, component: str) -> bool:
-        with suppress(UsageError):  # model.vae need not be on a machine that only trains
+        with suppress(UsageError):  # a replacement need not be on a machine that only trains
             return "config.json" in self._folder(component).names
         return False
 
@@ -101,68 +125,121 @@ class ModelFiles:
 
     def is_on_disk(self, component: str) -> bool:
         """Whether `fetch` has nothing to download or unpack."""
-        if not self.provides(component):
+        if not self._is_downloaded(component):
             return False
-        if file := self._packed_in(component):
-            return file.is_unpacked(component, self.config(component))
-        return self._folder(component).repository.is_downloaded(self._folder(component).needed)
+        return not (weights := self._to_unpack(component)) or is_unpacked(weights)
 
     def config(self, component: str) -> dict[str, Any]:
-        if component != "scheduler":
-            return self._folder(component).read("config.json")
-        declared = self._single_file.scheduler_settings if self._single_file else {}
-        return self._folder(component).read(_SCHEDULER) | declared
+        if component == "scheduler":
+            declared = self._single_file.scheduler_settings if self._single_file else {}
+            return self._folder(component).read(_SCHEDULER) | declared
+        config = self._folder(component).read("config.json")
+        if _quantisation_of(config) in scaled_fp8.METHODS:  # the weights are widened
+            del config["quantization_config"]
+        return config
 
     def variant(self, component: str) -> str | None:
-        return None if self._packed_in(component) else self._folder(component).variant
+        return None if self._to_unpack(component) else self._folder(component).variant
 
     def fetch(self, component: str) -> list[Path]:
         """The files that loading `component` reads."""
-        if file := self._packed_in(component):
-            return file.unpack(component, self.class_of(component), self.config(component))
-        folder = self._folder(component)
+        if not self._packed_in(component) and not self.provides(component):
+            repository = self._folder(component).repository
+            raise UsageError(
+                f"{repository.key}: {repository.path} lacks its {component} (weights must be .safetensors)."
+            )
+        if _has_weights(component):
+            self._weights(component).check()
+        if weights := self._to_unpack(component):
+            return unpack(weights)
+        return self._folder(component).repository.fetch(self._folder(component).needed)
+
+    def check(self, components: list[str], *, download: bool = False) -> None:
+        """Refuse what the configs and headers show to be unusable, and name the tensors that will be left out."""
+        if self._single_file:
+            self._single_file.report_rest({name: self.index[name][1] for name in self.components})
+        for component in filter(_has_weights, components):
+            if self._packed_in(component):
+                self._weights(component).check()
+            elif any(name.endswith(".safetensors") for name in self._folder(component).needed):
+                self._refuse_quantised_config(component)
+                if self._is_downloaded(component) or (download and component in DENOISERS):
+                    self._weights(component).check()
+                else:
+                    log.info("The %s is not downloaded yet. Its weights are checked when it is.", component)
+
+    def _is_downloaded(self, component: str) -> bool:
         if not self.provides(component):
-            where = f"{folder.repository.key}: {folder.repository.path}"
-            raise UsageError(f"{where} lacks its {component} (weights must be .safetensors).")
-        return folder.repository.fetch(folder.needed)
+            return False
+        folder = self._folder(component)
+        return bool(self._packed_in(component)) or folder.repository.is_downloaded(folder.needed)
+
+    def _to_unpack(self, component: str) -> Weights | None:
+        return weights if _has_weights(component) and (weights := self._weights(component)).needs_unpacking else None
+
+    def _open_weights(self, component: str) -> Weights:
+        if file := self._packed_in(component):
+            origin = Origin(file.key, str(file.path), component, is_folder=False)
+            tensors = file.tensors_of(component, self.index[component][1])
+        else:
+            self._refuse_quantised_config(component)
+            folder = self._folder(component)
+            origin = Origin(folder.repository.key, folder.repository.path, component, is_folder=True)
+            tensors = folder.stored_tensors()
+        return Weights(origin, tensors, self.class_of(component), self.config(component))
+
+    def _refuse_quantised_config(self, component: str) -> None:
+        if method := _quantisation_of(self.config(component)):
+            repository = self._folder(component).repository
+            raise UsageError(
+                f"{repository.key}: {repository.path} is saved with {method}, and its {component} is quantised. "
+                + USE_THE_ORIGINAL
+            )
 
     def _packed_in(self, component: str) -> SingleFile | None:
-        if component == "vae" and self._config.vae:
-            return self._vae_file
+        if component in self._replacements:
+            replacement = self._replacement(component)
+            return replacement if isinstance(replacement, SingleFile) else None
         file = self._single_file
-        return file if file and file.holds(component, self.index[component][1]) else None
+        return file if file and file.tensors_of(component, self.index[component][1]) else None
 
     def _folder(self, component: str) -> _Folder:
-        if component == "vae" and self._config.vae and not is_single_file(self._config.vae):
-            return self._vae_folder
+        if component in self._replacements and not is_single_file(self._replacements[component][0]):
+            return cast(_Folder, self._replacement(component))
         is_flat = not any("/" in name and name.partition("/")[0] in self.index for name in self._repository.names)
         if is_flat and "config.json" in self._repository.names:  # diffusers' first layout: one model, no subfolders
             return _Folder(self._repository, "", self._config.variant, only_scheduler=component == "scheduler")
         return _Folder(self._repository, f"{component}/", self._config.variant)
 
-    @cached_property
-    def _vae_file(self) -> SingleFile | None:
-        path = self._config.vae or ""
-        return SingleFile(fetch_file(path, "model.vae"), "model.vae", alone="vae") if is_single_file(path) else None
-
-    @cached_property
-    def _vae_folder(self) -> _Folder:
-        repository = Repository(self._config.vae or "", "model.vae", first="*config.json")
-        folder = _Folder(repository, "vae/" if INDEX in repository.names else "", self._config.variant)
-        own = _Folder(self._repository, "vae/", None)
+    def _open_replacement(self, component: str) -> SingleFile | _Folder:
+        path, key = self._replacements[component]
+        if is_single_file(path):
+            return SingleFile(fetch_file(path, key), key, alone=component)
+        repository = Repository(path, key, first="*config.json")
+        folder = _Folder(repository, f"{component}/" if INDEX in repository.names else "", self._config.variant)
+        new, own = folder.read("config.json"), _Folder(self._repository, f"{component}/", None)
         if "config.json" in own.names:
-            _check_replacement(repository.path, folder.read("config.json"), own.read("config.json"))
+            _check_replacement(f"{key}: {repository.path}", new, own.read("config.json"))
         return folder
 
 
-def _check_replacement(path: str, new: dict[str, Any], old: dict[str, Any]) -> None:
+def _check_replacement(where: str, new: dict[str, Any], old: dict[str, Any]) -> None:
     old, new = ({"scaling_factor": 0.18215} | config for config in (old, new))  # SD 1.5's are older than that key
-    for key in ("_class_name", "latent_channels", "z_dim", "scaling_factor", "shift_factor"):
+    of_vaes = ("_class_name", "latent_channels", "z_dim", "scaling_factor", "shift_factor")
+    for key in (*of_vaes, "model_type", "hidden_size", "d_model"):
         if key in old and key in new and new[key] != old[key]:
             raise UsageError(
-                f"model.vae: {path} has {key} {new[key]}, and the model's own VAE {old[key]}. "
-                "It belongs to another family, whose latents mean nothing to this one."
+                f"{where} has {key} {new[key]}, and the model's own has {old[key]}. "
+                "It belongs to another family, and its output means nothing to this one."
             )
+
+
+def _has_weights(component: str) -> bool:
+    return component.startswith((*DENOISERS, "vae", "text_encoder"))
+
+
+def _quantisation_of(config: dict[str, Any]) -> str | None:
+    return (config.get("quantization_config") or {}).get("quant_method")
 
 
 def _is_weights(name: str) -> bool:

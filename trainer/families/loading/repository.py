@@ -39,8 +39,8 @@ class Repository:
         if LocalLocation(self.folder).is_folder():
             self.names = _names_in(self.folder)
             return
-        if LocalLocation(self.folder).info() or path.endswith((".ckpt", ".pt", ".pth", ".bin", ".gguf")):
-            raise UsageError(f"{key}: {path} is not a .safetensors file. Pickles and GGUF files are never opened.")
+        if LocalLocation(self.folder).info() or path.endswith((".ckpt", ".pt", ".pth", ".bin")):
+            raise UsageError(f"{key}: {path} is not a .safetensors or .gguf file. Pickles are never opened.")
         if not re.fullmatch(_HUB_ID, path):
             raise UsageError(f"{key}: {path} is neither a folder nor a hub id like `owner/name`.")
         with self._explaining_hub_errors():
@@ -106,7 +106,7 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def is_single_file(path: str) -> bool:
-    return path.removesuffix("?download=true").lower().endswith((".safetensors", ".sft"))
+    return path.removesuffix("?download=true").lower().endswith((".safetensors", ".sft", ".gguf"))
 
 
 def fetch_file(path: str, key: str, revision: str | None = None) -> Path:

@@ -1,41 +1,52 @@
-"""A checkpoint as people download it: one .safetensors file, with the original repository's names.
+"""A checkpoint as people download it: one file, with one component or several, under the original names."""
 
-Each component is converted to diffusers' layout once on each host. After that it is mapped and hashed like any other.
-"""
-
-import json
 import logging
-import math
-import shutil
-from collections import Counter
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import diffusers
-import torch
-from diffusers.loaders.single_file_utils import SingleFileComponentError, create_diffusers_clip_model_from_ldm
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from trainer import activity
-from trainer.digests import digest_values
 from trainer.errors import UsageError
-from trainer.families.loading.host_lock import assets_folder, host_lock
-from trainer.storage import LocalLocation, StorageError
+from trainer.families.loading import scaled_fp8
+from trainer.families.loading.headers import Stored, open_header
+from trainer.text import count, name_some
 
 log = logging.getLogger(__name__)
 
 DENOISER_PREFIX = "model.diffusion_model."
-_PREFIXES = {
+DENOISERS = ("unet", "transformer")
+ZERO_TERMINAL_SNR = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+"""Scheduler settings. Sampling must begin at the last timestep (Lin et al. 2024, sec. 3.3)."""
+
+_QWEN3 = ("text_encoders.qwen3_4b.", "text_encoders.qwen3_8b.")
+_PREFIXES = {  # by class, or else by component
+    **dict.fromkeys(DENOISERS, (DENOISER_PREFIX,)),
     "vae": ("first_stage_model.", "vae."),
     "text_encoder": ("cond_stage_model.", "conditioner.embedders.0.", "text_encoders.clip_l."),
     "text_encoder_2": ("conditioner.embedders.1.", "text_encoders.clip_g."),
+    "Mistral3ForConditionalGeneration": ("text_encoders.mistral3_24b.",),
+    "Qwen2_5_VLForConditionalGeneration": ("text_encoders.qwen25_7b.",),
+    "Qwen3ForCausalLM": _QWEN3,
+    "Qwen3Model": _QWEN3,
     "T5EncoderModel": ("text_encoders.t5xxl.",),
 }
-_SIGNS_OF_QUANTISING = ("scale_weight", "weight_scale", "scaled_fp8", "absmax", "comfy_quant", "qweight")
-_SIGNS_OF_ADAPTERS = ("lora_", "lora.", "lokr_", "hada_")
+_ANY_PREFIX = ("text_encoders.", *(prefix for group in _PREFIXES.values() for prefix in group))
+_MARKERS = ("v_pred", "ztsnr")
+# The noise schedule's tables, which follow from the scheduler's config, and the rest of what LDM's training saved
+_SPARE = re.compile(
+    r"betas$|\w*alphas_cumprod|posterior_|logvar$|\w+\.(log_)?sigmas$|model_ema\.|.*(logit_scale|text_projection\.weight)$"
+)
+_UNUSED_PROJECTION = (
+    "text_encoders.clip_l.transformer.text_projection.weight"  # neither ComfyUI nor diffusers applies it
+)
+_REFUSED = {
+    r"lora[_.]|lokr_|hada_": "is an adapter, not a model. To start from a LoRA, set lora.init_from",
+    r"^edm_": "has an EDM schedule, as Playground and CosXL do, which is not supported",
+    r"__index_timestep_zero__|addition_t_embedding": "is an editing or layering model, which is not supported",
+    r"^token_embd\.": "is a text encoder in llama.cpp's layout, which is not supported. Use its .safetensors file",
+}
 
 
 class Signature(NamedTuple):
@@ -44,6 +55,10 @@ class Signature(NamedTuple):
     widths: dict[str, int]
     base: str | None
     """None where models that train or sample differently have the same shapes."""
+    channels: Mapping[str, int] = {}
+    """The first layer's input channels. Inpainting and control models have more."""
+    depths: Mapping[str, int] = {}
+    """The lengths of lists of blocks. Pruned models have fewer."""
 
 
 class SingleFileFormat(NamedTuple):
@@ -58,129 +73,59 @@ class SingleFileFormat(NamedTuple):
 class SingleFile:
     def __init__(self, path: Path, key: str, alone: str | None = None) -> None:
         """Tensors without a known prefix belong to the component `alone`, by default the denoiser."""
-        self.path, self._key, self._alone = path, key, alone
-        LocalLocation(path).open().close()  # safetensors reports any file that it cannot open as missing
-        try:
-            with safe_open(path, "pt") as file:
-                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                self._shapes = {name: tensor.get_shape() for name, tensor in slices.items()}
-                self._dtypes = {name: tensor.get_dtype() for name, tensor in slices.items()}
-                self._metadata = file.metadata() or {}
-        except (OSError, SafetensorError) as error:
-            raise UsageError(f"{key}: cannot read {path}. Is its download complete? {error}") from None
-        if any(sign in name for name in self._shapes for sign in _SIGNS_OF_ADAPTERS):
-            raise UsageError(f"{key}: {path} is an adapter, not a model. To start from a LoRA, set lora.init_from.")
-        if any(name.startswith("edm_") for name in self._shapes):
-            raise UsageError(f"{key}: {path} has an EDM schedule, as Playground and CosXL do, which is not supported.")
+        self.path, self.key, self._alone = path, key, (alone,) if alone else DENOISERS
+        self._tensors, self._metadata = open_header(path, key)
+        self._shapes = {name.removeprefix(DENOISER_PREFIX): t.shape for name, t in self._tensors.items() if t.shape}
+        for pattern, reason in _REFUSED.items():
+            if any(re.search(pattern, name) for name in self._tensors):
+                raise UsageError(f"{key}: {path} {reason}.")
 
     def matches(self, signature: Signature) -> bool:
-        widths = {name.removeprefix(DENOISER_PREFIX): shape[-1] for name, shape in self._shapes.items() if shape}
-        return signature.widths.items() <= widths.items()
+        return signature.widths.items() <= {name: shape[-1] for name, shape in self._shapes.items()}.items()
+
+    def check_variant(self, signature: Signature) -> None:
+        """Refuse a file that matches the signature, but is another model of that family."""
+        for name, usual in signature.channels.items():
+            if len(shape := self._shapes.get(name, ())) > 1 and shape[1] != usual:
+                raise UsageError(
+                    f"{self.key}: {self.path} takes {shape[1]} input channels, not {usual}. "
+                    "It is an inpainting, editing or control model, which is not supported."
+                )
+        for blocks, usual in signature.depths.items():
+            depth = len({name.split(".")[1] for name in self._shapes if name.startswith(f"{blocks}.")})
+            if depth not in (0, usual):
+                raise UsageError(
+                    f"{self.key}: {self.path} has {depth} {blocks}, and {signature.base} has {usual}. "
+                    "Set model.base to the hub id or folder of its own pipeline, such as ostris/Flex.1-alpha."
+                )
 
     @property
     def scheduler_settings(self) -> dict[str, Any]:
         """The scheduler settings that SD and SDXL fine-tunes declare, by empty tensors or in their header."""
-        predicts_v = "v_pred" in self._shapes or self._metadata.get("modelspec.prediction_type") == "v"
+        predicts_v = "v_pred" in self._tensors or self._metadata.get("modelspec.prediction_type") == "v"
         prediction = {"prediction_type": "v_prediction"} if predicts_v else {}
-        return prediction | ({"rescale_betas_zero_snr": True} if "ztsnr" in self._shapes else {})
+        return prediction | (ZERO_TERMINAL_SNR if "ztsnr" in self._tensors else {})
 
-    def holds(self, component: str, class_name: str) -> bool:
-        return bool(self._names_of(component, class_name))
-
-    def is_unpacked(self, component: str, config: dict[str, Any]) -> bool:
-        return self._folder_for(component, config).exists()
-
-    def unpack(self, component: str, model_class: Any, config: dict[str, Any]) -> list[Path]:
-        folder = self._folder_for(component, config)
-        if not folder.exists():
-            with activity.phase(f"unpacking {component}"), host_lock(str(folder.path.parent)):
-                if not folder.exists():
-                    self._fill(folder, component, model_class, config)
-        return sorted(folder.path.iterdir())
-
-    def _fill(self, folder: LocalLocation, component: str, model_class: Any, config: dict[str, Any]) -> None:
-        shutil.rmtree(folder.path.parent, ignore_errors=True)  # what an earlier file of this name held
-        log.info("Unpacking the %s of %s into %s", component, self.path, folder)
-        try:
-            with folder.staged() as draft:
-                self._convert(component, model_class, config, draft.path)
-        except (SafetensorError, StorageError) as error:
-            raise UsageError(f"{error} Set HF_ASSETS_CACHE to a writable folder with enough disk space.") from None
-
-    def _folder_for(self, component: str, config: dict[str, Any]) -> LocalLocation:
-        file = LocalLocation(self.path.resolve())
-        version = digest_values((info := file.info()) and info.stamp, config)
-        return LocalLocation(assets_folder() / "unpacked" / digest_values(file.address) / component / version)
-
-    def _names_of(self, component: str, class_name: str) -> dict[str, str]:
-        """The names of a component's tensors in the file, by the names that diffusers' converter expects."""
-        is_denoiser = component in ("unet", "transformer")
-        prefixes = (DENOISER_PREFIX,) if is_denoiser else _PREFIXES.get(class_name) or _PREFIXES.get(component, ())
-        prefix = next((prefix for prefix in prefixes if any(name.startswith(prefix) for name in self._shapes)), None)
-        if prefix is None and component != self._alone and not (is_denoiser and self._alone is None):
+    def tensors_of(self, component: str, class_name: str) -> dict[str, Stored]:
+        """A component's tensors, by their names without its prefix. Empty if the file does not hold it."""
+        for prefix in _PREFIXES.get(class_name) or _PREFIXES.get(component, ()):
+            found = {name.removeprefix(prefix): t for name, t in self._tensors.items() if name.startswith(prefix)}
+            if not all(map(_SPARE.match, found)):
+                return {name: stored for name, stored in found.items() if stored.name != _UNUSED_PROJECTION}
+        if component not in self._alone:
             return {}
-        names = [name for name in self._shapes if name.startswith(prefix or "")]
-        if prefix is None:
-            others = tuple(other for group in _PREFIXES.values() for other in group)
-            names = [name for name in names if not name.startswith((*others, "text_encoders."))]
-        keeps_prefix = component.startswith("text_encoder")
-        return {name if keeps_prefix else name.removeprefix(prefix or ""): name for name in names}
+        return {
+            name: t for name, t in self._tensors.items() if not name.startswith(_ANY_PREFIX) and name not in _MARKERS
+        }
 
-    def _convert(self, component: str, model_class: Any, config: dict[str, Any], folder: Path) -> None:
-        names = self._names_of(component, model_class.__name__)
-        if any(sign in name for name in names for sign in _SIGNS_OF_QUANTISING):
-            raise UsageError(f"{self._key}: the {component} in {self.path} is quantised. Use the bf16 or fp16 file.")
-        dtype = self._main_dtype(list(names.values()))
-        with safe_open(self.path, "pt") as file:
-            tensors = {new: file.get_tensor(old) for new, old in names.items()}
-        for name, tensor in tensors.items():
-            tensors[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
-            activity.current().advance(0)
-        (folder / "config.json").write_text(json.dumps(config))
-        try:
-            save = _save_model if issubclass(model_class, diffusers.ModelMixin) else _save_text_encoder
-            save(model_class, tensors, dtype, folder)
-        except (IndexError, KeyError, NotImplementedError, RuntimeError, SingleFileComponentError, ValueError) as error:
-            raise UsageError(
-                f"{self._key}: the {component} in {self.path} is not a {model_class.__name__} like that of the "
-                f"base model ({type(error).__name__}: {str(error).strip()[:300]}). Check it, and model.base."
-            ) from None
-
-    def _main_dtype(self, names: list[str]) -> torch.dtype:
-        """The dtype that most of these weights have, or bf16 for fp8. bf16 holds every fp8 value."""
-        weights: Counter[str] = Counter()
-        for name in names:
-            weights[self._dtypes[name]] += math.prod(self._shapes[name])
-        commonest = weights.most_common(1)[0][0]
-        return {"F64": torch.float32, "F32": torch.float32, "F16": torch.float16}.get(commonest, torch.bfloat16)
-
-
-def _save_text_encoder(model_class: Any, tensors: dict[str, Tensor], dtype: torch.dtype, folder: Path) -> None:
-    if model_class.__name__ == "T5EncoderModel":
-        tensors = {name.partition(".transformer.")[2] or name: tensor for name, tensor in tensors.items()}
-    else:  # diffusers documents no way to convert a text encoder alone
-        model = create_diffusers_clip_model_from_ldm(model_class, tensors, config=str(folder), torch_dtype=dtype)
-        tensors = _full_state(model)
-    save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
-
-
-def _save_model(model_class: Any, tensors: dict[str, Tensor], dtype: torch.dtype, folder: Path) -> None:
-    with torch.device("meta"):
-        wanted = model_class.from_config(model_class.load_config(folder)).state_dict()
-    offered = sum(tensor.numel() for name, tensor in tensors.items() if not name.startswith(("model_ema.", "loss.")))
-    if any(name not in tensors or tensors[name].shape != tensor.shape for name, tensor in wanted.items()):
-        prefix = DENOISER_PREFIX if model_class is diffusers.UNet2DConditionModel else ""
-        prefixed = {prefix + name: tensor for name, tensor in tensors.items()}
-        tensors = _full_state(model_class.from_single_file(prefixed, config=str(folder), dtype=dtype))
-    # diffusers drops what the config has no place for, such as further blocks. A stray norm or marker is no loss.
-    if offered > (used := sum(tensor.numel() for tensor in wanted.values())) * 1.0001:
-        raise ValueError(f"it has {offered:,} weights, not {used:,}")
-    weights = {name: tensors[name].contiguous() for name in wanted}
-    save_file(weights, folder / "diffusion_pytorch_model.safetensors", {"format": "pt"})
-
-
-def _full_state(model: Any) -> dict[str, Tensor]:
-    state: dict[str, Tensor] = model.state_dict()
-    if missing := [name for name, tensor in state.items() if tensor.is_meta]:
-        raise ValueError(f"it lacks {missing[0]}")
-    return state
+    def report_rest(self, classes: dict[str, str]) -> None:
+        """Name the tensors that belong to none of the pipeline's components, which are given with their classes."""
+        taken = {stored.name for component in classes.items() for stored in self.tensors_of(*component).values()}
+        rest = [name for name in self._tensors if name not in taken and name not in _MARKERS]
+        if unknown := [name for name in rest if not (_SPARE.match(name) or scaled_fp8.is_marker(name))]:
+            log.warning(
+                "%s: %s has %s of no component of this pipeline, which training leaves out: %s",
+                *(self.key, self.path, count(len(unknown), "tensor"), name_some(unknown, 3)),
+            )
+        if spare := sorted(set(rest) - set(unknown)):
+            log.info("%s: %s has tensors that the model never reads: %s", self.key, self.path, name_some(spare, 3))

@@ -1,0 +1,106 @@
+"""From the names that tensors have in a file to those of diffusers' and transformers' classes."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from diffusers.loaders import single_file_utils as converters
+from torch import Tensor
+
+from trainer.families.loading.single_file import DENOISER_PREFIX
+
+State = dict[str, Tensor]
+
+# What transformers' versions, ComfyUI and LDM put before the same tensor's name
+_WRAPPERS = re.compile(r"^((transformer|model|language_model|text_model)\.)+")
+_OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+_OPEN_CLIP = {
+    r"^positional_embedding": "embeddings.position_embedding.weight",
+    r"^token_embedding": "embeddings.token_embedding",
+    r"^ln_final": "final_layer_norm",
+    r"^resblocks": "encoder.layers",
+    r"\.ln_(\d)": r".layer_norm\1",
+    r"\.attn\.": ".self_attn.",
+    r"c_fc": "fc1",
+    r"c_proj": "fc2",
+}
+_NOT_CONVERTED = ("bn.", "norm_final.")  # the converters would drop these
+
+
+def plain_name(name: str) -> str:
+    """A name without the differences that the libraries even out when they load a folder."""
+    name = re.sub(r"(?<=attentions\.\d\.)(query|key|value|proj_attn)(?=\.)", lambda old: _OLD_ATTENTION[old[0]], name)
+    return _WRAPPERS.sub("", name)
+
+
+def _clip(state: State, config: dict[str, Any]) -> State:
+    converted = {}
+    for name, tensor in state.items():
+        name = plain_name(name)
+        for pattern, replacement in _OPEN_CLIP.items():
+            name = re.sub(pattern, replacement, name)
+        if name == "text_projection":  # OpenCLIP multiplies by it from the right
+            converted["text_projection.weight"] = tensor.T
+        elif "in_proj_" in name:
+            parts = zip("qkv", tensor.chunk(3), strict=True)
+            converted |= {name.replace("in_proj_", f"{letter}_proj."): part for letter, part in parts}
+        else:
+            converted[name] = tensor
+    return converted
+
+
+def _unet(state: State, config: dict[str, Any]) -> State:
+    return converters.convert_ldm_unet_checkpoint({DENOISER_PREFIX + name: t for name, t in state.items()}, config)
+
+
+def _vae(state: State, config: dict[str, Any]) -> State:
+    """FLUX.2's original has its quant_conv inside the encoder, and its post_quant_conv inside the decoder."""
+    moved = {re.sub(r"^(en|de)coder\.(?=(post_)?quant_conv)", "", name): tensor for name, tensor in state.items()}
+    return converters.convert_ldm_vae_checkpoint(moved, config)
+
+
+def _flux1(state: State, config: dict[str, Any]) -> State:
+    for name in [name for name in state if name.endswith("_norm.weight")]:  # as ComfyUI saves them
+        state[name.removesuffix("weight") + "scale"] = state.pop(name)
+    return converters.convert_flux_transformer_checkpoint_to_diffusers(state)
+
+
+class _Layout(NamedTuple):
+    sign: str
+    """A pattern that only names in the original layout match."""
+    convert: Callable[..., State]
+
+
+_LAYOUTS = {
+    "AutoencoderKL": _Layout(r"coder\.(down|up)\.", _vae),
+    "AutoencoderKLFlux2": _Layout(r"coder\.(down|up)\.", _vae),
+    "AutoencoderKLQwenImage": _Layout(r"\.downsamples\.", converters.convert_wan_vae_to_diffusers),
+    "CLIPTextModel": _Layout(r"resblocks\.|text_projection$", _clip),
+    "CLIPTextModelWithProjection": _Layout(r"resblocks\.|text_projection$", _clip),
+    "FluxTransformer2DModel": _Layout(r"^double_blocks\.", _flux1),
+    "Flux2Transformer2DModel": _Layout(
+        r"^double_blocks\.", converters.convert_flux2_transformer_checkpoint_to_diffusers
+    ),
+    "SD3Transformer2DModel": _Layout(r"^joint_blocks\.", converters.convert_sd3_transformer_checkpoint_to_diffusers),
+    "UNet2DConditionModel": _Layout(r"^input_blocks\.", _unet),
+    "ZImageTransformer2DModel": _Layout(
+        r"^x_embedder\.|\.qkv\.", converters.convert_z_image_transformer_checkpoint_to_diffusers
+    ),
+}
+
+
+def convert(state: State, class_name: str, config: dict[str, Any]) -> State:
+    """Every tensor by its plain name. Those that a converter has no place for keep the names that they came with.
+
+    Each result comes from one tensor alone, so any of them may be on the meta device.
+    """
+    layout = _LAYOUTS.get(class_name)
+    if layout and any(re.search(layout.sign, name) for name in state):
+        rest = {name: tensor for name, tensor in state.items() if not name.startswith(_NOT_CONVERTED)}
+        passed = {name: tensor for name, tensor in state.items() if name not in rest}
+        converted = layout.convert(rest, config=config)
+        # A converter either pops the tensors that it uses, or returns them or their views.
+        used = {tensor.untyped_storage() for tensor in converted.values()}
+        state = {name: tensor for name, tensor in rest.items() if tensor.untyped_storage() not in used}
+        state |= passed | converted
+    return {plain_name(name): tensor for name, tensor in state.items()}
