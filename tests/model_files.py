@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import torch
@@ -71,3 +72,71 @@ def write_sparse(file, shapes):
         stream.write(len(text).to_bytes(8, "little") + text)
         stream.truncate(stream.tell() + end)
     return file
+
+
+def renamed(name, table):
+    """`table` has a pattern and its replacement on each line."""
+    for line in table.strip().splitlines():
+        name = re.sub(*line.split(), name)
+    return name
+
+
+_FLUX1 = r"""
+^transformer_blocks double_blocks
+^single_transformer_blocks single_blocks
+(single_blocks.\d+).attn.norm_ \1.norm.
+(single_blocks.\d+).(attn.to_.|proj_mlp) \1.linear1
+(single_blocks.\d+).proj_out \1.linear2
+norm.linear modulation.lin
+attn.norm_added_ txt_attn.norm.
+attn.norm_ img_attn.norm.
+norm\.q\. norm.query_norm.
+norm\.k\. norm.key_norm.
+attn.to_out.0 img_attn.proj
+attn.to_add_out txt_attn.proj
+attn.to_. img_attn.qkv
+attn.add_._proj txt_attn.qkv
+norm1.linear img_mod.lin
+norm1_context.linear txt_mod.lin
+ff.net.(\d)(.proj)? img_mlp.\1
+ff_context.net.(\d)(.proj)? txt_mlp.\1
+^x_embedder img_in
+^context_embedder txt_in
+.*timestep_embedder time_in
+.*text_embedder vector_in
+.*guidance_embedder guidance_in
+linear_1 in_layer
+linear_2 out_layer
+^proj_out final_layer.linear
+^norm_out.linear final_layer.adaLN_modulation.1
+"""
+_WAN = """
+down_blocks downsamples
+mid_block.resnets.0 middle.0
+mid_block.attentions.0 middle.1
+mid_block.resnets.1 middle.2
+norm1 residual.0
+conv1 residual.2
+norm2 residual.3
+conv2 residual.6
+conv_shortcut shortcut
+norm_out head.0
+conv_out head.2
+post_quant_conv conv2
+conv_in|quant_conv conv1
+"""
+
+
+def original_flux1(state, norm_ending):
+    stacks = {}
+    for name in sorted(state, key=lambda name: ("proj_mlp" in name, "_v" in name, "_k" in name)):
+        tensor = state[name].roll(len(state[name]) // 2, 0) if name.startswith("norm_out") else state[name]
+        stacks.setdefault(renamed(name, _FLUX1).replace("_norm.weight", f"_norm.{norm_ending}"), []).append(tensor)
+    return {name: torch.cat(parts) for name, parts in stacks.items()}
+
+
+def wan_name(name):
+    """The original name of a tensor of Qwen-Image's VAE."""
+    name = re.sub(r"up_blocks\.(\d)\.resnets\.(\d)", lambda at: f"upsamples.{4 * int(at[1]) + int(at[2])}", name)
+    name = re.sub(r"up_blocks\.(\d)\.upsamplers\.0", lambda at: f"upsamples.{4 * int(at[1]) + 3}", name)
+    return renamed(name, _WAN)

@@ -17,13 +17,15 @@ from tests.model_files import (
     configs_of,
     family_of,
     opened,
+    original_flux1,
     scaled,
     under,
+    wan_name,
     weights_of,
     written,
 )
 from tests.models import stock
-from tests.projects import edit_weights
+from tests.projects import edit_weights, rarely
 from trainer.devices import CPU
 from trainer.families.loading import headers, ldm, scaled_fp8, unpacking
 
@@ -63,7 +65,8 @@ def test_a_scale_covers_its_tensor_row_or_block(axes, scaled_axes):
     assert torch.equal(scaled_fp8.widened(weight, scale), weight.float() * expanded)
 
 
-def test_a_folder_in_scaled_fp8_is_widened_for_training_and_for_the_export(family_project):
+@pytest.mark.parametrize("trains", [False, rarely(True)])
+def test_a_folder_in_scaled_fp8_is_widened_for_training_and_for_the_export(family_project, trains):
     project, values = family_project("z-image"), {}
     model, override = project.own_model()
     for component, scale in (("transformer", "weight_scale"), ("text_encoder", "weight_scale_inv")):
@@ -71,10 +74,11 @@ def test_a_folder_in_scaled_fp8_is_widened_for_training_and_for_the_export(famil
         edit_weights(model / component, lambda tensors, stored=stored: tensors.update(stored))
         config = model / component / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "fp8"}}))
-    assert_holds(family_of(project, override), "transformer", values["transformer"])
-    output = project.train(override, "train.steps=1", "train.global_batch_size=2", "export.merged=true")
-    exported = stock(output / "export/pipeline").text_encoder.bfloat16()
-    torch.testing.assert_close(exported.state_dict(), values["text_encoder"], rtol=0, atol=0)
+        assert_holds(family_of(project, override), component, values[component])
+    if trains:
+        output = project.train(override, "train.steps=1", "train.global_batch_size=2", "export.merged=true")
+        exported = stock(output / "export/pipeline").text_encoder.bfloat16()
+        torch.testing.assert_close(exported.state_dict(), values["text_encoder"], rtol=0, atol=0)
 
 
 def test_a_component_larger_than_the_hosts_memory_is_converted_shard_by_shard(family_project, monkeypatch):
@@ -125,7 +129,7 @@ def test_another_text_encoder_costs_the_captions_only(family_project):
     ("name", "inside", "lacking"),
     [
         ("z-image", "qwen3_4b", "$^"),
-        ("flux2-klein", "qwen3_8b", "lm_head"),
+        rarely("flux2-klein", "qwen3_8b", "lm_head"),
         ("qwen-image", "qwen25_7b", "$^"),
         ("flux2-dev", "mistral3_24b", r"lm_head|vision_tower|projector|layers\.30\.|model\.norm"),
     ],
@@ -161,7 +165,8 @@ def test_sdxls_projection_is_transposed_only_without_weight_in_its_name(family_p
     state, base = family_of(project).components.load("text_encoder_2").state_dict(), configs_of(project)
     original = ldm.open_clip_layout(state, prefix)
     linear = without("text_projection", original) | {f"{prefix}text_projection.weight": state["text_projection.weight"]}
-    for tensors in (original, linear):
+    both = original | {f"{prefix}text_projection.weight": torch.zeros_like(state["text_projection.weight"])}
+    for tensors in (original, linear, both):
         assert_holds(opened(project, tensors, base), "text_encoder_2", state)
     clip_g = f"model.text_encoders.text_encoder_2={written(project, state, 'clip_g')}"
     assert_holds(family_of(project, f"model.path={base}", clip_g), "text_encoder_2", state)
@@ -176,25 +181,19 @@ def test_sd3s_clip_l_is_not_projected(family_project):
     assert_holds(opened(project, under("text_encoders.clip_l.transformer.", state)), "text_encoder", expected)
 
 
+def test_flux1s_original_layout_is_read_with_either_name_for_its_norms(family_project):
+    project = family_project("flux1-dev")
+    state = weights_of(project.model / "transformer")
+    for ending in ("scale", "weight"):
+        assert_holds(opened(project, original_flux1(state, ending)), "transformer", state)
+
+
 def test_flux2s_original_vae_is_read(family_project):
     project = family_project("flux2-klein")
     state = weights_of(project.model / "vae")
     original = {name.removeprefix("first_stage_model."): tensor for name, tensor in ldm.vae_layout(state).items()}
     moved = {re.sub("^quant", "encoder.quant", re.sub("^post_", "decoder.post_", k)): t for k, t in original.items()}
     assert_holds(family_of(project, f"model.vae={written(project, moved, 'ae')}"), "vae", state)
-
-
-def wan_name(name):
-    name = re.sub(r"up_blocks\.(\d)\.resnets\.(\d)", lambda at: f"upsamples.{4 * int(at[1]) + int(at[2])}", name)
-    name = re.sub(r"up_blocks\.(\d)\.upsamplers\.0", lambda at: f"upsamples.{4 * int(at[1]) + 3}", name)
-    words = "down_blocks downsamples mid_block.resnets.0 middle.0 mid_block.attentions.0 middle.1 "
-    words += "mid_block.resnets.1 middle.2 norm1 residual.0 conv1 residual.2 norm2 residual.3 conv2 residual.6 "
-    words += (
-        "conv_shortcut shortcut norm_out head.0 conv_out head.2 conv_in conv1 post_quant_conv conv2 quant_conv conv1"
-    )
-    for new, old in zip(words.split()[::2], words.split()[1::2], strict=True):
-        name = name.replace(new, old)
-    return name
 
 
 def test_qwen_images_original_vae_is_read(family_project):

@@ -99,6 +99,16 @@ def test_every_tensor_that_is_left_out_is_named_once(project, caplog):
         assert levels == ["INFO" if name in harmless else "WARNING"], name
 
 
+def test_a_tensor_under_two_names_and_a_replaced_vae_are_named(project, caplog):
+    caplog.set_level(logging.INFO, "trainer")
+    clip = ldm.clip_layout(weights_of(project.model / "text_encoder"), "conditioner.embedders.0.transformer.")
+    clip["conditioner.embedders.0.transformer.final_layer_norm.bias"] = ONE
+    tensors = original_unet(project) | clip | ldm.vae_layout(weights_of(project.model / "vae"))
+    check(project, *as_single_file(project, tensors), f"model.vae={written(project, tensors, 'other')}")
+    for words in ("final_layer_norm.bias (a second copy)", "model.vae replaces the vae in", "only the vae of"):
+        assert caplog.text.count(words) == 1
+
+
 def test_an_fp8_weight_without_a_scale_among_scaled_ones_is_named(family_project, caplog):
     project = family_project("qwen-image")
     stored = scaled(weights_of(project.model / "transformer"))[0]

@@ -1,15 +1,19 @@
 """From the names that tensors have in a file to those of diffusers' and transformers' classes."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import torch
 from diffusers.loaders import single_file_utils as converters
 from torch import Tensor
 
 from trainer.families.loading.single_file import DENOISER_PREFIX
 
 State = dict[str, Tensor]
+
+COPY = " (a second copy)"
+"""The ending of a name that another tensor has too."""
 
 # What transformers' versions, ComfyUI and LDM put before the same tensor's name
 _WRAPPERS = re.compile(r"^((transformer|model|language_model|text_model)\.)+")
@@ -24,6 +28,7 @@ _OPEN_CLIP = {
     r"c_fc": "fc1",
     r"c_proj": "fc2",
 }
+_FLUX1_FUSED_ROWS = 7 * 3072
 _NOT_CONVERTED = ("bn.", "norm_final.")  # the converters would drop these
 
 
@@ -31,6 +36,16 @@ def plain_name(name: str) -> str:
     """A name without the differences that the libraries even out when they load a folder."""
     name = re.sub(r"(?<=attentions\.\d\.)(query|key|value|proj_attn)(?=\.)", lambda old: _OLD_ATTENTION[old[0]], name)
     return _WRAPPERS.sub("", name)
+
+
+def plainly_named(tensors: Iterable[tuple[str, Tensor]]) -> State:
+    """The last of two tensors with the same plain name gets it."""
+    state: State = {}
+    for name, tensor in tensors:
+        if (name := plain_name(name)) in state:
+            state[name + COPY] = state[name]
+        state[name] = tensor
+    return state
 
 
 def _clip(state: State, config: dict[str, Any]) -> State:
@@ -44,7 +59,7 @@ def _clip(state: State, config: dict[str, Any]) -> State:
         elif "in_proj_" in name:
             parts = zip("qkv", tensor.chunk(3), strict=True)
             converted |= {name.replace("in_proj_", f"{letter}_proj."): part for letter, part in parts}
-        else:
+        elif name != "text_projection.weight" or name not in converted:
             converted[name] = tensor
     return converted
 
@@ -62,7 +77,19 @@ def _vae(state: State, config: dict[str, Any]) -> State:
 def _flux1(state: State, config: dict[str, Any]) -> State:
     for name in [name for name in state if name.endswith("_norm.weight")]:  # as ComfyUI saves them
         state[name.removesuffix("weight") + "scale"] = state.pop(name)
-    return converters.convert_flux_transformer_checkpoint_to_diffusers(state)
+    # The converter splits these at the published model's width, whatever the config's.
+    fused = {
+        name: tensor
+        for name, tensor in state.items()
+        if re.fullmatch(r"single_blocks\.\d+\.linear1\.(weight|bias)", name)
+    }
+    state |= dict.fromkeys(fused, torch.empty(_FLUX1_FUSED_ROWS, device="meta"))
+    converted = converters.convert_flux_transformer_checkpoint_to_diffusers(state)
+    for name, tensor in fused.items():
+        parts = tensor.split([len(tensor) // 7 * share for share in (1, 1, 1, 4)])
+        for layer, part in zip(("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"), parts, strict=True):
+            converted[name.replace("_blocks", "_transformer_blocks").replace("linear1", layer)] = part
+    return converted
 
 
 class _Layout(NamedTuple):
@@ -95,12 +122,12 @@ def convert(state: State, class_name: str, config: dict[str, Any]) -> State:
     Each result comes from one tensor alone, so any of them may be on the meta device.
     """
     layout = _LAYOUTS.get(class_name)
-    if layout and any(re.search(layout.sign, name) for name in state):
-        rest = {name: tensor for name, tensor in state.items() if not name.startswith(_NOT_CONVERTED)}
-        passed = {name: tensor for name, tensor in state.items() if name not in rest}
-        converted = layout.convert(rest, config=config)
-        # A converter either pops the tensors that it uses, or returns them or their views.
-        used = {tensor.untyped_storage() for tensor in converted.values()}
-        state = {name: tensor for name, tensor in rest.items() if tensor.untyped_storage() not in used}
-        state |= passed | converted
-    return {plain_name(name): tensor for name, tensor in state.items()}
+    if not (layout and any(re.search(layout.sign, name) for name in state)):
+        return plainly_named(state.items())
+    rest = {name: tensor for name, tensor in state.items() if not name.startswith(_NOT_CONVERTED)}
+    passed = [(name, tensor) for name, tensor in state.items() if name not in rest]
+    converted = layout.convert(rest, config=config)
+    # A converter either pops the tensors that it uses, or returns them or their views.
+    used = {tensor.untyped_storage() for tensor in converted.values()}
+    unused = [(name, tensor) for name, tensor in rest.items() if tensor.untyped_storage() not in used]
+    return plainly_named([*unused, *passed, *converted.items()])

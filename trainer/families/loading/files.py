@@ -156,8 +156,6 @@ class ModelFiles:
 
     def check(self, components: list[str], *, download: bool = False) -> None:
         """Refuse what the configs and headers show to be unusable, and name the tensors that will be left out."""
-        if self._single_file:
-            self._single_file.report_rest({name: self.index[name][1] for name in self.components})
         for component in filter(_has_weights, components):
             if self._packed_in(component):
                 self._weights(component).check()
@@ -178,9 +176,15 @@ class ModelFiles:
         return weights if _has_weights(component) and (weights := self._weights(component)).needs_unpacking else None
 
     def _open_weights(self, component: str) -> Weights:
+        class_name, own = self.index[component][1], self._single_file
+        if own:
+            own.report_rest({name: self.index[name][1] for name in self.components})
+            if component in self._replacements and own.tensors_of(component, class_name):
+                log.info("%s replaces the %s in %s", self._replacements[component][1], component, own.path)
         if file := self._packed_in(component):
+            file.report_rest({component: class_name})
             origin = Origin(file.key, str(file.path), component, is_folder=False)
-            tensors = file.tensors_of(component, self.index[component][1])
+            tensors = file.tensors_of(component, class_name)
         else:
             self._refuse_quantised_config(component)
             folder = self._folder(component)

@@ -11,7 +11,9 @@ METHODS = ("compressed-tensors", "fbgemm_fp8", "fp8", "modelopt")
 
 _SCALE = re.compile(r"\.(scale_weight|weight_scale|weight_scale_inv)$")  # the last multiplies too, despite its name
 _FOR_FP8_KERNELS = re.compile(r"(^|\.)(scaled_fp8|comfy_quant|scale_input|input_scale)$")
-_OTHER_SCHEMES = re.compile(r"absmax|qweight|qdata|weight_packed|weight_scale_2|pre_quant_scale|zero_point|\.SCB$")
+_OTHER_SCHEMES = re.compile(
+    r"absmax|qweight|qdata|weight_packed|weight_scale_2|pre_quant_scale|zero_point|\._data$|\.SCB$"
+)
 _WIDE = ("F64", "F32", "BF16", "F16")
 
 

@@ -24,7 +24,12 @@ _QWEN3 = ("text_encoders.qwen3_4b.", "text_encoders.qwen3_8b.")
 _PREFIXES = {  # by class, or else by component
     **dict.fromkeys(DENOISERS, (DENOISER_PREFIX,)),
     "vae": ("first_stage_model.", "vae."),
-    "text_encoder": ("cond_stage_model.", "conditioner.embedders.0.", "text_encoders.clip_l."),
+    "text_encoder": (
+        "cond_stage_model.transformer.",
+        "cond_stage_model.",
+        "conditioner.embedders.0.",
+        "text_encoders.clip_l.",
+    ),
     "text_encoder_2": ("conditioner.embedders.1.", "text_encoders.clip_g."),
     "Mistral3ForConditionalGeneration": ("text_encoders.mistral3_24b.",),
     "Qwen2_5_VLForConditionalGeneration": ("text_encoders.qwen25_7b.",),
@@ -36,7 +41,7 @@ _ANY_PREFIX = ("text_encoders.", *(prefix for group in _PREFIXES.values() for pr
 _MARKERS = ("v_pred", "ztsnr")
 # The noise schedule's tables, which follow from the scheduler's config, and the rest of what LDM's training saved
 _SPARE = re.compile(
-    r"betas$|\w*alphas_cumprod|posterior_|logvar$|\w+\.(log_)?sigmas$|model_ema\.|.*(logit_scale|text_projection\.weight)$"
+    r"betas$|\w*alphas_cumprod|posterior_|logvar$|\w+\.(log_)?sigmas$|model_ema\.|.*(logit_scale|position_ids|text_projection\.weight)$"
 )
 _UNUSED_PROJECTION = (
     "text_encoders.clip_l.transformer.text_projection.weight"  # neither ComfyUI nor diffusers applies it
@@ -75,6 +80,7 @@ class SingleFile:
         """Tensors without a known prefix belong to the component `alone`, by default the denoiser."""
         self.path, self.key, self._alone = path, key, (alone,) if alone else DENOISERS
         self._tensors, self._metadata = open_header(path, key)
+        self._is_reported = False
         self._shapes = {name.removeprefix(DENOISER_PREFIX): t.shape for name, t in self._tensors.items() if t.shape}
         for pattern, reason in _REFUSED.items():
             if any(re.search(pattern, name) for name in self._tensors):
@@ -114,14 +120,21 @@ class SingleFile:
                 return {name: stored for name, stored in found.items() if stored.name != _UNUSED_PROJECTION}
         if component not in self._alone:
             return {}
-        return {
+        own = {
             name: t for name, t in self._tensors.items() if not name.startswith(_ANY_PREFIX) and name not in _MARKERS
         }
+        return {name: stored for name, stored in own.items() if component not in DENOISERS or not _SPARE.match(name)}
 
     def report_rest(self, classes: dict[str, str]) -> None:
         """Name the tensors that belong to none of the pipeline's components, which are given with their classes."""
+        if self._is_reported:
+            return
+        self._is_reported = True
         taken = {stored.name for component in classes.items() for stored in self.tensors_of(*component).values()}
         rest = [name for name in self._tensors if name not in taken and name not in _MARKERS]
+        if rest and self._alone != DENOISERS:
+            log.info("%s: only the %s of %s is used", self.key, *self._alone, self.path)
+            return
         if unknown := [name for name in rest if not (_SPARE.match(name) or scaled_fp8.is_marker(name))]:
             log.warning(
                 "%s: %s has %s of no component of this pipeline, which training leaves out: %s",

@@ -1,6 +1,7 @@
 """One component's stored tensors, checked against its config from the headers alone."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,7 +13,7 @@ from trainer import activity
 from trainer.errors import UsageError
 from trainer.families.loading import scaled_fp8
 from trainer.families.loading.architecture import Slot, is_spare, is_unread, slots_of
-from trainer.families.loading.conversion import State, convert, plain_name
+from trainer.families.loading.conversion import COPY, State, convert, plainly_named
 from trainer.families.loading.headers import GGUF, Stored, read_tensors
 from trainer.text import brief, count, name_some
 
@@ -54,7 +55,7 @@ class Weights:
 
     @property
     def unpacked_bytes(self) -> int:
-        return sum(torch.Size(slot.shape).numel() for slot in self._slots.values()) * self.dtype.itemsize
+        return self._numel * self.dtype.itemsize
 
     def check(self) -> None:
         """Refuse weights that are not the config's model, and say once what is left out, widened or filled in."""
@@ -70,7 +71,7 @@ class Weights:
             self._judge_unknown(unknown)
         if spare := [name for name in extra if name not in unknown]:
             log.info("%s has tensors that the model never reads: %s", self.origin, name_some(spare, 3))
-        if self._absent and self.needs_unpacking:
+        if self._absent:
             log.info("%s lacks tensors that it works without: %s", self.origin, name_some(self._absent, 3))
         self._report_quantisation()
         self._is_checked = True
@@ -100,6 +101,10 @@ class Weights:
         except Exception as error:  # the libraries raise every kind of error on a damaged config
             raise UsageError(f"{self.origin} has a config that is no {self._class_name}'s: {brief(error)}") from None
 
+    @property
+    def _numel(self) -> int:
+        return sum(math.prod(slot.shape) for slot in self._slots.values())
+
     @cached_property
     def _weights_and_scales(self) -> tuple[dict[str, Stored], dict[str, Stored]]:
         try:
@@ -117,7 +122,7 @@ class Weights:
     def _found(self) -> State:
         """The tensors on the meta device, by their plain names."""
         if self.origin.is_folder:
-            return {plain_name(name): tensor for name, tensor in self._placeholders.items()}
+            return plainly_named(self._placeholders.items())
         try:
             return convert(self._placeholders, self._class_name, self.config)
         except KeyError as error:
@@ -141,7 +146,7 @@ class Weights:
     def _can_fill(self, name: str) -> bool:
         # SD3 takes its first CLIP's pooled output as it is, so files of that encoder have no projection.
         is_identity = name == _PROJECTION and self.origin.component == "text_encoder" and not self.origin.is_folder
-        return is_identity or is_unread(name, self._class_name)
+        return is_identity or (self.needs_unpacking and is_unread(name, self._class_name))
 
     def _fillers(self) -> State:
         return {
@@ -151,17 +156,22 @@ class Weights:
         }
 
     def _judge_unknown(self, names: list[str]) -> None:
-        """A stray norm or marker is no loss. Beside fp8 weights, it may be a scale."""
-        weights, total = sum(self._found[name].numel() for name in names), self.unpacked_bytes / self.dtype.itemsize
+        """A stray norm, marker or copy is no loss. Beside fp8 weights, it may be a scale."""
+        weights = sum(self._found[name].numel() for name in names if not name.endswith(COPY))
         listed = f"{count(len(names), 'tensor')} that the model has no place for: {name_some(names, 3)}"
-        if weights > _STRAY_SHARE * total or any(map(scaled_fp8.is_fp8, self.tensors.values())):
+        if weights > _STRAY_SHARE * self._numel or any(map(scaled_fp8.is_fp8, self.tensors.values())):
             raise self._misfit(f"it has {listed}")
         log.warning("%s has %s. They are left out, so check a sample before a long run.", self.origin, listed)
 
     def _report_quantisation(self) -> None:
         weights, scales = self._weights_and_scales
         if self.is_quantised:
-            log.info("%s is %s, and is widened to %s", self.origin, "scaled fp8" if scales else GGUF, self.dtype)
+            log.info(
+                "%s is %s, and is widened to %s",
+                self.origin,
+                "scaled fp8" if scales else GGUF,
+                str(self.dtype).removeprefix("torch."),
+            )
         unscaled = [
             name for name, t in weights.items() if scaled_fp8.is_fp8(t) and len(t.shape) > 1 and name not in scales
         ]
