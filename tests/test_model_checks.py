@@ -9,6 +9,7 @@ import torch
 from tests.model_files import (
     PREFIX,
     as_single_file,
+    configs_of,
     family_of,
     scaled,
     weights_of,
@@ -128,6 +129,8 @@ def test_a_text_encoder_in_the_wrong_place_is_refused(family_project):
     ):
         with pytest.raises(UsageError, match=words):
             check(project, f"model.text_encoders.{override}")
+    with pytest.raises(UsageError, match=r"lacks its text_encoder_2 .* Set model\.text_encoders\.text_encoder_2"):
+        family_of(project, f"model.path={configs_of(project)}").files.fetch("text_encoder_2")
 
 
 @pytest.mark.parametrize(

@@ -145,8 +145,11 @@ class ModelFiles:
         """The files that loading `component` reads."""
         if not self._packed_in(component) and not self.provides(component):
             repository = self._folder(component).repository
+            key = "model.vae" if component == "vae" else f"model.text_encoders.{component}"
+            is_replaceable = component.startswith(("vae", "text_encoder")) and component not in self._replacements
             raise UsageError(
                 f"{repository.key}: {repository.path} lacks its {component} (weights must be .safetensors)."
+                + f" Set {key} to a file of it." * is_replaceable
             )
         if _has_weights(component):
             self._weights(component).check()
