@@ -146,7 +146,7 @@ def z_image():
     )
     vae = build_vae(shift_factor=0.1, scaling_factor=0.36)
     return diffusers.ZImagePipeline(
-        flow(shift=3), vae, transformers.Qwen3Model(qwen3(3)), chat_tokenizer(), transformer
+        flow(shift=6), vae, transformers.Qwen3Model(qwen3(3)), chat_tokenizer(), transformer
     )
 
 

@@ -16,10 +16,22 @@ TEXT = ("lora.text_encoder=true", "optimizer.text_encoder_lr=0.05")
 OURS, COMFY = "pytorch_lora_weights.safetensors", "lora.comfy.safetensors"
 PROMPT = "a photo of a dog"
 SAMPLE = f"sample={{prompts: [{PROMPT}], steps: 2, every: 2}}"
+SWAPPED = {
+    "flux1-dev": ["norm_out.linear"],
+    "sd3": ["norm_out.linear", "transformer_blocks.1.norm1_context.linear"],
+}
+"""The layers whose halves ComfyUI has in the other order."""
 
 
-def as_comfy_patches(weight, patch):
-    """The arithmetic of ComfyUI's loader, on the tensors of one layer."""
+def swap(rows):
+    return torch.cat(rows.chunk(2)[::-1])
+
+
+def as_comfy_patches(weight, patch, is_swapped):
+    """The arithmetic of ComfyUI's loader, on the tensors of one layer. It swaps the update, and not a DoRA's scale."""
+    if is_swapped:
+        ups = {name: swap(tensor) for name, tensor in patch.items() if name == "lora_B.weight"}
+        return swap(as_comfy_patches(swap(weight), patch | ups, is_swapped=False))
     if "lokr_w1" in patch:
         second = patch["lokr_w2"] if "lokr_w2" in patch else patch["lokr_w2_a"] @ patch["lokr_w2_b"]
         return weight + torch.kron(patch["lokr_w1"][(..., *[None] * (second.ndim - 2))], second).view_as(weight)
@@ -33,12 +45,14 @@ def as_comfy_patches(weight, patch):
     [
         ("sd1", "dora", "targets: [to_q, to_out.0, conv1]"),
         ("sd1", "lokr", "factor: 3, targets: [to_q, to_k, conv1, conv2], ranks: {to_q: 99, conv2: 99}"),
-        ("flux1-dev", "dora", ""),
+        ("flux1-dev", "dora", "targets: ['*']"),
+        rarely("sd3", "dora", "targets: ['*']"),
         ("flux1-dev", "lokr", ""),
         *(
             rarely(name, kind, "")
             for name in ("flux2-dev", "z-image", "qwen-image", "sd3")
             for kind in ("dora", "lokr")
+            if (name, kind) != ("sd3", "dora")
         ),
     ],
 )
@@ -65,7 +79,7 @@ def test_dora_and_lokr_load_and_merge_as_they_were_trained(family_project, passe
     for layer in family.lora.layers:
         keys = (f"lora_unet_{layer.replace('.', '_')}.", f"transformer.{layer}.", f"diffusion_model.{layer}.")
         if patch := {n.removeprefix(key): t for key in keys for n, t in comfy.items() if n.startswith(key)}:
-            patched = as_comfy_patches(base.get_submodule(layer).weight, patch)
+            patched = as_comfy_patches(base.get_submodule(layer).weight, patch, layer in SWAPPED.get(name, ()))
             torch.testing.assert_close(patched, merged.get_submodule(layer).weight)
             checked += len(patch)
     assert checked == len(comfy) or (name == "flux2-dev" and checked)  # whose other layers have the original's names

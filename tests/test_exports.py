@@ -189,13 +189,6 @@ def test_a_single_file_loads_as_the_pipeline_does(family_project, name, method):
     assert tensors["first_stage_model.encoder.mid.attn_1.q.weight"].ndim == 4
 
 
-def test_a_single_file_is_refused_before_training_where_there_is_no_layout(family_project):
-    project = family_project("sd3")
-    with pytest.raises(trainer.UsageError, match="for sd and sdxl, but not for sd3"):
-        project.train("export.single_file=true")
-    assert not project.output.exists()
-
-
 def test_exports_say_what_they_are(family_project):
     project = family_project("flux1-dev")
     about = "export={title: 'Théière \"bleue\"', trigger_words: [sks, teapot], merged: true}"

@@ -22,9 +22,11 @@ from trainer.export.hub import create_repository
 from trainer.export.single_file import check_single_file
 from trainer.families import Family, open_family
 from trainer.model.kernels import check_kernels
+from trainer.model.lora_files import check_lora_files
 from trainer.model.memory.fitting import check_encoding_fits, check_training_fits
 from trainer.parallel.mesh import Mesh
 from trainer.report.trackers import import_trackers
+from trainer.sampling.distilled import announce_distillation
 from trainer.sampling.generator import ImageGenerator
 from trainer.sampling.jobs import plan_jobs
 from trainer.training.optimizer import import_library
@@ -72,6 +74,8 @@ def find_inputs(config: Config) -> None:
 def check_features(config: Config, family: Family, control: ControlPlane) -> None:
     """Refuse now what would otherwise fail only after the preprocessing or the training."""
     check_kernels(config.train, family, control.device)
+    check_lora_files(config, family, is_resuming=bool(Output.of(config).checkpoints.steps()))
+    announce_distillation(config, family, trains=True)
     if config.export.single_file:
         check_single_file(family)
     if config.sample.every:

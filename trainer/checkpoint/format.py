@@ -53,6 +53,8 @@ class Provenance(BaseModel):
     samples: int
     order_version: int
     config: dict[str, Any]
+    training_adapter: str | None = None
+    """A hash of the file `model.training_adapter`."""
 
     def parsed_config(self) -> Config:
         """The run's config, without the keys that a later release has added."""

@@ -44,6 +44,9 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
             f"it was trained on the weights then at {before['model.path']}, and those at {after['model.path']} differ",
             "Use that model",
         )
+    if then.training_adapter != now.training_adapter:
+        was = before.get("model.training_adapter")
+        raise refuse(f"model.training_adapter has changed from {f'the file then at {was}' if was else 'none'}")
     for key in ("method", "optimizer.name", "model.clip_skip", *(_ADAPTER_SHAPE if after["method"] == "lora" else ())):
         if key in changes:
             raise refuse(changes[key])

@@ -49,7 +49,7 @@ class SampleCallback(Callback):
         control, pngs = context.engine.group.control, list[bytes]()
         remedies = (*WAYS_TO_SAVE, "sample.every=null, and `steadytune sample` afterwards")
         with explaining_oom(remedies), activity.phase("sampling", len(self._own)) as phase:
-            with self._generator.borrowing(_Borrowed(context)):
+            with self._generator.borrowing(_Borrowed(context)), context.networks.training_adapter.disabled():
                 for job in self._own:
                     if isinstance(captions := context.loader.captions, TrainedCaptions):
                         prompts = (job.prompt, self.plan.config.sample.negative_prompt)

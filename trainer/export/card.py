@@ -5,10 +5,12 @@ import re
 from huggingface_hub import ModelCardData
 
 from trainer.config import Config
-from trainer.export.lora import COMFY_FILE, DIFFUSERS_FILE, lora_file_names
+from trainer.export.lora import COMFY_FILE, lora_file_names
 from trainer.export.metadata import base_model_of, title_of, trigger_words_of
+from trainer.export.single_file import SINGLE_FILE, packed_encoders
 from trainer.families import Family
 from trainer.families.loading.repository import is_single_file
+from trainer.model.lora_files import DIFFUSERS_FILE
 from trainer.storage import LocalLocation, Location, local_path
 
 _KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "full": "full fine-tune"}
@@ -35,6 +37,7 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
         "Clip skip": config.model.clip_skip > 1 and config.model.clip_skip,
         "Text encoders": family.text and ("trained" if lora.text_encoder else "frozen"),
     }
+    comfy_folder = "checkpoints" if packed_encoders(family) else "diffusion_models"
     parts = [
         f"---\n{header.to_yaml()}\n---",
         f"# {_as_text(title_of(config))}",
@@ -42,6 +45,8 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
         *(f"Put **{_as_text(words)}** in the prompt." for words in trigger_words_of(config)),
         f"```python\n{_usage(config, family, base)}\n```",
         *[f"ComfyUI takes `{COMFY_FILE}`."] * (is_lora and COMFY_FILE in lora_file_names(family)),
+        *[f"ComfyUI takes `{SINGLE_FILE}`, in `models/{comfy_folder}`."] * config.export.single_file,
+        *[f"The model is distilled: sample it in {family.distilled}."] * bool(family.distilled),
         "| Training | |\n|---|---|" + "".join(f"\n| {name} | {value} |" for name, value in facts.items() if value),
     ]
     (folder / "README.md").write("\n\n".join(parts).encode(errors="replace") + b"\n")

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from trainer import activity
 from trainer.config.schema import ModelConfig, TimestepsConfig
 from trainer.errors import UsageError
+from trainer.families.distilled import FewSteps, sign_of_distillation
 from trainer.families.inputs import Input, Inputs, Rows
 from trainer.families.latents import Latent, Mask, VaeLatent
 from trainer.families.loading.components import Components
 from trainer.families.loading.files import ModelFiles
+from trainer.families.loading.original import OriginalLayout
 from trainer.families.loading.single_file import SingleFileFormat
 from trainer.families.lora_layout import LoraLayout
 from trainer.families.objectives import Diffusion, Objective
@@ -53,7 +55,8 @@ class Family(ABC):
     def __init__(self, files: ModelFiles, config: ModelConfig) -> None:
         self.files, self._config = files, config
         self.components = components = Components(files, config, self.name, self.denoiser)
-        self.latent, self.lora = self._latent_class(components), self._lora_class(components)
+        self.original = OriginalLayout(components)
+        self.latent, self.lora = self._latent_class(components), self._lora_class(components, self.original)
         self.text = self._text_class(components) if self._text_class else None
 
     @property
@@ -103,6 +106,15 @@ class Family(ABC):
     def takes_negative_prompt(self) -> bool:
         return True
 
+    @property
+    def distilled(self) -> FewSteps | None:
+        """How the model is sampled, if it was distilled to a few steps."""
+        return self._few_steps if self.sign_of_distillation else None
+
+    @property
+    def sign_of_distillation(self) -> str | None:
+        return sign_of_distillation(self._config, self._distillation_in_configs)
+
     def check_config(self) -> None:
         """Refuse the `model` keys that would do nothing."""
         if self._config.guidance is not None and not self._embeds_guidance:
@@ -111,6 +123,8 @@ class Family(ABC):
             )
         if self._config.clip_skip > 1 and not (self.text and self.text.takes_clip_skip):
             raise UsageError(f"model.clip_skip is for SD 1.5 and 2.x, and this model is {self.name}.")
+        if self._config.distilled is True and not self._few_steps:
+            raise UsageError(f"model.distilled would do nothing: {self.name} has no such models. Set sample.steps.")
 
     def is_unused(self, name: str) -> bool:
         """Whether a layer or parameter cannot affect the output. It stays frozen, or DDP would await its gradient."""
@@ -124,6 +138,16 @@ class Family(ABC):
     def repeated_blocks(self, denoiser: Any) -> list[nn.Module]:
         """The denoiser's units of compiling, quantising and offloading."""
         return modules_of(denoiser, *denoiser._repeated_blocks or ()) or self.blocks(denoiser)
+
+    @property
+    def _few_steps(self) -> FewSteps | None:
+        """How the family's distilled models are sampled, if it has any."""
+        return None
+
+    @property
+    def _distillation_in_configs(self) -> str | None:
+        """What in the model's configs shows that it is distilled, as a clause to follow "since"."""
+        return None
 
     @property
     def _settings(self) -> dict[str, Any]:

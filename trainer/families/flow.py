@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trainer.config.schema import TimestepsConfig
 from trainer.errors import UsageError
 from trainer.families.base import Family
+from trainer.families.distilled import FewSteps
 from trainer.families.latents import Latent, VaeLatent
 from trainer.families.objectives import Flow, Objective
 
@@ -44,6 +45,10 @@ class FlowFamily(Family):
             return math.exp(mu) if scheduler.time_shift_type == "exponential" else mu
 
         return Flow(shift_at, timesteps)
+
+    @property
+    def _few_steps(self) -> FewSteps:
+        return FewSteps(8, None if self._embeds_guidance else 1.0)
 
     @cached_property
     def _scheduler(self) -> Any:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from numpy.typing import NDArray
 from torch import Tensor
 
-from trainer.families.base import ImageRequest, Models
+from trainer.families.base import Models
+from trainer.families.distilled import FewSteps
 from trainer.families.flow import FlowFamily, pack, positions, unpack
 from trainer.families.inputs import Inputs, Rows, Sizes
 from trainer.families.loading.single_file import Signature, SingleFileFormat
@@ -55,10 +55,15 @@ class Flux1(FlowFamily):
         )[0]
         return unpack(tokens, like=noisy)
 
-    def generate(self, pipeline: Any, request: ImageRequest, **options: Any) -> NDArray:
-        steps = request.steps or (None if self._embeds_guidance else 4)
-        return super().generate(pipeline, request._replace(steps=steps), **options)
-
     @property
     def architecture(self) -> str:
         return "flux-1-dev" if self._embeds_guidance else "flux-1-schnell"
+
+    @property
+    def _few_steps(self) -> FewSteps:
+        schnell = FewSteps(4, None, training_adapter="ostris/FLUX.1-schnell-training-adapter")
+        return super()._few_steps if self._embeds_guidance else schnell
+
+    @property
+    def _distillation_in_configs(self) -> str | None:
+        return None if self._embeds_guidance else "it takes no guidance, like FLUX.1-schnell"

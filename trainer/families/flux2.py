@@ -1,42 +1,20 @@
 """FLUX.2: dev, which reads captions with Mistral, and klein, which reads them with Qwen3."""
 
-import re
-from functools import cached_property
 from typing import Any
 
-import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainer.families.base import ImageRequest, Models
+from trainer.families.distilled import FewSteps
 from trainer.families.flow import FlowFamily, PatchedLatent, pack, positions, unpack
 from trainer.families.inputs import Inputs, Rows, Tensors
 from trainer.families.loading.single_file import Signature, SingleFileFormat
-from trainer.families.lora import Adapter, AnyAdapter, Lora, fuse, peft_layout
+from trainer.families.lora import Lora
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
 from trainer.families.text import Text, count_chat_tokens
 
 _SAMPLING_STEPS = 50  # the shift depends on them too, and this is the pipeline's default
-_FUSED = {"img_attn.qkv": ("to_q", "to_k", "to_v"), "txt_attn.qkv": ("add_q_proj", "add_k_proj", "add_v_proj")}
-_ORIGINAL_NAMES = {
-    r"^transformer_blocks": "double_blocks",
-    r"^single_transformer_blocks": "single_blocks",
-    r"attn\.to_out\.0$": "img_attn.proj",
-    r"attn\.to_add_out$": "txt_attn.proj",
-    r"attn\.to_qkv_mlp_proj$": "linear1",
-    r"attn\.to_out$": "linear2",
-    r"\.ff\.": ".img_mlp.",
-    r"\.ff_context\.": ".txt_mlp.",
-    r"linear_in$": "0",
-    r"linear_out$": "2",
-    r"^x_embedder": "img_in",
-    r"^context_embedder": "txt_in",
-    r"^time_guidance_embed\.(time|guidance)(?:step)?_embedder": r"\1_in",
-    r"linear_1$": "in_layer",
-    r"linear_2$": "out_layer",
-    r"\.linear$": ".lin",
-    r"^proj_out": "final_layer.linear",
-}
 
 
 class Flux2Latent(PatchedLatent):
@@ -67,27 +45,12 @@ class KleinText(Flux2Text):
 
 class Flux2Lora(LoraLayout):
     targets = (*JOINT_ATTENTION, "to_qkv_mlp_proj", "to_out", "linear_in", "linear_out")
-
-    @cached_property
-    def layers(self) -> dict[str, torch.Size]:
-        # The original model has this layer's halves swapped. diffusers swaps a model's, but not a LoRA's,
-        # so no file could be right both there and in ComfyUI.
-        return {name: shape for name, shape in super().layers.items() if name != "norm_out.linear"}
+    # The original has this layer's halves swapped. diffusers swaps a model's, but not a LoRA's,
+    # so the ComfyUI file cannot be right both there and in diffusers.
+    never_targeted = ("norm_out.linear",)
 
     def for_comfy(self, lora: Lora) -> Tensors:
-        """The tensors with the original names and fused attention, as ComfyUI knows only some of diffusers'."""
-        lora, sliced = dict(lora), dict[str, AnyAdapter]()
-        for block in range(self._components.denoiser_settings["num_layers"]):
-            for fused, members in _FUSED.items():
-                names = [f"transformer_blocks.{block}.attn.{member}" for member in members]
-                found = {name: lora.pop(name) for name in names if name in lora}
-                if plain := {name: adapter for name, adapter in found.items() if isinstance(adapter, Adapter)}:
-                    lora[f"transformer_blocks.{block}.{fused}"] = fuse([plain.get(name) for name in names])
-                else:  # these cannot be fused, and ComfyUI does know q, k and v
-                    sliced |= found
-        for pattern, replacement in _ORIGINAL_NAMES.items():
-            lora = {re.sub(pattern, replacement, layer): adapter for layer, adapter in lora.items()}
-        return peft_layout(lora, "diffusion_model.") | super().for_comfy(sliced)
+        return self._with_original_names(lora)  # ComfyUI knows only some of diffusers'
 
 
 class Flux2(FlowFamily):
@@ -127,11 +90,16 @@ class Flux2Klein(Flux2):
     single_file = SingleFileFormat(tuple(Signature({"txt_in.weight": width}, None) for width in (7680, 12288)))
     architecture = "flux-2-klein"
     _text_class = KleinText
+    _few_steps = FewSteps(4, 1.0)
 
     def generate(self, pipeline: Any, request: ImageRequest, **options: Any) -> NDArray:
-        steps = request.steps or (None if self.takes_negative_prompt else 4)
-        return super().generate(pipeline, request._replace(steps=steps), **options)
+        pipeline.register_to_config(is_distilled=bool(self.distilled))
+        return super().generate(pipeline, request, **options)
 
     @property
     def takes_negative_prompt(self) -> bool:
-        return not self.files.index.get("is_distilled")
+        return not self.distilled
+
+    @property
+    def _distillation_in_configs(self) -> str | None:
+        return "its model_index.json says so" if self.files.index.get("is_distilled") else None

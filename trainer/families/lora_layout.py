@@ -9,7 +9,8 @@ from torch import nn
 from trainer.errors import UsageError
 from trainer.families.inputs import Tensors
 from trainer.families.loading.components import Components
-from trainer.families.lora import Lora, is_text_layer, peft_layout
+from trainer.families.loading.original import OriginalLayout
+from trainer.families.lora import Adapter, AnyAdapter, Dora, Lora, fuse, is_text_layer, peft_layout
 
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
@@ -18,11 +19,13 @@ JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add
 class LoraLayout:
     targets: ClassVar[tuple[str, ...]] = ATTENTION
     """The default of `lora.targets`."""
+    never_targeted: ClassVar[tuple[str, ...]] = ()
+    """The layers that get an adapter only from `lora.init_from`."""
     comfy_prefix: ClassVar[str | None] = "transformer."
     """The prefix under which ComfyUI knows diffusers' layer names, or None if ComfyUI lacks the family."""
 
-    def __init__(self, components: Components) -> None:
-        self._components = components
+    def __init__(self, components: Components, original: OriginalLayout) -> None:
+        self._components, self._original = components, original
 
     @cached_property
     def layers(self) -> dict[str, torch.Size]:
@@ -55,7 +58,12 @@ class LoraLayout:
 
     def for_comfy(self, lora: Lora) -> Tensors:
         """The tensors of ComfyUI's file. It patches its fused layers slice by slice."""
-        return peft_layout(lora, self.comfy_prefix or "")
+        adapters = dict(lora)
+        for stack in self._original.layers.values():
+            # Where the original's halves are swapped, ComfyUI swaps what an adapter adds, but not a DoRA's scale.
+            if isinstance(dora := adapters.get(stack.parts[0]), Dora):
+                adapters[stack.parts[0]] = dora._replace(magnitude=stack.reordered(dora.magnitude))
+        return peft_layout(adapters, self.comfy_prefix or "")
 
     def load_into(self, models: dict[str, Any], source: str | Tensors, *, is_lokr: bool, **options: Any) -> None:
         """Load a folder or a state dict into these components with diffusers' own loader."""
@@ -71,3 +79,17 @@ class LoraLayout:
         if is_lokr:
             return [f'pipeline.{denoiser}.load_lora_adapter({arguments}, prefix="{denoiser}")']
         return [f"pipeline.load_lora_weights({arguments})"]
+
+    def _with_original_names(self, lora: Lora) -> Tensors:
+        """ComfyUI's file with the original's names. A DoRA's or LoKr's q, k and v cannot be fused, and keep theirs."""
+        renamed, sliced = dict[str, AnyAdapter](), dict[str, AnyAdapter]()
+        for name, stack in self._original.layers.items():
+            found = {part: lora[part] for part in stack.parts if part in lora}
+            if plain := {part: adapter for part, adapter in found.items() if isinstance(adapter, Adapter)}:
+                down, up = fuse([plain.get(part) for part in stack.parts])
+                renamed[name] = Adapter(down, stack.reordered(up))
+            elif len(stack.parts) > 1:
+                sliced |= found
+            elif found:
+                renamed[name] = found[stack.parts[0]]
+        return peft_layout(renamed, "diffusion_model.") | peft_layout(sliced, self.comfy_prefix or "")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trainer.config.schema import Precision
 from trainer.errors import UsageError
 from trainer.families.base import Family, Models
+from trainer.families.distilled import FewSteps, distillation_in_scheduler
 from trainer.families.inputs import Inputs, Rows, Sizes, Tensors
 from trainer.families.loading import ldm
 from trainer.families.loading.single_file import Signature, SingleFileFormat
@@ -101,6 +102,7 @@ class SD(Family):
     single_file = SingleFileFormat(_SIGNATURES, ldm.sd_layout)
     text: ClipText
     _text_class, _lora_class = ClipText, SDLora
+    _few_steps = FewSteps(4, 1.0, timestep_spacing="trailing")  # the first step must start from pure noise
 
     def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         return models["unet"](noisy, timesteps, encoder_hidden_states=inputs["text"]["sequence"], return_dict=False)[0]
@@ -119,6 +121,10 @@ class SD(Family):
     def is_unused(self, name: str) -> bool:
         layer = re.match(r"text_encoder\..*layers\.(\d+)\.", name)
         return bool(layer and int(layer[1]) >= self._text_layers_read)
+
+    @property
+    def _distillation_in_configs(self) -> str | None:
+        return distillation_in_scheduler(self.components.scheduler_config)
 
     @cached_property
     def _text_layers_read(self) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trainer.families.base import Models
+from trainer.families.distilled import FewSteps
 from trainer.families.flow import FlowFamily
 from trainer.families.inputs import Inputs, Rows, Sizes
 from trainer.families.loading.single_file import Signature, SingleFileFormat
@@ -60,6 +61,7 @@ class SD3(FlowFamily):
     pipeline_classes = ("StableDiffusion3Pipeline",)
     single_file = SingleFileFormat(_SIGNATURES)
     _text_class, _lora_class = SD3Text, SD3Lora
+    _few_steps = FewSteps(4, 1.0)
 
     def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         return models[self.denoiser](

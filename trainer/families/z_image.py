@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 
 from trainer.families.base import Models
+from trainer.families.distilled import FewSteps
 from trainer.families.flow import FlowFamily
 from trainer.families.inputs import Inputs, Rows
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora_layout import ATTENTION, LoraLayout
 from trainer.families.text import Text, count_chat_tokens
+
+_TURBO_SHIFT = 3
+_TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
 
 
 class ZImageText(Text):
@@ -37,8 +41,14 @@ class ZImage(FlowFamily):
     single_file = SingleFileFormat((Signature({"cap_embedder.1.weight": 2560}, None),))  # Turbo has another shift
     architecture = "z-image"
     _text_class, _lora_class = ZImageText, ZImageLora
+    _few_steps = FewSteps(8, 0.0, training_adapter=_TURBO_ADAPTER)  # this pipeline guides at any scale above 0
 
     def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         # Its time runs from the noise to the image, so its velocity has the other sign too.
         latents, text = list(noisy.unsqueeze(2)), inputs["text"]["sequence"]
         return -torch.stack(models[self.denoiser](latents, 1 - timesteps, text, return_dict=False)[0]).squeeze(2)
+
+    @property
+    def _distillation_in_configs(self) -> str | None:
+        is_turbo = self._scheduler.shift == _TURBO_SHIFT and not self._scheduler.use_dynamic_shifting
+        return f"its scheduler has Z-Image-Turbo's shift of {_TURBO_SHIFT}" if is_turbo else None

@@ -17,13 +17,14 @@ from trainer.config import Config
 from trainer.families import Family, open_family
 from trainer.inspection.survey import survey
 from trainer.model.adapters import choose_adapters
-from trainer.model.lora_files import initial_lora
+from trainer.model.lora_files import check_lora_files, initial_lora
 from trainer.model.memory.advice import Advice, advise, memory_budget
 from trainer.model.memory.autoencoder import encoding_bytes
 from trainer.model.memory.estimate import Footprint, estimate_footprint
 from trainer.model.memory.tracing import trace_pass
 from trainer.parallel.mesh import Mesh
 from trainer.results import Skipped
+from trainer.sampling.distilled import announce_distillation
 from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps, hold_out
 
 _GPUS_IN_A_NODE = 8
@@ -94,6 +95,8 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
     nodes = nodes or math.ceil(ranks / _GPUS_IN_A_NODE)
     ranks_by_node = [len(range(node, ranks, nodes)) for node in range(min(nodes, ranks))]
     family, mesh = open_family(config.model), Mesh.for_training(config.distributed, ranks_by_node)
+    check_lora_files(config, family)
+    announce_distillation(config, family, trains=True)
     data = _Survey(config, family) if config.data.sources else CacheReader(find_compatible_manifest(config, family))
     global_batch_size, held_out = choose_global_batch_size(config.train, mesh), hold_out(data, config.validation)
     order = batch_order(data, held_out, config, global_batch_size)

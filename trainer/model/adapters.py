@@ -27,7 +27,8 @@ ADAPTER = "default"
 def choose_adapters(config: Config, family: Family, initial: Mapping[str, Adapter]) -> dict[str, int]:
     if config.method == "full":
         return {}
-    lora, layers = config.lora, [name for name in family.lora.layers if not family.is_unused(name)]
+    lora, skipped = config.lora, set(family.lora.never_targeted) - set(initial)
+    layers = [name for name in family.lora.layers if not family.is_unused(name) and name not in skipped]
     targets = lora.targets or (() if initial else family.lora.targets)
     chosen = [name for name in layers if name in initial or any(_ends_like(name, target) for target in targets)]
     if lora.text_encoder and not family.lora.text_layers:

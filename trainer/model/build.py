@@ -6,15 +6,16 @@ from trainer import activity
 from trainer.config import Config
 from trainer.devices import USABLE_SHARE, free_bytes, is_accelerator
 from trainer.families import Family
-from trainer.families.inputs import Sizes
+from trainer.families.inputs import DTYPES, Sizes
 from trainer.model.adapters import AdapterRanks
 from trainer.model.kernels import multiply_in_fp8
-from trainer.model.lora_files import initial_lora, relay_lora
+from trainer.model.lora_files import initial_lora, relay_lora, training_lora
 from trainer.model.memory.estimate import estimate_footprint
 from trainer.model.memory.tracing import trace_pass
 from trainer.model.networks import Networks
 from trainer.model.projections import fuse_projections
 from trainer.model.quantisation import compress_frozen_layers
+from trainer.model.training_adapter import TrainingAdapter
 from trainer.parallel.engines import Engine
 from trainer.parallel.group import Group
 from trainer.text import size
@@ -25,10 +26,13 @@ log = logging.getLogger(__name__)
 def load_networks(
     config: Config, family: Family, adapter_ranks: AdapterRanks, group: Group, *, is_resuming: bool
 ) -> Networks:
-    """The networks with their adapters, still memory-mapped on the host. Only rank 0 reads `lora.init_from`."""
+    """The networks with their adapters, still memory-mapped on the host. Only rank 0 reads LoRA files."""
     networks = Networks(family, config, adapter_ranks, family.components.load)
     if config.method == "lora" and config.lora.init_from and not is_resuming:
         networks.start_from(relay_lora(lambda: initial_lora(config, family), group.broadcast_bytes), config.lora.scale)
+    if config.model.training_adapter:  # on the device already, so that automatic checkpointing counts its memory
+        lora = relay_lora(lambda: training_lora(config, family), group.broadcast_bytes)
+        networks.training_adapter = TrainingAdapter(lora, group.control.device, DTYPES[config.train.precision])
     return networks
 
 
@@ -42,6 +46,7 @@ def place_model(config: Config, family: Family, networks: Networks, engine: Engi
         multiply_in_fp8(blocks)
     if not engine.gathers_by_layer:
         fuse_projections(networks, engine.dtype)
+    networks.training_adapter.attach(networks.denoiser)
 
 
 def choose_checkpointing(

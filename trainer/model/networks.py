@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from trainer.config import Config
+from trainer.devices import CPU
 from trainer.families import Family
 from trainer.families.lora import Adapter, stored_name
 from trainer.model.adapters import ADAPTER, AdapterRanks, add_adapters, start_from
+from trainer.model.training_adapter import TrainingAdapter
 
 
 class Networks(nn.Module):
@@ -30,6 +33,7 @@ class Networks(nn.Module):
                 parameter.requires_grad_(config.method == "full" and not family.is_unused(name))
             if own_ranks:
                 add_adapters(model, config, own_ranks)
+        self.training_adapter = TrainingAdapter({}, CPU, torch.float32)
         self._dropout = [
             layer for layer in self.modules() if isinstance(layer, nn.Dropout) and layer.training and layer.p
         ]

@@ -16,6 +16,7 @@ from trainer.parallel.context import check_context_parallel, split_tokens
 from trainer.parallel.group import process_group
 from trainer.parallel.mesh import Mesh
 from trainer.results import SampledImage, SampleResult
+from trainer.sampling.distilled import announce_distillation
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, generate_all
 from trainer.sampling.jobs import plan_jobs
 from trainer.text import count
@@ -36,6 +37,7 @@ def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
         selection = control.on_rank0(lambda: select_checkpoint(config, named), Selection)
         (config, family), parallel = selection.open_model(config), config.sample.parallel
         jobs = plan_jobs(config, family)
+        control.on_rank0(lambda: announce_distillation(config, family, trains=False))
         folder = config.locate(out) if out else Output.of(config).root / "samples" / selection.label
         control.on_rank0(Output(folder).check_writable)
         generator = ImageGenerator(config, family, control.device)

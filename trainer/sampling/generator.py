@@ -105,7 +105,10 @@ class ImageGenerator:
     def _assemble(self, denoiser: Any) -> None:
         components = self._family.components
         parts = {name: components.load(name, self._dtype).to(self._device) for name in self._family.latent.encoders}
-        parts |= {components.denoiser: denoiser, "scheduler": components.load_scheduler()}
+        scheduler, few = components.load_scheduler(), self._family.distilled
+        if few and few.timestep_spacing:
+            scheduler = scheduler.from_config(scheduler.config, timestep_spacing=few.timestep_spacing)
+        parts |= {components.denoiser: denoiser, "scheduler": scheduler}
         self._pipeline = components.assemble(parts)
         self._pipeline.set_progress_bar_config(disable=True)
 
@@ -117,7 +120,10 @@ class ImageGenerator:
             for prompt in (job.prompt, sample.negative_prompt)
         )
         noise = torch.Generator().manual_seed(job.seed % 2**63)  # on the CPU, so that every device starts alike
-        request = ImageRequest(text, negative, height, width, sample.steps, sample.guidance, noise)
+        steps, guidance = sample.steps, sample.guidance
+        if few := self._family.distilled:
+            steps, guidance = steps or few.steps, few.guidance if guidance is None else guidance
+        request = ImageRequest(text, negative, height, width, steps, guidance, noise)
         pixels = self._family.generate(self._pipeline, request)
         if not np.isfinite(pixels).all():
             raise NotFinite(

@@ -20,7 +20,7 @@ from trainer.families import Family
 from trainer.families.loading.fingerprints import sampled_fingerprint
 from trainer.model.adapters import choose_adapters
 from trainer.model.compile import should_compile
-from trainer.model.lora_files import initial_lora
+from trainer.model.lora_files import initial_lora, training_lora_digest
 from trainer.parallel.mesh import Mesh
 from trainer.training.order import ORDER_VERSION
 from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps, hold_out
@@ -110,6 +110,7 @@ def _decide(config: Config, family: Family, mesh: Mesh, checkpoints: Checkpoints
         samples=manifest.marker.samples,
         order_version=ORDER_VERSION,
         config=plain_config(with_values(config, resolved, "the config")),
+        training_adapter=training_lora_digest(config),
     )
     if checkpoint:
         check_resumable(checkpoint, provenance, allow_data_change=config.checkpoint.allow_data_change)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat
 
-from trainer.config.schema.values import Section, Text
+from trainer.config.schema.values import Section, Switch, Text
 
 
 class ModelConfig(Section):
@@ -28,3 +28,7 @@ class ModelConfig(Section):
     """The text encoder layer whose output SD uses, counted from the last, which is 1. Anime models mostly use 2."""
     max_tokens: Annotated[int, Field(ge=8, le=512)] | None = None
     """The tokens that captions are truncated to, and in most families padded to. SD and SDXL take 77, 150, 225, 300."""
+    distilled: Switch = "auto"
+    """Whether the model was distilled to sample in a few steps. `auto` goes by its configs and its name."""
+    training_adapter: Text | None = None
+    """A frozen LoRA that undoes the distillation during training. Samples and exports leave it out."""

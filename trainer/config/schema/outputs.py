@@ -50,7 +50,7 @@ class ExportConfig(Section):
     merged: bool = False
     """After training a LoRA, also write the model with the LoRA merged in, as `export/pipeline`."""
     single_file: bool = False
-    """Also write the whole trained model as `export/model.safetensors`. For SD and SDXL."""
+    """Also write the whole trained model as `export/model.safetensors`, for ComfyUI."""
     title: Text | None = None
     """The title in the exports' metadata. Default: the last part of `output_dir`."""
     trigger_words: list[Text] = []
@@ -75,8 +75,8 @@ class SampleConfig(Section):
     width: Side | None = None
     """The width of samples in pixels. Default: `data.resolution`."""
     steps: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """The number of denoising steps. Default: the pipeline's, or 4 for FLUX.1-schnell and distilled klein."""
+    """The number of denoising steps. Default: the pipeline's, or a few for a distilled model."""
     guidance: NonNegativeFloat | None = None
-    """The guidance scale. Default: the pipeline's."""
+    """The guidance scale. Default: the pipeline's, or no guidance for a distilled model."""
     parallel: Literal["prompts", "ulysses", "ring"] = "prompts"
     """How `steadytune sample` uses ranks: different images on each, or Ulysses or ring context parallelism."""
