@@ -1,10 +1,11 @@
 # A LoRA for FLUX.1-schnell. Its frozen weights take 24 GB.
-# Long training undoes its distillation to four steps, so compare checkpoints, or train on dev and use the LoRA here.
+# Long training undoes its distillation to four steps, so turn the training adapter on, or train on dev.
 # Put the images in ./data, each with its caption in a .txt file of the same name.
 output_dir: runs/flux1-schnell-lora
 model:
   path: black-forest-labs/FLUX.1-schnell
   max_tokens: 256            # as it was trained; give the pipeline max_sequence_length=256 too
+  # training_adapter: ostris/FLUX.1-schnell-training-adapter
 data:
   resolution: 1024
   sources:

@@ -1,5 +1,4 @@
 # A LoRA for Z-Image. Its frozen weights take 12 GB.
-# Tongyi-MAI/Z-Image-Turbo trains too, but loses its distillation. Sample that one with `sample: {steps: 9, guidance: 0}`.
 # Put the images in ./data, each with its caption in a .txt file of the same name.
 output_dir: runs/z-image-lora
 model:

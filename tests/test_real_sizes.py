@@ -40,7 +40,7 @@ LATENT_CHANNELS = {"flux2": 32, "flux2-klein": 32, "sd15": 4, "sdxl": 4}
 
 
 def test_every_shipped_config_is_tried_here():
-    others = {"ddpm", "demo", "demo-flux", "sdxl-full", "subject"}  # tiny, or of a model that is there already
+    others = {"ddpm", "demo", "demo-flux", "sdxl-full", "subject", "z-image-turbo"}  # tiny, or there already
     assert {file.stem for file in ROOT.glob("configs/*.yaml")} - {*REAL, *FOR_SMALL_CARDS} == others
 
 
