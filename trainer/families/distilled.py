@@ -28,11 +28,13 @@ def sign_of_distillation(config: ModelConfig, in_configs: str | None) -> str | N
     """Why the model counts as distilled, or None if it does not. `in_configs` is what its own configs show."""
     if config.distilled != "auto":
         return "model.distilled is true" if config.distilled else None
-    name = without_secrets(config.path).rstrip("/").rpartition("/")[2]
+    name = " ".join(without_secrets(path).rstrip("/").rpartition("/")[2] for path in (config.path, config.base or ""))
     words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
     if _UNDONE.search(words):
         return None
-    return in_configs or (f"its name has `{word[0]}` in it" if (word := _DISTILLED.search(words)) else None)
+    return in_configs or (
+        f"the name of model.path or model.base has `{word[0]}` in it" if (word := _DISTILLED.search(words)) else None
+    )
 
 
 def distillation_in_scheduler(scheduler: dict[str, Any]) -> str | None:

@@ -95,14 +95,14 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
     nodes = nodes or math.ceil(ranks / _GPUS_IN_A_NODE)
     ranks_by_node = [len(range(node, ranks, nodes)) for node in range(min(nodes, ranks))]
     family, mesh = open_family(config.model), Mesh.for_training(config.distributed, ranks_by_node)
-    check_lora_files(config, family)
-    announce_distillation(config, family, trains=True)
     data = _Survey(config, family) if config.data.sources else CacheReader(find_compatible_manifest(config, family))
     global_batch_size, held_out = choose_global_batch_size(config.train, mesh), hold_out(data, config.validation)
     order = batch_order(data, held_out, config, global_batch_size)
     steps, (latent_bytes, text_bytes) = count_steps(config.train, order), data.latent_and_text_bytes()
     shapes = Counter(data.bucket_sizes[bucket]["image"] for bucket in data.buckets.tolist())
     largest = max(data.bucket_sizes, key=lambda sizes: math.prod(sizes["image"]))
+    check_lora_files(config, family)
+    announce_distillation(config, family, trains=True)
     adapters = choose_adapters(config, family, initial_lora(config, family))
     trace = trace_pass(config, family, adapters, family.latent.shapes(largest)["mean"], largest, on_gpu=True)
     budget = memory_budget(card_bytes) if card_bytes else math.inf
