@@ -55,6 +55,8 @@ class Provenance(BaseModel):
     holds_near_copies: bool = False
     """Whether the validation split keeps near-copies together. That of the first release kept only exact copies."""
     config: dict[str, Any]
+    training_adapter: str | None = None
+    """A hash of the file `model.training_adapter`."""
 
     def parsed_config(self) -> Config:
         """The run's config, without the keys that a later release has added."""
