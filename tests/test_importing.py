@@ -211,7 +211,6 @@ def test_images_are_counted_for_epochs_and_regularisation():
         ),
         ({}, {"prepend_instance_prompt": True, "instance_prompt": "sks"}, {"captions.prefix": "sks"}),
         ({"flow_schedule_auto_shift": True, "flow_schedule_shift": 3}, {}, {"timesteps.shift": None}),
-        ({"model_family": "wan"}, {}, {"model.path": "FILL_IN"}),
     ],
 )
 def test_simpletuner_keeps_its_meaning(values, backend, expected):

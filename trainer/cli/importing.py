@@ -13,12 +13,12 @@ app = typer.Typer()
 @app.command("import")
 def import_(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="kohya's training or data set TOML, or SimpleTuner's config.json.")
+        Path, typer.Argument(metavar="FILE", help="The other trainer's config or data file: TOML, JSON or YAML.")
     ],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The config file to write.")] = Path("steadytune.yaml"),
     as_json: JsonOption = False,
 ) -> None:
-    """Convert a kohya or SimpleTuner config, and list what is not carried over."""
+    """Convert a config of kohya, SimpleTuner, ai-toolkit or OneTrainer, and list what is not carried over."""
     with command(as_json=as_json):
         from trainer.importing import describe, import_config
 

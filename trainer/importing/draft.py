@@ -14,6 +14,9 @@ from trainer.errors import UsageError
 from trainer.importing.files import find_named
 from trainer.importing.keys import Key, Leftovers, Table
 
+Row = tuple[str, type, object, str]
+"""A key that means the same here: the other trainer's name, type and default, and our key."""
+
 BLANK = "FILL_IN"
 _MAX_TABLES = 2000
 
@@ -53,6 +56,23 @@ class Draft:
             raise UsageError(f"{file} has more than {_MAX_TABLES:,} sections.")
         self._tables.append((Table(file, prefix, values), leftovers))
         return self._tables[-1][0]
+
+    def section(self, table: Table, name: str, leftovers: Leftovers) -> Table:
+        """The section under a key, which may be missing. Its keys are reported in place of that key."""
+        values = table.get(name, dict, {}).value
+        del table.keys[name]
+        return self.table(table.file, f"{table.prefix}{name}.", values, leftovers)
+
+    def sections(self, table: Table, name: str, leftovers: Leftovers) -> list[Table]:
+        """The list of sections under a key. Their keys are reported in place of that key."""
+        items = table.get(name, list, []).value
+        del table.keys[name]
+        return self.tables(table.file, f"{table.prefix}{name}", items, leftovers)
+
+    def tables(self, file: Path, name: str, items: object, leftovers: Leftovers) -> list[Table]:
+        if not isinstance(items, list):
+            raise UsageError(f"{file} should hold a list of {name}.")
+        return [self.table(file, f"{name}.{index}.", values, leftovers) for index, values in enumerate(items)]
 
     def arguments(self, table: Table, key: Key, items: Sequence[object], leftovers: Leftovers) -> Table:
         """Parse items such as `conv_dim=8` into a table."""
@@ -98,8 +118,7 @@ class Draft:
     def copy(self, path: str, key: Key) -> bool:
         return self.put(path, key.value, key)
 
-    def copy_all(self, table: Table, rows: Sequence[tuple[str, type, object, str]]) -> None:
-        """Copy keys that mean the same here. A row has the other trainer's name, type and default, and our key."""
+    def copy_all(self, table: Table, rows: Sequence[Row]) -> None:
         for name, kind, default, path in rows:
             self.copy(path, table.get(name, kind, default))
 
@@ -114,6 +133,19 @@ class Draft:
         if choices and choices[0][0]:
             self.put(path, choices[0][0], *dict.fromkeys(key for value, key in choices if value == choices[0][0]))
 
+    def put_for_all(self, tables: Sequence[Table], rows: Sequence[Row]) -> None:
+        """Copy keys that mean the same here, but that the other trainer has per data set."""
+        for name, kind, default, path in rows:
+            keys = [table.get(name, kind, default) for table in tables]
+            self.put_shared(path, [(key.value, key) for key in keys])
+
+    def put_output_dir(self, folder: Key, name: str | None, *keys: Key) -> None:
+        """Give the run a folder of its own. The other trainers share one among runs, and tell them apart by name."""
+        if name:
+            self.put("output_dir", f"{(folder.value or 'runs').rstrip('/')}/{name}", folder, *keys)
+        else:
+            self.copy("output_dir", folder)
+
     def put_in_source(self, source: dict[str, Any], name: str, value: object, *keys: Key) -> None:
         if value is not None and _accepts(SourceConfig, source | {name: value}, f"data.sources.{name}", keys):
             source[name] = value
@@ -125,9 +157,11 @@ class Draft:
         values = self.values | {"data": self.values["data"] | {"sources": sources}}
         paths = {"model.path": self.get("model.path")}
         paths |= {f"data.sources.{index}.path": source["path"] for index, source in enumerate(sources)}
-        others = {name: self.get(name, "") for name in ("output_dir", "model.vae", "lora.init_from")}
+        others = {name: self.get(name, "") for name in ("output_dir", "model.base", "model.vae", "lora.init_from")}
         if on_drives := [name for name, path in (paths | others).items() if re.match(r"[A-Za-z]:/", path)]:
             self.notes.append(f"These are on a Windows drive, so correct them elsewhere: {', '.join(on_drives)}.")
+        if self.get("model.path").lower().endswith((".ckpt", ".pt")):
+            self.notes.append("model.path is a pickle, which is never opened here. Name its .safetensors instead.")
         keys = self._classified_keys()
         return values, Imported(
             config=str(out),

@@ -4,33 +4,38 @@ import json
 import os
 import re
 import tomllib
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from trainer.config.loading import read_config_text
+from trainer.config.loading import MAX_BYTES, read_config_text
+from trainer.config.parsing import parse_yaml
 from trainer.errors import UsageError
 from trainer.text import check_nesting
 
+Document = dict[str, Any] | list[Any]
+Syntax = Literal["JSON", "TOML", "YAML"]
+
 REPEATED = " (the earlier one)"
 _JSON_START = re.compile(r'\s*(\{|\[\s*(\{|\]|"[^"]*"\s*,|"[^"]*"\s*\]\s*$))')  # a TOML section also begins with [
+_YAML_START = re.compile(r"""(?:\s|#.*)*+(---|["']?[\w.-]+["']? *:\s)""")
 _MAX_TAIL_PARTS = 4
 
 
-def read_document(file: Path) -> tuple[dict[str, Any] | list[Any], bool]:
-    """The file's values, and whether it is JSON rather than TOML."""
+def read_document(file: Path) -> tuple[Document, Syntax]:
     text = read_config_text(file)
-    is_json = file.suffix.lower() == ".json" or bool(_JSON_START.match(text))
+    syntax = _syntax_of(text, file.suffix.lower())
     try:
-        document = json.loads(text, object_pairs_hook=_keep_repeated) if is_json else tomllib.loads(text)
+        document = _parse(text, syntax, file)
         check_nesting(document)
     except ValueError as error:
         hint = " Write paths with / in place of \\." if re.search("escape|hex", str(error)) else ""
-        raise UsageError(f"{file} is not valid {'JSON' if is_json else 'TOML'}: {error}.{hint}") from None
+        raise UsageError(f"{file} is not valid {syntax}: {error}.{hint}") from None
     except RecursionError:
         raise UsageError(f"{file} is nested too deeply.") from None
     if not isinstance(document, dict | list):
         raise UsageError(f"{file} should hold keys and their values.")
-    return document, is_json
+    return document, syntax
 
 
 def find_named(path: str, naming: Path) -> Path | None:
@@ -42,6 +47,24 @@ def find_named(path: str, naming: Path) -> Path | None:
     # os.path, because Path raises for a name that is too long or a user who is unknown
     candidates = [Path(os.path.expanduser(path)), *near]  # noqa: PTH111
     return next(filter(os.path.isfile, candidates), None)
+
+
+def _syntax_of(text: str, suffix: str) -> Syntax:
+    if suffix == ".json" or _JSON_START.match(text):
+        return "JSON"
+    return "YAML" if suffix in (".yaml", ".yml") or (suffix != ".toml" and _YAML_START.match(text)) else "TOML"
+
+
+def _parse(text: str, syntax: Syntax, file: Path) -> Any:
+    if syntax == "JSON":
+        return json.loads(text, object_pairs_hook=_keep_repeated)
+    if syntax == "TOML":
+        return tomllib.loads(text)
+    document = parse_yaml(text, str(file))
+    pieces = json.JSONEncoder(ensure_ascii=False).iterencode(document)
+    if any(size > 2 * MAX_BYTES for size in accumulate(map(len, pieces))):
+        raise UsageError(f"{file} stands for more than 2 MiB of text, once its aliases are written out.")
+    return document
 
 
 def _keep_repeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Another trainer's config keys. Each records whether it was carried over, lost or not needed."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,6 +13,7 @@ from trainer.storage import without_secrets
 
 OVERRULED = "overruled by another key"
 _OFF = "off, or without effect at this value"
+_SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _LARGEST = 1e19  # above any seed, and small enough for all arithmetic
 _EXPECTED = {
     bool: "true or false",
@@ -36,6 +38,10 @@ class Key:
     lost: str | None = None
     needless: str | None = None
 
+    @property
+    def is_off(self) -> bool:
+        return not _meaning(self.value)
+
     def lose(self, reason: str) -> None:
         self.lost = self.lost or reason
 
@@ -58,7 +64,7 @@ class Leftovers:
             key.ignore(OVERRULED)
         elif reason := _reason(name, self.needless):
             key.ignore(reason)
-        elif not key.value or key.value in ("false", "False", "None", "none", *self.neutral.get(name, ())):
+        elif key.is_off or _meaning(key.value) in self.neutral.get(name, ()):
             key.ignore(_OFF)
         else:
             key.lose(_reason(name, self.lost) or "no counterpart here")
@@ -79,7 +85,7 @@ class Table:
         self.keys[name] = Key(label, value)
 
     def get(self, name: str, kind: type = object, default: object = None) -> Key:
-        """The key, converted to `kind`. Both trainers use argparse, so `"1e-4"` is a number and `"true"` is true."""
+        """The key, converted to `kind`. As on a command line or in YAML, `"1e-4"` is a number and `"true"` is true."""
         key = self.keys.setdefault(name, Key(self.prefix + name, None, is_given=False))
         if not self.has(name):
             if key.is_given:
@@ -114,6 +120,18 @@ class Table:
             if name in self.keys:
                 self.keys[name].ignore()
 
+    def ignore_among(self, patterns: str) -> None:
+        self.ignore(*(name for name in self.keys if is_among(name, patterns)))
+
+    def ignore_all(self, reason: str) -> None:
+        for key in self.keys.values():
+            key.ignore(reason)
+
+    def lose_all(self, reason: str) -> None:
+        for key in self.keys.values():
+            if key.is_given:
+                key.lose(reason)
+
     def mistake(self, key: Key, expected: str) -> UsageError:
         return UsageError(f"{self.file}: {key.name} should be {expected}.")
 
@@ -128,6 +146,10 @@ def inherited(tables: Iterable[Table], name: str, kind: type, default: object = 
     return chosen
 
 
+def is_among(name: str, patterns: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns.split())
+
+
 def number(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | str) or not abs(float(value)) < _LARGEST:
         raise ValueError
@@ -136,7 +158,7 @@ def number(value: object) -> float:
 
 def _convert(value: Any, kind: type) -> Any:
     if kind is bool:
-        return bool(("false", "true", "0", "1").index(str(value).lower()) % 2)
+        return bool((False, True).index(_meaning(value)))
     if kind is float:
         return number(value)
     if kind is int:
@@ -148,5 +170,14 @@ def _convert(value: Any, kind: type) -> Any:
     return str(value).replace("\\", "/") if kind is Path else value  # Windows reads either slash
 
 
+def _meaning(value: Any) -> Any:
+    """The switch, number or nothing that text stands for, or else the value itself."""
+    if not isinstance(value, str):
+        return value
+    with suppress(ValueError):
+        return float(value)
+    return None if value.lower() == "none" else _SWITCHES.get(value.lower(), value)
+
+
 def _reason(name: str, reasons: Mapping[str, str]) -> str | None:
-    return next((why for why, names in reasons.items() if any(fnmatchcase(name, n) for n in names.split())), None)
+    return next((why for why, names in reasons.items() if is_among(name, names)), None)

@@ -1,8 +1,9 @@
-"""LyCORIS's options, which both kohya and SimpleTuner pass on to that library."""
+"""Converting ranks and LyCORIS's adapters, whose options kohya and SimpleTuner pass on to that library."""
 
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Key, Table
 
+OTHER_ADAPTER = "the adapters here are lora, dora and lokr; a LoRA stands in"
 _MAX_RANK = 4096
 
 
@@ -10,12 +11,15 @@ def put_lycoris(draft: Draft, options: Table, rank: Key, alpha: Key) -> None:
     algorithm, dora = options.get("algo", str, "lora"), options.get("dora_wd", bool)
     if algorithm.value.lower() != "lokr":
         if algorithm.value.lower() not in ("lora", "locon"):
-            algorithm.lose("the adapters here are lora, dora and lokr; a LoRA stands in")
+            algorithm.lose(OTHER_ADAPTER)
         draft.put("lora.kind", "dora" if dora.value else "lora", algorithm, dora)
         put_rank(draft, rank, alpha)
         return
     draft.put("lora.kind", "lokr", algorithm)
-    factor, full = options.get("factor", int, -1), options.get("full_matrix", bool)
+    put_lokr(draft, rank, alpha, options.get("factor", int, -1), options.get("full_matrix", bool))
+
+
+def put_lokr(draft: Draft, rank: Key, alpha: Key, factor: Key, full: Key) -> None:
     if factor.value > 0:
         draft.copy("lora.factor", factor)
     factor.ignore("the same as the default here")
@@ -29,4 +33,4 @@ def put_lycoris(draft: Draft, options: Table, rank: Key, alpha: Key) -> None:
 
 def put_rank(draft: Draft, rank: Key, alpha: Key) -> None:
     draft.copy("lora.rank", rank)
-    draft.put("lora.alpha", alpha.value or draft.get("lora.rank"), alpha)  # in both trainers, 0 means the rank
+    draft.put("lora.alpha", alpha.value or draft.get("lora.rank"), alpha)  # 0 means the rank

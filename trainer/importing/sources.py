@@ -1,10 +1,16 @@
-"""Converting resolutions: the other trainers have one per data set, and here all sources share them."""
+"""Converting what the other trainers' data sets have in common. Their resolutions are shared by all sources here."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Key
+
+PRIOR_PREDICTION = "these images are trained on here, not the base model's prediction for them"
+RANDOM_CROPS = 4
+"""The cached crops that stand in for a new random one in each epoch."""
 
 
 @dataclass(frozen=True)
@@ -27,3 +33,20 @@ def put_sources(draft: Draft, entries: list[Sized]) -> None:
     else:
         draft.put_shared("data.resolution", [(entry.side, entry.key) for entry in entries])
         draft.sources = [entry.source for entry in entries]
+
+
+def put_resolutions(draft: Draft, choices: Sequence[tuple[list[int], Key]]) -> None:
+    """Convert the data sets' lists of resolutions. The first list wins, and its largest becomes `data.resolution`."""
+    ordered = [(sorted(set(sides), reverse=True), key) for sides, key in choices]
+    draft.put_shared("data.resolution", [(sides[0], key) for sides, key in ordered])
+    draft.put_shared("data.extra_resolutions", [(sides[1:], key) for sides, key in ordered])
+
+
+def side_of_area(width: int, height: int) -> int:
+    return round(math.sqrt(width * height))
+
+
+def check_caption_extension(extension: Key) -> None:
+    if extension.value.lstrip(".") not in ("txt", "caption"):
+        extension.lose("sidecars must end in .txt or .caption here")
+    extension.ignore("sidecars are found automatically")

@@ -1,21 +1,29 @@
-"""Settings that mean the same in kohya and SimpleTuner."""
+"""Settings that mean the same in several trainers."""
 
 import re
 
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Key, Table, number
 
-_PRECISIONS = {"no": "fp32", "float": "fp32"}
+_PRECISIONS = {
+    "no": "fp32",
+    "float": "fp32",
+    "float32": "fp32",
+    "tfloat32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+}
 _MAX_ADAMW_LR = 0.01
 _TRACKERS = ["tensorboard", "wandb"]
 
 
 def put_precision(draft: Draft, path: str, key: Key) -> None:
-    draft.put(path, _PRECISIONS.get(key.value, key.value), key)
+    name = key.value and key.value.lower().replace("_", "")
+    draft.put(path, _PRECISIONS.get(name, name), key)
 
 
 def put_batch(draft: Draft, batch: list[Key], accumulation: Key, processes: Key | None = None) -> None:
-    """Convert the batch size, which in both trainers is the micro-batch of one GPU."""
+    """Convert the batch size, which in every trainer is the micro-batch of one GPU."""
     draft.put_shared("train.batch_size", [(key.value, key) for key in batch])
     ranks = processes.value if processes and processes.value else None
     if accumulation.value <= 1 and not ranks:
@@ -24,6 +32,11 @@ def put_batch(draft: Draft, batch: list[Key], accumulation: Key, processes: Key 
     total = draft.get("train.batch_size", 1) * accumulation.value * (ranks or 1)
     if draft.put("train.global_batch_size", total, accumulation, *filter(None, [processes])) and not ranks:
         draft.notes.append("train.global_batch_size is that of one GPU. Multiply it by the GPUs that you trained on.")
+
+
+def in_optimizer_steps(batches: Key, accumulation: int) -> int | None:
+    """Convert a key that counts every accumulated batch as a step. None if it is off."""
+    return max(int(batches.value / max(accumulation, 1)), 1) if batches.value > 0 else None
 
 
 def put_loss(draft: Draft, table: Table) -> None:
@@ -67,9 +80,37 @@ def put_optimizer(draft: Draft, name: Key, ours: str | None, rate: Key, argument
             draft.copy(f"optimizer.{argument}", arguments.get(argument, float))
     if (betas := arguments.get("betas")).is_given and not betas.lost:
         try:
-            draft.put("optimizer.betas", [number(b) for b in str(betas.value).strip("()[] ").split(",")], betas)
+            draft.put("optimizer.betas", [number(b.strip("()[]' ")) for b in str(betas.value).split(",")], betas)
         except ValueError:
             raise arguments.mistake(betas, "two numbers") from None
+
+
+def check_optimizer_options(ours: str | None, rate: Key, arguments: Table, *, is_relative: bool) -> None:
+    """List the options that are fixed here. `is_relative` is whether Adafactor's relative rates are on by default."""
+    if ours == "adafactor":
+        relative = arguments.get("relative_step", bool, is_relative)
+        if relative.value or arguments.get("warmup_init", bool).value:
+            for key in (relative, rate):
+                key.lose("Adafactor does not find its own rate here, so check optimizer.lr")
+        if (scaled := arguments.get("scale_parameter", bool, is_relative)).value:
+            scaled.lose("Adafactor's rate is not scaled by the size of the weights here")
+    if ours == "prodigy":
+        for option in ("use_bias_correction", "safeguard_warmup", "decouple"):
+            if not (key := arguments.get(option, bool, option == "decouple")).value:
+                key.lose("always on here")
+            key.ignore("always on here")
+
+
+def put_schedule(draft: Draft, schedule: Key, ours: str | None) -> None:
+    if not draft.put("optimizer.schedule", ours, schedule):
+        schedule.lose("the schedules here are constant, linear and cosine; constant stands in")
+
+
+def put_warmup_share(draft: Draft, warmup: Key, steps: int | None) -> None:
+    if steps:
+        draft.put("optimizer.warmup_steps", int(warmup.value * steps), warmup)
+    else:
+        warmup.lose("a share of an unknown number of steps; `steadytune plan` shows them, for optimizer.warmup_steps")
 
 
 def put_trackers(draft: Draft, chosen: Key, project: Key) -> None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from trainer.importing.counting import steps_per_epoch
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Table
 from trainer.importing.kohya.data import put_data
@@ -10,7 +11,8 @@ from trainer.importing.kohya.network import put_network, put_text_encoder
 from trainer.importing.kohya.noise import put_noise
 from trainer.importing.kohya.optimizing import put_optimizing
 from trainer.importing.kohya.outputs import put_outputs
-from trainer.importing.kohya.tables import LEFTOVERS, SAME_MEANING
+from trainer.importing.kohya.tables import LEFTOVERS, REFUSALS, SAME_MEANING
+from trainer.importing.refusals import refuse_unsupported
 from trainer.importing.training import put_batch, put_loss, put_precision
 
 _DEFAULT_STEPS = 1600
@@ -23,6 +25,7 @@ def convert(draft: Draft, document: Any) -> None:
     for name, value in document.items():
         for inner, item in value.items() if isinstance(value, dict) else [(name, value)]:  # sections mean nothing
             args.add(inner, inner, item)
+    refuse_unsupported(args, REFUSALS)
     data_only = not args.keys
     batch, samples = put_data(draft, args, data, data_only=data_only)
     put_batch(draft, batch, args.get("gradient_accumulation_steps", int, 1))
@@ -42,8 +45,7 @@ def convert(draft: Draft, document: Any) -> None:
         steps.ignore("kohya lets max_train_epochs overrule it")
     else:
         draft.copy_if_on("train.steps", steps)
-    per_step = draft.get("train.global_batch_size") or draft.get("train.batch_size", 1)
-    epoch_steps = -(-samples // per_step) or None
+    epoch_steps = steps_per_epoch(draft, samples)
 
     put_optimizing(draft, args, epoch_steps)
     put_text_encoder(draft, args, family)
@@ -83,8 +85,6 @@ def _family(args: Table) -> str:
 
 
 def _put_model(draft: Draft, args: Table, family: str) -> None:
-    if draft.get("model.path").lower().endswith((".ckpt", ".pt")):
-        draft.notes.append("model.path is a pickle, which is never opened here. Name its .safetensors instead.")
     draft.copy("model.vae", args.get(args.first("ae", "vae") if family == "flux" else "vae", Path))
     if (v := args.get("v_parameterization", bool)).value:
         draft.put("model.prediction_type", "v_prediction", v)

@@ -1,6 +1,5 @@
 """kohya's data: a data set file, or `train_data_dir` and `reg_data_dir`."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,9 @@ from trainer.importing.draft import BLANK, Draft
 from trainer.importing.files import read_document
 from trainer.importing.keys import OVERRULED, Key, Table, inherited
 from trainer.importing.kohya.counting import count_samples
-from trainer.importing.kohya.tables import LEFTOVERS
-from trainer.importing.sources import Sized, put_sources
+from trainer.importing.kohya.tables import LEFTOVERS, REFUSALS
+from trainer.importing.refusals import Job, refuse_unsupported, unsupported
+from trainer.importing.sources import RANDOM_CROPS, Sized, check_caption_extension, put_sources, side_of_area
 
 Scopes = tuple[Table, ...]  # a subset, its data set, [general], and the training file
 
@@ -24,7 +24,6 @@ _FOR_ALL_SOURCES = (
     ("caption_tag_dropout_rate", float, 0, "captions.tag_dropout"),
     ("validation_split", float, 0, "validation.split"),
 )
-_RANDOM_CROPS = 4
 
 
 def put_data(draft: Draft, args: Table, document: Any, *, data_only: bool) -> tuple[list[Key], int]:
@@ -60,16 +59,12 @@ def put_data(draft: Draft, args: Table, document: Any, *, data_only: bool) -> tu
 
 def _subsets(draft: Draft, args: Table, file: Path, document: Any) -> list[Scopes]:
     top = draft.table(file, "", document, LEFTOVERS)
-    general = draft.table(file, "general.", top.get("general", dict, {}).value, LEFTOVERS)
+    general = draft.section(top, "general", LEFTOVERS)
     subsets: list[Scopes] = []
-    for index, values in enumerate(top.get("datasets", list, []).value):
-        dataset = draft.table(file, f"datasets.{index}.", values, LEFTOVERS)
-        for inner, subset in enumerate(dataset.get("subsets", list, []).value):
-            subsets.append(
-                (draft.table(file, f"{dataset.prefix}subsets.{inner}.", subset, LEFTOVERS), dataset, general, args)
-            )
-        del dataset.keys["subsets"]
-    del top.keys["general"], top.keys["datasets"]
+    for dataset in draft.sections(top, "datasets", LEFTOVERS):
+        subsets += [(subset, dataset, general, args) for subset in draft.sections(dataset, "subsets", LEFTOVERS)]
+    for table in dict.fromkeys(table for scopes in subsets for table in scopes):
+        refuse_unsupported(table, REFUSALS)
     if not subsets:
         raise UsageError(f"{file} has no [[datasets.subsets]], so it names no images.")
     return subsets
@@ -112,10 +107,14 @@ def _put_source_options(draft: Draft, source: dict[str, Any], scopes: Scopes, *,
         draft.put_in_source(source, "weight", weight.value, weight)
 
     masked, masks = scopes[-1].get("masked_loss", bool), inherited(scopes, "conditioning_data_dir", Path)
-    if masks.value and (masked.value or data_only):
+    if masks.value:
+        # The key serves both masks and ControlNets. A data set file does not say which, so the folder's name has to.
+        if not (masked.value or (data_only and "mask" in masks.value.lower())):
+            advice = "If the folder holds masks, import a training file that sets masked_loss = true."
+            raise unsupported(scopes[0], masks, Job.CONTROLNET, advice)
         draft.put_in_source(source, "mask", masks.value, masks, masked)
         if data_only:
-            draft.notes.append("conditioning_data_dir is taken as masks. Remove `mask` if it was for a ControlNet.")
+            draft.notes.append("conditioning_data_dir is taken as masks, because of the folder's name.")
     elif (alpha := inherited(scopes, "alpha_mask", bool)).value:
         draft.put_in_source(source, "mask", "alpha", alpha, masked)
     masked.ignore()
@@ -124,9 +123,7 @@ def _put_source_options(draft: Draft, source: dict[str, Any], scopes: Scopes, *,
         draft.put_in_source(source, "several_captions", True, wildcards)
         wildcards.lose("each line is a caption, but {a|b} is not expanded")
     for name in ("caption_extension", "caption_extention"):  # kohya reads both spellings
-        if (extension := inherited(scopes, name, str, ".txt")).value.lstrip(".") not in ("txt", "caption"):
-            extension.lose("sidecars must end in .txt or .caption here")
-        extension.ignore("sidecars are found automatically")
+        check_caption_extension(inherited(scopes, name, str, ".txt"))
 
 
 def _side(scopes: Scopes) -> tuple[int | None, Key]:
@@ -134,7 +131,7 @@ def _side(scopes: Scopes) -> tuple[int | None, Key]:
     if not key.is_given:
         return None, key
     sides = _sides(scopes, key)
-    return round(math.sqrt(sides[0] * sides[-1])), key
+    return side_of_area(sides[0], sides[-1]), key
 
 
 def _sides(scopes: Scopes, key: Key) -> list[int]:
@@ -158,6 +155,6 @@ def _put_buckets(draft: Draft, all_scopes: list[Scopes]) -> None:
                 table.ignore("min_bucket_reso", "max_bucket_reso", "bucket_no_upscale")
     draft.put_shared("data.max_aspect_ratio", ratios)
     crops = [inherited(scopes, "random_crop", bool) for scopes in all_scopes]
-    draft.put_shared("data.crops", [(_RANDOM_CROPS if key.value else None, key) for key in crops])
+    draft.put_shared("data.crops", [(RANDOM_CROPS if key.value else None, key) for key in crops])
     if draft.get("data.crops"):
-        draft.notes.append(f"random_crop becomes {_RANDOM_CROPS} cached crops of each image: see data.crops.")
+        draft.notes.append(f"random_crop becomes {RANDOM_CROPS} cached crops of each image: see data.crops.")

@@ -1,25 +1,22 @@
 """kohya's `network_*` keys."""
 
-import math
 from pathlib import Path
 
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Key, Table, number
 from trainer.importing.kohya.tables import LEFTOVERS
+from trainer.importing.layers import ATTENTION, CONTEXT_ATTENTION, UNET_TRANSFORMERS, put_convolutions
 from trainer.importing.lycoris import put_lycoris, put_rank
 
 _MODULES = ("networks.lora", "networks.lora_flux", "networks.lora_sd3", "lycoris.kohya")
-_ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
-_JOINT = [*_ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"]
+_JOINT = [*ATTENTION, *CONTEXT_ATTENTION]
 _JOINT_BLOCK = [*_JOINT, "net.0.proj", "net.2", "norm1.linear", "norm1_context.linear"]
 # kohya adapts every layer of the transformer blocks, which is more than our defaults do.
 _TARGETS = {
-    "sd": [*_ATTENTION, "net.0.proj", "net.2", "proj_in", "proj_out"],
+    "sd": UNET_TRANSFORMERS,
     "sd3": _JOINT_BLOCK,
     "flux": [*_JOINT_BLOCK, "proj_mlp", "single_transformer_blocks.*.proj_out", "norm.linear"],
 }
-_CONVS = ["conv1", "conv2", "downsamplers.0.conv", "upsamplers.0.conv"]
-_RESNET_REST = ["conv_shortcut", "time_emb_proj"]
 
 
 def put_network(draft: Draft, args: Table, family: str) -> Table | None:
@@ -31,7 +28,7 @@ def put_network(draft: Draft, args: Table, family: str) -> Table | None:
         return None
     draft.put("method", "lora", module)
     if module.value not in _MODULES:
-        module.lose("no such adapter or family here; a plain LoRA stands in")
+        module.lose("no such adapter here; a plain LoRA stands in")
     items = args.get("network_args", list, [])
     options = draft.arguments(args, items, items.value, LEFTOVERS)
     rank, alpha = args.get("network_dim", int, 4), args.get("network_alpha", float, 1)
@@ -83,7 +80,7 @@ def _rates(args: Table, key: Key) -> list[float]:
 def _put_targets(draft: Draft, options: Table, family: str, *, is_lycoris: bool) -> None:
     preset = options.get("preset", str, "full")
     if is_lycoris and preset.value in ("attn-only", "attn-mlp"):
-        attention = _ATTENTION if family == "sd" else _JOINT
+        attention = ATTENTION if family == "sd" else _JOINT
         draft.put("lora.targets", attention if preset.value == "attn-only" else _TARGETS[family], preset)
         options.ignore("conv_dim", "conv_alpha")
         return
@@ -95,11 +92,5 @@ def _put_targets(draft: Draft, options: Table, family: str, *, is_lycoris: bool)
     if family != "sd" or not conv_rank.value:
         draft.put("lora.targets", _TARGETS[family], *reasons)
         options.ignore("conv_dim", "conv_alpha")
-        return
-    draft.put("lora.targets", [*_TARGETS[family], *_CONVS, *_RESNET_REST], conv_rank, conv_alpha, *reasons)
-    if draft.get("lora.alpha") is None:  # a LoKr with full matrices
-        return
-    if conv_rank.value != rank:
-        draft.put("lora.ranks", dict.fromkeys(_CONVS, conv_rank.value), conv_rank)
-    if not math.isclose((conv_alpha.value or conv_rank.value) / conv_rank.value, alpha / rank):
-        conv_alpha.lose("convolutions have the same scale, alpha / rank, as the other layers here")
+    else:
+        put_convolutions(draft, conv_rank, conv_alpha, *reasons)

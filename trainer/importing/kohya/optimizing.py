@@ -3,7 +3,7 @@
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Table
 from trainer.importing.kohya.tables import LEFTOVERS
-from trainer.importing.training import put_optimizer
+from trainer.importing.training import check_optimizer_options, put_optimizer, put_schedule, put_warmup_share
 
 _OPTIMIZERS = {
     "adamw": "adamw",
@@ -41,18 +41,7 @@ def put_optimizing(draft: Draft, args: Table, epoch_steps: int | None) -> None:
         rate = args.get("unet_lr")
     if draft.get("method") == "lora" and args.get("unet_lr", float).value == 0:
         args.get("unet_lr").lose("the denoiser is always trained here")
-    if ours == "adafactor":
-        relative = arguments.get("relative_step", bool, True)
-        if relative.value or arguments.get("warmup_init", bool).value:
-            for key in (relative, rate):
-                key.lose("Adafactor does not find its own rate here, so check optimizer.lr")
-        if (scaled := arguments.get("scale_parameter", bool, True)).value:
-            scaled.lose("Adafactor's rate is not scaled by the size of the weights here")
-    if ours == "prodigy":
-        for option in ("use_bias_correction", "safeguard_warmup", "decouple"):
-            if not (key := arguments.get(option, bool, option == "decouple")).value:
-                key.lose("always on here")
-            key.ignore("always on here")
+    check_optimizer_options(ours, rate, arguments, is_relative=True)
     put_optimizer(draft, name, ours, rate, arguments)
     if draft.get("optimizer.name") in ("adafactor", "prodigy", "schedulefree"):  # these libraries' default is 0
         draft.put("optimizer.weight_decay", draft.get("optimizer.weight_decay", 0.0))
@@ -66,11 +55,8 @@ def put_optimizing(draft: Draft, args: Table, epoch_steps: int | None) -> None:
 
 def _put_schedule(draft: Draft, args: Table, epoch_steps: int | None) -> None:
     schedule, warmup = args.get("lr_scheduler", str, "constant"), args.get("lr_warmup_steps", float, 0)
-    if not draft.put("optimizer.schedule", _SCHEDULES.get(schedule.value), schedule):
-        schedule.lose("the schedules here are constant, linear and cosine; constant stands in")
-    if not 0 < warmup.value < 1:
-        draft.put("optimizer.warmup_steps", int(warmup.value) or None, warmup)
-    elif steps := draft.get("train.steps") or draft.get("train.epochs", 0) * (epoch_steps or 0):
-        draft.put("optimizer.warmup_steps", int(warmup.value * steps), warmup)
+    put_schedule(draft, schedule, _SCHEDULES.get(schedule.value))
+    if 0 < warmup.value < 1:
+        put_warmup_share(draft, warmup, draft.get("train.steps") or draft.get("train.epochs", 0) * (epoch_steps or 0))
     else:
-        warmup.lose("a share of an unknown number of steps; `steadytune plan` shows them, for optimizer.warmup_steps")
+        draft.put("optimizer.warmup_steps", int(warmup.value) or None, warmup)

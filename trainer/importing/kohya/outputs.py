@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+from trainer.importing.counting import epochs_as_steps
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Key, Table
-from trainer.importing.kohya.prompts import put_prompts
+from trainer.importing.kohya.prompts import put_prompts_file
 from trainer.importing.training import put_precision, put_trackers, put_upload
 
 
 def put_outputs(draft: Draft, args: Table, family: str, epoch_steps: int | None) -> None:
+    name = args.get("output_name", str)
+    draft.put_output_dir(args.get("output_dir", Path), name.value, name)
     put_precision(draft, "export.dtype", args.get("save_precision", str))
     draft.copy("export.title", args.get("metadata_title" if args.has("metadata_title") else "output_name", str))
     if (trigger := args.get("metadata_trigger_phrase", str)).value:
@@ -18,7 +21,7 @@ def put_outputs(draft: Draft, args: Table, family: str, epoch_steps: int | None)
     if draft.put("checkpoint.every", steps, key) and draft.get("method") == "lora":
         draft.put("export.every", steps, key)
 
-    if put_prompts(draft, args.get("sample_prompts", Path), family):
+    if put_prompts_file(draft, args.get("sample_prompts", Path), family):
         draft.put("sample.every", *_interval(draft, args, "sample", epoch_steps, "sample.every"))
         if draft.get("sample.every"):
             args.ignore("sample_at_first")
@@ -44,9 +47,5 @@ def _interval(draft: Draft, args: Table, verb: str, epoch_steps: int | None, our
     if steps.value and (verb != "sample" or not epoch_steps):  # for samples alone, kohya prefers the epochs
         epochs.lose("there is one interval here, and it follows the one in steps")
         return steps.value, steps
-    if not epoch_steps:
-        epochs.lose(f"{ours} counts steps, and the images were not there to count; see `steadytune plan`")
-        return None, epochs
     steps.ignore()
-    draft.notes.append(f"An epoch is taken as {epoch_steps:,} steps, from the images found and for one GPU.")
-    return epochs.value * epoch_steps, epochs
+    return epochs_as_steps(draft, epochs, epoch_steps, ours), epochs

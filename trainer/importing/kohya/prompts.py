@@ -7,7 +7,8 @@ from trainer.config.loading import read_config_text
 from trainer.errors import UsageError
 from trainer.importing.draft import Draft
 from trainer.importing.files import read_document
-from trainer.importing.keys import Key, Leftovers, inherited
+from trainer.importing.keys import Key, Leftovers
+from trainer.importing.prompts import parse_prompt, put_prompts
 
 _LEFTOVERS = Leftovers({}, {"samples take their seeds from `seed`": "seed"}, {})
 _LETTERS = {
@@ -21,35 +22,24 @@ _LETTERS = {
     "ss": "sample_sampler",
 }
 _OPTIONS = (
-    ("width", int, "sample.width"),
-    ("height", int, "sample.height"),
-    ("sample_steps", int, "sample.steps"),
-    ("negative_prompt", str, "sample.negative_prompt"),
+    ("width", int, None, "sample.width"),
+    ("height", int, None, "sample.height"),
+    ("sample_steps", int, None, "sample.steps"),
+    ("negative_prompt", str, None, "sample.negative_prompt"),
 )
 
 
-def put_prompts(draft: Draft, key: Key, family: str) -> bool:
+def put_prompts_file(draft: Draft, key: Key, family: str) -> bool:
     if not (file := draft.follow(key, is_required=False)):
         return False
     shared, entries = _read(file)
     general = draft.table(file, f"{key.name}.", shared, _LEFTOVERS)
-    tables = [
-        draft.table(file, f"{key.name}.{index}.", _parse(entry) if isinstance(entry, str) else entry, _LEFTOVERS)
-        for index, entry in enumerate(entries)
-    ]
-    prompts = [inherited((table, general), "prompt", str, "") for table in tables]
-    if not (prompts and draft.put("sample.prompts", [prompt.value for prompt in prompts], *prompts)):
-        return False
+    entries = [parse_prompt(entry, _LETTERS) if isinstance(entry, str) else entry for entry in entries]
+    tables = draft.tables(file, key.name, entries, _LEFTOVERS)
     # Older versions took FLUX's embedded guidance from --l.
     has_own = family == "flux" and any(table.has("guidance_scale") for table in (general, *tables))
-    for name, kind, path in (*_OPTIONS, ("guidance_scale" if has_own else "scale", float, "sample.guidance")):
-        given = [option for table in tables if (option := inherited((table, general), name, kind)).is_given]
-        for option in given:
-            if option.value != given[0].value:
-                option.lose("all prompts share their options here, which follow the first")
-        if given:
-            draft.put(path, given[0].value, *given)
-    return True
+    guidance = ("guidance_scale" if has_own else "scale", float, None, "sample.guidance")
+    return put_prompts(draft, [(table, general) for table in tables], (*_OPTIONS, guidance))
 
 
 def _read(file: Path) -> tuple[dict[str, Any], list[Any]]:
@@ -63,9 +53,3 @@ def _read(file: Path) -> tuple[dict[str, Any], list[Any]]:
     if not (isinstance(shared, dict) and isinstance(entries := shared.pop("subset", None), list)):
         raise UsageError(f"{file} should hold a list of prompts, or [[prompt.subset]] sections.")
     return document | shared, entries
-
-
-def _parse(line: str) -> dict[str, str]:
-    prompt, *options = line.split(" --")
-    pairs = (option.strip().partition(" ") for option in options)
-    return {_LETTERS.get(name.lower(), name): value.strip() for name, _, value in pairs} | {"prompt": prompt.strip()}

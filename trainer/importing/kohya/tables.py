@@ -1,12 +1,27 @@
-"""kohya's keys that need no conversion: those that we copy, and those that we only report."""
+"""kohya's keys that need no conversion: those that we refuse, those that we copy, and those that we only report."""
 
 from pathlib import Path
 
 from trainer.importing.keys import Leftovers
+from trainer.importing.refusals import NEGATIVE, Job, Refusal, by_model_name
+
+REFUSALS = (
+    Refusal(Job.CONTROLNET, "controlnet* control_net* cond_emb_dim"),
+    Refusal(Job.CONTROLNET, "network_module", "control_net"),
+    Refusal(Job.INPAINTING, "train_inpainting"),
+    Refusal(Job.TEXTUAL_INVERSION, "token_string init_word use_*_template"),
+    Refusal(Job.SLIDER, "prompts_file"),
+    Refusal(Job.SLIDER, "network_multiplier", NEGATIVE),
+    Refusal(Job.TEXT_ENCODER_ALONE, "network_train_text_encoder_only"),
+    Refusal(Job.VIDEO, "network_module", "lora_(wan|framepack|hv)"),
+    Refusal(Job.FAMILY, "network_module", "lora_(lumina|hunyuan|anima)"),
+    Refusal(Job.FAMILY, "model_type", "chroma"),
+    Refusal(Job.FAMILY, "gemma2 byt5 qwen3 llm_adapter_path stage_c_checkpoint_path"),
+    *by_model_name("pretrained_model_name_or_path"),
+)
 
 SAME_MEANING = (
     ("pretrained_model_name_or_path", Path, None, "model.path"),
-    ("output_dir", Path, None, "output_dir"),
     ("seed", int, None, "seed"),
     ("gradient_checkpointing", bool, None, "train.gradient_checkpointing"),
     ("max_grad_norm", float, None, "train.max_grad_norm"),
@@ -37,7 +52,6 @@ LEFTOVERS = Leftovers(
         "the text encoders come from the model, or from model.base": "clip_l clip_g t5xxl",
         "captions are encoded as the stock pipeline does": """
             apply_*_attn_mask weighted_captions no_token_padding""",
-        "the denoiser is always trained here": "network_train_text_encoder_only",
         "the held-out images follow from `seed`, up to validation.max_images": "validation_seed max_validation_steps",
         "adapters have no dropout here": "network_dropout dropout rank_dropout module_dropout",
         "the adapters' norm is not limited here": "scale_weight_norms",
@@ -50,8 +64,9 @@ LEFTOVERS = Leftovers(
         "images are not altered in this way here": "color_aug face_crop_aug_range resize_interpolation",
         "small images are enlarged to their bucket here": "bucket_no_upscale",
         "buckets are limited by data.max_aspect_ratio here": "min_bucket_reso max_bucket_reso",
+        "it would stay in the captions as text, so replace it with a comma in the caption files": "*_separator",
         "see the captions keys, which have nothing like it": """
-            caption_dropout_every_n_epochs token_warmup_* *_separator *_dropout_rate""",
+            caption_dropout_every_n_epochs token_warmup_* *_dropout_rate""",
         "captions come from sidecars or a metadata.jsonl here, not from kohya's JSON": "in_json metadata_file",
         "kohya's state cannot be resumed; lora.init_from continues from its LoRA": """
             resume* initial_epoch initial_step skip_until_initial_step""",
@@ -61,9 +76,6 @@ LEFTOVERS = Leftovers(
         "only the final export is uploaded, to the top of a model repository": "huggingface_* save_state_to_*",
         "text encoders are trained only as a LoRA of SD or SDXL, and for the whole run": """
             train_text_encoder train_t5xxl learning_rate_te* stop_text_encoder_training""",
-        "textual inversion, ControlNet and inpainting are not trained here": """
-            token_string init_word num_vectors_per_token use_*_template control* cond_emb_dim conditioning_data_dir
-            train_inpainting""",
         "the schedules here are constant, linear and cosine, down to 0": "lr_scheduler_* lr_decay_steps",
     },
     neutral={
@@ -77,10 +89,7 @@ LEFTOVERS = Leftovers(
         "train_blocks": ("all",),
         "train_double_block_indices": ("all",),
         "train_single_block_indices": ("all",),
-        "split_qkv": ("True",),
-        "decouple": ("True",),
-        "use_bias_correction": ("True",),
-        "safeguard_warmup": ("True",),
-        **dict.fromkeys(("dropout", "rank_dropout", "module_dropout"), ("0", "0.0")),
+        "num_vectors_per_token": (1,),
+        **dict.fromkeys(("split_qkv", "decouple", "use_bias_correction", "safeguard_warmup"), (True,)),
     },
 )

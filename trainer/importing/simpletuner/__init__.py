@@ -6,11 +6,12 @@ from typing import Any
 from trainer.importing.draft import Draft
 from trainer.importing.files import read_document
 from trainer.importing.keys import Table
+from trainer.importing.refusals import refuse_unsupported
 from trainer.importing.simpletuner.adapters import put_adapters
 from trainer.importing.simpletuner.data import put_data
 from trainer.importing.simpletuner.optimizing import put_optimizing
 from trainer.importing.simpletuner.outputs import put_outputs
-from trainer.importing.simpletuner.tables import FLOW_FAMILIES, LEFTOVERS, MODELS, SAME_MEANING
+from trainer.importing.simpletuner.tables import FLOW_FAMILIES, LEFTOVERS, MODELS, REFUSALS, SAME_MEANING
 from trainer.importing.training import put_batch, put_loss, put_precision
 
 _QUANTISED = {"int8": "int8", "fp8": "fp8", "nf4": "nf4", "int4": "nf4"}  # before a library's name, as in int8-quanto
@@ -24,6 +25,7 @@ def convert(draft: Draft, document: Any) -> None:
         return
     for name, value in document.items():
         args.add(name.removeprefix("--"), name.removeprefix("--"), value)
+    refuse_unsupported(args, REFUSALS)
 
     family = _put_model(draft, args)
     draft.copy_all(args, SAME_MEANING)
@@ -44,7 +46,7 @@ def convert(draft: Draft, document: Any) -> None:
     put_loss(draft, args)
     if family in FLOW_FAMILIES:
         _put_flow(draft, args)
-    elif family in MODELS or not family:
+    else:
         _put_diffusion(draft, args)
     put_outputs(draft, args)
     stored = args.get("base_model_precision", str, "")
@@ -56,16 +58,8 @@ def _put_model(draft: Draft, args: Table) -> str:
     family = key.value.lower().replace("-", "_")
     flavours = MODELS.get(family, {})
     flavour = args.get("model_flavour", str, next(iter(flavours), ""))
-    if family and not flavours:
-        for lost in (key, flavour, path):
-            if lost.is_given:
-                lost.lose("this family is not trained here; see docs/families.md")
-        return family
     key.ignore("detected from the model")
-    if flavour.value.startswith(("kontext", "edit")):
-        for lost in (flavour, path) if path.is_given else (flavour,):
-            lost.lose("editing models are not trained here")
-    elif draft.copy("model.path", path):
+    if draft.copy("model.path", path):
         flavour.ignore("the model's path overrules it")
     elif not draft.put("model.path", flavours.get(flavour.value), key, flavour) and flavour.is_given:
         flavour.lose("not a flavour that is known here; name its model in model.path")

@@ -5,16 +5,15 @@ from pathlib import Path
 from trainer.importing.draft import Draft
 from trainer.importing.files import read_document
 from trainer.importing.keys import Table
+from trainer.importing.layers import ATTENTION, CONTEXT_ATTENTION
 from trainer.importing.lycoris import put_lycoris, put_rank
 from trainer.importing.simpletuner.tables import LEFTOVERS, MODELS
 
-_ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
-_CONTEXT = ["add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"]
 _FLUX_TARGETS = {
-    "all": [*_ATTENTION, *_CONTEXT],
-    "context": _CONTEXT,
-    "context+ffs": [*_CONTEXT, "ff_context.net.0.proj", "ff_context.net.2"],
-    "all+ffs": [*_ATTENTION, *_CONTEXT, "net.0.proj", "net.2", "proj_mlp", "proj_out"],
+    "all": [*ATTENTION, *CONTEXT_ATTENTION],
+    "context": CONTEXT_ATTENTION,
+    "context+ffs": [*CONTEXT_ATTENTION, "ff_context.net.0.proj", "ff_context.net.2"],
+    "all+ffs": [*ATTENTION, *CONTEXT_ATTENTION, "net.0.proj", "net.2", "proj_mlp", "proj_out"],
 }
 
 
@@ -43,7 +42,7 @@ def put_adapters(draft: Draft, args: Table, family: str) -> None:
         args.ignore("lycoris_config")
     draft.copy("lora.init_from", args.get("init_lora", Path))
     if (text := args.get("train_text_encoder", bool)).value:
-        if family in ("sdxl", "sd1x", "sd2x"):
+        if family in ("sdxl", "sd1x", "sd2x", "legacy"):
             draft.copy("lora.text_encoder", text)
         else:
             text.lose("text encoders are adapted only for SD and SDXL here")
@@ -58,5 +57,5 @@ def _put_targets(draft: Draft, args: Table, family: str) -> None:
         if not draft.put("lora.targets", _FLUX_TARGETS.get(preset.value), preset):
             preset.lose("no such preset here; see lora.targets")
     elif family in MODELS:
-        draft.put("lora.targets", [*_ATTENTION, *["to_qkv_mlp_proj"] * (family == "flux2")])
+        draft.put("lora.targets", [*ATTENTION, *["to_qkv_mlp_proj"] * (family == "flux2")])
         args.ignore("flux_lora_target")

@@ -4,11 +4,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import UsageError
 from trainer.importing.draft import BLANK, Draft
 from trainer.importing.keys import Key, Table, inherited
-from trainer.importing.simpletuner.tables import LEFTOVERS
-from trainer.importing.sources import Sized, put_sources
+from trainer.importing.refusals import refuse_unsupported
+from trainer.importing.simpletuner.tables import BACKEND_REFUSALS, LEFTOVERS
+from trainer.importing.sources import PRIOR_PREDICTION, RANDOM_CROPS, Sized, put_sources
 
 _CACHES = ("text_embeds", "image_embeds", "conditioning_image_embeds")
 _HUB_OPTIONS = (
@@ -18,13 +18,10 @@ _HUB_OPTIONS = (
     ("image_column", "image_column"),
     ("caption_column", "caption_column"),
 )
-_RANDOM_CROPS = 4
 
 
 def put_data(draft: Draft, args: Table, file: Path, document: Any) -> None:
-    if not isinstance(document, list):
-        raise UsageError(f"{file} should hold a list of data backends.")
-    backends = [draft.table(file, f"backends.{index}.", values, LEFTOVERS) for index, values in enumerate(document)]
+    backends = draft.tables(file, "backends", document, LEFTOVERS)
     masks = {
         backend.get("id", str).value: backend
         for backend in backends
@@ -36,11 +33,10 @@ def put_data(draft: Draft, args: Table, file: Path, document: Any) -> None:
     for backend in backends:
         if backend.get("dataset_type").value == "conditioning":
             is_mask = any(key.targets for key in backend.keys.values())
-            for key in _given(backend):
-                if is_mask:
-                    key.ignore("masks follow their images")
-                else:
-                    key.lose("only masks condition the training here")
+            if is_mask:
+                backend.ignore_all("masks follow their images")
+            elif not _is_disabled(backend):
+                backend.lose_all("only masks in a folder that an image backend names are used here")
     _put_crops(draft, images)
     _put_shuffling(draft, images)
     prefixes = []
@@ -54,22 +50,24 @@ def put_data(draft: Draft, args: Table, file: Path, document: Any) -> None:
     draft.put_shared("captions.prefix", prefixes)
 
 
-def _given(backend: Table) -> list[Key]:
-    return [key for key in backend.keys.values() if key.is_given]
+def _is_disabled(backend: Table) -> bool:
+    return bool(backend.get(backend.first("disabled", "disable"), bool).value)
 
 
 def _is_trained_on(backend: Table) -> bool:
     kind = backend.get("dataset_type", str, "image")
-    is_disabled = backend.get(backend.first("disabled", "disable"), bool).value
-    for key in _given(backend):
-        if is_disabled:
-            key.ignore("its backend is disabled")
-        elif kind.value in _CACHES:
-            key.ignore("its backend is a cache; ours is at cache.path")
-        elif kind.value not in ("image", "conditioning"):
-            key.lose("its backend holds something other than images to train on")
+    if _is_disabled(backend):
+        backend.ignore_all("its backend is disabled")
+        return False
+    if kind.value == "conditioning":
+        backend.get("conditioning_type", str, "controlnet")  # its default is refused too
+    refuse_unsupported(backend, BACKEND_REFUSALS)
+    if kind.value in _CACHES:
+        backend.ignore_all("its backend is a cache; ours is at cache.path")
+    elif kind.value not in ("image", "conditioning"):
+        backend.lose_all("its backend holds something other than images to train on")
     kind.ignore("the same as the default here")
-    return kind.value == "image" and not is_disabled
+    return bool(kind.value == "image")
 
 
 def _source(draft: Draft, backend: Table, args: Table, masks: dict[str, Table]) -> dict[str, Any]:
@@ -81,7 +79,7 @@ def _source(draft: Draft, backend: Table, args: Table, masks: dict[str, Table]) 
     _put_captions(draft, source, (backend, args))
     if (prior := backend.get(backend.first("is_regularisation_data", "is_regularization_data"), bool)).value:
         draft.put_in_source(source, "regularisation", True, prior)
-        prior.lose("these images are trained on here, where SimpleTuner trains towards the base model's prediction")
+        prior.lose(PRIOR_PREDICTION)
     link = backend.get("conditioning_data")
     name = link.value[0] if isinstance(link.value, list) and len(link.value) == 1 else link.value
     if isinstance(name, str) and name in masks:
@@ -99,7 +97,7 @@ def _put_location(draft: Draft, source: dict[str, Any], backend: Table) -> None:
     elif kind.value == "huggingface":
         name = backend.get("dataset_name", Path)
         draft.put_in_source(source, "path", name.value, name, kind)
-        options = _section(draft, backend, "huggingface")
+        options = draft.section(backend, "huggingface", LEFTOVERS)
         for theirs, ours in _HUB_OPTIONS:
             key = inherited((options, backend), theirs, object)
             draft.put_in_source(source, ours, key.value, key)
@@ -159,20 +157,14 @@ def _put_crops(draft: Draft, backends: list[Table]) -> None:
         if crop.value and style.value not in ("random", "center", "centre"):
             style.lose("crops are central or random here")
         backend.ignore("crop_aspect", "crop_style")
-        styles.append((_RANDOM_CROPS if crop.value and style.value == "random" else None, style))
+        styles.append((RANDOM_CROPS if crop.value and style.value == "random" else None, style))
     draft.put_shared("data.crops", styles)
 
 
 def _put_shuffling(draft: Draft, backends: list[Table]) -> None:
-    tables = [_section(draft, backend, "caption_shuffle") for backend in backends]
+    tables = [draft.section(backend, "caption_shuffle", LEFTOVERS) for backend in backends]
     switches = [table.get("enable", bool, False) for table in tables]
     draft.put_shared("captions.shuffle_tags", [(key.value, key) for key in switches])
     if draft.get("captions.shuffle_tags"):
         for name, path in (("count", "captions.variants"), ("position_start", "captions.keep_tags")):
             draft.put_shared(path, [(key.value, key) for table in tables if (key := table.get(name, int)).is_given])
-
-
-def _section(draft: Draft, backend: Table, name: str) -> Table:
-    values = backend.get(name, dict, {}).value
-    del backend.keys[name]  # its keys are reported instead
-    return draft.table(backend.file, f"{backend.prefix}{name}.", values, LEFTOVERS)

@@ -5,7 +5,7 @@ import re
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Table
 from trainer.importing.simpletuner.tables import LEFTOVERS, OPTIMIZERS
-from trainer.importing.training import put_optimizer
+from trainer.importing.training import put_optimizer, put_schedule
 
 _SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear"}
 _PERIODIC = ("cosine", "cosine_with_restarts", "sine")
@@ -50,8 +50,8 @@ def _put_schedule(draft: Draft, args: Table) -> None:
         draft.put("optimizer.schedule", "linear", schedule, power)
         if power.value != 1:
             power.lose("the rate decays linearly here")
-    elif not draft.put("optimizer.schedule", _SCHEDULES.get(schedule.value), schedule):
-        schedule.lose("the schedules here are constant, linear and cosine; constant stands in")
+    else:
+        put_schedule(draft, schedule, _SCHEDULES.get(schedule.value))
     if schedule.value == "constant" and draft.get("optimizer.name") != "schedulefree":
         warmup.ignore("SimpleTuner's `constant` has no warm-up")
     else:

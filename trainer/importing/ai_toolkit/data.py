@@ -1,0 +1,109 @@
+"""ai-toolkit's `datasets`."""
+
+from pathlib import Path
+from typing import Any
+
+from trainer.importing.ai_toolkit.tables import DATASET_REFUSALS, LEFTOVERS
+from trainer.importing.counting import balance, count_images
+from trainer.importing.draft import BLANK, Draft
+from trainer.importing.keys import Key, Table, inherited, number
+from trainer.importing.refusals import refuse_unsupported
+from trainer.importing.sources import RANDOM_CROPS, check_caption_extension, put_resolutions
+
+_FOR_ALL_SOURCES = (
+    ("flip_x", bool, False, "data.flip"),
+    ("bucket_tolerance", int, 0, "data.bucket_step"),
+    ("shuffle_tokens", bool, False, "captions.shuffle_tags"),
+    ("keep_tokens", int, 0, "captions.keep_tags"),
+    ("caption_dropout_rate", float, 0, "captions.dropout"),
+    ("token_dropout_rate", float, 0, "captions.tag_dropout"),
+)
+
+
+def put_data(draft: Draft, process: Table, train: Table, trigger: Key) -> list[Key]:
+    """Convert the data sets, and return their batch sizes."""
+    datasets = draft.sections(process, "datasets", LEFTOVERS)
+    for dataset in datasets:
+        refuse_unsupported(dataset, DATASET_REFUSALS)
+    datasets.sort(key=lambda dataset: dataset.get("is_reg", bool, False).value)  # the subject's settings win
+    _put_sources(draft, datasets, train, trigger)
+    subjects = [dataset for dataset in datasets if not dataset.get("is_reg").value]
+    triggers = [inherited((dataset, process), "trigger_word", str) for dataset in subjects] or [trigger]
+    draft.put_shared("captions.trigger", [(key.value, key) for key in triggers])
+    draft.put_for_all(datasets, _FOR_ALL_SOURCES)
+    crops = [dataset.get("random_crop", bool) for dataset in datasets]
+    draft.put_shared("data.crops", [(RANDOM_CROPS if key.value else None, key) for key in crops])
+    draft.put_shared("data.max_aspect_ratio", [_aspect_limit(dataset) for dataset in datasets])
+    counts = [count_images(source["path"], with_subfolders=True) * source.get("repeats", 1) for source in draft.sources]
+    balance(draft, list(zip(draft.sources, counts, strict=True)))
+    batches = [inherited((dataset, train), "batch_size", int, 1) for dataset in datasets]
+    return batches or [train.get("batch_size", int, 1)]
+
+
+def _put_sources(draft: Draft, datasets: list[Table], train: Table, trigger: Key) -> None:
+    """A folder that is listed again only to add resolutions becomes one source."""
+    merged: list[tuple[dict[str, Any], list[int]]] = []
+    choices = []
+    for dataset in datasets:
+        source, (sides, key) = _source(draft, dataset, train, trigger), _sides(dataset)
+        known = next((known for other, known in merged if other == source and not set(known) & set(sides)), None)
+        if known is None:
+            merged.append((source, known := []))
+        known += sides
+        choices.append((known, key))
+    draft.sources = [source for source, _ in merged]
+    put_resolutions(draft, choices)
+
+
+def _source(draft: Draft, dataset: Table, train: Table, trigger: Key) -> dict[str, Any]:
+    source: dict[str, Any] = {"path": BLANK}
+    folder = dataset.get(dataset.first("dataset_path", "folder_path"), Path, "")
+    if folder.value.lower().endswith(".json"):
+        folder.lose("ai-toolkit's JSON of captions is not read here; name a folder with sidecars or a metadata file")
+    else:
+        draft.put_in_source(source, "path", folder.value or None, folder)
+    if (caption := dataset.get("default_caption", str)).value:
+        word = dataset.get("trigger_word", str).value or trigger.value or ""
+        draft.put_in_source(source, "caption", caption.value.replace("[trigger]", word).strip(), caption)
+    repeats = dataset.get("num_repeats", int)
+    draft.put_in_source(source, "repeats", repeats.value, repeats)
+    source["folder_repeats"] = False
+    check_caption_extension(dataset.get(dataset.first("caption_type", "caption_ext"), str, ".txt"))
+
+    factor, weight = dataset.get("loss_multiplier", float, 1.0), train.get("reg_weight", float, 1.0)
+    if (is_regularisation := dataset.get("is_reg", bool, False)).value:
+        draft.put_in_source(source, "regularisation", True, is_regularisation)
+        if factor.is_given or weight.is_given:
+            draft.put_in_source(source, "weight", factor.value * weight.value, factor, weight)
+    elif factor.is_given:
+        draft.put_in_source(source, "weight", factor.value, factor)
+    weight.ignore("only for regularisation images")
+
+    if (alpha := dataset.get("alpha_mask", bool)).value:
+        draft.put_in_source(source, "mask", "alpha", alpha)
+        dataset.ignore("mask_path")
+    elif (inverted := dataset.get("invert_mask", bool)).value and dataset.has("mask_path"):
+        for key in (dataset.get("mask_path"), inverted):
+            key.lose("white is trained here, so invert the masks and name their folder in the source's `mask`")
+    else:
+        masks = dataset.get("mask_path", Path)
+        draft.put_in_source(source, "mask", masks.value, masks)
+    if "mask" not in source:
+        dataset.ignore("mask_min_value", "invert_mask")
+    return source
+
+
+def _sides(dataset: Table) -> tuple[list[int], Key]:
+    key = dataset.get("resolution", object, 512)
+    try:
+        return [
+            round(number(side)) for side in (key.value if isinstance(key.value, list) and key.value else [key.value])
+        ], key
+    except (ValueError, OverflowError):
+        raise dataset.mistake(key, "a number of pixels, or a list of them") from None
+
+
+def _aspect_limit(dataset: Table) -> tuple[int | None, Key]:
+    buckets, square = dataset.get("buckets", bool, True), dataset.get("square_crop", bool)
+    buckets.ignore("buckets are always on")
+    return (1 if square.value or not buckets.value else None), (square if square.value else buckets)

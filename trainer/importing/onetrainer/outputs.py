@@ -1,0 +1,67 @@
+"""OneTrainer's keys for saving and sampling. Its backups are our checkpoints, and its saves our snapshots."""
+
+from pathlib import Path, PurePosixPath
+
+from trainer.importing.counting import epochs_as_steps
+from trainer.importing.draft import Draft
+from trainer.importing.keys import Key, Table
+from trainer.importing.prompts import put_prompts
+from trainer.importing.training import in_optimizer_steps, put_precision
+
+_MINUTES = {"SECOND": 1 / 60, "MINUTE": 1, "HOUR": 60}
+_SAMPLE_STEPS = 500
+_OPTIONS = (
+    ("width", int, None, "sample.width"),
+    ("height", int, None, "sample.height"),
+    ("diffusion_steps", int, None, "sample.steps"),
+    ("cfg_scale", float, None, "sample.guidance"),
+    ("negative_prompt", str, None, "sample.negative_prompt"),
+)
+
+
+def put_samples(draft: Draft, samples: list[Table]) -> None:
+    enabled = [sample for sample in samples if sample.get("enabled", bool, True).value]
+    for sample in samples:
+        if sample not in enabled:
+            sample.ignore_all("its sample is disabled")
+    put_prompts(draft, [(sample,) for sample in enabled], _OPTIONS)
+
+
+def put_outputs(draft: Draft, args: Table, epoch_steps: int | None) -> None:
+    workspace, destination = args.get("workspace_dir", Path), args.get("output_model_destination", Path, "")
+    name = PurePosixPath(destination.value).name.removesuffix(".safetensors")
+    if workspace.value:
+        draft.put_output_dir(workspace, name, destination)
+    draft.put("export.title", name or None, destination)
+    put_precision(draft, "export.dtype", args.get("output_dtype", str))
+    if (tensorboard := args.get("tensorboard", bool, True)).value:
+        draft.put("report.trackers", ["tensorboard"], tensorboard)
+
+    def put_interval(path: str, amount: Key, unit: Key) -> None:
+        accumulation = args.get("gradient_accumulation_steps", int, 1).value
+        if unit.value == "NEVER" or not (amount.value or unit.value == "ALWAYS"):
+            args.ignore(amount.name, unit.name)
+        elif unit.value == "EPOCH":
+            draft.put(path, epochs_as_steps(draft, amount, epoch_steps, path), amount, unit)
+            unit.ignore()
+        elif unit.value not in _MINUTES:
+            draft.put(path, 1 if unit.value == "ALWAYS" else in_optimizer_steps(amount, accumulation), amount, unit)
+        elif path == "checkpoint.every":
+            draft.put("checkpoint.every_minutes", amount.value * _MINUTES[unit.value], amount, unit)
+        else:
+            draft.put(path, _SAMPLE_STEPS, amount, unit)
+            amount.lose(f"{path} counts steps, not time; {_SAMPLE_STEPS} stands in")
+
+    put_interval("checkpoint.every", args.get("backup_after", float, 30), args.get("backup_after_unit", str, "MINUTE"))
+    if (rolling := args.get("rolling_backup", bool)).value:
+        keep = args.get("rolling_backup_count", int, 3)
+        draft.put("checkpoint.keep", keep.value, rolling, keep)
+    args.ignore("rolling_backup_count")
+    saves = args.first("save_every", "save_after")
+    put_interval("export.every", args.get(saves, float, 0), args.get(f"{saves}_unit", str, "NEVER"))
+    if draft.get("sample.prompts"):
+        put_interval("sample.every", args.get("sample_after", float, 10), args.get("sample_after_unit", str, "MINUTE"))
+    else:
+        args.ignore_among("sample_after* sample_skip_first non_ema_sampling")
+    if not args.get("validation", bool).value:
+        args.ignore("validate_after", "validate_after_unit")

@@ -1,0 +1,77 @@
+"""Jobs that are not trained here. Importing one as a plain job would train something else, so it is refused.
+
+Each trainer's `tables.py` lists the keys that ask for such a job. To support a job, remove its rows and convert them.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from trainer.errors import UsageError
+from trainer.importing.keys import Key, Table, is_among
+
+
+class Job(StrEnum):
+    CONTROLNET = "a ControlNet or another image adapter"
+    EDITING = "image editing"
+    INPAINTING = "inpainting"
+    VIDEO = "video or audio training"
+    SLIDER = "a slider"
+    TEXTUAL_INVERSION = "textual inversion"
+    TEXT_ENCODER_ALONE = "training without the denoiser"
+    VAE = "training a VAE"
+    FLOW_UNET = "flow matching with SD or SDXL"
+    DISTILLATION = "distillation"
+    FAMILY = "a model family outside those of docs/families.md"
+    OTHER = "a job other than fine-tuning"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    job: Job
+    keys: str
+    """Space-separated patterns of key names."""
+    value: str | None = None
+    """A regular expression to look for in the key's value, in any case. Without it, any value that is on counts."""
+
+    def applies_to(self, name: str, key: Key) -> bool:
+        if key.value in (None, "") or not is_among(name, self.keys):
+            return False
+        return not key.is_off if self.value is None else bool(re.search(self.value, str(key.value), re.IGNORECASE))
+
+
+OFF = r"^(false|no|off|0)$"
+NEGATIVE = r"^-"
+
+# The weights of an editing model look like those of its base, so only its name gives it away.
+_MODEL_NAMES = (
+    (Job.EDITING, r"kontext|image.?edit|pix2pix"),
+    (Job.INPAINTING, r"inpaint|flux.{0,3}fill"),
+    (Job.CONTROLNET, r"flux.{0,3}(canny|depth)"),
+    (Job.VIDEO, r"\bwan.?2|hunyuan.?video"),
+    (Job.FAMILY, r"\bflex\.[12]|\bchroma(1|.unlocked)|\blumina.?(image|2)|stable.cascade|xl.refiner"),
+)
+
+
+def by_model_name(keys: str) -> list[Refusal]:
+    """The refusals for a model's path, of which only the last part counts."""
+    return [Refusal(job, keys, rf"(?:{name})[^/\\]{{0,255}}[/\\]?$") for job, name in _MODEL_NAMES]
+
+
+def other_than(names: Iterable[str]) -> str:
+    return rf"^(?!({'|'.join(map(re.escape, names))})(:|\Z))"  # ai-toolkit puts a variant after a colon
+
+
+def refuse_unsupported(table: Table, refusals: Iterable[Refusal]) -> None:
+    for refusal in refusals:
+        for name, key in table.keys.items():
+            if refusal.applies_to(name, key):
+                raise unsupported(table, key, refusal.job)
+
+
+def unsupported(table: Table, key: Key, job: Job, advice: str = "") -> UsageError:
+    is_word = re.fullmatch(r"[\w.:+/-]{1,60}", str(key.value))  # anything else might hold a secret
+    setting = f"{key.name} ({key.value})" if is_word else key.name
+    problem = f"{table.file}: {setting} asks for {job}, which SteadyTune does not offer. Nothing was written."
+    return UsageError(f"{problem} {advice}".strip())
