@@ -9,15 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from tests.imports import KOHYA, LOCAL, TUNER, Outcome, images, kohya, lines, tuner
 from trainer.cli.commands import app
-from trainer.config import flatten, load_config
+from trainer.config import load_config
 from trainer.errors import UsageError
-from trainer.importing import import_config
 
-KOHYA = {"pretrained_model_name_or_path": "m.safetensors", "train_data_dir": "img", "network_module": "networks.lora"}
 FLUX = KOHYA | {"network_module": "networks.lora_flux"}
-TUNER = {"model_family": "flux", "model_flavour": "dev", "model_type": "lora", "data_backend_config": "data.json"}
-LOCAL = {"id": "a", "type": "local", "instance_data_dir": "img", "caption_strategy": "textfile"}
 DATASETS = """
 [general]
 enable_bucket = true
@@ -35,40 +32,6 @@ class_tokens = 'sks dog'
 num_repeats = 7
 color_aug = true
 """
-
-
-def toml(value):
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(name)} = {toml(item)}" for name, item in value.items()) + "}"
-    return "[" + ", ".join(map(toml, value)) + "]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
-
-
-def lines(values):
-    return "".join(f"{json.dumps(name)} = {toml(value)}\n" for name, value in values.items())
-
-
-class Outcome:
-    def __init__(self, file):
-        self.out = Path(file).with_suffix(".yaml")
-        self.result = import_config(Path(file), self.out)
-        self.config = load_config(self.out)
-        self.values = flatten(self.config.model_dump(mode="json"))
-        self.lost = {omission.key for omission in self.result.not_carried}
-        self.needless = {omission.key for omission in self.result.needless}
-
-    def has(self, expected):
-        assert {name: self.values[name] for name in expected} == expected
-
-
-def kohya(values, folder=Path()):
-    (folder / "in.toml").write_text(values if isinstance(values, str) else lines(values), encoding="utf-8")
-    return Outcome(folder / "in.toml")
-
-
-def tuner(values, backends=(LOCAL,), folder=Path()):
-    (folder / "data.json").write_text(json.dumps(backends))
-    (folder / "in.json").write_text(json.dumps(values))
-    return Outcome(folder / "in.json")
 
 
 @pytest.fixture(autouse=True)
@@ -167,6 +130,27 @@ def test_kohya_sections_and_named_files_are_followed_from_another_machine():
     assert {"xformers", "train_batch_size"} <= outcome.needless
 
 
+def test_kohya_runs_that_share_a_folder_get_one_each():
+    Path("out/c").mkdir(parents=True)
+    for name, folder, expected in (("a", "out/", "out/a"), ("b", "", "runs/b"), ("c", "out", "out/c-steadytune")):
+        Path(name).mkdir()
+        kohya(KOHYA | {"output_dir": folder, "output_name": name}, Path(name)).has({"output_dir": expected})
+
+
+def test_kohya_validation_sets_are_not_trained_on():
+    held_out = {"validation_split": 1.0, "subsets": [{"image_dir": "val"}]}
+    outcome = kohya({"validation_seed": 1, "datasets": [held_out, {"subsets": [{"image_dir": "img"}]}]})
+    assert [source.path for source in outcome.config.data.sources] == ["img"]
+    assert outcome.config.method == "lora"
+    assert "datasets.0.subsets.0.image_dir" in outcome.lost
+
+
+def test_kohya_separators_do_not_end_up_in_captions_unannounced():
+    (omission,) = kohya(KOHYA | {"keep_tokens_separator": "|||"}).result.not_carried
+    assert omission.key == "keep_tokens_separator"
+    assert "stay in the captions" in omission.reason
+
+
 def test_a_data_set_file_alone_says_what_to_fill_in():
     dataset = "[[datasets]]\nresolution = {}\n[[datasets.subsets]]\nimage_dir = 'img'\n"
     outcome = kohya(dataset.format(1024) + dataset.format(512))
@@ -178,10 +162,8 @@ def test_a_data_set_file_alone_says_what_to_fill_in():
 
 
 def test_images_are_counted_for_epochs_and_regularisation():
-    for folder, number in (("img/10_dog", 3), ("reg/1_dog", 5)):
-        Path(folder).mkdir(parents=True)
-        for index in range(number):
-            Path(folder, f"{index}.png").touch()
+    images("img/10_dog", 3)
+    images("reg/1_dog", 5)
     outcome = kohya(KOHYA | {"reg_data_dir": "reg", "train_batch_size": 4, "save_every_n_epochs": 2})
     outcome.has({"data.sources.1.repeats": 6, "checkpoint.every": 30, "export.every": 30})
 

@@ -1,5 +1,6 @@
 """The config being built. Each setting is validated as it is added, so the whole is valid at all times."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -141,10 +142,14 @@ class Draft:
 
     def put_output_dir(self, folder: Key, name: str | None, *keys: Key) -> None:
         """Give the run a folder of its own. The other trainers share one among runs, and tell them apart by name."""
-        if name:
-            self.put("output_dir", f"{(folder.value or 'runs').rstrip('/')}/{name}", folder, *keys)
-        else:
+        if not name:
             self.copy("output_dir", folder)
+            return
+        path = f"{(folder.value or 'runs').rstrip('/')}/{name}"
+        if os.path.exists(path):  # noqa: PTH110 (Path raises for a name that is too long)
+            self.notes.append(f"{path} exists already, and a run might overwrite files there. See output_dir.")
+            path += "-steadytune"
+        self.put("output_dir", path, folder, *keys)
 
     def put_in_source(self, source: dict[str, Any], name: str, value: object, *keys: Key) -> None:
         if value is not None and _accepts(SourceConfig, source | {name: value}, f"data.sources.{name}", keys):

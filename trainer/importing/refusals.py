@@ -34,6 +34,7 @@ class Refusal:
     """Space-separated patterns of key names."""
     value: str | None = None
     """A regular expression to look for in the key's value, in any case. Without it, any value that is on counts."""
+    advice: str = ""
 
     def applies_to(self, name: str, key: Key) -> bool:
         if key.value in (None, "") or not is_among(name, self.keys):
@@ -56,7 +57,8 @@ _MODEL_NAMES = (
 
 def by_model_name(keys: str) -> list[Refusal]:
     """The refusals for a model's path, of which only the last part counts."""
-    return [Refusal(job, keys, rf"(?:{name})[^/\\]{{0,255}}[/\\]?$") for job, name in _MODEL_NAMES]
+    advice = "If the model's name misleads, import without it, and set model.path afterwards."
+    return [Refusal(job, keys, rf"(?:{name})[^/\\]{{0,255}}[/\\]?$", advice) for job, name in _MODEL_NAMES]
 
 
 def other_than(names: Iterable[str]) -> str:
@@ -67,7 +69,7 @@ def refuse_unsupported(table: Table, refusals: Iterable[Refusal]) -> None:
     for refusal in refusals:
         for name, key in table.keys.items():
             if refusal.applies_to(name, key):
-                raise unsupported(table, key, refusal.job)
+                raise unsupported(table, key, refusal.job, refusal.advice)
 
 
 def unsupported(table: Table, key: Key, job: Job, advice: str = "") -> UsageError:

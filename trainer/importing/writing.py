@@ -11,7 +11,7 @@ from trainer.config.parsing import parse_yaml
 from trainer.config.schema import Config
 from trainer.errors import UsageError
 from trainer.importing.draft import BLANK, Imported, Omission
-from trainer.text import count
+from trainer.text import count, name_some
 
 _MAX_NAME_LENGTH = 200
 
@@ -40,17 +40,18 @@ def render(values: dict[str, Any], result: Imported) -> bytes:
         _one_line(f"Imported from {result.trainer}: {', '.join(result.files)}"),
         "Paths are relative to the working folder. What was not carried over is listed at the end.",
     ]
-    text = f"{_comments(head)}{body}\n{_comments(describe(result))}"
+    text = f"{_comments(head)}{body}\n{_comments(describe(result, in_full=True))}"
     if len(text.encode()) > MAX_BYTES:
         raise UsageError(f"{result.files[0]} would give a config of more than 1 MiB, which is the most that is read.")
     parse_yaml(text, result.config)  # which limits the number of values
     return text.encode()
 
 
-def describe(result: Imported) -> list[str]:
+def describe(result: Imported, *, in_full: bool = False) -> list[str]:
+    """The report. A saved config has hundreds of keys that are not needed, so only a full report names them all."""
     lines = [f"Carried over {count(len(result.carried), 'key')}."]
-    lines += _grouped("Not needed here:", result.needless)
-    lines += _grouped("Not carried over, or only in part, so results may differ:", result.not_carried)
+    lines += _grouped("Not needed here:", result.needless, in_full=in_full)
+    lines += _grouped("Not carried over, or only in part, so results may differ:", result.not_carried, in_full=True)
     if result.notes:
         lines += ["", "Notes:", *(line for note in result.notes for line in _wrapped(note))]
     if result.fill_in:
@@ -58,11 +59,12 @@ def describe(result: Imported) -> list[str]:
     return lines
 
 
-def _grouped(title: str, omissions: list[Omission]) -> list[str]:
+def _grouped(title: str, omissions: list[Omission], *, in_full: bool) -> list[str]:
     names: dict[str, list[str]] = {}
     for omission in omissions:
         names.setdefault(omission.reason, []).append(omission.key[:_MAX_NAME_LENGTH])
-    lines = [line for reason, keys in names.items() for line in _wrapped(f"{', '.join(keys)}: {reason}")]
+    items = [f"{', '.join(keys) if in_full else name_some(keys)}: {reason}" for reason, keys in names.items()]
+    lines = [line for item in items for line in _wrapped(item)]
     return ["", title, *lines] if lines else []
 
 

@@ -28,17 +28,14 @@ def put_network(draft: Draft, process: Table, train: Table, family: str) -> None
     draft.put("lora.kind", _KINDS.get(kind.value.lower(), "lora"), kind)
     rank = network.get(network.first("rank", "linear"), int, 4)
     alpha = network.get(network.first("linear_alpha", "alpha"), float, 1.0)
-    if family not in UNETS:
+    if family not in UNETS and alpha.value != rank.value:
         alpha.value = rank.value
+        draft.notes.append("lora.alpha is the rank, since ai-toolkit ignores the file's alpha for this family.")
     if draft.get("lora.kind") == "lokr":
         put_lokr(draft, rank, alpha, network.get("lokr_factor", int, -1), network.get("lokr_full_rank", bool, True))
     else:
         put_rank(draft, rank, alpha)
         network.ignore("lokr_factor", "lokr_full_rank")
-    if family not in UNETS:
-        draft.notes.append(
-            "For this family ai-toolkit sets alpha to the rank, whatever the file says. So does the config."
-        )
     draft.copy("lora.init_from", network.get("pretrained_lora_path", Path))
     _put_targets(draft, network, family)
     if family in UNETS:

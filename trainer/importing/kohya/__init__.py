@@ -26,7 +26,7 @@ def convert(draft: Draft, document: Any) -> None:
         for inner, item in value.items() if isinstance(value, dict) else [(name, value)]:  # sections mean nothing
             args.add(inner, inner, item)
     refuse_unsupported(args, REFUSALS)
-    data_only = not args.keys
+    data_only = set(args.keys) <= {"validation_seed"}
     batch, samples = put_data(draft, args, data, data_only=data_only)
     put_batch(draft, batch, args.get("gradient_accumulation_steps", int, 1))
     if data_only:

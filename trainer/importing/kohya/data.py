@@ -11,7 +11,14 @@ from trainer.importing.keys import OVERRULED, Key, Table, inherited
 from trainer.importing.kohya.counting import count_samples
 from trainer.importing.kohya.tables import LEFTOVERS, REFUSALS
 from trainer.importing.refusals import Job, refuse_unsupported, unsupported
-from trainer.importing.sources import RANDOM_CROPS, Sized, check_caption_extension, put_sources, side_of_area
+from trainer.importing.sources import (
+    ONLY_VALIDATION,
+    RANDOM_CROPS,
+    Sized,
+    check_caption_extension,
+    put_sources,
+    side_of_area,
+)
 
 Scopes = tuple[Table, ...]  # a subset, its data set, [general], and the training file
 
@@ -67,7 +74,10 @@ def _subsets(draft: Draft, args: Table, file: Path, document: Any) -> list[Scope
         refuse_unsupported(table, REFUSALS)
     if not subsets:
         raise UsageError(f"{file} has no [[datasets.subsets]], so it names no images.")
-    return subsets
+    for scopes in (held_out := [s for s in subsets if inherited(s, "validation_split", float).value == 1]):
+        inherited(scopes, "validation_split", float).lose(ONLY_VALIDATION)
+        scopes[0].lose_all(ONLY_VALIDATION)
+    return [scopes for scopes in subsets if scopes not in held_out]
 
 
 def _subset_source(draft: Draft, scopes: Scopes) -> dict[str, Any]:

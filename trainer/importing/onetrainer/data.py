@@ -9,7 +9,7 @@ from trainer.importing.counting import count_images, note_further_images
 from trainer.importing.draft import BLANK, Draft
 from trainer.importing.keys import Key, Table
 from trainer.importing.onetrainer.tables import LEFTOVERS
-from trainer.importing.sources import PRIOR_PREDICTION, RANDOM_CROPS, put_resolutions, side_of_area
+from trainer.importing.sources import ONLY_VALIDATION, PRIOR_PREDICTION, RANDOM_CROPS, put_resolutions, side_of_area
 
 _MAX_CROPS = 16
 
@@ -43,7 +43,7 @@ def _is_trained_on(concept: Table) -> bool:
         concept.ignore_all("its concept is disabled")
         return False
     if is_held_out:
-        concept.lose_all("its concept is for validation; here validation.split holds out a share of the images")
+        concept.lose_all(ONLY_VALIDATION)
     return not is_held_out
 
 

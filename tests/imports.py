@@ -1,0 +1,114 @@
+"""Writing other trainers' configs into a folder, and importing them."""
+
+import copy
+import json
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from trainer.config import flatten, load_config
+from trainer.errors import UsageError
+from trainer.importing import import_config
+
+KOHYA = {"pretrained_model_name_or_path": "m.safetensors", "train_data_dir": "img", "network_module": "networks.lora"}
+TUNER = {"model_family": "flux", "model_flavour": "dev", "model_type": "lora", "data_backend_config": "data.json"}
+LOCAL = {"id": "a", "type": "local", "instance_data_dir": "img", "caption_strategy": "textfile"}
+PROCESS = {
+    "type": "sd_trainer",
+    "training_folder": "output",
+    "network": {"type": "lora"},
+    "datasets": [{"folder_path": "img"}],
+    "model": {"name_or_path": "me/model", "arch": "flux"},
+}
+ONE = {
+    "training_method": "LORA",
+    "model_type": "STABLE_DIFFUSION_XL_10_BASE",
+    "base_model_name": "me/model",
+    "text_encoder": {"train": False},
+    "text_encoder_2": {"train": False},
+    "concepts": [{"path": "img"}],
+    "samples": [],
+}
+
+
+class Outcome:
+    def __init__(self, file):
+        self.out = Path(file).with_suffix(".yaml")
+        self.result = import_config(Path(file), self.out)
+        self.config = load_config(self.out)
+        self.values = flatten(self.config.model_dump(mode="json"))
+        self.lost = {omission.key for omission in self.result.not_carried}
+        self.needless = {omission.key for omission in self.result.needless}
+
+    def has(self, expected):
+        assert {name: self.values[name] for name in expected} == expected
+
+    def loses(self, names):
+        """Exactly these keys, where `*` stands for a default."""
+        assert {key.replace(" (its default)", "*") for key in self.lost} == set(names.split())
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(name)} = {toml(item)}" for name, item in value.items()) + "}"
+    return "[" + ", ".join(map(toml, value)) + "]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
+
+
+def lines(values):
+    return "".join(f"{json.dumps(name)} = {toml(value)}\n" for name, value in values.items())
+
+
+def changed(values, changes):
+    """A copy with changes, which are keyed by paths such as `datasets.0.is_reg`."""
+    values = copy.deepcopy(values)
+    for path, value in changes.items():
+        *parents, last = path.split(".")
+        holder = values
+        for part in parents:
+            holder = holder[int(part)] if isinstance(holder, list) else holder.setdefault(part, {})
+        holder[last] = copy.deepcopy(value)
+    return values
+
+
+def job(process):
+    return {"job": "extension", "config": {"name": "dog", "process": [process]}, "meta": {"name": "[name]"}}
+
+
+def images(folder, number):
+    Path(folder).mkdir(parents=True)
+    for index in range(number):
+        Path(folder, f"{index}.png").touch()
+
+
+def kohya(values, folder=Path()):
+    (folder / "in.toml").write_text(values if isinstance(values, str) else lines(values), encoding="utf-8")
+    return Outcome(folder / "in.toml")
+
+
+def tuner(values, backends=(LOCAL,), folder=Path()):
+    (folder / "data.json").write_text(json.dumps(backends))
+    (folder / "in.json").write_text(json.dumps(values))
+    return Outcome(folder / "in.json")
+
+
+def toolkit(changes, folder=Path()):
+    (folder / "in.yml").write_text(yaml.safe_dump(job(changed(PROCESS, changes))))
+    return Outcome(folder / "in.yml")
+
+
+def onetrainer(changes, folder=Path()):
+    (folder / "in.json").write_text(json.dumps(changed(ONE, changes)))
+    return Outcome(folder / "in.json")
+
+
+def check_fates(convert, changes):
+    """Any input gives a message, or a config whose report lists each of the changed keys once."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            result = convert(changes, Path(folder)).result
+        except UsageError as error:
+            assert "not a valid config" not in str(error)
+            return
+    fates = [*result.carried, *(omission.key for omission in result.not_carried + result.needless)]
+    assert {name: fates.count(name) for name in changes} == dict.fromkeys(changes, 1)
