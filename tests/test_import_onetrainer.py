@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.imports import check_fates, images, onetrainer
+from trainer.errors import UsageError
 from trainer.importing import describe
 
 
@@ -77,6 +78,7 @@ TRAINED = {"text_encoder": {}, "text_encoder_2": {}}
         ({"resolution": "512, 768"}, {"data.extra_resolutions": [512], "train.epochs": 50}, ""),
         ({"workspace_dir": "w", "output_model_destination": "m\\a.safetensors"}, {"output_dir": "w/a"}, ""),
         ({"save_every": 90, "save_every_unit": "STEP", "gradient_accumulation_steps": 2}, {"export.every": 45}, ""),
+        ({"backup_after": 2, "backup_after_unit": " hour"}, {"checkpoint.every_minutes": 120}, ""),
         ({"concepts.0.balancing": 0.5}, {"data.sources.0.repeats": 1}, "concepts.0.balancing"),
         ({"concepts.0.image_variations": 3}, {"data.crops": 3}, ""),
         ({"concepts.0.text.enable_tag_shuffling": True}, {"captions.shuffle_tags": True, "captions.keep_tags": 1}, ""),
@@ -111,6 +113,11 @@ def test_concepts_and_samples_are_read_from_their_files():
     assert sources == [("dog", 3, 2, None), ("cat", 1, 1, "a cat")]
     outcome.has({"sample.prompts": ["a dog"], "sample.guidance": 4, "sample.every": 34, "optimizer.warmup_steps": 170})
     outcome.loses("concepts.2.path concepts.2.type")
+
+
+def test_an_unknown_choice_is_not_guessed():
+    with pytest.raises(UsageError, match="backup_after_unit should be one of EPOCH, STEP"):
+        onetrainer({"backup_after_unit": "EPOCHS"})
 
 
 def test_secrets_stay_out_and_only_the_file_names_every_needless_key():

@@ -103,6 +103,14 @@ class Table:
             key.lose("the URL's credentials are not copied; put them in the environment")
         return key
 
+    def choice(self, name: str, choices: str, default: str) -> Key:
+        """The key, as one of the space-separated choices. Its case and any spaces around it do not matter."""
+        key = self.get(name, str, default)
+        key.value = next((word for word in choices.split() if word.lower() == key.value.strip().lower()), None)
+        if key.value is None:
+            raise self.mistake(key, f"one of {', '.join(choices.split())}")
+        return key
+
     def has(self, name: str) -> bool:
         key = self.keys.get(name)
         return key is not None and key.is_given and key.value not in (None, "", "None")

@@ -39,7 +39,11 @@ class Refusal:
     def applies_to(self, name: str, key: Key) -> bool:
         if key.value in (None, "") or not is_among(name, self.keys):
             return False
-        return not key.is_off if self.value is None else bool(re.search(self.value, str(key.value), re.IGNORECASE))
+        return (
+            not key.is_off
+            if self.value is None
+            else bool(re.search(self.value, str(key.value), re.IGNORECASE | re.ASCII))
+        )
 
 
 OFF = r"^(false|no|off|0)$"

@@ -22,7 +22,7 @@ def put_model(draft: Draft, model: Table) -> str:
     """Convert the model's files, and return its family."""
     refuse_unsupported(model, MODEL_REFUSALS)
     older = next((arch for name, arch in _OLDER_SWITCHES.items() if model.get(name, bool).value), "sd1")
-    family = FAMILIES[model.get("arch", str, older).value.lower().partition(":")[0].strip()]
+    family = FAMILIES[model.get("arch", str, older).value.lower().partition(":")[0]]
     path, extras = model.get("name_or_path", Path, ""), model.get("extras_name_or_path", Path)
     draft.copy_if_on("model.path", path)
     if extras.value in (None, path.value):

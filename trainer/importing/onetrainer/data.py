@@ -11,6 +11,7 @@ from trainer.importing.keys import Key, Table
 from trainer.importing.onetrainer.tables import LEFTOVERS
 from trainer.importing.sources import ONLY_VALIDATION, PRIOR_PREDICTION, RANDOM_CROPS, put_resolutions, side_of_area
 
+_TYPES = "STANDARD VALIDATION PRIOR_PREDICTION"
 _MAX_CROPS = 16
 
 
@@ -37,7 +38,10 @@ def put_concepts(draft: Draft, args: Table | None, listed: list[Table]) -> int:
 
 
 def _is_trained_on(concept: Table) -> bool:
-    is_held_out = concept.get("type", str).value == "VALIDATION" or concept.get("validation_concept", bool).value
+    is_held_out = (
+        concept.choice("type", _TYPES, "STANDARD").value == "VALIDATION"
+        or concept.get("validation_concept", bool).value
+    )
     repeats = concept.get(concept.first("balancing", "repeats"), float, 1)
     if not (concept.get("enabled", bool, True).value and repeats.value):
         concept.ignore_all("its concept is disabled")
@@ -57,7 +61,7 @@ def _put_folder(draft: Draft, source: dict[str, Any], concept: Table) -> int:
     is_deep.ignore("subfolders are always used")
 
     amount = concept.get(concept.first("balancing", "repeats"), float, 1)
-    strategy = concept.get("balancing_strategy", str, "REPEATS")
+    strategy = concept.choice("balancing_strategy", "REPEATS SAMPLES", "REPEATS")
     if strategy.value == "SAMPLES" and not images:
         amount.lose("a number of samples, and the images were not there to count; set the source's `repeats`")
         strategy.ignore()
@@ -68,7 +72,7 @@ def _put_folder(draft: Draft, source: dict[str, Any], concept: Table) -> int:
             amount.lose("repeats are whole numbers from 1 here, so the nearest stands in")
     source["folder_repeats"] = False
 
-    weight, kind = concept.get("loss_weight", float), concept.get("type", str, "STANDARD")
+    weight, kind = concept.get("loss_weight", float), concept.choice("type", _TYPES, "STANDARD")
     draft.put_in_source(source, "weight", weight.value, weight)
     if kind.value == "PRIOR_PREDICTION":
         draft.put_in_source(source, "regularisation", True, kind)
@@ -77,7 +81,7 @@ def _put_folder(draft: Draft, source: dict[str, Any], concept: Table) -> int:
 
 
 def _put_captions(draft: Draft, source: dict[str, Any], text: Table) -> None:
-    origin, path = text.get("prompt_source", str, "sample"), text.get("prompt_path", Path)
+    origin, path = text.choice("prompt_source", "sample concept filename", "sample"), text.get("prompt_path", Path)
     if origin.value == "filename":
         origin.lose("captions come from sidecars or a metadata file here, not from file names")
     elif origin.value != "concept":

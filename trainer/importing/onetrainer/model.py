@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Table, inherited
-from trainer.importing.onetrainer.tables import DENOISER_REFUSALS, FROZEN_LEFTOVERS, LEFTOVERS, UNETS
+from trainer.importing.onetrainer.tables import DENOISER_REFUSALS, FROZEN_LEFTOVERS, LEFTOVERS, TIME_UNITS, UNETS
 from trainer.importing.refusals import refuse_unsupported
 
 _TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
@@ -66,9 +66,10 @@ def put_text_encoders(draft: Draft, args: Table, family: str, rate_scale: float)
 
 def put_memory_options(draft: Draft, args: Table, denoiser: Table) -> None:
     stored = denoiser.get("weight_dtype", str, "FLOAT_32")
-    if stored.value == "NONE":  # in older files, which have one type for all parts
+    if stored.is_off:  # in older files, which have one type for all parts
         stored.ignore()
         stored = args.get("weight_dtype", str, "FLOAT_32")
+    stored.value = stored.value.strip().upper()
     if ours := _QUANTISED.get(stored.value.removesuffix("_COMPRESSED")):
         draft.put("train.quantise", ours, stored)
     elif stored.value.startswith("GGUF"):
@@ -91,7 +92,7 @@ def put_memory_options(draft: Draft, args: Table, denoiser: Table) -> None:
 
 def _check_stop(args: Table, part: Table, default_epochs: int) -> None:
     after = part.get("stop_training_after", int, default_epochs)
-    unit = part.get("stop_training_after_unit", str, "EPOCH" if default_epochs else "NEVER")
+    unit = part.choice("stop_training_after_unit", TIME_UNITS, "EPOCH" if default_epochs else "NEVER")
     is_after_the_end = unit.value == "EPOCH" and after.value >= args.get("epochs", int, 100).value
     if after.value and unit.value != "NEVER" and not is_after_the_end:
         after.lose("whatever is trained is trained for the whole run here")

@@ -83,7 +83,7 @@ def _put_schedule(draft: Draft, args: Table, epoch_steps: int | None) -> None:
 
 def _put_ema(draft: Draft, args: Table) -> None:
     """OneTrainer applies its decay once in several steps, and we apply ours in each."""
-    mode, decay = args.get("ema", str, "OFF"), args.get("ema_decay", float, 0.999)
+    mode, decay = args.choice("ema", "OFF GPU CPU", "OFF"), args.get("ema_decay", float, 0.999)
     interval = args.get("ema_update_step_interval", int, 5)
     if mode.is_off:
         args.ignore("ema_decay", "ema_update_step_interval", "non_ema_sampling")

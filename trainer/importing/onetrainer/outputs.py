@@ -4,12 +4,13 @@ from pathlib import Path, PurePosixPath
 
 from trainer.importing.counting import epochs_as_steps
 from trainer.importing.draft import Draft
-from trainer.importing.keys import Key, Table
+from trainer.importing.keys import Table
+from trainer.importing.onetrainer.tables import TIME_UNITS
 from trainer.importing.prompts import put_prompts
 from trainer.importing.training import in_optimizer_steps, put_precision
 
 _MINUTES = {"SECOND": 1 / 60, "MINUTE": 1, "HOUR": 60}
-_SAMPLE_STEPS = 500
+_STAND_IN_STEPS = 500
 _OPTIONS = (
     ("width", int, None, "sample.width"),
     ("height", int, None, "sample.height"),
@@ -37,31 +38,34 @@ def put_outputs(draft: Draft, args: Table, epoch_steps: int | None) -> None:
     if (tensorboard := args.get("tensorboard", bool, True)).value:
         draft.put("report.trackers", ["tensorboard"], tensorboard)
 
-    def put_interval(path: str, amount: Key, unit: Key) -> None:
-        accumulation = args.get("gradient_accumulation_steps", int, 1).value
-        if unit.value == "NEVER" or not (amount.value or unit.value == "ALWAYS"):
-            args.ignore(amount.name, unit.name)
-        elif unit.value == "EPOCH":
-            draft.put(path, epochs_as_steps(draft, amount, epoch_steps, path), amount, unit)
-            unit.ignore()
-        elif unit.value not in _MINUTES:
-            draft.put(path, 1 if unit.value == "ALWAYS" else in_optimizer_steps(amount, accumulation), amount, unit)
-        elif path == "checkpoint.every":
-            draft.put("checkpoint.every_minutes", amount.value * _MINUTES[unit.value], amount, unit)
-        else:
-            draft.put(path, _SAMPLE_STEPS, amount, unit)
-            amount.lose(f"{path} counts steps, not time; {_SAMPLE_STEPS} stands in")
-
-    put_interval("checkpoint.every", args.get("backup_after", float, 30), args.get("backup_after_unit", str, "MINUTE"))
+    _put_interval(draft, args, "checkpoint.every", "backup_after", (30, "MINUTE"), epoch_steps)
     if (rolling := args.get("rolling_backup", bool)).value:
         keep = args.get("rolling_backup_count", int, 3)
         draft.put("checkpoint.keep", keep.value, rolling, keep)
     args.ignore("rolling_backup_count")
-    saves = args.first("save_every", "save_after")
-    put_interval("export.every", args.get(saves, float, 0), args.get(f"{saves}_unit", str, "NEVER"))
+    _put_interval(draft, args, "export.every", args.first("save_every", "save_after"), (0, "NEVER"), epoch_steps)
     if draft.get("sample.prompts"):
-        put_interval("sample.every", args.get("sample_after", float, 10), args.get("sample_after_unit", str, "MINUTE"))
+        _put_interval(draft, args, "sample.every", "sample_after", (10, "MINUTE"), epoch_steps)
     else:
         args.ignore_among("sample_after* sample_skip_first non_ema_sampling")
     if not args.get("validation", bool).value:
         args.ignore("validate_after", "validate_after_unit")
+
+
+def _put_interval(
+    draft: Draft, args: Table, path: str, name: str, default: tuple[int, str], epoch_steps: int | None
+) -> None:
+    amount, unit = args.get(name, float, default[0]), args.choice(f"{name}_unit", TIME_UNITS, default[1])
+    args.ignore(amount.name, unit.name)  # unless carried below
+    if unit.value == "ALWAYS":
+        draft.put(path, 1, unit)
+    elif unit.value == "NEVER" or not amount.value:
+        return
+    elif unit.value == "EPOCH":
+        draft.put(path, epochs_as_steps(draft, amount, epoch_steps, path), amount, unit)
+    elif unit.value == "STEP":
+        draft.put(path, in_optimizer_steps(amount, args.get("gradient_accumulation_steps", int, 1).value), amount, unit)
+    elif path == "checkpoint.every":
+        draft.put("checkpoint.every_minutes", amount.value * _MINUTES[unit.value], amount, unit)
+    elif draft.put(path, _STAND_IN_STEPS, amount, unit):
+        amount.lose(f"{path} counts steps, not time; {_STAND_IN_STEPS} stands in")

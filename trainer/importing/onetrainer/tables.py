@@ -17,6 +17,7 @@ FAMILIES = {
     "Z_IMAGE": "z_image",
 }
 UNETS = ("sd", "sdxl")
+TIME_UNITS = "EPOCH STEP SECOND MINUTE HOUR NEVER ALWAYS"
 
 REFUSALS = (
     Refusal(Job.TEXTUAL_INVERSION, "training_method", "EMBEDDING"),
