@@ -52,6 +52,8 @@ XL = {"model.arch": "sdxl"}
         (XL | {"train.max_denoising_steps": 800}, {"timesteps.range": [0.2, 1]}, ""),
         ({"train.ema_config": {"use_ema": "no", "ema_decay": 0.9}}, {"ema.decay": None}, ""),
         ({"train.ema_config.use_ema": "yes", "train.noise_offset": 0.0}, {"ema.decay": 0.999}, ""),
+        ({"model.assistant_lora_path": "me/undo"}, {"model.training_adapter": "me/undo"}, ""),
+        ({"datasets.0.dataset_path": "a.json"}, {"data.sources.0.metadata": "a.json"}, ""),
         ({"model.quantize": True}, {"train.quantise": "fp8"}, ""),
         ({"model.quantize": True, "model.qtype": "uint3|a/b8"}, {"train.quantise": "nf4"}, "model.qtype"),
         ({"model.qtype": "uint3", "model.layer_offloading": True}, {"train.offload_blocks": 1}, ""),

@@ -80,6 +80,7 @@ TRAINED = {"text_encoder": {}, "text_encoder_2": {}}
         ({"save_every": 90, "save_every_unit": "STEP", "gradient_accumulation_steps": 2}, {"export.every": 45}, ""),
         ({"backup_after": 2, "backup_after_unit": " hour"}, {"checkpoint.every_minutes": 120}, ""),
         ({"concepts.0.balancing": 0.5}, {"data.sources.0.repeats": 1}, "concepts.0.balancing"),
+        ({"masked_training": True, "unmasked_probability": 0}, {"data.sources.0.mask": "img"}, "unmasked_weight*"),
         ({"concepts.0.image_variations": 3}, {"data.crops": 3}, ""),
         ({"concepts.0.text.enable_tag_shuffling": True}, {"captions.shuffle_tags": True, "captions.keep_tags": 1}, ""),
         ({"concepts.0.text.tag_dropout_probability": 0.5}, {"captions.tag_dropout": 0}, ""),

@@ -85,6 +85,18 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         (KOHYA | {"pretrained_model_name_or_path": "animeXL", "clip_skip": 2}, {"model.clip_skip": 1}, ""),
         (KOHYA | {"logging_dir": "logs"}, {"report.trackers": ["tensorboard"]}, ""),
         (KOHYA | {"huggingface_repo_id": "me/it"}, {"export.push_to": "me/it", "export.private": True}, ""),
+        (KOHYA | {"in_json": "meta.json"}, {"data.sources.0.metadata": "meta.json"}, ""),
+        (KOHYA | {"datasets": [{"subsets": [{"metadata_file": "m.json"}]}]}, {"data.sources.0.metadata": "m.json"}, ""),
+        (
+            FLUX | {"clip_l": "l", "t5xxl": "t5", "model_prediction_type": "raw", "network_train_unet_only": True},
+            {"model.text_encoders.text_encoder": "l", "model.text_encoders.text_encoder_2": "t5"},
+            "",
+        ),
+        (
+            {"train_data_dir": "img", "clip_g": "g", "t5xxl": "t5"},
+            {"model.text_encoders.text_encoder_2": "g", "model.text_encoders.text_encoder_3": "t5"},
+            "",
+        ),
         (KOHYA | {"seed": -1}, {"seed": 0}, "seed"),
         ({"train_data_dir": "img"}, {"method": "full"}, ""),
         ({"train_data_dir": "img", "full_bf16": True}, {"train.stochastic_rounding": True}, ""),
@@ -192,6 +204,14 @@ def test_images_are_counted_for_epochs_and_regularisation():
             {"sample.height": 480, "sample.every": 100},
         ),
         ({}, {"prepend_instance_prompt": True, "instance_prompt": "sks"}, {"captions.prefix": "sks"}),
+        ({"pretrained_t5_model_name_or_path": "me/t5"}, {}, {"model.text_encoders.text_encoder_2": "me/t5"}),
+        ({"model_flavour": "schnell"}, {}, {"model.training_adapter": "ostris/FLUX.1-schnell-training-adapter"}),
+        ({"model_flavour": "schnell", "disable_assistant_lora": True}, {}, {"model.training_adapter": None}),
+        (
+            {"model_family": "z_image", "model_flavour": "turbo", "assistant_lora_weight_name": "a.safetensors"},
+            {},
+            {"model.training_adapter": "ostris/zimage_turbo_training_adapter/a.safetensors"},
+        ),
         ({"flow_schedule_auto_shift": True, "flow_schedule_shift": 3}, {}, {"timesteps.shift": None}),
     ],
 )

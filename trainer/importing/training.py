@@ -22,6 +22,11 @@ def put_precision(draft: Draft, path: str, key: Key) -> None:
     draft.put(path, _PRECISIONS.get(name, name), key)
 
 
+def put_text_encoder_file(draft: Draft, component: str, key: Key) -> None:
+    if key.value:
+        draft.put("model.text_encoders", draft.get("model.text_encoders", {}) | {component: key.value}, key)
+
+
 def put_batch(draft: Draft, batch: list[Key], accumulation: Key, processes: Key | None = None) -> None:
     """Convert the batch size, which in every trainer is the micro-batch of one GPU."""
     draft.put_shared("train.batch_size", [(key.value, key) for key in batch])

@@ -58,10 +58,8 @@ def _put_sources(draft: Draft, datasets: list[Table], train: Table, trigger: Key
 def _source(draft: Draft, dataset: Table, train: Table, trigger: Key) -> dict[str, Any]:
     source: dict[str, Any] = {"path": BLANK}
     folder = dataset.get(dataset.first("dataset_path", "folder_path"), Path, "")
-    if folder.value.lower().endswith(".json"):
-        folder.lose("ai-toolkit's JSON of captions is not read here; name a folder with sidecars or a metadata file")
-    else:
-        draft.put_in_source(source, "path", folder.value or None, folder)
+    is_listing = folder.value.lower().endswith(".json")  # of images anywhere, so their folder is left to fill in
+    draft.put_in_source(source, "metadata" if is_listing else "path", folder.value or None, folder)
     if (caption := dataset.get("default_caption", str)).value:
         word = dataset.get("trigger_word", str).value or trigger.value or ""
         draft.put_in_source(source, "caption", caption.value.replace("[trigger]", word).strip(), caption)

@@ -32,6 +32,7 @@ def put_model(draft: Draft, model: Table) -> str:
     else:
         extras.lose("model.path must hold the whole pipeline, or be a single file with this as model.base")
     draft.copy("model.vae", model.get("vae_path", Path))
+    draft.copy("model.training_adapter", model.get("assistant_lora_path", Path))
     if family in UNETS and (v := model.get("is_v_pred", bool)).value:
         draft.put("model.prediction_type", "v_prediction", v)
     return family

@@ -13,9 +13,13 @@ from trainer.importing.kohya.optimizing import put_optimizing
 from trainer.importing.kohya.outputs import put_outputs
 from trainer.importing.kohya.tables import LEFTOVERS, REFUSALS, SAME_MEANING
 from trainer.importing.refusals import refuse_unsupported
-from trainer.importing.training import put_batch, put_loss, put_precision
+from trainer.importing.training import put_batch, put_loss, put_precision, put_text_encoder_file
 
 _DEFAULT_STEPS = 1600
+_TEXT_ENCODERS = {
+    "flux": {"clip_l": "text_encoder", "t5xxl": "text_encoder_2"},
+    "sd3": {"clip_l": "text_encoder", "clip_g": "text_encoder_2", "t5xxl": "text_encoder_3"},
+}
 _BLOCKS = 38  # of SD3.5 Large, and of FLUX.1 where kohya counts two single blocks as one
 
 
@@ -86,6 +90,8 @@ def _family(args: Table) -> str:
 
 def _put_model(draft: Draft, args: Table, family: str) -> None:
     draft.copy("model.vae", args.get(args.first("ae", "vae") if family == "flux" else "vae", Path))
+    for name, component in _TEXT_ENCODERS.get(family, {}).items():
+        put_text_encoder_file(draft, component, args.get(name, Path))
     if (v := args.get("v_parameterization", bool)).value:
         draft.put("model.prediction_type", "v_prediction", v)
     if (zero := args.get("zero_terminal_snr", bool)).value and not v.value:

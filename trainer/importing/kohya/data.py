@@ -84,6 +84,7 @@ def _subset_source(draft: Draft, scopes: Scopes) -> dict[str, Any]:
     source: dict[str, Any] = {"path": BLANK}
     for name, key in (
         ("path", scopes[0].get("image_dir", Path)),
+        ("metadata", scopes[0].get("metadata_file", Path)),
         ("caption", inherited(scopes, "class_tokens", str)),
         ("repeats", inherited(scopes, "num_repeats", int, scopes[-1].get("dataset_repeats", int, 1).value)),
     ):
@@ -98,7 +99,8 @@ def _folder_sources(draft: Draft, args: Table) -> list[dict[str, Any]]:
     source: dict[str, Any] = {"path": BLANK}
     folder, regularisation = args.get("train_data_dir", Path), args.get("reg_data_dir", Path)
     draft.put_in_source(source, "path", folder.value, folder)
-    if args.has("in_json"):
+    if (metadata := args.get("in_json", Path)).value:
+        draft.put_in_source(source, "metadata", metadata.value, metadata)
         repeats = args.get("dataset_repeats", int, 1)
         draft.put_in_source(source, "repeats", repeats.value, repeats)
         source["folder_repeats"] = False

@@ -40,6 +40,7 @@ LEFTOVERS = Leftovers(
         "exports are safetensors with metadata, and checkpoints can always be resumed": """
             save_model_as use_safetensors save_state save_state_on_train_end no_metadata""",
         "logs go under output_dir": "logging_dir log_prefix log_config log_tracker_config wandb_run_name console_log_*",
+        "only for another family": "clip_l clip_g t5xxl",
         "detected from the model": "v2 sdxl",
         "only the GUI reads it": "epoch noise_offset_type",
         "not about training": "config_file output_config debug_dataset show_timesteps*",
@@ -49,7 +50,6 @@ LEFTOVERS = Leftovers(
             fp8_* full_fp16 *blocks_to_swap split_mode cpu_offload_checkpointing fused_*
             blockwise_fused_optimizers""",
         "see distributed.offload": "offload_*",
-        "the text encoders come from the model, or from model.base": "clip_l clip_g t5xxl",
         "captions are encoded as the stock pipeline does": """
             apply_*_attn_mask weighted_captions no_token_padding""",
         "the held-out images follow from `seed`, up to validation.max_images": "validation_seed max_validation_steps",
@@ -67,7 +67,6 @@ LEFTOVERS = Leftovers(
         "it would stay in the captions as text, so replace it with a comma in the caption files": "*_separator",
         "see the captions keys, which have nothing like it": """
             caption_dropout_every_n_epochs token_warmup_* *_dropout_rate""",
-        "captions come from sidecars or a metadata.jsonl here, not from kohya's JSON": "in_json metadata_file",
         "kohya's state cannot be resumed; lora.init_from continues from its LoRA": """
             resume* initial_epoch initial_step skip_until_initial_step""",
         "checkpoint.keep counts checkpoints, and snapshots are never removed": "save_last_n_* save_n_epoch_ratio",

@@ -32,8 +32,8 @@ def put_concepts(draft: Draft, args: Table | None, listed: list[Table]) -> int:
     crops = [_crops(concept, image, is_cached=is_cached) for concept, image in zip(concepts, images, strict=True)]
     draft.put_shared("data.crops", crops)
     _put_tags(draft, concepts, texts)
-    if args and not args.get("masked_training", bool).value:
-        args.ignore_among("unmasked_* *masked_*")
+    if args:
+        _put_masks(draft, args)
     return sum(counts) if all(counts) else 0
 
 
@@ -95,6 +95,20 @@ def _put_captions(draft: Draft, source: dict[str, Any], text: Table) -> None:
     else:
         origin.lose("its file of captions was not read; set the source's `caption`")
     path.ignore()
+
+
+def _put_masks(draft: Draft, args: Table) -> None:
+    """OneTrainer's masks lie beside their images."""
+    if not (masked := args.get("masked_training", bool)).value:
+        args.ignore_among("*masked_*")
+        return
+    for source in draft.sources:
+        draft.put_in_source(source, "mask", source["path"], masked)
+    if not draft.sources:
+        masked.lose("there are no concepts, so set each source's `mask` to its own folder")
+    for name in ("unmasked_probability", "unmasked_weight"):
+        if (key := args.get(name, float, 0.1)).value:
+            key.lose("a mask always applies here, and what it leaves out has no weight")
 
 
 def _put_sizes(draft: Draft, args: Table | None, images: list[Table]) -> None:

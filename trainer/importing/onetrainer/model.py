@@ -73,7 +73,7 @@ def put_memory_options(draft: Draft, args: Table, denoiser: Table) -> None:
     if ours := _QUANTISED.get(stored.value.removesuffix("_COMPRESSED")):
         draft.put("train.quantise", ours, stored)
     elif stored.value.startswith("GGUF"):
-        stored.lose("weights do not stay in GGUF here; see train.quantise")
+        stored.lose("GGUF is widened to bf16 here; see train.quantise")
     elif draft.get("method") == "full" and stored.value == "BFLOAT_16":
         if draft.get("optimizer.name") == "adamw" and draft.get("train.precision") == "bf16":
             draft.put("train.stochastic_rounding", True, stored)

@@ -66,7 +66,7 @@ LEFTOVERS = Leftovers(
         "the loss is either mse or huber here, and has no factor": "*_strength loss_scaler",
         "the only weighting here is loss.min_snr_gamma, for SD and SDXL": "loss_weight_fn",
         "the only extra noise here is a fixed loss.noise_offset": "generalized_offset_noise perturbation_noise_weight",
-        "a mask always applies here, and what it leaves out has no weight": "*masked_*",
+        "a mask only weights the loss here": "*masked_*",
         "images are not altered in this way here": "enable_random_* enable_fixed_* force_circular_padding",
         "see the captions keys, which have nothing like it": "tag_* caps_*",
         "see the validation keys, which hold out a share of the images": "validat*",

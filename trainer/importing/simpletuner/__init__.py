@@ -11,9 +11,10 @@ from trainer.importing.simpletuner.adapters import put_adapters
 from trainer.importing.simpletuner.data import put_data
 from trainer.importing.simpletuner.optimizing import put_optimizing
 from trainer.importing.simpletuner.outputs import put_outputs
-from trainer.importing.simpletuner.tables import FLOW_FAMILIES, LEFTOVERS, MODELS, REFUSALS, SAME_MEANING
-from trainer.importing.training import put_batch, put_loss, put_precision
+from trainer.importing.simpletuner.tables import ASSISTANTS, FLOW_FAMILIES, LEFTOVERS, MODELS, REFUSALS, SAME_MEANING
+from trainer.importing.training import put_batch, put_loss, put_precision, put_text_encoder_file
 
+_T5_COMPONENTS = {"flux": "text_encoder_2", "sd3": "text_encoder_3"}
 _QUANTISED = {"int8": "int8", "fp8": "fp8", "nf4": "nf4", "int4": "nf4"}  # before a library's name, as in int8-quanto
 
 
@@ -63,10 +64,9 @@ def _put_model(draft: Draft, args: Table) -> str:
         flavour.ignore("the model's path overrules it")
     elif not draft.put("model.path", flavours.get(flavour.value), key, flavour) and flavour.is_given:
         flavour.lose("not a flavour that is known here; name its model in model.path")
-    if family == "z_image" and flavour.value.startswith("turbo") and not args.get("disable_assistant_lora", bool).value:
-        args.get("assistant_lora_path").lose(
-            "Turbo is trained without an assistant LoRA here, so it may need more steps"
-        )
+    _put_assistant(draft, args, family, flavour.value)
+    if family in _T5_COMPONENTS:
+        put_text_encoder_file(draft, _T5_COMPONENTS[family], args.get("pretrained_t5_model_name_or_path", Path))
 
     vae = args.get("pretrained_vae_model_name_or_path", Path, "")
     if "sdxl" in vae.value and family != "sdxl":
@@ -76,6 +76,18 @@ def _put_model(draft: Draft, args: Table) -> str:
     if family == "flux":
         draft.copy("model.guidance", args.get("flux_guidance_value", float))
     return family
+
+
+def _put_assistant(draft: Draft, args: Table, family: str, flavour: str) -> None:
+    """SimpleTuner trains a distilled flavour with an assistant LoRA, unless it is told not to."""
+    disabled = args.get("disable_assistant_lora", bool)
+    if (family, flavour) in ASSISTANTS and not disabled.value:
+        repository, file = ASSISTANTS[family, flavour]
+        path = args.get("assistant_lora_path", Path, repository)
+        name = args.get("assistant_lora_weight_name", str, file if path.value == repository else None)
+        is_whole = not name.value or path.value.endswith(".safetensors")
+        draft.put("model.training_adapter", path.value if is_whole else f"{path.value}/{name.value}", path, name)
+    args.ignore("disable_assistant_lora", "assistant_lora_path", "assistant_lora_weight_name")
 
 
 def _put_flow(draft: Draft, args: Table) -> None:

@@ -34,6 +34,15 @@ MODELS = {
     "legacy": {},  # older releases' name for SD 1 and 2
 }
 FLOW_FAMILIES = ("flux", "flux2", "qwen_image", "z_image", "sd3")
+# The default assistant LoRAs, as a repository and a file.
+ASSISTANTS = {
+    ("flux", "schnell"): ("ostris/FLUX.1-schnell-training-adapter", None),
+    ("z_image", "turbo"): ("ostris/zimage_turbo_training_adapter", "zimage_turbo_training_adapter_v1.safetensors"),
+    ("z_image", "turbo-ostris-v2"): (
+        "ostris/zimage_turbo_training_adapter",
+        "zimage_turbo_training_adapter_v2.safetensors",
+    ),
+}
 
 REFUSALS = (
     Refusal(Job.CONTROLNET, "controlnet control controlnet_model_name_or_path"),
