@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.imports import Outcome, check_fates, images, toolkit
+from trainer.data.variants import caption_variants
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +100,11 @@ config:
     outcome.has({"sample.prompts": ["no at sea", "a cat"], "sample.steps": 9, "sample.width": 640})
     outcome.loses("sample.prompts.1.network_multiplier")
     assert "Environment variables" in outcome.result.notes[-1]
+
+
+def test_the_trigger_takes_its_place_in_captions():
+    captions = toolkit({"trigger_word": "sks"}).config.captions
+    assert caption_variants("a [trigger] dog", captions, is_regularisation=False) == ("a sks dog",)
 
 
 def test_data_sets_are_merged_and_balanced():

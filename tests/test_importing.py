@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from tests.imports import KOHYA, LOCAL, TUNER, Outcome, images, kohya, lines, tuner
 from trainer.cli.commands import app
 from trainer.config import load_config
+from trainer.data.variants import caption_variants
 from trainer.errors import UsageError
 
 FLUX = KOHYA | {"network_module": "networks.lora_flux"}
@@ -157,10 +158,13 @@ def test_kohya_validation_sets_are_not_trained_on():
     assert "datasets.0.subsets.0.image_dir" in outcome.lost
 
 
-def test_kohya_separators_do_not_end_up_in_captions_unannounced():
-    (omission,) = kohya(KOHYA | {"keep_tokens_separator": "|||"}).result.not_carried
-    assert omission.key == "keep_tokens_separator"
-    assert "stay in the captions" in omission.reason
+@pytest.mark.parametrize(
+    ("shuffle", "expected"), [(False, {"a, b, c, d, e, z"}), (True, {"a, b, c, d, e, z", "a, b, e, c, d, z"})]
+)
+def test_kohya_separators_do_not_end_up_in_captions(shuffle, expected):
+    outcome = kohya(KOHYA | {"keep_tokens_separator": "|||", "secondary_separator": ";;;", "shuffle_caption": shuffle})
+    variants = caption_variants("a, b ||| c;;;d, e ||| z", outcome.config.captions, is_regularisation=False)
+    assert (set(variants), outcome.lost) == (expected, set())
 
 
 def test_a_data_set_file_alone_says_what_to_fill_in():

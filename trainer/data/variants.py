@@ -1,6 +1,7 @@
 """The variants of a caption. They depend on its text alone, so every machine makes the same ones."""
 
 import re
+from itertools import chain
 
 from trainer.config.schema import CaptionsConfig
 from trainer.data.captions import clean_caption
@@ -13,10 +14,12 @@ def caption_variants(caption: str, config: CaptionsConfig, *, is_regularisation:
     texts = []
     for line in caption.split("\n"):
         trigger = None if is_regularisation else config.trigger
-        for varied in [_vary_tags(line, number, config, trigger) for number in range(count)] or [line]:
+        is_divided = bool(config.keep_separator and config.keep_separator in line)
+        for varied in [_vary_tags(line, number, config, trigger) for number in range(count or is_divided)] or [line]:
+            varied = _replaced(varied, config.replace)
             prepended = [trigger] if trigger and not mentions(varied, trigger) else []
             texts.append(", ".join(filter(None, (config.prefix, *prepended, varied, config.suffix))))
-    is_decorated = config.prefix or config.suffix or config.trigger
+    is_decorated = config.prefix or config.suffix or config.trigger or config.replace
     return tuple(clean_caption(text) or "" for text in texts) if is_decorated else tuple(texts)
 
 
@@ -24,12 +27,20 @@ def _vary_tags(caption: str, number: int, config: CaptionsConfig, trigger: str |
     def chance(purpose: str, position: int) -> float:
         return int(digest_values(purpose, caption, number, position)[:12], 16) / 16**12
 
-    tags = [tag for tag in map(str.strip, caption.split(",")) if tag]
-    kept = [at for at, tag in enumerate(tags) if at < config.keep_tags or (trigger and mentions(tag, trigger))]
+    parts = caption.split(config.keep_separator) if config.keep_separator else [caption]
+    groups = [[tag for tag in map(str.strip, part.split(",")) if tag] for part in parts]
+    tags, tail = list(chain(*groups[:2])), groups[2:]
+    leading = len(groups[0]) if len(groups) > 1 else config.keep_tags
+    kept = [at for at, tag in enumerate(tags) if at < leading or (trigger and mentions(tag, trigger))]
     free = [at for at in range(len(tags)) if at not in kept and chance("dropout", at) >= config.tag_dropout]
     if config.shuffle_tags:
         free.sort(key=lambda at: chance("order", at))
-    return ", ".join(tags[at] for at in kept + free)
+    return ", ".join(chain((tags[at] for at in kept + free), *tail))
+
+
+def _replaced(caption: str, replacements: dict[str, str]) -> str:
+    pattern = "|".join(map(re.escape, replacements))
+    return re.sub(pattern, lambda match: replacements[match[0]], caption) if pattern else caption
 
 
 def mentions(caption: str, words: str) -> bool:

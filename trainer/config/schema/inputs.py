@@ -98,6 +98,10 @@ class CaptionsConfig(Section):
     """The probability that each tag is dropped."""
     keep_tags: NonNegativeInt = 0
     """The number of leading tags that are never shuffled or dropped."""
+    keep_separator: Text | None = None
+    """A mark, as kohya's three bars, that is removed. Tags before it, and after a second one, always stay in place."""
+    replace: dict[Text, Annotated[str, Field(max_length=255)]] = {}
+    """Text to replace in every caption after its tags are shuffled, such as `{"[trigger]": sks}`."""
     variants: Annotated[int, Field(ge=1, le=256)] = 8
     """The number of variants of a caption under tag shuffling or dropout. Each is cached if `cache.captions` is on."""
     dropout: Share = 0.0

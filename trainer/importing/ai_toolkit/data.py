@@ -30,6 +30,7 @@ def put_data(draft: Draft, process: Table, train: Table, trigger: Key) -> list[K
     subjects = [dataset for dataset in datasets if not dataset.get("is_reg").value]
     triggers = [inherited((dataset, process), "trigger_word", str) for dataset in subjects] or [trigger]
     draft.put_shared("captions.trigger", [(key.value, key) for key in triggers])
+    draft.put("captions.replace", {"[trigger]": draft.get("captions.trigger", "")})
     draft.put_for_all(datasets, _FOR_ALL_SOURCES)
     crops = [dataset.get("random_crop", bool) for dataset in datasets]
     draft.put_shared("data.crops", [(RANDOM_CROPS if key.value else None, key) for key in crops])

@@ -27,6 +27,7 @@ _FOR_ALL_SOURCES = (
     ("bucket_reso_steps", int, 0, "data.bucket_step"),
     ("shuffle_caption", bool, False, "captions.shuffle_tags"),
     ("keep_tokens", int, 0, "captions.keep_tags"),
+    ("keep_tokens_separator", str, "", "captions.keep_separator"),
     ("caption_dropout_rate", float, 0, "captions.dropout"),
     ("caption_tag_dropout_rate", float, 0, "captions.tag_dropout"),
     ("validation_split", float, 0, "validation.split"),
@@ -56,6 +57,8 @@ def put_data(draft: Draft, args: Table, document: Any, *, data_only: bool) -> tu
     for name in ("prefix", "suffix"):
         keys = [inherited(scopes, f"caption_{name}", str, "") for scopes in all_scopes]
         draft.put_shared(f"captions.{name}", [(key.value.strip(", "), key) for key in keys])  # we add the comma
+    joiners = [inherited(scopes, "secondary_separator", str) for scopes in all_scopes]
+    draft.put_shared("captions.replace", [(key.value and {key.value: ", "}, key) for key in joiners])
     _put_buckets(draft, all_scopes)
 
     general = args.get("train_batch_size", int, 1)

@@ -64,7 +64,7 @@ LEFTOVERS = Leftovers(
         "images are not altered in this way here": "color_aug face_crop_aug_range resize_interpolation",
         "small images are enlarged to their bucket here": "bucket_no_upscale",
         "buckets are limited by data.max_aspect_ratio here": "min_bucket_reso max_bucket_reso",
-        "it would stay in the captions as text, so replace it with a comma in the caption files": "*_separator",
+        "tags are separated by commas here": "caption_separator",
         "see the captions keys, which have nothing like it": """
             caption_dropout_every_n_epochs token_warmup_* *_dropout_rate""",
         "kohya's state cannot be resumed; lora.init_from continues from its LoRA": """
