@@ -17,8 +17,8 @@ from pathlib import Path
 from trainer import activity
 
 INTERNALS = {
-    "batch": "trainer.training.batches:Batch",
-    "loss": "trainer.training.batches:compute_loss",
+    "batch": "trainer.training.data.batches:Batch",
+    "loss": "trainer.training.data.batches:compute_loss",
     "ddp engine": "trainer.parallel.engines.ddp:DdpEngine",
     "cuda graph engine": "trainer.parallel.engines.flat:FlatEngine",
     "free memory": "trainer.devices:free_bytes",
@@ -28,7 +28,7 @@ INTERNALS = {
     "file info": "trainer.storage:FileInfo",
     "upload": "trainer.storage.remote:RemoteLocation.upload",
     "remote write": "trainer.storage.remote:RemoteLocation.write",
-    "update tracker": "trainer.training.updates:UpdateTracker",
+    "update tracker": "trainer.training.update.tracking:UpdateTracker",
     "loop clock": "trainer.training.requests:time",
     "saver clock": "trainer.checkpoint.saving:time",
     # Limits that a test would otherwise need gigabytes or minutes to reach.

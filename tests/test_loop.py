@@ -14,7 +14,7 @@ from trainer import RunError, UsageError, activity
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config.schema import OptimizerConfig
 from trainer.model.compile import should_compile
-from trainer.training.optimizer import learning_rate
+from trainer.training.update.optimizer import learning_rate
 
 
 def test_a_run_equals_a_plain_loop_over_the_same_samples(project, passes):

@@ -16,7 +16,7 @@ from trainer.model.memory.estimate import estimate_footprint
 from trainer.model.memory.tracing import dummy_inputs, trace_pass
 from trainer.model.networks import Networks
 from trainer.parallel.mesh import Mesh
-from trainer.training.batches import Batch, compute_loss
+from trainer.training.data.batches import Batch, compute_loss
 from trainer.training.losses import make_loss_fn
 
 KLEIN = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}

@@ -33,8 +33,8 @@ from trainer.demo.model import build_tiny_sdxl
 from trainer.families.inputs import Precisions
 from trainer.families.objectives import Diffusion
 from trainer.parallel.mesh import Mesh
-from trainer.training.batches import Batch, BatchLoader
-from trainer.training.order import BatchOrder
+from trainer.training.data.batches import Batch, BatchLoader
+from trainer.training.data.order import BatchOrder
 
 DELAY_SECONDS = 0.03
 ROUNDS = 3

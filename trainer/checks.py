@@ -29,7 +29,7 @@ from trainer.report.trackers import import_trackers
 from trainer.sampling.distilled import announce_distillation
 from trainer.sampling.generator import ImageGenerator
 from trainer.sampling.jobs import plan_jobs
-from trainer.training.optimizer import import_library
+from trainer.training.update.optimizer import import_library
 
 log = logging.getLogger(__name__)
 

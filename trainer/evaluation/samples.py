@@ -16,7 +16,7 @@ from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, NotFinite
 from trainer.sampling.jobs import Job, plan_jobs
 from trainer.storage.json_lines import read_lines
 from trainer.training.callbacks import Callback, EvalContext
-from trainer.training.captions import TrainedCaptions
+from trainer.training.data.captions import TrainedCaptions
 
 log = logging.getLogger(__name__)
 

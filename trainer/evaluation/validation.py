@@ -16,10 +16,10 @@ from trainer.config import Config
 from trainer.digests import digest_values
 from trainer.parallel.mesh import Mesh
 from trainer.storage.json_lines import read_lines
-from trainer.training.batches import Batch, compute_loss
 from trainer.training.callbacks import Callback, EvalContext
+from trainer.training.data.batches import Batch, compute_loss
+from trainer.training.data.order import MicroBatch, share_of
 from trainer.training.losses import make_loss_fn
-from trainer.training.order import MicroBatch, share_of
 
 _AFFECTS_THE_LOSS: Any = {"seed": True, "loss": True, "timesteps": True, "validation": {"levels"}}
 

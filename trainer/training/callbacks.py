@@ -16,7 +16,7 @@ from trainer.families import Family
 from trainer.model.networks import Networks
 from trainer.parallel.engines import Engine
 from trainer.report.recorder import Recorder
-from trainer.training.batches import BatchLoader
+from trainer.training.data.batches import BatchLoader
 from trainer.training.plan import RunPlan
 from trainer.training.state import TrainingState
 

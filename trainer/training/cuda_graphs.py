@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer import activity
 from trainer.devices import GraphRecorder, release_memory, synchronize
-from trainer.training.batches import Batch
+from trainer.training.data.batches import Batch
 
 Losses = tuple[Tensor, Tensor]
 

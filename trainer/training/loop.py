@@ -8,17 +8,17 @@ from typing import NamedTuple
 import torch
 
 from trainer import activity
-from trainer.training.batches import Batch
 from trainer.training.callbacks import Callback, EvalContext, StopRequested
-from trainer.training.ema import EMA
+from trainer.training.data.batches import Batch
+from trainer.training.data.order import BatchOrder
 from trainer.training.metrics import Diverged, MetricsBuffer, MicroBatchResult
-from trainer.training.optimizer import learning_rate
-from trainer.training.order import BatchOrder
 from trainer.training.plan import RunPlan
 from trainer.training.requests import Requests
 from trainer.training.step import ForwardBackward
 from trainer.training.stragglers import StragglerDetector
-from trainer.training.updates import UpdateTracker
+from trainer.training.update.ema import EMA
+from trainer.training.update.optimizer import learning_rate
+from trainer.training.update.tracking import UpdateTracker
 
 
 class Stop(NamedTuple):

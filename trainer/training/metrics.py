@@ -14,7 +14,7 @@ from torch import Tensor
 from trainer.errors import RunError
 from trainer.parallel.group import Group
 from trainer.report.recorder import Recorder, StepMetrics
-from trainer.training.order import BatchOrder, MicroBatch
+from trainer.training.data.order import BatchOrder, MicroBatch
 from trainer.training.stragglers import StragglerDetector
 
 log = logging.getLogger(__name__)

@@ -23,8 +23,8 @@ from trainer.model.adapters import choose_adapters
 from trainer.model.compile import should_compile
 from trainer.model.lora_files import initial_lora, training_lora_digest
 from trainer.parallel.mesh import Mesh
-from trainer.training.order import ORDER_VERSION
-from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps
+from trainer.training.data.order import ORDER_VERSION
+from trainer.training.data.schedule import batch_order, choose_global_batch_size, count_steps
 
 log = logging.getLogger(__name__)
 

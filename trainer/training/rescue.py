@@ -21,7 +21,7 @@ from trainer.text import brief
 from trainer.training.metrics import MetricsBuffer
 from trainer.training.plan import RunPlan
 from trainer.training.state import TrainingState
-from trainer.training.updates import Update, UpdateTracker
+from trainer.training.update.tracking import Update, UpdateTracker
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from trainer.checkpoint.format import Checkpoint
 from trainer.checkpoint.saving import NamedTensors
 from trainer.config import Config
 from trainer.parallel.engines.base import EMA_STATE, Engine
-from trainer.training.optimizer import restore_running_values, running_values
+from trainer.training.update.optimizer import restore_running_values, running_values
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from trainer.model.compile import MAX_STATIC_SHAPES, compile_lazily, warm_up_inp
 from trainer.model.memory.estimate import state_bytes_on_device
 from trainer.model.networks import Networks
 from trainer.parallel.engines import Engine
-from trainer.training.batches import Batch, BatchLoader, compute_loss
 from trainer.training.cuda_graphs import CudaGraphs, Losses
+from trainer.training.data.batches import Batch, BatchLoader, compute_loss
+from trainer.training.data.order import MicroBatch
 from trainer.training.losses import make_loss_fn
-from trainer.training.order import MicroBatch
 from trainer.training.plan import RunPlan
 from trainer.training.stragglers import StragglerDetector
 

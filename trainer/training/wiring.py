@@ -16,22 +16,22 @@ from trainer.model.networks import Networks
 from trainer.parallel.engines import Engine
 from trainer.report.recorder import Recorder
 from trainer.text import count
-from trainer.training.batches import BatchLoader
 from trainer.training.callbacks import Callback, EvalContext, pending_callbacks
-from trainer.training.captions import LiveCaptions, TrainedCaptions
-from trainer.training.ema import EMA
-from trainer.training.host_threads import share_cores_for_update
+from trainer.training.data.batches import BatchLoader
+from trainer.training.data.captions import LiveCaptions, TrainedCaptions
+from trainer.training.data.order import BatchOrder
+from trainer.training.data.schedule import batch_order
 from trainer.training.loop import Loop
 from trainer.training.metrics import MetricsBuffer
-from trainer.training.optimizer import create_optimizer
-from trainer.training.order import BatchOrder
 from trainer.training.plan import RunPlan
 from trainer.training.rescue import Rescue
-from trainer.training.schedule import batch_order
 from trainer.training.state import TrainingState
 from trainer.training.step import ForwardBackward
 from trainer.training.stragglers import StragglerDetector
-from trainer.training.updates import UpdateTracker
+from trainer.training.update.ema import EMA
+from trainer.training.update.host_threads import share_cores_for_update
+from trainer.training.update.optimizer import create_optimizer
+from trainer.training.update.tracking import UpdateTracker
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from trainer.config import Config
 from trainer.config.schema import DEFAULT_STEPS, TrainConfig
 from trainer.errors import UsageError
 from trainer.parallel.mesh import Mesh
-from trainer.training.order import BatchOrder
+from trainer.training.data.order import BatchOrder
 
 
 class SampleTable(Protocol):

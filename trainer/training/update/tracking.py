@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from trainer.devices import is_accelerator, record_event, side_stream
-from trainer.training.optimizer import running_values
+from trainer.training.update.optimizer import running_values
 
 
 @dataclass(eq=False)

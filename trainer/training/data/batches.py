@@ -15,9 +15,9 @@ from trainer.devices import pinned
 from trainer.families.base import Family, Models
 from trainer.families.inputs import Input, Inputs, map_tensors
 from trainer.families.objectives import Objective
-from trainer.training.captions import LiveCaptions, TrainedCaptions
+from trainer.training.data.captions import LiveCaptions, TrainedCaptions
+from trainer.training.data.order import MicroBatch, Order
 from trainer.training.losses import LossFn
-from trainer.training.order import MicroBatch, Order
 
 _MIN_AHEAD = 4
 

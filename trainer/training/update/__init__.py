@@ -1,0 +1,1 @@
+"""Changing the weights: the optimizer, their moving average, and knowing which step they hold."""
