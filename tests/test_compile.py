@@ -11,6 +11,7 @@ from trainer.model.kernels import chosen_kernels
 FEW = "lora.targets=[to_q, to_v]"  # each further adapter is more code to compile
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):
     settings = sets(FEW, "train.compile=true", "train.gradient_checkpointing=true")
     job = run_ranks(project.file, *settings, fault="forbid_recompiling:0:0")

@@ -20,7 +20,7 @@ from trainer.devices import is_accelerator
 from trainer.errors import UsageError
 from trainer.export.hub import create_repository
 from trainer.export.single_file import check_single_file
-from trainer.families import Family, open_family
+from trainer.families import Family, check_model, open_family
 from trainer.model.kernels import check_kernels
 from trainer.model.lora_files import check_lora_files
 from trainer.model.memory.fitting import check_encoding_fits, check_training_fits
@@ -123,4 +123,5 @@ def _check_output(config: Config, output: Output) -> None:
     except UsageError as error:
         log.warning("The disk space for checkpoints is not checked. %s", error)
     else:
+        check_model(family, config, encodes=False)
         check_disk_space(config, family, output)
