@@ -11,6 +11,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+import trainer
 from tests.model_files import (
     PREFIX,
     assert_holds,
@@ -25,9 +26,10 @@ from tests.model_files import (
     written,
 )
 from tests.models import stock
-from tests.projects import edit_weights, rarely
+from tests.projects import CAPTIONS, edit_weights, rarely
 from trainer.devices import CPU
 from trainer.families.loading import headers, ldm, scaled_fp8, unpacking
+from trainer.families.text import Text
 
 
 def embedding(family):
@@ -202,6 +204,14 @@ def test_qwen_images_original_vae_is_read(family_project):
     vae.save_config(base / "vae")
     file = written(project, {wan_name(name): tensor for name, tensor in vae.state_dict().items()}, "qwen_image_vae")
     assert_holds(family_of(project, f"model.path={base}", f"model.vae={file}"), "vae", dict(vae.state_dict()))
+
+
+def test_a_cache_of_an_earlier_encoding_still_trains_and_preprocessing_updates_it(project, seams, caplog):
+    project.preprocess()
+    seams.set(Text, "version", 2)
+    trainer.train(project.config("train.steps=1"), preprocess=False)
+    assert "encodes the text more correctly" in caplog.text
+    assert project.encodes() == (0, len(CAPTIONS))
 
 
 def test_flux2_devs_processor_pads_on_the_left(family_project):

@@ -63,6 +63,10 @@ def check_compatible(manifest: Manifest, config: Config, family: Family) -> None
             f"The cache {manifest.cache} is incomplete: {count(len(missing), 'shard')} missing or cut short, "
             f"such as {manifest.cache.shard(missing[0])}. Finish copying it, or run --phase preprocess."
         )
+    for kind in (family.latent, *family.conditions):
+        made = manifest.marker.recipe.inputs[kind.name]
+        if all(map(family.files.is_on_disk, kind.encoders)) and made.version < kind.version:
+            log.warning("This release encodes the %s more correctly. --phase preprocess updates the cache.", kind.name)
 
 
 def find_missing_shards(cache: Cache, shards: list[ShardInfo]) -> list[str]:
@@ -102,7 +106,9 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
             files.has_config(name) and digest_config(files.config(name)) != made.configs[name] for name in made.configs
         ):
             yield f"another config of the {kind.encoder_name} than that of {path}"
-        elif all(map(files.is_on_disk, kind.encoders)) and fingerprint_input(kind, family, index) != made.fingerprint:
+        elif all(map(files.is_on_disk, kind.encoders)) and (
+            fingerprint_input(kind, made.version, family, index) != made.fingerprint
+        ):
             yield f"other weights of the {kind.encoder_name} than those of {path}"
 
 

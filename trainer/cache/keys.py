@@ -22,6 +22,7 @@ class InputRecipe(BaseModel):
     fields: tuple[Field, ...]
     fingerprint: str
     """A hash of the encoders' files, the settings and the input's version."""
+    version: int = 1
     settings: dict[str, Any] = {}
     configs: dict[str, str] = {}
     """Hashes of the encoders' configs that set the grid, to compare where their weights are absent."""
@@ -33,7 +34,8 @@ class InputRecipe(BaseModel):
             name=kind.name,
             family=family.name,
             fields=kind.fields,
-            fingerprint=fingerprint_input(kind, family, index),
+            fingerprint=fingerprint_input(kind, kind.version, family, index),
+            version=kind.version,
             settings=kind.settings,
             configs={name: digest_config(family.files.config(name)) for name in kind.encoders if reads_pixels(kind)},
             precisions=kind.precisions(cache),
@@ -58,6 +60,6 @@ def reads_caption(kind: Input | InputRecipe) -> bool:
     return "caption" in kind.fields
 
 
-def fingerprint_input(kind: Input, family: Family, index: FileIndex) -> str:
+def fingerprint_input(kind: Input, version: int, family: Family, index: FileIndex) -> str:
     weights = fingerprint(family.files, kind.encoders, index.digest_of_model_file)
-    return digest_values(weights, kind.settings, kind.version) if kind.settings or kind.version > 1 else weights
+    return digest_values(weights, kind.settings, version) if kind.settings or version > 1 else weights

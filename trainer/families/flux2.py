@@ -30,7 +30,7 @@ class Flux2Latent(PatchedLatent):
 
 class Flux2Text(Text):
     @property
-    def version(self) -> int:  # type: ignore[override]
+    def version(self) -> int:
         """Version 1 let the tokenizer choose the side to pad on."""
         return 2 if self._pads_left and self._components.load("tokenizer").padding_side != "left" else 1
 

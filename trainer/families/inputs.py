@@ -35,8 +35,6 @@ class Input(ABC):
     name: ClassVar[str]
     fields: ClassVar[tuple[Field, ...]]
     """The source fields that it reads. Messages call the input by the first."""
-    version: ClassVar[int] = 1
-    """Raise it when `encode` would give other tensors."""
     encoder_name: ClassVar[str] = "encoders"
     """What messages call its encoders."""
     keeps_fp32: ClassVar[bool] = False
@@ -44,6 +42,11 @@ class Input(ABC):
 
     def __init__(self, components: Components) -> None:
         self._components = components
+
+    @property
+    def version(self) -> int:
+        """Raise it when `encode` would give other tensors. Caches of earlier versions still train."""
+        return 1
 
     @property
     def encoders(self) -> list[str]:
