@@ -7,12 +7,15 @@ import diffusers
 import pytest
 import torch
 import transformers
+from accelerate import cpu_offload
 
 from tests import simulated
 from tests.models import WORDS
 from tests.processes import run_ranks
 from tests.projects import Project, rarely, sets
 from trainer.demo.model import build_tiny_flux1
+from trainer.devices import CPU
+from trainer.families.text import execution_device
 from trainer.inspection.forecast import forecast
 
 STEPS = ("train.steps=2", "train.batch_size=1", "train.global_batch_size=4", "checkpoint.every=10", "report.html=false")
@@ -129,3 +132,8 @@ def test_plan_shards_as_the_run_would(deep_project):
 
     assert plan(16).mesh == {"replicate": 2, "shard": 8}
     assert plan(16).memory.weight_bytes == plan(8).memory.weight_bytes == plan(16, nodes=4).memory.weight_bytes // 2
+
+
+def test_an_offloaded_encoder_runs_on_the_device_that_it_was_given(model):
+    encoder = cpu_offload(transformers.CLIPTextModel.from_pretrained(model / "text_encoder"), CPU)
+    assert (encoder.device.type, execution_device(encoder)) == ("meta", CPU)

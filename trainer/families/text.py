@@ -121,7 +121,8 @@ class Text(Input):
 
 def execution_device(encoder: Any) -> torch.device:
     """Where an encoder runs. An offloaded one's `device` is meta, and Accelerate's hook has only a private name."""
-    return encoder._hf_hook.execution_device if hasattr(encoder, "_hf_hook") else encoder.device
+    hook = getattr(encoder.get_input_embeddings(), "_hf_hook", None)  # the whole encoder's names no device
+    return hook.execution_device if hook else encoder.device
 
 
 def count_chat_tokens(tokenizer: Any, caption: str, *, thinking: bool) -> int:
