@@ -5,7 +5,9 @@ import pytest
 from tests import simulated
 from tests.processes import BIN, Job, free_port, steadytune
 from trainer.cli.selftest import faster_settings
-from trainer.selftest.checks import CHECKS, Outcome
+from trainer.cluster.topology import Topology
+from trainer.selftest.checks import CHECKS, REFERENCE, Outcome
+from trainer.selftest.runner import _environment_for
 
 
 def only(*names):
@@ -59,3 +61,9 @@ def test_an_unknown_check_is_refused_with_the_names():
     assert (
         "There is no check `fsdp`. There are: cpu, device, bf16" in steadytune("selftest", *only("fsdp"), status=2).log
     )
+
+
+def test_the_reference_sees_no_gpu():
+    """torch's optimizers call into CUDA even for weights on the CPU."""
+    own = _environment_for(REFERENCE, {"CUDA_VISIBLE_DEVICES": "2,3"}, Topology(1, 2, 1, "host"))
+    assert own["CUDA_VISIBLE_DEVICES"] == ""

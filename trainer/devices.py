@@ -13,6 +13,8 @@ from torch import Tensor
 CPU = torch.device("cpu")
 USABLE_SHARE = 0.9
 """The share of free memory that tensors can use. The rest goes to fragmentation and the libraries' workspaces."""
+SHOWING_NONE = {"CUDA_VISIBLE_DEVICES": ""}
+"""The variables with which a process sees no accelerator."""
 _FIRST_WITH_FP8 = (8, 9)
 
 Result = TypeVar("Result")
@@ -38,7 +40,7 @@ def showing_only(index: int) -> dict[str, str]:
 
 def hide_accelerators() -> None:
     """Keep the libraries off GPUs that cannot start, which torch calls available once DeepSpeed is imported."""
-    os.environ.update(CUDA_VISIBLE_DEVICES="", PYTORCH_NVML_BASED_CUDA_CHECK="0")
+    os.environ.update(SHOWING_NONE, PYTORCH_NVML_BASED_CUDA_CHECK="0")
 
 
 def is_accelerator(device: torch.device) -> bool:

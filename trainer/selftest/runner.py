@@ -15,7 +15,7 @@ from trainer.cluster.control_plane import ControlPlane, join_job
 from trainer.cluster.health.incident import name_ranks
 from trainer.cluster.topology import SEPARATE_TASKS, Topology
 from trainer.config import Config
-from trainer.devices import accelerator_count, showing_only
+from trainer.devices import SHOWING_NONE, accelerator_count, showing_only
 from trainer.selftest.checks import CHECKS, DEVICE, REFERENCE, Check, Outcome
 from trainer.selftest.processes import CheckProcess
 
@@ -73,7 +73,7 @@ def _environment_for(check: Check, inherited: Mapping[str, str], topology: Topol
         return own
     own = {name: value for name, value in own.items() if name not in _OF_THE_RANK} | {SEPARATE_TASKS: "1"}
     if check == REFERENCE:
-        return own | {"ACCELERATE_USE_CPU": "true"}
+        return own | SHOWING_NONE | {"ACCELERATE_USE_CPU": "true"}
     index = topology.gpu_index(visible := accelerator_count())
     return own | showing_only(index) if index < visible else own
 
