@@ -12,6 +12,7 @@ from tests.processes import steadytune
 from tests.projects import saved, sets
 from tests.seams import Seams
 from trainer.families import open_family
+from trainer.families.loading import ldm
 from trainer.model.lora_files import parse_lora
 
 FILES = ("pytorch_lora_weights.safetensors", "lora.comfy.safetensors")
@@ -130,7 +131,7 @@ def test_a_kohya_lora_with_the_originals_names_and_unequal_alphas(family_project
     for number, layer in enumerate(
         name for name in family.lora.layers if "mid_block" in name or "up_blocks.0.res" in name
     ):
-        (name,) = family.single_file.layout("unet", {layer: None}, family.files.config("unet"))
+        (name,) = ldm.unet_layout({layer: None}, family.files.config("unet"))
         key, (rows, *columns) = "lora_unet_" + name.split(".", 2)[2].replace(".", "_"), family.lora.layers[layer]
         rank, alpha = 2 + number % 3, 1.0 + number % 2
         down, up = torch.randn(rank, *columns), torch.randn(rows, rank, *[1] * (len(columns) - 1))

@@ -14,6 +14,8 @@ State = dict[str, Tensor]
 
 COPY = " (a second copy)"
 """The ending of a name that another tensor has too."""
+FLUX1_FUSED_ROWS = 7 * 3072
+"""The rows of the published `linear1`, which the converter splits at fixed sizes."""
 
 # What transformers' versions, ComfyUI and LDM put before the same tensor's name
 _WRAPPERS = re.compile(r"^((transformer|model|language_model|text_model)\.)+")
@@ -28,7 +30,6 @@ _OPEN_CLIP = {
     r"c_fc": "fc1",
     r"c_proj": "fc2",
 }
-_FLUX1_FUSED_ROWS = 7 * 3072
 _NOT_CONVERTED = ("bn.", "norm_final.")  # the converters would drop these
 
 
@@ -83,7 +84,7 @@ def _flux1(state: State, config: dict[str, Any]) -> State:
         for name, tensor in state.items()
         if re.fullmatch(r"single_blocks\.\d+\.linear1\.(weight|bias)", name)
     }
-    state |= dict.fromkeys(fused, torch.empty(_FLUX1_FUSED_ROWS, device="meta"))
+    state |= dict.fromkeys(fused, torch.empty(FLUX1_FUSED_ROWS, device="meta"))
     converted = converters.convert_flux_transformer_checkpoint_to_diffusers(state)
     for name, tensor in fused.items():
         parts = tensor.split([len(tensor) // 7 * share for share in (1, 1, 1, 4)])
@@ -98,7 +99,8 @@ class _Layout(NamedTuple):
     convert: Callable[..., State]
 
 
-_LAYOUTS = {
+# diffusers has no public way to call a converter alone.
+LAYOUTS = {
     "AutoencoderKL": _Layout(r"coder\.(down|up)\.", _vae),
     "AutoencoderKLFlux2": _Layout(r"coder\.(down|up)\.", _vae),
     "AutoencoderKLQwenImage": _Layout(r"\.downsamples\.", converters.convert_wan_vae_to_diffusers),
@@ -121,7 +123,7 @@ def convert(state: State, class_name: str, config: dict[str, Any]) -> State:
 
     Each result comes from one tensor alone, so any of them may be on the meta device.
     """
-    layout = _LAYOUTS.get(class_name)
+    layout = LAYOUTS.get(class_name)
     if not (layout and any(re.search(layout.sign, name) for name in state)):
         return plainly_named(state.items())
     rest = {name: tensor for name, tensor in state.items() if not name.startswith(_NOT_CONVERTED)}

@@ -26,8 +26,6 @@ def is_sd2(unet: dict[str, Any]) -> bool:
 
 
 def sd_layout(component: str, weights: dict[str, Tensor], unet: dict[str, Any]) -> dict[str, Tensor]:
-    if component == "unet":
-        return unet_layout(weights, unet)
     if component == "vae":
         return vae_layout(weights)
     if is_sd2(unet):

@@ -4,19 +4,19 @@ diffusers converts only from those names. The way back is found by running its c
 """
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-from diffusers.loaders import single_file_utils as converters
 from torch import Tensor
 
 from trainer.families.loading import ldm
 from trainer.families.loading.components import Components
+from trainer.families.loading.conversion import FLUX1_FUSED_ROWS, LAYOUTS
 from trainer.families.loading.single_file import DENOISER_PREFIX
 
-_ROWS = 7 * 3072  # FLUX.1's converter splits `linear1` at fixed sizes. The others cut in halves and thirds.
+_ROWS = FLUX1_FUSED_ROWS  # which the other converters can cut in halves and thirds
 _STREAMS = ("img", "txt")
 
 
@@ -38,7 +38,7 @@ class OriginalLayout:
 
     @property
     def exists(self) -> bool:
-        return self._class_name in _TRANSFORMERS or self._class_name == "UNet2DConditionModel"
+        return self._class_name in _HINTS or self._class_name == "UNet2DConditionModel"
 
     @property
     def with_vae(self) -> bool:
@@ -59,10 +59,9 @@ class OriginalLayout:
             names: Any = {name: name for name in self.shapes}
             renamed: Any = ldm.unet_layout(names, settings)
             return {new.removeprefix(DENOISER_PREFIX): Stack((old,)) for new, old in renamed.items()}
-        convert, hints = _TRANSFORMERS.get(self._class_name) or (dict, lambda _: ())
-        traced = {
-            new: stack for new, stack in _trace(convert, hints(settings)).items() if stack.parts[0] in self.shapes
-        }
+        hints = _HINTS.get(self._class_name)
+        traced = _trace(partial(LAYOUTS[self._class_name].convert, config=settings), hints(settings)) if hints else {}
+        traced = {new: stack for new, stack in traced.items() if stack.parts[0] in self.shapes}
         moved = {part for stack in traced.values() for part in stack.parts}
         return traced | {name: Stack((name,)) for name in self.shapes if name not in moved}
 
@@ -149,12 +148,12 @@ def _z_image_hints(settings: dict[str, Any]) -> list[str]:
     ]
 
 
-# diffusers has no public way to call a converter alone. Each comes with the names that it looks for in a checkpoint;
-# those that it asks for need no hint. A tensor that it does not give has the same name on both sides.
-_TRANSFORMERS: dict[str, tuple[Callable[..., Any], Callable[[dict[str, Any]], Iterable[str]]]] = {
-    "FluxTransformer2DModel": (converters.convert_flux_transformer_checkpoint_to_diffusers, _flux1_hints),
-    "Flux2Transformer2DModel": (converters.convert_flux2_transformer_checkpoint_to_diffusers, _flux2_hints),
-    "QwenImageTransformer2DModel": (dict, lambda _: ()),
-    "SD3Transformer2DModel": (converters.convert_sd3_transformer_checkpoint_to_diffusers, _sd3_hints),
-    "ZImageTransformer2DModel": (converters.convert_z_image_transformer_checkpoint_to_diffusers, _z_image_hints),
+# The names that each transformer's converter looks for in a checkpoint; those that it asks for need no hint.
+# A tensor that it does not give has the same name on both sides, as all have where there is no converter.
+_HINTS: dict[str, Callable[[dict[str, Any]], Iterable[str]] | None] = {
+    "FluxTransformer2DModel": _flux1_hints,
+    "Flux2Transformer2DModel": _flux2_hints,
+    "QwenImageTransformer2DModel": None,
+    "SD3Transformer2DModel": _sd3_hints,
+    "ZImageTransformer2DModel": _z_image_hints,
 }

@@ -72,7 +72,7 @@ class SingleFileFormat(NamedTuple):
     signatures: tuple[Signature, ...] = ()
     """The signatures to try, in order. The first match wins."""
     layout: Callable[[str, dict[str, Tensor], dict[str, Any]], dict[str, Tensor]] | None = None
-    """Renames a component's weights for export, given the denoiser's config. None if the family has no such export."""
+    """Renames an encoder's weights for export, given the denoiser's config. None unless the file holds them all."""
 
 
 class SingleFile:
