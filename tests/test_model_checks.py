@@ -168,3 +168,9 @@ def test_a_ztsnr_marker_starts_sampling_at_pure_noise_and_needs_v_prediction(fam
     family = family_of(project, *as_single_file(project, marked | {"v_pred": torch.empty(0)}, model))
     (scheduler := family.components.load_scheduler()).set_timesteps(20)
     assert (scheduler.timesteps[0], scheduler.alphas_cumprod[999]) == (999, 0)
+
+
+def test_a_replacement_that_holds_only_other_components_is_refused_on_a_host_that_only_trains(project):
+    file = written(project, {f"{PREFIX}out.0.weight": torch.zeros(2)})
+    with pytest.raises(UsageError, match=r"model\.vae: .*single\.safetensors holds no vae"):
+        family_of(project, f"model.vae={file}").files.is_on_disk("vae")

@@ -1,6 +1,7 @@
 """A transformer's single file, read back by diffusers' own converters."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,3 +73,17 @@ def test_flux1_dev_has_the_published_files_tensors_at_real_size(family_project):
     assert len(shapes) == 780
     assert shapes["single_blocks.37.linear1.weight"] == (21504, 3072)
     assert shapes["double_blocks.18.txt_attn.qkv.bias"] == (9216,)
+
+
+def test_the_card_of_a_lora_of_a_single_file_has_code_that_runs_and_names_the_replacements(family_project, monkeypatch):
+    project = family_project("flux2-klein")
+    (file,) = trainer.export_checkpoint(project.config(), checkpoint="base", formats=["single-file"])
+    model = f"model={{path: {file}, base: {project.model}, vae: {project.model / 'vae'}}}"
+    monkeypatch.chdir(project.train(model, "train.steps=1", "train.global_batch_size=2") / "export")
+    for path in (Path(file), project.model):
+        Path(path.name).symlink_to(path)
+    text = Path("README.md").read_text()
+    exec(text.split("```python")[1].split("```")[0], found := {})
+    assert found["pipeline"].get_active_adapters()
+    assert "| Replaced | `vae` by vae |" in text
+    assert str(project.model.parent) not in text

@@ -1,17 +1,18 @@
 """The model card: README.md beside the export."""
 
 import re
+from pathlib import PurePath
 
 from huggingface_hub import ModelCardData
 
 from trainer.config import Config
 from trainer.export.lora import COMFY_FILE, lora_file_names
-from trainer.export.metadata import base_model_of, title_of, trigger_words_of
+from trainer.export.metadata import base_model_of, public_name, title_of, trigger_words_of
 from trainer.export.single_file import SINGLE_FILE, packed_encoders
 from trainer.families import Family
 from trainer.families.loading.repository import is_single_file
 from trainer.model.lora_files import DIFFUSERS_FILE
-from trainer.storage import LocalLocation, Location, local_path
+from trainer.storage import LocalLocation, Location, local_path, without_secrets
 
 _KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "full": "full fine-tune"}
 
@@ -29,6 +30,7 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
         instance_prompt=", ".join(trigger_words_of(config)) or None,
     )
     train, optimizer, lora = config.train, config.optimizer, config.lora
+    replaced = {"vae": config.model.vae, **config.model.text_encoders}
     facts = {
         "Samples": f"{samples:,}, at {config.data.resolution} px",
         "Steps": f"{step:,}, of {train.global_batch_size} images each, in {train.precision}",
@@ -36,6 +38,9 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
         "Rank, alpha": is_lora and f"{lora.rank}, {lora.alpha or lora.rank:g}",
         "Clip skip": config.model.clip_skip > 1 and config.model.clip_skip,
         "Text encoders": family.text and ("trained" if lora.text_encoder else "frozen"),
+        "Replaced": ", ".join(
+            f"`{name}` by {_as_text(PurePath(without_secrets(path)).name)}" for name, path in replaced.items() if path
+        ),
     }
     comfy_folder = "checkpoints" if packed_encoders(family) else "diffusion_models"
     parts = [
@@ -59,10 +64,15 @@ def _usage(config: Config, family: Family, base: str) -> str:
         lines = [f'{pipeline}.from_pretrained("pipeline")  # in this folder']
     else:
         source = f'"{config.export.push_to or "."}", weight_name="{DIFFUSERS_FILE}"'
-        lines = [
-            f"{pipeline}.{'from_single_file' if is_single_file(base) else 'from_pretrained'}({base!r})",
-            *family.lora.usage(source, is_lokr=config.lora.kind == "lokr"),
-        ]
+        lines = [f"{pipeline}.{'from_single_file' if is_single_file(base) else 'from_pretrained'}({base!r})"]
+        if is_single_file(base) and family.denoiser == "transformer":  # its file need not hold the other components
+            imports.append(denoiser := family.files.index["transformer"][1])
+            rest = public_name(family.files.pipeline_path)
+            lines = [
+                f'transformer = {denoiser}.from_single_file({base!r}, config={rest!r}, subfolder="transformer")',
+                f"{pipeline}.from_pretrained({rest!r}, transformer=transformer)",
+            ]
+        lines += family.lora.usage(source, is_lokr=config.lora.kind == "lokr")
         own, wanted = family.files.config("scheduler"), family.components.scheduler_config
         if changes := [f"{key}={value!r}" for key, value in wanted.items() if key[0] != "_" and own.get(key) != value]:
             imports.append(name := wanted["_class_name"])

@@ -36,6 +36,10 @@ def trigger_words_of(config: Config) -> list[str]:
 
 
 def base_model_of(config: Config) -> str:
-    """The base model's name. Files get shared, so a local model is named without its folders."""
-    base = LocalLocation(local_path(config.model.path))
-    return base.path.resolve().name if base.exists() else without_secrets(config.model.path)
+    return public_name(config.model.path)
+
+
+def public_name(path: str) -> str:
+    """A model's name. Files get shared, so a local model is named without its folders."""
+    model = LocalLocation(local_path(path))
+    return model.path.resolve().name if model.exists() else without_secrets(path)

@@ -46,7 +46,7 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
         (staged / INDEX).write(json.dumps(index, indent=2).encode())
     if absent:
         log.warning(
-            "%s lacks %s, as model.path does. Copy them in, or run the same command on a host that has them.",
+            "%s lacks %s, as this host does. Copy them in, or run the same command on a host that has them.",
             folder / "pipeline",
             ", ".join(absent),
         )

@@ -91,6 +91,11 @@ class ModelFiles:
         self._replacement, self._weights = cache(self._open_replacement), cache(self._open_weights)
 
     @property
+    def pipeline_path(self) -> str:
+        """The hub id or folder of the pipeline, which for a single file is its base."""
+        return self._repository.path
+
+    @property
     def components(self) -> list[str]:
         return [name for name in self.slots if self.index[name][0]]
 
@@ -185,9 +190,10 @@ class ModelFiles:
             if component in self._replacements and own.tensors_of(component, class_name):
                 log.info("%s replaces the %s in %s", self._replacements[component][1], component, own.path)
         if file := self._packed_in(component):
+            if not (tensors := file.tensors_of(component, class_name)):
+                raise UsageError(f"{file.key}: {file.path} holds no {component}.")
             file.report_rest({component: class_name})
             origin = Origin(file.key, str(file.path), component, is_folder=False)
-            tensors = file.tensors_of(component, class_name)
         else:
             self._refuse_quantised_config(component)
             folder = self._folder(component)
