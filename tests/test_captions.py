@@ -148,8 +148,7 @@ def test_files_that_disagree_or_cannot_be_used_are_named(folder, caplog):
     folder.write({"a.png": PNG, "labels.csv": "file_name,label\na.png,3"})
     assert folder.captions() == {"a.png": None}
     assert "labels.csv: it has no column `text`, only `file_name`, `label`" in caplog.text
-    folder.captions(caption_column="label")
-    assert "labels.csv is a number" in caplog.text
+    assert folder.captions(caption_column="label") == {"a.png": "3"}
     folder.write({"meta.json": '{"a": {"caption": "x"},}', "moved.csv": "image,text\nz.png,x"})
     folder.captions()
     assert "meta.json: it is not JSON" in caplog.text and "moved.csv names no image that exists" in caplog.text

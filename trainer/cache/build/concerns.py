@@ -12,7 +12,7 @@ from trainer.data.buckets import View
 from trainer.data.variants import mentions
 
 _LEAST_KEPT = 0.6  # of an image's area, by its crop
-_NOT_A_DESCRIPTION = re.compile(r"[\d\W_]+|nan|none|null|\S+\.(jpe?g|png|webp)|https?://\S+", re.IGNORECASE)
+_NOT_A_DESCRIPTION = re.compile(r"(?i)[\d\W_]+|[\da-f]{32,}|nan|none|null|\S+\.(jpe?g|png|webp)|https?://\S+")
 _PLACEHOLDER = re.compile(r"\[(trigger|name|filewords)\]")
 
 

@@ -174,7 +174,8 @@ def _of_unread_captions(config: Config, listing: Listings, images: list[SourceIm
             yield (
                 f"{_path(config, source)} has no caption file for {count(len(own), 'image')}, but it has "
                 f"{count(len(unread), 'file')} that may hold captions and gave none: {name_some(unread, 3)}. "
-                "A caption belongs in a .txt file beside its image and named like it, or in metadata.jsonl."
+                "A caption belongs in a .txt file beside its image and named like it, "
+                f"or in a file that data.sources.{source}.metadata names."
             )
 
 

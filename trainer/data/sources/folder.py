@@ -49,7 +49,7 @@ def list_images(found: Found, images: list[str], config: Config) -> Listing:
     leftovers: dict[str, str] = {}
     if not source.include_all:
         leftovers, doubtful = find_leftovers(images, {*with_sidecar, *described.captions}, source, files)
-        leftovers = _named_by_metadata(described, images) | leftovers
+        leftovers = _named_by_metadata(described, images, with_sidecar) | leftovers
         if doubtful:
             log.warning(
                 "Training on %s with captions, though named like the masks or control images of others: %s. "
@@ -93,10 +93,9 @@ def read_image_file(container: Container, folder: Location, reader: CaptionReade
         yield CaptionPart("", read_sidecars)
 
 
-def _named_by_metadata(described: Described, images: list[str]) -> dict[str, str]:
-    companions = {
-        path: MASK if masked_by(without_extension(path)) else CONTROL for path in images if path in described.companions
-    }
+def _named_by_metadata(described: Described, images: list[str], with_sidecar: set[str]) -> dict[str, str]:
+    bare = described.companions - with_sidecar
+    companions = {path: MASK if masked_by(without_extension(path)) else CONTROL for path in images if path in bare}
     return companions | {path: "held-out image" for path in images if path in described.held_out}
 
 

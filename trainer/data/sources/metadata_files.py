@@ -81,7 +81,8 @@ class MetadataFiles:
         if named := [file for file in files if is_metadata(file.path)]:
             return self._merge([self._read_named(file) for file in named], set(images))
 
-        wanted = set(images).difference(with_sidecar)
+        # A file that was merely found may hold credits or checksums, so the source's `caption` outranks it.
+        wanted = set(images).difference(with_sidecar) if self._source.caption is None else set()
         listings = list(self._discover(files, log.warning if wanted else log.debug))
         others = outside_split([file.path for file in listings], self._source)
         used = [file for file in listings if file.path not in others]
@@ -96,16 +97,18 @@ class MetadataFiles:
         # These are no skips, since a file that was merely found may be older than the choice of images.
         if wanted and (absent := [item.source for item in described.absent]):
             log.warning("No such image for %s of metadata: %s.", count(len(absent), "row"), name_some(absent, 3))
-        described.absent = []
+        described.absent, described.files = [], described.files if wanted else []
         return described
 
     def _read_chosen(self, path: str) -> _File:
         location = self._config.locate(path)
+        inside = location.address.removeprefix(f"{self._found.location.address}/")
+        if inside in self._found.archives:
+            return self._read_named(next(file for file in self._found.files if file.path == inside))
         if (info := location.info()) is None or extension(info.path) not in _EXTENSIONS:
             raise UsageError(
                 f"{self._key}.metadata should be a JSON, JSONL, CSV or Parquet file: {without_secrets(path)}."
             )
-        inside = location.address.removeprefix(f"{self._found.location.address}/")
         return self._read_named(info._replace(path=info.path if inside == location.address else inside), location)
 
     def _read_named(self, file: FileInfo, at: Location | None = None) -> _File:
@@ -178,19 +181,20 @@ class MetadataFiles:
         entries, assumed = parse_metadata(
             at.read() if at else self._read(file.path), extension(file.path), self._source
         )
-        folder = posixpath.dirname(file.path)
-        images = self._match({entry.name for entry in entries}, folder)
-        companions = self._match({name for entry in entries for name in entry.companions}, folder)
+        images = self._match({entry.name for entry in entries}, file.path)
+        companions = self._match({name for entry in entries for name in entry.companions}, file.path)
         if assumed and images:
             text = " ".join(str(cell) for entry in entries for cell, _ in entry.captions)
             warn_of_encoding(self._index, assumed, [name_with_excerpt(label, text)])
         return _File(file.path, label, [(entry, images.get(entry.name)) for entry in entries], set(companions.values()))
 
-    def _match(self, names: set[str], folder: str) -> dict[str, str]:
-        """The image of each name. Names are relative to `folder`, unless none is: then their ends are compared."""
-        exact = {name: image for name in names if (image := self._relative_to(folder, name))}
-        if exact or not names:
-            return exact
+    def _match(self, names: set[str], file: str) -> dict[str, str]:
+        """The image of each name in the file. If none is relative to it, their ends are compared."""
+        folder = posixpath.dirname(file)
+        for start in (folder, without_extension(file)):  # train.csv may name the images in train/
+            exact = {name: image for name in names if (image := self._relative_to(start, name))}
+            if exact or not names:
+                return exact
         below = [image for image in self._images if image.startswith(f"{folder}/")]
         endings = _Endings(below or ([] if self._found.is_selection and folder else self._images))
         return {name: image for name in names if (image := endings.find(name))}
@@ -221,8 +225,6 @@ class MetadataFiles:
                 "The metadata in %s has a second caption for %s, which is not used without `several_captions`: %s.",
                 *(self._found.root.label, count(len(repeated), "image"), name_some(repeated, 3)),
             )
-        if captions and all(map(str.isdigit, captions.values())):
-            log.warning("Every caption in %s is a number. Is %s.caption_column right?", files[0].label, self._key)
         companions = {image for file in files for image in file.companions}
         described.companions = companions.difference(*(file.images for file in files))
         return described
