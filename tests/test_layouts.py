@@ -246,3 +246,30 @@ def test_link_loops_and_unreadable_folders_are_named_and_the_rest_is_used(folder
         (f"{folder.path}/private", "it cannot be listed: permission is denied")
     ]
     assert folder.left_out == {"looping link": ["here", "self", "up"]}
+
+
+def test_the_advice_on_rival_files_works_inside_a_zip(folder):
+    write_zip(folder.path / "p.zip", {"a.png": PNG, "x.json": '{"a.png": "x"}', "y.json": '{"a.png": "y"}'})
+    for source in ("", "p.zip"):
+        with pytest.raises(UsageError, match="Choose one") as refusal:
+            folder.captions(source)
+        assert folder.captions(source, metadata=str(refusal.value).rpartition("=")[2]) == {"p.zip/a.png": "y"}
+
+
+def test_shards_in_a_zip_are_refused_with_advice(folder, tmp_path):
+    write_zip(folder.path / "p.zip", {"0.tar": write_tar(tmp_path / "0.tar", [("a.png", PNG)]).read_bytes()})
+    with pytest.raises(UsageError, match=r"p\.zip/0\.tar.*Unpack"):
+        folder.list()
+
+
+def test_listing_the_masks_reads_no_metadata(folder):
+    folder.write({"a.png": PNG, "a_mask.png": PNG, "metadata.csv": "pic,text\na.png,猫の写真".encode("shift_jis")})
+    assert folder.captions(mask=str(folder.path), image_column="pic", encoding="shift_jis") == {"a.png": "猫の写真"}
+
+
+def test_a_held_out_images_mask_is_not_given_to_its_namesake(folder):
+    folder.write(
+        dict.fromkeys(["train/1.png", "train/2.png", "train/2_mask.png", "test/1.png", "test/1_mask.png"], PNG)
+    )
+    folder.captions(mask=str(folder.path))
+    assert [image.mask and image.mask.container.path for image in folder.plan.images] == [None, "train/2_mask.png"]

@@ -26,31 +26,33 @@ class Mask(NamedTuple):
     is_alpha: bool
 
 
-def list_masks(config: Config, index: int) -> list[Container]:
+def list_masks(config: Config, index: int, images: list[Container]) -> list[Container]:
     path = config.data.sources[index].mask
     if path in (None, ALPHA):
         return []
     if not config.locate(path).exists():
         raise UsageError(f"data.sources.{index}.mask should be `alpha` or a folder, but there is no {path}.")
-    as_source = SourceConfig(path=path, caption="", folder_repeats=False, include_all=True)
+    as_source = SourceConfig(path=path, folder_repeats=False, include_all=True)
     sources = [as_source] * (index + 1)  # so that its files keep their source's number
     data = config.data.model_copy(update={"sources": sources})
-    listing = list_source(config.model_copy(update={"data": data}), index)
+    listing = list_source(config.model_copy(update={"data": data}), index, only_images=True)
     files = [container for container in listing.containers if container.kind == "image"]
     folder, _ = split_pattern(config, config.data.sources[index].path)
-    return _among_images(files, index) if config.locate(folder).address == config.locate(path).address else files
+    is_own_folder = config.locate(folder).address == config.locate(path).address
+    return _among_images(files, images, index) if is_own_folder else files
 
 
-def _among_images(files: list[Container], index: int) -> list[Container]:
+def _among_images(files: list[Container], used: list[Container], index: int) -> list[Container]:
     """The masks in the source's own folder, which are told from its images by their names."""
     masks = {file: name for file in files if (name := masked_by(_name(file, "")[1]))}
     if not masks:
         raise UsageError(
             f"data.sources.{index}.mask is the source's own folder, but nothing there is named like a mask: "
-            "for a.jpg, a-masklabel.png, a_mask.png or masks/a.png."
+            "for a.jpg, a-masklabel.png, a_mask.png or masks/a.png. Add masks, or unset it."
         )
     images = {_name(file, "", base=True)[1] for file in files if file not in masks}
-    return [file for file, name in masks.items() if PurePosixPath(name).name in images]
+    unused = {_name(file, "")[1] for file in files} - {_name(file, "")[1] for file in used}  # such as another split's
+    return [file for file, name in masks.items() if PurePosixPath(name).name in images and name not in unused]
 
 
 class Masks:

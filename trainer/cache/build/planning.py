@@ -118,7 +118,8 @@ def list_sources(config: Config) -> Listings:
     merged = Listings()
     with activity.phase("listing the sources"):
         for index in range(len(config.data.sources)):
-            listing, masks = list_source(config, index), list_masks(config, index)
+            listing = list_source(config, index)
+            masks = list_masks(config, index, listing.containers)
             places = {f"{mask.root.address}/{mask.path}" for mask in masks}  # their folder may lie in the source
             merged.containers += [
                 c for c in listing.containers if not places or f"{c.root.address}/{c.path}" not in places

@@ -62,8 +62,11 @@ def check_sources_exist(config: Config) -> None:
             )
 
 
-def list_source(config: Config, index: int) -> Listing:
-    """List a source as images, tar shards or tables, whichever most of its files are. With none, its zips count."""
+def list_source(config: Config, index: int, *, only_images: bool = False) -> Listing:
+    """List a source as images, tar shards or tables, whichever most of its files are. With none, its zips count.
+
+    With `only_images`, its caption and metadata files are ignored.
+    """
     source, found = config.data.sources[index], find_files(config, index)
     if not any(_kind_of(file.path or found.root.label) for file in found.files):
         found = with_members(found)
@@ -79,6 +82,12 @@ def list_source(config: Config, index: int) -> Listing:
             f"data.sources.{index}: no images, tar shards or tables in {found.root.label}. "
             f"It holds {name_some(holds) if holds else 'nothing'}."
         )
+
+    if kind != "image" and found.archives:
+        names = name_some([found.name(file.path) for file in by_kind[kind]], 3)
+        raise UsageError(f"data.sources.{index}: only images are read from a zip, not {names}. Unpack it.")
+    if only_images:
+        found = found._replace(files=by_kind["image"])
 
     files, other_splits = choose_split(found, by_kind[kind], source)
     if kind == "image":
