@@ -93,6 +93,14 @@ def test_it_keeps_its_meaning(changes, expected, lost):
     outcome.loses(lost)
 
 
+def test_a_concept_without_masks_gets_no_mask():
+    images("dog", 2)
+    images("cat", 2)
+    Path("dog/0-masklabel.png").touch()
+    outcome = onetrainer({"masked_training": True, "concepts": [{"path": "dog"}, {"path": "cat"}]})
+    outcome.has({"data.sources.0.mask": "dog", "data.sources.1.mask": None})
+
+
 def test_concepts_and_samples_are_read_from_their_files():
     images("dog", 4)
     images("cat", 5)

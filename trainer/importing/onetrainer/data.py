@@ -103,7 +103,12 @@ def _put_masks(draft: Draft, args: Table) -> None:
         args.ignore_among("*masked_*")
         return
     for source in draft.sources:
-        draft.put_in_source(source, "mask", source["path"], masked)
+        folder = source["path"]
+        if count_images(folder, with_subfolders=True) and not any(Path(folder).expanduser().rglob("*-masklabel.png")):
+            draft.notes.append(f"{folder} has no -masklabel.png files, so its images are trained whole.")
+            masked.ignore("no concept has masks")
+        else:
+            draft.put_in_source(source, "mask", folder, masked)
     if not draft.sources:
         masked.lose("there are no concepts, so set each source's `mask` to its own folder")
     for name in ("unmasked_probability", "unmasked_weight"):
