@@ -22,6 +22,7 @@ from tests.projects import (
     sets,
 )
 from trainer.families import open_family
+from trainer.inspection.forecast import forecast
 
 SCHEDULER, INDEX = "scheduler/scheduler_config.json", "model_index.json"
 SHORT = ("train.steps=2", "train.global_batch_size=4", "optimizer={lr: 0.01, eps: 1.0e-4}", "checkpoint.every=1")
@@ -136,6 +137,13 @@ def test_a_resume_needs_the_same_adapter_wherever_it_lies(family_project):
         with pytest.raises(trainer.UsageError, match=r"model\.training_adapter has changed from the file then at"):
             project.train(*SHORT, *other, into=resumed.name)
     assert_identical_runs(project.train(*SHORT, f"model.training_adapter={moved}", into=resumed.name), whole, 2)
+
+
+def test_the_estimate_counts_the_adapter_whole_on_every_rank(family_project):
+    lora, adapter = training_adapter(project := family_project("z-image"))
+    configs = (project.config("distributed.strategy=fsdp2", "train.precision=bf16", *more) for more in ([], [adapter]))
+    without, with_adapter = (forecast(config, 2).memory.peak_bytes for config in configs)
+    assert with_adapter - without == sum(2 * matrix.numel() for pair in lora.values() for matrix in pair)
 
 
 @pytest.mark.exhaustive

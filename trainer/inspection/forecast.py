@@ -15,12 +15,11 @@ from trainer.cache.reader import CacheReader
 from trainer.config import Config
 from trainer.families import Family, check_model, open_family
 from trainer.inspection.survey import Survey
-from trainer.model.adapters import choose_adapters
-from trainer.model.lora_files import check_lora_files, initial_lora
+from trainer.model.lora_files import check_lora_files
 from trainer.model.memory.advice import Advice, advise, memory_budget
 from trainer.model.memory.autoencoder import encoding_bytes
 from trainer.model.memory.estimate import Footprint, estimate_footprint
-from trainer.model.memory.tracing import trace_pass
+from trainer.model.memory.tracing import trace_for_gpu
 from trainer.parallel.mesh import Mesh
 from trainer.results import Skipped
 from trainer.sampling.distilled import announce_distillation
@@ -113,8 +112,7 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
     largest = max(data.bucket_sizes, key=lambda sizes: math.prod(sizes["image"]))
     check_lora_files(config, family)
     announce_distillation(config, family, trains=True)
-    adapters = choose_adapters(config, family, initial_lora(config, family))
-    trace = trace_pass(config, family, adapters, family.latent.shapes(largest)["mean"], largest, on_gpu=True)
+    trace = trace_for_gpu(config, family, largest)
     budget = memory_budget(card_bytes) if card_bytes else math.inf
     return Forecast(
         family=family.name,

@@ -52,7 +52,7 @@ def _footprint(trace: Trace, config: Config, mesh: Mesh, checkpointing: float) -
     trained, trained_size = counts.whole.trained, dtype.itemsize if train.stochastic_rounding else 4
     frozen = (counts.whole.frozen - sum(trace.frozen_by_block)) * dtype.itemsize
     whole = frozen + bytes_on_device(trace.frozen_by_block, train, dtype) + trained * trained_size
-    weights = int(whole * shares.weights) + trace.text_encoder_bytes
+    weights = int(whole * shares.weights) + trace.text_encoder_bytes + trace.training_adapter_bytes
     gradients = int(trained * trained_size * shares.gradients)
     optimizer = int(trained * state_bytes_on_device(config) * shares.optimizer) + overhead.lasting
 

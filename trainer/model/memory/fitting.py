@@ -9,12 +9,10 @@ from trainer.devices import USABLE_SHARE, free_bytes, is_accelerator
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.inputs import Sizes
-from trainer.model.adapters import choose_adapters
-from trainer.model.lora_files import initial_lora
 from trainer.model.memory.advice import advise
 from trainer.model.memory.autoencoder import encoding_bytes
 from trainer.model.memory.estimate import estimate_footprint
-from trainer.model.memory.tracing import trace_pass
+from trainer.model.memory.tracing import trace_for_gpu
 from trainer.parallel.mesh import Mesh
 from trainer.text import size
 
@@ -50,9 +48,7 @@ def check_training_fits(config: Config, family: Family, control: ControlPlane, m
 def _check_training(config: Config, family: Family, ranks_by_node: list[int], mesh: Mesh, free: int) -> None:
     if not all(map(family.files.has_config, family.latent.encoders)):
         return
-    sizes, budget = _largest_bucket(config, family), USABLE_SHARE * free
-    adapters = choose_adapters(config, family, initial_lora(config, family))
-    trace = trace_pass(config, family, adapters, family.latent.shapes(sizes)["mean"], sizes, on_gpu=True)
+    trace, budget = trace_for_gpu(config, family, _largest_bucket(config, family)), USABLE_SHARE * free
     footprint = estimate_footprint(trace, config, mesh, budget)
     if footprint.run_bytes <= budget:
         return

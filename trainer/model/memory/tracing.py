@@ -15,7 +15,8 @@ from trainer.data.buckets import View
 from trainer.devices import autocast_covers
 from trainer.families.base import Family
 from trainer.families.inputs import DTYPES, Inputs, Sizes
-from trainer.model.adapters import AdapterRanks
+from trainer.model.adapters import AdapterRanks, choose_adapters
+from trainer.model.lora_files import initial_lora, training_lora
 from trainer.model.memory.autoencoder import decoding_bytes
 from trainer.model.meta_model import build_meta_model, count_weights
 from trainer.model.projections import fuse_projections
@@ -53,6 +54,16 @@ class Trace:
     segments: list[Segment]
     decoding_bytes: int
     """The VAE's peak while it decodes one of the run's samples, or 0 if the run generates none."""
+    training_adapter_bytes: int = 0
+    """The bytes of `model.training_adapter`, which every rank holds whole."""
+
+
+def trace_for_gpu(config: Config, family: Family, sizes: Sizes) -> Trace:
+    """Trace a run that has loaded nothing yet. This reads the LoRA files that its config names."""
+    adapter_ranks = choose_adapters(config, family, initial_lora(config, family))
+    trace = trace_pass(config, family, adapter_ranks, family.latent.shapes(sizes)["mean"], sizes, on_gpu=True)
+    weights = sum(matrix.numel() for adapter in training_lora(config, family).values() for matrix in adapter)
+    return replace(trace, training_adapter_bytes=weights * DTYPES[trace.precision].itemsize)
 
 
 def trace_pass(
