@@ -36,7 +36,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.models import save_model, smallest_sdxl
+from tests.models import PAIRED, save_model, smallest_sdxl
 from tests.projects import CAPTIONS, SIZES, Project, photo
 from tests.s3 import Bucket, S3Server
 from tests.seams import Seams
@@ -83,7 +83,17 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def family_project(tmp_path_factory, photos):
+def references(tmp_path_factory, photos):
+    """Two folders with a reference for each photo: of its shape but twice its size, and of two unrelated shapes."""
+    folders = tmp_path_factory.mktemp("before"), tmp_path_factory.mktemp("others")
+    for number, (width, height) in enumerate(SIZES):
+        for folder, size in zip(folders, ((2 * width, 2 * height), (64, 96) if number % 2 else (104, 64)), strict=True):
+            photo(size[0] + number, size).save(folder / f"{number:02}.png")
+    return folders
+
+
+@pytest.fixture(scope="session")
+def family_project(tmp_path_factory, photos, references):
     """Gives a project of its own for one of tests/models.py, with a cache that all for that model share."""
 
     @cache
@@ -91,7 +101,12 @@ def family_project(tmp_path_factory, photos):
         return save_model(name, tmp_path_factory.mktemp(name) / "model")
 
     def project(name):
-        return Project(tmp_path_factory.mktemp(name), shared(name), photos, cache=shared(name).with_name("cache"))
+        own = Project(tmp_path_factory.mktemp(name), shared(name), photos, cache=shared(name).with_name("cache"))
+        if paired := PAIRED.get(name):
+            folders = references[: paired.references]
+            files = [str(folder / "05.png") for folder in folders]
+            own.set(f"data.sources.0.references={[*map(str, folders)]}", f"sample.references={files}", *paired.settings)
+        return own
 
     return project
 

@@ -28,7 +28,7 @@ class Folder:
     def captions(self, inner="", **keys):
         listing = self.list(inner, **keys)
         index = FileIndex.of_images(Cache.of(self.config))
-        records = Scanner(self.config, 1).scan_changed(listing.containers + listing.masks, index, None)
+        records = Scanner(self.config, 1).scan_changed(listing.files, index, None)
         self.plan = planning.plan_images(self.config, planning.Shapes(16, 8, 4), listing, records)
         return {self._relative(image.source): image.caption for image in self.plan.images}
 

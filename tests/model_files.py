@@ -37,7 +37,7 @@ def as_single_file(project, tensors, base=None):
 
 
 def family_of(project, *overrides):
-    return open_family(project.config(*overrides).model)
+    return open_family(project.config(*overrides))
 
 
 def opened(project, tensors, base=None):

@@ -1,6 +1,8 @@
 """A tiny random model of each family's real architecture."""
 
 import inspect
+import json
+from collections.abc import Callable
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -11,6 +13,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from trainer.demo.model import build_clip_tokenizer, build_t5, build_tiny_flux1, build_tiny_sdxl, build_vae, clip_config
+from trainer.families.loading.processor import StillsProcessor
 
 WORDS = ["photo"]
 CHAT = (
@@ -23,6 +26,14 @@ LANGUAGE = {
     "intermediate_size": 8,
     "num_attention_heads": 1,
     "num_key_value_heads": 1,
+}
+
+
+VISION_MARKS = {
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
 }
 
 
@@ -181,6 +192,19 @@ def qwen_image():
     return diffusers.QwenImagePipeline(scheduler, vae, encoder, chat_tokenizer(), transformer)
 
 
+def qwen_edit(kind, **transformer):
+    parts, tokenizer = qwen_image().components, chat_tokenizer()
+    tokenizer.add_tokens(list(VISION_MARKS.values()), special_tokens=True)
+    config = parts["text_encoder"].config
+    config.update({key: tokenizer.convert_tokens_to_ids(mark) for key, mark in VISION_MARKS.items()})
+    config.text_config.vocab_size = len(tokenizer)
+    state = parts["transformer"].state_dict()
+    parts["transformer"] = type(parts["transformer"]).from_config(dict(parts["transformer"].config), **transformer)
+    parts["transformer"].load_state_dict(state)
+    parts |= {"tokenizer": tokenizer, "text_encoder": transformers.Qwen2_5_VLForConditionalGeneration(config)}
+    return kind(**parts, processor=StillsProcessor(transformers.Qwen2VLImageProcessorPil(), tokenizer))
+
+
 BUILDERS = {
     "flux1-dev": partial(build_tiny_flux1, WORDS, width=32),
     "flux1-schnell": partial(build_tiny_flux1, WORDS, width=32, guidance_embeds=False),
@@ -195,14 +219,44 @@ BUILDERS = {
 }
 
 
+class Paired(NamedTuple):
+    build: Callable
+    references: int
+    settings: tuple[str, ...] = ()
+
+
+SMALL_REFERENCES = ("model.reference_resolution=64",)
+EDITORS = {
+    "kontext": Paired(lambda: diffusers.FluxKontextPipeline(**BUILDERS["flux1-dev"]().components), 1, SMALL_REFERENCES),
+    "flux2-edit": Paired(BUILDERS["flux2-dev"], 1),
+    "klein-edit": Paired(BUILDERS["flux2-klein"], 2),
+    "qwen-edit": Paired(partial(qwen_edit, diffusers.QwenImageEditPipeline), 1, SMALL_REFERENCES),
+    "qwen-edit-plus": Paired(partial(qwen_edit, diffusers.QwenImageEditPlusPipeline), 1, SMALL_REFERENCES),
+    "qwen-edit-2511": Paired(
+        partial(qwen_edit, diffusers.QwenImageEditPlusPipeline, zero_cond_t=True), 2, SMALL_REFERENCES
+    ),
+}
+CONTROLLED = {
+    f"{name}-controlnet": Paired(BUILDERS[name], 1, ("method=controlnet",)) for name in ("sd1", "sdxl", "flux1-dev")
+}
+PAIRED = EDITORS | CONTROLLED
+
+
 def save_model(name, folder):
     torch.manual_seed(0)
-    BUILDERS[name]().save_pretrained(folder)
+    (PAIRED[name].build if name in PAIRED else BUILDERS[name])().save_pretrained(folder)
+    index = json.loads((folder / "model_index.json").read_text())
+    if "processor" in index:  # as the published folders name it
+        (folder / "model_index.json").write_text(
+            json.dumps(index | {"processor": ["transformers", "Qwen2VLProcessor"]})
+        )
     return folder
 
 
 def stock(path):
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(path)
+    """Qwen's own processor cannot be loaded without torchvision."""
+    parts = {"processor": StillsProcessor.from_pretrained(path / "processor")} if (path / "processor").exists() else {}
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(path, **parts)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -228,13 +282,11 @@ class Call(NamedTuple):
 
 
 @contextmanager
-def denoiser_calls():
+def denoiser_calls(kinds=("Transformer2DModel", "UNet2DConditionModel")):
     calls = []
 
     def record(module, args, kwargs, _output):
-        if type(module).__name__.endswith(("Transformer2DModel", "UNet2DConditionModel")) and hasattr(
-            module, "add_adapter"
-        ):
+        if type(module).__name__.endswith(kinds) and hasattr(module, "add_adapter"):
             calls.append(Call(module, args, kwargs))
 
     with torch.nn.modules.module.register_module_forward_hook(record, with_kwargs=True):

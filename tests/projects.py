@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import shutil
 import tarfile
 
@@ -94,11 +93,8 @@ class Project:
         self.file.write_text(yaml.safe_dump(values))
 
     def set(self, *overrides):
-        """For all that follows. Only for keys of the form `section.key`."""
-        values = yaml.safe_load(self.file.read_text())
-        for section, key, value in (re.split(r"[.=]", override, maxsplit=2) for override in overrides):
-            values[section][key] = yaml.safe_load(value)
-        self.file.write_text(yaml.safe_dump(values))
+        """For all that follows."""
+        self.file.write_text(yaml.safe_dump(self.config(*overrides).model_dump(mode="json", exclude_unset=True)))
         return self
 
     def config(self, *overrides):

@@ -60,7 +60,7 @@ def test_dora_and_lokr_load_and_merge_as_they_were_trained(family_project, passe
     project = family_project(name)
     settings = (*FAST, f"lora={{kind: {kind}, rank: 2, alpha: 3, {lora}}}", "export.merged=true", SAMPLE)
     export = project.train(*settings) / "export"
-    family, (trained, batch) = open_family(project.config().model), passes[-1]
+    family, (trained, batch) = open_family(project.config()), passes[-1]
 
     def answer(denoiser):
         return family.predict({family.denoiser: denoiser}, batch.noisy, batch.timesteps, batch.inputs).detach()

@@ -46,7 +46,7 @@ def training_adapter(project, seed=0):
     torch.manual_seed(seed)
     lora = {
         layer: (torch.randn(2, *columns) / 10, torch.randn(rows, 2, *[1] * (len(columns) - 1)) / 10)
-        for layer, (rows, *columns) in open_family(project.config().model).lora.layers.items()
+        for layer, (rows, *columns) in open_family(project.config()).lora.layers.items()
     }
     tensors = {f"diffusion_model.{n}.lora_{x}.weight": m for n in lora for x, m in zip("AB", lora[n], strict=True)}
     save_file(tensors, file := project.folder / "adapter.safetensors")
@@ -75,7 +75,7 @@ def training_adapter(project, seed=0):
 )
 def test_a_distilled_model_is_known_by_its_configs_or_name(family_project, name, folder, changes, setting, steps):
     _, override = variant(project := family_project(name), folder, changes)
-    few = open_family(project.config(override, f"model.distilled={setting}").model).distilled
+    few = open_family(project.config(override, f"model.distilled={setting}")).distilled
     assert (few and few.steps) == steps
 
 
@@ -117,7 +117,7 @@ def test_the_adapter_acts_in_training_and_not_in_samples_or_exports(family_proje
         for layer, (down, up) in lora.items():
             weights[f"{layer}.weight"] += (up.flatten(1) @ down.flatten(1)).view_as(weights[f"{layer}.weight"])
 
-    edit_weights(model / open_family(project.config().model).denoiser, merge)
+    edit_weights(model / open_family(project.config()).denoiser, merge)
     settings = (*SHORT, f"method={method}", "optimizer.weight_decay=0", "train.gradient_checkpointing=true")
     output = project.train(*settings, adapter, SAMPLES, "export.merged=true")
     losses = [[line["loss"] for line in metrics(run)] for run in (output, project.train(*settings, merged, into="m"))]

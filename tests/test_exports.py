@@ -96,7 +96,7 @@ def test_other_trainers_loras_keep_their_alpha_and_their_fused_attention(family_
     down, up, four = torch.randn(4, 32), torch.randn(96, 4), torch.tensor(1.0)
 
     def added(name, tensors, layer, metadata=None):
-        family = open_family(family_project(name).config().model)
+        family = open_family(family_project(name).config())
         adapter = parse_lora(family, safetensors.torch.save(tensors, metadata), "the file")[layer]
         return adapter.up @ adapter.down
 
@@ -127,7 +127,7 @@ def test_other_trainers_loras_keep_their_alpha_and_their_fused_attention(family_
 
 
 def test_a_kohya_lora_with_the_originals_names_and_unequal_alphas(family_project):
-    family, tensors, expected = open_family(family_project("sdxl").config().model), {}, {}
+    family, tensors, expected = open_family(family_project("sdxl").config()), {}, {}
     for number, layer in enumerate(
         name for name in family.lora.layers if "mid_block" in name or "up_blocks.0.res" in name
     ):

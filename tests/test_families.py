@@ -11,7 +11,7 @@ from diffusers.training_utils import compute_density_for_timestep_sampling
 from PIL import Image
 
 import trainer
-from tests.models import BUILDERS, denoiser_calls, denoiser_of, stock
+from tests.models import BUILDERS, EDITORS, denoiser_calls, denoiser_of, stock
 from tests.projects import CAPTIONS, assert_same_training, photo, write_files
 from trainer.cache.reader import CacheReader
 from trainer.config.schema import TimestepsConfig
@@ -36,7 +36,7 @@ def stacked(value):
 
 def test_every_family_has_a_model_here(family_project):
     """The unconditional one, which has neither prompts nor a VAE, has tests/test_ddpm.py."""
-    assert {type(open_family(family_project(name).config().model)) for name in BUILDERS} == set(FAMILIES) - {DDPM}
+    assert {type(open_family(family_project(name).config())) for name in BUILDERS | EDITORS} == set(FAMILIES) - {DDPM}
 
 
 @every_model
@@ -77,7 +77,7 @@ def test_the_denoisers_inputs_equal_the_pipelines(family_project, name):
 def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_image(family_project, name, monkeypatch):
     project = family_project(name)
     project.preprocess()
-    family, pipeline, sample = open_family(project.config().model), stock(project.model), project.samples()["05.png"][1]
+    family, pipeline, sample = open_family(project.config()), stock(project.model), project.samples()["05.png"][1]
     clean, objective = sample.inputs["latent"]["mean"][None], family.objective(UNSHIFTED)
     numbers = torch.arange(1.0, clean.numel() + 1).view_as(clean)
 
@@ -134,7 +134,7 @@ def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_image(fami
 def test_timesteps_are_shifted_as_the_pipeline_shifts_them(family_project, name):
     project, levels = family_project(name), [0.9, 0.5, 0.1]
     pipeline = stock(project.model)
-    objective = open_family(project.config().model).objective(TimestepsConfig(distribution="uniform"))
+    objective = open_family(project.config()).objective(TimestepsConfig(distribution="uniform"))
     for height, width in ((32, 32), (64, 128)):
         pipeline(prompt="a", height=height, width=width, sigmas=levels, max_sequence_length=8, **unguided(name))
         latents = torch.zeros(3, 4, height // 4, width // 4)

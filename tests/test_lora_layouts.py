@@ -30,7 +30,7 @@ def qkv(attention, names="to_q to_k to_v"):
 
 @pytest.fixture(scope="module")
 def family_of(family_project):
-    return cache(lambda name: open_family(family_project(name).config().model))
+    return cache(lambda name: open_family(family_project(name).config()))
 
 
 def matrices(family, layers, rank=2):

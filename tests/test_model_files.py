@@ -100,7 +100,7 @@ def test_a_file_that_cannot_be_trained_is_refused_with_the_reason(family_project
         ("", r"is a WanPipeline\. The supported families are ddpm .* z-image"),
     ):
         with pytest.raises(trainer.UsageError, match=words):
-            open_family(project.config(f"model.path={project.folder / path}").model)
+            open_family(project.config(f"model.path={project.folder / path}"))
 
 
 @pytest.mark.parametrize(

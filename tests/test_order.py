@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.cache.manifest import number_buckets
-from trainer.data.buckets import View
 from trainer.parallel.mesh import Mesh
 from trainer.training.data.order import BatchOrder
 
@@ -13,7 +12,7 @@ SHAPES = [(64, 64), (48, 80), (80, 48), (32, 128)]
 
 
 def buckets_of(shapes):
-    return np.array(number_buckets([View(1, 1, 0, 0, *shape) for shape in shapes.tolist()])[0])
+    return np.array(number_buckets({"image": tuple(shape)} for shape in shapes.tolist())[0])
 
 
 @st.composite

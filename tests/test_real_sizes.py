@@ -49,8 +49,8 @@ def at_real_size(family_project, name, shipped, *overrides):
     tiny, settings, _ = REAL[name]
     model, override = family_project(tiny).own_model()
     config = trainer.load_config(shipped, [override, *overrides])
-    (model / open_family(config.model).denoiser / "config.json").write_text(json.dumps(settings))
-    return config, open_family(config.model)
+    (model / open_family(config).denoiser / "config.json").write_text(json.dumps(settings))
+    return config, open_family(config)
 
 
 def trace_at(config, family, channels):

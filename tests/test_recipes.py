@@ -34,7 +34,7 @@ LORA_FILE = "export/pytorch_lora_weights.safetensors"
 
 def first_errors(project, passes):
     """Those of the untrained model in step 1, with their batches' timesteps."""
-    family = open_family(project.config().model)
+    family = open_family(project.config())
     denoiser, batches = family.components.load(family.denoiser), [batch for _, batch in passes]
     errors = [family.predict({family.denoiser: denoiser}, b.noisy, b.timesteps, b.inputs) - b.target for b in batches]
     return [error for batch in errors for error in batch], torch.cat([batch.timesteps for batch in batches])
@@ -86,7 +86,7 @@ def test_zero_terminal_snr_ends_in_pure_noise_in_training_and_in_the_export(fami
     index.write_text(index.read_text().replace("DDIMScheduler", "PNDMScheduler"))
     config = project.config(override, *settings)
     clean, noise = torch.randn(2, 1, 4, 2, 2)
-    noisy, _, target = open_family(config.model).objective(config.timesteps)(clean, noise, torch.tensor([0.9999]))
+    noisy, _, target = open_family(config).objective(config.timesteps)(clean, noise, torch.tensor([0.9999]))
     torch.testing.assert_close((noisy, target), (noise, -clean))
 
     export = project.train(override, *ONE_STEP, *settings, "export={merged: true, single_file: true}") / "export"

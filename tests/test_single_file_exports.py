@@ -68,7 +68,7 @@ def test_flux1_dev_has_the_published_files_tensors_at_real_size(family_project):
     project = family_project("flux1-dev")
     model, override = project.own_model()
     (model / "transformer/config.json").write_text(json.dumps({"guidance_embeds": True}))
-    original = open_family(project.config(override).model).original
+    original = open_family(project.config(override)).original
     shapes = {name: original.shape_of(stack) for name, stack in original.tensors.items()}
     assert len(shapes) == 780
     assert shapes["single_blocks.37.linear1.weight"] == (21504, 3072)

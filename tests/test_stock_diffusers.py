@@ -88,7 +88,7 @@ def test_latents_are_what_the_pipeline_decodes(project, statistics, monkeypatch)
 
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
 def test_noising_and_targets_equal_the_schedulers(project, prediction):
-    objective = open_family(project.config(f"model.prediction_type={prediction}").model).objective(TimestepsConfig())
+    objective = open_family(project.config(f"model.prediction_type={prediction}")).objective(TimestepsConfig())
     scheduler = DDPMScheduler.from_pretrained(project.model / "scheduler")
     clean, noise = torch.randn(2, 3, 4, 5, 6, generator=torch.Generator().manual_seed(0))
     noisy, timesteps, target = objective(clean, noise, torch.tensor([0, 0.5, 1 - 2**-23]))

@@ -19,7 +19,7 @@ TWO = {"a.png": PNG[0], "b.png": PNG[1]}
 def summary_of(project, files, *settings):
     write_files(project.empty_photos(), files)
     config = project.config(*settings)
-    return Survey(config, open_family(config.model)).summarise()
+    return Survey(config, open_family(config)).summarise()
 
 
 def captioned(*captions):

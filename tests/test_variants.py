@@ -61,7 +61,7 @@ def test_flips_crops_and_resolutions_are_cached_and_drawn_evenly(project, passes
     assert min(drawn.values()) >= 10
 
     # The left crop, mirrored, is the right crop of the mirrored image.
-    vae, family = stock(project.model).vae, open_family(project.config().model)
+    vae, family = stock(project.model).vae, open_family(project.config())
     (sample,) = reader.read([int(reader.buckets.argmax())], [VariantDraw(view=0.55)])
     mirrored = np.asarray(wide)[:, ::-1][:, 64:]
     torch.testing.assert_close(

@@ -6,6 +6,7 @@ print(trainer.train(config).exports)
 """
 
 from collections.abc import Collection, Sequence
+from os import PathLike
 
 from trainer.config import Config, load_config
 from trainer.errors import Interrupted, RunError, SteadyTuneError, UsageError
@@ -45,21 +46,34 @@ def train(config: Config, *, preprocess: bool = True) -> TrainResult:
 
 
 def sample(
-    config: Config, prompts: Sequence[str] | None = None, *, checkpoint: int | str | None = None, out: str | None = None
+    config: Config,
+    prompts: Sequence[str] | None = None,
+    *,
+    references: Sequence[str] | None = None,
+    checkpoint: int | str | None = None,
+    out: str | None = None,
 ) -> SampleResult:
-    """Generate images for `prompts`, or else for the config's, as `steadytune sample` does."""
+    """Generate images for `prompts`, or else for the config's, as `steadytune sample` does.
+
+    `references` are the image files that every prompt edits, or a ControlNet's condition.
+    """
     from trainer import sampling
 
+    changes: dict[str, object] = {}
+    if references is not None:
+        files = [references] if isinstance(references, str | PathLike) else references
+        own = [pair.prompt for pair in config.sample.every_prompt]
+        changes = {"prompts": own, "references": list(map(str, files)), "pairs": []}
     if prompts is not None:
-        listed = [prompts] if isinstance(prompts, str) else list(prompts)
-        config = config.model_copy(update={"sample": config.sample.model_copy(update={"prompts": listed})})
+        changes |= {"prompts": [prompts] if isinstance(prompts, str) else list(prompts), "pairs": []}
+    config = config.model_copy(update={"sample": config.sample.model_copy(update=changes)})
     return sampling.sample(config, None if checkpoint is None else str(checkpoint), out and str(out))
 
 
 def export_checkpoint(
     config: Config, *, checkpoint: int | str | None = None, formats: Collection[str] = (), out: str | None = None
 ) -> list[str]:
-    """Write `lora`, `pipeline` or `single-file`, as `steadytune export` does. Returns the paths."""
+    """Write `lora`, `pipeline`, `single-file` or `controlnet`, as `steadytune export` does. Returns the paths."""
     from trainer import run
 
     return run.export_checkpoint(config, None if checkpoint is None else str(checkpoint), formats, out and str(out))

@@ -3,6 +3,7 @@
 import logging
 
 from trainer import demo
+from trainer.cache.build.references import check_references
 from trainer.cache.compatibility import require_manifest
 from trainer.cache.replicas import check_caches
 from trainer.checkpoint.disk_space import check_disk_space
@@ -73,14 +74,16 @@ def find_inputs(config: Config) -> None:
 
 def check_features(config: Config, family: Family, control: ControlPlane) -> None:
     """Refuse now what would otherwise fail only after the preprocessing or the training."""
+    check_references(config, family)
     check_kernels(config.train, family, control.device)
     check_lora_files(config, family, is_resuming=bool(Output.of(config).checkpoints.steps()))
     announce_distillation(config, family, trains=True)
     if config.export.single_file:
         check_single_file(family)
     if config.sample.every:
-        plan_jobs(config, family)
-        ImageGenerator(config, family, control.device)
+        jobs, generator = plan_jobs(config, family), ImageGenerator(config, family, control.device)
+        for job in {job.references: job for job in jobs}.values():
+            generator.size_and_references(job)
     if config.validation.every and not config.validation.split:
         log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
     import_trackers(config)
@@ -119,7 +122,7 @@ def _cached_resolution(config: Config) -> int:
 def _check_output(config: Config, output: Output) -> None:
     output.check_writable()
     try:
-        family = open_family(config.model)
+        family = open_family(config)
     except UsageError as error:
         log.warning("The disk space for checkpoints is not checked. %s", error)
     else:

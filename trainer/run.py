@@ -10,6 +10,7 @@ from pathlib import PurePath
 from trainer import activity, demo
 from trainer.cache.build.builder import fill_cache
 from trainer.cache.build.parts import JobPart
+from trainer.cache.build.references import check_references
 from trainer.cache.mirror import Mirror
 from trainer.cache.reader import CacheReader
 from trainer.cache.replicas import check_caches, obtain_manifest
@@ -32,7 +33,7 @@ from trainer.evaluation import create_callbacks
 from trainer.export import export
 from trainer.export.card import write_card
 from trainer.export.hub import push
-from trainer.families import Family, check_model, open_family
+from trainer.families import Family, check_model, open_family, stored_networks
 from trainer.families.loading.fingerprints import require_same_weights
 from trainer.model.kernels import chosen_kernels
 from trainer.model.memory.fitting import check_encoding_fits
@@ -59,7 +60,8 @@ def preprocess(config: Config, shard: str | None) -> PreprocessResult:
         check_cluster(control, config, trains=False)
         control.on_rank0(lambda: find_inputs(config))
         control.on_rank0(lambda: check_none_missing(config))
-        family = open_family(config.model)
+        family = open_family(config)
+        check_references(config, family)
         control.on_rank0(lambda: check_model(family, config, encodes=True))
         check_encoding_fits(config, family, control)
         return fill_cache(config, family, control, part)
@@ -116,7 +118,7 @@ def prepare(config: Config, control: ControlPlane, *, preprocess: bool) -> Itera
         control.on_rank0(lambda: find_inputs(config))
     else:
         check_caches(config, control)
-    family, output = open_family(config.model), Output.of(config)
+    family, output = open_family(config), Output.of(config)
     control.on_rank0(lambda: check_features(config, family, control))
     check_memory(config, family, control, mesh, output, encodes=preprocess)
     control.on_rank0(lambda: check_model(family, config, encodes=preprocess, download=True))
@@ -141,7 +143,7 @@ def prepare(config: Config, control: ControlPlane, *, preprocess: bool) -> Itera
 def attempt(run: PreparedRun, control: ControlPlane) -> tuple[RunPlan, Stop | None]:
     """Form the process group and train from the newest checkpoint. After a failure, a fresh process tries again."""
     plan, config, family = run.plan, run.plan.config, run.family
-    require_same_weights(family.files, [family.denoiser], control)
+    require_same_weights(family.files, stored_networks(family), control)
     remedies = list(ways_to_save(config))
     with explaining_oom(remedies), chosen_kernels(config.train), start_engine(control, config, plan.mesh) as engine:
         manifest = obtain_manifest(config, engine.group, plan.provenance.manifest, plan.provenance.dataset)

@@ -158,7 +158,7 @@ def _alternate(candidates: Sequence[Candidate], rounds: int, run: Callable[[Cand
 
 
 def _lora_flops_per_image(workload: Workload) -> int:
-    family = open_family(trainer.load_config(workload.config_file).model)
+    family = open_family(trainer.load_config(workload.config_file))
     with torch.device("meta"):
         denoiser = plain_loop.with_lora(family.components.on_meta_device(family.denoiser), RANK, TARGETS)
     with FlopCounterMode(display=False) as counter:

@@ -64,8 +64,8 @@ def check_compatible(manifest: Manifest, config: Config, family: Family) -> None
             f"such as {manifest.cache.shard(missing[0])}. Finish copying it, or run --phase preprocess."
         )
     for kind in (family.latent, *family.conditions):
-        made = manifest.marker.recipe.inputs[kind.name]
-        if all(map(family.files.is_on_disk, kind.encoders)) and made.version < kind.version:
+        made = manifest.marker.recipe.inputs.get(kind.name)
+        if made and all(map(family.files.is_on_disk, kind.encoders)) and made.version < kind.version:
             log.warning("This release encodes the %s more correctly. --phase preprocess updates the cache.", kind.name)
 
 
@@ -99,8 +99,10 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
     # Weights are compared where they happen to be on disk. Training never downloads them.
     index, path = FileIndex.of_models(manifest.cache), config.model.path
     for kind in (family.latent, *family.conditions):
-        made = recipe.inputs[kind.name]
-        if made.settings != kind.settings:
+        if (made := recipe.inputs.get(kind.name)) is None:
+            if not (family.reference and 0 in family.reference.counts):
+                yield f"samples without a {kind.name}"
+        elif made.settings != kind.settings:
             yield f"{kind.name} encoded with {made.settings}, but this config has {kind.settings}"
         elif any(
             files.has_config(name) and digest_config(files.config(name)) != made.configs[name] for name in made.configs
@@ -116,6 +118,7 @@ def describe_sources(config: Config) -> list[dict[str, object]]:
     return [
         source.model_dump(exclude_defaults=True)
         | {key: _plain_path(path) for key in ("path", "mask", "metadata") if (path := getattr(source, key))}
+        | ({"references": list(map(_plain_path, source.references))} if source.references else {})
         for source in config.data.sources
     ]
 

@@ -37,7 +37,9 @@ class InputRecipe(BaseModel):
             fingerprint=fingerprint_input(kind, kind.version, family, index),
             version=kind.version,
             settings=kind.settings,
-            configs={name: digest_config(family.files.config(name)) for name in kind.encoders if reads_pixels(kind)},
+            configs={
+                name: digest_config(family.files.config(name)) for name in kind.encoders if not reads_caption(kind)
+            },
             precisions=kind.precisions(cache),
         )
 
@@ -58,6 +60,11 @@ def reads_pixels(kind: Input | InputRecipe) -> bool:
 def reads_caption(kind: Input | InputRecipe) -> bool:
     """Whether the input has an entry for each of a sample's captions, and a last one for the dropped caption."""
     return "caption" in kind.fields
+
+
+def reads_each_reference(kind: Input | InputRecipe) -> bool:
+    """Whether the input has an entry for each of a sample's references, so that samples can share one."""
+    return kind.fields == ("reference",)
 
 
 def fingerprint_input(kind: Input, version: int, family: Family, index: FileIndex) -> str:

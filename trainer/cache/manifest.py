@@ -1,7 +1,7 @@
 """Manifests: immutable lists of a data set's samples, and of where their entries lie."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from trainer.cache import format1
-from trainer.cache.keys import InputRecipe, reads_caption, reads_pixels
+from trainer.cache.keys import InputRecipe, reads_caption, reads_each_reference, reads_pixels
 from trainer.cache.layout import FORMAT, Cache, check_format, id_in
 from trainer.cache.pointers import Pointer, read_pointer
 from trainer.cache.shards import Entry
@@ -19,7 +19,7 @@ from trainer.data.buckets import View
 from trainer.data.near_copies import THUMBNAIL_BYTES
 from trainer.digests import digest_bytes, digest_values
 from trainer.errors import UsageError
-from trainer.families.inputs import Sizes
+from trainer.families.inputs import Sizes, sizes_of_references
 from trainer.results import Skipped
 from trainer.storage import DiskError, Location
 
@@ -61,7 +61,7 @@ class Sample(NamedTuple):
 
     views: tuple[View, ...]
     keys: dict[str, tuple[str, ...]]
-    """Each input's entries: by view, then by caption, as far as it reads those. A key is empty if a field is absent."""
+    """Each input's entries: by view, then by caption or reference, if it reads those. Empty for an absent field."""
     repeats: int
     weight: float
     captions: tuple[str, ...]
@@ -69,6 +69,8 @@ class Sample(NamedTuple):
     is_regularisation: bool = False
     digest: str = ""
     """The hash of the image's file."""
+    references: tuple[tuple[int, int], ...] = ()
+    """Each reference's height and width, as the denoiser gets it."""
 
 
 class ShardInfo(NamedTuple):
@@ -191,7 +193,7 @@ def commit_manifest(
     cached = list(filter(recipe.is_cached, recipe.inputs))
     keys = sorted({*prompts}.union(*(sample.keys[name] for sample in samples for name in cached)) - {""})
     row_of = {key: row for row, key in enumerate(keys)}
-    buckets, sizes = number_buckets([sample.views[0] for sample in samples])
+    buckets, sizes = number_buckets(sizes_of(sample.views[0], sample.references) for sample in samples)
     rows: dict[str, Sequence[Sequence[object]]] = {
         "samples": [(s.repeats, s.weight, bucket, s.views) for s, bucket in zip(samples, buckets, strict=True)],
         "buckets": [(json.dumps(own),) for own in sizes],
@@ -232,23 +234,25 @@ def identify(samples: Sequence[Sample], recipe: Recipe) -> tuple[str, list[Sampl
     return digest_values([identity for identity, _ in ordered]), [sample for _, sample in ordered]
 
 
-def sizes_of(view: View) -> Sizes:
-    return {"image": (view.height, view.width)}
+def sizes_of(view: View, references: Iterable[tuple[int, int]] = ()) -> Sizes:
+    return {"image": (view.height, view.width)} | sizes_of_references(references)
 
 
-def number_buckets(views: Sequence[View]) -> tuple[list[int], list[Sizes]]:
-    """Each view's bucket, and each bucket's sizes. The numbering is part of the batch order."""
-    sizes = [tuple(sizes_of(view).items()) for view in views]
+def number_buckets(samples: Iterable[Sizes]) -> tuple[list[int], list[Sizes]]:
+    """Each sample's bucket, and each bucket's sizes. The numbering is part of the batch order."""
+    sizes = [tuple(own.items()) for own in samples]
     numbers = {own: number for number, own in enumerate(sorted(set(sizes)))}
     return [numbers[own] for own in sizes], [dict(own) for own in numbers]
 
 
 def _identity(sample: Sample, recipe: Recipe) -> tuple:
     """The parts of a sample that affect training. Checkpoints hold a hash of these, so the form must never change."""
-    by_view, by_caption = [], list[str]()
+    by_view, by_caption = list[tuple[str, ...]](), list[str]()
     for name, keys in sample.keys.items():
         if reads_caption(recipe.inputs[name]):  # less the dropped caption's, which follow from the others
             by_caption += [key for number, key in enumerate(keys, 1) if number % (len(sample.captions) + 1)]
+        elif reads_each_reference(recipe.inputs[name]):
+            by_view += [keys[number :: len(sample.references)] for number in range(len(sample.references))]
         else:
             by_view.append(keys)
     return tuple(zip(*by_view, sample.views, strict=True)), by_caption, sample.repeats, sample.weight

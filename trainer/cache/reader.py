@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from trainer.cache.keys import reads_caption, reads_pixels
+from trainer.cache.keys import reads_caption, reads_each_reference, reads_pixels
 from trainer.cache.manifest import Manifest
 from trainer.cache.mirror import Mirror
 from trainer.cache.shards import DamagedShard, Entry, mark_suspect
 from trainer.data.buckets import View
-from trainer.families.inputs import Sizes, Tensors
+from trainer.families.inputs import Sizes, Tensors, numbered
 from trainer.storage import DiskError
 
 _CAPTIONS_KEPT = 32  # many data sets have a few captions for all their images
@@ -77,11 +77,16 @@ class CacheReader:
         chosen = [dict(self._entries_of(row, draw, dropout)) for row, draw in zip(rows, draws, strict=True)]
         reads = {
             entry: self._pool.submit(self._read_entry if reads_pixels(self._inputs[name]) else self._read_text, entry)
-            for name, entry in {item for entries in chosen for item in entries.items()}
+            for name, entry in {(name, entry) for inputs in chosen for name, own in inputs.items() for entry in own}
         }
+
+        def tensors_of(name: str, entries: list[int]) -> Tensors:
+            found = [reads[entry].result() for entry in entries]
+            return numbered(found) if reads_each_reference(self._inputs[name]) else found[0]
+
         return [
             CachedSample(
-                {name: reads[entry].result() for name, entry in entries.items()},
+                {name: tensors_of(name, own) for name, own in entries.items()},
                 View(*map(_pick(row["views"], draw.view).get, View._fields)),
                 row["weight"],
             )
@@ -91,23 +96,25 @@ class CacheReader:
     def captions(self, numbers: list[int], draws: Sequence[VariantDraw]) -> list[str]:
         return [_pick(self._captions[n].as_py(), draw.caption) for n, draw in zip(numbers, draws, strict=True)]
 
-    def prompt(self, text: str | None) -> Tensors:
-        """An encoded sample prompt, or for None the unconditional embedding. Empty unless preprocessing knew of it."""
-        entry = self.manifest.marker.prompts.get(self._inputs["text"].key(text))
+    def prompt(self, *content: object) -> Tensors:
+        """A sample prompt by its key's content, or for None the unconditional embedding. Empty if it is not cached."""
+        entry = self.manifest.marker.prompts.get(self._inputs["text"].key(*content))
         return {} if entry is None else self._read_text(entry)
 
     @cached_property
     def _captions(self) -> pa.ChunkedArray:
         return self.manifest.table("texts")["captions"]
 
-    def _entries_of(self, row: dict, draw: VariantDraw, dropout: float) -> Iterator[tuple[str, int]]:
+    def _entries_of(self, row: dict, draw: VariantDraw, dropout: float) -> Iterator[tuple[str, list[int]]]:
         for name, kind in self._inputs.items():
             entries, views = row[f"inputs/{name}"] or [None], len(row["views"]) if reads_pixels(kind) else 1
             for_each_view = len(entries) // views
-            *captioned, dropped = entries[int(draw.view * views) * for_each_view :][:for_each_view]
-            entry = _pick(captioned, draw.caption) if captioned and draw.dropout >= dropout else dropped
-            if entry is not None:
-                yield name, entry
+            own = entries[int(draw.view * views) * for_each_view :][:for_each_view]
+            if reads_caption(kind):
+                *captioned, dropped = own
+                own = [_pick(captioned, draw.caption) if captioned and draw.dropout >= dropout else dropped]
+            if own and None not in own:
+                yield name, own
 
     def _read_entry(self, number: int) -> Tensors:
         entry = Entry(**_row(self._entries, number))

@@ -25,7 +25,8 @@ def check_disk_space(config: Config, family: Family, output: Output, share: floa
     weights, trained = count_weights(networks.denoiser), count_weights(networks, trained_only=True)
     checkpoint = trained * (4 + state_bytes_per_weight(config))
     full_copies = (config.method == "full" or config.export.merged) + config.export.single_file
-    export = (2 * trained * (config.method == "lora") + weights * full_copies) * DTYPES[config.export.dtype].itemsize
+    trained_copies = {"lora": 2, "controlnet": 1}.get(config.method, 0)
+    export = (trained * trained_copies + weights * full_copies) * DTYPES[config.export.dtype].itemsize
     if full_copies:
         copied = [name for name in family.files.components if name != family.denoiser and family.files.is_on_disk(name)]
         export += full_copies * sum(file.stat().st_size for name in copied for file in family.files.fetch(name))

@@ -4,12 +4,15 @@ import logging
 
 from trainer.checkpoint.format import Checkpoint, Provenance
 from trainer.config import flatten
-from trainer.config.schema import LoraConfig
+from trainer.config.schema import ControlNetConfig, LoraConfig
 from trainer.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_ADAPTER_SHAPE = tuple(f"lora.{key}" for key in LoraConfig.model_fields if key != "ranks")
+_SHAPE_BY_METHOD = {
+    "lora": [f"lora.{key}" for key in LoraConfig.model_fields if key != "ranks"],
+    "controlnet": [f"controlnet.{key}" for key in ControlNetConfig.model_fields],
+}
 _AFFECTS_TRAINING = (
     "seed",
     "model.prediction_type",
@@ -47,7 +50,7 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
     if then.training_adapter != now.training_adapter:
         was = before.get("model.training_adapter")
         raise refuse(f"model.training_adapter has changed from {f'the file then at {was}' if was else 'none'}")
-    for key in ("method", "optimizer.name", "model.clip_skip", *(_ADAPTER_SHAPE if after["method"] == "lora" else ())):
+    for key in ("method", "optimizer.name", "model.clip_skip", *_SHAPE_BY_METHOD.get(after["method"], ())):
         if key in changes:
             raise refuse(changes[key])
     if after["method"] == "lora" and (ranks := then.config["lora"].get("ranks", {})) != now.config["lora"]["ranks"]:

@@ -12,6 +12,7 @@ from trainer.checkpoint.format import MARKER, Checkpoint, Marker, Provenance, Re
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.scores import best_of, saved_scores
 from trainer.config import Config
+from trainer.config.schema import ControlNetConfig
 from trainer.errors import UsageError
 from trainer.families import Family, open_family
 from trainer.families.loading.files import INDEX
@@ -34,6 +35,7 @@ class Selection(BaseModel):
     marker: Marker | None = None
     lora_file: str | None = None
     model: str | None = None
+    controlnet: str | None = None
 
     def open_model(self, config: Config) -> tuple[Config, Family]:
         """The selected model's family, and the config with the values that the checkpoint's run resolved."""
@@ -42,15 +44,22 @@ class Selection(BaseModel):
             own_base = model.base if is_single_file(model.path) else model.path
             base = own_base if is_single_file(self.model) else None
             model = model.model_copy(update={"path": self.model, "base": base, "revision": None})
-        family = open_family(model)
+        changes: dict[str, object] = {}
+        if self.controlnet:
+            changes = {"method": "controlnet", "controlnet": ControlNetConfig(init_from=self.controlnet)}
         if self.marker:
-            if (trained := self.marker.provenance.family) != family.name:
-                raise UsageError(f"The checkpoint is of the family {trained}, but model.path is {family.name}.")
+            if (trained := self.marker.provenance.family) != (named := open_family(config).name):
+                raise UsageError(f"The checkpoint is of the family {trained}, but model.path is {named}.")
             then = self.marker.provenance.parsed_config()
             resolved = then.model.model_dump(include={"prediction_type", "zero_terminal_snr", "clip_skip"})
             model = model.model_copy(update=resolved)
             data = data.model_copy(update={"resolution": data.resolution or then.data.resolution})
-        return config.model_copy(update={"model": model, "data": data}), type(family)(family.files, model)
+            if "controlnet" in (then.method, config.method):
+                start = config.controlnet.init_from if then.controlnet.init_from else None  # which may have moved
+                controlnet = then.controlnet.model_copy(update={"init_from": start or then.controlnet.init_from})
+                changes = {"method": then.method, "controlnet": controlnet}
+        config = config.model_copy(update={"model": model, "data": data, **changes})
+        return config, open_family(config)
 
 
 def select_checkpoint(config: Config, named: str | None) -> Selection:
@@ -81,6 +90,8 @@ def select_checkpoint(config: Config, named: str | None) -> Selection:
         return Selection(label=f"step-{marker.step}", marker=marker)
     if isinstance(folder, LocalLocation) and (folder / INDEX).info():
         return Selection(label=f"from-{folder.path.resolve().name}", model=named)
+    if isinstance(folder, LocalLocation) and config.method == "controlnet" and (folder / "config.json").info():
+        return Selection(label=f"from-{folder.path.resolve().name}", controlnet=named)
     raise UsageError(
         f"--checkpoint: {folder} is not a step, a checkpoint's folder, a .safetensors file or a local pipeline."
     )
@@ -107,7 +118,7 @@ def trained_in(checkpoint: Checkpoint, family: Family, config: Config, relay: Re
 
     def weights() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in checkpoint.tensors(group, relay):
-            yield name.removeprefix(f"{family.denoiser}."), tensor
+            yield name.removeprefix(f"{family.networks[0]}."), tensor
 
     if not marker.provenance.adapters:
         return Trained(step=marker.step, weights=weights)

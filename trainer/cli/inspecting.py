@@ -111,8 +111,11 @@ def _say_forecast(run: "Forecast") -> None:
         f"Data     {count(run.samples, 'image')}, {run.samples_per_epoch:,} with repeats; "
         f"{run.held_out:,} held out; {len(run.skipped):,} skipped",
         *[f"Held out {name_some(run.held_out_images, 3)}"] * bool(run.held_out_images),
-        "Buckets  height x width   images",
-        *(f"         {b.height:>6} x {b.width:<5} {b.samples:>8,}" for b in run.buckets),
+        "Buckets  height x width   images" + "   references" * any(bucket.references for bucket in run.buckets),
+        *(
+            f"         {b.height:>6} x {b.width:<5} {b.samples:>8,}" + "".join(f"   {h} x {w}" for h, w in b.references)
+            for b in run.buckets
+        ),
         f"Steps    {run.steps:,} of up to {count(run.global_batch_size, 'image')}: {run.epochs:,.1f} epochs",
         f"Cache    {size(run.latent_bytes + run.text_bytes)}: latents {size(run.latent_bytes)}, "
         f"captions {size(run.text_bytes)}",

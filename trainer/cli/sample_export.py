@@ -35,6 +35,7 @@ class Format(StrEnum):
     LORA = "lora"
     PIPELINE = "pipeline"
     SINGLE_FILE = "single-file"
+    CONTROLNET = "controlnet"
 
 
 @app.command()
@@ -42,6 +43,10 @@ def sample(
     config_file: ConfigOption,
     prompt: Annotated[list[str] | None, typer.Option(help="A prompt to generate images for. Repeatable.")] = None,
     prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="A file with one prompt per line.")] = None,
+    references: Annotated[
+        list[str] | None,
+        typer.Option("--reference", metavar="FILE", help="An image to edit, or a ControlNet's condition. Repeatable."),
+    ] = None,
     checkpoint: CheckpointOption = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Default: samples/step-N in output_dir.")] = None,
     overrides: SetOption = None,
@@ -53,7 +58,7 @@ def sample(
         config = trainer.load_config(config_file, overrides or ())
         given = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
         import_libraries()
-        result = trainer.sample(config, given or None, checkpoint=checkpoint, out=out)
+        result = trainer.sample(config, given or None, references=references, checkpoint=checkpoint, out=out)
     if as_json:
         print_json(result)
 

@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageChops, UnidentifiedImageError
 
 from trainer.data.buckets import View
 from trainer.data.colour import to_srgb
+from trainer.data.references import ReferenceView
 
 PIXELS_VERSION = 1
 """Part of every latent's cache key. Increase it when the same file would decode to different pixels."""
@@ -70,14 +71,15 @@ def measure(data: bytes) -> ImageFacts:
         return ImageFacts(height, width, image.has_transparency_data)
 
 
-def render(data: bytes, view: View, background: str) -> Image.Image:
+def render(data: bytes, view: View | ReferenceView, background: str) -> Image.Image:
     """Exactly the RGB pixels that the VAE gets."""
     scaled_height, scaled_width = view.scaled_size
     with _opened(data) as image:
         orientation = _orientation(image, data)
         sideways = orientation in _SIDEWAYS
         # JPEG can decode at 1/2, 1/4 or 1/8 of its size, much faster. Twice the target keeps the result sharp.
-        wanted = (2 * scaled_height, 2 * scaled_width) if sideways else (2 * scaled_width, 2 * scaled_height)
+        rows, columns = round(2 * scaled_height), round(2 * scaled_width)
+        wanted = (rows, columns) if sideways else (columns, rows)
         draft = image.draft(None, wanted) if image.format in ("JPEG", "MPO") else None
         picture = to_srgb(image, background)
         if picture is not image:
@@ -93,14 +95,14 @@ def render(data: bytes, view: View, background: str) -> Image.Image:
         box = (
             origin_x + width * view.crop_left / scaled_width,
             origin_y + height * view.crop_top / scaled_height,
-            origin_x + width * (view.crop_left + view.width) / scaled_width,
-            origin_y + height * (view.crop_top + view.height) / scaled_height,
+            min(origin_x + width * (view.crop_left + view.width) / scaled_width, picture.width),
+            min(origin_y + height * (view.crop_top + view.height) / scaled_height, picture.height),
         )
         picture = picture.resize((view.width, view.height), Image.Resampling.LANCZOS, box)
     return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if view.flipped else picture
 
 
-def render_mask(data: bytes, view: View, *, is_alpha: bool) -> Image.Image:
+def render_mask(data: bytes, view: View | ReferenceView, *, is_alpha: bool) -> Image.Image:
     """A greyscale mask aligned with `render`'s pixels. Alpha comes from rendering on white and on black."""
     on_black = render(data, view, "black")
     shown = ImageChops.invert(ImageChops.difference(render(data, view, "white"), on_black)) if is_alpha else on_black

@@ -10,10 +10,10 @@ from trainer import activity
 from trainer.cache.reader import CacheReader
 from trainer.cluster.memory import explaining_oom
 from trainer.devices import release_memory
-from trainer.report.history import SAMPLES, SAMPLES_FIELDS
-from trainer.results import SampledImage
+from trainer.report.history import SAMPLES, SAMPLES_FIELDS, LoggedSample
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, NotFinite
 from trainer.sampling.jobs import Job, plan_jobs
+from trainer.storage import without_secrets
 from trainer.storage.json_lines import read_lines
 from trainer.training.callbacks import Callback, EvalContext
 from trainer.training.data.captions import TrainedCaptions
@@ -29,15 +29,15 @@ class SampleCallback(Callback):
         starts = range(mesh.dp_rank, len(self._jobs) + -len(self._jobs) % mesh.dp_size, mesh.dp_size)
         self._own = [self._jobs[min(number, len(self._jobs) - 1)] for number in starts]
         if text and not config.lora.text_encoder:
-            prompts = {job.prompt for job in self._own}
-            cached = {prompt: reader.prompt(prompt) for prompt in {*prompts, config.sample.negative_prompt}}
+            prompts = {prompt for job in self._own for prompt in self._generator.prompts_of(job)}
+            cached = {prompt: reader.prompt(*prompt.content) for prompt in prompts}
             if all(cached.values()):
                 self._generator.texts = {prompt: text.collate([entry]) for prompt, entry in cached.items()}
             else:
                 log.warning(
                     "The cache lacks these sample prompts, so the text encoders are loaded once to encode them."
                 )
-                self._generator.encode(prompts)
+                self._generator.encode(self._own)
 
     def is_due(self, step: int) -> bool:
         return self.plan.is_due(step, self.plan.config.sample.every)
@@ -49,18 +49,20 @@ class SampleCallback(Callback):
         control, pngs = context.engine.group.control, list[bytes]()
         remedies = (*WAYS_TO_SAVE, "sample.every=null, and `steadytune sample` afterwards")
         with explaining_oom(remedies), activity.phase("sampling", len(self._own)) as phase:
-            with self._generator.borrowing(_Borrowed(context)), context.networks.training_adapter.disabled():
+            borrowed = {name: _Borrowed(context, context.networks.models[name]) for name in self.family.networks}
+            with self._generator.borrowing(borrowed), context.networks.training_adapter.disabled():
                 for job in self._own:
                     if isinstance(captions := context.loader.captions, TrainedCaptions):
-                        prompts = (job.prompt, self.plan.config.sample.negative_prompt)
-                        encoded = [context.infer(partial(captions.encode_prompt, prompt)) for prompt in prompts]
-                        self._generator.texts = dict(zip(prompts, encoded, strict=True))
+                        self._generator.texts = {
+                            prompt: context.infer(partial(captions.encode_prompt, prompt.caption))
+                            for prompt in self._generator.prompts_of(job)
+                        }
                     pngs += control.gather(self._generate(job))[:: self.plan.mesh.context]
                     phase.advance()
             release_memory()
             if context.recorder:
                 generated = zip(self._jobs, pngs, strict=False)
-                context.recorder.samples(step, {SampledImage(*job): png for job, png in generated if png})
+                context.recorder.samples(step, {_described(job): png for job, png in generated if png})
             control.barrier()
 
     def _generate(self, job: Job) -> bytes:
@@ -71,14 +73,25 @@ class SampleCallback(Callback):
             return b""
 
 
-class _Borrowed:
-    """Stands in for the denoiser in a pipeline. Its calls go through the strategy, and only they are under autocast."""
+def _described(job: Job) -> LoggedSample:
+    references, target = tuple(map(without_secrets, job.references)), job.target and without_secrets(job.target)
+    return LoggedSample(job.file, job.prompt, job.seed, references, target)
 
-    def __init__(self, context: EvalContext) -> None:
-        self._context, self.dtype, self.device = context, context.engine.dtype, context.engine.group.control.device
+
+class _Borrowed:
+    """Stands in for a network in a pipeline. Its calls go through the strategy, and only they are under autocast."""
+
+    def __init__(self, context: EvalContext, network: Any) -> None:
+        self._context, self._network = context, network
+        self.dtype, self.device = context.engine.dtype, context.engine.group.control.device
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The ControlNet pipelines choose their branches by `isinstance`."""
+        return type(self._network)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._context.infer(partial(self._context.networks.denoiser, *args, **kwargs))
+        return self._context.infer(partial(self._network, *args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._context.networks.denoiser, name)
+        return getattr(self._network, name)

@@ -6,7 +6,7 @@ from trainer import activity
 from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.export.lora import export_lora
-from trainer.export.pipeline import export_pipeline
+from trainer.export.pipeline import export_controlnet, export_pipeline
 from trainer.export.single_file import export_single_file
 from trainer.families import Family
 from trainer.model.trained import Trained
@@ -19,6 +19,11 @@ def export(
     config: Config, family: Family, trained: Trained, folder: Location, formats: Collection[str] = ()
 ) -> list[str]:
     """Write `formats`, or else those that the config asks for, and return the paths."""
+    if config.method == "controlnet":
+        if others := set(formats) - {"controlnet"}:
+            raise UsageError(f"This is a ControlNet, so there is no format `{min(others)}`, only controlnet.")
+        with activity.phase("exporting"):
+            return [str(location) for location in export_controlnet(config, family, trained, folder)]
     writers = {"lora": export_lora, "pipeline": export_pipeline, "single-file": export_single_file}
     wanted = {
         "lora": trained.lora,

@@ -10,11 +10,12 @@ from trainer.export.lora import COMFY_FILE, lora_file_names
 from trainer.export.metadata import base_model_of, public_name, title_of, trigger_words_of
 from trainer.export.single_file import SINGLE_FILE, packed_encoders
 from trainer.families import Family
+from trainer.families.loading.controlnet import ControlledComponents
 from trainer.families.loading.repository import is_single_file
 from trainer.model.lora_files import DIFFUSERS_FILE
 from trainer.storage import LocalLocation, Location, local_path, without_secrets
 
-_KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "full": "full fine-tune"}
+_KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "full": "full fine-tune", "controlnet": "ControlNet"}
 
 
 def write_card(config: Config, family: Family, step: int, samples: int, folder: Location) -> Location:
@@ -25,8 +26,8 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
     header = ModelCardData(
         base_model=base if is_on_hub else None,
         library_name="diffusers",
-        pipeline_tag="text-to-image" if family.text else "unconditional-image-generation",
-        tags=["steadytune", family.name, *dict.fromkeys(["lora", kind] if is_lora else [])],
+        pipeline_tag=_task(config, family),
+        tags=["steadytune", family.name, *dict.fromkeys([config.method, kind] if kind != "full" else [])],
         instance_prompt=", ".join(trigger_words_of(config)) or None,
     )
     train, optimizer, lora = config.train, config.optimizer, config.lora
@@ -36,6 +37,7 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
         "Steps": f"{step:,}, of {train.global_batch_size} images each, in {train.precision}",
         "Optimizer": f"{optimizer.name} at {optimizer.lr:g}, {optimizer.schedule}",
         "Rank, alpha": is_lora and f"{lora.rank}, {lora.alpha or lora.rank:g}",
+        "References": (side := config.model.reference_resolution) and f"scaled to about {side} x {side} px",
         "Clip skip": config.model.clip_skip > 1 and config.model.clip_skip,
         "Text encoders": family.text and ("trained" if lora.text_encoder else "frozen"),
         "Replaced": ", ".join(
@@ -58,13 +60,29 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
     return folder / "README.md"
 
 
+def _task(config: Config, family: Family) -> str:
+    edits = any(source.references for source in config.data.sources) or (
+        family.reference and family.reference.counts[0]
+    )
+    if edits and config.method != "controlnet":
+        return "image-to-image"
+    return "text-to-image" if family.text else "unconditional-image-generation"
+
+
 def _usage(config: Config, family: Family, base: str) -> str:
     imports, pipeline = [family.components.pipeline_class], f"pipeline = {family.components.pipeline_class}"
+    load = "from_single_file" if is_single_file(base) else "from_pretrained"
     if config.method == "full":
         lines = [f'{pipeline}.from_pretrained("pipeline")  # in this folder']
+    elif isinstance(family.components, ControlledComponents):
+        controlled, network = imports = [family.components.kind.pipeline_class, family.components.kind.model_class]
+        lines = [
+            f'controlnet = {network}.from_pretrained("controlnet")  # in this folder',
+            f"pipeline = {controlled}.{load}({base!r}, controlnet=controlnet)",
+        ]
     else:
         source = f'"{config.export.push_to or "."}", weight_name="{DIFFUSERS_FILE}"'
-        lines = [f"{pipeline}.{'from_single_file' if is_single_file(base) else 'from_pretrained'}({base!r})"]
+        lines = [f"{pipeline}.{load}({base!r})"]
         if is_single_file(base) and family.denoiser == "transformer":  # its file need not hold the other components
             imports.append(denoiser := family.files.index["transformer"][1])
             rest = public_name(family.files.pipeline_path)

@@ -17,7 +17,9 @@ def describe_export(config: Config, family: Family, trained: Trained, *, is_lora
         "base_model": base_model_of(config),
         "steps": trained.step,
         "modelspec.sai_model_spec": "1.0.0",
-        "modelspec.architecture": family.architecture + "/lora" * is_lora,
+        "modelspec.architecture": family.architecture
+        + "/lora" * is_lora
+        + "/controlnet" * (config.method == "controlnet"),
         "modelspec.implementation": "diffusers",
         "modelspec.title": title_of(config),
         "modelspec.resolution": resolution and f"{resolution}x{resolution}",

@@ -1,10 +1,11 @@
-"""A folder for `DiffusionPipeline.from_pretrained`: the base model's, with the trained denoiser."""
+"""Folders for diffusers' `from_pretrained`: the base pipeline with the trained denoiser, or a trained ControlNet."""
 
 import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -15,6 +16,7 @@ from trainer.export.casting import cast_for_export
 from trainer.export.metadata import describe_export
 from trainer.families.base import Family
 from trainer.families.inputs import DTYPES, Tensors
+from trainer.families.loading.controlnet import CONTROLNET
 from trainer.families.loading.files import INDEX
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location
@@ -30,8 +32,8 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
     files = family.files
     others = [name for name in files.components if name != family.denoiser]
     absent = [name for name in others if not files.provides(name)]
-    with _staged(folder / "pipeline") as staged:
-        _save_denoiser(config, family, trained, staged.path / family.denoiser)
+    with _staged(folder / "pipeline", INDEX) as staged:
+        _save_network(config, family, trained, staged.path / family.denoiser, files.config(family.denoiser))
         for component in sorted(set(others) - set(absent)):
             if trained.adapters_of(family, component):
                 merged = trained.merged_into(family.components.load(component, torch.float32), family, component)
@@ -53,24 +55,32 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
     return [folder / "pipeline"]
 
 
+def export_controlnet(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
+    settings = json.loads(family.components.on_meta_device(CONTROLNET).to_json_string())
+    settings.pop("_name_or_path", None)
+    with _staged(folder / CONTROLNET, "config.json") as staged:
+        _save_network(config, family, trained, staged.path, settings)
+    return [folder / CONTROLNET]
+
+
 @contextmanager
-def _staged(target: Location) -> Iterator[LocalLocation]:
+def _staged(target: Location, marker: str) -> Iterator[LocalLocation]:
     if isinstance(target, LocalLocation):
         with target.staged() as folder:
             yield folder
         return
     with scratch_folder() as folder:
         yield folder
-        (target / INDEX).remove()  # goes first and comes last: without it, nothing loads a half-written pipeline
+        (target / marker).remove()  # goes first and comes last: without it, nothing loads a half-written folder
         target.remove()
-        for file in sorted(folder.files(), key=lambda file: file.path == INDEX):
+        for file in sorted(folder.files(), key=lambda file: file.path == marker):
             (target / file.path).upload(folder.path / file.path)
 
 
-def _save_denoiser(config: Config, family: Family, trained: Trained, folder: Path) -> None:
-    """Save the denoiser shard by shard. `save_pretrained` would need it all in memory, up to 129 GB in fp32."""
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(family.files.config(family.denoiser), indent=2))
+def _save_network(config: Config, family: Family, trained: Trained, folder: Path, settings: dict[str, Any]) -> None:
+    """Save the trained network shard by shard. `save_pretrained` would need it all in memory, up to 129 GB in fp32."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(settings, indent=2))
     metadata, contents, size = describe_export(config, family, trained, is_lora=False), [], 0
     for number, shard in enumerate(_shards(config, family, trained)):
         save_file(shard, folder / str(number), metadata)
@@ -91,7 +101,7 @@ def _save_denoiser(config: Config, family: Family, trained: Trained, folder: Pat
 def _shards(config: Config, family: Family, trained: Trained) -> Iterator[Tensors]:
     shard: Tensors = {}
     size = 0
-    for name, tensor in trained.full_state(family, family.denoiser):
+    for name, tensor in trained.full_state(family, family.networks[0]):
         if size >= _SHARD_BYTES:
             yield shard
             shard, size = {}, 0

@@ -18,7 +18,7 @@ from trainer.export.metadata import describe_export
 from trainer.families import Family
 from trainer.families.inputs import DTYPES, Tensors
 from trainer.families.loading import ldm
-from trainer.families.loading.single_file import DENOISER_PREFIX
+from trainer.families.loading.single_file import DENOISER_PREFIX, ZERO_REFERENCE_TIMESTEP
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location
 from trainer.storage.local import scratch_folder
@@ -52,6 +52,8 @@ def export_single_file(config: Config, family: Family, trained: Trained, folder:
     check_single_file(family)
     original, others = family.original, _encoders_and_markers(family, trained, config.export.dtype)
     prefix = DENOISER_PREFIX if others else ""
+    if family.components.denoiser_settings.get("zero_cond_t"):
+        others[prefix + ZERO_REFERENCE_TIMESTEP] = torch.empty(0)
     shapes = {prefix + name: original.shape_of(stack) for name, stack in original.tensors.items()}
     shapes |= {name: tuple(tensor.shape) for name, tensor in others.items()}
     rows = chain(_denoiser_rows(family, trained, prefix), ((name, 0, tensor) for name, tensor in others.items()))

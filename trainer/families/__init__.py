@@ -1,50 +1,66 @@
 """Everything that differs between model families."""
 
 import logging
+from collections.abc import Iterator
 
 from trainer.config.schema import Config, ModelConfig
 from trainer.errors import UsageError
 from trainer.families.base import Family
+from trainer.families.controlnets import CONTROLNETS
 from trainer.families.ddpm import DDPM
-from trainer.families.flux1 import Flux1
+from trainer.families.flux1 import Flux1, Kontext
 from trainer.families.flux2 import Flux2, Flux2Klein
 from trainer.families.loading.files import INDEX, ModelFiles
 from trainer.families.loading.repository import Repository, fetch_file, is_single_file
-from trainer.families.loading.single_file import SingleFile
+from trainer.families.loading.single_file import ZERO_REFERENCE_TIMESTEP, Signature, SingleFile
 from trainer.families.qwen_image import QwenImage
+from trainer.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
 from trainer.families.sd import SD
 from trainer.families.sd3 import SD3
 from trainer.families.sdxl import SDXL
 from trainer.families.z_image import ZImage
 
-__all__ = ["FAMILIES", "Family", "check_model", "open_family"]
+__all__ = ["FAMILIES", "Family", "check_model", "open_family", "stored_networks"]
 
 log = logging.getLogger(__name__)
 
-FAMILIES: tuple[type[Family], ...] = (DDPM, Flux1, Flux2, Flux2Klein, QwenImage, SD, SD3, SDXL, ZImage)
+# An editing model comes before its base, whose signature its single files match too.
+FAMILIES: tuple[type[Family], ...] = (
+    *(DDPM, Kontext, Flux1, Flux2, Flux2Klein),
+    *(QwenImageEditPlus, QwenImageEdit, QwenImage, SD, SD3, SDXL, ZImage),
+)
 
 _NAMES = ", ".join(f"{kind.name} ({kind.pipeline_classes[0]})" for kind in FAMILIES)
 _SUPPORTED = f"The supported families are {_NAMES}."
 
 
-def open_family(config: ModelConfig) -> Family:
+def open_family(config: Config) -> Family:
     """Detect the family. Loads no weights."""
-    files = _open_files(config)
+    files = _open_files(config.model)
     pipeline_class = files.index.get("_class_name")
-    for kind in FAMILIES:
-        if pipeline_class in kind.pipeline_classes:
-            family = kind(files, config)
-            family.check_config()
-            _check_text_encoder_names(family, config)
-            return family
-    raise UsageError(f"model.path: {config.path} is a {pipeline_class}. {_SUPPORTED}")
+    if not (kind := next((kind for kind in FAMILIES if pipeline_class in kind.pipeline_classes), None)):
+        raise UsageError(f"model.path: {config.model.path} is a {pipeline_class}. {_SUPPORTED}")
+    if config.method == "controlnet" and kind not in CONTROLNETS:
+        names = ", ".join(kind.name for kind in CONTROLNETS)
+        raise UsageError(f"method controlnet is for {names}, and this model is {kind.name}.")
+    family = (CONTROLNETS[kind] if config.method == "controlnet" else kind)(files, config)
+    family.check_config()
+    _check_text_encoder_names(family, config.model)
+    return family
 
 
 def check_model(family: Family, config: Config, *, encodes: bool, download: bool = False) -> None:
     """Refuse what the model's configs and headers show to be unusable. `download` fetches the denoiser for that."""
     family.objective(config.timesteps)
+    if not config.cache.captions and family.text and "references" in family.text.fields:
+        raise UsageError(f"cache.captions cannot be off: {family.name} encodes each caption with its references.")
     encoders = {name for kind in family.inputs for name in kind.encoders} if encodes else ()
-    family.files.check([*sorted(encoders), family.denoiser], download=download)
+    family.files.check([*sorted(encoders), *stored_networks(family)], download=download)
+
+
+def stored_networks(family: Family) -> list[str]:
+    """The networks that have files. A new ControlNet has none."""
+    return [name for name in family.networks if name in family.files.index]
 
 
 def _check_text_encoder_names(family: Family, config: ModelConfig) -> None:
@@ -60,17 +76,38 @@ def _open_files(config: ModelConfig) -> ModelFiles:
             raise UsageError(f"model.base completes a single file, but model.path ({config.path}) is not one.")
         return ModelFiles(config, Repository(config.path, "model.path", config.revision, first=INDEX))
     file = SingleFile(fetch_file(config.path, "model.path", config.revision), "model.path")
-    return ModelFiles(config, Repository(config.base or detect_base(file), "model.base", first=INDEX), file)
+    files = ModelFiles(config, Repository(config.base or detect_base(file), "model.base", first=INDEX), file)
+    if config.base:
+        _check_base_edits(file, files)
+    return files
+
+
+def _check_base_edits(file: SingleFile, files: ModelFiles) -> None:
+    """No weight tells an editing model from its base, so the wrong `model.base` would train it as that in silence."""
+    kind, signature = next(_matches(file), (None, None))
+    if not (kind and signature and signature.named):
+        return
+    is_marked = file.matches(signature._replace(named=ZERO_REFERENCE_TIMESTEP))
+    message = f"model.path: {file.path} seems to be a model like {signature.base}, but model.base is not."
+    if is_marked and not files.config("transformer").get("zero_cond_t"):
+        raise UsageError(f"{message} Unset model.base, or name that model.")
+    if files.index.get("_class_name") not in kind.pipeline_classes:
+        log.warning("%s Unless the file's name misleads, unset model.base.", message)
+
+
+def _matches(file: SingleFile) -> Iterator[tuple[type[Family], Signature]]:
+    return (
+        (kind, signature) for kind in FAMILIES for signature in kind.single_file.signatures if file.matches(signature)
+    )
 
 
 def detect_base(file: SingleFile) -> str:
     """The pipeline that has the configs, the tokenizers and whatever else the file lacks."""
     remedy = "Set model.base to the hub id or folder of the pipeline that it was made from."
-    for kind in FAMILIES:
-        for signature in filter(file.matches, kind.single_file.signatures):
-            file.check_variant(signature)
-            if signature.base is None:
-                raise UsageError(f"model.path: {file.path} is of the family {kind.name}, but not clear which. {remedy}")
-            log.info("%s is taken for a model like %s (model.base)", file.path, signature.base)
-            return signature.base
+    for kind, signature in _matches(file):
+        file.check_variant(signature)
+        if signature.base is None:
+            raise UsageError(f"model.path: {file.path} is of the family {kind.name}, but not clear which. {remedy}")
+        log.info("%s is taken for a model like %s (model.base)", file.path, signature.base)
+        return signature.base
     raise UsageError(f"model.path: {file.path} is not a model that is known here. {remedy} {_SUPPORTED}")

@@ -1,15 +1,16 @@
 """What a model family must say about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor, nn
 
 from trainer import activity
-from trainer.config.schema import ModelConfig, TimestepsConfig
+from trainer.config.schema import Config, TimestepsConfig
 from trainer.errors import UsageError
 from trainer.families.distilled import FewSteps, sign_of_distillation
 from trainer.families.inputs import Input, Inputs, Rows
@@ -20,6 +21,7 @@ from trainer.families.loading.original import OriginalLayout
 from trainer.families.loading.single_file import SingleFileFormat
 from trainer.families.lora_layout import LoraLayout
 from trainer.families.objectives import Diffusion, Objective
+from trainer.families.references import Reference
 from trainer.families.text import Text
 
 Models = Mapping[str, nn.Module]
@@ -37,6 +39,8 @@ class ImageRequest(NamedTuple):
     steps: int | None
     guidance: float | None
     generator: torch.Generator
+    references: Sequence[Image.Image] = ()
+    """The references, sized already."""
 
 
 class Family(ABC):
@@ -50,19 +54,28 @@ class Family(ABC):
 
     _latent_class: ClassVar[type[Latent]] = VaeLatent
     _text_class: ClassVar[type[Text] | None] = None
+    _reference_class: ClassVar[type[Reference] | None] = None
     _lora_class: ClassVar[type[LoraLayout]] = LoraLayout
+    _reference_argument: ClassVar[str] = "image"
+    """The argument of the pipeline's `__call__` that takes references."""
 
-    def __init__(self, files: ModelFiles, config: ModelConfig) -> None:
-        self.files, self._config = files, config
-        self.components = components = Components(files, config, self.name, self.denoiser)
+    def __init__(self, files: ModelFiles, config: Config) -> None:
+        self.files, self._config = files, config.model
+        self.components = components = self._open_components(config)
         self.original = OriginalLayout(components)
         self.latent, self.lora = self._latent_class(components), self._lora_class(components, self.original)
         self.text = self._text_class(components) if self._text_class else None
+        self.reference = self._reference_class(components, self.latent) if self._reference_class else None
+
+    @property
+    def networks(self) -> list[str]:
+        """The components that `predict` runs, in its order. A full fine-tune trains the first."""
+        return [self.denoiser]
 
     @property
     def conditions(self) -> list[Input]:
         """The inputs that `predict` reads."""
-        return [self.text] if self.text else []
+        return [kind for kind in (self.reference, self.text) if kind]
 
     @property
     def inputs(self) -> list[Input]:
@@ -87,6 +100,8 @@ class Family(ABC):
         options |= {names[name]: rows for name, rows in request.text.items()}
         if self.takes_negative_prompt:
             options |= {f"negative_{names[name]}": rows for name, rows in request.negative.items()}
+        if references := request.references:
+            options[self._reference_argument] = list(references) if len(references) > 1 else references[0]
         options |= {"num_inference_steps": request.steps, "guidance_scale": request.guidance}
         return pipeline(
             **{name: value for name, value in options.items() if value is not None},
@@ -123,6 +138,8 @@ class Family(ABC):
             )
         if self._config.clip_skip > 1 and not (self.text and self.text.takes_clip_skip):
             raise UsageError(f"model.clip_skip is for SD 1.5 and 2.x, and this model is {self.name}.")
+        if self._config.reference_resolution and not self._reference_class:
+            raise UsageError(f"model.reference_resolution is for editing models, and this model is {self.name}.")
         if self._config.distilled is True and not self._few_steps:
             raise UsageError(f"model.distilled would do nothing: {self.name} has no such models. Set sample.steps.")
 
@@ -130,14 +147,18 @@ class Family(ABC):
         """Whether a layer or parameter cannot affect the output. It stays frozen, or DDP would await its gradient."""
         return False
 
-    def blocks(self, denoiser: Any) -> list[nn.Module]:
-        """The denoiser's units of sharding, inner ones first."""
+    def blocks(self, network: Any) -> list[nn.Module]:
+        """A network's units of sharding, inner ones first."""
         # diffusers names a model's blocks only in these private lists, and its own calls on them allow no sharding.
-        return modules_of(denoiser, *denoiser._repeated_blocks or (), *denoiser._no_split_modules or ())
+        kind = self.files.class_of(self.denoiser)
+        return modules_of(network, *kind._repeated_blocks or (), *kind._no_split_modules or ())
 
-    def repeated_blocks(self, denoiser: Any) -> list[nn.Module]:
-        """The denoiser's units of compiling, quantising and offloading."""
-        return modules_of(denoiser, *denoiser._repeated_blocks or ()) or self.blocks(denoiser)
+    def repeated_blocks(self, network: Any) -> list[nn.Module]:
+        """A network's units of compiling, quantising and offloading."""
+        return modules_of(network, *self.files.class_of(self.denoiser)._repeated_blocks or ()) or self.blocks(network)
+
+    def _open_components(self, config: Config) -> Components:
+        return Components(self.files, config.model, self.name, self.denoiser)
 
     @property
     def _few_steps(self) -> FewSteps | None:

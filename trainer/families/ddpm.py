@@ -102,8 +102,8 @@ class DDPM(Family):
                 "Only grey and RGB models without a learned variance are supported."
             )
 
-    def blocks(self, denoiser: Any) -> list[nn.Module]:
-        return modules_of(denoiser, "ResnetBlock2D", "Attention")
+    def blocks(self, network: Any) -> list[nn.Module]:
+        return modules_of(network, "ResnetBlock2D", "Attention")
 
     @cached_property
     def _scheduler_for_few_steps(self) -> Any:

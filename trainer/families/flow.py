@@ -13,6 +13,7 @@ from trainer.config.schema import TimestepsConfig
 from trainer.errors import UsageError
 from trainer.families.base import Family
 from trainer.families.distilled import FewSteps
+from trainer.families.inputs import Inputs
 from trainer.families.latents import Latent, VaeLatent
 from trainer.families.objectives import Flow, Objective
 
@@ -63,9 +64,10 @@ class FlowFamily(Family):
         along = (tokens - at.base_image_seq_len) / (at.max_image_seq_len - at.base_image_seq_len)
         return float(at.base_shift + along * (at.max_shift - at.base_shift))
 
-    def _guidance(self, sigmas: Tensor) -> Tensor | None:
+    def _guidance(self, sigmas: Tensor, *, embedded: bool | None = None) -> Tensor | None:
+        """The guidance input of a network that has it `embedded`, by default the denoiser."""
         guidance = _TRAINING_GUIDANCE if self._config.guidance is None else self._config.guidance
-        return torch.full_like(sigmas, guidance) if self._embeds_guidance else None
+        return torch.full_like(sigmas, guidance) if (self._embeds_guidance if embedded is None else embedded) else None
 
 
 def pack(latents: Tensor) -> Tensor:
@@ -74,7 +76,31 @@ def pack(latents: Tensor) -> Tensor:
 
 
 def unpack(tokens: Tensor, like: Tensor) -> Tensor:
-    return nn.functional.pixel_shuffle(tokens.transpose(1, 2).unflatten(2, (like.shape[2] // 2, -1)), 2)
+    """The inverse of `pack`. The tokens past those of `like`, which are references', are dropped."""
+    rows, columns = patch_grid(like)
+    return nn.functional.pixel_shuffle(tokens[:, : rows * columns].transpose(1, 2).unflatten(2, (rows, columns)), 2)
+
+
+def patch_grid(latents: Tensor) -> tuple[int, int]:
+    return latents.shape[2] // 2, latents.shape[3] // 2
+
+
+def with_references(noisy: Tensor, inputs: Inputs) -> list[Tensor]:
+    """The latents whose tokens the denoiser sees: the target's, then each reference's."""
+    return [noisy, *(latents.to(noisy.dtype) for latents in inputs.get("reference", {}).values())]
+
+
+def joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, which would copy even a single part."""
+    return torch.cat(list(parts), dim) if len(parts) > 1 else parts[0]
+
+
+def image_positions(images: Sequence[Tensor], spacing: int, *more_axes: int) -> Tensor:
+    """Each token's image, row and column, as rows. The images count up from 0, `spacing` apart."""
+    grids = [positions(1, *patch_grid(image), *more_axes, device=image.device) for image in images]
+    for number, grid in enumerate(grids[1:], 1):
+        grid[:, 0].fill_(number * spacing)
+    return joined(grids, dim=0)
 
 
 def positions(*lengths: int, device: torch.device) -> Tensor:

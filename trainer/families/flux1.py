@@ -1,15 +1,18 @@
-"""FLUX.1, dev and schnell."""
+"""FLUX.1, dev and schnell, and Kontext, which edits a reference."""
 
 from typing import Any
 
+from numpy.typing import NDArray
 from torch import Tensor
 
-from trainer.families.base import Models
+from trainer.data.references import ReferenceView
+from trainer.families.base import ImageRequest, Models
 from trainer.families.distilled import FewSteps
-from trainer.families.flow import FlowFamily, pack, positions, unpack
+from trainer.families.flow import FlowFamily, image_positions, joined, pack, unpack, with_references
 from trainer.families.inputs import Inputs, Rows, Sizes
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
+from trainer.families.references import PIPELINE_RESOLUTION, Reference
 from trainer.families.text import Text
 
 _POOLED = {"vector_in.in_layer.weight": 768}
@@ -43,18 +46,20 @@ class Flux1(FlowFamily):
     _text_class, _lora_class = Flux1Text, Flux1Lora
 
     def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        text = inputs["text"]
-        tokens = models[self.denoiser](
-            hidden_states=pack(noisy),
-            timestep=timesteps,
-            guidance=self._guidance(timesteps),
-            pooled_projections=text["pooled"],
-            encoder_hidden_states=text["sequence"],
-            txt_ids=noisy.new_zeros(text["sequence"].shape[1], 3),
-            img_ids=positions(1, noisy.shape[2] // 2, noisy.shape[3] // 2, device=noisy.device).float(),
-            return_dict=False,
-        )[0]
-        return unpack(tokens, like=noisy)
+        return unpack(models[self.denoiser](**self._arguments(noisy, timesteps, inputs))[0], like=noisy)
+
+    def _arguments(self, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> dict[str, Any]:
+        text, images = inputs["text"], with_references(noisy, inputs)
+        return {
+            "hidden_states": joined([*map(pack, images)], dim=1),
+            "timestep": timesteps,
+            "guidance": self._guidance(timesteps),
+            "pooled_projections": text["pooled"],
+            "encoder_hidden_states": text["sequence"],
+            "txt_ids": noisy.new_zeros(text["sequence"].shape[1], 3),
+            "img_ids": image_positions(images, spacing=1).float(),
+            "return_dict": False,
+        }
 
     @property
     def architecture(self) -> str:
@@ -68,3 +73,32 @@ class Flux1(FlowFamily):
     @property
     def _distillation_in_configs(self) -> str | None:
         return None if self._embeds_guidance else "it takes no guidance, like FLUX.1-schnell"
+
+
+class KontextReference(Reference):
+    counts = range(1, 2)
+
+    def fit(self, height: int, width: int) -> ReferenceView:
+        """The nearest of the pipeline's shapes, which it stretches the reference to."""
+        from diffusers.pipelines.flux.pipeline_flux_kontext import PREFERRED_KONTEXT_RESOLUTIONS
+
+        multiple = self._latent.side_multiple
+        aspect = max(width - width % multiple, 1) / max(height - height % multiple, 1)
+        shape = min(PREFERRED_KONTEXT_RESOLUTIONS, key=lambda shape: abs(aspect - shape[0] / shape[1]))
+        columns, rows = (side * self.resolution // PIPELINE_RESOLUTION // multiple * multiple for side in shape)
+        return ReferenceView.centred(rows, columns)
+
+
+class Kontext(Flux1):
+    name = "flux1-kontext"
+    pipeline_classes = ("FluxKontextPipeline",)
+    single_file = SingleFileFormat(
+        (_SIGNATURES[0]._replace(base="black-forest-labs/FLUX.1-Kontext-dev", named="kontext"),)
+    )
+    architecture = "flux-1-kontext-dev"
+    _reference_class = KontextReference
+
+    def generate(self, pipeline: Any, request: ImageRequest, **options: Any) -> NDArray:
+        # Or the pipeline would scale both the result and the reference to a megapixel.
+        options |= {"max_area": request.height * request.width, "_auto_resize": False}
+        return super().generate(pipeline, request, **options)

@@ -1,20 +1,34 @@
-"""FLUX.2: dev, which reads captions with Mistral, and klein, which reads them with Qwen3."""
+"""FLUX.2: dev, which reads captions with Mistral, and klein, which reads them with Qwen3. Both can edit."""
 
+import math
 from typing import Any
 
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from trainer.data.references import ReferenceView
 from trainer.families.base import ImageRequest, Models
 from trainer.families.distilled import FewSteps
-from trainer.families.flow import FlowFamily, PatchedLatent, pack, positions, unpack
+from trainer.families.flow import (
+    FlowFamily,
+    PatchedLatent,
+    image_positions,
+    joined,
+    pack,
+    positions,
+    unpack,
+    with_references,
+)
 from trainer.families.inputs import Inputs, Rows, Tensors
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora import Lora
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
+from trainer.families.references import Reference
 from trainer.families.text import Text, count_chat_tokens
 
 _SAMPLING_STEPS = 50  # the shift depends on them too, and this is the pipeline's default
+_REFERENCE_SPACING = 10  # between the images' positions
+_SHORTEST_SIDE, _LARGEST_ASPECT = 64, 8  # of a reference
 
 
 class Flux2Latent(PatchedLatent):
@@ -26,6 +40,22 @@ class Flux2Latent(PatchedLatent):
         centre, variance = (x.float().view(-1, 1, 1) for x in (vae.bn.running_mean, vae.bn.running_var))
         normalised = (patches - centre) / (variance + vae.config.batch_norm_eps).sqrt()
         return {"mean": nn.functional.pixel_shuffle(normalised, 2)}
+
+
+class Flux2Reference(Reference):
+    counts = range(11)
+
+    def fit(self, height: int, width: int) -> ReferenceView:
+        """The pipeline only ever shrinks a reference, and crops it to whole tokens."""
+        scale, multiple = min(math.sqrt(self.resolution**2 / (height * width)), 1), self._latent.side_multiple
+        scaled = int(height * scale), int(width * scale)
+        rows, columns = (side - side % multiple for side in scaled)
+        if min(rows, columns) < _SHORTEST_SIDE or max(rows / columns, columns / rows) > _LARGEST_ASPECT:
+            raise ValueError(
+                f"it comes to {columns} x {rows}, and FLUX.2 takes sides from {_SHORTEST_SIDE} px "
+                f"and aspect ratios up to {_LARGEST_ASPECT}"
+            )
+        return ReferenceView.centred(rows, columns, scaled)
 
 
 class Flux2Text(Text):
@@ -71,16 +101,17 @@ class Flux2(FlowFamily):
     single_file = SingleFileFormat((Signature({"txt_in.weight": 15360}, "black-forest-labs/FLUX.2-dev"),))
     architecture = "flux-2-dev"
     _latent_class, _text_class, _lora_class = Flux2Latent, Flux2Text, Flux2Lora
+    _reference_class = Flux2Reference
 
     def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        (batch, _, height, width), device, text = noisy.shape, noisy.device, inputs["text"]["sequence"]
+        images, text = with_references(noisy, inputs), inputs["text"]["sequence"]
         tokens = models[self.denoiser](
-            hidden_states=pack(noisy),
+            hidden_states=joined([*map(pack, images)], dim=1),
             timestep=timesteps,
             guidance=self._guidance(timesteps),
             encoder_hidden_states=text,
-            txt_ids=positions(1, 1, 1, text.shape[1], device=device).expand(batch, -1, -1),
-            img_ids=positions(1, height // 2, width // 2, 1, device=device).expand(batch, -1, -1),
+            txt_ids=positions(1, 1, 1, text.shape[1], device=noisy.device).expand(len(noisy), -1, -1),
+            img_ids=image_positions(images, _REFERENCE_SPACING, 1).expand(len(noisy), -1, -1),
             return_dict=False,
         )[0]
         return unpack(tokens, like=noisy)

@@ -1,25 +1,37 @@
 """A sample is a mapping of named inputs. Each says what it is made from, and how."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from trainer.config.schema import CacheConfig, Precision
+from trainer.data.buckets import View
+from trainer.data.references import ReferenceView, cropped_size, is_aligned
 from trainer.families.loading.components import Components
 
-Field = Literal["image", "mask", "caption"]
-"""A part of a source's sample. Images and masks reach an encoder as PIL images, cropped to the sample's view."""
+Field = Literal["image", "mask", "caption", "reference", "references"]
+"""A part of a source's sample. All but the caption reach an encoder as PIL images, cropped to the sample's view.
+
+An input that reads `reference` has an entry for each of a sample's references. One that reads `references`, as its last
+field, sees them all at once.
+"""
 Sizes = Mapping[str, tuple[int, ...]]
-"""The size in pixels of a sample's fields, such as `{"image": (height, width)}`. Equal sizes make a bucket."""
+"""The size in pixels of a sample's fields, such as `{"image": (height, width), "reference_1": (height, width)}`.
+
+Equal sizes make a bucket.
+"""
 
 Tensors = dict[str, Tensor]
 Rows = dict[str, Any]
 """One input of a batch: tensors of shape (batch, ...), or lists of tensors where the samples' lengths differ."""
 Inputs = dict[str, Rows]
 """A batch's inputs by name."""
+
+Value = TypeVar("Value")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -67,11 +79,22 @@ class Input(ABC):
 
     @abstractmethod
     def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
-        """The shape of each tensor of one entry, from the model's configs alone. The longest, if lengths vary."""
+        """The shape of each of a sample's tensors, from the model's configs alone. The longest, if lengths vary."""
 
-    def mean_fill(self, captions: Sequence[str]) -> float:
-        """The share of `shapes` that these captions' entries take on average."""
-        return 1
+    def mean_padding(self, captions: Sequence[str]) -> float:
+        """How many values fewer than `shapes` these captions' entries have on average."""
+        return 0
+
+    def fit(self, height: int, width: int) -> ReferenceView:
+        """How the stock pipeline sizes a reference for this input. Raises ValueError for one that it refuses."""
+        raise NotImplementedError
+
+    def view_of(self, height: int, width: int, target: View) -> ReferenceView:
+        """How this input sees a reference of that size. One of its target's shape gets its target's crop."""
+        if not is_aligned(height, width, target):
+            return self.fit(height, width)._replace(flipped=target.flipped)
+        fitted = self.fit(*cropped_size(height, width, target))
+        return ReferenceView.aligned(fitted.height, fitted.width, target)
 
     def load(self, dtype: torch.dtype, device: torch.device, tile: int | None = None) -> Any:
         """The encoder that `encode` takes. `tile` is `cache.vae_tile`."""
@@ -90,6 +113,23 @@ class Input(ABC):
 
     def collate(self, entries: Sequence[Tensors]) -> Rows:
         return {name: torch.stack([entry[name] for entry in entries]) for name in entries[0]}
+
+
+def total_pixels(sizes: Sizes) -> int:
+    return sum(map(math.prod, sizes.values()))
+
+
+def reference_sizes(sizes: Sizes) -> list[tuple[int, ...]]:
+    return [size for field, size in sizes.items() if field.startswith("reference_")]
+
+
+def sizes_of_references(sizes: Iterable[tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    return {f"reference_{number}": size for number, size in enumerate(sizes, 1)}
+
+
+def numbered(entries: Iterable[Mapping[str, Value]]) -> dict[str, Value]:
+    """The entries of a sample's references as one, with names such as `mean_1` and `mean_2`."""
+    return {f"{name}_{number}": value for number, entry in enumerate(entries, 1) for name, value in entry.items()}
 
 
 def map_tensors(tree: Any, change: Callable[[Tensor], Tensor]) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from trainer.families.base import ImageRequest, Models
-from trainer.families.flow import FlowFamily, PatchedLatent, pack, unpack
+from trainer.families.flow import FlowFamily, PatchedLatent, joined, pack, patch_grid, unpack, with_references
 from trainer.families.inputs import Inputs, Rows, Tensors
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
@@ -68,16 +68,16 @@ class QwenImage(FlowFamily):
     _latent_class, _text_class, _lora_class = QwenLatent, QwenText, QwenLora
 
     def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        rows, (batch, _, height, width) = inputs["text"]["sequence"], noisy.shape
+        rows, images = inputs["text"]["sequence"], with_references(noisy, inputs)
         is_padded = len({len(row) for row in rows}) > 1  # without a mask, attention has faster kernels
         mask = [row.new_ones(len(row), dtype=torch.long) for row in rows]
         tokens = models[self.denoiser](
-            hidden_states=pack(noisy),
+            hidden_states=joined([*map(pack, images)], dim=1),
             timestep=timesteps,
             guidance=self._guidance(timesteps),
             encoder_hidden_states=pad_sequence(rows, batch_first=True),
             encoder_hidden_states_mask=pad_sequence(mask, batch_first=True) if is_padded else None,
-            img_shapes=[[(1, height // 2, width // 2)]] * batch,
+            img_shapes=[[(1, *patch_grid(image)) for image in images]] * len(noisy),
             return_dict=False,
         )[0]
         return unpack(tokens, like=noisy)

@@ -106,7 +106,10 @@ class SD(Family):
     _few_steps = FewSteps(4, 1.0, timestep_spacing="trailing")  # the first step must start from pure noise
 
     def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        return models["unet"](noisy, timesteps, encoder_hidden_states=inputs["text"]["sequence"], return_dict=False)[0]
+        return models["unet"](noisy, timesteps, **self._arguments(inputs))[0]
+
+    def _arguments(self, inputs: Inputs) -> dict[str, Any]:
+        return {"encoder_hidden_states": inputs["text"]["sequence"], "return_dict": False}
 
     @property
     def architecture(self) -> str:

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.families.base import Models
 from trainer.families.inputs import Inputs, Rows, Sizes
 from trainer.families.latents import VaeLatent
 from trainer.families.loading import ldm
@@ -55,10 +54,8 @@ class SDXL(SD):
     architecture = "stable-diffusion-xl-v1-base"
     _latent_class, _text_class, _lora_class = SDXLLatent, SDXLText, SDXLLora
 
-    def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+    def _arguments(self, inputs: Inputs) -> dict[str, Any]:
         # Original size, crop and target size (sec. 2.2), in fp32 because bf16 cannot hold a size such as 1283.
-        text, time_ids = inputs["text"], inputs["view"]["geometry"][:, :6].to(torch.float32)
-        conditions = {"text_embeds": text["pooled"], "time_ids": time_ids}
-        return models["unet"](
-            noisy, timesteps, encoder_hidden_states=text["sequence"], added_cond_kwargs=conditions, return_dict=False
-        )[0]
+        time_ids = inputs["view"]["geometry"][:, :6].to(torch.float32)
+        conditions = {"text_embeds": inputs["text"]["pooled"], "time_ids": time_ids}
+        return super()._arguments(inputs) | {"added_cond_kwargs": conditions}

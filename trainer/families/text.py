@@ -11,7 +11,7 @@ from accelerate import cpu_offload
 
 from trainer.config.schema import CacheConfig, Precision
 from trainer.devices import USABLE_SHARE, free_bytes, is_accelerator
-from trainer.families.inputs import DTYPES, Input, Precisions, Rows, Sizes, Tensors
+from trainer.families.inputs import DTYPES, Field, Input, Precisions, Rows, Sizes, Tensors
 from trainer.families.loading.components import Components
 from trainer.text import size
 
@@ -24,7 +24,7 @@ class Text(Input):
     """`sequence` (tokens, width), and for some families `pooled` (width,). Its encoder is the stock pipeline."""
 
     name = "text"
-    fields = ("caption",)
+    fields: ClassVar[tuple[Field, ...]] = ("caption",)
     encoder_name = "text encoders"
     default_tokens: ClassVar[int] = 512
     main_suffix: ClassVar[str] = ""
@@ -47,7 +47,7 @@ class Text(Input):
         """The embedding that the stock pipeline guides away from when it has no negative prompt."""
         return self._encode(pipeline, [""])
 
-    def encode(self, pipeline: Any, captions: Sequence[Any]) -> Rows:
+    def encode(self, pipeline: Any, captions: Sequence[Any], *references: Sequence[Any]) -> Rows:
         return self._encode_unconditional(pipeline) if captions[0] is None else self._encode(pipeline, list(captions))
 
     def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
@@ -95,12 +95,13 @@ class Text(Input):
     def is_truncated(self, pipeline: Any, caption: str) -> bool:
         return self._count_tokens(pipeline, caption) > self.max_tokens
 
-    def mean_fill(self, captions: Sequence[str]) -> float:
+    def mean_padding(self, captions: Sequence[str]) -> float:
         if not (self.is_trimmed and captions):
-            return 1
+            return 0
         pipeline = self._components.assemble({"tokenizer": self._components.load("tokenizer")})
         some = captions[:: math.ceil(len(captions) / _CAPTIONS_MEASURED)]
-        return sum(min(self._count_tokens(pipeline, caption) / self.max_tokens, 1) for caption in some) / len(some)
+        tokens = sum(max(self.max_tokens - self._count_tokens(pipeline, caption), 0) for caption in some) / len(some)
+        return float(tokens * self._components.denoiser_settings[self.width_key])
 
     def collate(self, entries: Sequence[Tensors]) -> Rows:
         if self.is_trimmed:

@@ -1,7 +1,6 @@
 """`steadytune plan`: what a run would amount to. It reads the model's configs, and loads none of its weights."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +9,11 @@ from trainer.cache.build.samples import entries_of, stored_bytes
 from trainer.cache.build.summary import Summary
 from trainer.cache.compatibility import find_compatible_manifest
 from trainer.cache.keys import reads_caption, reads_pixels
-from trainer.cache.manifest import number_buckets
+from trainer.cache.manifest import number_buckets, sizes_of
 from trainer.cache.reader import CacheReader
 from trainer.config import Config
 from trainer.families import Family, check_model, open_family
+from trainer.families.inputs import reference_sizes, total_pixels
 from trainer.inspection.survey import Survey
 from trainer.model.lora_files import check_lora_files
 from trainer.model.memory.advice import Advice, advise, memory_budget
@@ -34,6 +34,8 @@ class Bucket:
     height: int
     width: int
     samples: int
+    references: list[tuple[int, ...]]
+    """Each reference's height and width."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ class _Sources:
         self.skipped, self.summary = survey.plan.skipped, survey.summarise()
         self.summary.report()
         self._samples = [(image, views) for image in survey.plan.images for views in image.views]
-        buckets, self.bucket_sizes = number_buckets([views[0] for _, views in self._samples])
+        buckets, self.bucket_sizes = number_buckets(
+            sizes_of(view, image.reference_sizes(family.reference, view, config)) for image, (view, *_) in self._samples
+        )
         self.buckets = np.array(buckets, np.int32)
         self.repeats = np.array([image.repeats for image, _ in self._samples], np.int32)
         self.held_out = [number for number, (image, _) in enumerate(self._samples) if image in held_out]
@@ -95,7 +99,7 @@ class _Sources:
 def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes: int | None = None) -> Forecast:
     nodes = nodes or math.ceil(ranks / _GPUS_IN_A_NODE)
     ranks_by_node = [len(range(node, ranks, nodes)) for node in range(min(nodes, ranks))]
-    family, mesh = open_family(config.model), Mesh.for_training(config.distributed, ranks_by_node)
+    family, mesh = open_family(config), Mesh.for_training(config.distributed, ranks_by_node)
     check_model(family, config, encodes=bool(config.data.sources))
     data: _Sources | CacheReader
     if config.data.sources:
@@ -108,8 +112,11 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
     global_batch_size = choose_global_batch_size(config.train, mesh)
     order = batch_order(data, held_out, config, global_batch_size)
     steps, (latent_bytes, text_bytes) = count_steps(config.train, order), data.latent_and_text_bytes()
-    shapes = Counter(data.bucket_sizes[bucket]["image"] for bucket in data.buckets.tolist())
-    largest = max(data.bucket_sizes, key=lambda sizes: math.prod(sizes["image"]))
+    buckets = [
+        Bucket(sizes["image"][0], sizes["image"][1], samples, reference_sizes(sizes))
+        for sizes, samples in zip(data.bucket_sizes, np.bincount(data.buckets).tolist(), strict=True)
+    ]
+    largest = max(data.bucket_sizes, key=total_pixels)
     check_lora_files(config, family)
     announce_distillation(config, family, trains=True)
     trace = trace_for_gpu(config, family, largest)
@@ -120,7 +127,7 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
         samples_per_epoch=int(data.repeats.sum() - data.repeats[held_out].sum()),
         held_out=len(held_out),
         skipped=sorted(skipped),
-        buckets=[Bucket(h, w, n) for n, (h, w) in sorted(((n, shape) for shape, n in shapes.items()), reverse=True)],
+        buckets=sorted(buckets, key=lambda bucket: (bucket.samples, bucket.height, bucket.width), reverse=True),
         global_batch_size=global_batch_size,
         steps=steps,
         epochs=steps * order.micro_batches_per_step / order.micro_batches_per_epoch,

@@ -4,6 +4,7 @@ import io
 import json
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from PIL import Image
 
@@ -20,7 +21,7 @@ from trainer.inspection.survey import Survey
 from trainer.results import Skipped
 from trainer.storage import Location
 
-_OWN_FILE = re.compile(r"images/\d{6,}(-mask)?\.png")
+_OWN_FILE = re.compile(r"images/\d{6,}(-mask|-reference-\d+)?\.png")
 _INDEX, _PAGE = "samples.jsonl", "index.html"
 
 
@@ -36,7 +37,7 @@ class Preview:
 def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     folder = config.locate(out)
     _check_is_free(config, folder)
-    survey = Survey(config, open_family(config.model))
+    survey = Survey(config, open_family(config))
     total = len(survey.plan.images)
     shown = min(limit or total, total)
     cards = [Card(survey.plan.images[number * total // shown]) for number in range(shown)]
@@ -48,6 +49,7 @@ def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     lines = [line for card in cards for line in card.lines]
     (folder / _INDEX).write("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode())
     written = {line.get(kind) for line in lines for kind in ("image", "mask")}
+    written.update(*(line.get("references", ()) for line in lines))
     for left_over in {f"images/{file.path}" for file in (folder / "images").files()} - written:
         if _OWN_FILE.fullmatch(left_over):
             (folder / left_over).remove()
@@ -59,22 +61,25 @@ def write_preview(config: Config, out: str, limit: int | None) -> Preview:
 
 
 def _write_images(survey: Survey, cards: list[Card], folder: Location) -> None:
-    """Write a PNG for each view and mask of the cards' images, and describe them on the cards."""
+    """Write a PNG for each view, mask and reference of the cards' images, and describe them on the cards."""
     files: dict[Crop, list[tuple[Card, str]]] = {}
     for number, (card, view) in enumerate((c, view) for c in cards for views in c.image.views for view in views):
         card.lines.append(line := _describe(survey.config, card.image, view.height, view.width))
         for field, crop in card.image.crops(view, survey.config).items():
             line[field] = name = f"images/{number:06}{'-mask' * (field == 'mask')}.png"
             files.setdefault(crop, []).append((card, name))
+        for position, crop in enumerate(card.image.reference_crops(survey.reference, view, survey.config), 1):
+            line.setdefault("references", []).append(name := f"images/{number:06}-reference-{position}.png")
+            files.setdefault(crop, []).append((card, name))
     with activity.phase("drawing the preview", len(files)):
         for crop, picture in survey.decode(list(files)):
             for card, name in files[crop]:
                 (folder / name).write(_png(picture))
                 if crop.view == card.image.views[0][0]:
-                    card.look_at(picture, is_mask=crop.use != "pixels")
+                    card.look_at(picture, is_mask=crop.is_mask)
 
 
-def _describe(config: Config, image: SourceImage, height: int, width: int) -> dict[str, object]:
+def _describe(config: Config, image: SourceImage, height: int, width: int) -> dict[str, Any]:
     captions = image.captions(config)
     line = {"source": image.source, "caption": captions[0], "height": height, "width": width, "repeats": image.repeats}
     return line | ({"captions": captions} if len(captions) > 1 else {})

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from PIL import Image, ImageStat
 
@@ -27,7 +28,7 @@ _MASK_LIKE_SHARE = 0.97  # of pixels that are black or white
 @dataclass
 class Card:
     image: SourceImage
-    lines: list[dict[str, object]] = field(default_factory=list)
+    lines: list[dict[str, Any]] = field(default_factory=list)
     """The image's lines of samples.jsonl, one for each view."""
     doubts: list[str] = field(default_factory=list)
     is_held_out: bool = False
@@ -47,7 +48,7 @@ class Card:
 def render_page(survey: Survey, summary: Summary, cards: list[Card]) -> str:
     config, is_whole = survey.config, len(cards) == len(survey.plan.images)
     concerns = find_concerns(config, survey.plan.images, has_text=survey.has_text)
-    if len(cards) <= _MOST_COMPARED:
+    if len(cards) <= _MOST_COMPARED and not any(card.image.references for card in cards):  # edits are meant to be alike
         _note_copies(survey, cards)
         concerns.pop(COPY, None)
     for concern, images in concerns.items():

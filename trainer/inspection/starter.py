@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 _BATCH = 4
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 20, 500, 5000
 
+_REFERENCES = (
+    "\n      # references: [before]  # the folder of the images that were edited into these, with the same names"
+)
 _TEMPLATE = """\
 # A LoRA for {family}. Run it with: steadytune run --config <this file>
 # On every GPU of this machine: accelerate launch --module trainer run --config <this file>
@@ -31,7 +34,7 @@ data:
   resolution: {resolution:<14} # buckets have about this many pixels squared
   sources:                   # found: {found}
     - path: {data}
-      {caption}
+      {caption}{references}
       # repeats: 1           # how often an epoch uses each image
 # cache:
 #   path: s3://bucket/cache  # to preprocess on one machine and train on another
@@ -62,12 +65,14 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
     config = Config.model_validate({"output_dir": output_dir, "model": {"path": model}, "data": {"sources": [source]}})
     check_sources_exist(config)
     containers = planning.list_sources(config).containers
-    family = open_family(config.model)
+    family = open_family(config)
 
     images = [container for container in containers if container.kind == "image"]
     has_captions = caption or any(c.sidecars or c.caption or c.fallback_caption for c in images)
     if family.text and images and not has_captions:
         log.warning("No image has a caption. Add .txt files, or fill in `caption` in %s.", out)
+    if family.reference and 0 not in family.reference.counts:
+        log.warning("This model learns from pairs. Fill in `references` in %s.", out)
     if is_url(data) and without_secrets(data) != data:
         log.warning("The credentials in the URL were left out of %s. Put them in the environment.", out)
     steps = math.ceil(sum(image.repeats for image in images) * _EPOCHS / _BATCH / 100) * 100 if images else _MOST_STEPS
@@ -82,6 +87,7 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
         found=count(len(containers), "image" if images else "file"),
         data=_scalar(without_secrets(data)),
         caption=f"caption: {_scalar(caption)}" if caption else no_caption,
+        references=_REFERENCES if family.reference else "",
         steps=steps,
         batch=_BATCH,
         warmup=steps // 20,

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from PIL import Image
@@ -11,6 +11,7 @@ from PIL import Image
 from trainer import activity
 from trainer.cache.build import planning
 from trainer.cache.build.pixels import Crop, reading_threads, render_all
+from trainer.cache.build.references import check_references
 from trainer.cache.build.samples import SampleBuilder
 from trainer.cache.build.scanning import Scanner
 from trainer.cache.build.summary import Summary, summarise
@@ -40,11 +41,13 @@ class Survey:
 
     def __init__(self, config: Config, family: Family) -> None:
         self.config, self.has_text, self._threads = config, bool(family.text), reading_threads(config, ranks_on_host=1)
+        check_references(config, family)
+        self.reference = family.reference
         self._family, self._shapes = family, planning.choose_shapes(config, family)
         self._listing = planning.list_sources(config)
-        files, index = self._listing.containers + self._listing.masks, FileIndex.of_images(Cache.of(config))
+        files, index = self._listing.files, FileIndex.of_images(Cache.of(config))
         records = Scanner(config, self._threads).scan_changed(files, index, workers=None)
-        self.plan = planning.plan_images(config, self._shapes, self._listing, records)
+        self.plan = planning.plan_images(config, self._shapes, self._listing, records, family)
         planning.check_skips(config, len(self.plan.images), self.plan.skipped)
         planning.check_captions(config, family, self.plan, self._listing)
 
@@ -64,12 +67,14 @@ class Survey:
                 taken |= take_thumbnail(crop, picture) if crop in first_crops else {}
                 yield crop, picture
             else:
-                problems[crop.digest] = str(picture) if crop.use == "pixels" else f"its mask cannot be used: {picture}"
+                subject = "" if crop.use == "pixels" else f"its {crop.use.split()[-1]} cannot be used: "
+                problems[crop.digest] = f"{subject}{picture}"
             activity.current().advance()
         self.thumbnails.add(taken)
         images, self.plan.images = self.plan.images, []
         for image in images:
-            if problem := problems.get(image.record.digest) or (image.mask and problems.get(image.mask.record.digest)):
+            parts: tuple[Any, ...] = (image, *filter(None, [image.mask]), *image.references)
+            if problem := next(filter(None, (problems.get(part.record.digest) for part in parts)), None):
                 self.plan.skipped.append(Skipped(image.source, problem))
             else:
                 self.plan.images.append(image)

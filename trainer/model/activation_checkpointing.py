@@ -1,5 +1,6 @@
 """Gradient checkpointing of some or all of a denoiser's blocks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -11,7 +12,7 @@ def is_among(number: int, share: float) -> bool:
     return int((number + 1) * share) > int(number * share)
 
 
-def enable_activation_checkpointing(denoiser: Any, share: float) -> None:
+def enable_activation_checkpointing(networks: Sequence[Any], share: float) -> None:
     """Checkpoint a share of diffusers' blocks, numbered in the order in which the first forward pass calls them."""
     numbers: dict[nn.Module, int] = {}
 
@@ -21,6 +22,6 @@ def enable_activation_checkpointing(denoiser: Any, share: float) -> None:
             return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=has_dropout)
         return block(*inputs)
 
-    has_dropout = any(isinstance(layer, nn.Dropout) and layer.p for layer in denoiser.modules())
-    if share:
-        denoiser.enable_gradient_checkpointing(run)
+    has_dropout = any(isinstance(layer, nn.Dropout) and layer.p for network in networks for layer in network.modules())
+    for network in networks if share else ():
+        network.enable_gradient_checkpointing(run)

@@ -25,7 +25,7 @@ ADAPTER = "default"
 
 
 def choose_adapters(config: Config, family: Family, initial: Mapping[str, Adapter]) -> dict[str, int]:
-    if config.method == "full":
+    if config.method != "lora":
         return {}
     lora, skipped = config.lora, set(family.lora.never_targeted) - set(initial)
     layers = [name for name in family.lora.layers if not family.is_unused(name) and name not in skipped]

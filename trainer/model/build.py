@@ -42,7 +42,7 @@ def place_model(config: Config, family: Family, networks: Networks, engine: Engi
     blocks = family.repeated_blocks(networks.denoiser)
     with activity.phase(f"loading {family.denoiser}"):
         compress_frozen_layers(blocks, config.train, engine.group.control.device, engine.dtype)
-        engine.place(networks, family.blocks(networks.denoiser))
+        engine.place(networks, networks.blocks)
     if config.train.fp8_products:
         multiply_in_fp8(blocks)
     if not engine.gathers_by_layer:

@@ -16,21 +16,21 @@ from trainer.model.training_adapter import TrainingAdapter
 
 
 class Networks(nn.Module):
-    """The denoiser, and the text encoders if they are trained. A strategy sees one model and one forward pass."""
+    """The denoiser, with any ControlNet and trained text encoders. A strategy sees one model and one forward pass."""
 
     def __init__(
         self, family: Family, config: Config, adapter_ranks: AdapterRanks, build: Callable[[str], Any]
     ) -> None:
         """`build` gives a component, with or without its weights."""
         super().__init__()
-        self._family, by_component = family, {family.denoiser: dict[str, int]()}
+        self._family, by_component = family, {name: dict[str, int]() for name in family.networks}
         for layer, rank in adapter_ranks.items():
             component, name = family.lora.locate(layer)
             by_component.setdefault(component, {})[name] = rank
         for component, own_ranks in by_component.items():
-            self.add_module(component, model := build(component).train(component == family.denoiser))
+            self.add_module(component, model := build(component).train(component == family.networks[0]))
             for name, parameter in model.named_parameters():
-                parameter.requires_grad_(config.method == "full" and not family.is_unused(name))
+                parameter.requires_grad_(config.method != "lora" and model.training and not family.is_unused(name))
             if own_ranks:
                 add_adapters(model, config, own_ranks)
         self.training_adapter = TrainingAdapter({}, CPU, torch.float32)
@@ -46,12 +46,22 @@ class Networks(nn.Module):
         return self.get_submodule(self._family.denoiser)
 
     @property
+    def backbones(self) -> list[Any]:
+        """The networks that work on latents: the denoiser, and before it any ControlNet."""
+        return [self.get_submodule(name) for name in self._family.networks]
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The units of sharding, inner ones first."""
+        return [block for network in reversed(self.backbones) for block in self._family.blocks(network)]
+
+    @property
     def models(self) -> dict[str, nn.Module]:
         return dict(self.named_children())
 
     @property
     def text_encoders(self) -> dict[str, nn.Module]:
-        return {name: model for name, model in self.named_children() if name != self._family.denoiser}
+        return {name: model for name, model in self.named_children() if name not in self._family.networks}
 
     @property
     def has_dropout(self) -> bool:

@@ -5,11 +5,14 @@ from trainer.errors import UsageError
 from trainer.families import Family
 
 
-def sample_size(config: Config, family: Family) -> tuple[int, int]:
-    """The height and width in pixels."""
+def sample_size(config: Config, family: Family, aspect: float = 1) -> tuple[int, int]:
+    """The height and width in pixels. Unless the config gives a side, the width is about `aspect` times the height."""
     sample, multiple = config.sample, max(family.latent.side_multiple, 8)
     for key, side in (("height", sample.height), ("width", sample.width)):
         if side and side % multiple:
             raise UsageError(f"sample.{key} is {side}. It should be a multiple of {multiple} for this model.")
     usual = (config.data.resolution or family.latent.native_resolution) // multiple * multiple
-    return sample.height or usual, sample.width or usual
+    if sample.height or sample.width:
+        return sample.height or usual, sample.width or usual
+    height, width = (max(round(usual * aspect**power / multiple), 1) * multiple for power in (-0.5, 0.5))
+    return height, width

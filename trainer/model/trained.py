@@ -17,7 +17,7 @@ class Trained:
     step: int | None = None
     lora: Lora = field(default_factory=dict)
     weights: Callable[[], Iterable[tuple[str, Tensor]]] = tuple
-    """Reads the weights of a full fine-tune, by their names in the denoiser."""
+    """Reads the weights of a full fine-tune, or a ControlNet, by their names in that network."""
 
     def replacements(self, base: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in self.weights():
@@ -33,7 +33,7 @@ class Trained:
     def full_state(self, family: Family, component: str) -> Iterator[tuple[str, Tensor]]:
         """A component's full state dict, one tensor at a time, with the LoRA merged in."""
         untouched, adapters = family.components.load(component).state_dict(), self.adapters_of(family, component)
-        for name, tensor in self.replacements(untouched) if component == family.denoiser else ():
+        for name, tensor in self.replacements(untouched) if component == family.networks[0] else ():
             del untouched[name]
             yield name, tensor
         for name, tensor in untouched.items():

@@ -1,6 +1,7 @@
 """A run's log files, across all its restarts."""
 
 import math
+from typing import NamedTuple
 
 from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG
 from trainer.storage import Location
@@ -11,6 +12,19 @@ SAMPLES_FIELDS: Fields = {"images": list}
 _NUMBER = int | float | None
 _METRICS_FIELDS: Fields = {"loss": _NUMBER, "lr": _NUMBER, "grad_norm": _NUMBER, "images_per_second": _NUMBER}
 _STARTS_FIELDS: Fields = {"run": str, "ranks": int, "strategy": str}
+
+
+class LoggedSample(NamedTuple):
+    file: str
+    prompt: str
+    seed: int
+    references: tuple[str, ...]
+    target: str | None
+
+    @property
+    def fields(self) -> dict[str, object]:
+        """Its entry in the log, which has `references` and `target` only for a pair."""
+        return {name: value for name, value in self._asdict().items() if value not in ((), None)}
 
 
 class History:

@@ -44,10 +44,20 @@ class Run(NamedTuple):
     opens_sources: bool
 
 
+class _Row(NamedTuple):
+    """What the samples in one row of the gallery share."""
+
+    prompt: str
+    seed: int
+    references: tuple[str, ...]
+    target: str | None
+
+
 class Page:
     def __init__(self, config: Config, run: Run, reader: CacheReader, history: History, hardest: Hardest) -> None:
         self._config, self._run, self._reader, self._history, self._hardest = config, run, reader, history, hardest
         self._thumbnail = lru_cache(2 * (_STEPS_SHOWN * _IMAGES_SHOWN + _HARDEST_SHOWN))(_thumbnail)
+        self._picture_at = cache(self._read_picture)
 
     def render(self, status: Status, seconds: dict[str, float]) -> str:
         history, steps = self._history, self._run.steps
@@ -74,7 +84,7 @@ class Page:
 
     @cached_property
     def _constants(self) -> dict[str, Any]:
-        shapes, counts = [sizes["image"] for sizes in self._reader.bucket_sizes], np.bincount(self._reader.buckets)
+        shapes, counts = [[*sizes.values()] for sizes in self._reader.bucket_sizes], np.bincount(self._reader.buckets)
         skipped = self._reader.manifest.table("skipped")
         held_out = self._texts["source"].take(np.array(self._run.held_out, int)).unique()
         incidents = (self._run.root / "incidents" / file.path for file in (self._run.root / "incidents").files())
@@ -104,14 +114,26 @@ class Page:
 
     def _gallery(self, rounds: list[Line]) -> dict[str, Any]:
         shown = [rounds[round(i)] for i in np.linspace(0, len(rounds) - 1, min(len(rounds), _STEPS_SHOWN))]
-        rows: dict[tuple[str, int], dict[int, tuple[str, str | None]]] = {}
+        rows: dict[_Row, dict[int, tuple[str, str | None]]] = {}
         for line in reversed(shown):
             for image in (image for image in line["images"] if image.keys() >= {"file", "prompt", "seed"}):
-                if (key := (image["prompt"], image["seed"])) in rows or len(rows) < _IMAGES_SHOWN:
+                key = _Row(image["prompt"], image["seed"], tuple(image.get("references", ())), image.get("target"))
+                if key in rows or len(rows) < _IMAGES_SHOWN:
                     path = f"samples/step-{line['step']}/{image['file']}"
                     rows.setdefault(key, {})[line["step"]] = path, self._thumbnail(self._run.root / path)
         is_whole = len(shown) == len(rounds) and all(len(line["images"]) <= _IMAGES_SHOWN for line in shown)
-        return {"steps": [line["step"] for line in shown], "rows": rows, "is_whole": is_whole}
+        paths = {path for row in rows for path in (*row.references, row.target) if path}
+        return {
+            "steps": [line["step"] for line in shown],
+            "rows": rows,
+            "is_whole": is_whole,
+            "has_references": any(row.references for row in rows),
+            "has_targets": any(row.target for row in rows),
+            "pictures": {path: self._picture_at(path) for path in paths},
+        }
+
+    def _read_picture(self, path: str) -> str | None:
+        return _thumbnail(self._config.locate(path))
 
 
 def _thumbnail(file: Location) -> str | None:

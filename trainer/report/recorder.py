@@ -13,12 +13,11 @@ from trainer.checkpoint.scores import Score, best_of
 from trainer.config import Config, dump_config
 from trainer.report.console import SHOWN_BY_BAR, describe_time_left
 from trainer.report.hardest import Hardest
-from trainer.report.history import History
+from trainer.report.history import History, LoggedSample
 from trainer.report.outlet import Outlet
 from trainer.report.page import REFRESH_SECONDS, Page, Run
 from trainer.report.status import EXIT_SECONDS, StatusWriter
 from trainer.report.trackers import Tracker
-from trainer.results import SampledImage
 from trainer.storage import StorageError
 from trainer.storage.json_lines import Lines
 
@@ -95,7 +94,7 @@ class Recorder:
         is_best = best_of(lines.lines) is lines.lines[-1]
         log.info("Step %d  validation loss %.5f%s", step, loss, ", the best so far" * is_best)
 
-    def samples(self, step: int, pngs: Mapping[SampledImage, bytes]) -> None:
+    def samples(self, step: int, pngs: Mapping[LoggedSample, bytes]) -> None:
         for tracker in self._trackers:
             tracker.log_images(step, {f"samples/{i.file.removesuffix('.png')}": png for i, png in pngs.items()})
         try:
@@ -104,7 +103,7 @@ class Recorder:
         except StorageError as error:
             log.warning("The run goes on without the samples of step %d. %s", step, error)
             return
-        self._add(self.history.samples, step=step, images=[vars(image) for image in pngs])
+        self._add(self.history.samples, step=step, images=[image.fields for image in pngs])
         self._refresh()
 
     def _add(self, lines: Lines, **values: object) -> None:

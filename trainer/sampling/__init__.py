@@ -11,6 +11,8 @@ from trainer.cluster.launcher import reconcile
 from trainer.cluster.memory import explaining_oom
 from trainer.cluster.rendezvous import describe_members
 from trainer.config import Config
+from trainer.errors import UsageError
+from trainer.families import stored_networks
 from trainer.families.loading.fingerprints import require_same_weights
 from trainer.parallel.context import check_context_parallel, split_tokens
 from trainer.parallel.group import process_group
@@ -41,14 +43,16 @@ def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
         folder = config.locate(out) if out else Output.of(config).root / "samples" / selection.label
         control.on_rank0(Output(folder).check_writable)
         generator = ImageGenerator(config, family, control.device)
+        if parallel != "prompts" and any(job.references for job in jobs):
+            raise UsageError(f"sample.parallel is {parallel}, which cannot split references. Use prompts.")
         if parallel != "prompts":
             check_context_parallel(parallel, family.files.class_of(family.denoiser), generator.image_tokens, control)
-        require_same_weights(family.files, [family.denoiser], control)
+        require_same_weights(family.files, stored_networks(family), control)
 
         mesh = Mesh(**{"replicate" if parallel == "prompts" else "context": control.size}, rank=control.rank)
         with explaining_oom(_WAYS_TO_SAVE), process_group(control, mesh, needed=control.size > 1) as group:
             trained = load_selection(config, family, named, selection, group.broadcast_bytes)
-            generator.encode({job.prompt for job in jobs[mesh.dp_rank :: mesh.dp_size]}, trained)
+            generator.encode(jobs[mesh.dp_rank :: mesh.dp_size], trained)
             denoiser = generator.load(trained)
             if mesh.context > 1:
                 split_tokens(denoiser, parallel, group)

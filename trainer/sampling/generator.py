@@ -3,15 +3,18 @@
 import io
 import logging
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from trainer import activity
+from trainer.cache.build.prompts import PromptReferences
+from trainer.cache.build.samples import FieldValues
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
 from trainer.devices import CPU, release_memory
@@ -19,6 +22,7 @@ from trainer.errors import RunError, UsageError
 from trainer.families.base import Family, ImageRequest
 from trainer.families.inputs import DTYPES, Rows, map_tensors
 from trainer.families.lora import Dora, peft_layout
+from trainer.families.references import Condition
 from trainer.model.lokr import lokr_settings
 from trainer.model.quantisation import compress_frozen_layers
 from trainer.model.sample_size import sample_size
@@ -44,15 +48,30 @@ class ImageGenerator:
     def __init__(self, config: Config, family: Family, device: torch.device) -> None:
         self._config, self._family, self._device = config, family, device
         self._dtype = DTYPES[config.train.precision]
-        sample, self._size = config.sample, sample_size(config, family)
-        self.image_tokens = math.prod(self._size) // family.latent.side_multiple**2
+        sample, self._references = config.sample, PromptReferences(config)
+        self.image_tokens = math.prod(sample_size(config, family)) // family.latent.side_multiple**2
         if sample.negative_prompt is not None and not family.takes_negative_prompt:
             raise UsageError(f"This {family.name} model is distilled, and takes no negative prompt.")
-        self.texts: dict[str | None, Rows] = {}
-        """The encoded prompts and negative prompt. None is the unconditional embedding."""
+        self.texts: dict[FieldValues, Rows] = {}
+        """The encoded prompts and negative prompts."""
+
+    def prompts_of(self, job: Job) -> list[FieldValues]:
+        """The job's prompt and negative prompt, as the text encoder gets them. None is the unconditional embedding."""
+        text, prompts = self._family.text, (job.prompt, self._config.sample.negative_prompt)
+        return [self._references.entry(text, prompt, job.references) for prompt in prompts] if text else []
+
+    def size_and_references(self, job: Job) -> tuple[tuple[int, int], list[Image.Image]]:
+        """The height and width of the job's image, and its references at the sizes that training would give them."""
+        config, kind, references = self._config, self._family.reference, self._references
+        if not (kind and job.references):
+            return sample_size(config, self._family), []
+        _, first = references.scan(job.references[0])
+        size = sample_size(config, self._family, first.width / first.height)
+        crops = [references.crop(kind, path, size if isinstance(kind, Condition) else None) for path in job.references]
+        return size, list(map(references.render, crops))
 
     @torch.no_grad()
-    def encode(self, prompts: Collection[str], trained: Trained | None = None) -> None:
+    def encode(self, jobs: Iterable[Job], trained: Trained | None = None) -> None:
         """Fill `texts`, one prompt at a time, so that an image does not depend on which others its rank generates."""
         family, text = self._family, self._family.text
         if text is None:
@@ -61,19 +80,21 @@ class ImageGenerator:
         for name in family.components.text_encoders:
             (trained or Trained()).merged_into(getattr(pipeline, name), family, name)
         text.place(pipeline, self._device)
-        with activity.phase("encoding prompts", len(prompts) + 1) as phase:
-            for prompt in (self._config.sample.negative_prompt, *prompts):
-                self.texts[prompt] = map_tensors(text.encode(pipeline, [prompt]), torch.Tensor.cpu)
+        prompts = dict.fromkeys(prompt for job in jobs for prompt in self.prompts_of(job))
+        with activity.phase("encoding prompts", len(prompts)) as phase:
+            for prompt in prompts:
+                references = ([self._references.render(crop)] for crop in prompt.crops)
+                self.texts[prompt] = map_tensors(text.encode(pipeline, [prompt.caption], *references), torch.Tensor.cpu)
                 phase.advance()
-        if cut := sum(text.is_truncated(pipeline, prompt) for prompt in prompts):
+        if cut := sum(text.is_truncated(pipeline, prompt.caption) for prompt in prompts if prompt.caption):
             log.warning("The text encoder reads only the start of %s.", count(cut, "over-long prompt"))
         del pipeline
         release_memory()
 
     @contextmanager
-    def borrowing(self, denoiser: Any) -> Iterator[None]:
-        """Use a denoiser that is loaded already. The VAE is on the device only inside the block."""
-        self._assemble(denoiser)
+    def borrowing(self, networks: Mapping[str, Any]) -> Iterator[None]:
+        """Use networks that are loaded already. The VAE is on the device only inside the block."""
+        self._assemble(networks)
         try:
             yield
         finally:
@@ -81,11 +102,12 @@ class ImageGenerator:
 
     @torch.no_grad()
     def load(self, trained: Trained) -> Any:
-        """Load the denoiser with the trained weights, and return it."""
+        """Load the networks with the trained weights, and return the denoiser."""
         family = self._family
-        self._assemble(denoiser := family.components.load(family.denoiser, self._dtype))
+        self._assemble(networks := {name: family.components.load(name, self._dtype) for name in family.networks})
+        denoiser = networks[family.denoiser]
         with activity.phase("loading the checkpoint"):
-            state = denoiser.state_dict()
+            state = networks[family.networks[0]].state_dict()
             for name, tensor in trained.replacements(state):
                 state[name].copy_(tensor)
             adapters = trained.adapters_of(family, family.denoiser)
@@ -96,30 +118,30 @@ class ImageGenerator:
             if not any(isinstance(adapter, Dora) for adapter in adapters.values()):  # which reads the frozen weights
                 blocks = family.repeated_blocks(denoiser.requires_grad_(False))
                 compress_frozen_layers(blocks, self._config.train, self._device, self._dtype)
-        return denoiser.to(self._device)
+        for network in networks.values():
+            network.to(self._device)
+        return denoiser
 
-    def _assemble(self, denoiser: Any) -> None:
+    def _assemble(self, networks: Mapping[str, Any]) -> None:
         components = self._family.components
         parts = {name: components.load(name, self._dtype).to(self._device) for name in self._family.latent.encoders}
         scheduler, few = components.load_scheduler(), self._family.distilled
         if few and few.timestep_spacing:
             scheduler = scheduler.from_config(scheduler.config, timestep_spacing=few.timestep_spacing)
-        parts |= {components.denoiser: denoiser, "scheduler": scheduler}
+        parts |= {**networks, "scheduler": scheduler}
         self._pipeline = components.assemble(parts)
         self._pipeline.set_progress_bar_config(disable=True)
 
     def generate(self, job: Job) -> bytes:
         """A PNG that holds its prompt and seed."""
-        sample, (height, width) = self._config.sample, self._size
-        text, negative = (
-            map_tensors(self.texts.get(prompt, {}), lambda tensor: tensor.to(self._device, self._dtype))
-            for prompt in (job.prompt, sample.negative_prompt)
-        )
+        sample, ((height, width), references) = self._config.sample, self.size_and_references(job)
+        encoded = [self.texts[prompt] for prompt in self.prompts_of(job)] or [{}, {}]
+        text, negative = map_tensors(encoded, lambda tensor: tensor.to(self._device, self._dtype))
         noise = torch.Generator().manual_seed(job.seed % 2**63)  # on the CPU, so that every device starts alike
         steps, guidance = sample.steps, sample.guidance
         if few := self._family.distilled:
             steps, guidance = steps or few.steps, few.guidance if guidance is None else guidance
-        request = ImageRequest(text, negative, height, width, steps, guidance, noise)
+        request = ImageRequest(text, negative, height, width, steps, guidance, noise, references)
         pixels = self._family.generate(self._pipeline, request)
         if not np.isfinite(pixels).all():
             raise NotFinite(

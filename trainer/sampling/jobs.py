@@ -3,7 +3,9 @@
 import re
 from typing import NamedTuple
 
+from trainer.cache.build.references import check_count
 from trainer.config import Config
+from trainer.config.schema import PairConfig
 from trainer.errors import UsageError
 from trainer.families import Family
 
@@ -14,23 +16,32 @@ class Job(NamedTuple):
     file: str
     prompt: str
     seed: int
+    references: tuple[str, ...] = ()
+    target: str | None = None
 
 
 def plan_jobs(config: Config, family: Family) -> list[Job]:
-    sample, prompts = config.sample, config.sample.prompts
+    sample, pairs = config.sample, config.sample.every_prompt
+    prompts = [pair.prompt for pair in pairs]
     if not family.text:
         if prompts or sample.negative_prompt is not None or sample.guidance is not None:
             raise UsageError(f"This {family.name} model is unconditional: it takes no prompt and no guidance.")
-        prompts = [""]
+        prompts, pairs = [""], [PairConfig.model_construct(prompt="", references=sample.references)]
     if not 0 < len(prompts) <= MAX_PROMPTS:
         raise UsageError(
             f"Give 1 to {MAX_PROMPTS:,} prompts by --prompt, --prompts or sample.prompts, not {len(prompts):,}."
         )
     if garbled := [prompt for prompt in prompts if re.search("[\ud800-\udfff]", prompt)]:
         raise UsageError(f"The prompt {garbled[0]!a} is not UTF-8. Check the terminal's encoding, or use --prompts.")
+    for pair in pairs:
+        try:
+            check_count(len(pair.references), config, family)
+        except ValueError as error:
+            keys = "--reference, sample.references or sample.pairs"
+            raise UsageError(f"The prompt `{pair.prompt}` cannot be sampled: {error}. See {keys}.") from None
     return [
-        Job(file_name(number, prompt, seed), prompt, seed)
-        for number, prompt in enumerate(prompts, 1)
+        Job(file_name(number, pair.prompt, seed), pair.prompt, seed, tuple(pair.references), pair.target)
+        for number, pair in enumerate(pairs, 1)
         for seed in range(config.seed, config.seed + sample.images)
     ]
 

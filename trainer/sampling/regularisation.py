@@ -30,7 +30,7 @@ def generate_missing(config: Config, family: Family, control: ControlPlane) -> N
             settings = SampleConfig(steps=config.sample.steps, guidance=config.sample.guidance)
             generator = ImageGenerator(config.model_copy(update={"sample": settings}), family, control.device)
             with explaining_oom(["train.precision=bf16", "images from elsewhere, without `generate`"]):
-                generator.encode([jobs[0].prompt])
+                generator.encode(jobs[:1])
                 generator.load(Trained())
                 generate_all(control, Mesh(control.size, rank=control.rank), generator, jobs, folder)
             del generator

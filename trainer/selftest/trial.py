@@ -62,7 +62,7 @@ def _reference(folder: Path, model: str, method: str) -> Config:
 def _why_skipped(config: Config, device: torch.device) -> str | None:
     train = config.train
     try:
-        check_kernels(train, open_family(config.model), device)
+        check_kernels(train, open_family(config), device)
     except UsageError as error:
         return str(error)
     if config.distributed.strategy.startswith("zero") and not find_spec("deepspeed"):

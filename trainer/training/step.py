@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -77,7 +78,7 @@ class ForwardBackward:
     def _compiled(self) -> AbstractContextManager[None]:
         is_dynamic = bool(self._trimmed_text) or len(self._warm_up_batches) > MAX_STATIC_SHAPES
         compile_it = partial(compile_lazily, is_dynamic=is_dynamic, has_peers=self._plan.mesh.size > 1)
-        for block in self._family.repeated_blocks(self._networks.denoiser):
+        for block in chain(*map(self._family.repeated_blocks, self._networks.backbones)):
             block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
         self._loss_fn = compile_it(self._loss_fn)
         # A sharded forward or backward pass that has failed halfway leaves the ranks at different collectives.
@@ -101,7 +102,9 @@ class ForwardBackward:
         def forward() -> Tensor:
             batch = self._loader.load(self._warm_up_batches[0])
             if text := self._trimmed_text:
-                batch = batch._replace(inputs=with_text_lengths(batch.inputs, text.max_tokens, text.max_tokens // 2))
+                reader = self._loader.reader
+                longest, _ = text.shapes(reader.bucket_sizes[reader.buckets[batch.plan.samples[0]]])["sequence"]
+                batch = batch._replace(inputs=with_text_lengths(batch.inputs, longest, longest // 2))
             activity.current().advance(0)
             return self._loss(batch)[0]
 

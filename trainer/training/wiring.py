@@ -62,7 +62,7 @@ def build_parts(plan: RunPlan, family: Family, engine: Engine, reader: CacheRead
         largest = warm_up_batches[0]
         latent, sizes = loader.load(largest).noisy.shape[1:], reader.bucket_sizes[reader.buckets[largest.samples[0]]]
         checkpointing = choose_checkpointing(config, family, adapters, engine, latent, sizes)
-    enable_activation_checkpointing(networks.denoiser, float(checkpointing))
+    enable_activation_checkpointing(networks.backbones, float(checkpointing))
     place_model(config, family, networks, engine)
 
     parameters = networks.trained_parameters()  # anew, since sharding replaces them

@@ -3,7 +3,8 @@
 import logging
 from collections import Counter
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from trainer.cache.build.inventory import Inventory
 from trainer.cache.build.parts import FinishedJobs, JobPart
 from trainer.cache.build.pixels import reading_threads
 from trainer.cache.build.planning import Plan, SourceImage
+from trainer.cache.build.prompts import PromptReferences
 from trainer.cache.build.samples import FieldValues, SampleBuilder, entries_of, stored_bytes
 from trainer.cache.build.scanning import Scanner
 from trainer.cache.build.summary import summarise
@@ -74,6 +76,7 @@ class _Builder:
         self._scanner, self._encoder = scanner, encoder
         self._cache, self._inputs = Cache.of(config), family.inputs
         self._shapes = planning.choose_shapes(config, family)
+        self._prompt_references = PromptReferences(config)
         self._encoded = Counter[str]()
         """The new entries, by their input's first field."""
 
@@ -105,7 +108,7 @@ class _Builder:
         finished = FinishedJobs(self._cache.parts / what, part)
         finished.begin()
         listing = planning.list_sources(config)
-        plan, records = self._plan(Listing(part.of_files(listing.containers), masks=listing.masks))
+        plan, records = self._plan(replace(listing, containers=part.of_files(listing.containers), skipped=[]))
         plan.images = part.of_images(plan.images, files=len(listing.containers))
         self._encode(plan, records)
         if unfinished := finished.finish():
@@ -151,8 +154,8 @@ class _Builder:
         if excluded := self._workers.mismatched_ranks(self._scanner.stamps, _some_of_each_source(listing.containers)):
             log.info("These ranks do not see rank 0's files, so they only wait: %s", name_some([*map(str, excluded)]))
             self._workers.exclude(excluded)
-        records = self._scanner.scan_changed(listing.containers + listing.masks, self._index, self._workers)
-        return planning.plan_images(self._config, self._shapes, listing, records), records
+        records = self._scanner.scan_changed(listing.files, self._index, self._workers)
+        return planning.plan_images(self._config, self._shapes, listing, records, self._family), records
 
     def _encode(self, plan: Plan, records: dict[Container, list[Record]]) -> tuple[list[Sample], Inventory]:
         """Returns the samples that are now in the cache. The other images move to the plan's skips."""
@@ -194,7 +197,7 @@ class _Builder:
         self._encoded[kind.fields[0]] += sum(None not in entry.values for entry in encoded)
         if outcome.truncated:
             log.warning("The text encoder reads only the start of %s.", count(outcome.truncated, "over-long caption"))
-        if prompts and (reason := outcome.failed.get(next(iter(prompts)))):
+        if prompts and not reads_pixels(kind) and (reason := outcome.failed.get(next(iter(prompts)))):
             raise UsageError(f"The empty prompt cannot be used: {reason}.")
         return outcome
 
@@ -213,18 +216,24 @@ class _Builder:
         return known if all(crop.digest in known for crop in missing) else None
 
     def _result(self, plan: Plan, manifest: str | None) -> PreprocessResult:
-        images, captions = self._encoded["image"], self._encoded["caption"]
+        images, captions = self._encoded["image"] + self._encoded["reference"], self._encoded["caption"]
         return PreprocessResult(len(plan.images), images, captions, sorted(plan.skipped), manifest)
 
     @property
     def _work_done(self) -> str:
-        return f"encoded {count(self._encoded['image'], 'image')} and {count(self._encoded['caption'], 'caption')}"
+        has_references = any(source.references for source in self._config.data.sources)
+        fields = ("image", "reference") if has_references else ("image",)
+        pictures = ", ".join(count(self._encoded[field], field) for field in fields)
+        return f"encoded {pictures} and {count(self._encoded['caption'], 'caption')}"
 
     def _prompts(self, kind: Input) -> dict[str, FieldValues]:
         """The entries that belong to no sample, by key: the unconditional embedding, then the sample prompts."""
-        sample = self._config.sample
-        texts = [*sample.prompts, sample.negative_prompt] if sample.every and not self._config.lora.text_encoder else []
-        entries = [] if reads_pixels(kind) else [FieldValues((text,)) for text in (None, *texts)]
+        if kind is not self._family.text:
+            return {}
+        sample, entry_of = self._config.sample, partial(self._prompt_references.entry, kind)
+        pairs = sample.every_prompt if sample.every and not self._config.lora.text_encoder else []
+        entries = [] if reads_pixels(kind) else [FieldValues((None,))]
+        entries += [entry_of(text, pair.references) for pair in pairs for text in (pair.prompt, sample.negative_prompt)]
         return {self._samples.key(kind, entry): entry for entry in entries}
 
     @cached_property

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from trainer.cache.build.planning import SourceImage
 from trainer.config import Config
 from trainer.data.buckets import View
+from trainer.data.references import is_aligned
 from trainer.data.variants import mentions
 
 _LEAST_KEPT = 0.6  # of an image's area, by its crop
@@ -42,6 +43,15 @@ TRIGGER_IN_CLASS = Concern(
     "A class image with the trigger",
     "The trigger is in the caption of {images} for regularisation: {names}. Remove it, or it will mean the class too.",
 )
+UNEDITED = Concern(
+    "The same file as its reference",
+    "The reference is the very same file for {images}, which teaches the model to change nothing: {names}.",
+)
+UNALIGNED = Concern(
+    "Its first reference has another shape",
+    "The first reference has another shape for {images}, so it is not cropped with its target: {names}. "
+    "That is right unless both show the same scene.",
+)
 COPY = Concern(
     "An exact copy of another image",
     "Found {images} with an exact copy, and each copy is trained on: {names}.",
@@ -57,17 +67,39 @@ CROPPED = Concern(
 def find_concerns(config: Config, images: list[SourceImage], *, has_text: bool) -> dict[Concern, list[SourceImage]]:
     """The images that each concern applies to, with the gravest concern first. It needs none of their pixels."""
     found: dict[Concern, list[SourceImage]] = {
-        concern: [] for concern in (NO_CAPTION, ODD_CAPTION, PLACEHOLDER, TRIGGER_IN_CLASS, CROPPED, COPY, ENLARGED)
+        concern: []
+        for concern in (
+            NO_CAPTION,
+            ODD_CAPTION,
+            PLACEHOLDER,
+            TRIGGER_IN_CLASS,
+            UNEDITED,
+            CROPPED,
+            COPY,
+            UNALIGNED,
+            ENLARGED,
+        )
     }
     triggers = [config.captions.trigger if source.regularisation else None for source in config.data.sources]
     of_caption: Callable[..., tuple[Concern, ...]] = lru_cache(1024)(lambda *given: tuple(_of_caption(*given)))
     of_views = cache(lambda views: tuple(_of_views(views)))
-    files = Counter(image.record.digest for image in images)
+    files = Counter(map(_digests, images))
     for image in images:
-        concerns = of_views(image.views) + (COPY,) * (files[image.record.digest] > 1)
+        concerns = of_views(image.views) + (COPY,) * (files[_digests(image)] > 1) + _of_references(image)
         for concern in concerns + (of_caption(image.caption, triggers[image.container.root.source]) * has_text):
             found[concern].append(image)
     return {concern: own for concern, own in found.items() if own}
+
+
+def _digests(image: SourceImage) -> tuple[str, ...]:
+    return image.record.digest, *(reference.record.digest for reference in image.references)
+
+
+def _of_references(image: SourceImage) -> tuple[Concern, ...]:
+    if not image.references:
+        return ()
+    (own, *others), (_, first) = _digests(image), image.references[0]
+    return (UNEDITED,) * (own in others) + (UNALIGNED,) * (not is_aligned(first.height, first.width, image.views[0][0]))
 
 
 def _of_caption(caption: str | None, unwanted_trigger: str | None) -> Iterator[Concern]:

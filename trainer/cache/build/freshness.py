@@ -5,6 +5,7 @@ import os
 import time
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 
 from trainer.cache.build import planning
 from trainer.cache.build.masks import ALPHA
@@ -54,7 +55,7 @@ def _when(seconds: float) -> str:
 
 def _edited_images(config: Config, family: Family, manifest: Manifest) -> list[str] | None:
     """The images that were added, removed, replaced or captioned anew. None if that is not quick to tell."""
-    if (plan := _quick_plan(config, manifest)) is None:
+    if (plan := _quick_plan(config, family, manifest)) is None:
         return None
     recipe, keys = manifest.marker.recipe, {"", *manifest.table("keys")["key"].to_pylist()}
     cached = {row["source"]: tuple(row["captions"]) for row in manifest.table("texts").to_pylist()}
@@ -68,24 +69,25 @@ def _edited_images(config: Config, family: Family, manifest: Manifest) -> list[s
     return sorted(edited)
 
 
-def _quick_plan(config: Config, manifest: Manifest) -> planning.Plan | None:
+def _quick_plan(config: Config, family: Family, manifest: Manifest) -> planning.Plan | None:
     cache, recipe = manifest.cache, manifest.marker.recipe
     if manifest.marker.samples > _MAX_FILES or not _are_few_and_here(config):
         return None
     if sum(file.size for file in cache.index.files()) > _MAX_INDEX_BYTES:
         return None
     listing, index = planning.list_sources(config), FileIndex.of_images(cache)
-    scanner, containers = Scanner(config, reading_threads(config, ranks_on_host=1)), listing.containers + listing.masks
+    scanner, containers = Scanner(config, reading_threads(config, ranks_on_host=1)), listing.files
     if scanner.changed_bytes(containers, index) > _MAX_CHANGED_BYTES:
         return None
     shapes = planning.Shapes(recipe.resolution, recipe.bucket_step, recipe.max_aspect_ratio)
-    return planning.plan_images(config, shapes, listing, scanner.scan_changed(containers, index, workers=None))
+    return planning.plan_images(config, shapes, listing, scanner.scan_changed(containers, index, workers=None), family)
 
 
 def _are_few_and_here(config: Config) -> bool:
     """Whether all sources are on this host's disks, with few enough files. A store might not answer for minutes."""
     sources = config.data.sources
     paths = [path for s in sources for path in (s.path, s.metadata, s.mask != ALPHA and s.mask) if path]
+    paths += [entry for s in sources for entry in s.references if "/" in entry or Path(entry).exists()]
     if not paths or any(map(is_url, paths)):
         return False
     roots = [local_path(split_pattern(config, path)[0].removeprefix("file://")) for path in paths]

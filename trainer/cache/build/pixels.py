@@ -7,10 +7,12 @@ from typing import Literal, NamedTuple
 from PIL import Image, ImageColor
 
 from trainer import activity
+from trainer.cache.index import Record
 from trainer.concurrency import map_ahead, usable_cores
 from trainer.config import Config
 from trainer.data.buckets import View
 from trainer.data.images import render, render_mask
+from trainer.data.references import ReferenceView
 from trainer.data.sources import Container, ImagePart, read_parts
 from trainer.data.sources.hub import is_hub_id
 from trainer.digests import digest_bytes
@@ -19,23 +21,43 @@ from trainer.storage import DiskError, is_url
 _MAX_THREADS = 16
 
 
+class ScannedImage(NamedTuple):
+    container: Container
+    record: Record
+
+    @property
+    def name(self) -> str:
+        return self.container.name(self.record.member)
+
+
 class Crop(NamedTuple):
-    """One view of a source's image or mask."""
+    """One view of a source's image, mask or reference."""
 
     container: Container
     member: str
     digest: str
-    view: View
-    use: Literal["pixels", "alpha mask", "grey mask"] = "pixels"
+    view: View | ReferenceView
+    use: Literal["pixels", "reference", "alpha mask", "grey mask"] = "pixels"
     background: str | None = None
     """The colour behind transparent pixels. None for an opaque image, which it cannot affect."""
+
+    @classmethod
+    def of(cls, file: ScannedImage, view: View | ReferenceView, config: Config) -> "Crop":
+        """The pixels of an image, or with a `ReferenceView` those of a reference."""
+        background = config.data.background if file.record.transparent else None
+        use: Literal["pixels", "reference"] = "pixels" if isinstance(view, View) else "reference"
+        return cls(file.container, file.record.member, file.record.digest, view, use, background)
 
     @property
     def content(self) -> tuple[object, ...]:
         """Everything that determines the crop's pixels, for cache keys."""
-        if self.use == "pixels":
-            return self.digest, self.view, self.background and ImageColor.getrgb(self.background)[:3]
-        return self.digest, self.view, self.use == "alpha mask"
+        if self.is_mask:
+            return self.digest, self.view, self.use == "alpha mask"
+        return self.digest, self.view, self.background and ImageColor.getrgb(self.background)[:3]
+
+    @property
+    def is_mask(self) -> bool:
+        return self.use.endswith("mask")
 
 
 Rendered = Image.Image | OSError | ValueError
@@ -74,7 +96,7 @@ def _render(item: tuple[Crop, ImagePart | None]) -> tuple[Crop, Rendered]:
         data = part.read() if part else b""
         if digest_bytes(data) != crop.digest:  # else new pixels would be stored under the old key
             raise OSError("it changed while it was being read")
-        if crop.use != "pixels":
+        if crop.is_mask:
             return crop, render_mask(data, crop.view, is_alpha=crop.use == "alpha mask")
         return crop, render(data, crop.view, crop.background or "white")
     except DiskError as error:

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from trainer import activity
 from trainer.cache.build.masks import Mask, Masks, list_masks
-from trainer.cache.build.pixels import Crop
+from trainer.cache.build.pixels import Crop, ScannedImage
+from trainer.cache.build.references import References, check_count, list_references
 from trainer.cache.compatibility import describe_sources, describe_variants
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.keys import InputRecipe
@@ -37,6 +39,7 @@ class SourceImage(NamedTuple):
     mask: Mask | None
     caption: str | None
     repeats: int
+    references: tuple[ScannedImage, ...] = ()
 
     @property
     def source(self) -> str:
@@ -55,12 +58,22 @@ class SourceImage(NamedTuple):
 
     def crops(self, view: View, config: Config) -> dict[str, Crop]:
         """The image, and its mask if it has one, by field."""
-        background = config.data.background if self.record.transparent else None
-        crops = {"image": Crop(self.container, self.record.member, self.record.digest, view, "pixels", background)}
+        crops = {"image": Crop.of(ScannedImage(self.container, self.record), view, config)}
         if self.mask:
             file, record, is_alpha = self.mask
             crops["mask"] = Crop(file, record.member, record.digest, view, "alpha mask" if is_alpha else "grey mask")
         return crops
+
+    def reference_crops(self, kind: Input | None, view: View, config: Config) -> list[Crop]:
+        """The references as this input sees them beside that view of the image."""
+        if kind is None:
+            return []
+        return [
+            Crop.of(each, kind.view_of(each.record.height, each.record.width, view), config) for each in self.references
+        ]
+
+    def reference_sizes(self, kind: Input | None, view: View, config: Config) -> tuple[tuple[int, int], ...]:
+        return tuple((crop.view.height, crop.view.width) for crop in self.reference_crops(kind, view, config))
 
     def first_crop(self, config: Config) -> Crop:
         return self.crops(self.views[0][0], config)["image"]
@@ -120,11 +133,17 @@ def list_sources(config: Config) -> Listings:
         for index in range(len(config.data.sources)):
             listing = list_source(config, index)
             masks = list_masks(config, index, listing.containers)
-            places = {f"{mask.root.address}/{mask.path}" for mask in masks}  # their folder may lie in the source
+            list_references(config, index, listing)
+            # Their folders may lie in the source. A reference that the metadata names may be a target too.
+            roots = {container.root for container in listing.containers[:1]}
+            others = [file for files in listing.references.values() for file in files if file.root not in roots]
+            places = {f"{file.root.address}/{file.path}".rstrip("/") for file in (*masks, *others)}
             merged.containers += [
                 c for c in listing.containers if not places or f"{c.root.address}/{c.path}" not in places
             ]
             merged.masks += masks
+            merged.references |= listing.references
+            merged.named_references |= listing.named_references
             merged.skipped += listing.skipped
             merged.left_out += listing.left_out
             merged.other_files += listing.other_files
@@ -132,8 +151,17 @@ def list_sources(config: Config) -> Listings:
     return merged
 
 
-def plan_images(config: Config, shapes: Shapes, listing: Listing, records: dict[Container, list[Record]]) -> Plan:
-    data, plan, masks = config.data, Plan(skipped=list(listing.skipped)), Masks(config, listing.masks, records)
+def plan_images(
+    config: Config,
+    shapes: Shapes,
+    listing: Listing,
+    records: dict[Container, list[Record]],
+    family: Family | None = None,
+) -> Plan:
+    """With a `family`, the images whose references it cannot take are skipped."""
+    data, plan, references = config.data, Plan(skipped=list(listing.skipped)), References(config, listing, records)
+    targets = {container: references.targets_in(container) for container in listing.containers}
+    masks = Masks(config, listing.masks, targets | {mask: records[mask] for mask in listing.masks})
     resolutions = dict.fromkeys([shapes.resolution, *data.extra_resolutions])
     buckets = [Buckets(*shapes._replace(resolution=resolution)) for resolution in resolutions]
 
@@ -145,19 +173,33 @@ def plan_images(config: Config, shapes: Shapes, listing: Listing, records: dict[
     for container in listing.containers:
         index = container.root.source
         repeats = config.data.sources[index].repeats * container.repeats
-        for record in records[container]:
+        for record in targets[container]:
             try:
                 if record.problem:
                     raise ValueError(record.problem)
-                mask = masks.of(container, record)
+                mask, partners = masks.of(container, record), references.of(container, record)
+                fitted = views(record.height, record.width)
+                if partners and family:
+                    _check_references_fit(config, family, partners, fitted)
             except ValueError as problem:
                 plan.skipped.append(Skipped(container.name(record.member), str(problem)))
                 continue
             caption = container.caption or record.caption or defaults[index]
             caption = container.fallback_caption if caption is None else caption
-            fitted = views(record.height, record.width)
-            plan.images.append(SourceImage(container, record, fitted, mask, caption, repeats))
+            plan.images.append(SourceImage(container, record, fitted, mask, caption, repeats, partners))
     return plan
+
+
+def _check_references_fit(
+    config: Config, family: Family, references: tuple[ScannedImage, ...], views: tuple[tuple[View, ...], ...]
+) -> None:
+    check_count(len(references), config, family)
+    for reference, (view, *_) in product(references, views):
+        try:
+            assert family.reference
+            family.reference.view_of(reference.record.height, reference.record.width, view)
+        except ValueError as error:
+            raise ValueError(f"its reference {reference.name} cannot be used: {error}") from None
 
 
 def check_captions(config: Config, family: Family, plan: Plan, listing: Listing) -> None:

@@ -2,25 +2,25 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from typing import NamedTuple
 
 from trainer.cache.build.pixels import Crop
 from trainer.cache.build.planning import SourceImage
-from trainer.cache.keys import reads_caption, reads_pixels
-from trainer.cache.manifest import Recipe, Sample, sizes_of
+from trainer.cache.keys import reads_caption, reads_each_reference, reads_pixels
+from trainer.cache.manifest import Recipe, Sample
 from trainer.config import Config
 from trainer.config.schema import CacheConfig
 from trainer.data.buckets import View
-from trainer.families.inputs import DTYPES, Input, Sizes
+from trainer.families.inputs import DTYPES, Input, Sizes, sizes_of_references
 
 
 class FieldValues(NamedTuple):
     """What one entry is encoded from."""
 
     values: tuple[Crop | str | None, ...]
-    """A value for each of the input's fields. None is a dropped caption."""
+    """A value for each of the input's fields, and for `references` one each. None is a dropped caption."""
 
     @property
     def content(self) -> tuple[object, ...]:
@@ -37,30 +37,40 @@ class FieldValues(NamedTuple):
 
     @property
     def sizes(self) -> Sizes:
-        return sizes_of(crops[0].view) if (crops := self.crops) else {}
+        sizes = [(crop.use == "reference", (crop.view.height, crop.view.width)) for crop in self.crops]
+        own = next(({"image": size} for is_reference, size in sizes if not is_reference), {})
+        return own | sizes_of_references(size for is_reference, size in sizes if is_reference)
 
 
 def entries_of(
     kind: Input, image: SourceImage, views: Iterable[View], captions: Iterable[str], config: Config
 ) -> Iterator[FieldValues | None]:
     """An input's entries in the order of `Sample.keys`. None where the image lacks one of the input's fields."""
-    by_view = [image.crops(view, config) for view in views] if reads_pixels(kind) else [{}]
-    for crops, caption in product(by_view, [*captions, None] if reads_caption(kind) else [None]):
+    if reads_each_reference(kind):
+        yield from (FieldValues((crop,)) for view in views for crop in image.reference_crops(kind, view, config))
+        return
+    names = [name for name in kind.fields if name != "references"]
+    sees_references = kind if "references" in kind.fields else None
+    by_view: list[tuple[dict[str, Crop], list[Crop]]] = [({}, [])]
+    if reads_pixels(kind):
+        by_view = [(image.crops(view, config), image.reference_crops(sees_references, view, config)) for view in views]
+    for (crops, references), caption in product(by_view, [*captions, None] if reads_caption(kind) else [None]):
         fields = crops | {"caption": caption}
-        yield FieldValues(tuple(fields[name] for name in kind.fields)) if fields.keys() >= {*kind.fields} else None
+        yield FieldValues((*(fields[name] for name in names), *references)) if fields.keys() >= {*names} else None
 
 
 def stored_bytes(kind: Input, entries: Collection[FieldValues], cache: CacheConfig) -> int:
     """The size of these entries in bytes. It is an estimate if their lengths vary and they are many."""
     count_values = lru_cache(None)(lambda sizes: sum(map(math.prod, kind.shapes(dict(sizes)).values())))
     values = sum(count_values(tuple(entry.sizes.items())) for entry in entries)
-    fill = kind.mean_fill([entry.caption or "" for entry in entries])
-    return round(values * fill) * DTYPES[kind.precisions(cache).stored].itemsize
+    padding = kind.mean_padding([entry.caption or "" for entry in entries]) * len(entries)
+    return round(values - padding) * DTYPES[kind.precisions(cache).stored].itemsize
 
 
 class SampleBuilder:
     def __init__(self, config: Config, inputs: list[Input], recipe: Recipe) -> None:
         self._config, self._inputs, self._recipe = config, inputs, recipe
+        self._reference = next(filter(reads_each_reference, inputs), None)
         self._caption_key = lru_cache(1024)(self.key)
 
     def key(self, kind: Input, entry: FieldValues) -> str:
@@ -75,4 +85,8 @@ class SampleBuilder:
             return tuple(key(kind, e) if e else "" for e in entries_of(kind, image, views, captions, self._config))
 
         facts = image.repeats, source.weight, captions, image.source, source.regularisation, image.record.digest
-        return [Sample(views, {kind.name: keys(kind, views) for kind in self._inputs}, *facts) for views in image.views]
+        sizes = partial(image.reference_sizes, self._reference, config=self._config)
+        return [
+            Sample(views, {kind.name: keys(kind, views) for kind in self._inputs}, *facts, sizes(views[0]))
+            for views in image.views
+        ]

@@ -13,6 +13,7 @@ from trainer.config import Config
 from trainer.data.captions import CaptionReader, warn_of_encoding
 from trainer.data.images import decoder_signature, measure
 from trainer.data.sources import CaptionPart, Container, Part, read_parts
+from trainer.data.sources.endings import bare_entries, is_reference
 from trainer.data.sources.leftovers import find_leftovers
 from trainer.digests import digest_bytes, digest_values
 from trainer.storage import DiskError, is_url
@@ -98,7 +99,8 @@ class Scanner:
             source = self._config.data.sources[container.root.source]
             if container.kind == "tar" and not source.include_all:
                 captioned = {record.member for record in members if record.caption}
-                found = find_leftovers([record.member for record in members], captioned, source).sorts
+                names = [record.member for record in members if not is_reference(record.member, source)]
+                found = find_leftovers(names, captioned, source).sorts
                 records[container] = [record for record in members if record.member not in found]
                 for member, what in found.items():
                     left_out.setdefault((container.root.source, what), []).append(container.name(member))
@@ -119,7 +121,9 @@ class Scanner:
     def _file(self, container: Container) -> str:
         address = "/".join(filter(None, (container.root.address, container.path)))
         source = self._config.data.sources[container.root.source]
-        columns = () if container.kind == "image" else (source.image_column, source.caption_column)
+        columns = (
+            () if container.kind == "image" else (source.image_column, source.caption_column, *bare_entries(source))
+        )
         several, encoding, has_tags = CaptionReader.of(self._config, container.root.source)
         # Defaults add nothing, so that the keys of earlier releases stay.
         settings = filter(None, (several and "several", encoding, has_tags and "tags"))

@@ -39,10 +39,16 @@ class SourceSummary:
     """The number of images with no caption at all. The rest have the source's, or that of their folder's name."""
     example: str | None
     """The first image's caption, as the text encoder gets it. None for an unconditional model."""
+    references: int = 0
+    """The number of different references that its images have."""
 
     @property
     def name(self) -> str:
-        return self.path + " (class images)" * self.regularisation
+        return (
+            self.path
+            + " (class images)" * self.regularisation
+            + f" ({count(self.references, 'reference')})" * bool(self.references)
+        )
 
     @property
     def captions(self) -> str:
@@ -116,6 +122,7 @@ def _row(config: Config, path: str, images: list[SourceImage], samples: int, has
         captioned=sum(image.has_own_caption for image in images),
         uncaptioned=sum(image.caption is None for image in images),
         example=first.captions(config)[0] if has_text else None,
+        references=len({reference.record.digest for image in images for reference in image.references}),
     )
 
 

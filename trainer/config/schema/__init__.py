@@ -11,8 +11,15 @@ from trainer.config.schema.inputs import (
     SourceConfig,
     StorageConfig,
 )
-from trainer.config.schema.model import ModelConfig
-from trainer.config.schema.outputs import CheckpointConfig, ExportConfig, ReportConfig, SampleConfig, ValidationConfig
+from trainer.config.schema.model import ControlNetConfig, ModelConfig
+from trainer.config.schema.outputs import (
+    CheckpointConfig,
+    ExportConfig,
+    PairConfig,
+    ReportConfig,
+    SampleConfig,
+    ValidationConfig,
+)
 from trainer.config.schema.training import (
     DEFAULT_STEPS,
     DistributedConfig,
@@ -33,6 +40,7 @@ __all__ = [
     "CaptionsConfig",
     "CheckpointConfig",
     "Config",
+    "ControlNetConfig",
     "DataConfig",
     "DistributedConfig",
     "EmaConfig",
@@ -41,6 +49,7 @@ __all__ = [
     "LossConfig",
     "ModelConfig",
     "OptimizerConfig",
+    "PairConfig",
     "Precision",
     "ReportConfig",
     "ResolvedConfig",
@@ -54,11 +63,11 @@ __all__ = [
 ]
 
 _KINDS_BY_OPTION = {
-    "quantise": ("lora", "lokr"),  # DoRA reads the frozen weights in every forward pass
-    "offload_blocks": ("lora", "lokr"),
-    "fp8_products": ("lora", "full"),
-    "cuda_graphs": ("lora", "full"),
-    "stochastic_rounding": ("full",),
+    "quantise": ("lora", "lokr", "controlnet"),  # DoRA reads the frozen weights in every forward pass
+    "offload_blocks": ("lora", "lokr", "controlnet"),
+    "fp8_products": ("lora", "full", "controlnet"),
+    "cuda_graphs": ("lora", "full", "controlnet"),
+    "stochastic_rounding": ("full", "controlnet"),
 }
 
 
@@ -67,11 +76,11 @@ class Config(Section):
     """The folder or URL that the run writes to."""
     seed: NonNegativeInt = 0
     """The seed for the adapters' initialisation, the batch order and the noise."""
-    method: Literal["lora", "full"] = "lora"
-    """What is trained: adapters (`lora`) or the whole denoiser (`full`)."""
+    method: Literal["lora", "full", "controlnet"] = "lora"
+    """What is trained: adapters (`lora`), the whole denoiser (`full`), or a ControlNet beside the frozen one."""
     demo: bool = False
     """Create a tiny model at `model.path` and toy images in the first source, if missing, and sample at the end."""
-    demo_family: Literal["sdxl", "flux1"] = "sdxl"
+    demo_family: Literal["sdxl", "flux1", "flux1-kontext"] = "sdxl"
     """The architecture of the demo's tiny model."""
     storage_options: Annotated[dict[str, Any], Field(repr=False)] = {}
     """Options that are passed to fsspec for URLs. Those under a key such as `s3://photos` apply only below that URL."""
@@ -81,6 +90,7 @@ class Config(Section):
     cache: CacheConfig = CacheConfig()
     storage: StorageConfig = StorageConfig()
     lora: LoraConfig = LoraConfig()
+    controlnet: ControlNetConfig = ControlNetConfig()
     train: TrainConfig = TrainConfig()
     timesteps: TimestepsConfig = TimestepsConfig()
     loss: LossConfig = LossConfig()
@@ -124,6 +134,10 @@ class Config(Section):
         ):
             if is_set and self.method != "lora":
                 raise ValueError(f"{key} needs method lora")
+        if self.controlnet.model_dump(exclude_defaults=True) and self.method != "controlnet":
+            raise ValueError("the controlnet keys need method controlnet")
+        if self.method == "controlnet" and (self.export.merged or self.export.single_file):
+            raise ValueError("export.merged and export.single_file are not for a ControlNet, which is a model apart")
         if optimizer.lora_plus != 1 and self.lora.kind == "lokr":
             raise ValueError("optimizer.lora_plus is not for lora.kind lokr, which has no up matrices")
         if optimizer.text_encoder_lr and not self.lora.text_encoder:
@@ -150,8 +164,8 @@ class Config(Section):
 
     @property
     def trained_kind(self) -> str:
-        """The kind of adapter, or `full`."""
-        return self.lora.kind if self.method == "lora" else "full"
+        """The kind of adapter, or else the method."""
+        return self.lora.kind if self.method == "lora" else self.method
 
     @property
     def compile_obstacle(self) -> str | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from trainer.config.schema.values import Colour, Precision, Section, Share, Side, Text, matching
+from trainer.config.schema.values import Colour, Precision, References, Section, Share, Side, Text, matching
 
 
 def _encoding(name: str) -> str:
@@ -31,6 +31,8 @@ class SourceConfig(Section):
     """Fill a regularisation folder up to this many images, which the base model generates from `caption`."""
     mask: Text | None = None
     """The loss mask: `alpha`, or the folder of the masks, which may be the source's own (white is trained)."""
+    references: References = []
+    """What each image is edited from, or a ControlNet's condition: folders, columns, name endings or a shared file."""
     several_captions: bool = False
     """Treat each line of a caption, item of a list, or row for the same file as a separate caption."""
     folder_repeats: bool = True
@@ -61,6 +63,8 @@ class SourceConfig(Section):
     def _check_generating(self) -> Self:
         if self.generate and not (self.regularisation and self.caption):
             raise ValueError("has `generate`, which needs `regularisation: true` and a `caption` to generate from")
+        if self.generate and self.references:
+            raise ValueError("has `generate`, which makes no `references` for its images")
         return self
 
 

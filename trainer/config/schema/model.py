@@ -30,7 +30,18 @@ class ModelConfig(Section):
     """The text encoder layer whose output SD uses, counted from the last, which is 1. Anime models mostly use 2."""
     max_tokens: Annotated[int, Field(ge=8, le=512)] | None = None
     """The tokens that captions are truncated to, and in most families padded to. SD and SDXL take 77, 150, 225, 300."""
+    reference_resolution: Annotated[int, Field(ge=32, le=1024)] | None = None
+    """An editing model's references have about this many pixels squared. Default: 1024, as in its pipeline."""
     distilled: Switch = "auto"
     """Whether the model was distilled to sample in a few steps. `auto` goes by its configs and its name."""
     training_adapter: Text | None = None
     """A frozen LoRA that undoes the distillation during training. Samples and exports leave it out."""
+
+
+class ControlNetConfig(Section):
+    init_from: Text | None = None
+    """A ControlNet to go on from: a hub id or a diffusers folder. Default: a new one, copied from the denoiser."""
+    layers: Annotated[int, Field(ge=1, le=64)] = 4
+    """The double-stream blocks that a new FLUX.1 ControlNet copies."""
+    single_layers: Annotated[int, Field(ge=0, le=64)] = 10
+    """The single-stream blocks that a new FLUX.1 ControlNet copies."""

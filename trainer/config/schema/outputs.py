@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from trainer.config.schema.values import Precision, Section, Side, Text, matching
+from trainer.config.schema.values import Precision, References, Section, Side, Text, matching
 
 
 class CheckpointConfig(Section):
@@ -61,9 +61,22 @@ class ExportConfig(Section):
     """Create the `push_to` repository as private, and refuse to upload to a public one."""
 
 
+class PairConfig(Section):
+    prompt: str
+    """The prompt."""
+    references: References
+    """The image files that it edits, or a ControlNet's condition."""
+    target: Text | None = None
+    """An image file of the wanted result, which the report shows beside the samples."""
+
+
 class SampleConfig(Section):
     prompts: list[str] = []
     """The prompts for samples during training, and for `steadytune sample` unless it is given others."""
+    references: References = []
+    """The image files that each of `prompts` edits, or a ControlNet's condition."""
+    pairs: list[PairConfig] = []
+    """Further prompts, each with references of its own."""
     every: PositiveInt | None = None
     """The number of steps between samples. If set, a run also samples before the first step and after the last."""
     negative_prompt: str | None = None
@@ -71,12 +84,18 @@ class SampleConfig(Section):
     images: Annotated[int, Field(ge=1, le=10_000)] = 1
     """The number of images for each prompt. Their seeds count up from `seed`."""
     height: Side | None = None
-    """The height of samples in pixels. Default: `data.resolution`."""
+    """The height of samples in pixels. Default: `data.resolution`, or that area in the first reference's shape."""
     width: Side | None = None
-    """The width of samples in pixels. Default: `data.resolution`."""
+    """The width of samples in pixels. Default: `data.resolution`, or that area in the first reference's shape."""
     steps: Annotated[int, Field(ge=1, le=1000)] | None = None
     """The number of denoising steps. Default: the pipeline's, or a few for a distilled model."""
     guidance: NonNegativeFloat | None = None
     """The guidance scale. Default: the pipeline's, or no guidance for a distilled model."""
     parallel: Literal["prompts", "ulysses", "ring"] = "prompts"
     """How `steadytune sample` uses ranks: different images on each, or Ulysses or ring context parallelism."""
+
+    @property
+    def every_prompt(self) -> list[PairConfig]:
+        """`prompts` with their `references`, then `pairs`."""
+        plain = (PairConfig.model_construct(prompt=text, references=self.references) for text in self.prompts)
+        return [*plain, *self.pairs]

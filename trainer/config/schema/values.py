@@ -43,6 +43,9 @@ def _colour(value: str) -> str:
 Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]
 Colour = Annotated[str, AfterValidator(_colour)]
 Text = Annotated[str, Field(min_length=1)]
+References = Annotated[
+    list[Text], Field(max_length=10), BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
 Share = Annotated[float, Field(ge=0, le=1)]
 SwitchOrShare = Annotated[Literal["auto"] | bool | Share, BeforeValidator(_switch_or_share)]
 Beta = Annotated[float, Field(ge=0, lt=1)]

@@ -106,8 +106,17 @@ class Listing:
     skipped: list[Skipped] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
     masks: list[Container] = field(default_factory=list)
+    references: dict[tuple[int, str], list[Container]] = field(default_factory=dict)
+    """The image files of each entry of a source's `references`, by the source's index and that entry."""
+    named_references: dict[tuple[Container, str], list[Container | str]] = field(default_factory=dict)
+    """The references that a metadata column names, by their target and that column. Text is a name with no file."""
     other_files: list[str] = field(default_factory=list)
     """The files that are neither images nor their captions. They are shown when no image or no caption is found."""
+
+    @property
+    def files(self) -> list[Container]:
+        """Everything that has to be scanned."""
+        return [*self.containers, *self.masks, *(file for files in self.references.values() for file in files)]
 
 
 def extension(name: str) -> str:

@@ -4,6 +4,8 @@ import logging
 import posixpath
 import re
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from pathlib import PurePosixPath
 
 from trainer.config import Config
@@ -21,6 +23,7 @@ from trainer.data.sources.base import (
     extension,
     without_extension,
 )
+from trainer.data.sources.endings import bare_entries, is_reference, owner_of
 from trainer.data.sources.finding import folders_inside
 from trainer.data.sources.leftovers import CONTROL, MASK, describe_use, find_leftovers, masked_by
 from trainer.data.sources.metadata_files import Described, MetadataFiles
@@ -42,9 +45,14 @@ def list_images(found: Found, images: list[str], config: Config) -> Listing:
     """List these of the source's images, less what other tools have left among them."""
     source, files = config.data.sources[found.root.source], {file.path: file for file in found.files}
     every_image = [path for path in files if extension(path) in IMAGE_EXTENSIONS]
-    sidecars = dict(zip(images, map(Sidecars(files, every_image).of, images), strict=True))
+    partners = [path for path in images if is_reference(path, source)] if source.references else []
+    images = [path for path in images if not is_reference(path, source)] if partners else images
+    find_sidecars = partial(Sidecars(files, every_image).of, is_paired=bool(source.references))
+    sidecars = dict(zip(images, map(find_sidecars, images), strict=True))
     with_sidecar = {path for path, own in sidecars.items() if any(files[name].size for name in own)}
     described = MetadataFiles(found, config).describe(images, with_sidecar)
+    named = described.companions.intersection(chain(*described.references.values()))
+    images = [path for path in images if path not in named] if named else images
 
     leftovers: dict[str, str] = {}
     if not source.include_all:
@@ -76,7 +84,28 @@ def list_images(found: Found, images: list[str], config: Config) -> Listing:
             Container("image", found.root, path, stamp, files[path].size, own, caption, fallback, repeats, archive)
         )
     listing.other_files = [path for path in files if path not in used]
+    if source.references:
+        _add_references(listing, found, source, partners, described)
     return listing
+
+
+def _add_references(
+    listing: Listing, found: Found, source: SourceConfig, by_ending: list[str], described: Described
+) -> None:
+    """List the references that are among the source's own files."""
+    targets, index = {container.path: container for container in listing.containers}, found.root.source
+    files = {
+        file.path: Container(
+            "image", found.root, file.path, file.stamp, file.size, archive=found.archives.get(file.path)
+        )
+        for file in found.files
+    } | targets
+    for entry in bare_entries(source):
+        listing.references[index, entry] = [files[path] for path in by_ending if owner_of(path, entry)]
+    for (image, entry), names in described.references.items():
+        if image in targets:
+            listing.named_references[targets[image], entry] = [files.get(name, name) for name in names]
+            listing.references[index, entry] += [files[name] for name in names if name in files]
 
 
 def read_image_file(container: Container, folder: Location, reader: CaptionReader) -> Iterator[Part]:
@@ -102,7 +131,7 @@ def _named_by_metadata(described: Described, images: list[str], with_sidecar: se
 def _report(found: Found, leftovers: dict[str, str], config: Config) -> list[LeftOut]:
     """The leftovers by their sort, less those that the config uses as masks or as a source of their own."""
     sources, index = config.data.sources, found.root.source
-    paths = [path for source in sources for path in (source.path, source.mask) if path]
+    paths = [path for source in sources for path in (source.path, source.mask, *source.references) if path]
     in_use = folders_inside(config, found.location, paths) if leftovers else ()
     has_masks = (mask := sources[index].mask) and config.locate(mask).address == found.location.address
     by_sort: dict[str, list[str]] = {}

@@ -51,7 +51,7 @@ _CONVENTIONS = (
 )
 _SUFFIX = re.compile(rf"{_MASK_SUFFIX}|[-_.]({_CONTROLS})$")
 _MODEL_FILES = (".safetensors", ".ckpt", "model_index.json")
-_PREVIEW_IMAGE = re.compile(r"(.*/)?images/\d{6}(-mask)?\.png")
+_PREVIEW_IMAGE = re.compile(r"(.*/)?images/\d{6}(-mask|-reference-\d+)?\.png")
 
 
 class Leftovers(NamedTuple):
@@ -106,11 +106,18 @@ def masked_by(name: str) -> str | None:
     return image if image != name else None
 
 
+def controlled_by(name: str) -> str | None:
+    """The image that a control image or reference with this name belongs to, such as `a` for `a_depth`."""
+    image = re.sub(rf"[-_.]({_CONTROLS}|condlabel|ref(erence)?|before|source|input)$", "", name, flags=re.IGNORECASE)
+    return image if image != name else None
+
+
 def describe_use(what: str, index: int, folder: str) -> str:
     """One sentence on how to use the leftovers of this sort."""
     key = f"data.sources.{index}"
     better = {
         MASK: f"To weight the loss with them, set {key}.mask={folder}; to",
+        CONTROL: f"For an editing model or a ControlNet, name their folder, column or ending in {key}.references; to",
         CLASS: "For prior preservation, give their folder a source with `regularisation: true`; to",
     }
     start = better.get(what, "Their names or the metadata mark them as such; to")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from trainer.config.schema import SourceConfig
 from trainer.data.images import IMAGE_EXTENSIONS
 from trainer.data.sources.base import CAPTION_COLUMNS, extension, find_column
+from trainer.data.sources.endings import bare_entries
 from trainer.text import decode, name_some, parse_json
 
 METADATA_EXTENSIONS = ("jsonl", "ndjson", "json", "csv", "tsv")
@@ -32,6 +33,8 @@ class Entry(NamedTuple):
     """The cells that together make its caption, each with its column."""
     companions: tuple[str, ...]
     """The names of the images in its other columns, such as its mask or control image."""
+    references: dict[str, tuple[str, ...]]
+    """Those of them that are in a column that the source's `references` names, by that entry."""
 
 
 class Metadata(NamedTuple):
@@ -82,7 +85,8 @@ def _entries(rows: list[Row], source: SourceConfig, also: str | None = None) -> 
     if not rows:
         return []
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    files = find_column(columns, source.image_column, _FILE_COLUMNS)
+    references = {entry: column for entry in bare_entries(source) if (column := find_column(columns, entry, ()))}
+    files = find_column((c for c in columns if c not in references.values()), source.image_column, _FILE_COLUMNS)
     captions = find_column(columns, source.caption_column, CAPTION_COLUMNS)
     if files is None:
         raise _no_column(source.image_column or "file_name", columns, "image_column")
@@ -95,7 +99,8 @@ def _entries(rows: list[Row], source: SourceConfig, also: str | None = None) -> 
         if name.strip():
             others = (cell for column, cell in row.items() if column not in (files, *parts))
             cells = tuple((row.get(column), column) for column in parts)
-            entries.append(Entry(name.encode(errors="replace").decode(), cells, tuple(_image_names(others))))
+            named = {entry: tuple(_image_names([row.get(column)])) for entry, column in references.items()}
+            entries.append(Entry(name.encode(errors="replace").decode(), cells, tuple(_image_names(others)), named))
         elif caption := str(row.get(captions or "") or "").strip():
             raise ValueError(f"the row with the caption {caption[:40]!r} has no `{files}`")
     return entries

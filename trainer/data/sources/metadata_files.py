@@ -40,6 +40,8 @@ class Described:
     problems: dict[str, str] = field(default_factory=dict)
     companions: set[str] = field(default_factory=set)
     """The images that are named only in a row's other columns, such as `conditioning_image`."""
+    references: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    """The references' paths, or their names if there is no such file, by the image and the entry of `references`."""
     held_out: set[str] = field(default_factory=set)
     """The images that only the file of another split lists."""
     absent: list[Skipped] = field(default_factory=list)
@@ -51,7 +53,8 @@ class _File(NamedTuple):
     label: str
     rows: list[tuple[Entry, str | None]]
     """Each entry, with the image that it names."""
-    companions: set[str]
+    companions: dict[str, str]
+    """The image of each name in the other columns."""
 
     @property
     def images(self) -> set[str]:
@@ -90,7 +93,7 @@ class MetadataFiles:
         described = self._merge(used, wanted)
         listed = {image for file in used for image in file.images}
         unused = [file for file in listings if file.path in others]
-        described.held_out = {image for file in unused for image in file.images | file.companions} - listed
+        described.held_out = {image for file in unused for image in (*file.images, *file.companions.values())} - listed
         described.held_out -= described.companions
         if described.captions:
             log.info("Taking captions from %s.", name_some([file.label for file in used]))
@@ -186,7 +189,7 @@ class MetadataFiles:
         if assumed and images:
             text = " ".join(str(cell) for entry in entries for cell, _ in entry.captions)
             warn_of_encoding(self._index, assumed, [name_with_excerpt(label, text)])
-        return _File(file.path, label, [(entry, images.get(entry.name)) for entry in entries], set(companions.values()))
+        return _File(file.path, label, [(entry, images.get(entry.name)) for entry in entries], companions)
 
     def _match(self, names: set[str], file: str) -> dict[str, str]:
         """The image of each name in the file. If none is relative to it, their ends are compared."""
@@ -214,6 +217,8 @@ class MetadataFiles:
                 if image is None and not self._found.is_selection:
                     name = self._found.name(posixpath.join(posixpath.dirname(file.path), entry.name))
                     described.absent.append(Skipped(name, f"{file.path} names it, but there is no such image"))
+                for column, names in entry.references.items():
+                    described.references.setdefault((image or "", column), [file.companions.get(n, n) for n in names])
                 if image is None or image not in wanted or not (caption := self._caption(entry, image, described)):
                     continue
                 if self._reader.several:
@@ -225,7 +230,7 @@ class MetadataFiles:
                 "The metadata in %s has a second caption for %s, which is not used without `several_captions`: %s.",
                 *(self._found.root.label, count(len(repeated), "image"), name_some(repeated, 3)),
             )
-        companions = {image for file in files for image in file.companions}
+        companions = {image for file in files for image in file.companions.values()}
         described.companions = companions.difference(*(file.images for file in files))
         return described
 

@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from trainer.data.sources.base import extension, without_extension
+from trainer.data.sources.endings import owner_names
 
 TEXT_EXTENSIONS = ("txt", "caption")
 
@@ -28,9 +29,11 @@ class Sidecars:
         self._extensions, self._stems = extensions, set(map(without_extension, images))
         self._names = Names(name for name in names if extension(name) in extensions)
 
-    def of(self, image: str) -> tuple[str, ...]:
+    def of(self, image: str, *, is_paired: bool = False) -> tuple[str, ...]:
+        """The target of a pair, such as `a.after.jpg`, also takes the pair's `a.txt`."""
         stem = without_extension(image)
-        names = (f"{base}.{suffix}" for suffix in self._extensions for base in (image, stem, f"{stem}.txt"))
+        bases = dict.fromkeys([image, stem, f"{stem}.txt", *(owner_names(image) if is_paired else ())])
+        names = (f"{base}.{suffix}" for suffix in self._extensions for base in bases)
         found = filter(None, map(self._names.find, names))
         # A sidecar whose stem exactly matches another image belongs to that image.
         return tuple(

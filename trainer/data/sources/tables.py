@@ -13,6 +13,7 @@ from trainer.config.schema import SourceConfig
 from trainer.data.captions import CaptionReader
 from trainer.data.images import check_file_size
 from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, bad_part, extension, find_column
+from trainer.data.sources.endings import bare_entries
 from trainer.errors import UsageError
 from trainer.storage import LocalLocation, Location
 from trainer.text import name_some, parse_json
@@ -26,17 +27,23 @@ def read_table(
     file: IO[bytes], at: Location, source: SourceConfig, reader: CaptionReader, only: Collection[str] | None
 ) -> Iterator[Part]:
     """A table's images and captions. With `only`, just those images, skipping row groups that hold none of them."""
-    rows = None if only is None else {int(member.removeprefix("row-")) for member in only}
+    rows = None if only is None else {int(member.removeprefix("row-").partition(".")[0]) for member in only}
     batches = _parquet_batches if extension(str(at)) == "parquet" else _arrow_batches
     number = 0
     try:
         for number, batch in batches(file, at, source, rows):
-            images, *captions = (column_values(batch, name) for name in batch.column_names)
+            references = _reference_columns(batch.schema, source)
+            own = [name for name in batch.column_names if name not in references.values()]
+            images, *captions = (column_values(batch, name) for name in own)
             for row, (image, *caption) in enumerate(zip(images, *captions, strict=True), number):
                 if rows is None or row in rows:
                     yield _image_part(f"row-{row}", image, at)
                 if rows is None and caption:
-                    yield CaptionPart(f"row-{row}", partial(reader.read, caption[0], batch.column_names[1]))
+                    yield CaptionPart(f"row-{row}", partial(reader.read, caption[0], own[1]))
+            for entry, column in references.items():
+                for row, cell in enumerate(batch.column(column).to_pylist(), number):
+                    if rows is None or row in rows:
+                        yield from _reference_parts(f"row-{row}.{entry}", cell, at)
     except (OSError, pa.ArrowException) as error:
         if getattr(error, "errno", None):  # an I/O error, which may be transient
             raise
@@ -89,9 +96,11 @@ def _arrow_batches(
 
 
 def _choose_columns(schema: pa.Schema, at: Location, source: SourceConfig) -> list[str]:
-    """The images' column, then the captions' if there is one."""
-    typed = [field.name for field in schema if _holds_images(field.type)]
-    images = find_column(schema.names, source.image_column, (*_IMAGE_COLUMNS, *(typed if len(typed) == 1 else ())))
+    """The images' column, then the captions' if there is one, then the references'."""
+    references = dict.fromkeys(_reference_columns(schema, source).values())
+    others = [name for name in schema.names if name not in references]
+    typed = [name for name in others if _holds_images(schema.field(name).type)]
+    images = find_column(others, source.image_column, (*_IMAGE_COLUMNS, *(typed if len(typed) == 1 else ())))
     classes = [name for name in schema.names if _class_names(schema, name) and source.caption is None]
     captions = find_column(
         schema.names, source.caption_column, (*CAPTION_COLUMNS, *(classes if len(classes) == 1 else ()))
@@ -110,7 +119,18 @@ def _choose_columns(schema: pa.Schema, at: Location, source: SourceConfig) -> li
             f"The column `{captions}` of {at} holds numbers, and the file has no class names for them. "
             "Name a column of text in the source's `caption_column`, or set its `caption`."
         )
-    return [images, captions] if captions else [images]
+    return [images, *filter(None, [captions]), *references]
+
+
+def _reference_columns(schema: pa.Schema, source: SourceConfig) -> dict[str, str]:
+    found = {entry: find_column(schema.names, entry, ()) for entry in bare_entries(source)}
+    return {entry: column for entry, column in found.items() if column}
+
+
+def _reference_parts(member: str, cell: Any, table: Location) -> list[ImagePart]:
+    if isinstance(cell, list):
+        return [_image_part(f"{member}.{position}", image, table) for position, image in enumerate(cell)]
+    return [] if cell is None else [_image_part(member, cell, table)]
 
 
 def _holds_images(kind: pa.DataType) -> bool:

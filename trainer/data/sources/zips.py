@@ -45,7 +45,8 @@ def with_members(found: Found) -> Found:
 def read_file(folder: Location, path: str, archive: FileInfo | None, most: int | None = None) -> bytes:
     """A source's file, or its first `most` bytes, from the folder or from the zip that holds it."""
     if archive is None:
-        return (folder / path).read() if most is None else (folder / path).read_range(0, most)
+        file = folder / path if path else folder
+        return file.read() if most is None else file.read_range(0, most)
     try:
         opened, members = _open(folder, archive)
         with opened.open(members[path]) as member:

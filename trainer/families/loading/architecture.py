@@ -17,7 +17,7 @@ _UNREAD_BY_CLASS = {"Mistral3ForConditionalGeneration": r"layers\.3\d\.|norm\."}
 # What files hold besides a model: a training's leftovers, constants, tokenizers, and the other half of CLIP or T5.
 _SPARE = (
     r"(model_ema|loss|norm_final|vision_model|visual_projection)\.|text_projection"
-    r"|(.*\.)?(position_ids|logit_scale|inv_freq|spiece_model|tekken_model)$"
+    r"|(.*\.)?(position_ids|logit_scale|inv_freq|spiece_model|tekken_model|__index_timestep_zero__)$"
 )
 _SPARE_BY_CLASS = {
     "CLIPTextModel": r"encoder\.layers\.23\.",  # SD 2 reads the layer before OpenCLIP's last

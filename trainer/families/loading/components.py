@@ -85,10 +85,13 @@ class Components:
 
     def assemble(self, parts: dict[str, Any]) -> Any:
         """The stock pipeline with only these components in it."""
-        pipeline_class = getattr(diffusers, self.pipeline_class)
+        pipeline_class = getattr(diffusers, self._pipeline_class_for(parts))
         arguments = self.files.index | dict.fromkeys(self.files.slots) | {"requires_safety_checker": False} | parts
         accepted = inspect.signature(pipeline_class).parameters
         return pipeline_class(**{name: value for name, value in arguments.items() if name in accepted})
+
+    def _pipeline_class_for(self, parts: dict[str, Any]) -> str:
+        return self.pipeline_class
 
     def _read_settings(self, component: str) -> dict[str, Any]:
         """A component's config, with the defaults that an older file leaves out."""

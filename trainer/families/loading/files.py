@@ -90,6 +90,10 @@ class ModelFiles:
             self._replacements["vae"] = config.vae, "model.vae"
         self._replacement, self._weights = cache(self._open_replacement), cache(self._open_weights)
 
+    def add(self, component: str, class_name: str, path: str, key: str) -> None:
+        """Take a component that the pipeline lacks from a folder or hub id, which the config's `key` names."""
+        self.index[component], self._replacements[component] = ["diffusers", class_name], (path, key)
+
     @property
     def pipeline_path(self) -> str:
         """The hub id or folder of the pipeline, which for a single file is its base."""
@@ -110,6 +114,10 @@ class ModelFiles:
             raise UsageError(
                 f"model.path: its {component} comes from `{library}`, and a model's own code is never run."
             )
+        if class_name == "Qwen2VLProcessor":
+            from trainer.families.loading.processor import StillsProcessor  # whose import takes a second
+
+            return StillsProcessor
         if component == "tokenizer" and class_name.endswith("Processor"):
             class_name = "AutoTokenizer"  # a processor adds only images, and would need torchvision for them
         return getattr(importlib.import_module(library), class_name)
@@ -121,7 +129,7 @@ class ModelFiles:
 
     def provides(self, component: str) -> bool:
         """Whether a component has enough files to load: a model needs weights besides its config."""
-        if component.startswith(("tokenizer", "scheduler", "feature_extractor")):
+        if component.startswith(("tokenizer", "processor", "scheduler", "feature_extractor")):
             return bool(self._folder(component).needed)
         with suppress(UsageError):
             has_weights = self._packed_in(component) or any(map(_is_weights, self._folder(component).names))
@@ -199,7 +207,9 @@ class ModelFiles:
             folder = self._folder(component)
             origin = Origin(folder.repository.key, folder.repository.path, component, is_folder=True)
             tensors = folder.stored_tensors()
-        return Weights(origin, tensors, self.class_of(component), self.config(component))
+        return Weights(
+            origin, tensors, self.class_of(component), self.config(component), sees="processor" in self.index
+        )
 
     def _refuse_quantised_config(self, component: str) -> None:
         if method := _quantisation_of(self.config(component)):
@@ -248,7 +258,7 @@ def _check_replacement(where: str, new: dict[str, Any], old: dict[str, Any]) -> 
 
 
 def _has_weights(component: str) -> bool:
-    return component.startswith((*DENOISERS, "vae", "text_encoder"))
+    return component.startswith((*DENOISERS, "controlnet", "vae", "text_encoder"))
 
 
 def _quantisation_of(config: dict[str, Any]) -> str | None:

@@ -19,6 +19,8 @@ DENOISER_PREFIX = "model.diffusion_model."
 DENOISERS = ("unet", "transformer")
 ZERO_TERMINAL_SNR = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
 """Scheduler settings. Sampling must begin at the last timestep (Lin et al. 2024, sec. 3.3)."""
+ZERO_REFERENCE_TIMESTEP = "__index_timestep_zero__"
+"""The empty tensor by which ComfyUI's files say `zero_cond_t`."""
 
 _QWEN3 = ("text_encoders.qwen3_4b.", "text_encoders.qwen3_8b.")
 _PREFIXES = {  # by class, or else by component
@@ -42,6 +44,7 @@ _MARKERS = ("v_pred", "ztsnr")
 # The noise schedule's tables, which follow from the scheduler's config, and the rest of what LDM's training saved
 _SPARE = re.compile(
     r"betas$|\w*alphas_cumprod|posterior_|logvar$|\w+\.(log_)?sigmas$|model_ema\.|.*(logit_scale|position_ids|text_projection\.weight)$"
+    f"|{ZERO_REFERENCE_TIMESTEP}"
 )
 _UNUSED_PROJECTION = (
     "text_encoders.clip_l.transformer.text_projection.weight"  # neither ComfyUI nor diffusers applies it
@@ -49,7 +52,7 @@ _UNUSED_PROJECTION = (
 _REFUSED = {
     r"lora[_.]|lokr_|hada_": "is an adapter, not a model. To start from a LoRA, set lora.init_from",
     r"^edm_": "has an EDM schedule, as Playground and CosXL do, which is not supported",
-    r"__index_timestep_zero__|addition_t_embedding": "is an editing or layering model, which is not supported",
+    r"addition_t_embedding": "is a layering model, which is not supported",
     r"^token_embd\.": "is a text encoder in llama.cpp's layout, which is not supported. Use its .safetensors file",
 }
 
@@ -64,6 +67,8 @@ class Signature(NamedTuple):
     """The first layer's input channels. Inpainting and control models have more."""
     depths: Mapping[str, int] = {}
     """The lengths of lists of blocks. Pruned models have fewer."""
+    named: str = ""
+    """For an editing model, whose shapes are its base's: a pattern in the file's name, ModelSpec or empty tensors."""
 
 
 class SingleFileFormat(NamedTuple):
@@ -87,7 +92,10 @@ class SingleFile:
                 raise UsageError(f"{key}: {path} {reason}.")
 
     def matches(self, signature: Signature) -> bool:
-        return signature.widths.items() <= {name: shape[-1] for name, shape in self._shapes.items()}.items()
+        markers = [name for name in self._tensors if name.endswith(ZERO_REFERENCE_TIMESTEP)]
+        names = "\n".join([self.path.name, self._metadata.get("modelspec.architecture", ""), *markers])
+        widths = {name: shape[-1] for name, shape in self._shapes.items()}
+        return signature.widths.items() <= widths.items() and bool(re.search(signature.named, names.lower()))
 
     def check_variant(self, signature: Signature) -> None:
         """Refuse a file that matches the signature, but is another model of that family."""
@@ -95,7 +103,7 @@ class SingleFile:
             if len(shape := self._shapes.get(name, ())) > 1 and shape[1] != usual:
                 raise UsageError(
                     f"{self.key}: {self.path} takes {shape[1]} input channels, not {usual}. "
-                    "It is an inpainting, editing or control model, which is not supported."
+                    "It is an inpainting or control model, or edits through its channels, which is not supported."
                 )
         for blocks, usual in signature.depths.items():
             depth = len({name.split(".")[1] for name in self._shapes if name.startswith(f"{blocks}.")})

@@ -37,7 +37,17 @@ class Origin(NamedTuple):
 
 
 class Weights:
-    def __init__(self, origin: Origin, tensors: dict[str, Stored], model_class: Any, config: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        origin: Origin,
+        tensors: dict[str, Stored],
+        model_class: Any,
+        config: dict[str, Any],
+        *,
+        sees: bool = False,
+    ) -> None:
+        """`sees` is whether the pipeline shows images to this text encoder, which then needs its vision tower."""
+        self._sees = sees
         self.origin, self.tensors, self.model_class, self.config = origin, tensors, model_class, config
         self.is_quantised = any(scaled_fp8.is_scale(name) or t.dtype == GGUF for name, t in tensors.items())
         self.needs_unpacking = self.is_quantised or not origin.is_folder
@@ -146,7 +156,8 @@ class Weights:
     def _can_fill(self, name: str) -> bool:
         # SD3 takes its first CLIP's pooled output as it is, so files of that encoder have no projection.
         is_identity = name == _PROJECTION and self.origin.component == "text_encoder" and not self.origin.is_folder
-        return is_identity or (self.needs_unpacking and is_unread(name, self._class_name))
+        is_needed = self._sees and name.startswith("visual.")
+        return is_identity or (self.needs_unpacking and is_unread(name, self._class_name) and not is_needed)
 
     def _fillers(self) -> State:
         return {

@@ -1,5 +1,6 @@
 """The peak memory of the VAE on one image, with its weights, traced on the meta device."""
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +22,7 @@ def encoding_bytes(config: Config, family: Family, sizes: Sizes) -> int:
     """For a batch of one, down to which preprocessing goes when memory runs out."""
     if not isinstance(latent := family.latent, VaeLatent):
         return 0
-    height, width = (min(side, config.cache.vae_tile or side) for side in sizes["image"])
+    height, width = (min(side, config.cache.vae_tile or side) for side in max(sizes.values(), key=math.prod))
     images = [Image.new("RGB", (width, height))]
     return _peak_bytes(family, DTYPES[config.cache.vae_dtype], lambda vae: latent.encode(vae, images))
 

@@ -8,7 +8,7 @@ from trainer.config import Config
 from trainer.devices import USABLE_SHARE, free_bytes, is_accelerator
 from trainer.errors import UsageError
 from trainer.families import Family
-from trainer.families.inputs import Sizes
+from trainer.families.inputs import Sizes, sizes_of_references
 from trainer.model.memory.advice import advise
 from trainer.model.memory.autoencoder import encoding_bytes
 from trainer.model.memory.estimate import estimate_footprint
@@ -75,4 +75,8 @@ def _judge(what: str, needed: int, free: int, remedy: str) -> None:
 def _largest_bucket(config: Config, family: Family) -> Sizes:
     """No bucket has more pixels than this square, and every image is scaled to about as many."""
     side = max([config.data.resolution or family.latent.native_resolution, *config.data.extra_resolutions])
-    return {"image": (side - side % family.latent.side_multiple,) * 2}
+    image = (side - side % family.latent.side_multiple,) * 2
+    if not (reference := family.reference):
+        return {"image": image}
+    references = max([reference.counts[0], *(len(source.references) for source in config.data.sources)])
+    return {"image": image} | sizes_of_references([reference.largest_size(image)] * references)

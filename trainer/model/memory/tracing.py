@@ -79,7 +79,8 @@ def trace_pass(
             parameter.data = parameter.data.to(dtype)
     fuse_projections(networks, dtype)
     denoiser, tracer = networks.denoiser, _Tracer(dtype, on_gpu)
-    denoiser.enable_gradient_checkpointing(tracer.run_block)
+    for network in networks.backbones:
+        network.enable_gradient_checkpointing(tracer.run_block)
     with tracer, torch.autograd.graph.saved_tensors_hooks(tracer.keep, lambda _: torch.empty(0)):
         tracer.weights |= {parameter.untyped_storage() for parameter in networks.parameters()}
         family.predict(networks.models, noisy, timesteps, inputs)
@@ -88,7 +89,7 @@ def trace_pass(
     encodes_in_step = not (config.cache.captions or networks.text_encoders)
     return Trace(
         precision,
-        counts=WeightCounts.of(networks, family.blocks(denoiser)),
+        counts=WeightCounts.of(networks, networks.blocks),
         frozen_by_block=[sum(layer.weight.numel() for layer in frozen_layers(block)) for block in blocks],
         text_encoder_bytes=family.text.weight_bytes(config.cache) if family.text and encodes_in_step else 0,
         segments=tracer.segments,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from trainer.cache.reader import VariantDraw
 from trainer.errors import UsageError
-from trainer.families.inputs import Sizes
+from trainer.families.inputs import Sizes, total_pixels
 from trainer.parallel.mesh import Mesh
 
 ORDER_VERSION = 1
@@ -113,7 +113,7 @@ class BatchOrder:
     def warm_up_batches(self, bucket_sizes: Sequence[Sizes], *, padded: bool) -> list[MicroBatch]:
         """A zero-weight micro-batch from each bucket, the largest first."""
         batches = [self._slots[start : min(start + self.batch_size, end)].tolist() for start, end in self._spans]
-        pixels = [sum(map(math.prod, sizes.values())) for sizes in bucket_sizes]
+        pixels = list(map(total_pixels, bucket_sizes))
         batches.sort(key=lambda samples: -(1 if padded else len(samples)) * pixels[self._bucket_of[samples[0]]])
         return [MicroBatch(0, samples, first_slot=0, step_samples=1, is_filler=True) for samples in batches]
 

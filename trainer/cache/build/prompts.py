@@ -1,0 +1,60 @@
+"""The references of sample prompts. Preprocessing and sampling both read them here, and so agree on their keys."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from PIL import Image
+
+from trainer.cache.build.pixels import Crop, ScannedImage
+from trainer.cache.build.references import image_file
+from trainer.cache.build.samples import FieldValues
+from trainer.cache.index import Record
+from trainer.config import Config
+from trainer.data.images import check_file_size, measure, render
+from trainer.data.references import ReferenceView
+from trainer.digests import digest_bytes
+from trainer.errors import UsageError
+from trainer.families.inputs import Input
+from trainer.storage import without_secrets
+
+
+class PromptReferences:
+    """Reads files when they are asked for, since a long list of prompts may not fit in memory."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self.scan = config, lru_cache(None)(self._scan)
+
+    def entry(self, text: Input, prompt: str | None, paths: Sequence[str]) -> FieldValues:
+        """What the text encoder gets for a prompt: its references too, if it reads them."""
+        crops = [self.crop(text, path) for path in paths] if "references" in text.fields else []
+        return FieldValues((prompt, *crops))
+
+    def crop(self, kind: Input, path: str, size: tuple[int, int] | None = None) -> Crop:
+        """The whole reference as this input sees it. A condition is stretched to the `size` of its sample."""
+        _, record = image = self.scan(path)
+        try:
+            view = kind.fit(record.height, record.width) if size is None else ReferenceView.centred(*size)
+        except ValueError as error:
+            raise _unusable(path, error) from None
+        return Crop.of(image, view, self._config)
+
+    def render(self, crop: Crop) -> Image.Image:
+        path = crop.container.root.path
+        try:
+            return render(self._config.locate(path).read(), crop.view, self._config.data.background)
+        except (OSError, ValueError) as error:
+            raise _unusable(path, error) from None
+
+    def _scan(self, path: str) -> ScannedImage:
+        try:
+            if not (file := image_file(self._config, path)):
+                raise ValueError("there is no such image")
+            check_file_size(file.size)
+            data = self._config.locate(path).read()
+            return ScannedImage(file, Record("", digest_bytes(data), *measure(data)))
+        except (OSError, ValueError) as error:
+            raise _unusable(path, error) from None
+
+
+def _unusable(path: str, reason: Exception) -> UsageError:
+    return UsageError(f"The sample prompts' reference {without_secrets(path)} cannot be used: {reason}.")
