@@ -12,7 +12,15 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from trainer.demo.model import build_clip_tokenizer, build_t5, build_tiny_flux1, build_tiny_sdxl, build_vae, clip_config
+from trainer.demo.model import (
+    build_clip_tokenizer,
+    build_t5,
+    build_tiny_flux1,
+    build_tiny_kontext,
+    build_tiny_sdxl,
+    build_vae,
+    clip_config,
+)
 from trainer.families.loading.processor import StillsProcessor
 
 WORDS = ["photo"]
@@ -227,7 +235,7 @@ class Paired(NamedTuple):
 
 SMALL_REFERENCES = ("model.reference_resolution=64",)
 EDITORS = {
-    "kontext": Paired(lambda: diffusers.FluxKontextPipeline(**BUILDERS["flux1-dev"]().components), 1, SMALL_REFERENCES),
+    "kontext": Paired(partial(build_tiny_kontext, WORDS, width=32), 1, SMALL_REFERENCES),
     "flux2-edit": Paired(BUILDERS["flux2-dev"], 1),
     "klein-edit": Paired(BUILDERS["flux2-klein"], 2),
     "qwen-edit": Paired(partial(qwen_edit, diffusers.QwenImageEditPipeline), 1, SMALL_REFERENCES),

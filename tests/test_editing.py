@@ -215,7 +215,7 @@ def test_what_does_not_suit_the_model_is_refused_before_any_encoding(family_proj
 
 
 @pytest.mark.parametrize(
-    ("name", "references", "words"),
+    ("name", "files", "words"),
     [
         ("kontext", [], "`a` cannot be sampled: it has 0 references, and this flux1-kontext model takes 1"),
         ("flux1-dev", ["a.png"], "takes none"),
@@ -224,12 +224,12 @@ def test_what_does_not_suit_the_model_is_refused_before_any_encoding(family_proj
         ("klein-edit", ["small.png"], "small.png cannot be used: it comes to 32 x 32"),
     ],
 )
-def test_a_prompts_references_are_checked_before_training(family_project, name, references, words, monkeypatch):
+def test_a_prompts_references_are_checked_before_training(family_project, name, files, words, monkeypatch):
     monkeypatch.chdir((project := family_project(name)).folder)
     write_files(project.folder, {"text.png": "no image"})
     photo(0, (32, 32)).save("small.png")
     with pytest.raises(UsageError, match=words):
-        project.train(f"sample={{prompts: [a], every: 1, references: {references}}}")
+        project.train(f"sample={{prompts: [a], every: 1, references: {files}}}")
     assert not project.output.exists()
 
 
@@ -272,7 +272,7 @@ def test_an_exported_single_file_says_that_it_edits(family_project, caplog):
     tensors = load_file(file) | {name: torch.zeros(width) for name, width in QWEN.items()}
     assert "__index_timestep_zero__" in tensors
     save_file(tensors, file)
-    with pytest.raises(UsageError, match="seems to be a model like Qwen/Qwen-Image-Edit-2511, but model.base is not"):
+    with pytest.raises(UsageError, match=r"like Qwen/Qwen-Image-Edit-2511, but model\.base is not"):
         open_family(plain.config(f"model.path={file}", f"model.base={plain.model}"))
     del tensors["__index_timestep_zero__"]
     save_file(tensors, file, {"modelspec.architecture": "qwen-image-edit-plus"})

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests.faults import AND
 from tests.processes import run_ranks
-from tests.projects import assert_same_training, metrics, rarely, sets
+from tests.projects import assert_same_training, metrics, pixels, rarely, sets
 from trainer import activity
 
 # Each family meets each way of sharding and each method, and zero3 and fsdp2 meet both methods.
@@ -17,6 +17,7 @@ RUNS = (
     [("full", "ddp"), ("lora", "zero2"), ("full", "zero3"), ("lora", "fsdp2")],
 )
 FAMILIES = ["flux1-dev", "flux2-dev", "qwen-image", "sd1", "sd3", "z-image"]
+FAMILIES += ["kontext", "klein-edit", "qwen-edit-2511"]  # whose references have mixed shapes
 SHORT = (
     "train.steps=2",
     "checkpoint.every=1",
@@ -27,7 +28,7 @@ SHORT = (
 
 
 def quick(name):
-    return SHORT if name == "sd1" else (*SHORT, "model.max_tokens=48", "cache.name=short")
+    return SHORT if name.startswith(("sd1", "sdxl")) else (*SHORT, "model.max_tokens=48", "cache.name=short")
 
 
 def lora_keys(output):
@@ -58,7 +59,32 @@ def test_two_ranks_end_with_one_processs_weights_and_keys(family_project, name):
         assert lora_keys(output) == lora_keys(alone[method])
 
 
-@pytest.mark.parametrize("name", [name if name == "z-image" else rarely(name) for name in FAMILIES])
+@pytest.mark.parametrize(
+    ("name", "strategies"),
+    [
+        rarely("sd1-controlnet", ("ddp", "zero3", "zero1")),
+        rarely("sdxl-controlnet", ("fsdp2", "zero2")),
+        ("flux1-dev-controlnet", ("ddp", "zero3", "fsdp2")),
+    ],
+)
+def test_two_ranks_train_and_sample_a_controlnet_as_one_process_does(family_project, name, strategies):
+    project = family_project(name)
+    samples = ("sample.prompts=[a]", "sample.every=2", "sample.steps=1")
+    settings, commands = (*quick(name), *samples, "train.gradient_checkpointing=0.5"), []
+    alone = project.train(*settings)
+    for strategy in strategies:
+        where = (f"output_dir={project.folder / strategy}", f"distributed.strategy={strategy}")
+        commands += [AND, "run", "--config", project.file, *sets(*settings, *where)]
+    run_ranks(project.file, "--phase", "check", *commands, ranks=2)
+    for output in (project.folder / strategy for strategy in strategies):
+        assert_same_training(output, alone, 2)
+        ours, theirs = (pixels(next(run.glob("samples/step-2/*"))) for run in (output, alone))
+        assert (ours - theirs).abs().max() < 1.5 / 255
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "z-image" else rarely(name) for name in (*FAMILIES, "flux1-dev-controlnet")]
+)
 def test_blocks_compile_whole_and_before_the_first_step(family_project, name, monkeypatch, seams):
     """Traced for real, but run without generating code, which tests/test_compile.py does."""
     project = family_project(name)

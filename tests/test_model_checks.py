@@ -139,9 +139,9 @@ def test_a_text_encoder_in_the_wrong_place_is_refused(family_project):
         (FLUX | {"img_in.weight": (1, 384)}, "takes 384 input channels, not 64. It is an inpainting"),
         (FLUX | {f"double_blocks.{n}.bias": (1,) for n in range(8)}, "has 8 double_blocks, .* Set model.base"),
         ({"label_emb.0.0.weight": (1, 2816), "input_blocks.0.0.weight": (1, 9, 3, 3)}, "takes 9 input channels"),
-        ({"txt_in.weight": (1, 3584), "__index_timestep_zero__": (0,)}, "is an editing or layering model"),
+        ({"txt_in.weight": (1, 3584), "time_text_embed.addition_t_embedding.weight": (2, 4)}, "is a layering model"),
     ],
-    ids=["fill", "flex", "sdxl-inpainting", "qwen-image-edit"],
+    ids=["fill", "flex", "sdxl-inpainting", "qwen-image-layered"],
 )
 def test_a_variant_is_not_taken_for_its_base(tmp_path, shapes, words):
     with pytest.raises(UsageError, match=words):

@@ -1,6 +1,8 @@
 """The real models' shapes, without their weights."""
 
 import json
+import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from trainer.families import open_family
 from trainer.model.adapters import choose_adapters
 from trainer.model.memory.advice import advise, memory_budget
 from trainer.model.memory.estimate import estimate_footprint
-from trainer.model.memory.tracing import dummy_inputs, trace_pass
+from trainer.model.memory.tracing import dummy_inputs, trace_for_gpu, trace_pass
 from trainer.model.networks import Networks
 from trainer.parallel.mesh import Mesh
 from trainer.training.data.batches import Batch, compute_loss
@@ -34,20 +36,40 @@ REAL = {
     "sdxl": ("sdxl", SDXL_UNET, 2.57e9),
     "z-image": ("z-image", {}, 6.15e9),
 }
+# By shipped config: its tiny model, the entry above that has its denoiser, and the size of a new ControlNet.
+PAIRED = {
+    "flux1-kontext": ("kontext", "flux1", None),
+    "flux2-edit": ("flux2-edit", "flux2", None),
+    "flux2-klein-edit": ("klein-edit", "flux2-klein", None),
+    "qwen-image-edit": ("qwen-edit", "qwen-image", None),
+    "qwen-image-edit-2509": ("qwen-edit-plus", "qwen-image", None),
+    "qwen-image-edit-2511": ("qwen-edit-2511", "qwen-image", None),
+    "sd15-controlnet": ("sd1", "sd15", 0.361e9),
+    "sdxl-controlnet": ("sdxl", "sdxl", 1.251e9),
+    "flux1-controlnet": ("flux1-dev", "flux1", 2.95e9),
+}
 FOR_SMALL_CARDS = sorted(file.stem for file in ROOT.glob("configs/*gb.yaml"))
 SLOW = ("flux1-schnell", "qwen-image", "sdxl")
 LATENT_CHANNELS = {"flux2": 32, "flux2-klein": 32, "sd15": 4, "sdxl": 4}
 
 
 def test_every_shipped_config_is_tried_here():
-    others = {"ddpm", "demo", "demo-flux", "sdxl-full", "subject", "z-image-turbo"}  # tiny, or there already
-    assert {file.stem for file in ROOT.glob("configs/*.yaml")} - {*REAL, *FOR_SMALL_CARDS} == others
+    others = {
+        "ddpm",
+        "demo",
+        "demo-edit",
+        "demo-flux",
+        "sdxl-full",
+        "subject",
+        "z-image-turbo",
+    }  # tiny, or there already
+    assert {file.stem for file in ROOT.glob("configs/*.yaml")} - {*REAL, *PAIRED, *FOR_SMALL_CARDS} == others
 
 
-def at_real_size(family_project, name, shipped, *overrides):
+def at_real_size(family_project, name, shipped, *overrides, tiny=None):
     """The shipped config, on a tiny model whose denoiser has the real one's config."""
-    tiny, settings, _ = REAL[name]
-    model, override = family_project(tiny).own_model()
+    usual, settings, _ = REAL[name]
+    model, override = family_project(tiny or usual).own_model()
     config = trainer.load_config(shipped, [override, *overrides])
     (model / open_family(config).denoiser / "config.json").write_text(json.dumps(settings))
     return config, open_family(config)
@@ -109,3 +131,24 @@ def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_pro
     assert all(any(p.requires_grad for p in block.parameters()) for block in blocks)
     in_blocks = {p for block in blocks for p in block.parameters()}
     assert method == "full" or all(p in in_blocks for p in denoiser.parameters() if p.requires_grad)
+
+
+@pytest.mark.parametrize("name", [name if name == "flux2-klein-edit" else rarely(name) for name in PAIRED])
+def test_a_pair_is_traced_at_real_size_and_needs_more_than_its_target_alone(family_project, name):
+    tiny, plain, weights = PAIRED[name]
+    config, family = at_real_size(family_project, plain, name, tiny=tiny)
+    vae = {"block_out_channels": [8] * 4, "temperal_downsample": [False, True, True]}
+    file = Path(config.model.path, "vae/config.json")
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | vae | {"latent_channels": LATENT_CHANNELS.get(plain, 16)})
+    )
+    family, size = open_family(config), (config.data.resolution,) * 2
+    trace = trace_for_gpu(config, family, {"image": size, "reference_1": size})
+    paired = estimate_footprint(trace, config, Mesh(), math.inf)
+
+    config, family = at_real_size(family_project, plain, plain)
+    alone = estimate_footprint(trace_at(config, family, LATENT_CHANNELS.get(plain, 16)), config, Mesh(), math.inf)
+    if weights:
+        assert paired.trained_weights == pytest.approx(weights, rel=0.005)
+    else:
+        assert 1.7 < paired.activation_bytes / alone.activation_bytes < 2.3

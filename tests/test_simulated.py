@@ -22,6 +22,7 @@ SHORT = (
     "optimizer.eps=1e-4",
     "report.html=false",
 )
+ONE_OF_EACH_PAIRED = ("kontext", "klein-edit", "qwen-edit-plus", "sdxl-controlnet", "flux1-dev-controlnet")
 QUIET = ("train.log_every=3", "checkpoint.every=3")
 """Nothing reads from the device in step 2."""
 
@@ -36,20 +37,22 @@ def asked_in_step(job):
     return json.loads(re.search("^step (.*)", job.log, re.MULTILINE)[1])
 
 
-@pytest.mark.parametrize("name", [name if name == "sd1" else rarely(name) for name in (*BUILDERS, "ddpm")])
+@pytest.mark.parametrize(
+    "name", [name if name == "sd1" else rarely(name) for name in (*BUILDERS, *ONE_OF_EACH_PAIRED, "ddpm")]
+)
 def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, tmp_path, photos, name):
     """With the text encoders offloaded for the captions, and on the device for the prompts."""
     has_text = name != "ddpm"
     project = family_project(name) if has_text else Project(tmp_path, save_tiny(tmp_path / "model"), photos)
-    samples = f"sample={{every: 4, steps: 2, images: 1, prompts: {['a photo'] * has_text}}}"
-    settings = (*SHORT, *QUIET, samples, "validation={split: 0.1, levels: 1}", "cache.path=")
+    samples = ("sample.every=4", "sample.steps=2", f"sample.prompts={['a photo'] * has_text}")
+    settings = (*SHORT, *QUIET, *samples, "validation={split: 0.1, levels: 1}", "cache.path=")
     later = [("run", "--phase", "train", *sets("train.steps=4")), ("sample",), ("export",)]
     job = on_device(project, *settings, then=later, fault="report_step:0:0" + " no_room_for_captions:0:0" * has_text)
     assert "1 x Simulated device" in job.log
     assert ("so they are offloaded" in job.log) == has_text
 
     asked = asked_in_step(job)
-    by_diffusers = name == "qwen-image"  # it uploads the length of padded captions
+    by_diffusers = name.startswith("qwen")  # it uploads the length of padded captions
     assert asked["upload"].count("pinned") > 0
     assert asked["upload"].count("pageable") == len(asked.get("host wait", ())) == by_diffusers
     assert "aten::_fused_adamw_" in asked["kernel"]
@@ -65,7 +68,7 @@ def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, 
     assert found
     for file in found:
         torch.testing.assert_close(pixels(file), pixels(expected.file), rtol=0, atol=3 / 255)
-    assert list(project.output.glob("export/step-4/*.safetensors"))
+    assert list(project.output.glob("export/step-4/**/*.safetensors"))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import random
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import diffusers
@@ -12,7 +12,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from trainer import activity
-from trainer.demo.shapes import COLOURS, SHAPES, SIZE, draw_shape
+from trainer.demo.shapes import COLOURS, SHAPES, SIZE, Place, draw_shape
 
 _TEXT_WIDTH = 32
 _VAE_STEPS, _VAE_BATCH = 500, 4
@@ -79,6 +79,10 @@ def build_tiny_flux1(words: Sequence[str], *, width: int = 64, guidance_embeds: 
     )
 
 
+def build_tiny_kontext(words: Sequence[str], *, width: int = 64) -> Any:
+    return diffusers.FluxKontextPipeline(**build_tiny_flux1(words, width=width).components)
+
+
 def build_vae(kind: str = "AutoencoderKL", **settings: Any) -> Any:
     return getattr(diffusers, kind)(
         block_out_channels=(16, 16, 16),
@@ -114,12 +118,12 @@ def build_t5(words: Iterable[str], width: int = _TEXT_WIDTH) -> tuple[Any, Any]:
     return tokenizer, transformers.T5EncoderModel(config)
 
 
-def fit_vae(vae: Any) -> None:
+def fit_vae(vae: Any, place: Callable[[random.Random], Place] = Place.central) -> None:
     """Train the VAE to reconstruct shapes, and scale its latents to unit variance, as a real VAE's are."""
     rng = random.Random(1)
 
     def shapes(number: int) -> torch.Tensor:
-        images = [draw_shape(rng.choice(list(COLOURS)), rng.choice(SHAPES), rng) for _ in range(number)]
+        images = [draw_shape(rng.choice(list(COLOURS)), rng.choice(SHAPES), place(rng)) for _ in range(number)]
         return torch.from_numpy(np.array(images)).permute(0, 3, 1, 2) / 127.5 - 1
 
     # With a narrow initial posterior and a low beta2, every seed learns to tell red from yellow in so few steps.

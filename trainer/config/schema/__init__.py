@@ -136,6 +136,8 @@ class Config(Section):
                 raise ValueError(f"{key} needs method lora")
         if self.controlnet.model_dump(exclude_defaults=True) and self.method != "controlnet":
             raise ValueError("the controlnet keys need method controlnet")
+        if self.method == "controlnet" and self.demo:
+            raise ValueError("demo is not for a ControlNet, which needs a denoiser that has been trained")
         if self.method == "controlnet" and (self.export.merged or self.export.single_file):
             raise ValueError("export.merged and export.single_file are not for a ControlNet, which is a model apart")
         if optimizer.lora_plus != 1 and self.lora.kind == "lokr":

@@ -40,18 +40,21 @@ class ControlledComponents(Components):
             self._check_fits()
 
     def load(self, component: str, dtype: torch.dtype | None = None) -> Any:
-        return self._new(dtype) if component == CONTROLNET and not self._path else super().load(component, dtype)
+        return self._new(dtype) if self._is_new(component) else super().load(component, dtype)
 
     def on_meta_device(self, component: str) -> Any:
-        if component != CONTROLNET:
+        if not self._is_new(component):
             return super().on_meta_device(component)
         return build_on_meta_device(getattr(diffusers, self.kind.model_class), self.settings(CONTROLNET))
+
+    def _is_new(self, component: str) -> bool:
+        return component == CONTROLNET and not self._path
 
     def _pipeline_class_for(self, parts: dict[str, Any]) -> str:
         return self.kind.pipeline_class if CONTROLNET in parts else self.pipeline_class
 
     def _read_settings(self, component: str) -> dict[str, Any]:
-        if component == CONTROLNET and not self._path:
+        if self._is_new(component):
             return self.kind.new_settings(self, self._run)
         return super()._read_settings(component)
 

@@ -1,0 +1,32 @@
+# A LoRA for the first Qwen-Image-Edit, which takes one reference. Its frozen weights take 41 GB.
+# Put the edited images in ./data, each with its instruction in a .txt file of the same name, and the originals
+# under the same names in ./before.
+output_dir: runs/qwen-image-edit-lora
+model:
+  path: Qwen/Qwen-Image-Edit
+data:
+  resolution: 1024
+  sources:
+    - path: data
+      references: [before/]
+method: lora
+lora:
+  rank: 16
+  alpha: 16
+train:
+  steps: 2000
+  batch_size: 1
+  global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than four busy
+optimizer:
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 100
+checkpoint:
+  every: 250
+  keep: 3
+export:
+  dtype: bf16
+# sample:
+#   every: 250
+#   pairs:
+#     - {prompt: make it snow, references: [before/1.jpg], target: data/1.jpg}
