@@ -4,6 +4,7 @@
 output_dir: runs/sdxl-controlnet
 model:
   path: stabilityai/stable-diffusion-xl-base-1.0
+  variant: fp16              # half the download, and the base is held in 16 bits anyway
 data:
   resolution: 1024
   sources:

@@ -11,7 +11,7 @@ import torch
 import trainer
 from tests.processes import launch, run_ranks
 from tests.projects import assert_identical_runs, pixels, sets
-from trainer.demo.shapes import draw_shape
+from trainer.demo.shapes import Place, draw_shape
 
 MODEL = "google/ddpm-cifar10-32"
 STEPS = 8
@@ -38,7 +38,7 @@ def loss_at_fixed_noise(pipeline, images):
 def test_a_lora_lowers_stock_diffusers_loss_and_a_killed_run_resumes_exactly(hub, tmp_path):
     (data := tmp_path / "data").mkdir()
     for number, shape in enumerate(["circle", "square"]):
-        draw_shape("red", shape, random.Random(number)).save(data / f"{number}.png")
+        draw_shape("red", shape, Place.central(random.Random(number))).save(data / f"{number}.png")
     settings = [
         f"data.sources.0.path={data}",
         f"train.steps={STEPS}",

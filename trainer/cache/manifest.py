@@ -247,15 +247,15 @@ def number_buckets(samples: Iterable[Sizes]) -> tuple[list[int], list[Sizes]]:
 
 def _identity(sample: Sample, recipe: Recipe) -> tuple:
     """The parts of a sample that affect training. Checkpoints hold a hash of these, so the form must never change."""
-    by_view, by_caption = list[tuple[str, ...]](), list[str]()
+    by_view, by_reference, by_caption = [], [], list[str]()
     for name, keys in sample.keys.items():
         if reads_caption(recipe.inputs[name]):  # less the dropped caption's, which follow from the others
             by_caption += [key for number, key in enumerate(keys, 1) if number % (len(sample.captions) + 1)]
         elif reads_each_reference(recipe.inputs[name]):
-            by_view += [keys[number :: len(sample.references)] for number in range(len(sample.references))]
+            by_reference += [keys[number :: len(sample.references)] for number in range(len(sample.references))]
         else:
             by_view.append(keys)
-    return tuple(zip(*by_view, sample.views, strict=True)), by_caption, sample.repeats, sample.weight
+    return tuple(zip(*by_view, sample.views, *by_reference, strict=True)), by_caption, sample.repeats, sample.weight
 
 
 def point_name_at(cache: Cache, name: str, manifest_id: str) -> None:

@@ -13,7 +13,7 @@ import trainer
 from trainer.checkpoint.format import Checkpoint
 from trainer.config import Config, with_values
 from trainer.demo.model import build_tiny_flux1, build_tiny_sdxl
-from trainer.demo.shapes import COLOURS, SHAPES, SIZE, draw_shape, prompt
+from trainer.demo.shapes import COLOURS, SHAPES, SIZE, Place, draw_shape, prompt
 from trainer.storage import LocalLocation
 
 STEPS = 3
@@ -24,7 +24,7 @@ def write_inputs(folder: Path) -> None:
     (folder / "images").mkdir()
     rng, words = random.Random(0), [*COLOURS, *SHAPES]
     for colour, shape in product(COLOURS, SHAPES):
-        draw_shape(colour, shape, rng).save(file := folder / "images" / f"{colour}-{shape}.png")
+        draw_shape(colour, shape, Place.central(rng)).save(file := folder / "images" / f"{colour}-{shape}.png")
         file.with_suffix(".txt").write_text(prompt(colour, shape))
     torch.default_generator.manual_seed(0)
     build_tiny_sdxl(words).save_pretrained(folder / "sdxl")
