@@ -13,7 +13,6 @@ from tests.models import BUILDERS
 from tests.processes import run_ranks, started_ranks
 from tests.projects import Project, assert_identical_runs, assert_same_training, metrics, pixels, rarely, sets
 from tests.test_ddpm import save_tiny
-from trainer import sample
 
 SHORT = (
     "train.steps=3",
@@ -60,11 +59,10 @@ def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, 
     assert metrics(project.output, "validation.jsonl")[-1]["loss"] == pytest.approx(
         metrics(cpu, "validation.jsonl")[-1]["loss"], rel=1e-4
     )
-    (expected,) = sample(project.config(*settings, f"output_dir={cpu}")).images
-    found = list(project.output.glob("samples/**/*.png"))
-    assert found
+    found = [file.relative_to(project.output) for file in project.output.glob("samples/**/*.png")]
+    assert {file.parent.name for file in found} == {"step-0", "step-3", "step-4"}
     for file in found:
-        torch.testing.assert_close(pixels(file), pixels(expected.file), rtol=0, atol=3 / 255)
+        torch.testing.assert_close(pixels(project.output / file), pixels(cpu / file), rtol=0, atol=1.5 / 255)
     assert list(project.output.glob("export/step-4/*.safetensors"))
 
 
