@@ -94,7 +94,6 @@ def with_backend(changes):
         (with_kohya, "controlnet_model_name_or_path", "c", "ControlNet"),
         (with_kohya, "cond_emb_dim", 32, "ControlNet"),
         (with_kohya, "conditioning_data_dir", "masks", "ControlNet"),
-        (with_subset, "conditioning_data_dir", "edges", "ControlNet"),
         (with_kohya, "token_string", "sks", "textual inversion"),
         (with_kohya, "train_inpainting", True, "inpainting"),
         (with_kohya, "network_multiplier", -1, "slider"),
@@ -104,31 +103,34 @@ def with_backend(changes):
         (with_kohya, "pretrained_model_name_or_path", "D:\\m\\flux1-kontext-dev.safetensors", "editing"),
         (with_kohya, "pretrained_model_name_or_path", "black-forest-labs/FLUX.1-Fill-dev", "inpainting"),
         (with_tuner, "controlnet", "true", "ControlNet"),
-        (with_tuner, "model_flavour", "kontext", "editing"),
+        (with_tuner, "model_flavour", "edit-v9", "family"),
+        (with_tuner, "control", True, "input channels"),
         (with_tuner, "model_family", "wan", "video"),
         (with_tuner, "model_family", "sana", "family"),
         (with_tuner, "distillation_method", "lcm", "distillation"),
         (with_backend, "dataset_type", "video", "video"),
-        (with_backend, "conditioning_type", "reference_strict", "editing"),
-        (with_backend, "conditioning", {"type": "canny"}, "ControlNet"),
+        (with_backend, "conditioning_type", "reference_strict", "does not edit"),
+        (with_backend, "conditioning", {"type": "canny"}, "generating"),
         (with_backend, "slider_strength", -1, "slider"),
         (toolkit, "type", "concept_slider", "slider"),
         (toolkit, "type", "batch_img2img", "other than fine-tuning"),
         (toolkit, "embedding", {"trigger": "sks"}, "textual inversion"),
         (toolkit, "adapter", {"type": "control_net"}, "ControlNet"),
-        (toolkit, "model.arch", "qwen_image_edit_plus:2511", "editing"),
+        (toolkit, "model.arch", "hidream_e1", "family"),
+        (toolkit, "model.name_or_path", "timbrooks/instruct-pix2pix", "input channels"),
         (toolkit, "model.arch", "wan22_14b:t2v", "video"),
         (toolkit, "model.arch", "flex1", "family"),
         (toolkit, "model.is_lumina2", True, "family"),
         (toolkit, "model.name_or_path", "ostris/Flex.1-alpha", "family"),
         (toolkit, "train.train_unet", False, "without the denoiser"),
-        (toolkit, "datasets.0.control_path_1", "before", "editing"),
-        (toolkit, "datasets.0.controls", ["depth"], "ControlNet"),
+        (toolkit, "datasets.0.control_path_1", "before", "does not edit"),
+        (toolkit, "datasets.0.controls", ["depth"], "generating"),
         (toolkit, "datasets.0.num_frames", 41, "video"),
         (onetrainer, "training_method", "EMBEDDING", "textual inversion"),
         (onetrainer, "training_method", "FINE_TUNE_VAE", "VAE"),
         (onetrainer, "additional_embeddings", [{"placeholder": "<a>"}], "textual inversion"),
         (onetrainer, "model_type", "FLUX_FILL_DEV_1", "inpainting"),
+        (onetrainer, "custom_conditioning_image", True, "inpainting"),
         (onetrainer, "model_type", "HUNYUAN_VIDEO", "video"),
         (onetrainer, "model_type", "CHROMA_1", "family"),
         (onetrainer, "unet.train", False, "without the denoiser"),
@@ -141,7 +143,7 @@ def test_a_job_that_we_cannot_do_is_refused(convert, key, value, job):
 
 
 def test_a_conditioning_backend_is_for_a_controlnet_by_default():
-    with pytest.raises(UsageError, match="ControlNet"):
+    with pytest.raises(UsageError, match=r"conditioning_type \(controlnet\)"):
         with_backend({"dataset_type": "conditioning"})
 
 

@@ -48,7 +48,13 @@ class Draft:
         self.values: dict[str, Any] = {"output_dir": BLANK, "model": {"path": BLANK}, "data": {}}
         self.sources: list[dict[str, Any]] = []
         self.notes: list[str] = []
+        self.reference_counts = range(1)
+        """The numbers of references that the job's images and sample prompts may have."""
         self._tables: list[tuple[Table, Leftovers]] = []
+
+    @property
+    def needs_references(self) -> bool:
+        return 0 not in self.reference_counts
 
     def table(self, file: Path, prefix: str, values: object, leftovers: Leftovers) -> Table:
         if not isinstance(values, dict):
@@ -159,9 +165,14 @@ class Draft:
         if self.get("output_dir") == BLANK:
             self.put("output_dir", output_dir_for(out))
         sources = self.sources or [{"path": BLANK}]
+        if self.needs_references:
+            sources = [source | {"references": source.get("references", [BLANK])} for source in sources]
         values = self.values | {"data": self.values["data"] | {"sources": sources}}
-        paths = {"model.path": self.get("model.path")}
-        paths |= {f"data.sources.{index}.path": source["path"] for index, source in enumerate(sources)}
+        paths = {name: self.get(name, "") for name in ("model.path", "controlnet.init_from")}
+        for index, source in enumerate(sources):
+            paths[f"data.sources.{index}.path"] = source["path"]
+            for position, entry in enumerate(source.get("references", ())):
+                paths[f"data.sources.{index}.references.{position}"] = entry
         others = {name: self.get(name, "") for name in ("output_dir", "model.base", "model.vae", "lora.init_from")}
         if on_drives := [name for name, path in (paths | others).items() if re.match(r"[A-Za-z]:/", path)]:
             self.notes.append(f"These are on a Windows drive, so correct them elsewhere: {', '.join(on_drives)}.")

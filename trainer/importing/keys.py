@@ -98,9 +98,8 @@ class Table:
             key.value = _convert(key.value, kind)
         except (ValueError, OverflowError):
             raise self.mistake(key, _EXPECTED[kind]) from None
-        if kind is Path and (clean := without_secrets(key.value)) != key.value:
-            key.value = clean
-            key.lose("the URL's credentials are not copied; put them in the environment")
+        if kind is Path:
+            key.value = clean_path(key, key.value)
         return key
 
     def choice(self, name: str, choices: str, default: str) -> Key:
@@ -154,6 +153,14 @@ def inherited(tables: Iterable[Table], name: str, kind: type, default: object = 
     return chosen
 
 
+def clean_path(key: Key, path: str) -> str:
+    """One of the key's paths, without a URL's credentials."""
+    path = path.replace("\\", "/")  # Windows reads either slash
+    if (clean := without_secrets(path)) != path:
+        key.lose("the URL's credentials are not copied; put them in the environment")
+    return clean
+
+
 def is_among(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
@@ -175,7 +182,7 @@ def _convert(value: Any, kind: type) -> Any:
         return int(number(value))
     if not isinstance(value, str if kind is Path else kind):
         raise ValueError
-    return str(value).replace("\\", "/") if kind is Path else value  # Windows reads either slash
+    return value
 
 
 def _meaning(value: Any) -> Any:

@@ -13,8 +13,14 @@ from trainer.importing.keys import Key, Table, is_among
 
 
 class Job(StrEnum):
-    CONTROLNET = "a ControlNet or another image adapter"
-    EDITING = "image editing"
+    IMAGE_ADAPTER = "an image adapter other than a full ControlNet that is trained alone"
+    CONTROLNET_FAMILY = "a ControlNet for a model other than SD or SDXL or plain FLUX.1"
+    IMAGE_CHANNELS = "a model that takes an image through further input channels"
+    GENERATED_REFERENCES = "generating references or control images"
+    RANDOM_REFERENCES = "drawing references at random from the images"
+    UNUSED_REFERENCES = "references or control images for a model that does not edit"
+    SURPLUS_REFERENCES = "more references than the model takes"
+    UNPAIRED_EDITING = "training an editing model without references"
     INPAINTING = "inpainting"
     VIDEO = "video or audio training"
     SLIDER = "a slider"
@@ -49,20 +55,21 @@ class Refusal:
 OFF = r"^(false|no|off|0)$"
 NEGATIVE = r"^-"
 
-# The weights of an editing model look like those of its base, so only its name gives it away.
+# No other key of a config tells these models from those that we train.
 _MODEL_NAMES = (
-    (Job.EDITING, r"kontext|image.?edit|pix2pix"),
     (Job.INPAINTING, r"inpaint|flux.{0,3}fill"),
-    (Job.CONTROLNET, r"flux.{0,3}(canny|depth)"),
+    (Job.IMAGE_CHANNELS, r"pix2pix|flux.{0,3}(canny|depth)"),
     (Job.VIDEO, r"\bwan.?2|hunyuan.?video"),
     (Job.FAMILY, r"\bflex\.[12]|\bchroma(1|.unlocked)|\blumina.?(image|2)|stable.cascade|xl.refiner"),
 )
+EDITING_NAMES = ((Job.UNPAIRED_EDITING, r"kontext|image.?edit"),)
+"""The models that are refused unless the rest of the config asks for editing."""
 
 
-def by_model_name(keys: str) -> list[Refusal]:
+def by_model_name(keys: str, names: Iterable[tuple[Job, str]] = _MODEL_NAMES) -> list[Refusal]:
     """The refusals for a model's path, of which only the last part counts."""
     advice = "If the model's name misleads, import without it, and set model.path afterwards."
-    return [Refusal(job, keys, rf"(?:{name})[^/\\]{{0,255}}[/\\]?$", advice) for job, name in _MODEL_NAMES]
+    return [Refusal(job, keys, rf"(?:{name})[^/\\]{{0,255}}[/\\]?$", advice) for job, name in names]
 
 
 def other_than(names: Iterable[str]) -> str:

@@ -5,14 +5,22 @@ from typing import Any
 
 from trainer.errors import UsageError
 from trainer.importing.ai_toolkit.data import put_data
-from trainer.importing.ai_toolkit.model import put_memory_options, put_model
-from trainer.importing.ai_toolkit.network import put_network
+from trainer.importing.ai_toolkit.model import architecture, put_memory_options, put_model
+from trainer.importing.ai_toolkit.network import put_adapter, put_network
 from trainer.importing.ai_toolkit.noise import put_noise
 from trainer.importing.ai_toolkit.optimizing import put_optimizing, put_steps
 from trainer.importing.ai_toolkit.outputs import put_outputs, put_samples
-from trainer.importing.ai_toolkit.tables import JOB_REFUSALS, LEFTOVERS, PROCESS_REFUSALS, SAME_MEANING, TRAIN_REFUSALS
+from trainer.importing.ai_toolkit.tables import (
+    EDITORS,
+    JOB_REFUSALS,
+    LEFTOVERS,
+    PROCESS_REFUSALS,
+    SAME_MEANING,
+    TRAIN_REFUSALS,
+)
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Key, Table
+from trainer.importing.pairs import note_reference_size
 from trainer.importing.refusals import refuse_unsupported
 from trainer.importing.training import put_precision
 
@@ -29,10 +37,13 @@ def convert(draft: Draft, document: Any) -> None:
     model, train = draft.section(process, "model", LEFTOVERS), draft.section(process, "train", LEFTOVERS)
 
     family = put_model(draft, model)
+    put_adapter(draft, process, train, family)
     refuse_unsupported(train, TRAIN_REFUSALS)
     draft.put_output_dir(process.get("training_folder", Path), name.value, name)
     draft.copy("seed", process.get("training_seed", int))
     batch = put_data(draft, process, train, trigger)
+    if (arch := architecture(model)) in EDITORS:
+        note_reference_size(draft, EDITORS[arch][1])
     per_step = put_steps(draft, train, batch)
     put_precision(draft, "train.precision", train.get("dtype", str, "fp32"))
     draft.copy_all(train, SAME_MEANING)

@@ -6,7 +6,8 @@ from typing import Any
 from trainer.importing.ai_toolkit.tables import DATASET_REFUSALS, LEFTOVERS
 from trainer.importing.counting import balance, count_images
 from trainer.importing.draft import BLANK, Draft
-from trainer.importing.keys import Key, Table, inherited, number
+from trainer.importing.keys import OVERRULED, Key, Table, clean_path, inherited, number
+from trainer.importing.pairs import put_references
 from trainer.importing.refusals import refuse_unsupported
 from trainer.importing.sources import RANDOM_CROPS, check_caption_extension, put_resolutions
 
@@ -68,6 +69,7 @@ def _source(draft: Draft, dataset: Table, train: Table, trigger: Key) -> dict[st
     draft.put_in_source(source, "repeats", repeats.value, repeats)
     source["folder_repeats"] = False
     check_caption_extension(dataset.get(dataset.first("caption_type", "caption_ext"), str, ".txt"))
+    _put_controls(draft, source, dataset)
 
     factor, weight = dataset.get("loss_multiplier", float, 1.0), train.get("reg_weight", float, 1.0)
     if (is_regularisation := dataset.get("is_reg", bool, False)).value:
@@ -90,6 +92,29 @@ def _source(draft: Draft, dataset: Table, train: Table, trigger: Key) -> dict[st
     if "mask" not in source:
         dataset.ignore("mask_min_value", "invert_mask")
     return source
+
+
+def _put_controls(draft: Draft, source: dict[str, Any], dataset: Table) -> None:
+    """The numbered keys, which the web interface writes, overrule `control_path`."""
+    keys = [key for position in "123" if (key := dataset.get(f"control_path_{position}", Path)).value]
+    listed = dataset.get("control_path")
+    if keys or not listed.value:
+        folders = [key.value for key in keys]
+        listed.ignore(OVERRULED)
+    else:
+        keys, folders = [listed], listed.value if isinstance(listed.value, list) else [listed.value]
+        if not all(isinstance(folder, str) and folder for folder in folders):
+            raise dataset.mistake(listed, "a path, or a list of them")
+        folders = [clean_path(listed, folder) for folder in folders]
+    put_references(draft, source, folders, dataset, *keys)
+    is_whole = dataset.get("full_size_control_images", bool, True)
+    is_whole.ignore()
+    if folders and not is_whole.value:
+        is_whole.lose("references are not stretched to 512 x 512 here")
+    if folders and draft.reference_counts[-1] > 1:
+        draft.notes.append(
+            "An image that lacks one of its references is skipped here. ai-toolkit trains on it without."
+        )
 
 
 def _sides(dataset: Table) -> tuple[list[int], Key]:

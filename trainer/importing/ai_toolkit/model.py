@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from trainer.importing.ai_toolkit.tables import FAMILIES, MODEL_REFUSALS, UNETS
+from trainer.importing.ai_toolkit.tables import EDITORS, FAMILIES, MODEL_REFUSALS, UNETS
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Table
-from trainer.importing.refusals import refuse_unsupported
+from trainer.importing.refusals import EDITING_NAMES, by_model_name, refuse_unsupported
 
 _OLDER_SWITCHES = {
     "is_v2": "sd2",
@@ -21,8 +21,12 @@ _QUANTISED = {"qfloat8": "fp8", "float8": "fp8", "qint8": "int8", "int8": "int8"
 def put_model(draft: Draft, model: Table) -> str:
     """Convert the model's files, and return its family."""
     refuse_unsupported(model, MODEL_REFUSALS)
-    older = next((arch for name, arch in _OLDER_SWITCHES.items() if model.get(name, bool).value), "sd1")
-    family = FAMILIES[model.get("arch", str, older).value.lower().partition(":")[0]]
+    arch = architecture(model)
+    family = FAMILIES[arch]
+    if arch in EDITORS:
+        draft.reference_counts, _ = EDITORS[arch]
+    else:
+        refuse_unsupported(model, by_model_name("name_or_path", EDITING_NAMES))
     path, extras = model.get("name_or_path", Path, ""), model.get("extras_name_or_path", Path)
     draft.copy_if_on("model.path", path)
     if extras.value in (None, path.value):
@@ -36,6 +40,12 @@ def put_model(draft: Draft, model: Table) -> str:
     if family in UNETS and (v := model.get("is_v_pred", bool)).value:
         draft.put("model.prediction_type", "v_prediction", v)
     return family
+
+
+def architecture(model: Table) -> str:
+    """The model's `arch`, without its variant."""
+    older = next((arch for name, arch in _OLDER_SWITCHES.items() if model.get(name, bool).value), "sd1")
+    return str(model.get("arch", str, older).value).lower().partition(":")[0]
 
 
 def put_memory_options(draft: Draft, model: Table) -> None:

@@ -1,20 +1,41 @@
-"""ai-toolkit's `network` section."""
+"""ai-toolkit's `network` and `adapter` sections."""
 
 import glob
 from pathlib import Path
 
-from trainer.importing.ai_toolkit.tables import LEFTOVERS, UNETS
+from trainer.importing.ai_toolkit.tables import FROZEN_DENOISER, LEFTOVERS, UNETS
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Table
 from trainer.importing.layers import UNET_TRANSFORMERS, containing, put_convolutions
 from trainer.importing.lycoris import OTHER_ADAPTER, put_lokr, put_rank
+from trainer.importing.pairs import put_controlnet
+from trainer.importing.refusals import Job, refuse_unsupported, unsupported
 
 _KINDS = {"lora": "lora", "locon": "lora", "lycoris": "lora", "dora": "dora", "lokr": "lokr"}
 _BLOCKS = {"z_image": "layers.*", "sd": "attentions.*", "sdxl": "attentions.*"}
 _PREFIX = "transformer."
 
 
+def put_adapter(draft: Draft, process: Table, train: Table, family: str) -> None:
+    """Convert a ControlNet that is trained beside a frozen UNet, and refuse any other image adapter."""
+    if (section := process.get("adapter")).is_off:
+        refuse_unsupported(train, [FROZEN_DENOISER])
+        return
+    adapter = draft.section(process, "adapter", LEFTOVERS)
+    kind, is_trained = adapter.get("type", str, "t2i"), adapter.get("train", bool, False)
+    has_denoiser = train.get("train_unet", bool, True)
+    is_alone = is_trained.value and not has_denoiser.value and not process.has("network")
+    if not (kind.value == "control_net" and is_alone and family in UNETS):
+        raise unsupported(process, section, Job.IMAGE_ADAPTER)
+    put_controlnet(draft, adapter.get("name_or_path", Path), kind, is_trained, has_denoiser)
+    rate, own = train.get("lr"), train.get("adapter_lr")
+    if own.is_given and own.value != rate.value:
+        own.lose("a ControlNet is trained at optimizer.lr here, which follows `lr`")
+
+
 def put_network(draft: Draft, process: Table, train: Table, family: str) -> None:
+    if draft.get("method") == "controlnet":
+        return
     text = train.get("train_text_encoder", bool)
     if process.get("network").value is None:
         draft.put("method", "full")

@@ -1,10 +1,12 @@
 """ai-toolkit's `save`, `logging` and `sample` sections."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from trainer.importing.ai_toolkit.tables import LEFTOVERS
 from trainer.importing.draft import Draft
-from trainer.importing.keys import Table
+from trainer.importing.keys import Key, Table
 from trainer.importing.prompts import parse_prompt, put_prompts
 from trainer.importing.training import in_optimizer_steps, put_precision, put_upload
 
@@ -59,7 +61,7 @@ def put_samples(draft: Draft, process: Table, train: Table, trigger: str | None,
     listed.ignore("its items are listed on their own")
     entries = [_entry(entry, trigger or "") for entry in listed.value]
     tables = draft.tables(sample.file, listed.name, entries, LEFTOVERS)
-    if not put_prompts(draft, [(table, sample) for table in tables], _OPTIONS):
+    if not put_prompts(draft, [(table, sample) for table in tables], _OPTIONS, _references):
         sample.ignore_all("there are no prompts")
         train.ignore("disable_sampling", "skip_first_sample")
         return
@@ -69,6 +71,11 @@ def put_samples(draft: Draft, process: Table, train: Table, trigger: str | None,
         every.ignore()
     else:
         draft.put("sample.every", in_optimizer_steps(every, per_step), every)
+
+
+def _references(scopes: Sequence[Table]) -> list[Key]:
+    entry = scopes[0]
+    return [entry.get(name, Path) for name in (entry.first("ctrl_img", "ctrl_img_1"), "ctrl_img_2", "ctrl_img_3")]
 
 
 def _entry(entry: Any, trigger: str) -> Any:

@@ -1,6 +1,7 @@
 """ai-toolkit's families, and the keys that we refuse, copy or only report."""
 
 from trainer.importing.keys import Leftovers
+from trainer.importing.pairs import ONE, OPTIONAL, SEVERAL
 from trainer.importing.refusals import NEGATIVE, OFF, Job, Refusal, by_model_name, other_than
 
 # By `model.arch`.
@@ -8,12 +9,24 @@ FAMILIES = {
     **dict.fromkeys(("sd1", "sd15", "sd2"), "sd"),
     **dict.fromkeys(("sdxl", "ssd", "vega"), "sdxl"),
     "sd3": "sd3",
-    "flux": "flux",
+    **dict.fromkeys(("flux", "flux_kontext"), "flux"),
     **dict.fromkeys(("flux2", "flux2_klein_4b", "flux2_klein_9b"), "flux2"),
-    "qwen_image": "qwen_image",
+    **dict.fromkeys(("qwen_image", "qwen_image_edit", "qwen_image_edit_plus"), "qwen_image"),
     "zimage": "z_image",
 }
 UNETS = ("sd", "sdxl")
+# By `model.arch`, the numbers of references that an editing model takes, and how ai-toolkit sizes them.
+_LIKE_TARGET = (ONE, "scales and crops a reference to its target's size")
+_UNLESS_MATCHED = "or to the target's area with match_target_res"
+EDITORS = {
+    **dict.fromkeys(("flux_kontext", "qwen_image_edit"), _LIKE_TARGET),
+    "qwen_image_edit_plus": (SEVERAL, f"scales uncropped references to a megapixel, {_UNLESS_MATCHED}"),
+    **{
+        arch: (OPTIONAL, f"scales uncropped references to at most a megapixel, {_UNLESS_MATCHED}")
+        for arch, family in FAMILIES.items()
+        if family == "flux2"
+    },
+}
 
 JOB_REFUSALS = (Refusal(Job.OTHER, "job", other_than(["extension", "train"])),)
 PROCESS_REFUSALS = (
@@ -22,25 +35,24 @@ PROCESS_REFUSALS = (
     Refusal(Job.VAE, "type", "^vae$"),
     Refusal(Job.OTHER, "type", other_than(["sd_trainer", "ui_trainer", "diffusion_trainer"])),
     Refusal(Job.TEXTUAL_INVERSION, "embedding decorator"),
-    Refusal(Job.CONTROLNET, "adapter"),
     Refusal(Job.DISTILLATION, "do_lorm"),
 )
 MODEL_REFUSALS = (
-    Refusal(Job.EDITING, "arch", "kontext|edit|hidream_e1"),
     Refusal(Job.VIDEO, "arch", "^(wan|ltx|minimax|ace_step)"),
     Refusal(Job.FAMILY, "arch", other_than(FAMILIES)),
     Refusal(Job.FAMILY, "is_pixart* is_auraflow is_lumina2 refiner_name_or_path"),
     *by_model_name("name_or_path"),
 )
+FROZEN_DENOISER = Refusal(Job.TEXT_ENCODER_ALONE, "train_unet", OFF)
 TRAIN_REFUSALS = (
-    Refusal(Job.TEXT_ENCODER_ALONE, "train_unet", OFF),
-    Refusal(Job.CONTROLNET, "adapter_assist_name_or_path"),
+    Refusal(Job.IMAGE_ADAPTER, "adapter_assist_name_or_path"),
     Refusal(Job.DISTILLATION, "train_turbo"),
     Refusal(Job.DISTILLATION, "loss_type", "mean_flow"),
 )
 DATASET_REFUSALS = (
-    Refusal(Job.EDITING, "control_path* control_from_same_folder"),
-    Refusal(Job.CONTROLNET, "controls clip_image_path clip_image_from_same_folder"),
+    Refusal(Job.RANDOM_REFERENCES, "control_from_same_folder"),
+    Refusal(Job.GENERATED_REFERENCES, "controls"),
+    Refusal(Job.IMAGE_ADAPTER, "clip_image_path clip_image_from_same_folder"),
     Refusal(Job.INPAINTING, "inpaint_path"),
     Refusal(Job.VIDEO, "num_frames", other_than(["1"])),
     Refusal(Job.VIDEO, "auto_frame_count"),
@@ -85,6 +97,7 @@ LEFTOVERS = Leftovers(
         "see the timesteps keys": "content_or_style*",
         "the only weighting here is loss.min_snr_gamma, for SD and SDXL": "*snr_g*",
         "images are not altered in this way here": "augment* flip_y random_scale scale",
+        "data.background fills the transparent pixels of images and references alike": "control_transparent_color",
         "what a mask leaves out has no weight here": "mask_min_value",
         "see the captions keys, which have nothing like it": "random_triggers* replacements *short*captions*",
         "see the validation keys, which hold out a share of the images": "validation_config",
@@ -93,6 +106,7 @@ LEFTOVERS = Leftovers(
     neutral={
         **dict.fromkeys(("train_unet", "use_text_encoder_1", "use_text_encoder_2"), (True,)),
         **dict.fromkeys(("network_weight", "network_multiplier", "scale", "cfg_scale", "reg_weight"), (1,)),
+        "num_controls_from_same_folder": (1,),
         "content_or_style": ("balanced",),
         "loss_target": ("noise",),
         "sampler": ("flowmatch",),

@@ -31,13 +31,13 @@ def convert(draft: Draft, document: Any) -> None:
             args.add(inner, inner, item)
     refuse_unsupported(args, REFUSALS)
     data_only = set(args.keys) <= {"validation_seed"}
-    batch, samples = put_data(draft, args, data, data_only=data_only)
+    family = None if data_only else _family(args)
+    batch, samples = put_data(draft, args, data, family)
     put_batch(draft, batch, args.get("gradient_accumulation_steps", int, 1))
-    if data_only:
+    if family is None:
         draft.notes.append("A data set file says nothing of the model or the training, so those have our defaults.")
         return
 
-    family = _family(args)
     draft.copy_all(args, SAME_MEANING)
     _put_model(draft, args, family)
     options = put_network(draft, args, family)
@@ -71,7 +71,7 @@ def _put_memory_options(draft: Draft, args: Table) -> None:
         draft.put("train.quantise", "fp8", *fp8)
     if (swapped := args.get("blocks_to_swap", int)).value:
         draft.put("train.offload_blocks", min(round(swapped.value / _BLOCKS, 2), 1), swapped)
-    if (full_bf16 := args.get("full_bf16", bool)).value and draft.get("method") != "full":
+    if (full_bf16 := args.get("full_bf16", bool)).value and draft.get("method") == "lora":
         full_bf16.lose("an adapter is trained in fp32 here, which takes little memory")
     else:
         draft.copy_if_on("train.stochastic_rounding", full_bf16)

@@ -8,9 +8,10 @@ from trainer.errors import UsageError
 from trainer.importing.draft import BLANK, Draft
 from trainer.importing.files import read_document
 from trainer.importing.keys import OVERRULED, Key, Table, inherited
+from trainer.importing.kohya.controlnet import detect_controlnet
 from trainer.importing.kohya.counting import count_samples
 from trainer.importing.kohya.tables import LEFTOVERS, REFUSALS
-from trainer.importing.refusals import Job, refuse_unsupported, unsupported
+from trainer.importing.refusals import refuse_unsupported
 from trainer.importing.sources import (
     ONLY_VALIDATION,
     RANDOM_CROPS,
@@ -34,7 +35,7 @@ _FOR_ALL_SOURCES = (
 )
 
 
-def put_data(draft: Draft, args: Table, document: Any, *, data_only: bool) -> tuple[list[Key], int]:
+def put_data(draft: Draft, args: Table, document: Any, family: str | None) -> tuple[list[Key], int]:
     """Convert the data. Returns the batch size keys, and the samples in an epoch (0 if they cannot be counted)."""
     file = args.file
     if not document and (named := draft.follow(args.get("dataset_config", Path))):
@@ -48,8 +49,9 @@ def put_data(draft: Draft, args: Table, document: Any, *, data_only: bool) -> tu
     sources.sort(key=lambda pair: pair[0].get("regularisation", False))  # the subject's settings win
     all_scopes = [scopes for _, scopes in sources]
 
+    detect_controlnet(draft, args, [inherited(scopes, "conditioning_data_dir", Path) for scopes in all_scopes], family)
     for source, scopes in sources:
-        _put_source_options(draft, source, scopes, data_only=data_only)
+        _put_source_options(draft, source, scopes)
     put_sources(draft, [Sized(source, *_side(scopes)) for source, scopes in sources])
     for name, kind, default, path in _FOR_ALL_SOURCES:
         keys = [inherited(scopes, name, kind, default) for scopes in all_scopes]
@@ -115,20 +117,21 @@ def _folder_sources(draft: Draft, args: Table) -> list[dict[str, Any]]:
     return [source, second]
 
 
-def _put_source_options(draft: Draft, source: dict[str, Any], scopes: Scopes, *, data_only: bool) -> None:
+def _put_source_options(draft: Draft, source: dict[str, Any], scopes: Scopes) -> None:
     weight = scopes[-1].get("prior_loss_weight", float)
     weight.ignore("only for regularisation images")
     if source.get("regularisation"):
         draft.put_in_source(source, "weight", weight.value, weight)
 
-    masked, masks = scopes[-1].get("masked_loss", bool), inherited(scopes, "conditioning_data_dir", Path)
-    if masks.value:
-        # The key serves both masks and ControlNets. A data set file does not say which, so the folder's name has to.
-        if not (masked.value or (data_only and "mask" in masks.value.lower())):
-            advice = "If the folder holds masks, import a training file that sets masked_loss = true."
-            raise unsupported(scopes[0], masks, Job.CONTROLNET, advice)
-        draft.put_in_source(source, "mask", masks.value, masks, masked)
-        if data_only:
+    masked, folder = scopes[-1].get("masked_loss", bool), inherited(scopes, "conditioning_data_dir", Path)
+    if draft.get("method") == "controlnet":
+        draft.put_in_source(source, "references", folder.value and [folder.value], folder)
+        source["folder_repeats"] = False  # these scripts take train_data_dir as the images' own folder
+        if masked.value:
+            masked.lose("conditioning_data_dir holds the conditions, so name a folder in the source's `mask`")
+    elif folder.value:
+        draft.put_in_source(source, "mask", folder.value, folder, masked)
+        if not masked.value:
             draft.notes.append("conditioning_data_dir is taken as masks, because of the folder's name.")
     elif (alpha := inherited(scopes, "alpha_mask", bool)).value:
         draft.put_in_source(source, "mask", "alpha", alpha, masked)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Key, Table, number
-from trainer.importing.kohya.tables import LEFTOVERS
+from trainer.importing.kohya.tables import LEFTOVERS, NETWORK_KEYS
 from trainer.importing.layers import ATTENTION, CONTEXT_ATTENTION, UNET_TRANSFORMERS, put_convolutions
 from trainer.importing.lycoris import put_lycoris, put_rank
 
@@ -20,9 +20,11 @@ _TARGETS = {
 
 
 def put_network(draft: Draft, args: Table, family: str) -> Table | None:
-    """Convert the adapter's keys. Returns the table of `network_args`, or None for full fine-tuning."""
+    """Convert the adapter's keys. Returns the table of `network_args`, or None without an adapter."""
+    if draft.get("method") == "controlnet":
+        return None
     module = args.get("network_module", str, "networks.lora")
-    if not any(args.has(name) for name in ("network_module", "network_dim", "network_alpha", "network_weights")):
+    if not any(map(args.has, NETWORK_KEYS)):
         draft.put("method", "full")
         draft.notes.append("The file names no network_module, so the whole denoiser is trained.")
         return None
@@ -48,8 +50,8 @@ def put_network(draft: Draft, args: Table, family: str) -> Table | None:
 
 def put_text_encoder(draft: Draft, args: Table, family: str) -> None:
     """Convert the text encoder's keys. kohya trains the text encoder unless it is told not to."""
-    if draft.get("method") == "full":
-        if family == "sd" and not args.has("train_text_encoder"):
+    if draft.get("method") != "lora":
+        if draft.get("method") == "full" and family == "sd" and not args.has("train_text_encoder"):
             draft.notes.append("The text encoder stays as it is. For SD 1 and 2, kohya's train_db.py trains it too.")
         return
     skip, rate = args.get("network_train_unet_only", bool, False), args.get("text_encoder_lr")

@@ -7,7 +7,7 @@ from trainer.config.loading import read_config_text
 from trainer.errors import UsageError
 from trainer.importing.draft import Draft
 from trainer.importing.files import read_document
-from trainer.importing.keys import Key, Leftovers
+from trainer.importing.keys import Key, Leftovers, inherited
 from trainer.importing.prompts import parse_prompt, put_prompts
 
 _LEFTOVERS = Leftovers({}, {"samples take their seeds from `seed`": "seed"}, {})
@@ -20,6 +20,7 @@ _LETTERS = {
     "g": "guidance_scale",
     "n": "negative_prompt",
     "ss": "sample_sampler",
+    "cn": "controlnet_image",
 }
 _OPTIONS = (
     ("width", int, None, "sample.width"),
@@ -39,7 +40,10 @@ def put_prompts_file(draft: Draft, key: Key, family: str) -> bool:
     # Older versions took FLUX's embedded guidance from --l.
     has_own = family == "flux" and any(table.has("guidance_scale") for table in (general, *tables))
     guidance = ("guidance_scale" if has_own else "scale", float, None, "sample.guidance")
-    return put_prompts(draft, [(table, general) for table in tables], (*_OPTIONS, guidance))
+    samples = [(table, general) for table in tables]
+    return put_prompts(
+        draft, samples, (*_OPTIONS, guidance), lambda scopes: [inherited(scopes, "controlnet_image", Path)]
+    )
 
 
 def _read(file: Path) -> tuple[dict[str, Any], list[Any]]:

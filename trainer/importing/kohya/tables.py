@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from trainer.importing.keys import Leftovers
-from trainer.importing.refusals import NEGATIVE, Job, Refusal, by_model_name
+from trainer.importing.refusals import EDITING_NAMES, NEGATIVE, Job, Refusal, by_model_name
+
+NETWORK_KEYS = ("network_module", "network_dim", "network_alpha", "network_weights")
 
 REFUSALS = (
-    Refusal(Job.CONTROLNET, "controlnet* control_net* cond_emb_dim"),
-    Refusal(Job.CONTROLNET, "network_module", "control_net"),
+    Refusal(Job.IMAGE_ADAPTER, "cond_emb_dim *lllite*"),
+    Refusal(Job.IMAGE_ADAPTER, "network_module", "control_net"),
     Refusal(Job.INPAINTING, "train_inpainting"),
     Refusal(Job.TEXTUAL_INVERSION, "token_string init_word use_*_template"),
     Refusal(Job.SLIDER, "prompts_file"),
@@ -18,6 +20,7 @@ REFUSALS = (
     Refusal(Job.FAMILY, "model_type", "chroma"),
     Refusal(Job.FAMILY, "gemma2 byt5 qwen3 llm_adapter_path stage_c_checkpoint_path"),
     *by_model_name("pretrained_model_name_or_path"),
+    *by_model_name("pretrained_model_name_or_path", EDITING_NAMES),
 )
 
 SAME_MEANING = (

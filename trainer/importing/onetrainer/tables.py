@@ -3,7 +3,7 @@
 import math
 
 from trainer.importing.keys import Leftovers
-from trainer.importing.refusals import OFF, Job, Refusal, by_model_name, other_than
+from trainer.importing.refusals import EDITING_NAMES, OFF, Job, Refusal, by_model_name, other_than
 
 # By `model_type`.
 FAMILIES = {
@@ -24,13 +24,23 @@ REFUSALS = (
     Refusal(Job.VAE, "training_method", "VAE"),
     Refusal(Job.OTHER, "training_method", other_than(["LORA", "FINE_TUNE"])),
     Refusal(Job.INPAINTING, "model_type", "INPAINTING|FILL"),
-    Refusal(Job.CONTROLNET, "model_type", "DEPTH"),
+    Refusal(Job.IMAGE_CHANNELS, "model_type", "DEPTH"),
     Refusal(Job.VIDEO, "model_type", "VIDEO|^WAN"),
     Refusal(Job.FAMILY, "model_type", other_than(FAMILIES)),
-    Refusal(Job.EDITING, "custom_conditioning_image"),
+    Refusal(
+        Job.INPAINTING,
+        "custom_conditioning_image",
+        advice="OneTrainer gives -condlabel.png files only to inpainting models. To train FLUX.2 or a ControlNet on "
+        "them, import without that key, and set each source's `references` to condlabel.",
+    ),
     *by_model_name("base_model_name"),
+    *by_model_name("base_model_name", EDITING_NAMES),
 )
-DENOISER_REFUSALS = (Refusal(Job.TEXT_ENCODER_ALONE, "train", OFF), *by_model_name("model_name"))
+DENOISER_REFUSALS = (
+    Refusal(Job.TEXT_ENCODER_ALONE, "train", OFF),
+    *by_model_name("model_name"),
+    *by_model_name("model_name", EDITING_NAMES),
+)
 
 LEFTOVERS = Leftovers(
     needless={

@@ -6,12 +6,24 @@ from typing import Any
 from trainer.importing.draft import Draft
 from trainer.importing.files import read_document
 from trainer.importing.keys import Table
-from trainer.importing.refusals import refuse_unsupported
-from trainer.importing.simpletuner.adapters import put_adapters
+from trainer.importing.pairs import OPTIONAL, put_controlnet
+from trainer.importing.refusals import EDITING_NAMES, Job, by_model_name, refuse_unsupported, unsupported
+from trainer.importing.simpletuner.adapters import method_key, put_adapters
 from trainer.importing.simpletuner.data import put_data
 from trainer.importing.simpletuner.optimizing import put_optimizing
 from trainer.importing.simpletuner.outputs import put_outputs
-from trainer.importing.simpletuner.tables import ASSISTANTS, FLOW_FAMILIES, LEFTOVERS, MODELS, REFUSALS, SAME_MEANING
+from trainer.importing.simpletuner.tables import (
+    ASSISTANTS,
+    CONTROLNET_FAMILIES,
+    EDITORS,
+    FLOW_FAMILIES,
+    LEFTOVERS,
+    MODEL_PATHS,
+    MODELS,
+    OTHER_EDITORS,
+    REFUSALS,
+    SAME_MEANING,
+)
 from trainer.importing.training import put_batch, put_loss, put_precision, put_text_encoder_file
 
 _T5_COMPONENTS = {"flux": "text_encoder_2", "sd3": "text_encoder_3"}
@@ -21,6 +33,7 @@ _QUANTISED = {"int8": "int8", "fp8": "fp8", "nf4": "nf4", "int4": "nf4"}  # befo
 def convert(draft: Draft, document: Any) -> None:
     args = draft.table(draft.files[0], "", {}, LEFTOVERS)
     if isinstance(document, list):
+        draft.reference_counts = OPTIONAL
         put_data(draft, args, args.file, document)
         draft.notes.append("A data backend file says nothing of the model or the training, so those have our defaults.")
         return
@@ -64,6 +77,7 @@ def _put_model(draft: Draft, args: Table) -> str:
         flavour.ignore("the model's path overrules it")
     elif not draft.put("model.path", flavours.get(flavour.value), key, flavour) and flavour.is_given:
         flavour.lose("not a flavour that is known here; name its model in model.path")
+    _put_pairing(draft, args, family, flavour.value)
     _put_assistant(draft, args, family, flavour.value)
     if family in _T5_COMPONENTS:
         put_text_encoder_file(draft, _T5_COMPONENTS[family], args.get("pretrained_t5_model_name_or_path", Path))
@@ -76,6 +90,24 @@ def _put_model(draft: Draft, args: Table) -> str:
     if family == "flux":
         draft.copy("model.guidance", args.get("flux_guidance_value", float))
     return family
+
+
+def _put_pairing(draft: Draft, args: Table, family: str, flavour: str) -> None:
+    """Find out whether the job trains an editing model or a ControlNet."""
+    if family == "flux2":
+        draft.reference_counts = OPTIONAL
+    elif (family, flavour) in EDITORS:
+        draft.reference_counts = EDITORS[family, flavour]
+    else:
+        refuse_unsupported(args, [OTHER_EDITORS, *by_model_name(MODEL_PATHS, EDITING_NAMES)])
+    if not (controlnet := args.get("controlnet", bool)).value:
+        args.ignore_among("controlnet_*")
+    elif (method := method_key(args)).value != "full":
+        raise unsupported(args, controlnet, Job.IMAGE_ADAPTER, "For a full ControlNet, set model_type to full.")
+    elif family not in CONTROLNET_FAMILIES or draft.needs_references:
+        raise unsupported(args, controlnet, Job.CONTROLNET_FAMILY)
+    else:
+        put_controlnet(draft, args.get("controlnet_model_name_or_path", Path), controlnet, method)
 
 
 def _put_assistant(draft: Draft, args: Table, family: str, flavour: str) -> None:

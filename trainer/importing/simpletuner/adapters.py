@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trainer.importing.draft import Draft
 from trainer.importing.files import read_document
-from trainer.importing.keys import Table
+from trainer.importing.keys import Key, Table
 from trainer.importing.layers import ATTENTION, CONTEXT_ATTENTION
 from trainer.importing.lycoris import put_lycoris, put_rank
 from trainer.importing.simpletuner.tables import LEFTOVERS, MODELS
@@ -17,11 +17,15 @@ _FLUX_TARGETS = {
 }
 
 
-def put_adapters(draft: Draft, args: Table, family: str) -> None:
+def method_key(args: Table) -> Key:
     # SimpleTuner's default is `full`, but a file with a rank and no type almost surely means a LoRA.
-    method = args.get("model_type", str, "lora" if args.has("lora_rank") or args.has("lora_type") else "full")
-    draft.copy("method", method)
-    if draft.get("method") == "full":
+    return args.get("model_type", str, "lora" if args.has("lora_rank") or args.has("lora_type") else "full")
+
+
+def put_adapters(draft: Draft, args: Table, family: str) -> None:
+    if draft.get("method") != "controlnet":
+        draft.copy("method", method_key(args))
+    if draft.get("method") in ("full", "controlnet"):
         args.ignore("lora_type", "lora_rank", "lora_alpha", "lora_dropout", "lycoris_config", "flux_lora_target")
         return
     kind = args.get("lora_type", str, "standard")

@@ -6,7 +6,9 @@ from typing import Any
 
 from trainer.importing.draft import BLANK, Draft
 from trainer.importing.keys import Key, Table, inherited
+from trainer.importing.pairs import note_reference_size
 from trainer.importing.refusals import refuse_unsupported
+from trainer.importing.simpletuner.conditioning import Conditioning
 from trainer.importing.simpletuner.tables import BACKEND_REFUSALS, LEFTOVERS
 from trainer.importing.sources import PRIOR_PREDICTION, RANDOM_CROPS, Sized, put_sources
 
@@ -21,56 +23,54 @@ _HUB_OPTIONS = (
 
 
 def put_data(draft: Draft, args: Table, file: Path, document: Any) -> None:
-    backends = draft.tables(file, "backends", document, LEFTOVERS)
-    masks = {
-        backend.get("id", str).value: backend
-        for backend in backends
-        if backend.get("conditioning_type", str).value == "mask" and backend.has("instance_data_dir")
-    }
-    images = [backend for backend in backends if _is_trained_on(backend)]
-    entries = [Sized(_source(draft, backend, args, masks), *_side(backend, args)) for backend in images]
+    backends = [backend for backend in draft.tables(file, "backends", document, LEFTOVERS) if _has_images(backend)]
+    partners = [backend for backend in backends if _is_conditioning(backend)]
+    images = [backend for backend in backends if backend not in partners]
+    conditioning = Conditioning(draft, args, partners)
+    sources = [_source(draft, backend, args) for backend in images]
+    entries = [
+        Sized(paired, *_side(backend, args))
+        for backend, source in zip(images, sources, strict=True)
+        for paired in conditioning.attach(source, backend)
+    ]
     put_sources(draft, entries)
-    for backend in backends:
-        if backend.get("dataset_type").value == "conditioning":
-            is_mask = any(key.targets for key in backend.keys.values())
-            if is_mask:
-                backend.ignore_all("masks follow their images")
-            elif not _is_disabled(backend):
-                backend.lose_all("only masks in a folder that an image backend names are used here")
+    conditioning.report()
+    note_reference_size(draft, "sizes references as their backend says, and crops strict ones like their targets")
     _put_crops(draft, images)
     _put_shuffling(draft, images)
     prefixes = []
-    for backend, entry in zip(images, entries, strict=True):
+    for backend, source in zip(images, sources, strict=True):
         prepend = inherited((backend, args), "prepend_instance_prompt", bool)
         prompt = inherited((backend, args), "instance_prompt", str)
-        is_prefix = prepend.value and "caption" not in entry.source
+        is_prefix = prepend.value and "caption" not in source
         prefixes += [(prompt.value if is_prefix else None, key) for key in (prepend, prompt)[: 1 + bool(is_prefix)]]
         prompt.ignore()
         prepend.ignore()
     draft.put_shared("captions.prefix", prefixes)
 
 
-def _is_disabled(backend: Table) -> bool:
-    return bool(backend.get(backend.first("disabled", "disable"), bool).value)
+def _is_conditioning(backend: Table) -> bool:
+    """SimpleTuner's own guide to Kontext leaves out the `dataset_type` of the references."""
+    if backend.has("dataset_type"):
+        return bool(backend.get("dataset_type").value == "conditioning")
+    return backend.has("conditioning_type") and not backend.has("conditioning_data")
 
 
-def _is_trained_on(backend: Table) -> bool:
+def _has_images(backend: Table) -> bool:
     kind = backend.get("dataset_type", str, "image")
-    if _is_disabled(backend):
+    if backend.get(backend.first("disabled", "disable"), bool).value:
         backend.ignore_all("its backend is disabled")
         return False
-    if kind.value == "conditioning":
-        backend.get("conditioning_type", str, "controlnet")  # its default is refused too
     refuse_unsupported(backend, BACKEND_REFUSALS)
     if kind.value in _CACHES:
         backend.ignore_all("its backend is a cache; ours is at cache.path")
     elif kind.value not in ("image", "conditioning"):
         backend.lose_all("its backend holds something other than images to train on")
     kind.ignore("the same as the default here")
-    return bool(kind.value == "image")
+    return kind.value in ("image", "conditioning")
 
 
-def _source(draft: Draft, backend: Table, args: Table, masks: dict[str, Table]) -> dict[str, Any]:
+def _source(draft: Draft, backend: Table, args: Table) -> dict[str, Any]:
     source: dict[str, Any] = {"path": BLANK}
     _put_location(draft, source, backend)
     repeats = backend.get("repeats", int, 0)
@@ -80,11 +80,6 @@ def _source(draft: Draft, backend: Table, args: Table, masks: dict[str, Table]) 
     if (prior := backend.get(backend.first("is_regularisation_data", "is_regularization_data"), bool)).value:
         draft.put_in_source(source, "regularisation", True, prior)
         prior.lose(PRIOR_PREDICTION)
-    link = backend.get("conditioning_data")
-    name = link.value[0] if isinstance(link.value, list) and len(link.value) == 1 else link.value
-    if isinstance(name, str) and name in masks:
-        folder = masks[name].get("instance_data_dir", Path)
-        draft.put_in_source(source, "mask", folder.value, folder, link)
     return source
 
 

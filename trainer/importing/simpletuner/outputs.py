@@ -6,6 +6,7 @@ from pathlib import Path
 from trainer.importing.draft import Draft
 from trainer.importing.files import read_document
 from trainer.importing.keys import Table
+from trainer.importing.pairs import NO_REFERENCE
 from trainer.importing.simpletuner.tables import LEFTOVERS, SAMPLING
 from trainer.importing.training import put_trackers, put_upload
 
@@ -28,7 +29,13 @@ def _put_samples(draft: Draft, args: Table) -> None:
     if file := draft.follow(args.get("user_prompt_library", Path), is_required=False):
         library = draft.table(file, "user_prompt_library.", read_document(file)[0], LEFTOVERS)
         prompts += [key for key in library.keys.values() if isinstance(key.value, str)]
-    if not (prompts and draft.put("sample.prompts", [key.value for key in prompts], *prompts)):
+    if draft.needs_references:
+        draft.notes.append("SimpleTuner takes its samples' references from the data. Here, list them in sample.pairs.")
+        for key in prompts:
+            key.lose(NO_REFERENCE)
+    if draft.needs_references or not (
+        prompts and draft.put("sample.prompts", [key.value for key in prompts], *prompts)
+    ):
         args.ignore(*(name for name in args.keys if re.match("validation_(?!prompt)", name)))
         return
     draft.copy_all(args, SAMPLING)
