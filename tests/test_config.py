@@ -47,7 +47,7 @@ def test_text_that_yaml_takes_for_something_else_stays_text(load, text):
         ("optimizer.learning_rate=1", "Did you mean optimizer.lr?"),
         ("data.sources.0.repeat=2", "Did you mean data.sources.0.repeats?"),
         ("lora.zzz=1", "The keys there are kind, rank, alpha, "),
-        ("method=dora", "method should be 'lora' or 'full', but is 'dora'."),
+        ("method=dora", "method should be 'lora', 'full' or 'controlnet', but is 'dora'."),
         ("train.steps=ten", "train.steps should be a whole number, but is 'ten'."),
         ("train.steps=true", "train.steps should be a whole number"),
         ("train.steps=0", "train.steps should be greater than 0"),

@@ -233,6 +233,11 @@ def test_a_prompts_references_are_checked_before_training(family_project, name, 
     assert not project.output.exists()
 
 
+def test_preprocessing_alone_refuses_prompts_without_references(family_project):
+    with pytest.raises(UsageError, match="it has 0 references"):
+        family_project("qwen-edit").preprocess("sample={prompts: [a], every: 1}")
+
+
 def test_a_host_without_the_text_encoder_samples_the_cached_pairs(family_project, references):
     project = family_project("qwen-edit-plus")
     pairs = [{"prompt": "a", "references": [str(references[0] / name)]} for name in ("00.png", "05.png")]
@@ -256,7 +261,8 @@ QWEN, FLUX = {"txt_in.weight": 3584, "txt_norm.weight": 3584}, {"vector_in.in_la
         ("Qwen-Image-Edit-2509", QWEN, "Qwen-Image-Edit-2509"),
         ("qwen_image_edit_2511_bf16", QWEN, "Qwen-Image-Edit-2511"),
         ("merged", QWEN | {"model.diffusion_model.__index_timestep_zero__": 0}, "Qwen-Image-Edit-2511"),
-        ("qwen_image_reddit_credit", QWEN, "Qwen-Image"),
+        ("qwen_2509_edit", QWEN, "Qwen-Image-Edit-2509"),
+        ("qwen_image_reddit_anime_edition_plus", QWEN, "Qwen-Image"),
     ],
 )
 def test_an_editing_models_single_file_is_not_taken_for_its_base(tmp_path, file, widths, base):

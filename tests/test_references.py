@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -77,6 +79,8 @@ def test_a_folder_of_references_inside_the_source_is_neither_trained_on_nor_repo
         ("1.target.jpg", "1.source.jpg", ".source.jpg"),
         ("1.jpg", "1.png", "png"),
         ("1.jpg", "1.control.png", "control"),
+        ("1/after.png", "1/before.png", "before"),
+        ("after/1.png", "before/1_before.png", "before"),
     ],
 )
 def test_endings_pair_files_and_the_members_of_a_shard(folder, target, reference, entry, caplog):
@@ -87,6 +91,49 @@ def test_endings_pair_files_and_the_members_of_a_shard(folder, target, reference
         assert paired(folder, inner, references=entry) == {f"{place}/{target}": ("x", f"{place}/{reference}")}
         assert skips(folder) == {f"{place}/2.jpg": f"it has no reference in `{entry}`"}
     assert "Left out" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "inner", "keys", "pairs", "skipped"),
+    [
+        ("1_after 1_before 1_mask 1_canny", "", {"references": "before"}, {"1_after": "1_before"}, ""),
+        ("1_after 1_before 1_mask", "", {"references": "before", "mask": "."}, {"1_after": "1_before"}, ""),
+        ("cat cat_before cat_black", "", {"references": "before"}, {"cat": "cat_before"}, "cat_black"),
+        ("t/train/1 t/test/1 c/test/1", "t", {"references": "c"}, {}, "t/train/1"),
+        (
+            "t/night_before before/night_before",
+            "t",
+            {"references": "before"},
+            {"t/night_before": "before/night_before"},
+            "",
+        ),
+        ("t/a t/b c/a_depth c/a_canny c/b c/b_depth", "t", {"references": "c"}, {"t/b": "c/b"}, "t/a"),
+        ("d/1 d/edited/1", "d/edited", {"references": "d"}, {"d/edited/1": "d/1"}, ""),
+        ("after/1_after before/1_before", "after", {"references": "before"}, {"after/1_after": "before/1_before"}, ""),
+    ],
+)
+def test_no_image_gets_anothers_reference_or_vanishes(folder, files, inner, keys, pairs, skipped):
+    folder.write({f"{name}.png": PNG for name in files.split()})
+    assert paired(folder, inner, **keys) == {f"{target}.png": (None, f"{own}.png") for target, own in pairs.items()}
+    assert list(skips(folder)) == [f"{name}.png" for name in skipped.split()]
+    assert all(bool(image.mask) == ("mask" in keys) for image in folder.plan.images)
+
+
+def test_a_zip_holds_both_folders(folder):
+    with zipfile.ZipFile(folder.path / "d.zip", "w") as archive:
+        for name, content in {"set/after/1.png": PNG, "set/after/1.txt": "x", "set/before/1.png": A}.items():
+            archive.writestr(name, content)
+    assert paired(folder, references="before") == {"d.zip/set/after/1.png": ("x", "d.zip/set/before/1.png")}
+
+
+def test_a_second_row_with_other_references_lends_the_first_no_caption(folder, caplog):
+    rows = [
+        {"file_name": "edited_image.png", "text": text, "image": name}
+        for text, name in (("x", "a.png"), ("y", "b.png"))
+    ]
+    folder.write({"edited_image.png": PNG, "a.png": A, "b.png": B, "metadata.jsonl": "\n".join(map(json.dumps, rows))})
+    assert paired(folder, references="image", several_captions=True) == {"edited_image.png": ("x", "a.png")}
+    assert "a second row with other references for 1 image" in caplog.text
 
 
 def test_a_shard_pairs_only_its_own_members(folder):
@@ -216,6 +263,25 @@ def test_every_kind_of_source_gives_the_same_data_set_on_two_ranks(family_projec
             run_ranks(project.file, "--phase", "preprocess", *sets(*settings), ranks=2)
             assert project.encodes(*settings) == (0, 0)
         assert project.identity(*settings) == expected
+
+
+def test_a_shard_is_not_read_again_for_each_reference_in_a_folder(family_project, seams):
+    project, opened = own_pairs(family_project, "qwen-edit-2511", count=6), []
+    members = [
+        (f"{n}.{end}", encoded(photo(seed + n))) for n in range(6) for seed, end in ((20, "ref.png"), (30, "png"))
+    ]
+    shard = write_tar(project.folder / "shards/0.tar", members)
+    seams.on_open(lambda path, _: opened.append(path))
+    project.preprocess(f"data.sources.0={{path: {shard}, caption: x, references: [ref, {project.folder}/before]}}")
+    assert opened.count(shard) == len(["scanning", "the summary", "latents", "references", "captions"])
+
+
+def test_a_prompts_reference_may_vanish_while_the_run_goes_on(family_project, seams):
+    project = own_pairs(family_project, "kontext")
+    file = shutil.copy(project.folder / "before/0.png", project.folder)
+    seams.on_update(1, lambda _: Path(file).unlink())
+    output = project.train(f"sample={{prompts: [a], references: {file}, every: 1, steps: 1}}", "train.steps=1")
+    assert len(list(output.glob("samples/step-1/*.png"))) == 1
 
 
 def test_each_batch_has_the_condition_and_the_mask_of_its_own_view(family_project, passes):

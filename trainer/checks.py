@@ -81,9 +81,7 @@ def check_features(config: Config, family: Family, control: ControlPlane) -> Non
     if config.export.single_file:
         check_single_file(family)
     if config.sample.every:
-        jobs, generator = plan_jobs(config, family), ImageGenerator(config, family, control.device)
-        for job in {job.references: job for job in jobs}.values():
-            generator.size_and_references(job)
+        ImageGenerator(config, family, control.device).read_references(plan_jobs(config, family))
     if config.validation.every and not config.validation.split:
         log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
     import_trackers(config)

@@ -43,6 +43,7 @@ from trainer.report.page import Run
 from trainer.report.recorder import Recorder
 from trainer.report.status import StatusWriter
 from trainer.results import PreprocessResult, TrainResult
+from trainer.sampling.jobs import plan_jobs
 from trainer.sampling.regularisation import check_none_missing, generate_missing
 from trainer.storage import is_url
 from trainer.training.callbacks import Callback, pending_callbacks
@@ -62,6 +63,8 @@ def preprocess(config: Config, shard: str | None) -> PreprocessResult:
         control.on_rank0(lambda: check_none_missing(config))
         family = open_family(config)
         check_references(config, family)
+        if config.sample.every and family.reference:  # its prompts may be encoded with their references
+            plan_jobs(config, family)
         control.on_rank0(lambda: check_model(family, config, encodes=True))
         check_encoding_fits(config, family, control)
         return fill_cache(config, family, control, part)

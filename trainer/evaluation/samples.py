@@ -28,6 +28,7 @@ class SampleCallback(Callback):
         # Sharded ranks must all run the denoiser equally often, so one that has no image generates the last again.
         starts = range(mesh.dp_rank, len(self._jobs) + -len(self._jobs) % mesh.dp_size, mesh.dp_size)
         self._own = [self._jobs[min(number, len(self._jobs) - 1)] for number in starts]
+        self._generator.read_references(self._own)
         if text and not config.lora.text_encoder:
             prompts = {prompt for job in self._own for prompt in self._generator.prompts_of(job)}
             cached = {prompt: reader.prompt(*prompt.content) for prompt in prompts}

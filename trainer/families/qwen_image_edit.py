@@ -18,6 +18,7 @@ from trainer.families.references import PIPELINE_RESOLUTION, Reference
 _SIDE_MULTIPLE = 32
 _VISION_TOKEN_SIDE = 28
 _LABEL_TOKENS = 6  # "Picture 1: ", and the marks around its tokens
+_EDIT = r"(?:(?<![a-z])|image)edit(?!ion|or)"
 (_SIGNATURE,) = QwenImage.single_file.signatures
 
 
@@ -77,9 +78,7 @@ class QwenEditPlusText(QwenEditText):
 class QwenImageEdit(QwenImage):
     name = "qwen-image-edit"
     pipeline_classes = ("QwenImageEditPipeline",)
-    single_file = SingleFileFormat(
-        (_SIGNATURE._replace(base="Qwen/Qwen-Image-Edit", named=r"(?<![a-z])edit|imageedit"),)
-    )
+    single_file = SingleFileFormat((_SIGNATURE._replace(base="Qwen/Qwen-Image-Edit", named=_EDIT),))
     architecture = "qwen-image-edit"
     _text_class = QwenEditText
     _reference_class: ClassVar[type[Reference]] = QwenReference
@@ -97,8 +96,10 @@ class QwenImageEditPlus(QwenImageEdit):
     pipeline_classes = ("QwenImageEditPlusPipeline",)
     single_file = SingleFileFormat(
         (
-            _SIGNATURE._replace(base="Qwen/Qwen-Image-Edit-2511", named=f"{ZERO_REFERENCE_TIMESTEP}|edit.*2511"),
-            _SIGNATURE._replace(base="Qwen/Qwen-Image-Edit-2509", named="edit.*(2509|plus)"),
+            _SIGNATURE._replace(
+                base="Qwen/Qwen-Image-Edit-2511", named=f"{ZERO_REFERENCE_TIMESTEP}|^(?=.*{_EDIT}).*2511"
+            ),
+            _SIGNATURE._replace(base="Qwen/Qwen-Image-Edit-2509", named=f"^(?=.*{_EDIT}).*(2509|plus)"),
         )
     )
     _text_class, _reference_class = QwenEditPlusText, QwenReferences

@@ -60,7 +60,12 @@ class ImageGenerator:
         text, prompts = self._family.text, (job.prompt, self._config.sample.negative_prompt)
         return [self._references.entry(text, prompt, job.references) for prompt in prompts] if text else []
 
-    def size_and_references(self, job: Job) -> tuple[tuple[int, int], list[Image.Image]]:
+    def read_references(self, jobs: Iterable[Job]) -> None:
+        """Read and keep the jobs' references. Raises for any that cannot be used."""
+        for job in {job.references: job for job in jobs}.values():
+            self._size_and_references(job)
+
+    def _size_and_references(self, job: Job) -> tuple[tuple[int, int], list[Image.Image]]:
         """The height and width of the job's image, and its references at the sizes that training would give them."""
         config, kind, references = self._config, self._family.reference, self._references
         if not (kind and job.references):
@@ -134,7 +139,7 @@ class ImageGenerator:
 
     def generate(self, job: Job) -> bytes:
         """A PNG that holds its prompt and seed."""
-        sample, ((height, width), references) = self._config.sample, self.size_and_references(job)
+        sample, ((height, width), references) = self._config.sample, self._size_and_references(job)
         encoded = [self.texts[prompt] for prompt in self.prompts_of(job)] or [{}, {}]
         text, negative = map_tensors(encoded, lambda tensor: tensor.to(self._device, self._dtype))
         noise = torch.Generator().manual_seed(job.seed % 2**63)  # on the CPU, so that every device starts alike

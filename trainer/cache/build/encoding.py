@@ -26,6 +26,7 @@ from trainer.families.loading.fingerprints import sampled_fingerprint
 log = logging.getLogger(__name__)
 
 _CAPTIONS_FOR_AN_IMAGE = 8  # in a batch
+_MAX_OPEN_BATCHES = 64  # references can have hundreds of sizes, and each batch holds decoded images
 
 
 class Job(NamedTuple):
@@ -125,6 +126,8 @@ class _Batches:
         waiting.append((job.key, values))
         if is_dropped or len(waiting) >= self._size:
             self._run(self._groups.pop(bucket))
+        elif len(self._groups) > _MAX_OPEN_BATCHES:
+            self._run(self._groups.pop(next(iter(self._groups))))
 
     def flush(self) -> None:
         while self._groups:

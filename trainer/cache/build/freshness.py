@@ -5,7 +5,6 @@ import os
 import time
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 
 from trainer.cache.build import planning
 from trainer.cache.build.masks import ALPHA
@@ -16,6 +15,7 @@ from trainer.cache.index import FileIndex
 from trainer.cache.keys import reads_pixels
 from trainer.cache.manifest import MARKER, Manifest
 from trainer.config import Config
+from trainer.data.sources.endings import bare_entries
 from trainer.data.sources.finding import split_pattern
 from trainer.errors import SteadyTuneError
 from trainer.families import Family
@@ -87,7 +87,7 @@ def _are_few_and_here(config: Config) -> bool:
     """Whether all sources are on this host's disks, with few enough files. A store might not answer for minutes."""
     sources = config.data.sources
     paths = [path for s in sources for path in (s.path, s.metadata, s.mask != ALPHA and s.mask) if path]
-    paths += [entry for s in sources for entry in s.references if "/" in entry or Path(entry).exists()]
+    paths += [entry for s in sources for entry in s.references if entry not in bare_entries(s)]
     if not paths or any(map(is_url, paths)):
         return False
     roots = [local_path(split_pattern(config, path)[0].removeprefix("file://")) for path in paths]

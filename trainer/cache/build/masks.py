@@ -8,6 +8,7 @@ from trainer.cache.build.partners import ByStem, is_own_folder, list_partners, s
 from trainer.cache.index import Record
 from trainer.config import Config
 from trainer.data.sources import Container
+from trainer.data.sources.endings import owner_names
 from trainer.data.sources.leftovers import masked_by
 from trainer.errors import UsageError
 from trainer.text import count, name_some
@@ -41,7 +42,7 @@ def _among_images(files: list[Container], used: list[Container], index: int) -> 
             f"data.sources.{index}.mask is the source's own folder, but nothing there is named like a mask: "
             "for a.jpg, a-masklabel.png, a_mask.png or masks/a.png. Add masks, or unset it."
         )
-    images = {stem_of(file, base=True)[1] for file in files if file not in masks}
+    images = {PurePosixPath(name).name for file in files if file not in masks for name in owner_names(stem_of(file)[1])}
     unused = {stem_of(file)[1] for file in files} - {stem_of(file)[1] for file in used}  # such as another split's
     return [file for file, name in masks.items() if PurePosixPath(name).name in images and name not in unused]
 
@@ -61,11 +62,11 @@ class Masks:
         wanted = self._sources[container.root.source].mask
         if wanted in (None, ALPHA):
             return Mask(container, record, is_alpha=True) if wanted and record.transparent else None
-        if (file := self._find(container, record.member)) is None:
+        if not (files := self._find(container, record.member)):
             if self._is_optional(container):
                 return None
             raise ValueError(f"it has no mask named {stem_of(container, record.member)[1]}")
-        (mask,) = self._records[file]
+        (mask,) = self._records[file := files[-1]]
         if mask.problem:
             raise ValueError(f"its mask {file.name()} cannot be used: {mask.problem}")
         if abs(mask.height / mask.width * record.width / record.height - 1) > 0.02:

@@ -1,21 +1,25 @@
 """Folders whose files go with a source's images by their names, as masks and references do."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from itertools import product
 from pathlib import PurePosixPath
 
 from trainer.config import Config
 from trainer.config.schema import SourceConfig
 from trainer.data.sources import Container, list_source
-from trainer.data.sources.finding import split_pattern
+from trainer.data.sources.endings import owner_names
+from trainer.data.sources.finding import folders_inside, split_pattern
+from trainer.data.sources.splits import splits_named
 
 
 def list_partners(config: Config, index: int, path: str) -> list[Container]:
-    """Every image in the folder, as a file of the source `index`."""
+    """Every image in the folder, as a file of the source `index`. The source's own folder within it is left out."""
     as_source = SourceConfig(path=path, folder_repeats=False, include_all=True)
     data = config.data.model_copy(update={"sources": [as_source] * (index + 1)})
     listing = list_source(config.model_copy(update={"data": data}), index, only_images=True)
-    return [container for container in listing.containers if container.kind == "image"]
+    own = folders_inside(config, config.locate(path), [split_pattern(config, config.data.sources[index].path)[0]])
+    return [file for file in listing.containers if file.kind == "image" and not file.path.startswith(own)]
 
 
 def is_own_folder(config: Config, index: int, path: str) -> bool:
@@ -29,17 +33,26 @@ class ByStem:
     def __init__(
         self, files: Iterable[Container], images: Iterable[tuple[Container, str]], plain: Callable[[str], str | None]
     ) -> None:
-        own = {stem_of(file): file for file in files}
-        self._files = {(source, plain(name) or name): file for (source, name), file in own.items()} | own
-        # Other trainers pair by the base name alone, which is safe where only one image and one partner have it.
-        namesakes = Counter(stem_of(*image, base=True) for image in images)
-        by_base: dict[tuple[int, str], list[Container]] = {}
-        for (source, name), file in own.items():
-            by_base.setdefault((source, PurePosixPath(plain(name) or name).name), []).append(file)
-        self._by_base = {name: file for name, (file, *others) in by_base.items() if namesakes[name] == 1 and not others}
+        self._exact, self._unmarked, self._by_base = (
+            defaultdict[tuple[int, str], list[Container]](list) for _ in range(3)
+        )
+        for file in files:
+            source, name = stem_of(file)
+            self._exact[source, name].append(file)
+            self._unmarked[source, unmarked := plain(name) or name].append(file)
+            self._by_base[source, PurePosixPath(unmarked).name].append(file)
+        self._namesakes = Counter(stem_of(*image, base=True) for image in images)
 
-    def find(self, container: Container, member: str) -> Container | None:
-        return self._files.get(stem_of(container, member)) or self._by_base.get(stem_of(container, member, base=True))
+    def find(self, container: Container, member: str) -> list[Container]:
+        """The files that fit the image best. Several of them leave its partner in doubt."""
+        source, stem = stem_of(container, member)
+        for name, files in product(owner_names(stem), (self._exact, self._unmarked)):
+            if found := files.get((source, name)):
+                return found
+        # Other trainers pair by the base name alone, which is safe where only one image and one partner have it.
+        found = self._by_base.get(base := stem_of(container, member, base=True), [])
+        is_safe = len(found) == self._namesakes[base] == 1 and splits_named(found[0].path) <= splits_named(stem)
+        return found if is_safe else []
 
 
 def stem_of(container: Container, member: str = "", *, base: bool = False) -> tuple[int, str]:

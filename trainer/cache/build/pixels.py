@@ -1,6 +1,6 @@
 """The pixels of planned images, read and decoded on threads ahead of their use."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Literal, NamedTuple
 
@@ -72,11 +72,24 @@ def reading_threads(config: Config, ranks_on_host: int) -> int:
 
 def render_all(crops: list[Crop], config: Config, *, threads: int, ahead: int) -> Iterator[tuple[Crop, Rendered]]:
     """Decode the crops. Those of one container should be adjacent, so that it is read once."""
-    crops = sorted(crops, key=lambda crop: crop.use == "grey mask")  # their files would come between a shard's images
-    return map_ahead(_render, _with_parts(crops, config), threads=threads, ahead=ahead)
+    return map_ahead(_render, _with_parts(_shard_by_shard(crops), config), threads=threads, ahead=ahead)
 
 
-def _with_parts(crops: list[Crop], config: Config) -> Iterator[tuple[Crop, ImagePart | None]]:
+def _shard_by_shard(crops: list[Crop]) -> Iterator[Crop]:
+    """Masks and references in files of their own would come between a shard's images, so they wait for its end."""
+    shard, waiting = None, list[Crop]()
+    for crop in crops:
+        if crop.container.kind == "image":
+            waiting.append(crop)
+            continue
+        if crop.container != shard:
+            yield from waiting
+            shard, waiting = crop.container, []
+        yield crop
+    yield from waiting
+
+
+def _with_parts(crops: Iterable[Crop], config: Config) -> Iterator[tuple[Crop, ImagePart | None]]:
     for container, group in groupby(crops, key=lambda crop: crop.container):
         waiting: dict[str, list[Crop]] = {}
         for crop in group:

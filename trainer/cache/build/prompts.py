@@ -1,7 +1,7 @@
 """The references of sample prompts. Preprocessing and sampling both read them here, and so agree on their keys."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache
 
 from PIL import Image
 
@@ -19,10 +19,11 @@ from trainer.storage import without_secrets
 
 
 class PromptReferences:
-    """Reads files when they are asked for, since a long list of prompts may not fit in memory."""
+    """Reads each file once, so that nothing that happens to it later can stop a run."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self.scan = config, lru_cache(None)(self._scan)
+        self._config, self.scan = config, cache(self._scan)
+        self._read = cache(lambda path: config.locate(path).read())
 
     def entry(self, text: Input, prompt: str | None, paths: Sequence[str]) -> FieldValues:
         """What the text encoder gets for a prompt: its references too, if it reads them."""
@@ -41,7 +42,7 @@ class PromptReferences:
     def render(self, crop: Crop) -> Image.Image:
         path = crop.container.root.path
         try:
-            return render(self._config.locate(path).read(), crop.view, self._config.data.background)
+            return render(self._read(path), crop.view, self._config.data.background)
         except (OSError, ValueError) as error:
             raise _unusable(path, error) from None
 
@@ -50,7 +51,7 @@ class PromptReferences:
             if not (file := image_file(self._config, path)):
                 raise ValueError("there is no such image")
             check_file_size(file.size)
-            data = self._config.locate(path).read()
+            data = self._read(path)
             return ScannedImage(file, Record("", digest_bytes(data), *measure(data)))
         except (OSError, ValueError) as error:
             raise _unusable(path, error) from None

@@ -1,7 +1,6 @@
 """Finding each image's references: in folders, in a shared file, in columns, or by the endings of their names."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from trainer.cache.build.partners import ByStem, is_own_folder, list_partners
 from trainer.cache.build.pixels import ScannedImage
@@ -9,13 +8,14 @@ from trainer.cache.index import Record
 from trainer.config import Config
 from trainer.data.images import IMAGE_EXTENSIONS
 from trainer.data.sources import Container, Listing
-from trainer.data.sources.base import Root, extension
-from trainer.data.sources.endings import is_reference, owner_names, owner_of
+from trainer.data.sources.base import Root, extension, without_extension
+from trainer.data.sources.endings import bare_entries, is_reference, owner_names, owner_of
 from trainer.data.sources.leftovers import controlled_by
 from trainer.errors import UsageError
 from trainer.families import Family
+from trainer.families.loading.repository import is_single_file
 from trainer.storage import without_secrets
-from trainer.text import count
+from trainer.text import count, name_some
 
 _Find = Callable[[Container, Record], list[ScannedImage]]
 
@@ -34,6 +34,8 @@ def check_references(config: Config, family: Family) -> None:
                 f"{key} is required: {_subject(config, family)} learns from pairs. Name the folder of the images "
                 f"that go in, whose files are named like those in {without_secrets(source.path)}:\n"
                 f"  --set {key}=/path/to/before"
+                + "\nIf the file only has a misleading name, set model.base to its model."
+                * is_single_file(config.model.path)
             )
         if family.reference and len(source.references) > (most := family.reference.counts[-1]):
             raise UsageError(f"{key} has {len(source.references)}, and {_subject(config, family)} takes {most}.")
@@ -41,8 +43,8 @@ def check_references(config: Config, family: Family) -> None:
 
 def list_references(config: Config, index: int, listing: Listing) -> None:
     """Add the folders and files that the source's `references` names to its listing."""
-    for entry in filter(partial(_is_path, config), config.data.sources[index].references):
-        key = f"data.sources.{index}.references"
+    source, key = config.data.sources[index], f"data.sources.{index}.references"
+    for entry in (entry for entry in source.references if entry not in bare_entries(source)):
         if file := image_file(config, entry, index):
             listing.references[index, entry] = [file]
         elif not config.locate(entry).exists():
@@ -64,6 +66,7 @@ def image_file(config: Config, path: str, source: int = 0) -> Container | None:
 class References:
     def __init__(self, config: Config, listing: Listing, records: dict[Container, list[Record]]) -> None:
         self._config, self._listing, self._records = config, listing, records
+        self._words = list(map(bare_entries, config.data.sources))
         self._finders = [
             {entry: self._finder(index, entry) for entry in source.references}
             for index, source in enumerate(config.data.sources)
@@ -71,8 +74,8 @@ class References:
 
     def targets_in(self, container: Container) -> list[Record]:
         """The container's images, less the references among them."""
-        records, source = self._records[container], self._config.data.sources[container.root.source]
-        return [r for r in records if not is_reference(r.member, source)] if source.references else records
+        records, words = self._records[container], self._words[container.root.source]
+        return [record for record in records if not is_reference(record.member, words)] if words else records
 
     def of(self, container: Container, record: Record) -> tuple[ScannedImage, ...]:
         """The image's references, in the config's order. Raises ValueError if one is missing or unusable."""
@@ -88,7 +91,7 @@ class References:
     def _finder(self, index: int, entry: str) -> _Find:
         files = self._listing.references.get((index, entry), [])
         own = [container for container in self._listing.containers if container.root.source == index]
-        if _is_path(self._config, entry):
+        if entry not in self._words[index]:
             return self._by_path(files, own)
         if any((container, entry) in self._listing.named_references for container in own):
             return lambda container, _: list(
@@ -102,12 +105,15 @@ class References:
         if not (by_owner or files) and any(not image.record.problem for image in self._images_in(own)):
             raise UsageError(
                 f"data.sources.{index}.references: `{entry}` is no folder, no column of the source, "
-                f"and no ending of its images' names, as in a.{entry}.png."
+                f"and no ending of its images' names, as in a.{entry}.png. A pattern in `path` has to match those too."
             )
 
         def by_ending(container: Container, record: Record) -> list[ScannedImage]:
             scope, name = _place(container, record)
-            return next(filter(None, (by_owner.get((scope, owner)) for owner in owner_names(name))), [])
+            return next(
+                filter(None, (by_owner.get((scope, owner)) for owner in owner_names(without_extension(name) or name))),
+                [],
+            )
 
         return by_ending
 
@@ -117,9 +123,13 @@ class References:
         by_stem = ByStem(
             files, [(image.container, image.record.member) for image in self._images_in(own)], controlled_by
         )
-        return lambda container, record: list(
-            self._images_in([*filter(None, [by_stem.find(container, record.member)])])
-        )
+
+        def find(container: Container, record: Record) -> list[ScannedImage]:
+            if len(found := by_stem.find(container, record.member)) > 1:
+                raise ValueError(f"its reference could be any of {name_some([file.name() for file in found], 3)}")
+            return list(self._images_in(found))
+
+        return find
 
     def _named(self, file: Container | str) -> ScannedImage:
         if isinstance(file, str):
@@ -139,11 +149,6 @@ def check_count(references: int, config: Config, family: Family) -> None:
 
 def _subject(config: Config, family: Family) -> str:
     return "a ControlNet" if config.method == "controlnet" else f"this {family.name} model"
-
-
-def _is_path(config: Config, entry: str) -> bool:
-    """A bare name that is both a folder and a column is the folder."""
-    return "/" in entry or config.locate(entry).exists()
 
 
 def _place(container: Container, record: Record) -> tuple[Container | None, str]:

@@ -99,7 +99,8 @@ class Scanner:
             source = self._config.data.sources[container.root.source]
             if container.kind == "tar" and not source.include_all:
                 captioned = {record.member for record in members if record.caption}
-                names = [record.member for record in members if not is_reference(record.member, source)]
+                words = bare_entries(source)
+                names = [record.member for record in members if not is_reference(record.member, words)]
                 found = find_leftovers(names, captioned, source).sorts
                 records[container] = [record for record in members if record.member not in found]
                 for member, what in found.items():

@@ -23,7 +23,7 @@ from trainer.data.sources.base import (
     extension,
     without_extension,
 )
-from trainer.data.sources.endings import bare_entries, is_reference, owner_of
+from trainer.data.sources.endings import bare_entries, owner_of
 from trainer.data.sources.finding import folders_inside
 from trainer.data.sources.leftovers import CONTROL, MASK, describe_use, find_leftovers, masked_by
 from trainer.data.sources.metadata_files import Described, MetadataFiles
@@ -45,13 +45,12 @@ def list_images(found: Found, images: list[str], config: Config) -> Listing:
     """List these of the source's images, less what other tools have left among them."""
     source, files = config.data.sources[found.root.source], {file.path: file for file in found.files}
     every_image = [path for path in files if extension(path) in IMAGE_EXTENSIONS]
-    partners = [path for path in images if is_reference(path, source)] if source.references else []
-    images = [path for path in images if not is_reference(path, source)] if partners else images
     find_sidecars = partial(Sidecars(files, every_image).of, is_paired=bool(source.references))
     sidecars = dict(zip(images, map(find_sidecars, images), strict=True))
     with_sidecar = {path for path, own in sidecars.items() if any(files[name].size for name in own)}
     described = MetadataFiles(found, config).describe(images, with_sidecar)
-    named = described.companions.intersection(chain(*described.references.values()))
+    by_word = _references_by_word(images, source, described)
+    named = described.companions.intersection(chain(*described.references.values())).union(*by_word.values())
     images = [path for path in images if path not in named] if named else images
 
     leftovers: dict[str, str] = {}
@@ -85,13 +84,19 @@ def list_images(found: Found, images: list[str], config: Config) -> Listing:
         )
     listing.other_files = [path for path in files if path not in used]
     if source.references:
-        _add_references(listing, found, source, partners, described)
+        _add_references(listing, found, by_word, described)
     return listing
 
 
-def _add_references(
-    listing: Listing, found: Found, source: SourceConfig, by_ending: list[str], described: Described
-) -> None:
+def _references_by_word(images: list[str], source: SourceConfig, described: Described) -> dict[str, list[str]]:
+    """The files that each entry of `references` marks by their names, unless it is a column."""
+    columns = {entry for _, entry in described.references}
+    return {
+        word: [path for path in images if owner_of(path, word)] for word in bare_entries(source) if word not in columns
+    }
+
+
+def _add_references(listing: Listing, found: Found, by_word: dict[str, list[str]], described: Described) -> None:
     """List the references that are among the source's own files."""
     targets, index = {container.path: container for container in listing.containers}, found.root.source
     files = {
@@ -100,12 +105,11 @@ def _add_references(
         )
         for file in found.files
     } | targets
-    for entry in bare_entries(source):
-        listing.references[index, entry] = [files[path] for path in by_ending if owner_of(path, entry)]
+    listing.references |= {(index, word): [files[path] for path in paths] for word, paths in by_word.items()}
     for (image, entry), names in described.references.items():
         if image in targets:
             listing.named_references[targets[image], entry] = [files.get(name, name) for name in names]
-            listing.references[index, entry] += [files[name] for name in names if name in files]
+            listing.references.setdefault((index, entry), []).extend(files[name] for name in names if name in files)
 
 
 def read_image_file(container: Container, folder: Location, reader: CaptionReader) -> Iterator[Part]:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from trainer.config.schema import SourceConfig
 from trainer.data.sources.base import without_extension
+from trainer.data.sources.endings import owner_names
 
 MASK, CONTROL, CLASS, SAMPLE, THUMBNAIL = "mask", "control image", "class image", "generated sample", "thumbnail"
 
@@ -83,7 +84,9 @@ def find_leftovers(
         if not matches or (what == CLASS and source.regularisation):
             continue
         if evidence == "twins":
-            suspects = _with_twins(matches, {_base(name) for path, name in names.items() if path not in matches})
+            others = [name for path, name in names.items() if path not in matches]
+            others += [owner for name in others if source.references for owner in owner_names(name)]
+            suspects = _with_twins(matches, set(map(_base, others)))
         elif evidence == "name" or (evidence == "no caption" and any(path in captioned for path in names)):
             suspects = list(matches)
         else:

@@ -210,15 +210,16 @@ class MetadataFiles:
         return None
 
     def _merge(self, files: list[_File], wanted: set[str]) -> Described:
-        described, repeated = Described(files=[file.path for file in files]), []
+        described, repeated, paired_again = Described(files=[file.path for file in files]), [], []
         captions = described.captions
         for file in files:
             for entry, image in file.rows:
                 if image is None and not self._found.is_selection:
                     name = self._found.name(posixpath.join(posixpath.dirname(file.path), entry.name))
                     described.absent.append(Skipped(name, f"{file.path} names it, but there is no such image"))
-                for column, names in entry.references.items():
-                    described.references.setdefault((image or "", column), [file.companions.get(n, n) for n in names])
+                if image and not _note_references(described, image, entry, file):
+                    paired_again.append(image)
+                    continue
                 if image is None or image not in wanted or not (caption := self._caption(entry, image, described)):
                     continue
                 if self._reader.several:
@@ -229,6 +230,12 @@ class MetadataFiles:
             log.warning(
                 "The metadata in %s has a second caption for %s, which is not used without `several_captions`: %s.",
                 *(self._found.root.label, count(len(repeated), "image"), name_some(repeated, 3)),
+            )
+        if paired_again:
+            log.warning(
+                "The metadata in %s has a second row with other references for %s, which is not used: %s. "
+                "Give each pair a target file of its own.",
+                *(self._found.root.label, count(len(paired_again), "image"), name_some(paired_again, 3)),
             )
         companions = {image for file in files for image in file.companions.values()}
         described.companions = companions.difference(*(file.images for file in files))
@@ -260,6 +267,15 @@ class _Endings:
         # cats/1.png is not dogs/1.png. An absolute path's folders are those of another machine.
         is_whole = ending == endings[0] or ending.count("/") == image.count("/") or re.match(r"/|\w:/", path)
         return image if is_whole else None
+
+
+def _note_references(described: Described, image: str, entry: Entry, file: _File) -> bool:
+    """Returns False if an earlier row has given the image other references."""
+    own = {
+        (image, column): [file.companions.get(name, name) for name in names]
+        for column, names in entry.references.items()
+    }
+    return all(described.references.setdefault(key, paths) == paths for key, paths in own.items())
 
 
 def _texts(entry: Entry) -> list[object]:

@@ -32,7 +32,7 @@ class Sidecars:
     def of(self, image: str, *, is_paired: bool = False) -> tuple[str, ...]:
         """The target of a pair, such as `a.after.jpg`, also takes the pair's `a.txt`."""
         stem = without_extension(image)
-        bases = dict.fromkeys([image, stem, f"{stem}.txt", *(owner_names(image) if is_paired else ())])
+        bases = dict.fromkeys([image, stem, f"{stem}.txt", *(owner_names(stem) if is_paired else ())])
         names = (f"{base}.{suffix}" for suffix in self._extensions for base in bases)
         found = filter(None, map(self._names.find, names))
         # A sidecar whose stem exactly matches another image belongs to that image.

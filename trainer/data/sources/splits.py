@@ -37,6 +37,11 @@ def outside_split(paths: list[str], source: SourceConfig) -> set[str]:
     return set() if source.include_all else _outside_train(paths)
 
 
+def splits_named(path: str) -> set[str]:
+    """The folders of this path that are named like a split."""
+    return set(filter(_SPLIT.fullmatch, path.lower().split("/")[:-1]))
+
+
 def _outside_train(paths: list[str]) -> set[str]:
     """The paths that are clearly of other splits.
 

@@ -20,7 +20,7 @@ from trainer.config.schema import SourceConfig
 from trainer.data.captions import MAX_CAPTION_BYTES, Caption, CaptionReader
 from trainer.data.images import IMAGE_EXTENSIONS, MAX_IMAGE_BYTES
 from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, bad_part, extension, find_column
-from trainer.data.sources.endings import is_reference
+from trainer.data.sources.endings import bare_entries, is_reference
 from trainer.data.sources.sidecars import TEXT_EXTENSIONS, Sidecars
 from trainer.extras import import_extra
 from trainer.storage.base import is_hidden
@@ -67,7 +67,8 @@ def read_tar(
     extensions = _CAPTION_EXTENSIONS if source.caption_column in (None, "txt") else ("json",)
     sidecars = Sidecars((name for name, found in captions.items() if any(found)), map(_as_stored, images), extensions)
     sharing: dict[str, list[str]] = {}
-    for image in (image for image in images if not is_reference(image, source)):
+    words = bare_entries(source)
+    for image in (image for image in images if not is_reference(image, words)):
         if its_own := sidecars.of(_as_stored(image), is_paired=bool(source.references)):
             sharing.setdefault(its_own[0], []).append(image)
     for sidecar, its_images in sharing.items():

@@ -93,7 +93,7 @@ class SingleFile:
 
     def matches(self, signature: Signature) -> bool:
         markers = [name for name in self._tensors if name.endswith(ZERO_REFERENCE_TIMESTEP)]
-        names = "\n".join([self.path.name, self._metadata.get("modelspec.architecture", ""), *markers])
+        names = " ".join([self.path.name, self._metadata.get("modelspec.architecture", ""), *markers])
         widths = {name: shape[-1] for name, shape in self._shapes.items()}
         return signature.widths.items() <= widths.items() and bool(re.search(signature.named, names.lower()))
 
