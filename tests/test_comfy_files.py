@@ -28,8 +28,8 @@ from tests.model_files import (
 from tests.models import stock
 from tests.projects import CAPTIONS, edit_weights, rarely
 from trainer.devices import CPU
+from trainer.families.inputs.text import Text
 from trainer.families.loading import headers, ldm, scaled_fp8, unpacking
-from trainer.families.text import Text
 
 
 def embedding(family):

@@ -14,15 +14,15 @@ from trainer.config.schema import Config, TimestepsConfig
 from trainer.errors import UsageError
 from trainer.families.distilled import FewSteps, sign_of_distillation
 from trainer.families.inputs import Input, Inputs, Rows
-from trainer.families.latents import Latent, Mask, VaeLatent
+from trainer.families.inputs.latents import Latent, Mask, VaeLatent
+from trainer.families.inputs.references import Reference
+from trainer.families.inputs.text import Text
 from trainer.families.loading.components import Components
 from trainer.families.loading.files import ModelFiles
 from trainer.families.loading.original import OriginalLayout
 from trainer.families.loading.single_file import SingleFileFormat
 from trainer.families.lora_layout import LoraLayout
 from trainer.families.objectives import Diffusion, Objective
-from trainer.families.references import Reference
-from trainer.families.text import Text
 
 Models = Mapping[str, nn.Module]
 """The networks that a step runs, by their component names."""

@@ -17,10 +17,10 @@ from trainer.families.base import Family, Models
 from trainer.families.flow import pack, unpack
 from trainer.families.flux1 import Flux1
 from trainer.families.inputs import Inputs
+from trainer.families.inputs.references import Condition, PixelCondition
 from trainer.families.loading.components import Components
 from trainer.families.loading.controlnet import CONTROLNET, ControlledComponents, ControlNetKind
 from trainer.families.loading.files import ModelFiles
-from trainer.families.references import Condition, PixelCondition
 from trainer.families.sd import SD
 from trainer.families.sdxl import SDXL
 

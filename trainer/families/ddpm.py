@@ -16,7 +16,7 @@ from trainer import activity
 from trainer.errors import UsageError
 from trainer.families.base import Family, ImageRequest, Models, modules_of
 from trainer.families.inputs import Inputs, Rows, Sizes, Tensors
-from trainer.families.latents import Latent, to_pixels
+from trainer.families.inputs.latents import Latent, to_pixels
 from trainer.families.lora_layout import ATTENTION, LoraLayout
 
 log = logging.getLogger(__name__)

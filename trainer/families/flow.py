@@ -14,7 +14,7 @@ from trainer.errors import UsageError
 from trainer.families.base import Family
 from trainer.families.distilled import FewSteps
 from trainer.families.inputs import Inputs
-from trainer.families.latents import Latent, VaeLatent
+from trainer.families.inputs.latents import Latent, VaeLatent
 from trainer.families.objectives import Flow, Objective
 
 # Training has no unconditional pass. At 1 a distilled model is closest to a plain one, and so changes least.

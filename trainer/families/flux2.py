@@ -20,11 +20,11 @@ from trainer.families.flow import (
     with_references,
 )
 from trainer.families.inputs import Inputs, Rows, Tensors
+from trainer.families.inputs.references import Reference
+from trainer.families.inputs.text import Text, count_chat_tokens
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora import Lora
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
-from trainer.families.references import Reference
-from trainer.families.text import Text, count_chat_tokens
 
 _SAMPLING_STEPS = 50  # the shift depends on them too, and this is the pipeline's default
 _REFERENCE_SPACING = 10  # between the images' positions

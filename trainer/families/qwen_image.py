@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from trainer.families.base import ImageRequest, Models
 from trainer.families.flow import FlowFamily, PatchedLatent, joined, pack, patch_grid, unpack, with_references
 from trainer.families.inputs import Inputs, Rows, Tensors
+from trainer.families.inputs.text import Text
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
-from trainer.families.text import Text
 
 
 class QwenLatent(PatchedLatent):

@@ -12,11 +12,11 @@ from trainer.errors import UsageError
 from trainer.families.base import Family, Models
 from trainer.families.distilled import FewSteps, distillation_in_scheduler
 from trainer.families.inputs import Inputs, Rows, Sizes, Tensors
+from trainer.families.inputs.text import Text, execution_device
 from trainer.families.loading import ldm
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora import Lora, kohya_layout
 from trainer.families.lora_layout import LoraLayout
-from trainer.families.text import Text, execution_device
 
 _CHUNKS = {77: 1, 150: 2, 225: 3, 300: 4}
 _CROSS_ATTENTION = "input_blocks.1.1.transformer_blocks.0.attn2.to_k.weight"

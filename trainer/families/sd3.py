@@ -9,9 +9,9 @@ from trainer.families.base import Models
 from trainer.families.distilled import FewSteps
 from trainer.families.flow import FlowFamily
 from trainer.families.inputs import Inputs, Rows, Sizes
+from trainer.families.inputs.text import Text, execution_device
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
-from trainer.families.text import Text, execution_device
 
 _CLIP_TOKENS = 77
 _FIRST_BLOCK = "joint_blocks.0.x_block"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainer.families.inputs import Inputs, Rows, Sizes
-from trainer.families.latents import VaeLatent
+from trainer.families.inputs.latents import VaeLatent
 from trainer.families.loading import ldm
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.sd import SD, UNET_CHANNELS, ClipText, SDLora

@@ -9,9 +9,9 @@ from trainer.families.base import Models
 from trainer.families.distilled import FewSteps
 from trainer.families.flow import FlowFamily
 from trainer.families.inputs import Inputs, Rows
+from trainer.families.inputs.text import Text, count_chat_tokens
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora_layout import ATTENTION, LoraLayout
-from trainer.families.text import Text, count_chat_tokens
 
 _TURBO_SHIFT = 3
 _TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"

@@ -21,8 +21,8 @@ from trainer.devices import CPU, release_memory
 from trainer.errors import RunError, UsageError
 from trainer.families.base import Family, ImageRequest
 from trainer.families.inputs import DTYPES, Rows, map_tensors
+from trainer.families.inputs.references import Condition
 from trainer.families.lora import Dora, peft_layout
-from trainer.families.references import Condition
 from trainer.model.lokr import lokr_settings
 from trainer.model.quantisation import compress_frozen_layers
 from trainer.model.sample_size import sample_size

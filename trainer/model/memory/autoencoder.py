@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from trainer.config import Config
 from trainer.families import Family
 from trainer.families.inputs import DTYPES, Sizes
-from trainer.families.latents import VaeLatent
+from trainer.families.inputs.latents import VaeLatent
 from trainer.model.sample_size import sample_size
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from trainer.cache.reader import CacheReader
 from trainer.families import Family
 from trainer.families.inputs import DTYPES, Rows, map_tensors
-from trainer.families.text import Text
+from trainer.families.inputs.text import Text
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from trainer.config.schema import CacheConfig
 from trainer.data.buckets import View
 from trainer.data.references import ReferenceView, is_aligned
 from trainer.families.inputs import Input, Precisions, Rows, Sizes, Tensors, numbered, reference_sizes
-from trainer.families.latents import Latent, to_pixels
+from trainer.families.inputs.latents import Latent, to_pixels
 from trainer.families.loading.components import Components
 
 PIPELINE_RESOLUTION = 1024
