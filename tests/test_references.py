@@ -265,6 +265,18 @@ def test_every_kind_of_source_gives_the_same_data_set_on_two_ranks(family_projec
         assert project.identity(*settings) == expected
 
 
+def test_references_may_lie_in_a_bucket_and_be_encoded_by_separate_jobs(family_project, bucket):
+    project = own_pairs(family_project, "qwen-edit-plus")
+    local, url = project.folder / "before", bucket.upload(project.folder / "before", "before")
+    expected = project.identity(f"data.sources.0.references=[{local}, {local}/0.png]")
+    shutil.rmtree(project.cache)
+    project.set(bucket.access(), f"data.sources.0.references=[{url}, {url}/0.png]")
+    assert [trainer.preprocess(project.config(), shard=f"{job}/2").samples for job in (0, 1)] == [2, 4]
+    assert project.manifest().marker.dataset == expected
+    output = project.train(f"sample={{prompts: [a], references: {url}/1.png, every: 1, steps: 1}}", "train.steps=1")
+    assert 'alt="Reference"' in (output / "report.html").read_text()
+
+
 def test_a_shard_is_not_read_again_for_each_reference_in_a_folder(family_project, seams):
     project, opened = own_pairs(family_project, "qwen-edit-2511", count=6), []
     members = [

@@ -69,6 +69,28 @@ def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, 
     assert list(project.output.glob("export/step-4/**/*.safetensors"))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("klein-edit", "train.precision=bf16 train.cuda_graphs=true"),
+        ("qwen-edit-2511", "train.precision=bf16 train.quantise=int8"),
+        ("sd1-controlnet", "train.precision=fp16 train.cuda_graphs=true"),
+        ("flux1-dev-controlnet", "train.precision=bf16 train.offload_blocks=1 train.stochastic_rounding=true"),
+    ],
+)
+def test_pairs_train_and_sample_in_16_bits_with_the_options_for_speed_and_memory(family_project, name, options):
+    project = family_project(name)
+    settings = (*SHORT, "train.steps=2", "sample.every=2", "sample.steps=1", "sample.prompts=[a]")
+    on_device(project, *settings, *options.split(), then=[("sample", "--out", project.folder / "later")])
+    cpu = project.train(*settings, into="cpu")
+    assert [m["loss"] for m in metrics(project.output)] == pytest.approx([m["loss"] for m in metrics(cpu)], rel=0.05)
+    during, later = (
+        pixels(next(at.glob("*.png"))) for at in (project.output / "samples/step-2", project.folder / "later")
+    )
+    assert (during - later).abs().mean() < 0.02
+
+
 @pytest.mark.parametrize(
     "strategy", ["ddp", *map(rarely, ("fsdp2", "zero1", "zero2", "zero3", "zero2 optimizer", "zero3 all"))]
 )
