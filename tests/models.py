@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import diffusers
@@ -263,7 +264,8 @@ def save_model(name, folder):
 
 def stock(path):
     """Qwen's own processor cannot be loaded without torchvision."""
-    parts = {"processor": StillsProcessor.from_pretrained(path / "processor")} if (path / "processor").exists() else {}
+    processor = Path(path, "processor")
+    parts = {"processor": StillsProcessor.from_pretrained(processor)} if processor.exists() else {}
     pipeline = diffusers.DiffusionPipeline.from_pretrained(path, **parts)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline

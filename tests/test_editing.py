@@ -186,7 +186,7 @@ def test_a_dropped_caption_keeps_its_references_and_a_long_one_is_cut(family_pro
     project.train(*source, "captions.dropout=0.5", "train.steps=2", "train.batch_size=1")
     lengths = {len(row): row for _, batch in passes for row in batch.inputs["text"]["sequence"]}
     (dropped,), _ = stock(project.model).encode_prompt(" ", image=[photo(1)])
-    assert sorted(lengths) == [len(dropped), 512 + 4 + 6]
+    assert sorted(lengths) == [len(dropped), 512 + 4 + 7]
     torch.testing.assert_close(lengths[len(dropped)], dropped.detach())
     assert "reads only the start of 1 over-long caption" in caplog.text
 

@@ -51,14 +51,21 @@ def test_every_command_opens_what_a_release_wrote(released):
     assert (data_set["family"], data_set["samples"], data_set["resolution"]) == ("sdxl", 6, 32)
     assert run("cache", "prune", "--min-age", "0")["shards"] == 0
     plan = run("plan", "--set", "data.sources=[]")
-    assert plan["buckets"] == [{"height": 32, "width": 32, "samples": 4}, {"height": 24, "width": 40, "samples": 2}]
+    assert plan["buckets"] == [
+        {"height": 32, "width": 32, "samples": 4, "references": []},
+        {"height": 24, "width": 40, "samples": 2, "references": []},
+    ]
     assert all("step-4" in path for path in run("export", "--checkpoint", "best")["exports"])
     assert (released / run("sample")["images"][0]["file"]).is_file()
+
+
+def owner_of(name):
+    """A parameter's function, a flag's command, or a key's section. Only in a new one may something be required."""
+    return name.rpartition("(" if "(" in name else "." if name.startswith("key ") else " ")[0]
 
 
 def test_released_keys_flags_and_names_keep_their_defaults_and_places():
     then, now = json.loads((RELEASED / "interface.json").read_text()), interface()
     assert {name: now.get(name, "gone") for name in then} == then
     newly_required = [name for name in now.keys() - then.keys() if "required" in str(now[name])]
-    owners = {name.rpartition("(" if "(" in name else " ")[0] for name in then}
-    assert not [name for name in newly_required if name.rpartition("(" if "(" in name else " ")[0] in owners]
+    assert not [name for name in newly_required if owner_of(name) in set(map(owner_of, then))]

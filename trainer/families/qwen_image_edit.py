@@ -17,7 +17,7 @@ from trainer.families.qwen_image import QwenImage, QwenText
 
 _SIDE_MULTIPLE = 32
 _VISION_TOKEN_SIDE = 28
-_LABEL_TOKENS = 6  # "Picture 1: ", and the marks around its tokens
+_LABEL_TOKENS = 7  # "Picture 1: ", and the marks around its tokens
 _EDIT = r"(?:(?<![a-z])|image)edit(?!ion|or)"
 (_SIGNATURE,) = QwenImage.single_file.signatures
 
