@@ -259,6 +259,18 @@ def other_peft(strike, version):
     seams.wrap(metadata, "version", lambda found, name: strike() or str(version) if name == "peft" else found(name))
 
 
+def gated_writes(strike, _):
+    """While the file $GATE exists, writes to a store wait before they ask who owns it."""
+
+    def check(original, ownership):
+        while Path(os.environ["GATE"]).exists():
+            time.sleep(0.05)
+        original(ownership)
+
+    strike()
+    seams.wrap_internal("ownership check", check)
+
+
 def plant_error():
     raise ZeroDivisionError("planted")
 

@@ -28,6 +28,7 @@ INTERNALS = {
     "file info": "trainer.storage:FileInfo",
     "upload": "trainer.storage.remote:RemoteLocation.upload",
     "remote write": "trainer.storage.remote:RemoteLocation.write",
+    "ownership check": "trainer.checkpoint.ownership:Ownership._check",
     "update tracker": "trainer.training.update.tracking:UpdateTracker",
     "loop clock": "trainer.training.requests:time",
     "saver clock": "trainer.checkpoint.saving:time",

@@ -58,13 +58,20 @@ def test_a_second_start_that_fails_any_check_leaves_a_healthy_run_alone(project,
 
 def test_a_later_run_takes_over_from_the_newest_checkpoint_and_the_earlier_writes_nothing_more(project, bucket, seams):
     remote = (bucket.access(), f"output_dir={bucket.url}/out", *LONG, "checkpoint.keep=1")
-    with started_ranks(project.file, *sets(*remote), ranks=2) as earlier, ExitStack() as paused:
+    gate = project.folder / "gate"
+    gated = {"fault": "gated_writes:0:0 gated_writes:1:0", "env": {"GATE": str(gate)}}
+    with started_ranks(project.file, *sets(*remote), ranks=2, **gated) as earlier, ExitStack() as paused:
         earlier[0].wait_until(lambda: "Saved" in earlier[0].log)
 
         def let_it_replace_the_planned_checkpoint():
             saves = earlier[0].log.count("Saved")
             earlier[0].wait_until(lambda: earlier[0].log.count("Saved") > saves + 2)
+            gate.touch()  # a write that is frozen after its check would still land
+            seen = None
+            while seen != (seen := contents(bucket)):
+                time.sleep(1)
             paused.enter_context(suspended(earlier))
+            gate.unlink()
 
         seams.on_phase("trying the largest bucket", let_it_replace_the_planned_checkpoint)
         result = trainer.train(project.config(*remote, "train.max_minutes=0.0001"))
