@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-exhaustive test-gpu lint format
+.PHONY: install demo test test-exhaustive test-long test-gpu lint format
 
 install: $(INSTALLED)
 
@@ -16,10 +16,13 @@ demo: install
 	$(BIN)/accelerate launch train.py --config demo.yaml
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not exhaustive'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not exhaustive and not long'
 
 test-exhaustive: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive
+
+test-long: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
 
 test-gpu: install
 	TEST_ON_GPU=1 $(BIN)/pytest tests/test_gpu.py

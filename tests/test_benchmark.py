@@ -30,7 +30,7 @@ def test_ratios_are_taken_within_each_round(capsys):
     ]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.long
 def test_twenty_buckets_compile_before_the_first_step_and_only_once(tmp_path, model):
     settings = sets("train.quantise=nf4", "lora.targets=[to_q]")
     table, log = benchmark("buckets", tmp_path, model, "--resolution", 160, *settings)
@@ -40,7 +40,7 @@ def test_twenty_buckets_compile_before_the_first_step_and_only_once(tmp_path, mo
     assert int(first) > int(again) == 0
 
 
-@pytest.mark.exhaustive
+@pytest.mark.long
 def test_a_step_has_fewer_calls_than_the_plain_loops_and_never_waits(tmp_path, model):
     table, _ = benchmark("train", tmp_path, model, "--resolution", 64)
     plain, eager, compiled = (int(calls.replace(",", "")) for calls in table["Operator calls a step"])

@@ -61,7 +61,7 @@ def test_the_demo_learns_the_prompted_colours(installs, tmp_path):
     assert share_of_right_colours(tmp_path / "runs/demo") >= 0.9
 
 
-@pytest.mark.exhaustive
+@pytest.mark.long
 def test_flux_learns_them_too(tmp_path):
     steadytune("run", "--config", "demo-flux.yaml", cwd=tmp_path)
     assert share_of_right_colours(tmp_path / "runs/demo-flux", max_sequence_length=8) >= 0.9

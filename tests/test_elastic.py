@@ -6,14 +6,13 @@ import pytest
 
 from tests.nodes import ADDRESSES, Nodes
 from tests.processes import BIN, ROOT, Job, free_port
-from tests.projects import distance, metrics, saved, sets, state_of
+from tests.projects import distance, metrics, rarely, saved, sets, state_of
 
 UNSHARED = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 SETTINGS = ("train.steps=100000", "train.compile=false", "train.global_batch_size=6", "optimizer.schedule=constant")
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(("strategy", "lost"), [("ddp", 0), ("fsdp2", 1)])
+@pytest.mark.parametrize(("strategy", "lost"), [rarely("ddp", 0), pytest.param("fsdp2", 1, marks=pytest.mark.long)])
 def test_three_nodes_lose_one_and_get_it_back(project, strategy, lost):
     """The node loses its power: it closes no connection. Node 0 has rank 0, and node 2 hosts the rendezvous."""
     every = 1000 if strategy == "ddp" else 2

@@ -92,7 +92,12 @@ def test_pairs_train_and_sample_in_16_bits_with_the_options_for_speed_and_memory
 
 
 @pytest.mark.parametrize(
-    "strategy", ["ddp", *map(rarely, ("fsdp2", "zero1", "zero2", "zero3", "zero2 optimizer", "zero3 all"))]
+    "strategy",
+    [
+        "ddp",
+        *map(rarely, ("fsdp2", "zero1", "zero2", "zero3", "zero2 optimizer")),
+        pytest.param("zero3 all", marks=pytest.mark.long),
+    ],
 )
 def test_two_ranks_train_and_resume_over_a_group_that_refuses_host_tensors(project, strategy):
     name, _, offload = strategy.partition(" ")
