@@ -134,7 +134,8 @@ def test_each_page_of_a_listing_is_progress_and_is_retried_alone(bucket, seams, 
 def test_each_block_of_a_download_is_retried_alone(bucket, seams, size):
     seams.set_internal("download block bytes", 1000)
     bucket.client.pipe_file(f"{bucket.url}/file", data := os.urandom(size))
-    with Relay(bucket.server, fails=lambda _: len(relay.requests) == 4) as relay:
+    answers = iter([False, False, False, True])  # not by the list's length, which requests in parallel can skip
+    with Relay(bucket.server, fails=lambda _: next(answers, False)) as relay:
         assert (through(relay, bucket) / "file").read() == data
     gets = [request for request in relay.requests if request.startswith("GET")]
     assert len(gets) == (6 if size == 4500 else 1)
