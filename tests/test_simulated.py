@@ -51,9 +51,9 @@ def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, 
     assert ("so they are offloaded" in job.log) == has_text
 
     asked = asked_in_step(job)
-    by_diffusers = name.startswith("qwen")  # it uploads the captions' length, if the step has padded ones
+    by_diffusers = name == "qwen-image"  # it uploads the length of padded captions
     assert asked["upload"].count("pinned") > 0
-    assert asked["upload"].count("pageable") == len(asked.get("host wait", ())) <= by_diffusers
+    assert asked["upload"].count("pageable") == len(asked.get("host wait", ())) == by_diffusers
     assert "aten::_fused_adamw_" in asked["kernel"]
 
     project.train(*settings, into="cpu")
