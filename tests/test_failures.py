@@ -15,6 +15,7 @@ from tests.nodes import ADDRESSES, Nodes
 from tests.processes import BIN, ROOT, Job, launch, run_ranks, started_ranks
 from tests.projects import metrics, rarely, saved_steps, sets
 from trainer import RunError
+from trainer.cluster.health import guardian
 from trainer.cluster.health.failure_detection import FailureDetector, Heartbeat, ReceivedHeartbeat
 from trainer.cluster.rendezvous import Member
 from trainer.config.schema import DistributedConfig
@@ -201,6 +202,18 @@ def test_busy_cores_and_a_suspended_job_raise_no_alarm(project):
             for job in ranks:
                 job.finish()
     assert len(metrics(project.output)) == 8
+    assert not any("most recent call first" in job.log for job in ranks)
+
+
+def test_a_rank_that_hangs_with_the_gil_held_prints_its_stacks_and_is_killed():
+    script = (
+        f"import ctypes, runpy; guardian = runpy.run_path({guardian.__file__!r})['Guardian'](0.1, 'Killed.')\n"
+        "def hold_the_gil(): ctypes.PyDLL(None).pause()\n"
+        "while True: hold_the_gil()"
+    )
+    with Job([sys.executable, "-c", script]) as job:
+        job.finish(status=-9)
+        assert job.log.count("in hold_the_gil") == 1
 
 
 def test_a_single_process_that_is_stuck_ends_too(project):

@@ -4,7 +4,6 @@ The first rank to notice a failure posts a verdict, and every rank reports that 
 another enforces the deadlines, because a call to the store can outlast its timeout when the link is down.
 """
 
-import faulthandler
 import logging
 import os
 import threading
@@ -32,7 +31,6 @@ log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 2  # for each of: the store's answer, the evidence, and the main thread's unwinding
 _INCIDENT_SECONDS = 5  # a busy disk or a distant object store takes several
-_GUARDIAN_SECONDS = 6  # extra time, so that the other ranks report a frozen rank before it is killed
 _MAX_SUSPECTS = 8
 
 
@@ -60,7 +58,7 @@ class Watchdog:
         self._guardian = None
         if len(rendezvous.members) > 1:
             kill_message = f"Rank {me} was frozen, and has been killed."
-            self._guardian = Guardian(limits.heartbeat_timeout + _GUARDIAN_SECONDS, kill_message)
+            self._guardian = Guardian(limits.heartbeat_timeout, kill_message)
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._beat_loop, self._deadline_loop)]
         for thread in self._threads:
             thread.start()
@@ -93,7 +91,6 @@ class Watchdog:
         self._wake.set()
         if self._guardian:
             self._threads[1].join(_GRACE_SECONDS)
-            faulthandler.cancel_dump_traceback_later()
             self._guardian.stop()
         self._threads[0].join(_GRACE_SECONDS)
 
@@ -200,13 +197,9 @@ class Watchdog:
     def _keep_alive(self) -> None:
         if self._guardian:
             self._guardian.keep_alive()
-            # Prints the stacks of a rank that is stuck with the GIL held, which no Python thread could.
-            faulthandler.dump_traceback_later(self._limits.heartbeat_timeout + 1, file=2)
 
     def _report(self, verdict: Verdict) -> None:
-        if self._guardian:
-            self._guardian.keep_alive()
-            faulthandler.cancel_dump_traceback_later()
+        self._keep_alive()
         own = {self._me.rank: collect_evidence()} if self._writes_incident(verdict) else None
         acting = Background().submit(self.run_last_actions, verdict)
         self._gathered.wait(0 if verdict.is_guess else _GRACE_SECONDS + 0.5)
@@ -214,8 +207,7 @@ class Watchdog:
             about = (self._rendezvous.attempt_id, self._began, own | self._evidence)
             wait([Background().submit(write_incident, self._output, verdict, *about)], _INCIDENT_SECONDS)
         while True:
-            if self._guardian:
-                self._guardian.keep_alive()
+            self._keep_alive()
             if wait([acting], self._interval).done:
                 break
         self._reported.set()
