@@ -36,10 +36,11 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.models import PAIRED, save_model, smallest_sdxl
+from tests.models import PAIRED, VIDEO, save_model, smallest_sdxl
 from tests.projects import CAPTIONS, SIZES, Project, photo
 from tests.s3 import Bucket, S3Server
 from tests.seams import Seams
+from tests.videos import drifting, video
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -93,7 +94,21 @@ def references(tmp_path_factory, photos):
 
 
 @pytest.fixture(scope="session")
-def family_project(tmp_path_factory, photos, references):
+def footage(tmp_path_factory):
+    """Two stills, and six videos that give nine clips of 5 or 9 frames, at 8 a second. All but one are square."""
+    folder = tmp_path_factory.mktemp("footage")
+    for number, (frames, fps) in enumerate([(1, 0), (1, 0), (9, 8), (20, 16), (36, 30), (6, 8), (10, 16), (36, 8)]):
+        size = (120, 70) if number == 3 else (64, 64)
+        if fps:
+            (folder / f"{number:02}.mp4").write_bytes(video(drifting(number, frames, size), fps))
+        else:
+            photo(number).save(folder / f"{number:02}.png")
+        (folder / f"{number:02}.txt").write_text(CAPTIONS[number % len(CAPTIONS)])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def family_project(tmp_path_factory, photos, references, footage):
     """Gives a project of its own for one of tests/models.py, with a cache that all for that model share."""
 
     @cache
@@ -106,6 +121,11 @@ def family_project(tmp_path_factory, photos, references):
             folders = references[: paired.references]
             files = [str(folder / "05.png") for folder in folders]
             own.set(f"data.sources.0.references={[*map(str, folders)]}", f"sample.references={files}", *paired.settings)
+        if wan := VIDEO.get(name):
+            own.photos, first = footage, f"sample.references={footage}/00.png"
+            clips = (f"data.sources.0.path={footage}", f"data.frames={[1, 5, 9][wan.has_first_frame :]}", "data.fps=8")
+            sides = ("data.resolution=40", "data.bucket_step=16", "sample.height=32", "sample.width=32")
+            own.set(*clips, *sides, *wan.settings, *[first] * wan.has_first_frame)
         return own
 
     return project

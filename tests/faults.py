@@ -191,6 +191,61 @@ def report_loading(strike, _):
     seams.on_phase("preparing the optimizer", report)
 
 
+def report_activations(strike, _):
+    """The bytes that a training pass saves for its backward pass, without the weights."""
+    import torch
+
+    def measure(compute, denoiser, _):
+        storages = {}
+
+        def keep(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            losses = compute()
+        if activity.current().name == activity.TRAINING:
+            strike()
+            weights = {parameter.untyped_storage().data_ptr() for parameter in denoiser.parameters()}
+            print("activations", sum(size for at, size in storages.items() if at not in weights), flush=True)
+        return losses
+
+    seams.around_loss(measure)
+
+
+def drop_sends(strike, number):
+    """From that send on, as over a link that has gone down without a word."""
+    import torch.distributed as dist
+
+    sends = itertools.count(1)
+
+    def send(original, *args, **kwargs):
+        if next(sends) < number:
+            return original(*args, **kwargs)
+        strike()
+        return SimpleNamespace(wait=sleep_for_ever)
+
+    seams.wrap(dist, "isend", send)
+
+
+def report_stage(strike, _):
+    """The blocks that this rank holds, and the bytes that it sends."""
+    import torch
+    import torch.distributed as dist
+
+    @cache
+    def report(denoiser):
+        strike()
+        print("blocks", len(denoiser.transformer_blocks), len(denoiser.single_transformer_blocks), flush=True)
+
+    def count(original, tensor, *args, **kwargs):
+        print("sent", tensor.nbytes, flush=True)
+        return original(tensor, *args, **kwargs)
+
+    torch.nn.modules.module.register_module_forward_pre_hook(lambda m, _: report(m) if is_denoiser(m) else None)
+    seams.wrap(dist, "isend", count)
+
+
 def kill_in_save(strike, number):
     """In this process's save of that number, once the weights are on disk and the optimizer's state is not."""
     drafts = set()
@@ -311,6 +366,8 @@ def watch(place, reach):
             seams.on_progress(
                 lambda phase: phase.name == "saving a checkpoint" and not phase.waiting and once_a_step(activity.step())
             )
+        case "stage":  # a pass of PipeFusion's
+            seams.on_progress(lambda phase: "PipeFusion" in phase.name and not phase.waiting and reach(phase.done))
         case "sampling":
             torch.nn.modules.module.register_module_forward_hook(denoised)
         case _:

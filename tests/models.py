@@ -22,6 +22,7 @@ from trainer.demo.model import (
     build_vae,
     clip_config,
 )
+from trainer.demo.motion import build_tiny_wan
 from trainer.families.loading.processor import StillsProcessor
 
 WORDS = ["photo"]
@@ -251,9 +252,49 @@ CONTROLLED = {
 PAIRED = EDITORS | CONTROLLED
 
 
+def wan(*, i2v=False, clip=False, boundary=None, small=False):
+    """`small` is the 5B model, whose VAE packs 2 x 2 pixels."""
+    parts = build_tiny_wan(WORDS, width=32).components
+    denoiser, settings = parts["transformer"].config, {"in_channels": 12} if i2v else {}
+    if clip:
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+        config = transformers.CLIPVisionConfig(**sizes, image_size=16, patch_size=8, projection_dim=8)
+        parts["image_encoder"] = transformers.CLIPVisionModelWithProjection(config)
+        parts["image_processor"] = transformers.CLIPImageProcessorPil(
+            size={"height": 16, "width": 16}, do_center_crop=False
+        )
+        settings |= {"image_dim": 8, "added_kv_proj_dim": 32}
+    if small:
+        packed = {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12, "dim_mult": [1, 1, 1]}
+        parts["vae"] = diffusers.AutoencoderKLWan.from_config(
+            dict(parts["vae"].config), **packed, scale_factor_spatial=8
+        )
+    for name in ("transformer", "transformer_2")[: 1 + bool(boundary)]:
+        parts[name] = diffusers.WanTransformer3DModel.from_config(dict(denoiser), **settings)
+    kind = diffusers.WanImageToVideoPipeline if i2v else diffusers.WanPipeline
+    return kind(**parts, boundary_ratio=boundary, expand_timesteps=small)
+
+
+class Video(NamedTuple):
+    build: Callable
+    settings: tuple[str, ...] = ()
+    has_first_frame: bool = False
+
+
+VIDEO = {
+    "wan21": Video(wan),
+    "wan21-i2v": Video(partial(wan, i2v=True, clip=True), (), True),
+    "wan22-high": Video(partial(wan, boundary=0.875), ("model.expert=high",)),
+    "wan22-low": Video(partial(wan, boundary=0.875), ("model.expert=low",)),
+    "wan22-i2v-low": Video(partial(wan, i2v=True, boundary=0.9), ("model.expert=low",), True),
+    "wan5b": Video(partial(wan, small=True)),
+    "wan5b-i2v": Video(partial(wan, small=True), ("model.image_to_video=true",), True),
+}
+
+
 def save_model(name, folder):
     torch.manual_seed(0)
-    (PAIRED[name].build if name in PAIRED else BUILDERS[name])().save_pretrained(folder)
+    (BUILDERS.get(name) or (PAIRED | VIDEO)[name].build)().save_pretrained(folder)
     index = json.loads((folder / "model_index.json").read_text())
     if "processor" in index:  # as the published folders name it
         (folder / "model_index.json").write_text(
@@ -292,7 +333,7 @@ class Call(NamedTuple):
 
 
 @contextmanager
-def denoiser_calls(kinds=("Transformer2DModel", "UNet2DConditionModel")):
+def denoiser_calls(kinds=("Transformer2DModel", "Transformer3DModel", "UNet2DConditionModel")):
     calls = []
 
     def record(module, args, kwargs, _output):

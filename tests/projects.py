@@ -5,6 +5,7 @@ import json
 import shutil
 import tarfile
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -35,6 +36,9 @@ def encoded(image, kind="PNG", **options):
 
 
 def pixels(file):
+    if str(file).endswith(".mp4"):
+        with av.open(str(file)) as clip:
+            return torch.from_numpy(np.array([frame.to_ndarray(format="rgb24") for frame in clip.decode()])) / 255
     with Image.open(file) as image:
         return torch.from_numpy(np.array(image)) / 255
 
@@ -200,6 +204,12 @@ def assert_same_training(first, second, step, steps_logged=None):
     for ours, theirs in zip(metrics(first), metrics(second)[:steps_logged], strict=True):
         assert (ours["step"], ours["lr"]) == (theirs["step"], theirs["lr"])
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=1e-3)
+
+
+def assert_same_sample(first, second):
+    """In an MP4, a level's difference changes what the codec makes of the pixels around it."""
+    difference = (pixels(first) - pixels(second)).abs()
+    assert difference.mean() < 4 / 255 if str(first).endswith(".mp4") else difference.max() < 1.5 / 255
 
 
 def edit_weights(folder, change):

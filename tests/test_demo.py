@@ -10,7 +10,9 @@ import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 
-from tests.processes import ROOT, Job, steadytune
+from tests.processes import ROOT, Job, run_ranks, steadytune
+from tests.projects import sets
+from tools import learn_motion
 from trainer.demo.shapes import COLOURS, SHAPES
 
 
@@ -62,9 +64,26 @@ def test_the_demo_learns_the_prompted_colours(installs, tmp_path):
 
 
 @pytest.mark.long
-def test_flux_learns_them_too(tmp_path):
+def test_flux_learns_them_too_and_keeps_them_under_pipefusion(tmp_path):
     steadytune("run", "--config", "demo-flux.yaml", cwd=tmp_path)
     assert share_of_right_colours(tmp_path / "runs/demo-flux", max_sequence_length=8) >= 0.9
+
+    prompts = [word for case in product(COLOURS, SHAPES) for word in ("--prompt", "a {} {}".format(*case))]
+    settings = sets("sample={parallel: pipefusion, images: 5, steps: 20, guidance: 1}")
+    job = run_ranks("demo-flux.yaml", *prompts, *settings, "--json", verb="sample", ranks=2, cwd=tmp_path)
+    images = job.result["images"]
+    right = [colour_of(Image.open(tmp_path / image["file"])) == image["prompt"].split()[1] for image in images]
+    assert len(right) == 60 and np.mean(right) >= 0.9
+
+
+@pytest.mark.long
+def test_wan_learns_to_move_shapes_as_prompted(tmp_path):
+    assert learn_motion.main(tmp_path)
+
+
+def colour_of(image):
+    palette, centre = COLOURS | {"white": (255, 255, 255)}, np.asarray(image)[14:20, 13:19].mean((0, 1))
+    return min(palette, key=lambda name: np.linalg.norm(centre - palette[name]))
 
 
 def share_of_right_colours(output, **settings):
@@ -78,7 +97,4 @@ def share_of_right_colours(output, **settings):
         generator=torch.Generator().manual_seed(123),
         **settings,
     ).images
-    palette = COLOURS | {"white": (255, 255, 255)}
-    centres = [np.asarray(image)[14:20, 13:19].mean((0, 1)) for image in images]
-    seen = [min(palette, key=lambda name: np.linalg.norm(centre - palette[name])) for centre in centres]
-    return np.mean([colour == case[0] for colour, case in zip(seen, cases, strict=True)])
+    return np.mean([colour_of(image) == colour for image, (colour, *_) in zip(images, cases, strict=True)])

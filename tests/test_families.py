@@ -11,7 +11,7 @@ from diffusers.training_utils import compute_density_for_timestep_sampling
 from PIL import Image
 
 import trainer
-from tests.models import BUILDERS, EDITORS, denoiser_calls, denoiser_of, stock
+from tests.models import BUILDERS, EDITORS, VIDEO, denoiser_calls, denoiser_of, stock
 from tests.projects import CAPTIONS, assert_same_training, photo, write_files
 from trainer.cache.reader import CacheReader
 from trainer.config.schema import TimestepsConfig
@@ -36,7 +36,9 @@ def stacked(value):
 
 def test_every_family_has_a_model_here(family_project):
     """The unconditional one, which has neither prompts nor a VAE, has tests/test_ddpm.py."""
-    assert {type(open_family(family_project(name).config())) for name in BUILDERS | EDITORS} == set(FAMILIES) - {DDPM}
+    assert {type(open_family(family_project(name).config())) for name in BUILDERS | EDITORS | VIDEO} == set(
+        FAMILIES
+    ) - {DDPM}
 
 
 @every_model

@@ -18,6 +18,7 @@ RUNS = (
 )
 FAMILIES = ["flux1-dev", "flux2-dev", "qwen-image", "sd1", "sd3", "z-image"]
 FAMILIES += ["kontext", "klein-edit", "qwen-edit-2511"]  # whose references have mixed shapes
+FAMILIES += ["wan21", "wan21-i2v", "wan22-i2v-low", "wan5b-i2v"]
 SHORT = (
     "train.steps=2",
     "checkpoint.every=1",
@@ -28,7 +29,9 @@ SHORT = (
 
 
 def quick(name):
-    return SHORT if name.startswith(("sd1", "sdxl")) else (*SHORT, "model.max_tokens=48", "cache.name=short")
+    return (
+        SHORT if name.startswith(("sd1", "sdxl", "wan21-i2v")) else (*SHORT, "model.max_tokens=48", "cache.name=short")
+    )
 
 
 def lora_keys(output):

@@ -13,7 +13,8 @@ from tests.projects import rarely
 from tools.benchmark.models import SDXL_UNET
 from trainer.families import open_family
 from trainer.model.adapters import choose_adapters
-from trainer.model.memory.advice import advise, memory_budget
+from trainer.model.memory.advice import advise, memory_budget, ranks_needed
+from trainer.model.memory.autoencoder import encoding_bytes
 from trainer.model.memory.estimate import estimate_footprint
 from trainer.model.memory.tracing import dummy_inputs, trace_for_gpu, trace_pass
 from trainer.model.networks import Networks
@@ -48,6 +49,19 @@ PAIRED = {
     "sdxl-controlnet": ("sdxl", "sdxl", 1.251e9),
     "flux1-controlnet": ("flux1-dev", "flux1", 2.95e9),
 }
+WAN_5B = {"num_attention_heads": 24, "ffn_dim": 14336, "num_layers": 30, "in_channels": 48, "out_channels": 48}
+VAE_5B = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "patch_size": 2}
+VAE_5B |= {"in_channels": 12, "out_channels": 12, "latents_mean": [0] * 48, "latents_std": [1] * 48}
+# By shipped config, as in REAL, and the smallest card that it fits.
+VIDEO = {
+    "wan21": ("wan21", {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}, 1.419e9, 16),
+    "wan21-i2v": ("wan21-i2v", {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}, 16.40e9, 80),
+    "wan22": ("wan22-low", {}, 14.29e9, 80),
+    "wan22-16gb": ("wan22-low", {}, 14.29e9, 16),
+    "wan22-24gb": ("wan22-low", {}, 14.29e9, 24),
+    "wan22-i2v": ("wan22-i2v-low", {"in_channels": 36}, 14.29e9, 80),
+    "wan22-5b": ("wan5b", WAN_5B, 5.0e9, 32),
+}
 FOR_SMALL_CARDS = sorted(file.stem for file in ROOT.glob("configs/*gb.yaml"))
 SLOW = ("flux1-schnell", "qwen-image", "sdxl")
 LATENT_CHANNELS = {"flux2": 32, "flux2-klein": 32, "sd15": 4, "sdxl": 4}
@@ -59,11 +73,12 @@ def test_every_shipped_config_is_tried_here():
         "demo",
         "demo-edit",
         "demo-flux",
+        "demo-video",
         "sdxl-full",
         "subject",
         "z-image-turbo",
     }  # tiny, or there already
-    assert {file.stem for file in ROOT.glob("configs/*.yaml")} - {*REAL, *PAIRED, *FOR_SMALL_CARDS} == others
+    assert {file.stem for file in ROOT.glob("configs/*.yaml")} - {*REAL, *PAIRED, *VIDEO, *FOR_SMALL_CARDS} == others
 
 
 def at_real_size(family_project, name, shipped, *overrides, tiny=None):
@@ -152,3 +167,39 @@ def test_a_pair_is_traced_at_real_size_and_needs_more_than_its_target_alone(fami
         assert paired.trained_weights == pytest.approx(weights, rel=0.005)
     else:
         assert 1.7 < paired.activation_bytes / alone.activation_bytes < 2.3
+
+
+def video_at_real_size(family_project, name):
+    tiny, settings, *_ = VIDEO[name]
+    model, override = family_project(tiny).own_model()
+    for file in model.glob("transformer*/config.json"):
+        file.write_text(json.dumps(settings))
+    (model / "vae/config.json").write_text(json.dumps(VAE_5B if "5b" in name else {}))
+    config = trainer.load_config(name, [override])
+    family = open_family(config)
+    sizes = {"image": (config.data.resolution,) * 2, "frames": (max(config.data.frames),)}
+    return config, family, trace_for_gpu(config, family, sizes), sizes
+
+
+@pytest.mark.parametrize("name", [rarely(name) for name in VIDEO])
+def test_each_video_config_fits_its_card_by_the_estimate(family_project, name):
+    config, family, trace, sizes = video_at_real_size(family_project, name)
+    *_, weights, card = VIDEO[name]
+    assert family.components.on_meta_device("transformer").num_parameters() == pytest.approx(weights, rel=0.005)
+    budget = memory_budget(card * 2**30)
+    peak, vae = estimate_footprint(trace, config, Mesh(), budget).peak_bytes, encoding_bytes(config, family, sizes)
+    assert budget / 2 < peak < budget and vae < budget
+
+
+def test_advice_shares_a_clip_that_does_not_fit_before_it_quantises(family_project):
+    config, _, trace, _ = video_at_real_size(family_project, "wan22")
+
+    def advice(ranks, card):
+        found = advise(config, [ranks], 8, memory_budget(card * 2**30), trace)
+        keys = ("distributed.strategy", "distributed.context_parallel", "train.quantise")
+        return found and [found.settings.get(key) for key in keys]
+
+    assert advice(8, 80) == ["ddp", None, None]
+    assert advice(8, 24) == ["fsdp2", 2, None]
+    assert advice(1, 24) is None
+    assert ranks_needed(config, 8, memory_budget(24 * 2**30), trace) == 2

@@ -73,6 +73,18 @@ def test_the_report_shows_the_run_loads_nothing_and_keeps_text_as_text(project, 
     assert browser_page.evaluate("document.documentElement.scrollWidth") == 375
 
 
+def test_clips_play_in_the_report_and_reach_the_tracker(family_project, browser_page):
+    samples = ("sample.prompts=[a dog]", "sample.steps=1", "sample.every=1", "report.trackers=[tensorboard]")
+    output = family_project("wan21").train(*samples, "train.steps=1")
+    browser_page.goto(f"file://{output}/report.html")
+    play = "async clip => (await clip.play(), [clip.videoWidth, clip.duration, clip.poster.slice(0, 10)])"
+    assert [clip.evaluate(play) for clip in browser_page.locator("#samples video").all()] == [
+        [32, 9 / 8, "data:image"]
+    ] * 2
+    assert "32 \N{MULTIPLICATION SIGN} 32, 9 frames" in browser_page.text_content("#buckets")
+    assert b"samples/0001-a-dog-0" in next(output.glob("tensorboard/events*")).read_bytes()
+
+
 def test_the_image_with_the_highest_loss_is_found_on_any_rank(project):
     for file in project.photos.rglob("*.png"):
         image = Image.open(file)

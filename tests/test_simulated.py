@@ -5,13 +5,21 @@ import os
 import re
 
 import pytest
-import torch
 
 from tests import simulated
 from tests.faults import AND
 from tests.models import BUILDERS
 from tests.processes import run_ranks, started_ranks
-from tests.projects import Project, assert_identical_runs, assert_same_training, metrics, pixels, rarely, sets
+from tests.projects import (
+    Project,
+    assert_identical_runs,
+    assert_same_sample,
+    assert_same_training,
+    metrics,
+    pixels,
+    rarely,
+    sets,
+)
 from tests.test_ddpm import save_tiny
 
 SHORT = (
@@ -22,6 +30,7 @@ SHORT = (
     "report.html=false",
 )
 ONE_OF_EACH_PAIRED = ("kontext", "klein-edit", "qwen-edit-plus", "sdxl-controlnet", "flux1-dev-controlnet")
+WAN = ("wan21-i2v", "wan22-low", "wan5b-i2v")
 QUIET = ("train.log_every=3", "checkpoint.every=3")
 """Nothing reads from the device in step 2."""
 
@@ -37,7 +46,7 @@ def asked_in_step(job):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "sd1" else rarely(name) for name in (*BUILDERS, *ONE_OF_EACH_PAIRED, "ddpm")]
+    "name", [name if name == "sd1" else rarely(name) for name in (*BUILDERS, *ONE_OF_EACH_PAIRED, *WAN, "ddpm")]
 )
 def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, tmp_path, photos, name):
     """With the text encoders offloaded for the captions, and on the device for the prompts."""
@@ -62,10 +71,10 @@ def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, 
     assert metrics(project.output, "validation.jsonl")[-1]["loss"] == pytest.approx(
         metrics(cpu, "validation.jsonl")[-1]["loss"], rel=1e-4
     )
-    found = [file.relative_to(project.output) for file in project.output.glob("samples/**/*.png")]
+    found = [file.relative_to(project.output) for file in project.output.glob("samples/*/*")]
     assert {file.parent.name for file in found} == {"step-0", "step-3", "step-4"}
     for file in found:
-        torch.testing.assert_close(pixels(project.output / file), pixels(cpu / file), rtol=0, atol=1.5 / 255)
+        assert_same_sample(project.output / file, cpu / file)
     assert list(project.output.glob("export/step-4/**/*.safetensors"))
 
 

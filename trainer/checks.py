@@ -1,6 +1,7 @@
 """The checks that a run makes before it loads its model."""
 
 import logging
+from typing import Any
 
 from trainer import demo
 from trainer.cache.build.references import check_references
@@ -101,7 +102,7 @@ def check_memory(
     if encodes:
         check_encoding_fits(config, family, control)
     else:
-        changes["data.resolution"] = control.on_rank0(lambda: _cached_resolution(config), int)
+        changes |= control.on_rank0(lambda: _cached_sizes(config, family), dict[str, Any])
     check_training_fits(with_values(config, changes, "the config"), family, control, mesh)
 
 
@@ -113,8 +114,12 @@ def _only_exports(config: Config, output: Output, done: int) -> bool:
         return False
 
 
-def _cached_resolution(config: Config) -> int:
-    return config.data.resolution or require_manifest(config).marker.recipe.resolution
+def _cached_sizes(config: Config, family: Family) -> dict[str, Any]:
+    """The resolution and clip lengths, where the config leaves them to the cache."""
+    if config.data.resolution and (config.data.frames or not family.clips):
+        return {}
+    recipe = require_manifest(config).marker.recipe
+    return {"data.resolution": config.data.resolution or recipe.resolution, **recipe.clip_settings}
 
 
 def _check_output(config: Config, output: Output) -> None:

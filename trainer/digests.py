@@ -2,12 +2,21 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 
 LENGTH = 32  # hex digits of SHA-256 that are kept
 
 
 def digest_bytes(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:LENGTH]
+
+
+def digest_stream(blocks: Iterable[bytes]) -> str:
+    """The `digest_bytes` of the blocks joined."""
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+    return digest.hexdigest()[:LENGTH]
 
 
 def digest_values(*values: object) -> str:

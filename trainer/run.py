@@ -33,7 +33,7 @@ from trainer.evaluation import create_callbacks
 from trainer.export import export
 from trainer.export.card import write_card
 from trainer.export.hub import push
-from trainer.families import Family, check_model, open_family, stored_networks
+from trainer.families import Family, check_model, open_family, settle_clips, stored_networks
 from trainer.families.loading.fingerprints import require_same_weights
 from trainer.model.kernels import chosen_kernels
 from trainer.model.memory.fitting import check_encoding_fits
@@ -62,6 +62,7 @@ def preprocess(config: Config, shard: str | None) -> PreprocessResult:
         control.on_rank0(lambda: find_inputs(config))
         control.on_rank0(lambda: check_none_missing(config))
         family = open_family(config)
+        config = settle_clips(config, family)
         check_references(config, family)
         if config.sample.every and family.reference:  # its prompts may be encoded with their references
             plan_jobs(config, family)
@@ -122,6 +123,7 @@ def prepare(config: Config, control: ControlPlane, *, preprocess: bool) -> Itera
     else:
         check_caches(config, control)
     family, output = open_family(config), Output.of(config)
+    config = settle_clips(config, family)
     control.on_rank0(lambda: check_features(config, family, control))
     check_memory(config, family, control, mesh, output, encodes=preprocess)
     control.on_rank0(lambda: check_model(family, config, encodes=preprocess, download=True))

@@ -93,7 +93,8 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
         if getattr(recipe, key) != value:
             yield f"data.{key} {getattr(recipe, key)}, but this config has {value}"
 
-    if (variants := describe_variants(config)) != recipe.variants and (variants or data.sources):
+    variants = describe_variants(config)
+    if variants != recipe.variants if data.sources else not _are_among(variants, recipe.variants):
         yield f"the variants {recipe.variants or 'none'}, but this config has {variants or 'none'}"
 
     # Weights are compared where they happen to be on disk. Training never downloads them.
@@ -114,6 +115,10 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
             yield f"other weights of the {kind.encoder_name} than those of {path}"
 
 
+def _are_among(asked: dict[str, object], made: dict[str, object]) -> bool:
+    return all(made.get(key) == value for key, value in asked.items())
+
+
 def describe_sources(config: Config) -> list[dict[str, object]]:
     return [
         source.model_dump(exclude_defaults=True)
@@ -124,7 +129,8 @@ def describe_sources(config: Config) -> list[dict[str, object]]:
 
 
 def describe_variants(config: Config) -> dict[str, object]:
-    data = config.data.model_dump(include={"extra_resolutions", "flip", "crops"}, exclude_defaults=True)
+    keys = {"extra_resolutions", "flip", "crops", "frames", "fps", "max_clips"}
+    data = config.data.model_dump(include=keys, exclude_defaults=True)
     return flatten({"data": data, "captions": config.captions.model_dump(exclude={"dropout"}, exclude_defaults=True)})
 
 

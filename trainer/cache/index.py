@@ -34,12 +34,14 @@ _SCHEMA = pa.schema(
         "caption": pa.large_string(),
         "problem": pa.string(),
         "assumed_encoding": pa.string(),
+        "seconds": pa.float64(),
+        "is_hdr": pa.bool_(),
     }
 )
 
 
 class Record(NamedTuple):
-    """One image of a file."""
+    """One image or video of a file."""
 
     member: str
     digest: str = ""
@@ -50,6 +52,9 @@ class Record(NamedTuple):
     problem: str | None = None
     assumed_encoding: str | None = None
     """The encoding that was guessed for its caption."""
+    seconds: float = 0
+    """A video's length, or 0 for a still."""
+    is_hdr: bool = False
 
 
 class FileIndex:
@@ -136,7 +141,7 @@ def _rows_of(segment: Location) -> list[tuple]:
     if (named := re.search(r"-([0-9a-f]{32})\.parquet$", str(segment))) and named[1] != digest_bytes(data):
         raise ValueError("it fails its checksum")
     table = table_from_bytes(data)
-    if table.schema == _SCHEMA.remove(_SCHEMA.get_field_index("assumed_encoding")):
+    if table.schema == pa.schema(list(_SCHEMA)[: _SCHEMA.get_field_index("assumed_encoding")]):
         rows = rows_of_table(table)
         doubtful = {file for file, _, *record in rows if _may_be_misread(Record(*record))}
         return [row for row in rows if row[0] not in doubtful]

@@ -38,7 +38,9 @@ class InputRecipe(BaseModel):
             version=kind.version,
             settings=kind.settings,
             configs={
-                name: digest_config(family.files.config(name)) for name in kind.encoders if not reads_caption(kind)
+                name: digest_config(family.files.config(name))
+                for name in kind.encoders
+                if not reads_caption(kind) and family.files.has_config(name)
             },
             precisions=kind.precisions(cache),
         )

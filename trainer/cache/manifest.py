@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pydantic import BaseModel
@@ -15,17 +15,17 @@ from trainer.cache.layout import FORMAT, Cache, check_format, id_in
 from trainer.cache.pointers import Pointer, read_pointer
 from trainer.cache.shards import Entry
 from trainer.cache.tables import rows_of_table, table_from_bytes, table_of_rows, table_to_bytes
-from trainer.data.buckets import View
+from trainer.data.buckets import GEOMETRY, View
 from trainer.data.near_copies import THUMBNAIL_BYTES
 from trainer.digests import digest_bytes, digest_values
 from trainer.errors import UsageError
-from trainer.families.inputs import Sizes, sizes_of_references
+from trainer.families.inputs import Sizes, sizes_of_references, sizes_of_view
 from trainer.results import Skipped
 from trainer.storage import DiskError, Location
 
 MARKER = "manifest.json"
 
-_VIEW = pa.struct([(name, pa.bool_() if name == "flipped" else pa.int32()) for name in View._fields])
+_VIEW = pa.struct([(name, pa.bool_() if name == "flipped" else pa.int32()) for name in GEOMETRY])
 _NAMES = pa.dictionary(pa.int32(), pa.string())
 # Every rank reads `samples` and `entries`. Text is kept apart from them, because it is most of the bytes.
 _SCHEMAS = {
@@ -72,6 +72,10 @@ class Sample(NamedTuple):
     references: tuple[tuple[int, int], ...] = ()
     """Each reference's height and width, as the denoiser gets it."""
 
+    @property
+    def geometries(self) -> list[tuple[int, ...]]:
+        return [view.geometry for view in self.views]
+
 
 class ShardInfo(NamedTuple):
     shard: str
@@ -90,9 +94,14 @@ class Recipe(BaseModel):
     background: str
     sources: list[dict[str, object]]
     variants: dict[str, object] = {}
-    """The settings for flips, crops, further resolutions and caption variants, where they are not the default."""
+    """The settings for flips, crops, clips, further resolutions and captions, where they are not the default."""
     holds_captions: bool = True
     """Whether the captions are encoded. Their text is always stored."""
+
+    @property
+    def clip_settings(self) -> dict[str, Any]:
+        """`data.frames` and `data.fps`, if the samples are clips."""
+        return {key: self.variants[key] for key in ("data.frames", "data.fps") if key in self.variants}
 
     def is_cached(self, name: str) -> bool:
         return self.holds_captions or reads_pixels(self.inputs[name])
@@ -195,7 +204,7 @@ def commit_manifest(
     row_of = {key: row for row, key in enumerate(keys)}
     buckets, sizes = number_buckets(sizes_of(sample.views[0], sample.references) for sample in samples)
     rows: dict[str, Sequence[Sequence[object]]] = {
-        "samples": [(s.repeats, s.weight, bucket, s.views) for s, bucket in zip(samples, buckets, strict=True)],
+        "samples": [(s.repeats, s.weight, bucket, s.geometries) for s, bucket in zip(samples, buckets, strict=True)],
         "buckets": [(json.dumps(own),) for own in sizes],
         "entries": [entries[key] for key in keys],
         "keys": [(key,) for key in keys],
@@ -235,7 +244,7 @@ def identify(samples: Sequence[Sample], recipe: Recipe) -> tuple[str, list[Sampl
 
 
 def sizes_of(view: View, references: Iterable[tuple[int, int]] = ()) -> Sizes:
-    return {"image": (view.height, view.width)} | sizes_of_references(references)
+    return sizes_of_view(view) | sizes_of_references(references)
 
 
 def number_buckets(samples: Iterable[Sizes]) -> tuple[list[int], list[Sizes]]:
@@ -255,7 +264,12 @@ def _identity(sample: Sample, recipe: Recipe) -> tuple:
             by_reference += [keys[number :: len(sample.references)] for number in range(len(sample.references))]
         else:
             by_view.append(keys)
-    return tuple(zip(*by_view, sample.views, *by_reference, strict=True)), by_caption, sample.repeats, sample.weight
+    return (
+        tuple(zip(*by_view, sample.geometries, *by_reference, strict=True)),
+        by_caption,
+        sample.repeats,
+        sample.weight,
+    )
 
 
 def point_name_at(cache: Cache, name: str, manifest_id: str) -> None:

@@ -15,7 +15,7 @@ from trainer.cache.keys import reads_caption, reads_each_reference, reads_pixels
 from trainer.cache.manifest import Manifest
 from trainer.cache.mirror import Mirror
 from trainer.cache.shards import DamagedShard, Entry, mark_suspect
-from trainer.data.buckets import View
+from trainer.data.buckets import GEOMETRY, View
 from trainer.families.inputs import Sizes, Tensors, numbered
 from trainer.storage import DiskError
 
@@ -87,7 +87,7 @@ class CacheReader:
         return [
             CachedSample(
                 {name: tensors_of(name, own) for name, own in entries.items()},
-                View(*map(_pick(row["views"], draw.view).get, View._fields)),
+                View(*map(_pick(row["views"], draw.view).get, GEOMETRY)),
                 row["weight"],
             )
             for row, draw, entries in zip(rows, draws, chosen, strict=True)

@@ -42,6 +42,8 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
     def refuse(reason: str, remedy: str = "Restore that") -> UsageError:
         return UsageError(f"Cannot resume from {checkpoint.folder}: {reason}. {remedy}, or choose a new output_dir.")
 
+    if "model.expert" in changes:
+        raise refuse(changes["model.expert"])
     if (then.family, then.denoiser) != (now.family, now.denoiser):
         raise refuse(
             f"it was trained on the weights then at {before['model.path']}, and those at {after['model.path']} differ",

@@ -26,6 +26,7 @@ from trainer.storage import LocalLocation, Location
 log = logging.getLogger(__name__)
 
 BASE, BEST = "base", "best"
+_OF_DATA = ("resolution", "frames", "fps")
 
 
 class Selection(BaseModel):
@@ -48,12 +49,14 @@ class Selection(BaseModel):
         if self.controlnet:
             changes = {"method": "controlnet", "controlnet": ControlNetConfig(init_from=self.controlnet)}
         if self.marker:
-            if (trained := self.marker.provenance.family) != (named := open_family(config).name):
-                raise UsageError(f"The checkpoint is of the family {trained}, but model.path is {named}.")
             then = self.marker.provenance.parsed_config()
+            model = model.model_copy(update=then.model.model_dump(include={"expert", "image_to_video"}))
+            named = open_family(config.model_copy(update={"model": model})).name
+            if (trained := self.marker.provenance.family) != named:
+                raise UsageError(f"The checkpoint is of the family {trained}, but model.path is {named}.")
             resolved = then.model.model_dump(include={"prediction_type", "zero_terminal_snr", "clip_skip"})
             model = model.model_copy(update=resolved)
-            data = data.model_copy(update={"resolution": data.resolution or then.data.resolution})
+            data = data.model_copy(update={key: getattr(data, key) or getattr(then.data, key) for key in _OF_DATA})
             if "controlnet" in (then.method, config.method):
                 start = config.controlnet.init_from if then.controlnet.init_from else None  # which may have moved
                 controlnet = then.controlnet.model_copy(update={"init_from": start or then.controlnet.init_from})

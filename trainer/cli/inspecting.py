@@ -75,7 +75,7 @@ def plan(
 def preview(
     config_file: ConfigOption,
     out: Annotated[
-        str, typer.Option(metavar="DIR", help="The folder for index.html, samples.jsonl and each sample's PNG.")
+        str, typer.Option(metavar="DIR", help="The folder for index.html, samples.jsonl and each sample's PNG or MP4.")
     ],
     overrides: SetOption = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Write only this many, evenly spaced.")] = None,
@@ -102,26 +102,33 @@ def _check_sources_exist(config: trainer.Config) -> None:
 def _say_forecast(run: "Forecast") -> None:
     memory = run.memory
     state = memory.gradient_bytes + memory.optimizer_bytes
+    has_clips = any(bucket.frames > 1 for bucket in run.buckets)
+    noun = "clip" if has_clips else "image"
     outside_steps = {
-        "for the VAE, while encoding one image": run.vae_bytes,
+        f"for the VAE, while encoding one {noun}": run.vae_bytes,
         "for the text encoders, while encoding captions": run.text_encoder_bytes,
         "while generating samples": memory.sampling_bytes,
     }
     say(
-        f"Data     {count(run.samples, 'image')}, {run.samples_per_epoch:,} with repeats; "
+        f"Data     {count(run.samples, noun)}, {run.samples_per_epoch:,} with repeats; "
         f"{run.held_out:,} held out; {len(run.skipped):,} skipped",
         *[f"Held out {name_some(run.held_out_images, 3)}"] * bool(run.held_out_images),
-        "Buckets  height x width   images" + "   references" * any(bucket.references for bucket in run.buckets),
+        f"Buckets  height x width {noun + 's':>8}"
+        + "   frames" * has_clips
+        + "   references" * any(bucket.references for bucket in run.buckets),
         *(
-            f"         {b.height:>6} x {b.width:<5} {b.samples:>8,}" + "".join(f"   {h} x {w}" for h, w in b.references)
+            f"         {b.height:>6} x {b.width:<5} {b.samples:>8,}"
+            + f" {b.frames:>8}" * has_clips
+            + "".join(f"   {h} x {w}" for h, w in b.references)
             for b in run.buckets
         ),
-        f"Steps    {run.steps:,} of up to {count(run.global_batch_size, 'image')}: {run.epochs:,.1f} epochs",
+        f"Steps    {run.steps:,} of up to {count(run.global_batch_size, noun)}: {run.epochs:,.1f} epochs",
         f"Cache    {size(run.latent_bytes + run.text_bytes)}: latents {size(run.latent_bytes)}, "
         f"captions {size(run.text_bytes)}",
         *["         cache.captions=false would encode them in each step instead"] * (run.text_bytes > _LARGE_BYTES),
         f"Memory   about {size(memory.peak_bytes)} of tensors a GPU in a step, for {run.family} in {memory.precision}",
         *[f"         sharded over {run.mesh['shard']} GPUs"] * (run.mesh["shard"] > 1),
+        *[f"         each {noun} split over {run.mesh['context']} GPUs"] * (run.mesh["context"] > 1),
         f"         weights {size(memory.weight_bytes)}; {memory.trained_weights:,} are trained",
         f"         gradients and optimizer {size(state)}",
         f"         activations {size(memory.activation_bytes)}, "
@@ -137,6 +144,11 @@ def _say_advice(run: "Forecast", cards: str, card_bytes: float) -> None:
     if run.advice:
         say(f"Advice   for {cards}, in about {size(run.advice.peak_bytes)} each:")
         say(*(f"         {flag}" for flag in run.advice.flags))
+    elif degree := run.ranks_needed:
+        say(
+            f"Advice   one sample does not fit {cards}. It does when {degree} such GPUs share it:",
+            f"         --set distributed.context_parallel={degree}; `plan --ranks {degree}` gives the other settings",
+        )
     else:
         say(f"Advice   nothing fits {cards}. Lower data.resolution or lora.rank, or cache the captions.")
     notes = {

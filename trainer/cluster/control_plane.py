@@ -18,7 +18,7 @@ from torch.distributed import DistError, PrefixStore, ProcessGroup, Store
 
 from trainer import activity
 from trainer.cluster.device import claim_device
-from trainer.cluster.health.failure_detection import is_lost_connection, verdict_on
+from trainer.cluster.health.failure_detection import Transfers, is_lost_connection, verdict_on
 from trainer.cluster.health.incident import ClusterError, PeerFailure, Verdict, write_incident
 from trainer.cluster.health.watchdog import Watchdog
 from trainer.cluster.launcher import LauncherChoices
@@ -123,6 +123,11 @@ class ControlPlane:
     def watch(self, groups: list[ProcessGroup]) -> None:
         """Count these groups' collectives in the heartbeats, to tell a stuck rank from those that wait for it."""
         self._watchdog.groups = groups
+
+    def watch_transfers(self) -> Transfers:
+        """Counts for the caller to keep, by which the heartbeats tell a dead link from a stuck rank."""
+        self._watchdog.transfers = Transfers()
+        return self._watchdog.transfers
 
     def _next_topic(self) -> str:
         self._round += 1

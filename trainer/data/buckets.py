@@ -5,6 +5,15 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 
+class Clip(NamedTuple):
+    """The frames of a video that are on screen at evenly spaced times. Times are in seconds from its first frame."""
+
+    start: float = 0.0
+    frames: int = 1
+    interval: float = 0.0
+    """With 0, one frame is held for the whole clip."""
+
+
 class View(NamedTuple):
     """An image scaled to cover a bucket, then cropped. The crop is in the scaled image's pixels, as SDXL expects."""
 
@@ -15,6 +24,13 @@ class View(NamedTuple):
     height: int
     width: int
     flipped: bool = False
+    clip: Clip | None = None
+    """For a video model, the frames that are cropped. A still is a clip of one."""
+
+    @property
+    def geometry(self) -> tuple[int, ...]:
+        """The fields of `GEOMETRY`, which manifests store."""
+        return tuple(getattr(self, name) for name in GEOMETRY)
 
     @property
     def scaled_size(self) -> tuple[int, int]:
@@ -36,6 +52,9 @@ class View(NamedTuple):
     def as_seen(self) -> "View":
         """The view with its crop in the flipped image's coordinates, where `crop_left` counts from the other side."""
         return self._replace(crop_left=self.scaled_size[1] - self.width - self.crop_left) if self.flipped else self
+
+
+GEOMETRY = tuple(name for name in View._fields if name != "clip")
 
 
 class Buckets:

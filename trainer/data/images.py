@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import PIL
 from PIL import ExifTags, Image, ImageChops, UnidentifiedImageError
@@ -15,6 +16,7 @@ from PIL import ExifTags, Image, ImageChops, UnidentifiedImageError
 from trainer.data.buckets import View
 from trainer.data.colour import to_srgb
 from trainer.data.references import ReferenceView
+from trainer.errors import SteadyTuneError
 
 PIXELS_VERSION = 1
 """Part of every latent's cache key. Increase it when the same file would decode to different pixels."""
@@ -62,11 +64,14 @@ class ImageFacts(NamedTuple):
     height: int
     width: int
     transparent: bool
+    seconds: float = 0
+    """The length of a video or an animation that is read as one. 0 for a still."""
+    is_hdr: bool = False
 
 
 def measure(data: bytes) -> ImageFacts:
     """The image's size after EXIF rotation and whether it has transparency, from the header alone."""
-    with _opened(data) as image:
+    with opened(data) as image:
         width, height = image.size[::-1] if _orientation(image, data) in _SIDEWAYS else image.size
         return ImageFacts(height, width, image.has_transparency_data)
 
@@ -74,7 +79,7 @@ def measure(data: bytes) -> ImageFacts:
 def render(data: bytes, view: View | ReferenceView, background: str) -> Image.Image:
     """Exactly the RGB pixels that the VAE gets."""
     scaled_height, scaled_width = view.scaled_size
-    with _opened(data) as image:
+    with opened(data) as image:
         orientation = _orientation(image, data)
         sideways = orientation in _SIDEWAYS
         # JPEG can decode at 1/2, 1/4 or 1/8 of its size, much faster. Twice the target keeps the result sharp.
@@ -103,10 +108,28 @@ def render(data: bytes, view: View | ReferenceView, background: str) -> Image.Im
 
 
 def render_mask(data: bytes, view: View | ReferenceView, *, is_alpha: bool) -> Image.Image:
-    """A greyscale mask aligned with `render`'s pixels. Alpha comes from rendering on white and on black."""
-    on_black = render(data, view, "black")
-    shown = ImageChops.invert(ImageChops.difference(render(data, view, "white"), on_black)) if is_alpha else on_black
-    return shown.convert("L")
+    """A greyscale mask aligned with `render`'s pixels."""
+    return as_mask(render(data, view, "black"), render(data, view, "white") if is_alpha else None)
+
+
+def as_mask(on_black: Image.Image, on_white: Image.Image | None = None) -> Image.Image:
+    """A picture's brightness, or its alpha if it is also given on white."""
+    return (ImageChops.invert(ImageChops.difference(on_white, on_black)) if on_white else on_black).convert("L")
+
+
+def is_image(file: IO[bytes]) -> bool:
+    """Whether the file begins as an image does, whatever its name."""
+    try:
+        Image.open(file, formats=_formats())
+    except UnidentifiedImageError:
+        return False
+    except SteadyTuneError:  # the storage's
+        raise
+    except Exception:  # which `opened` explains
+        return True
+    finally:
+        file.seek(0)
+    return True
 
 
 def check_file_size(size: int) -> None:
@@ -117,7 +140,8 @@ def check_file_size(size: int) -> None:
 @cache
 def decoder_signature() -> str:
     """A signature of the decoders, which changes when an unreadable file might have become readable."""
-    return f"{PIXELS_VERSION} {PIL.__version__} {' '.join(_formats())}"
+    video = [metadata.version("av")] if find_spec("av") else []
+    return " ".join([str(PIXELS_VERSION), PIL.__version__, *_formats(), *video])
 
 
 @cache
@@ -134,7 +158,8 @@ def _formats() -> list[str]:
 
 
 @contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
+def opened(data: bytes) -> Iterator[Image.Image]:
+    """The image, of which any failure to decode inside the block is a BadImage."""
     too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     try:
         image = Image.open(io.BytesIO(data), formats=_formats())
@@ -151,7 +176,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise BadImage(too_large) from None
     except UnidentifiedImageError:
-        raise BadImage(_why_unidentified(data)) from None
+        raise BadImage(why_unidentified(data)) from None
     except Exception as error:  # Pillow's decoders raise every kind of error on a damaged file
         raise BadImage(f"the image is damaged: {error}") from None
 
@@ -162,7 +187,7 @@ def _scale_grey_key(image: Image.Image, bits: int) -> None:
         image.info["transparency"] *= 255 // (2**bits - 1)
 
 
-def _why_unidentified(data: bytes) -> str:
+def why_unidentified(data: bytes, otherwise: str = "it is not an image in a supported format") -> str:
     if not data:
         return "the file is empty"
     if data[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1") and "HEIF" not in _formats():
@@ -171,7 +196,7 @@ def _why_unidentified(data: bytes) -> str:
         return "it is a Git LFS pointer; run `git lfs pull`"
     if data.lstrip()[:1] == b"<":
         return "it is a web page or other markup, not an image"
-    return "it is not an image in a supported format"
+    return otherwise
 
 
 def _orientation(image: Image.Image, data: bytes) -> int:

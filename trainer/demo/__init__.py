@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
@@ -10,6 +12,7 @@ import torch
 from trainer.config import Config
 from trainer.demo.grid import generate_edit_grid, generate_grid
 from trainer.demo.model import build_tiny_flux1, build_tiny_kontext, build_tiny_sdxl, fit_vae
+from trainer.demo.motion import WORDS, build_tiny_wan, fit_clip_vae, generate_motion_grid, write_clips
 from trainer.demo.shapes import COLOURS, SHAPES, Place, write_edits, write_shapes
 from trainer.errors import UsageError
 from trainer.storage import LocalLocation, is_url, local_path
@@ -18,10 +21,24 @@ __all__ = ["create_inputs", "generate_samples"]
 
 log = logging.getLogger(__name__)
 
-_BUILDERS: dict[str, Callable[[list[str]], Any]] = {
-    "sdxl": build_tiny_sdxl,
-    "flux1": build_tiny_flux1,
-    "flux1-kontext": build_tiny_kontext,
+
+class _Demo(NamedTuple):
+    write_data: Callable[[Path], None]
+    build: Callable[[], Any]
+    fit_vae: Callable[[Any], None]
+    generate_grid: Callable[[Any, int | None], bytes]
+
+
+_DEMOS = {
+    "sdxl": _Demo(write_shapes, partial(build_tiny_sdxl, [*COLOURS, *SHAPES]), fit_vae, generate_grid),
+    "flux1": _Demo(write_shapes, partial(build_tiny_flux1, [*COLOURS, *SHAPES]), fit_vae, generate_grid),
+    "flux1-kontext": _Demo(
+        write_edits,
+        partial(build_tiny_kontext, [*COLOURS, "make", "it"]),
+        partial(fit_vae, place=Place.anywhere),
+        generate_edit_grid,
+    ),
+    "wan": _Demo(write_clips, partial(build_tiny_wan, WORDS), fit_clip_vae, generate_motion_grid),
 }
 
 
@@ -29,17 +46,17 @@ def create_inputs(config: Config) -> None:
     if not config.data.sources or any(map(is_url, (config.data.sources[0].path, config.output_dir))):
         raise UsageError("demo: true needs folders as data.sources.0.path and output_dir.")
     data, model = (LocalLocation(local_path(path)) for path in (config.data.sources[0].path, config.model.path))
-    edits = config.demo_family == "flux1-kontext"
+    demo = _DEMOS[config.demo_family]
     if not data.exists():
         log.info("Drawing captioned shapes in %s", data)
         with data.staged() as folder:
-            (write_edits if edits else write_shapes)(folder.path)
+            demo.write_data(folder.path)
     if not model.exists():
         log.info("Building a tiny %s in %s", config.demo_family, model)
         with model.staged() as folder, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            pipeline = _BUILDERS[config.demo_family]([*COLOURS, *(("make", "it") if edits else SHAPES)])
-            fit_vae(pipeline.vae, Place.anywhere if edits else Place.central)
+            pipeline = demo.build()
+            demo.fit_vae(pipeline.vae)
             pipeline.save_pretrained(folder.path)
 
 
@@ -54,6 +71,6 @@ def generate_samples(config: Config, device: torch.device) -> str:
     if not is_full:
         pipeline.load_lora_weights(output.path / "export/pytorch_lora_weights.safetensors")
     file = output / "samples/grid.png"
-    generate = generate_edit_grid if config.demo_family == "flux1-kontext" else generate_grid
+    generate = _DEMOS[config.demo_family].generate_grid
     file.write(generate(pipeline.to(device), None if config.demo_family == "sdxl" else config.model.max_tokens))
     return str(file)

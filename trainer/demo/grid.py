@@ -25,7 +25,7 @@ def generate_grid(pipeline: Any, max_tokens: int | None) -> bytes:
         noise = torch.Generator().manual_seed(0)
         settings = {"height": SIZE, "width": SIZE} | ({"max_sequence_length": max_tokens} if max_tokens else {})
         images = pipeline(prompts, num_inference_steps=20, guidance_scale=1, generator=noise, **settings).images
-    return _as_grid(prompts, images)
+    return as_grid(prompts, images)
 
 
 def generate_edit_grid(pipeline: Any, max_tokens: int | None) -> bytes:
@@ -34,7 +34,7 @@ def generate_edit_grid(pipeline: Any, max_tokens: int | None) -> bytes:
     edits = [Edit.draw(rng) for _ in range(len(COLOURS) * len(SHAPES))]
     labels = [label for edit in edits for label in ("reference", edit.instruction)]
     pairs = zip((edit.before for edit in edits), apply_edits(pipeline, edits, max_tokens), strict=True)
-    return _as_grid(labels, [image for pair in pairs for image in pair])
+    return as_grid(labels, [image for pair in pairs for image in pair])
 
 
 def apply_edits(pipeline: Any, edits: Sequence[Edit], max_tokens: int | None) -> list[Image.Image]:
@@ -47,7 +47,7 @@ def apply_edits(pipeline: Any, edits: Sequence[Edit], max_tokens: int | None) ->
         return pipeline(**given, generator=torch.Generator().manual_seed(0), **size, **settings).images
 
 
-def _as_grid(labels: Sequence[str], images: Sequence[Image.Image]) -> bytes:
+def as_grid(labels: Sequence[str], images: Sequence[Image.Image]) -> bytes:
     columns, cell_width, cell_height = len(SHAPES) * _SEEDS, _TILE + _GAP, _TILE + _LABEL + _GAP
     grid = Image.new("RGB", (columns * cell_width + _GAP, len(COLOURS) * cell_height + _GAP), "#e8e8e8")
     draw = ImageDraw.Draw(grid)

@@ -108,14 +108,16 @@ def clip_config(tokenizer: Any, width: int = _TEXT_WIDTH) -> Any:
     )
 
 
-def build_t5(words: Iterable[str], width: int = _TEXT_WIDTH) -> tuple[Any, Any]:
+def build_t5(
+    words: Iterable[str], width: int = _TEXT_WIDTH, kind: Any = transformers.T5EncoderModel
+) -> tuple[Any, Any]:
     """A tokenizer that knows the letters and `words`, and its encoder."""
     pieces = ["<pad>", "</s>", "<unk>", "▁", "▁a", *string.ascii_letters, *(f"▁{word}" for word in words)]
     tokenizer = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
-    config = transformers.T5Config(
+    config = kind.config_class(
         vocab_size=len(tokenizer), d_model=width, d_kv=8, d_ff=2 * width, num_layers=1, num_heads=2
     )
-    return tokenizer, transformers.T5EncoderModel(config)
+    return tokenizer, kind(config)
 
 
 def fit_vae(vae: Any, place: Callable[[random.Random], Place] = Place.central) -> None:
@@ -126,22 +128,31 @@ def fit_vae(vae: Any, place: Callable[[random.Random], Place] = Place.central) -
         images = [draw_shape(rng.choice(list(COLOURS)), rng.choice(SHAPES), place(rng)) for _ in range(number)]
         return torch.from_numpy(np.array(images)).permute(0, 3, 1, 2) / 127.5 - 1
 
+    vae.register_to_config(
+        scaling_factor=1 / train_vae(vae, shapes, _VAE_BATCH, lambda latents: vae.decode(latents).sample).std().item()
+    )
+
+
+def train_vae(
+    vae: Any, draw: Callable[[int], torch.Tensor], batch_size: int, decode: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """Train the VAE on batches from `draw`, and return some of its latents."""
     # With a narrow initial posterior and a low beta2, every seed learns to tell red from yellow in so few steps.
-    vae.quant_conv.bias.data[vae.config.latent_channels :] = -8
+    vae.quant_conv.bias.data[len(vae.quant_conv.bias) // 2 :] = -8
     optimizer = torch.optim.Adam(vae.parameters(), lr=6e-3, betas=(0.9, 0.9), fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _VAE_STEPS)
     with activity.phase("fitting the demo's VAE", _VAE_STEPS) as phase:
         for _ in range(_VAE_STEPS):
-            pixels = shapes(_VAE_BATCH)
+            pixels = draw(batch_size)
             posterior = vae.encode(pixels).latent_dist
-            error = (vae.decode(posterior.sample()).sample - pixels).square().mean()
+            error = (decode(posterior.sample()) - pixels).square().mean()
             (error + 1e-6 * posterior.kl().mean()).backward()
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
             phase.advance()
     with torch.no_grad():
-        vae.register_to_config(scaling_factor=1 / vae.encode(shapes(64)).latent_dist.sample().std().item())
+        return vae.encode(draw(64)).latent_dist.sample()
 
 
 def build_clip_tokenizer(words: Iterable[str]) -> Any:

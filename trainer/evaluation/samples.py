@@ -10,6 +10,7 @@ from trainer import activity
 from trainer.cache.reader import CacheReader
 from trainer.cluster.memory import explaining_oom
 from trainer.devices import release_memory
+from trainer.parallel.context import split_tokens
 from trainer.report.history import SAMPLES, SAMPLES_FIELDS, LoggedSample
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, NotFinite
 from trainer.sampling.jobs import Job, plan_jobs
@@ -47,7 +48,9 @@ class SampleCallback(Callback):
         return any(line["step"] == step for line in read_lines(self.output.root / SAMPLES, SAMPLES_FIELDS))
 
     def run(self, step: int, context: EvalContext) -> None:
-        control, pngs = context.engine.group.control, list[bytes]()
+        control, files = context.engine.group.control, list[bytes]()
+        if ranks := context.engine.group.context:
+            self._generator.split = partial(split_tokens, ranks=ranks)
         remedies = (*WAYS_TO_SAVE, "sample.every=null, and `steadytune sample` afterwards")
         with explaining_oom(remedies), activity.phase("sampling", len(self._own)) as phase:
             borrowed = {name: _Borrowed(context, context.networks.models[name]) for name in self.family.networks}
@@ -58,15 +61,18 @@ class SampleCallback(Callback):
                             prompt: context.infer(partial(captions.encode_prompt, prompt.caption))
                             for prompt in self._generator.prompts_of(job)
                         }
-                    pngs += control.gather(self._generate(job))[:: self.plan.mesh.context]
+                    files += control.gather(self._generate(job))[:: self.plan.mesh.context]
                     phase.advance()
             release_memory()
             if context.recorder:
-                generated = zip(self._jobs, pngs, strict=False)
-                context.recorder.samples(step, {_described(job): png for job, png in generated if png})
+                generated = zip(self._jobs, files, strict=False)
+                context.recorder.samples(step, {_described(job): file for job, file in generated if file})
             control.barrier()
 
     def _generate(self, job: Job) -> bytes:
+        if self.plan.mesh.context_rank:
+            self._generator.denoise(job)
+            return b""
         try:
             return self._generator.generate(job)
         except NotFinite as error:

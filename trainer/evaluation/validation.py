@@ -44,7 +44,7 @@ class ValidationCallback(Callback):
             for batch in loader.stream(share):
                 total += (context.infer(partial(losses_of, batch)) * batch.weights).sum()
                 phase.advance()
-            loss = group.sum(total).item()
+            loss = group.sum_over_samples(total).item()
         test = digest_values(plan.provenance.dataset, plan.held_out, config.model_dump(include=_AFFECTS_THE_LOSS))
         score = {"step": step, "loss": loss if math.isfinite(loss) else None, "test": test}
         context.saver.add_score(score)

@@ -30,11 +30,14 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
         tags=["steadytune", family.name, *dict.fromkeys([config.method, kind] if kind != "full" else [])],
         instance_prompt=", ".join(trigger_words_of(config)) or None,
     )
-    train, optimizer, lora = config.train, config.optimizer, config.lora
+    data, train, optimizer, lora = config.data, config.train, config.optimizer, config.lora
     replaced = {"vae": config.model.vae, **config.model.text_encoders}
+    noun = "clips" if family.clips else "images"
     facts = {
         "Samples": f"{samples:,}, at {config.data.resolution} px",
-        "Steps": f"{step:,}, of {train.global_batch_size} images each, in {train.precision}",
+        "Clips": data.frames and f"{', '.join(map(str, data.frames))} frames, at {data.fps:g} a second",
+        "Expert": config.model.expert and f"{config.model.expert} noise",
+        "Steps": f"{step:,}, of {train.global_batch_size} {noun} each, in {train.precision}",
         "Optimizer": f"{optimizer.name} at {optimizer.lr:g}, {optimizer.schedule}",
         "Rank, alpha": is_lora and f"{lora.rank}, {lora.alpha or lora.rank:g}",
         "References": (side := config.model.reference_resolution) and f"scaled to about {side} x {side} px",
@@ -61,6 +64,8 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
 
 
 def _task(config: Config, family: Family) -> str:
+    if family.clips:
+        return "image-to-video" if family.prompt_reference else "text-to-video"
     edits = any(source.references for source in config.data.sources) or (
         family.reference and family.reference.counts[0]
     )
@@ -85,10 +90,10 @@ def _usage(config: Config, family: Family, base: str) -> str:
         lines = [f"{pipeline}.{load}({base!r})"]
         if is_single_file(base) and family.denoiser == "transformer":  # its file need not hold the other components
             imports.append(denoiser := family.files.index["transformer"][1])
-            rest = public_name(family.files.pipeline_path)
+            rest, slot = public_name(family.files.pipeline_path), family.files.stored_name(family.denoiser)
             lines = [
-                f'transformer = {denoiser}.from_single_file({base!r}, config={rest!r}, subfolder="transformer")',
-                f"{pipeline}.from_pretrained({rest!r}, transformer=transformer)",
+                f'transformer = {denoiser}.from_single_file({base!r}, config={rest!r}, subfolder="{slot}")',
+                f"{pipeline}.from_pretrained({rest!r}, {slot}=transformer)",
             ]
         lines += family.lora.usage(source, is_lokr=config.lora.kind == "lokr")
         own, wanted = family.files.config("scheduler"), family.components.scheduler_config

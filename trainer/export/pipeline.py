@@ -33,14 +33,15 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
     others = [name for name in files.components if name != family.denoiser]
     absent = [name for name in others if not files.provides(name)]
     with _staged(folder / "pipeline", INDEX) as staged:
-        _save_network(config, family, trained, staged.path / family.denoiser, files.config(family.denoiser))
+        own_folder = staged.path / files.stored_name(family.denoiser)
+        _save_network(config, family, trained, own_folder, files.config(family.denoiser))
         for component in sorted(set(others) - set(absent)):
             if trained.adapters_of(family, component):
                 merged = trained.merged_into(family.components.load(component, torch.float32), family, component)
                 merged.to(DTYPES[config.export.dtype]).save_pretrained(staged.path / component)
                 continue
             for file in files.fetch(component):
-                _copy_as_plain_variant(file, staged / component, files.variant(component))
+                _copy_as_plain_variant(file, staged / files.stored_name(component), files.variant(component))
                 activity.current().advance()
         scheduler = family.components.scheduler_config
         (staged / "scheduler/scheduler_config.json").write(json.dumps(scheduler, indent=2).encode())
@@ -50,7 +51,7 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
         log.warning(
             "%s lacks %s, as this host does. Copy them in, or run the same command on a host that has them.",
             folder / "pipeline",
-            ", ".join(absent),
+            ", ".join(map(files.stored_name, absent)),
         )
     return [folder / "pipeline"]
 

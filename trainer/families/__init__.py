@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from trainer.config.schema import Config, ModelConfig
 from trainer.errors import UsageError
 from trainer.families.base import Family
+from trainer.families.clip_settings import settle_clips
 from trainer.families.controlnets import CONTROLNETS
 from trainer.families.ddpm import DDPM
 from trainer.families.flux1 import Flux1, Kontext
@@ -18,16 +19,17 @@ from trainer.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
 from trainer.families.sd import SD
 from trainer.families.sd3 import SD3
 from trainer.families.sdxl import SDXL
+from trainer.families.wan import Wan, WanImageToVideo, expert_in_name
 from trainer.families.z_image import ZImage
 
-__all__ = ["FAMILIES", "Family", "check_model", "open_family", "stored_networks"]
+__all__ = ["FAMILIES", "Family", "check_model", "likely_expert", "open_family", "settle_clips", "stored_networks"]
 
 log = logging.getLogger(__name__)
 
 # An editing model comes before its base, whose signature its single files match too.
 FAMILIES: tuple[type[Family], ...] = (
     *(DDPM, Kontext, Flux1, Flux2, Flux2Klein),
-    *(QwenImageEditPlus, QwenImageEdit, QwenImage, SD, SD3, SDXL, ZImage),
+    *(QwenImageEditPlus, QwenImageEdit, QwenImage, SD, SD3, SDXL, WanImageToVideo, Wan, ZImage),
 )
 
 _NAMES = ", ".join(f"{kind.name} ({kind.pipeline_classes[0]})" for kind in FAMILIES)
@@ -37,6 +39,8 @@ _SUPPORTED = f"The supported families are {_NAMES}."
 def open_family(config: Config) -> Family:
     """Detect the family. Loads no weights."""
     files = _open_files(config.model)
+    if config.model.image_to_video:
+        _choose_image_to_video(files)
     pipeline_class = files.index.get("_class_name")
     if not (kind := next((kind for kind in FAMILIES if pipeline_class in kind.pipeline_classes), None)):
         raise UsageError(f"model.path: {config.model.path} is a {pipeline_class}. {_SUPPORTED}")
@@ -46,6 +50,7 @@ def open_family(config: Config) -> Family:
     family = (CONTROLNETS[kind] if config.method == "controlnet" else kind)(files, config)
     family.check_config()
     _check_text_encoder_names(family, config.model)
+    _check_context_degree(family, config.distributed.context_parallel)
     return family
 
 
@@ -56,11 +61,39 @@ def check_model(family: Family, config: Config, *, encodes: bool, download: bool
         raise UsageError(f"cache.captions cannot be off: {family.name} encodes each caption with its references.")
     encoders = {name for kind in family.inputs for name in kind.encoders} if encodes else ()
     family.files.check([*sorted(encoders), *stored_networks(family)], download=download)
+    if (
+        download and config.sample.every and family.other_expert
+    ):  # or the run would find it missing at its first samples
+        family.files.fetch(family.other_expert)
+
+
+def likely_expert(config: ModelConfig) -> str | None:
+    """A value for `model.expert`: that in a single file's name, or else the one that learns subjects and styles."""
+    return (expert_in_name(config.path) or "low") if _open_files(config).index.get("boundary_ratio") else None
 
 
 def stored_networks(family: Family) -> list[str]:
     """The networks that have files. A new ControlNet has none."""
     return [name for name in family.networks if name in family.files.index]
+
+
+def _choose_image_to_video(files: ModelFiles) -> None:
+    """The 5B model is published under the text-to-video pipeline, and the other takes the same components."""
+    (wanted,) = WanImageToVideo.pipeline_classes
+    if files.index.get("_class_name") != wanted and not files.index.get("expand_timesteps"):
+        raise UsageError("model.image_to_video is for Wan 2.2's 5B model. For the others, choose an I2V model.path.")
+    files.index["_class_name"] = wanted
+
+
+def _check_context_degree(family: Family, degree: int) -> None:
+    if degree in (degrees := family.context_degrees):
+        return
+    problem = f"distributed.context_parallel is {degree}, but"
+    if degrees == [1]:
+        what = "a ControlNet" if len(family.networks) > 1 else family.name
+        raise UsageError(f"{problem} {what} cannot be split. It is for Wan, FLUX.1, FLUX.2 and Qwen-Image.")
+    choices = ", ".join(map(str, degrees))
+    raise UsageError(f"{problem} it must divide this model's {degrees[-1]} attention heads. Choose from {choices}.")
 
 
 def _check_text_encoder_names(family: Family, config: ModelConfig) -> None:

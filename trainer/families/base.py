@@ -14,6 +14,7 @@ from trainer.config.schema import Config, TimestepsConfig
 from trainer.errors import UsageError
 from trainer.families.distilled import FewSteps, sign_of_distillation
 from trainer.families.inputs import Input, Inputs, Rows
+from trainer.families.inputs.clips import ClipFormat
 from trainer.families.inputs.latents import Latent, Mask, VaeLatent
 from trainer.families.inputs.references import Reference
 from trainer.families.inputs.text import Text
@@ -23,13 +24,15 @@ from trainer.families.loading.original import OriginalLayout
 from trainer.families.loading.single_file import SingleFileFormat
 from trainer.families.lora_layout import LoraLayout
 from trainer.families.objectives import Diffusion, Objective
+from trainer.parallel.context import can_split
+from trainer.parallel.pipefusion import StageLayout
 
 Models = Mapping[str, nn.Module]
 """The networks that a step runs, by their component names."""
 
 
 class ImageRequest(NamedTuple):
-    """One image to generate. None stands for the stock pipeline's default."""
+    """One image or clip to generate. None stands for the stock pipeline's default."""
 
     text: Rows
     """The encoded prompt, as a batch of one. Like `negative`, it is empty for a family without text."""
@@ -41,6 +44,7 @@ class ImageRequest(NamedTuple):
     generator: torch.Generator
     references: Sequence[Image.Image] = ()
     """The references, sized already."""
+    frames: int = 1
 
 
 class Family(ABC):
@@ -51,13 +55,17 @@ class Family(ABC):
     denoiser: ClassVar[str]
     """The denoiser's component name."""
     single_file: ClassVar[SingleFileFormat] = SingleFileFormat()
+    stages: ClassVar[StageLayout | None] = None
+    """Where PipeFusion can cut the denoiser, if it can."""
 
     _latent_class: ClassVar[type[Latent]] = VaeLatent
+    _mask_class: ClassVar[type[Mask]] = Mask
     _text_class: ClassVar[type[Text] | None] = None
     _reference_class: ClassVar[type[Reference] | None] = None
     _lora_class: ClassVar[type[LoraLayout]] = LoraLayout
     _reference_argument: ClassVar[str] = "image"
     """The argument of the pipeline's `__call__` that takes references."""
+    _output_name: ClassVar[str] = "images"
 
     def __init__(self, files: ModelFiles, config: Config) -> None:
         self.files, self._config = files, config.model
@@ -66,6 +74,9 @@ class Family(ABC):
         self.latent, self.lora = self._latent_class(components), self._lora_class(components, self.original)
         self.text = self._text_class(components) if self._text_class else None
         self.reference = self._reference_class(components, self.latent) if self._reference_class else None
+        self.prompt_reference = self.reference
+        """What sizes the images that come with a sample prompt."""
+        self.mask = self._mask_class(components, self.latent)
 
     @property
     def networks(self) -> list[str]:
@@ -80,7 +91,7 @@ class Family(ABC):
     @property
     def inputs(self) -> list[Input]:
         """All the inputs of a sample. The order is part of a data set's identity."""
-        return [self.latent, Mask(self.components, self.latent), *self.conditions]
+        return [self.latent, self.mask, *self.conditions]
 
     def objective(self, timesteps: TimestepsConfig) -> Objective:
         return Diffusion(self.components.scheduler_config, self._config.prediction_type, timesteps)
@@ -95,7 +106,7 @@ class Family(ABC):
         """
 
     def generate(self, pipeline: Any, request: ImageRequest, **options: Any) -> NDArray:
-        """Run the stock pipeline, and return (1, height, width, channels) in [0, 1]. `options` go to its `__call__`."""
+        """Run the stock pipeline with `options`, and return (frames, height, width, channels) in [0, 1]."""
         names = {"sequence": "prompt_embeds", "pooled": "pooled_prompt_embeds"}
         options |= {names[name]: rows for name, rows in request.text.items()}
         if self.takes_negative_prompt:
@@ -103,14 +114,37 @@ class Family(ABC):
         if references := request.references:
             options[self._reference_argument] = list(references) if len(references) > 1 else references[0]
         options |= {"num_inference_steps": request.steps, "guidance_scale": request.guidance}
-        return pipeline(
-            **{name: value for name, value in options.items() if value is not None},
+        output = pipeline(
+            **{name: value for name, value in ({"output_type": "np"} | options).items() if value is not None},
             height=request.height,
             width=request.width,
             generator=request.generator,
             callback_on_step_end=_report_progress,
-            output_type="np",
-        ).images
+        )
+        return getattr(output, self._output_name)
+
+    @property
+    def clips(self) -> ClipFormat | None:
+        """None for a model of images."""
+        return None
+
+    @property
+    def other_expert(self) -> str | None:
+        """The component that denoises outside the trained one's timesteps. Only sampling loads it."""
+        return None
+
+    @property
+    def sampling_components(self) -> list[str]:
+        """What `generate` needs in its pipeline, besides the denoisers and the scheduler."""
+        return self.latent.encoders
+
+    @property
+    def context_degrees(self) -> list[int]:
+        """The numbers of ranks that can share a sample in training, each with as many heads."""
+        if len(self.networks) > 1 or not can_split(self.files.class_of(self.denoiser)):
+            return [1]
+        heads = self._settings["num_attention_heads"]
+        return [ranks for ranks in range(1, heads + 1) if heads % ranks == 0]
 
     @property
     @abstractmethod
@@ -140,6 +174,11 @@ class Family(ABC):
             raise UsageError(f"model.clip_skip is for SD 1.5 and 2.x, and this model is {self.name}.")
         if self._config.reference_resolution and not self._reference_class:
             raise UsageError(f"model.reference_resolution is for editing models, and this model is {self.name}.")
+        if self._config.expert and not self.other_expert:
+            raise UsageError(
+                f"model.expert is for Wan 2.2's models with two denoisers, and this {self.name} model has one. "
+                "If model.path is an expert's single file, name its pipeline in model.base."
+            )
         if self._config.distilled is True and not self._few_steps:
             raise UsageError(f"model.distilled would do nothing: {self.name} has no such models. Set sample.steps.")
 

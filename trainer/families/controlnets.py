@@ -85,6 +85,7 @@ class SDXLControlNet(SDControlNet, SDXL):
 
 
 class Flux1ControlNet(_Controlled, Flux1):
+    stages = None
     _kind = ControlNetKind(
         "FluxControlNetModel",
         "FluxControlNetPipeline",

@@ -1,6 +1,6 @@
 """FLUX.1, dev and schnell, and Kontext, which edits a reference."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,6 +14,7 @@ from trainer.families.inputs.references import PIPELINE_RESOLUTION, Reference
 from trainer.families.inputs.text import Text
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
+from trainer.parallel.pipefusion import StageLayout
 
 _POOLED = {"vector_in.in_layer.weight": 768}
 _CHANNELS, _DEPTHS = {"img_in.weight": 64}, {"double_blocks": 19, "single_blocks": 38}
@@ -43,6 +44,11 @@ class Flux1(FlowFamily):
     pipeline_classes = ("FluxPipeline",)
     single_file = SingleFileFormat(_SIGNATURES)
     takes_negative_prompt = False
+    stages: ClassVar[StageLayout | None] = StageLayout(
+        entry=("x_embedder", "context_embedder"),
+        blocks=("transformer_blocks", "single_transformer_blocks"),
+        exit=("norm_out", "proj_out"),
+    )
     _text_class, _lora_class = Flux1Text, Flux1Lora
 
     def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
@@ -96,6 +102,7 @@ class Kontext(Flux1):
         (_SIGNATURES[0]._replace(base="black-forest-labs/FLUX.1-Kontext-dev", named="kontext"),)
     )
     architecture = "flux-1-kontext-dev"
+    stages = None
     _reference_class = KontextReference
 
     def generate(self, pipeline: Any, request: ImageRequest, **options: Any) -> NDArray:

@@ -11,6 +11,8 @@ from torch import Tensor
 from trainer.config.schema import TimestepsConfig
 from trainer.errors import UsageError
 
+_QUANTILES = 1 << 18
+
 
 class Noised(NamedTuple):
     noisy: Tensor
@@ -76,6 +78,25 @@ class Flow:
     def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor:
         # The clean latent's error is sigma times the velocity's, and the SNR is ((1 - sigma) / sigma)^2.
         return torch.minimum((1 - timesteps).square(), gamma * timesteps.square())
+
+
+class Truncated:
+    """An objective that draws only the timesteps in [lowest, highest), in the proportions that it gave them before."""
+
+    def __init__(self, objective: Objective, lowest: float, highest: float) -> None:
+        """The objective's timesteps must not depend on the latent's shape."""
+        self._objective, self.name = objective, objective.name
+        quantiles, nothing = torch.arange(_QUANTILES) / _QUANTILES, torch.zeros(_QUANTILES, 1)
+        timesteps = objective(nothing, nothing, quantiles).timesteps
+        if len(inside := quantiles[(lowest <= timesteps) & (timesteps < highest)]) < 2:
+            raise UsageError(f"The timesteps keys leave none between {lowest:g} and {highest:g}. Change them.")
+        self._first, self._last = inside[0], inside[-1]
+
+    def __call__(self, clean: Tensor, noise: Tensor, quantile: Tensor) -> Noised:
+        return self._objective(clean, noise, self._first + (self._last - self._first) * quantile)
+
+    def min_snr_weights(self, timesteps: Tensor, gamma: float) -> Tensor:
+        return self._objective.min_snr_weights(timesteps, gamma)
 
 
 def draw_times(config: TimestepsConfig, quantile: Tensor, *, usual: str, shift: float) -> Tensor:

@@ -8,35 +8,22 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from trainer.families.base import ImageRequest, Models
-from trainer.families.flow import FlowFamily, PatchedLatent, joined, pack, patch_grid, unpack, with_references
+from trainer.families.flow import FlowFamily, joined, pack, patch_grid, unpack, with_references
 from trainer.families.inputs import Inputs, Rows, Tensors
+from trainer.families.inputs.clips import CausalLatent
 from trainer.families.inputs.text import Text
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
 
 
-class QwenLatent(PatchedLatent):
+class QwenLatent(CausalLatent):
     """Qwen-Image's VAE is a video VAE, to which an image is a clip of one frame."""
-
-    memory_format = torch.preserve_format  # it has both 2-D and 3-D kernels
-
-    @property
-    def downscale(self) -> int:
-        return int(2 ** len(self._components.settings("vae")["temperal_downsample"]))
 
     def decode(self, vae: Any, latents: Tensor) -> Tensor:
         return super().decode(vae, latents.unsqueeze(2))[:, :, 0]
 
     def _posterior(self, vae: Any, pixels: Tensor) -> Tensors:
         return {name: clip[:, :, 0] for name, clip in super()._posterior(vae, pixels.unsqueeze(2)).items()}
-
-    def _statistics(self, vae: Any) -> tuple[Tensor, Tensor]:
-        statistics = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=vae.device)
-        mean, std = statistics.view(2, -1, 1, 1, 1)
-        return mean, std
-
-    def _enable_tiling(self, vae: Any, side: int) -> None:
-        vae.enable_tiling(side, side, side * 3 // 4, side * 3 // 4)
 
 
 class QwenText(Text):

@@ -86,5 +86,7 @@ def refuse_unsupported(table: Table, refusals: Iterable[Refusal]) -> None:
 def unsupported(table: Table, key: Key, job: Job, advice: str = "") -> UsageError:
     is_word = re.fullmatch(r"[\w.:+/-]{1,60}", str(key.value))  # anything else might hold a secret
     setting = f"{key.name} ({key.value})" if is_word else key.name
-    problem = f"{table.file}: {setting} asks for {job}, which SteadyTune does not offer. Nothing was written."
+    which = "whose configs are not converted" if job is Job.VIDEO else "which SteadyTune does not offer"
+    advice = advice or "For Wan, start from a shipped config: see docs/video.md." * (job is Job.VIDEO)
+    problem = f"{table.file}: {setting} asks for {job}, {which}. Nothing was written."
     return UsageError(f"{problem} {advice}".strip())

@@ -11,12 +11,12 @@ from trainer.cache.compatibility import find_compatible_manifest
 from trainer.cache.keys import reads_caption, reads_pixels
 from trainer.cache.manifest import number_buckets, sizes_of
 from trainer.cache.reader import CacheReader
-from trainer.config import Config
-from trainer.families import Family, check_model, open_family
-from trainer.families.inputs import reference_sizes, total_pixels
+from trainer.config import Config, with_values
+from trainer.families import Family, check_model, open_family, settle_clips
+from trainer.families.inputs import frames_of, reference_sizes, total_pixels
 from trainer.inspection.survey import Survey
 from trainer.model.lora_files import check_lora_files
-from trainer.model.memory.advice import Advice, advise, memory_budget
+from trainer.model.memory.advice import Advice, advise, memory_budget, ranks_needed
 from trainer.model.memory.autoencoder import encoding_bytes
 from trainer.model.memory.estimate import Footprint, estimate_footprint
 from trainer.model.memory.tracing import trace_for_gpu
@@ -36,6 +36,7 @@ class Bucket:
     samples: int
     references: list[tuple[int, ...]]
     """Each reference's height and width."""
+    frames: int
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,15 @@ class Forecast:
     latent_bytes: int
     text_bytes: int
     mesh: dict[str, int]
-    """The number of copies of the training state, and the ranks that each is sharded over."""
+    """The copies of the training state, the ranks that each is sharded over, and those that share a sample."""
     memory: Footprint
     vae_bytes: int
     """The peak while preprocessing encodes one image."""
     text_encoder_bytes: int
     advice: Advice | None
     """The suggested settings. None if no GPU was named, or if nothing fits it."""
+    ranks_needed: int | None
+    """If nothing fits, the `distributed.context_parallel` at which that many such GPUs would."""
     summary: Summary | None
     """None for a config without sources."""
     held_out_images: list[str]
@@ -100,6 +103,7 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
     nodes = nodes or math.ceil(ranks / _GPUS_IN_A_NODE)
     ranks_by_node = [len(range(node, ranks, nodes)) for node in range(min(nodes, ranks))]
     family, mesh = open_family(config), Mesh.for_training(config.distributed, ranks_by_node)
+    config = settle_clips(config, family)
     check_model(family, config, encodes=bool(config.data.sources))
     data: _Sources | CacheReader
     if config.data.sources:
@@ -107,13 +111,14 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
         held_out, names, skipped, summary = data.held_out, data.held_out_names, data.skipped, data.summary
     else:
         data = CacheReader(manifest := find_compatible_manifest(config, family))
+        config = with_values(config, manifest.marker.recipe.clip_settings, "the cache")
         (held_out, _), skipped, summary = choose_held_out(config, data), manifest.skipped(), None
         names = manifest.table("texts")["source"].take(held_out).to_pylist() if held_out else []
     global_batch_size = choose_global_batch_size(config.train, mesh)
     order = batch_order(data, held_out, config, global_batch_size)
     steps, (latent_bytes, text_bytes) = count_steps(config.train, order), data.latent_and_text_bytes()
     buckets = [
-        Bucket(sizes["image"][0], sizes["image"][1], samples, reference_sizes(sizes))
+        Bucket(sizes["image"][0], sizes["image"][1], samples, reference_sizes(sizes), frames_of(sizes))
         for sizes, samples in zip(data.bucket_sizes, np.bincount(data.buckets).tolist(), strict=True)
     ]
     largest = max(data.bucket_sizes, key=total_pixels)
@@ -121,6 +126,7 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
     announce_distillation(config, family, trains=True)
     trace = trace_for_gpu(config, family, largest)
     budget = memory_budget(card_bytes) if card_bytes else math.inf
+    advice = advise(config, ranks_by_node, global_batch_size, budget, trace) if card_bytes else None
     return Forecast(
         family=family.name,
         samples=len(data.repeats),
@@ -133,11 +139,12 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
         epochs=steps * order.micro_batches_per_step / order.micro_batches_per_epoch,
         latent_bytes=latent_bytes,
         text_bytes=text_bytes,
-        mesh={"replicate": mesh.replicate, "shard": mesh.shard},
+        mesh={"replicate": mesh.replicate, "shard": mesh.sharded_over(config.distributed), "context": mesh.context},
         memory=estimate_footprint(trace, config, mesh, budget),
         vae_bytes=encoding_bytes(config, family, largest),
         text_encoder_bytes=family.text.weight_bytes(config.cache) if family.text and config.data.sources else 0,
-        advice=advise(config, ranks_by_node, global_batch_size, budget, trace) if card_bytes else None,
+        advice=advice,
+        ranks_needed=ranks_needed(config, global_batch_size, budget, trace) if card_bytes and not advice else None,
         summary=summary,
         held_out_images=sorted(set(names)),
     )

@@ -9,19 +9,21 @@ from typing import Any
 from PIL import Image
 
 from trainer import activity
-from trainer.cache.build.pixels import Crop
+from trainer.cache.build.pixels import Crop, first_frame
 from trainer.cache.build.planning import SourceImage
 from trainer.cache.build.summary import Summary
 from trainer.config import Config
+from trainer.data.buckets import View
+from trainer.data.clips.mp4 import encode_mp4
 from trainer.data.sources.finding import would_list
 from trainer.errors import UsageError
-from trainer.families import open_family
+from trainer.families import open_family, settle_clips
 from trainer.inspection.preview_page import SIGNATURE, Card, render_page
 from trainer.inspection.survey import Survey
 from trainer.results import Skipped
 from trainer.storage import Location
 
-_OWN_FILE = re.compile(r"images/\d{6,}(-mask|-reference-\d+)?\.png")
+_OWN_FILE = re.compile(r"images/\d{6,}(-mask|-reference-\d+)?\.(png|mp4)")
 _INDEX, _PAGE = "samples.jsonl", "index.html"
 
 
@@ -37,7 +39,8 @@ class Preview:
 def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     folder = config.locate(out)
     _check_is_free(config, folder)
-    survey = Survey(config, open_family(config))
+    family = open_family(config)
+    survey = Survey(settle_clips(config, family), family)
     total = len(survey.plan.images)
     shown = min(limit or total, total)
     cards = [Card(survey.plan.images[number * total // shown]) for number in range(shown)]
@@ -48,7 +51,8 @@ def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     cards = [card for card in cards if card.image in usable]
     lines = [line for card in cards for line in card.lines]
     (folder / _INDEX).write("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode())
-    written = {line.get(kind) for line in lines for kind in ("image", "mask")}
+    written = {line[kind] for line in lines for kind in ("image", "mask") if kind in line}
+    written |= set(map(_poster, written))
     written.update(*(line.get("references", ()) for line in lines))
     for left_over in {f"images/{file.path}" for file in (folder / "images").files()} - written:
         if _OWN_FILE.fullmatch(left_over):
@@ -61,12 +65,13 @@ def write_preview(config: Config, out: str, limit: int | None) -> Preview:
 
 
 def _write_images(survey: Survey, cards: list[Card], folder: Location) -> None:
-    """Write a PNG for each view, mask and reference of the cards' images, and describe them on the cards."""
+    """Write a PNG or an MP4 for each view, mask and reference of the cards' images, and describe them on the cards."""
     files: dict[Crop, list[tuple[Card, str]]] = {}
     for number, (card, view) in enumerate((c, view) for c in cards for views in c.image.views for view in views):
-        card.lines.append(line := _describe(survey.config, card.image, view.height, view.width))
+        card.lines.append(line := _describe(survey.config, card.image, view))
+        suffix = "mp4" if view.clip and view.clip.frames > 1 else "png"
         for field, crop in card.image.crops(view, survey.config).items():
-            line[field] = name = f"images/{number:06}{'-mask' * (field == 'mask')}.png"
+            line[field] = name = f"images/{number:06}{'-mask' * (field == 'mask')}.{suffix}"
             files.setdefault(crop, []).append((card, name))
         for position, crop in enumerate(card.image.reference_crops(survey.reference, view, survey.config), 1):
             line.setdefault("references", []).append(name := f"images/{number:06}-reference-{position}.png")
@@ -74,15 +79,23 @@ def _write_images(survey: Survey, cards: list[Card], folder: Location) -> None:
     with activity.phase("drawing the preview", len(files)):
         for crop, picture in survey.decode(list(files)):
             for card, name in files[crop]:
-                (folder / name).write(_png(picture))
+                (folder / _poster(name)).write(_png(first_frame(picture)))
+                if isinstance(picture, list) and len(picture) > 1:
+                    (folder / name).write(encode_mp4(picture, survey.config.data.fps or 1))
                 if crop.view == card.image.views[0][0]:
-                    card.look_at(picture, is_mask=crop.is_mask)
+                    card.look_at(first_frame(picture), is_mask=crop.is_mask)
 
 
-def _describe(config: Config, image: SourceImage, height: int, width: int) -> dict[str, Any]:
-    captions = image.captions(config)
-    line = {"source": image.source, "caption": captions[0], "height": height, "width": width, "repeats": image.repeats}
+def _describe(config: Config, image: SourceImage, view: View) -> dict[str, Any]:
+    captions, sides = image.captions(config), {"height": view.height, "width": view.width}
+    line = {"source": image.source, "caption": captions[0], **sides, "repeats": image.repeats}
+    line |= {"frames": view.clip.frames, "start": view.clip.start} if view.clip else {}
     return line | ({"captions": captions} if len(captions) > 1 else {})
+
+
+def _poster(name: str) -> str:
+    """The PNG of a clip's first frame, or an image itself."""
+    return name.replace(".mp4", ".png")
 
 
 def _png(image: Image.Image) -> bytes:

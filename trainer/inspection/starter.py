@@ -7,11 +7,11 @@ from pathlib import Path
 import yaml
 
 from trainer.cache.build import planning
-from trainer.config import Config
+from trainer.config import Config, with_values
 from trainer.config.new_file import check_is_new, output_dir_for
 from trainer.data.sources import check_sources_exist
 from trainer.errors import UsageError
-from trainer.families import open_family
+from trainer.families import Family, likely_expert, open_family, settle_clips
 from trainer.storage import LocalLocation, is_url, without_secrets
 from trainer.text import count
 
@@ -23,15 +23,17 @@ _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 20, 500, 5000
 _REFERENCES = (
     "\n      # references: [before]  # the folder of the images that were edited into these, with the same names"
 )
+_EXPERT = "\n  expert: {:<18} # a run trains one: high lays out the scene and its motion, low adds the detail"
+_FRAMES = "\n  frames: {}  # a video takes the longest that it fills, and 1 takes stills"
 _TEMPLATE = """\
 # A LoRA for {family}. Run it with: steadytune run --config <this file>
 # On every GPU of this machine: accelerate launch --module trainer run --config <this file>
 # Paths are relative to the working folder. Every key is described in SteadyTune's docs/config.md.
 output_dir: {output_dir}
 model:
-  path: {model}
+  path: {model}{expert}
 data:
-  resolution: {resolution:<14} # buckets have about this many pixels squared
+  resolution: {resolution:<14} # buckets have about this many pixels squared{frames}
   sources:                   # found: {found}
     - path: {data}
       {caption}{references}
@@ -44,7 +46,7 @@ lora:
   alpha: 16                  # the adapters are scaled by alpha / rank
 train:
   steps: {steps}
-  batch_size: 2              # images in one micro-batch; lower it if memory runs out
+  batch_size: {micro_batch}              # images in one micro-batch; lower it if memory runs out
   global_batch_size: {batch}       # images in one step, on any number of GPUs
 optimizer:
   lr: 1.0e-4
@@ -64,8 +66,8 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
     source = {"path": data, "caption": caption}
     config = Config.model_validate({"output_dir": output_dir, "model": {"path": model}, "data": {"sources": [source]}})
     check_sources_exist(config)
+    config, family = _open_model(config)
     containers = planning.list_sources(config).containers
-    family = open_family(config)
 
     images = [container for container in containers if container.kind == "image"]
     has_captions = caption or any(c.sidecars or c.caption or c.fallback_caption for c in images)
@@ -84,15 +86,24 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
         output_dir=_scalar(output_dir),
         model=_scalar(model),
         resolution=family.latent.native_resolution,
-        found=count(len(containers), "image" if images else "file"),
+        found=count(len(containers), "image" if images and not family.clips else "file"),
         data=_scalar(without_secrets(data)),
         caption=f"caption: {_scalar(caption)}" if caption else no_caption,
         references=_REFERENCES if family.reference else "",
+        expert=_EXPERT.format(config.model.expert) if config.model.expert else "",
+        frames=_FRAMES.format(config.data.frames) if family.clips else "",
+        micro_batch=1 if family.clips else 2,
         steps=steps,
         batch=_BATCH,
         warmup=steps // 20,
     )
     LocalLocation(out).write(text.encode())
+
+
+def _open_model(config: Config) -> tuple[Config, Family]:
+    config = with_values(config, {"model.expert": likely_expert(config.model)}, "the config")
+    family = open_family(config)
+    return settle_clips(config, family), family
 
 
 def _scalar(text: str) -> str:

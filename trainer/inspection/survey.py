@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from PIL import Image
 
 from trainer import activity
 from trainer.cache.build import planning
-from trainer.cache.build.pixels import Crop, reading_threads, render_all
+from trainer.cache.build.pixels import Crop, Picture, reading_threads, render_all
 from trainer.cache.build.references import check_references
 from trainer.cache.build.samples import SampleBuilder
 from trainer.cache.build.scanning import Scanner
@@ -58,12 +57,12 @@ class Survey:
     def summarise(self) -> Summary:
         return summarise(self.config, self._listing, self.plan, has_text=self.has_text)
 
-    def decode(self, crops: list[Crop]) -> Iterator[tuple[Crop, Image.Image]]:
+    def decode(self, crops: list[Crop]) -> Iterator[tuple[Crop, Picture]]:
         """The pixels of these crops. Their thumbnails are kept, and the images that fail move to the plan's skips."""
         taken: Taken = {}
         problems, first_crops = {}, {image.first_crop(self.config) for image in self.plan.images}
         for crop, picture in render_all(crops, self.config, threads=self._threads, ahead=2 * self._threads):
-            if isinstance(picture, Image.Image):
+            if not isinstance(picture, Exception):
                 taken |= take_thumbnail(crop, picture) if crop in first_crops else {}
                 yield crop, picture
             else:

@@ -17,6 +17,7 @@ from trainer.model.networks import Networks
 from trainer.model.projections import fuse_projections
 from trainer.model.quantisation import compress_frozen_layers
 from trainer.model.training_adapter import TrainingAdapter
+from trainer.parallel.context import split_tokens
 from trainer.parallel.engines import Engine
 from trainer.parallel.group import Group
 from trainer.text import size
@@ -48,6 +49,8 @@ def place_model(config: Config, family: Family, networks: Networks, engine: Engi
     if not engine.gathers_by_layer:
         fuse_projections(networks, engine.dtype)
     networks.training_adapter.attach(networks.denoiser)
+    if ranks := engine.group.context:
+        split_tokens(networks.denoiser, ranks)
 
 
 def choose_checkpointing(

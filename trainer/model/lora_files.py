@@ -89,6 +89,9 @@ def parse_lora(
     metadata = json.loads(read_header(data)).get("__metadata__") or {}
     settings = settings or _mapping(metadata.get(METADATA_KEY, "{}"), f"the {METADATA_KEY} of {origin}")
     adapters, left_out = parse_tensors(family, tensors, settings, origin, with_text=with_text)
+    made_for, own = metadata.get("expert"), family.lora.metadata.get("expert")
+    if made_for and own and made_for != own and not quiet:
+        log.warning("%s was trained for the %s-noise expert, and model.expert is %s.", origin, made_for, own)
     for reason, names in () if quiet else left_out.items():
         log.warning("%s: left out %s, such as %s: %s.", origin, count(len(names), "tensor"), names[0], reason)
     return adapters

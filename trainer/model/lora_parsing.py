@@ -25,7 +25,7 @@ _TENSOR = re.compile(
 _ROLES = {"down": "down", "A": "down", "up": "up", "B": "up", None: "alpha"}
 _RESPELLINGS = {  # in order, after dots have become underscores
     r"_orig_mod_|(?<=_)processor_(?=to_)": "",  # torch.compile's wrapper, and diffusers' attention processors
-    r"^((base_model_|diffusion_)?model_|(lora_)?(unet_+|transformer_(?!blocks_))|lycoris_)+": "",
+    r"^((base_model_|diffusion_)?model_|(lora_)?(unet_+|transformer_)|lycoris_)+": "",
     r"^(lora_)?(te|text_encoder)_?1?_(?!\d)(text_model_)?": "te1_",
     r"^(lora_)?(te|text_encoder)_?(\d)_(text_model_)?": r"te\3_",
     r"self_attn_to_(q|k|v|out)$": r"self_attn_\1_proj",

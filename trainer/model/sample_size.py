@@ -1,8 +1,9 @@
-"""The size of generated images, which sampling and its memory estimate share."""
+"""The size of generated images and clips, which sampling and its memory estimate share."""
 
 from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.families import Family
+from trainer.families.clip_settings import check_length
 
 
 def sample_size(config: Config, family: Family, aspect: float = 1) -> tuple[int, int]:
@@ -16,3 +17,13 @@ def sample_size(config: Config, family: Family, aspect: float = 1) -> tuple[int,
         return sample.height or usual, sample.width or usual
     height, width = (max(round(usual * aspect**power / multiple), 1) * multiple for power in (-0.5, 0.5))
     return height, width
+
+
+def sample_frames(config: Config, family: Family) -> int:
+    asked = config.sample.frames
+    if not family.clips:
+        if asked not in (None, 1):
+            raise UsageError(f"sample.frames is for video models, and this model is {family.name}.")
+        return 1
+    check_length("sample.frames", frames := asked or max(config.data.frames or family.clips.lengths), family)
+    return frames

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -23,8 +24,6 @@ from trainer.parallel.mesh import Mesh
 # so they are only a backstop, at this many times the watchdog's longest.
 _BACKSTOP = 10
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-# Unless "cpu" is in the backend's name, diffusers' context parallelism reaches for the GPU that torch was built for.
-_CPU_GLOO = "cpu:gloo"
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,6 @@ class Group:
 
     def adopt(self, group: dist.ProcessGroup) -> None:
         """Put a process group under the watchdog. Those that libraries create do not inherit the timeout."""
-        if dist.get_backend(group) == _CPU_GLOO:  # torch gives it no default backend, and then counts no collectives
-            group._set_default_backend(group.BackendType.GLOO)
         group.set_timeout(_backstop(self.control.limits))
         self._all.append(group)
         self.control.watch(list(self._all))
@@ -50,6 +47,21 @@ class Group:
         for group in mesh.get_all_groups():
             self.adopt(group)
         return mesh
+
+    @cached_property
+    def context(self) -> dist.ProcessGroup | None:
+        """The ranks that share this one's samples, if any do. Every rank asks for it at the same point."""
+        if self.mesh.context == 1:
+            return None
+        return self.device_mesh(data=self.mesh.dp_size, context=self.mesh.context).get_group("context")
+
+    def pair(self, first: int, second: int) -> dist.ProcessGroup:
+        """A group for sends between two ranks, which the watchdog does not count. Every rank calls this."""
+        return dist.new_group([first, second], timeout=_backstop(self.control.limits))
+
+    def sum_over_samples(self, values: Tensor) -> Tensor:
+        """The sum over the data-parallel ranks, of values that are equal on the ranks that share a sample."""
+        return self.sum(values) / self.mesh.context
 
     def sum(self, values: Tensor) -> Tensor:
         if self.control.size > 1:
@@ -89,7 +101,7 @@ def process_group(control: ControlPlane, mesh: Mesh, *, needed: bool) -> Iterato
     configure_nccl(control.limits)
     with connecting(control):
         dist.init_process_group(
-            _CPU_GLOO if mesh.context > 1 and not on_gpu else collective_backend(control.device),
+            collective_backend(control.device),
             store=control.store_for_process_group(),
             rank=control.rank,
             world_size=control.size,

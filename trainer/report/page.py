@@ -1,4 +1,4 @@
-"""report.html: the run on one page, which loads nothing and runs no script."""
+"""report.html: the run on one page, which runs no script, and loads nothing but the clips beside it."""
 
 import base64
 import io
@@ -12,19 +12,23 @@ from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
-from PIL import Image
 
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.scores import best_of, comparable
 from trainer.config import Config, dump_config
 from trainer.data.buckets import Buckets
+from trainer.data.clips import VIDEO_EXTENSIONS
+from trainer.data.clips.videos import pictures
 from trainer.data.images import measure, render
+from trainer.data.sources.base import extension
+from trainer.errors import SteadyTuneError
 from trainer.export.metadata import title_of
+from trainer.families.inputs import frames_of, reference_sizes
 from trainer.report import charts
 from trainer.report.hardest import Hardest
 from trainer.report.history import History
 from trainer.status import Status
-from trainer.storage import LocalLocation, Location, StorageError
+from trainer.storage import LocalLocation, Location
 from trainer.storage.json_lines import Line
 
 _STEPS_SHOWN, _IMAGES_SHOWN, _HARDEST_SHOWN, _ROWS_SHOWN = 12, 24, 12, 200
@@ -84,7 +88,8 @@ class Page:
 
     @cached_property
     def _constants(self) -> dict[str, Any]:
-        shapes, counts = [[*sizes.values()] for sizes in self._reader.bucket_sizes], np.bincount(self._reader.buckets)
+        shapes = [([own["image"], *reference_sizes(own)], frames_of(own)) for own in self._reader.bucket_sizes]
+        counts = np.bincount(self._reader.buckets)
         skipped = self._reader.manifest.table("skipped")
         held_out = self._texts["source"].take(np.array(self._run.held_out, int)).unique()
         incidents = (self._run.root / "incidents" / file.path for file in (self._run.root / "incidents").files())
@@ -138,10 +143,14 @@ class Page:
 
 def _thumbnail(file: Location) -> str | None:
     try:
-        facts = measure(data := file.read())
-        side = min(_THUMBNAIL_SIDE, max(int((facts.height * facts.width) ** 0.5), 8))
-        image: Image.Image = render(data, Buckets(side, 1, 4).fit(facts.height, facts.width), "white")
-    except (OSError, StorageError, ValueError):
+        if extension(str(file)) in VIDEO_EXTENSIONS:
+            with file.open() as stream:
+                (image := next(pictures(stream))).thumbnail((2 * _THUMBNAIL_SIDE, 2 * _THUMBNAIL_SIDE))
+        else:
+            facts = measure(data := file.read())
+            side = min(_THUMBNAIL_SIDE, max(int((facts.height * facts.width) ** 0.5), 8))
+            image = render(data, Buckets(side, 1, 4).fit(facts.height, facts.width), "white")
+    except (OSError, SteadyTuneError, ValueError):
         return None
     image.save(jpeg := io.BytesIO(), "JPEG", quality=85, subsampling=0)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()

@@ -94,16 +94,16 @@ class Recorder:
         is_best = best_of(lines.lines) is lines.lines[-1]
         log.info("Step %d  validation loss %.5f%s", step, loss, ", the best so far" * is_best)
 
-    def samples(self, step: int, pngs: Mapping[LoggedSample, bytes]) -> None:
+    def samples(self, step: int, files: Mapping[LoggedSample, bytes]) -> None:
         for tracker in self._trackers:
-            tracker.log_images(step, {f"samples/{i.file.removesuffix('.png')}": png for i, png in pngs.items()})
+            tracker.log_images(step, {image.file: data for image, data in files.items()})
         try:
-            for image, png in pngs.items():
-                (self._root / f"samples/step-{step}" / image.file).write(png)
+            for image, data in files.items():
+                (self._root / f"samples/step-{step}" / image.file).write(data)
         except StorageError as error:
             log.warning("The run goes on without the samples of step %d. %s", step, error)
             return
-        self._add(self.history.samples, step=step, images=[image.fields for image in pngs])
+        self._add(self.history.samples, step=step, images=[image.fields for image in files])
         self._refresh()
 
     def _add(self, lines: Lines, **values: object) -> None:

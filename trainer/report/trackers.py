@@ -6,13 +6,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from trainer.config import Config, flatten, plain_config
+from trainer.data.clips import VIDEO_EXTENSIONS
+from trainer.data.clips.videos import pictures
+from trainer.data.sources.base import extension, without_extension
 from trainer.export.metadata import title_of
 from trainer.extras import import_extra
 from trainer.report.outlet import Outlet
 from trainer.storage import LocalLocation, Location
+
+_FRAMES_SHOWN = 5
 
 
 def import_trackers(config: Config) -> None:
@@ -31,9 +37,9 @@ class Tracker:
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._submit(lambda: self._tracker.log(dict(values), step=step))
 
-    def log_images(self, step: int, pngs: Mapping[str, bytes]) -> None:
+    def log_images(self, step: int, files: Mapping[str, bytes]) -> None:
         def send() -> None:
-            images = {name: np.array(Image.open(io.BytesIO(png)))[None] for name, png in pngs.items()}
+            images = {f"samples/{without_extension(name)}": _pixels(name, data)[None] for name, data in files.items()}
             layout = {"dataformats": "NHWC"} if self._tracker.name == "tensorboard" else {}
             self._tracker.log_images(images, step=step, **layout)
 
@@ -48,6 +54,14 @@ class Tracker:
 
     def _submit(self, call: Callable[[], object]) -> None:
         self.outlet.submit(lambda: self._has_started and call())
+
+
+def _pixels(name: str, data: bytes) -> NDArray[np.uint8]:
+    """An image, or some of a clip's frames side by side."""
+    if extension(name) not in VIDEO_EXTENSIONS:
+        return np.array(Image.open(io.BytesIO(data)))
+    frames = list(pictures(io.BytesIO(data)))
+    return np.hstack([frames[round(at)] for at in np.linspace(0, len(frames) - 1, _FRAMES_SHOWN)])
 
 
 def _create(name: str, config: Config, root: Location, run_id: str, start: int) -> Any:

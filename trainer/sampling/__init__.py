@@ -11,16 +11,15 @@ from trainer.cluster.launcher import reconcile
 from trainer.cluster.memory import explaining_oom
 from trainer.cluster.rendezvous import describe_members
 from trainer.config import Config
-from trainer.errors import UsageError
 from trainer.families import stored_networks
 from trainer.families.loading.fingerprints import require_same_weights
-from trainer.parallel.context import check_context_parallel, split_tokens
 from trainer.parallel.group import process_group
 from trainer.parallel.mesh import Mesh
 from trainer.results import SampledImage, SampleResult
 from trainer.sampling.distilled import announce_distillation
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, generate_all
 from trainer.sampling.jobs import plan_jobs
+from trainer.sampling.splitting import check_splitting, splitting
 from trainer.text import count
 
 log = logging.getLogger(__name__)
@@ -43,19 +42,18 @@ def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
         folder = config.locate(out) if out else Output.of(config).root / "samples" / selection.label
         control.on_rank0(Output(folder).check_writable)
         generator = ImageGenerator(config, family, control.device)
-        if parallel != "prompts" and any(job.references for job in jobs):
-            raise UsageError(f"sample.parallel is {parallel}, which cannot split references. Use prompts.")
-        if parallel != "prompts":
-            check_context_parallel(parallel, family.files.class_of(family.denoiser), generator.image_tokens, control)
+        check_splitting(config, family, jobs, control)
         require_same_weights(family.files, stored_networks(family), control)
 
         mesh = Mesh(**{"replicate" if parallel == "prompts" else "context": control.size}, rank=control.rank)
-        with explaining_oom(_WAYS_TO_SAVE), process_group(control, mesh, needed=control.size > 1) as group:
+        with (
+            explaining_oom(_WAYS_TO_SAVE),
+            process_group(control, mesh, needed=control.size > 1) as group,
+            splitting(config, family, generator, group),
+        ):
             trained = load_selection(config, family, named, selection, group.broadcast_bytes)
             generator.encode(jobs[mesh.dp_rank :: mesh.dp_size], trained)
-            denoiser = generator.load(trained)
-            if mesh.context > 1:
-                split_tokens(denoiser, parallel, group)
+            generator.load(trained)
             generate_all(control, mesh, generator, jobs, folder)
-        log.info("Wrote %s to %s", count(len(jobs), "image"), folder)
+        log.info("Wrote %s to %s", count(len(jobs), "clip" if jobs[0].file.endswith(".mp4") else "image"), folder)
         return SampleResult([SampledImage(str(folder / job.file), job.prompt, job.seed) for job in jobs])

@@ -1,9 +1,8 @@
-"""Generating images with the stock pipeline and the trained weights."""
+"""Generating images and clips with the stock pipeline and the trained weights."""
 
 import io
 import logging
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,12 +10,14 @@ import numpy as np
 import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
+from torch import nn
 
 from trainer import activity
 from trainer.cache.build.prompts import PromptReferences
 from trainer.cache.build.samples import FieldValues
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
+from trainer.data.clips.mp4 import encode_mp4
 from trainer.devices import CPU, release_memory
 from trainer.errors import RunError, UsageError
 from trainer.families.base import Family, ImageRequest
@@ -25,7 +26,7 @@ from trainer.families.inputs.references import Condition
 from trainer.families.lora import Dora, peft_layout
 from trainer.model.lokr import lokr_settings
 from trainer.model.quantisation import compress_frozen_layers
-from trainer.model.sample_size import sample_size
+from trainer.model.sample_size import sample_frames, sample_size
 from trainer.model.trained import Trained
 from trainer.parallel.mesh import Mesh
 from trainer.sampling.jobs import Job
@@ -49,7 +50,10 @@ class ImageGenerator:
         self._config, self._family, self._device = config, family, device
         self._dtype = DTYPES[config.train.precision]
         sample, self._references = config.sample, PromptReferences(config)
-        self.image_tokens = math.prod(sample_size(config, family)) // family.latent.side_multiple**2
+        self._frames = sample_frames(config, family)
+        sample_size(config, family)  # which refuses sides that do not suit the model
+        self.split: Callable[[Any], None] = lambda denoiser: None
+        """Spreads a denoiser that this loads over the ranks, before it goes to the device."""
         if sample.negative_prompt is not None and not family.takes_negative_prompt:
             raise UsageError(f"This {family.name} model is distilled, and takes no negative prompt.")
         self.texts: dict[FieldValues, Rows] = {}
@@ -67,7 +71,7 @@ class ImageGenerator:
 
     def _size_and_references(self, job: Job) -> tuple[tuple[int, int], list[Image.Image]]:
         """The height and width of the job's image, and its references at the sizes that training would give them."""
-        config, kind, references = self._config, self._family.reference, self._references
+        config, kind, references = self._config, self._family.prompt_reference, self._references
         if not (kind and job.references):
             return sample_size(config, self._family), []
         _, first = references.scan(job.references[0])
@@ -106,8 +110,8 @@ class ImageGenerator:
             del self._pipeline
 
     @torch.no_grad()
-    def load(self, trained: Trained) -> Any:
-        """Load the networks with the trained weights, and return the denoiser."""
+    def load(self, trained: Trained) -> None:
+        """Load the networks with the trained weights."""
         family = self._family
         self._assemble(networks := {name: family.components.load(name, self._dtype) for name in family.networks})
         denoiser = networks[family.denoiser]
@@ -120,25 +124,60 @@ class ImageGenerator:
             if tensors:
                 options = {"metadata": settings} if (settings := lokr_settings(family, trained.lora)) else {}
                 family.lora.load_into({family.denoiser: denoiser}, tensors, is_lokr=bool(settings), **options)
+            self.split(denoiser)
             if not any(isinstance(adapter, Dora) for adapter in adapters.values()):  # which reads the frozen weights
                 blocks = family.repeated_blocks(denoiser.requires_grad_(False))
                 compress_frozen_layers(blocks, self._config.train, self._device, self._dtype)
         for network in networks.values():
             network.to(self._device)
-        return denoiser
 
     def _assemble(self, networks: Mapping[str, Any]) -> None:
-        components = self._family.components
-        parts = {name: components.load(name, self._dtype).to(self._device) for name in self._family.latent.encoders}
+        family, components = self._family, self._family.components
+        parts = {name: components.load(name, self._dtype) for name in family.sampling_components}
+        parts = {name: part.to(self._device) if isinstance(part, nn.Module) else part for name, part in parts.items()}
+        if family.other_expert:
+            parts[family.other_expert] = self._load_other_expert(family.other_expert)
         scheduler, few = components.load_scheduler(), self._family.distilled
         if few and few.timestep_spacing:
             scheduler = scheduler.from_config(scheduler.config, timestep_spacing=few.timestep_spacing)
         parts |= {**networks, "scheduler": scheduler}
-        self._pipeline = components.assemble(parts)
+        self._pipeline = components.assemble({family.files.stored_name(name): part for name, part in parts.items()})
         self._pipeline.set_progress_bar_config(disable=True)
 
+    def _load_other_expert(self, name: str) -> Any:
+        """Its blocks' weights stay on the host, so that the device need not hold two models."""
+        expert = self._family.components.load(name, self._dtype)
+        self.split(expert)
+        offloaded = self._config.train.model_copy(update={"offload_blocks": 1})
+        compress_frozen_layers(self._family.repeated_blocks(expert), offloaded, self._device, self._dtype)
+        return expert.to(self._device)
+
+    @property
+    def scheduler(self) -> Any:
+        return self._pipeline.scheduler
+
     def generate(self, job: Job) -> bytes:
-        """A PNG that holds its prompt and seed."""
+        """A PNG or an MP4 that holds its prompt and seed."""
+        pixels = self._family.generate(self._pipeline, self._request(job))
+        if not np.isfinite(pixels).all():
+            raise NotFinite(
+                f"The image of `{job.prompt}` is not finite in {self._config.train.precision}. "
+                "Set train.precision to bf16 or fp32, or try an earlier checkpoint."
+            )
+        frames, notes = self._pipeline.numpy_to_pil(pixels), {"prompt": job.prompt, "seed": str(job.seed)}
+        if clips := len(frames) > 1 and self._family.clips:
+            return encode_mp4(frames, self._config.data.fps or clips.fps, notes)
+        text, png = PngInfo(), io.BytesIO()
+        for key, value in notes.items():
+            text.add_text(key, value)
+        frames[0].save(png, "PNG", pnginfo=text)
+        return png.getvalue()
+
+    def denoise(self, job: Job) -> None:
+        """Take part in a sample that another rank decodes."""
+        self._family.generate(self._pipeline, self._request(job), output_type="latent")
+
+    def _request(self, job: Job) -> ImageRequest:
         sample, ((height, width), references) = self._config.sample, self._size_and_references(job)
         encoded = [self.texts[prompt] for prompt in self.prompts_of(job)] or [{}, {}]
         text, negative = map_tensors(encoded, lambda tensor: tensor.to(self._device, self._dtype))
@@ -146,19 +185,7 @@ class ImageGenerator:
         steps, guidance = sample.steps, sample.guidance
         if few := self._family.distilled:
             steps, guidance = steps or few.steps, few.guidance if guidance is None else guidance
-        request = ImageRequest(text, negative, height, width, steps, guidance, noise, references)
-        pixels = self._family.generate(self._pipeline, request)
-        if not np.isfinite(pixels).all():
-            raise NotFinite(
-                f"The image of `{job.prompt}` is not finite in {self._config.train.precision}. "
-                "Set train.precision to bf16 or fp32, or try an earlier checkpoint."
-            )
-        (image,) = self._pipeline.numpy_to_pil(pixels)
-        notes, png = PngInfo(), io.BytesIO()
-        notes.add_text("prompt", job.prompt)
-        notes.add_text("seed", str(job.seed))
-        image.save(png, "PNG", pnginfo=notes)
-        return png.getvalue()
+        return ImageRequest(text, negative, height, width, steps, guidance, noise, references, self._frames)
 
 
 def generate_all(
@@ -168,7 +195,8 @@ def generate_all(
     with activity.phase("sampling", len(jobs)) as phase:
         for start in range(0, len(jobs), mesh.dp_size):
             round_jobs = jobs[start : start + mesh.dp_size]
-            png = generator.generate(round_jobs[mesh.dp_rank]) if mesh.dp_rank < len(round_jobs) else b""
-            for job, image in zip(round_jobs, control.gather(png)[:: mesh.context], strict=False):
+            make = generator.denoise if mesh.context_rank else generator.generate
+            file = make(round_jobs[mesh.dp_rank]) if mesh.dp_rank < len(round_jobs) else None
+            for job, image in zip(round_jobs, control.gather(file or b"")[:: mesh.context], strict=False):
                 (folder / job.file).write(image)
             phase.advance(len(round_jobs))

@@ -1,4 +1,4 @@
-"""The images to generate."""
+"""The images and clips to generate."""
 
 import re
 from typing import NamedTuple
@@ -6,8 +6,10 @@ from typing import NamedTuple
 from trainer.cache.build.references import check_count
 from trainer.config import Config
 from trainer.config.schema import PairConfig
+from trainer.data.clips.videos import import_av
 from trainer.errors import UsageError
 from trainer.families import Family
+from trainer.model.sample_size import sample_frames
 
 MAX_PROMPTS = 1000  # a rank holds all its encoded prompts, at up to 16 MB each
 
@@ -35,17 +37,27 @@ def plan_jobs(config: Config, family: Family) -> list[Job]:
         raise UsageError(f"The prompt {garbled[0]!a} is not UTF-8. Check the terminal's encoding, or use --prompts.")
     for pair in pairs:
         try:
-            check_count(len(pair.references), config, family)
+            _check_references(len(pair.references), config, family)
         except ValueError as error:
             keys = "--reference, sample.references or sample.pairs"
             raise UsageError(f"The prompt `{pair.prompt}` cannot be sampled: {error}. See {keys}.") from None
+    if is_clip := sample_frames(config, family) > 1:
+        import_av()
+    suffix = "mp4" if is_clip else "png"
     return [
-        Job(file_name(number, pair.prompt, seed), pair.prompt, seed, tuple(pair.references), pair.target)
+        Job(file_name(number, pair.prompt, seed, suffix), pair.prompt, seed, tuple(pair.references), pair.target)
         for number, pair in enumerate(pairs, 1)
         for seed in range(config.seed, config.seed + sample.images)
     ]
 
 
-def file_name(number: int, prompt: str, seed: int) -> str:
+def _check_references(number: int, config: Config, family: Family) -> None:
+    if family.prompt_reference is family.reference:
+        check_count(number, config, family)
+    elif number != 1:
+        raise ValueError(f"{family.name} takes one image as the clip's first frame, and it has {number}")
+
+
+def file_name(number: int, prompt: str, seed: int, suffix: str = "png") -> str:
     words = "-".join(re.findall(r"[^\W_]+", prompt.lower()))[:40].rstrip("-") or "image"
-    return f"{number:04}-{words}-{seed}.png"
+    return f"{number:04}-{words}-{seed}.{suffix}"

@@ -27,7 +27,7 @@ def generate_missing(config: Config, family: Family, control: ControlPlane) -> N
         if jobs := control.on_rank0(partial(_missing_jobs, config, source), list[Job]):
             folder = config.locate(source.path)
             log.info("Generating %s into %s", count(len(jobs), "regularisation image"), folder)
-            settings = SampleConfig(steps=config.sample.steps, guidance=config.sample.guidance)
+            settings = SampleConfig(steps=config.sample.steps, guidance=config.sample.guidance, frames=1)
             generator = ImageGenerator(config.model_copy(update={"sample": settings}), family, control.device)
             with explaining_oom(["train.precision=bf16", "images from elsewhere, without `generate`"]):
                 generator.encode(jobs[:1])

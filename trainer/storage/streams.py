@@ -2,7 +2,7 @@
 
 import io
 import shutil
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from trainer import activity
 from trainer.storage.base import Location
@@ -13,7 +13,7 @@ _BLOCK_BYTES = 1 << 20
 class ProgressReader(io.BufferedIOBase):
     """A seekable stream whose every read is progress."""
 
-    def __init__(self, stream: BinaryIO) -> None:
+    def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
 
     def readable(self) -> bool:

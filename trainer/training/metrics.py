@@ -85,7 +85,7 @@ class MetricsBuffer:
         """Wait for the device, stop a run that has diverged, and perhaps log the latest step. All ranks call this."""
         steps, self._unread = self._unread, []
         own = [torch.stack([each.loss for each in step.results]).sum() for step in steps]
-        losses = self._group.sum(torch.stack(own)).tolist()
+        losses = self._group.sum_over_samples(torch.stack(own)).tolist()
         if self._order:
             self._rank_samples(steps, self._order)
         norms = torch.stack([step.grad_norm for step in steps]).tolist()
@@ -109,7 +109,7 @@ class MetricsBuffer:
                 times = timesteps if timesteps.is_floating_point() else timesteps / _TIMESTEPS
                 real = len(plan.samples)
                 row[:, plan.first_slot : plan.first_slot + real] = torch.stack([losses, times])[:, :real]
-        slots = self._group.sum(slots)
+        slots = self._group.sum_over_samples(slots)
         if self._recorder:
             for (losses, times), step in zip(slots.cpu().numpy(), steps, strict=True):
                 # An empty slot has no loss, and so does not count.

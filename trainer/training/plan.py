@@ -109,6 +109,7 @@ def _decide(config: Config, family: Family, mesh: Mesh, checkpoints: Checkpoints
     micro_batches = steps * mesh.accumulation_steps(global_batch_size, train.batch_size)
     data = manifest.marker.recipe.model_dump(include={"resolution", "bucket_step", "max_aspect_ratio", "background"})
     resolved = {f"data.{key}": value for key, value in data.items()} | {
+        **manifest.marker.recipe.clip_settings,
         "model.prediction_type": family.objective(config.timesteps).name,
         "lora.alpha": float(lora.alpha or lora.rank),
         "lora.targets": sorted(lora.targets or (() if lora.init_from else family.lora.targets)) or None,

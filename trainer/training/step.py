@@ -81,8 +81,8 @@ class ForwardBackward:
         for block in chain(*map(self._family.repeated_blocks, self._networks.backbones)):
             block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
         self._loss_fn = compile_it(self._loss_fn)
-        # A sharded forward or backward pass that has failed halfway leaves the ranks at different collectives.
-        required = self._plan.must_compile or self._engine.shares.weights < 1
+        # A sharded or split forward or backward pass that has failed halfway leaves the ranks at different collectives.
+        required = self._plan.must_compile or self._engine.shares.weights < 1 or self._plan.mesh.context > 1
         return warmed_up([partial(self._warm_up, plan) for plan in self._warm_up_batches], required=required)
 
     def _warm_up(self, plan: MicroBatch) -> None:

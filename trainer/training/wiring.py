@@ -69,7 +69,7 @@ def build_parts(plan: RunPlan, family: Family, engine: Engine, reader: CacheRead
     optimizer = create_optimizer(parameters, config.optimizer, config.seed)
     ema, state = EMA(optimizer, config.ema), TrainingState(config, engine, parameters, optimizer)
     share_cores_for_update(optimizer, config, group.control)
-    stragglers = StragglerDetector(group.control, times_forward=engine.shares.weights == 1)
+    stragglers = StragglerDetector(group.control, times_forward=engine.shares.weights == group.mesh.context == 1)
     forward_backward = ForwardBackward(plan, family, engine, networks, loader, stragglers, warm_up_batches)
     if group.control.is_rank0:
         _describe(plan, order, trained_weights, padded=loader.pad)
@@ -120,10 +120,12 @@ def _describe(plan: RunPlan, order: BatchOrder, trained_weights: int, *, padded:
         count(trained_weights, "weight"),
         count(plan.steps, "step"),
         count(order.micro_batches_per_step, "micro-batch", "micro-batches"),
-        count(order.batch_size, "image"),
+        count(order.batch_size, "clip" if plan.config.data.frames else "image"),
         order.micro_batches_per_epoch / order.micro_batches_per_step,
         "compiled" if plan.config.train.compile else "not compiled",
     )
+    if plan.mesh.context > 1:
+        log.info("Each sample's tokens are split over %d ranks", plan.mesh.context)
     if plan.held_out:
         log.info("Holding %s out for validation", count(len(plan.held_out), "sample"))
     if short := order.short_micro_batches:
@@ -131,7 +133,7 @@ def _describe(plan: RunPlan, order: BatchOrder, trained_weights: int, *, padded:
         log.info("In each epoch, %d of %d micro-batches are short%s", short, order.micro_batches_per_epoch, padding)
     if idle := -order.micro_batches_per_step % (ranks := plan.mesh.dp_size):
         log.warning(
-            "%d of %d ranks idle through one micro-batch of each step. For full speed, make train.global_batch_size "
+            "%d of %d %s idle through one micro-batch of each step. For full speed, make train.global_batch_size "
             "a multiple of %d.",
-            *(idle, ranks, order.batch_size * ranks),
+            *(idle, ranks, "groups of ranks" if plan.mesh.context > 1 else "ranks", order.batch_size * ranks),
         )

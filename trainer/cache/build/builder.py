@@ -91,7 +91,7 @@ class _Builder:
         samples, inventory = self._encode(plan, records)
         planning.check_skips(config, len(plan.images), plan.skipped)
         if failed := plan.skipped[reported:]:
-            log.warning("%s", planning.describe_skips(failed))
+            log.warning("%s", planning.describe_skips(config, failed))
         thumbnails = self._all_thumbnails(plan.images, inventory.manifest)
 
         with activity.phase("writing the manifest"):
@@ -223,7 +223,8 @@ class _Builder:
     def _work_done(self) -> str:
         has_references = any(source.references for source in self._config.data.sources)
         fields = ("image", "reference") if has_references else ("image",)
-        pictures = ", ".join(count(self._encoded[field], field) for field in fields)
+        nouns = {"image": "clip"} if self._config.data.frames else {}
+        pictures = ", ".join(count(self._encoded[field], nouns.get(field, field)) for field in fields)
         return f"encoded {pictures} and {count(self._encoded['caption'], 'caption')}"
 
     def _prompts(self, kind: Input) -> dict[str, FieldValues]:
@@ -278,7 +279,7 @@ class _Builder:
         """Note broken files in the index, so that later runs do not read them again."""
         problems: dict[Container, dict[str, str]] = {}
         for image, samples in planned:
-            if problem := damaged.get(samples[0].keys["latent"][0]):
+            if problem := next(filter(None, (damaged.get(sample.keys["latent"][0]) for sample in samples)), None):
                 problems.setdefault(image.container, {})[image.record.member] = problem
         for container, by_member in problems.items():
             marked = [r._replace(problem=by_member.get(r.member, r.problem)) for r in records[container]]

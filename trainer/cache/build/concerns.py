@@ -52,6 +52,10 @@ UNALIGNED = Concern(
     "The first reference has another shape for {images}, so it is not cropped with its target: {names}. "
     "That is right unless both show the same scene.",
 )
+HDR = Concern(
+    "HDR, converted with its highlights clipped",
+    "Converted {images} from HDR, which clips the highlights: {names}. An editor's export to SDR looks better.",
+)
 COPY = Concern(
     "An exact copy of another image",
     "Found {images} with an exact copy, and each copy is trained on: {names}.",
@@ -74,6 +78,7 @@ def find_concerns(config: Config, images: list[SourceImage], *, has_text: bool) 
             PLACEHOLDER,
             TRIGGER_IN_CLASS,
             UNEDITED,
+            HDR,
             CROPPED,
             COPY,
             UNALIGNED,
@@ -86,6 +91,7 @@ def find_concerns(config: Config, images: list[SourceImage], *, has_text: bool) 
     files = Counter(map(_digests, images))
     for image in images:
         concerns = of_views(image.views) + (COPY,) * (files[_digests(image)] > 1) + _of_references(image)
+        concerns += (HDR,) * image.record.is_hdr
         for concern in concerns + (of_caption(image.caption, triggers[image.container.root.source]) * has_text):
             found[concern].append(image)
     return {concern: own for concern, own in found.items() if own}

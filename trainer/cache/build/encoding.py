@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 
 from trainer import activity
 from trainer.cache.build.pixels import Crop, render_all
@@ -52,7 +51,8 @@ class Encoder:
         self._config, self._family, self._device, self._threads = config, family, device, threads
         # With all but tiny images, a CPU spends a fifth of its time getting fresh pages for a batch.
         is_large = (config.data.resolution or family.latent.native_resolution) >= 256
-        self._batch_size = config.cache.batch_size or (1 if is_large and not is_accelerator(device) else 4)
+        is_alone = config.data.frames or (is_large and not is_accelerator(device))  # one clip keeps a GPU busy
+        self._batch_size = config.cache.batch_size or (1 if is_alone else 4)
 
     def fingerprint(self, components: list[str]) -> str:
         return sampled_fingerprint(self._family.files, components)
@@ -83,7 +83,7 @@ class Encoder:
         """Decode images only for their thumbnails. Those that cannot be decoded are left out."""
         taken: Taken = {}
         for crop, picture in render_all(crops, self._config, threads=self._threads, ahead=2 * self._threads):
-            taken |= take_thumbnail(crop, picture) if isinstance(picture, Image.Image) else {}
+            taken |= {} if isinstance(picture, Exception) else take_thumbnail(crop, picture)
             activity.current().advance()
         return taken
 

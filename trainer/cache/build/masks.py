@@ -16,6 +16,7 @@ from trainer.text import count, name_some
 log = logging.getLogger(__name__)
 
 ALPHA = "alpha"
+_TOLERANCE_SECONDS = 0.05
 
 
 class Mask(NamedTuple):
@@ -71,6 +72,8 @@ class Masks:
             raise ValueError(f"its mask {file.name()} cannot be used: {mask.problem}")
         if abs(mask.height / mask.width * record.width / record.height - 1) > 0.02:
             raise ValueError(f"its mask {file.name()} has another shape, {mask.width} x {mask.height}")
+        if 0 < mask.seconds < record.seconds - _TOLERANCE_SECONDS:
+            raise ValueError(f"its mask {file.name()} is shorter, {mask.seconds:.1f} s")
         return Mask(file, mask, is_alpha=False)
 
     def _is_optional(self, container: Container) -> bool:

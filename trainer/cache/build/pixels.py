@@ -1,8 +1,9 @@
 """The pixels of planned images, read and decoded on threads ahead of their use."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 from PIL import Image, ImageColor
 
@@ -10,15 +11,21 @@ from trainer import activity
 from trainer.cache.index import Record
 from trainer.concurrency import map_ahead, usable_cores
 from trainer.config import Config
+from trainer.data import clips
 from trainer.data.buckets import View
+from trainer.data.clips import Frames
 from trainer.data.images import render, render_mask
 from trainer.data.references import ReferenceView
 from trainer.data.sources import Container, ImagePart, read_parts
 from trainer.data.sources.hub import is_hub_id
-from trainer.digests import digest_bytes
+from trainer.digests import digest_bytes, digest_stream
 from trainer.storage import DiskError, is_url
+from trainer.storage.streams import ProgressReader
 
 _MAX_THREADS = 16
+_MAX_VIDEO_THREADS = 4  # each holds a whole clip, and has a decoder with threads of its own
+_BLOCK_BYTES = 1 << 20
+_CHANGED = "it changed while it was being read"
 
 
 class ScannedImage(NamedTuple):
@@ -51,23 +58,35 @@ class Crop(NamedTuple):
     @property
     def content(self) -> tuple[object, ...]:
         """Everything that determines the crop's pixels, for cache keys."""
+        view = (*self.view.geometry, *(self.view.clip or ())) if isinstance(self.view, View) else self.view
         if self.is_mask:
-            return self.digest, self.view, self.use == "alpha mask"
-        return self.digest, self.view, self.background and ImageColor.getrgb(self.background)[:3]
+            return self.digest, view, self.use == "alpha mask"
+        return self.digest, view, self.background and ImageColor.getrgb(self.background)[:3]
 
     @property
     def is_mask(self) -> bool:
         return self.use.endswith("mask")
 
 
-Rendered = Image.Image | OSError | ValueError
+Picture = Image.Image | Frames
+Rendered = Picture | OSError | ValueError
 """A decoded crop, or its error. A ValueError is permanent. After an OSError, another try may succeed."""
+
+
+def first_frame(picture: Picture) -> Image.Image:
+    return picture[0] if isinstance(picture, list) else picture
+
+
+def digest_file(file: IO[bytes]) -> str:
+    file.seek(0)
+    return digest_stream(iter(partial(ProgressReader(file).read, _BLOCK_BYTES), b""))
 
 
 def reading_threads(config: Config, ranks_on_host: int) -> int:
     threads = min(max(usable_cores() // ranks_on_host, 2), _MAX_THREADS)
     is_remote = any(is_url(source.path) or is_hub_id(source.path) for source in config.data.sources)
-    return _MAX_THREADS if is_remote else threads  # these mostly wait
+    threads = _MAX_THREADS if is_remote else threads  # these mostly wait
+    return min(threads, _MAX_VIDEO_THREADS) if config.data.frames else threads
 
 
 def render_all(crops: list[Crop], config: Config, *, threads: int, ahead: int) -> Iterator[tuple[Crop, Rendered]]:
@@ -106,9 +125,11 @@ def _with_parts(crops: Iterable[Crop], config: Config) -> Iterator[tuple[Crop, I
 def _render(item: tuple[Crop, ImagePart | None]) -> tuple[Crop, Rendered]:
     crop, part = item
     try:
+        if part and isinstance(crop.view, View) and crop.view.clip:
+            return crop, _render_clip(crop, crop.view, part)
         data = part.read() if part else b""
         if digest_bytes(data) != crop.digest:  # else new pixels would be stored under the old key
-            raise OSError("it changed while it was being read")
+            raise OSError(_CHANGED)
         if crop.is_mask:
             return crop, render_mask(data, crop.view, is_alpha=crop.use == "alpha mask")
         return crop, render(data, crop.view, crop.background or "white")
@@ -116,3 +137,17 @@ def _render(item: tuple[Crop, ImagePart | None]) -> tuple[Crop, Rendered]:
         return crop, OSError(f"it cannot be read: {error.reason}")
     except (OSError, ValueError) as error:
         return crop, error
+
+
+def _render_clip(crop: Crop, view: View, part: ImagePart) -> Frames:
+    with part.open() as file:
+        try:
+            if crop.is_mask:
+                return clips.render_mask(file, view, is_alpha=crop.use == "alpha mask")
+            return clips.render(file, view, crop.background or "white")
+        finally:
+            # The stamp spares hashing a long video again for each of its clips.
+            info = part.file.info() if part.file and part.is_covered else None
+            has_stamp = info and f"{crop.container.stamp} ".startswith(f"{info.stamp} ")
+            if not has_stamp and digest_file(file) != crop.digest:
+                raise OSError(_CHANGED)

@@ -1,5 +1,6 @@
 """Planning a data set: listing the sources, fitting their images into buckets, and checking the result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
@@ -16,8 +17,9 @@ from trainer.cache.layout import Cache
 from trainer.cache.manifest import Recipe
 from trainer.config import Config
 from trainer.config.schema import SourceConfig
-from trainer.data.buckets import Buckets, View
+from trainer.data.buckets import Buckets, Clip, View
 from trainer.data.captions import clean_caption
+from trainer.data.clips.cutting import cut_clips
 from trainer.data.sources import Container, Listing, list_source, name_neighbours
 from trainer.data.variants import caption_variants
 from trainer.errors import UsageError
@@ -30,12 +32,12 @@ _SKIPS_SHOWN = 20
 
 
 class SourceImage(NamedTuple):
-    """A usable image, fitted into its buckets."""
+    """A usable image or video, fitted into its buckets."""
 
     container: Container
     record: Record
     views: tuple[tuple[View, ...], ...]
-    """For each resolution, its crops and flips."""
+    """For each resolution and clip, its crops and flips."""
     mask: Mask | None
     caption: str | None
     repeats: int
@@ -166,8 +168,10 @@ def plan_images(
     buckets = [Buckets(*shapes._replace(resolution=resolution)) for resolution in resolutions]
 
     @cache
-    def views(height: int, width: int) -> tuple[tuple[View, ...], ...]:
-        return tuple(each.fit(height, width).variants(data.crops, flip=data.flip) for each in buckets)
+    def views(height: int, width: int, seconds: float) -> tuple[tuple[View, ...], ...]:
+        clips: Sequence[Clip | None] = cut_clips(seconds, data) if data.frames else [None]
+        centred = (each.fit(height, width)._replace(clip=clip) for each in buckets for clip in clips)
+        return tuple(view.variants(data.crops, flip=data.flip) for view in centred)
 
     defaults = [source.caption and (clean_caption(source.caption) or "") for source in config.data.sources]
     for container in listing.containers:
@@ -178,7 +182,7 @@ def plan_images(
                 if record.problem:
                     raise ValueError(record.problem)
                 mask, partners = masks.of(container, record), references.of(container, record)
-                fitted = views(record.height, record.width)
+                fitted = views(record.height, record.width, record.seconds)
                 if partners and family:
                     _check_references_fit(config, family, partners, fitted)
             except ValueError as problem:
@@ -222,13 +226,18 @@ def check_skips(config: Config, usable: int, skipped: list[Skipped]) -> None:
     total = usable + len(skipped)
     if usable == 0 or len(skipped) > total * config.data.max_skipped:
         raise UsageError(
-            f"{len(skipped):,} of {count(total, 'image')} cannot be used, "
+            f"{len(skipped):,} of {count(total, noun_of(config))} cannot be used, "
             f"and data.max_skipped allows {config.data.max_skipped:.0%}:{_list_skips(skipped)}"
         )
 
 
-def describe_skips(skipped: list[Skipped]) -> str:
-    return f"Skipped {count(len(skipped), 'image')}:{_list_skips(skipped)}"
+def describe_skips(config: Config, skipped: list[Skipped]) -> str:
+    return f"Skipped {count(len(skipped), noun_of(config))}:{_list_skips(skipped)}"
+
+
+def noun_of(config: Config) -> str:
+    """What messages call the things that the sources hold."""
+    return "file" if config.data.frames else "image"
 
 
 def _list_skips(skipped: list[Skipped]) -> str:

@@ -52,7 +52,7 @@ class PromptReferences:
                 raise ValueError("there is no such image")
             check_file_size(file.size)
             data = self._read(path)
-            return ScannedImage(file, Record("", digest_bytes(data), *measure(data)))
+            return ScannedImage(file, Record("", digest_bytes(data), **measure(data)._asdict()))
         except (OSError, ValueError) as error:
             raise _unusable(path, error) from None
 

@@ -13,7 +13,7 @@ from trainer.cache.manifest import Recipe, Sample
 from trainer.config import Config
 from trainer.config.schema import CacheConfig
 from trainer.data.buckets import View
-from trainer.families.inputs import DTYPES, Input, Sizes, sizes_of_references
+from trainer.families.inputs import DTYPES, Input, Sizes, sizes_of_references, sizes_of_view
 
 
 class FieldValues(NamedTuple):
@@ -37,9 +37,9 @@ class FieldValues(NamedTuple):
 
     @property
     def sizes(self) -> Sizes:
-        sizes = [(crop.use == "reference", (crop.view.height, crop.view.width)) for crop in self.crops]
-        own = next(({"image": size} for is_reference, size in sizes if not is_reference), {})
-        return own | sizes_of_references(size for is_reference, size in sizes if is_reference)
+        views = [crop.view for crop in self.crops]
+        own = next((sizes_of_view(view) for view in views if isinstance(view, View)), {})
+        return own | sizes_of_references((view.height, view.width) for view in views if not isinstance(view, View))
 
 
 def entries_of(
@@ -53,10 +53,20 @@ def entries_of(
     sees_references = kind if "references" in kind.fields else None
     by_view: list[tuple[dict[str, Crop], list[Crop]]] = [({}, [])]
     if reads_pixels(kind):
-        by_view = [(image.crops(view, config), image.reference_crops(sees_references, view, config)) for view in views]
+        by_view = [
+            (_with_first_frame(image.crops(view, config)), image.reference_crops(sees_references, view, config))
+            for view in views
+        ]
     for (crops, references), caption in product(by_view, [*captions, None] if reads_caption(kind) else [None]):
         fields = crops | {"caption": caption}
         yield FieldValues((*(fields[name] for name in names), *references)) if fields.keys() >= {*names} else None
+
+
+def _with_first_frame(crops: dict[str, Crop]) -> dict[str, Crop]:
+    image = crops["image"]
+    if not (isinstance(view := image.view, View) and view.clip):
+        return crops
+    return crops | {"first frame": image._replace(view=view._replace(clip=view.clip._replace(interval=0.0)))}
 
 
 def stored_bytes(kind: Input, entries: Collection[FieldValues], cache: CacheConfig) -> int:
@@ -77,7 +87,7 @@ class SampleBuilder:
         return self._recipe.inputs[kind.name].key(*entry.content, *kind.key_suffix(self._config.cache, entry.sizes))
 
     def samples_of(self, image: SourceImage) -> list[Sample]:
-        """The image's samples, one for each resolution."""
+        """The image's samples, one for each resolution and clip."""
         captions, source = image.captions(self._config), image.settings(self._config)
 
         def keys(kind: Input, views: Iterable[View]) -> tuple[str, ...]:

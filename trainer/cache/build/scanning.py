@@ -3,18 +3,21 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from trainer import activity
+from trainer.cache.build.pixels import digest_file
 from trainer.cache.index import FileIndex, Record
 from trainer.cluster.worker_pool import WorkerPool
 from trainer.concurrency import map_ahead
 from trainer.config import Config
+from trainer.data import clips
 from trainer.data.captions import CaptionReader, warn_of_encoding
 from trainer.data.images import decoder_signature, measure
 from trainer.data.sources import CaptionPart, Container, Part, read_parts
 from trainer.data.sources.endings import bare_entries, is_reference
-from trainer.data.sources.leftovers import find_leftovers
+from trainer.data.sources.leftovers import find_leftovers, posters_among
 from trainer.digests import digest_bytes, digest_values
 from trainer.storage import DiskError, is_url
 from trainer.text import count, name_some, name_with_excerpt
@@ -53,7 +56,9 @@ class Scanner:
         """Read and hash these containers. The worker pool runs this on each rank's share."""
         results = {container: Scanned(container) for container in containers}
         captions: dict[tuple[Container, str], Record] = {}
-        readings = map_ahead(_read, self._parts(containers), threads=self._threads)
+        readings = map_ahead(
+            partial(_read, takes_clips=bool(self._config.data.frames)), self._parts(containers), threads=self._threads
+        )
         for container, is_caption, record, is_cacheable in readings:
             results[container].is_cacheable &= is_cacheable
             if is_caption:
@@ -101,7 +106,7 @@ class Scanner:
                 captioned = {record.member for record in members if record.caption}
                 words = bare_entries(source)
                 names = [record.member for record in members if not is_reference(record.member, words)]
-                found = find_leftovers(names, captioned, source).sorts
+                found = dict.fromkeys(posters_among(names), "poster") | find_leftovers(names, captioned, source).sorts
                 records[container] = [record for record in members if record.member not in found]
                 for member, what in found.items():
                     left_out.setdefault((container.root.source, what), []).append(container.name(member))
@@ -128,7 +133,8 @@ class Scanner:
         several, encoding, has_tags = CaptionReader.of(self._config, container.root.source)
         # Defaults add nothing, so that the keys of earlier releases stay.
         settings = filter(None, (several and "several", encoding, has_tags and "tags"))
-        return digest_values(address, *columns, *(settings if container.kind != "image" or container.sidecars else ()))
+        of_captions = settings if container.kind != "image" or container.sidecars else ()
+        return digest_values(address, *columns, *of_captions, *["clips"] * bool(self._config.data.frames))
 
     def _parts(self, containers: list[Container]) -> Iterator[tuple[Container, Part]]:
         phase = activity.current()
@@ -139,16 +145,20 @@ class Scanner:
             phase.advance()
 
 
-def _read(item: tuple[Container, Part]) -> _Reading:
+def _read(item: tuple[Container, Part], *, takes_clips: bool) -> _Reading:
     container, part = item
     is_caption, is_covered = isinstance(part, CaptionPart), isinstance(part, CaptionPart) or part.is_covered
     try:
         if isinstance(part, CaptionPart):
             text, assumed = part.read()
             record = Record(part.member, caption=text, assumed_encoding=assumed)
+        elif takes_clips:
+            with part.open() as file:
+                facts = clips.measure(file)  # first, so that a file past a limit is not hashed
+                record = Record(part.member, digest_file(file), **facts._asdict())
         else:
             data = part.read()
-            record = Record(part.member, digest_bytes(data), *measure(data))
+            record = Record(part.member, digest_bytes(data), **measure(data)._asdict())
     except ValueError as error:
         record = Record(part.member, problem=str(error))
     except (OSError, DiskError) as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainer.cache.build.concerns import NO_CAPTION, Concern, find_concerns
-from trainer.cache.build.planning import Listings, Plan, SourceImage, describe_skips
+from trainer.cache.build.planning import Listings, Plan, SourceImage, describe_skips, noun_of
 from trainer.config import Config
 from trainer.data.sources import LeftOut, Listing, name_neighbours
 from trainer.data.sources.base import extension
@@ -69,9 +69,12 @@ class Summary:
     sources: list[SourceSummary]
     left_out: list[str]
     warnings: list[str]
+    clips: str | None = None
+    """For a video model, a sentence on the clips that are cut from the files."""
 
     def report(self) -> None:
-        rows = [("Source", "Images", "Repeats", "Share", "Captions", "For example")]
+        noun = "file" if self.clips else "image"
+        rows = [("Source", f"{noun.title()}s", "Repeats", "Share", "Captions", "For example")]
         for row in self.sources[:_MOST_ROWS]:
             example = "" if row.example is None else f'"{row.example[:50]}{"..." * (len(row.example) > 50)}"'
             rows.append((row.name, f"{row.images:,}", f"{row.repeats:,}", row.percentage, row.captions, example))
@@ -82,8 +85,8 @@ class Summary:
         lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
         if rest := self.sources[_MOST_ROWS:]:
             lines.append(f"and {len(rest):,} more, with {sum(row.share for row in rest):.0%}; `plan --json` lists all")
-        title = f"Training data: {count(self.images, 'image')}, {count(self.samples, 'sample')} with repeats"
-        log.info("%s", "\n  ".join([title, *lines, *self.left_out]))
+        title = f"Training data: {count(self.images, noun)}, {count(self.samples, 'sample')} with repeats"
+        log.info("%s", "\n  ".join([title, *lines, *filter(None, [self.clips]), *self.left_out]))
         for warning in self.warnings:
             log.warning("%s", warning)
 
@@ -105,9 +108,25 @@ def summarise(config: Config, listing: Listings, plan: Plan, *, has_text: bool) 
         *(_of_unread_captions(config, listing, plan.images) if has_text else ()),
         *(_of_concern(config, *found) for found in find_concerns(config, plan.images, has_text=has_text).items()),
         *_of_tags(config, plan.images),
-        *([describe_skips(plan.skipped)] if plan.skipped else ()),
+        *([describe_skips(config, plan.skipped)] if plan.skipped else ()),
     ]
-    return Summary(len(plan.images), samples, rows, [*map(_of_left_out, listing.left_out)], warnings)
+    left_out = [*map(_of_left_out, listing.left_out)]
+    return Summary(len(plan.images), samples, rows, left_out, warnings, _of_clips(config, plan.images))
+
+
+def _of_clips(config: Config, images: list[SourceImage]) -> str | None:
+    clips = [clip for image in images for clip in {view.clip for view, *_ in image.views} if clip]
+    if not clips:
+        return None
+    lengths = sorted(Counter(clip.frames for clip in clips).items(), reverse=True)
+    kinds = ", ".join(count(n, "still") if frames == 1 else f"{n:,} of {frames} frames" for frames, n in lengths)
+    used, whole = sum(clip.frames * clip.interval for clip in clips), sum(image.record.seconds for image in images)
+    share = (
+        f" They cover {min(used / whole, 1):.0%} of {whole:,.1f} s of video (data.frames, data.max_clips)."
+        if whole
+        else ""
+    )
+    return f"Clips at {config.data.fps:g} frames a second: {kinds}.{share}"
 
 
 def _row(config: Config, path: str, images: list[SourceImage], samples: int, has_text: bool) -> SourceSummary:
@@ -118,7 +137,7 @@ def _row(config: Config, path: str, images: list[SourceImage], samples: int, has
         regularisation=first.settings(config).regularisation,
         images=len(images),
         repeats=first.repeats,
-        share=len(images) * first.repeats * len(first.views) / samples,
+        share=first.repeats * sum(len(image.views) for image in images) / samples,
         captioned=sum(image.has_own_caption for image in images),
         uncaptioned=sum(image.caption is None for image in images),
         example=first.captions(config)[0] if has_text else None,
@@ -158,7 +177,7 @@ def _of_concern(config: Config, concern: Concern, images: list[SourceImage]) -> 
     sources = {image.container.root.source: image for image in images} if concern is NO_CAPTION else {}
     captions = dict.fromkeys(image.captions(config)[0] for image in sources.values())
     instead = " or ".join(f'only "{caption}"' if caption else "an empty one" for caption in captions)
-    return concern.warning.format(images=count(len(images), "image"), names=names, instead=instead)
+    return concern.warning.format(images=count(len(images), noun_of(config)), names=names, instead=instead)
 
 
 def _of_tags(config: Config, images: list[SourceImage]) -> Iterator[str]:

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable
 
-from PIL import Image
-
-from trainer.cache.build.pixels import Crop
+from trainer.cache.build.pixels import Crop, Picture, first_frame
 from trainer.cache.build.planning import SourceImage
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.layout import Cache
@@ -19,8 +17,8 @@ Taken = dict[str, str]
 """Thumbnails in hex, by a hash of their crop's content."""
 
 
-def take_thumbnail(crop: Crop, picture: Image.Image) -> Taken:
-    return {_key(crop): thumbnail_of(picture).hex()}
+def take_thumbnail(crop: Crop, picture: Picture) -> Taken:
+    return {_key(crop): thumbnail_of(first_frame(picture)).hex()}
 
 
 class Thumbnails:

@@ -20,6 +20,13 @@ _MAX_ERROR_CHARACTERS = 20_000
 LOST_CONNECTION_TIMEOUT_SECONDS = 5  # a closed connection has already shown that some rank is gone
 
 
+class Transfers(BaseModel):
+    """A rank's messages round a ring: those that it has begun to send to the next rank, and those that have arrived."""
+
+    sent: int = 0
+    received: int = 0
+
+
 class Heartbeat(BaseModel):
     number: int = 0
     phase: str = "starting"
@@ -32,6 +39,7 @@ class Heartbeat(BaseModel):
     """Whether the rank is waiting for another one, outside any collective."""
     collectives: int = 0
     """The number of collectives that the rank has entered."""
+    transfers: Transfers | None = None
     lost_connection: bool = False
 
 
@@ -85,6 +93,25 @@ class FailureDetector:
                 "storage. incident.json has their stacks, and `--phase check` tests the links."
             )
         return self.blame(stuck, f"made no progress for {self._limit(beat):g} s (distributed.{key})", remedy)
+
+    def dead_link(self) -> Verdict | None:
+        """All ranks wait for each other, and one for a message that was sent to it long ago."""
+        beats, limit = {rank: beat for rank, (beat, _) in self.latest.items()}, self.limits.timeout
+        if not all(beat.is_waiting and beat.idle_seconds > limit for beat in beats.values()):
+            return None
+        counts = {rank: beat.transfers for rank, beat in beats.items() if beat.transfers}
+        for sender, own in sorted(counts.items()):
+            if (
+                own.sent
+                > counts.get(receiver := (sender + 1) % len(self.members), Transfers(received=own.sent)).received
+            ):
+                return Verdict(
+                    culprits=[self.culprit(sender), self.culprit(receiver)],
+                    cause=f"What rank {self.members[sender]} sent to rank {self.members[receiver]} has not arrived in "
+                    f"{limit:g} s (distributed.timeout).",
+                    remedy="Both are alive, so suspect the link between them. `--phase check` tests it.",
+                )
+        return None
 
     def _limit(self, beat: Heartbeat) -> float:
         return self.limits.timeout if beat.uses_step_timeout else self.limits.stall_timeout

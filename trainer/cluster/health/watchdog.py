@@ -16,7 +16,12 @@ import psutil
 import torch.distributed as dist
 
 from trainer import activity
-from trainer.cluster.health.failure_detection import LOST_CONNECTION_TIMEOUT_SECONDS, FailureDetector, Heartbeat
+from trainer.cluster.health.failure_detection import (
+    LOST_CONNECTION_TIMEOUT_SECONDS,
+    FailureDetector,
+    Heartbeat,
+    Transfers,
+)
 from trainer.cluster.health.guardian import Guardian
 from trainer.cluster.health.heartbeats import HeartbeatStore, beat_interval
 from trainer.cluster.health.incident import Evidence, Verdict, collect_evidence, write_incident
@@ -39,6 +44,7 @@ class Watchdog:
         self.verdict: Verdict | None = None
         self.groups: list[dist.ProcessGroup] = []
         """The process groups whose collectives are counted."""
+        self.transfers: Transfers | None = None
         self.last_actions: list[Callable[[Verdict], None]] = []
         """What this rank still does once the job has failed, the last one first. Each keeps a deadline of its own."""
         self._began = time.time()
@@ -108,6 +114,7 @@ class Watchdog:
             is_waiting=phase.waiting,
             # torch exposes a group's count of collectives only through this private method.
             collectives=sum(group._get_sequence_number_for_group() for group in self.groups),  # type: ignore[attr-defined]
+            transfers=self.transfers,
             lost_connection=self._lost_connection,
         )
 
@@ -135,7 +142,7 @@ class Watchdog:
     def _detect_failure(self) -> Verdict | None:
         if self._finishing:
             return self._own_failure or self.detector.silence(self._last_contact)
-        stall = self.detector.stall() if self._me.rank == 0 else None
+        stall = (self.detector.stall() or self.detector.dead_link()) if self._me.rank == 0 else None
         return self._dead_local_rank() or self.detector.silence(self._last_contact) or self._own_failure or stall
 
     def _count_peers_progress(self) -> None:

@@ -80,7 +80,7 @@ class Config(Section):
     """What is trained: adapters (`lora`), the whole denoiser (`full`), or a ControlNet beside the frozen one."""
     demo: bool = False
     """Create a tiny model at `model.path` and toy images in the first source, if missing, and sample at the end."""
-    demo_family: Literal["sdxl", "flux1", "flux1-kontext"] = "sdxl"
+    demo_family: Literal["sdxl", "flux1", "flux1-kontext", "wan"] = "sdxl"
     """The architecture of the demo's tiny model."""
     storage_options: Annotated[dict[str, Any], Field(repr=False)] = {}
     """Options that are passed to fsspec for URLs. Those under a key such as `s3://photos` apply only below that URL."""
@@ -123,6 +123,10 @@ class Config(Section):
         is_sharded = strategy not in ("auto", "ddp")
         if is_sharded and optimizer.name != "adamw":
             raise ValueError(f"optimizer.name {optimizer.name} needs whole weights, so not the strategy {strategy}")
+        if self.distributed.context_parallel > 1 and strategy.startswith("zero"):
+            raise ValueError(f"distributed.context_parallel needs the strategy ddp or fsdp2, not {strategy}")
+        if self.distributed.context_parallel > 1 and self.train.cuda_graphs:
+            raise ValueError("train.cuda_graphs cannot record distributed.context_parallel's exchanges")
         if is_sharded and self.ema.on_cpu:
             raise ValueError(f"ema.on_cpu is not for the strategy {strategy}, which shards the average")
         if optimizer.name == "schedulefree" and self.ema.decay is not None:

@@ -3,9 +3,20 @@
 import codecs
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from trainer.config.schema.values import Colour, Precision, References, Section, Share, Side, Text, matching
+from trainer.config.schema.values import (
+    Colour,
+    Length,
+    Precision,
+    References,
+    Section,
+    Share,
+    Side,
+    Text,
+    as_list,
+    matching,
+)
 
 
 def _encoding(name: str) -> str:
@@ -18,7 +29,7 @@ def _encoding(name: str) -> str:
 
 class SourceConfig(Section):
     path: Text
-    """The images: a folder, a zip, tar shards or Parquet files (with `*` or braces), a hub data set or a URL."""
+    """The images or videos: a folder, a zip, tars or Parquet files (with `*` or braces), a hub data set or a URL."""
     caption: str | None = None
     """The caption of images that have none."""
     repeats: Annotated[int, Field(ge=1, le=100_000)] = 1
@@ -75,6 +86,12 @@ class DataConfig(Section):
     """The training resolution in pixels: each bucket's area is about its square. Default: the model's own."""
     extra_resolutions: Annotated[list[Side], Field(max_length=8)] = []
     """Further resolutions. Each epoch also uses every image at each of them."""
+    frames: Annotated[list[Length], Field(max_length=16), BeforeValidator(as_list)] = []
+    """The clip lengths. A video takes the longest that it fills, and 1 takes stills. Default: the model's."""
+    fps: Annotated[float, Field(ge=1, le=120)] | None = None
+    """The frames taken from each second of a video. Default: the model's own rate."""
+    max_clips: Annotated[int, Field(ge=1, le=1000)] = 4
+    """The most clips that are cut from one long video. They are evenly spaced, and share its caption."""
     flip: bool = False
     """Also cache each image flipped horizontally, and train on either version at random."""
     crops: Annotated[int, Field(ge=1, le=16)] = 1
@@ -124,7 +141,7 @@ class CacheConfig(Section):
     captions: bool = True
     """Cache the text embeddings. If off, each step encodes its captions, and every device holds the text encoders."""
     batch_size: PositiveInt | None = None
-    """The VAE's batch size; that of the text encoders is 8 times as large. Default: 4, or 1 on a CPU from 256 px."""
+    """The VAE's batch size; the text encoders' is 8 times that. Default: 4, or 1 for video and on a CPU from 256 px."""
     vae_tile: Annotated[int, Field(ge=64, le=8192, multiple_of=64)] | None = None
     """Encode larger images in overlapping tiles of this many pixels a side, to save memory. Latents differ a little."""
     dtype: Literal["auto", Precision] = "auto"

@@ -32,6 +32,10 @@ class ModelConfig(Section):
     """The tokens that captions are truncated to, and in most families padded to. SD and SDXL take 77, 150, 225, 300."""
     reference_resolution: Annotated[int, Field(ge=32, le=1024)] | None = None
     """An editing model's references have about this many pixels squared. Default: 1024, as in its pipeline."""
+    expert: Literal["high", "low"] | None = None
+    """The denoiser to train, of a model with two: the one for high noise levels or the one for low ones."""
+    image_to_video: bool = False
+    """Train Wan 2.2's 5B model, which does both tasks, to continue each clip's first frame."""
     distilled: Switch = "auto"
     """Whether the model was distilled to sample in a few steps. `auto` goes by its configs and its name."""
     training_adapter: Text | None = None

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from trainer.config.schema.values import Precision, References, Section, Side, Text, matching
+from trainer.config.schema.values import Length, Precision, References, Section, Side, Text, matching
 
 
 class CheckpointConfig(Section):
@@ -65,7 +65,7 @@ class PairConfig(Section):
     prompt: str
     """The prompt."""
     references: References
-    """The image files that it edits, or a ControlNet's condition."""
+    """The image files that it edits, a ControlNet's condition, or a clip's first frame."""
     target: Text | None = None
     """An image file of the wanted result, which the report shows beside the samples."""
 
@@ -74,7 +74,7 @@ class SampleConfig(Section):
     prompts: list[str] = []
     """The prompts for samples during training, and for `steadytune sample` unless it is given others."""
     references: References = []
-    """The image files that each of `prompts` edits, or a ControlNet's condition."""
+    """The image files that each of `prompts` edits, a ControlNet's condition, or a clip's first frame."""
     pairs: list[PairConfig] = []
     """Further prompts, each with references of its own."""
     every: PositiveInt | None = None
@@ -87,12 +87,18 @@ class SampleConfig(Section):
     """The height of samples in pixels. Default: `data.resolution`, or that area in the first reference's shape."""
     width: Side | None = None
     """The width of samples in pixels. Default: `data.resolution`, or that area in the first reference's shape."""
+    frames: Length | None = None
+    """The length of a video model's samples. With 1 they are images. Default: the longest of `data.frames`."""
     steps: Annotated[int, Field(ge=1, le=1000)] | None = None
     """The number of denoising steps. Default: the pipeline's, or a few for a distilled model."""
     guidance: NonNegativeFloat | None = None
     """The guidance scale. Default: the pipeline's, or no guidance for a distilled model."""
-    parallel: Literal["prompts", "ulysses", "ring"] = "prompts"
-    """How `steadytune sample` uses ranks: different images on each, or Ulysses or ring context parallelism."""
+    parallel: Literal["prompts", "ulysses", "ring", "pipefusion"] = "prompts"
+    """How `steadytune sample` uses ranks: different images on each, context parallelism, or approximate PipeFusion."""
+    warmup_steps: PositiveInt = 1
+    """PipeFusion's first steps, which pass the whole image through the ranks in turn and are exact."""
+    patches: Annotated[int, Field(ge=1, le=256)] | None = None
+    """The parts of the image that flow through PipeFusion's ranks. Default: 4, or one for each rank if that is more."""
 
     @property
     def every_prompt(self) -> list[PairConfig]:

@@ -207,6 +207,8 @@ class DistributedConfig(Section):
     """What ZeRO offloads to host memory. Offloading weights needs `zero3`. `auto` follows the launcher's config."""
     shard_size: PositiveInt | None = None
     """The number of ranks that one copy of the model is sharded over under `fsdp2`. Default: those of one node."""
+    context_parallel: PositiveInt = 1
+    """The number of ranks that share each sample, each with a part of its tokens (Ulysses). For `ddp` and `fsdp2`."""
     deepspeed_config: Text | None = None
     """A DeepSpeed JSON file. Default: the one that the launcher's config names."""
     timeout: PositiveFloat = 600
@@ -223,3 +225,9 @@ class DistributedConfig(Section):
     """The seconds that each attempt of the probe may take, not counting its imports."""
     fallback: bool = True
     """If the probe fails, turn off as few of NCCL's transports as are needed to make it pass."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.shard_size and self.shard_size % self.context_parallel:
+            raise ValueError("has a shard_size that is not a multiple of context_parallel, whose ranks it includes")
+        return self

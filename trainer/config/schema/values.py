@@ -40,16 +40,19 @@ def _colour(value: str) -> str:
     return value
 
 
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str | int) else value
+
+
 Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]
 Colour = Annotated[str, AfterValidator(_colour)]
 Text = Annotated[str, Field(min_length=1)]
-References = Annotated[
-    list[Text], Field(max_length=10), BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
+References = Annotated[list[Text], Field(max_length=10), BeforeValidator(as_list)]
 Share = Annotated[float, Field(ge=0, le=1)]
 SwitchOrShare = Annotated[Literal["auto"] | bool | Share, BeforeValidator(_switch_or_share)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Side = Annotated[int, Field(ge=8, le=8192)]
+Length = Annotated[int, Field(ge=1, le=1001)]
 Rank = Annotated[int, Field(ge=1, le=4096)]
 Precision = Literal["fp32", "bf16", "fp16"]
 

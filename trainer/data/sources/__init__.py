@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from trainer.config import Config
 from trainer.config.schema import SourceConfig
 from trainer.data.captions import CaptionReader
-from trainer.data.images import IMAGE_EXTENSIONS
+from trainer.data.clips import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS, extensions_read
 from trainer.data.sources.base import (
     CaptionPart,
     Container,
@@ -68,18 +68,19 @@ def list_source(config: Config, index: int, *, only_images: bool = False) -> Lis
     With `only_images`, its caption and metadata files are ignored.
     """
     source, found = config.data.sources[index], find_files(config, index)
-    if not any(_kind_of(file.path or found.root.label) for file in found.files):
+    if not any(_kind_of(file.path or found.root.label, config) for file in found.files):
         found = with_members(found)
     by_kind: dict[Kind, list[FileInfo]] = {kind: [] for kind in _KINDS}
     for file in found.files:
-        if kind_of_file := _kind_of(file.path or found.root.label):
+        if kind_of_file := _kind_of(file.path or found.root.label, config):
             by_kind[kind_of_file].append(file)
     kind = _main_kind(by_kind, source)
     if not by_kind[kind]:
         holds = [file.path or "only itself" for file in found.files]
         holds += [f"{item.source} ({item.reason})" for item in found.unreadable]
         raise UsageError(
-            f"data.sources.{index}: no images, tar shards or tables in {found.root.label}. "
+            f"data.sources.{index}: no {'videos, ' * bool(config.data.frames)}images, tar shards or tables "
+            f"in {found.root.label}. "
             f"It holds {name_some(holds) if holds else 'nothing'}."
         )
 
@@ -102,6 +103,8 @@ def list_source(config: Config, index: int, *, only_images: bool = False) -> Lis
     if found.loops:
         advice = "They lead to themselves or to a folder above them; a link to the images themselves is followed."
         listing.left_out.append(found.left_out("looping link", found.loops, advice))
+    if not config.data.frames and (videos := [f.path for f in found.files if extension(f.path) in VIDEO_EXTENSIONS]):
+        listing.left_out.append(found.left_out("video", videos, "This model trains on images only."))
     listing.left_out += _of_other_kinds(found, kind, by_kind)
     return listing
 
@@ -116,11 +119,11 @@ def read_parts(container: Container, config: Config, only: Collection[str] | Non
     try:
         with location.open() as file:
             if container.kind == "tar":
-                yield from read_tar(file, container.name(), source, reader, only)
+                yield from read_tar(file, container.name(), source, reader, only, extensions_read(config.data))
             else:
                 from trainer.data.sources.tables import read_table
 
-                yield from read_table(file, location, source, reader, only)
+                yield from read_table(file, location, source, reader, only, takes_clips=bool(config.data.frames))
     except (OSError, DiskError) as error:
         yield bad_part("", error)
 
@@ -131,7 +134,7 @@ def name_neighbours(listing: Listing, config: Config) -> list[str]:
     if first.kind != "tar":
         return listing.other_files
     with _locate(first, config).open() as file:
-        return [name for name in name_members(file, 6) if extension(name) not in IMAGE_EXTENSIONS]
+        return [name for name in name_members(file, 6) if extension(name) not in MEDIA_EXTENSIONS]
 
 
 def _main_kind(by_kind: dict[Kind, list[FileInfo]], source: SourceConfig) -> Kind:
@@ -150,8 +153,8 @@ def _of_other_kinds(found: Found, kind: Kind, by_kind: dict[Kind, list[FileInfo]
     return [found.left_out(what, paths, advice) for what, paths in others.items() if paths]
 
 
-def _kind_of(path: str) -> Kind | None:
-    if extension(path) in IMAGE_EXTENSIONS:
+def _kind_of(path: str, config: Config) -> Kind | None:
+    if extension(path) in extensions_read(config.data):
         return "image"
     if path.lower().endswith(TAR_SUFFIXES):
         return "tar"

@@ -1,8 +1,9 @@
 """What every kind of source has in common: files that hold one image or many."""
 
+import io
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 from trainer.data.captions import Caption
 from trainer.results import Skipped
@@ -71,12 +72,17 @@ class Found(NamedTuple):
 
 
 class ImagePart(NamedTuple):
-    """One image of a container. `read` may run on any thread, and raises ValueError for a bad input."""
+    """One image or video of a container. `read` may run on any thread, and raises ValueError for a bad input."""
 
     member: str
     read: Callable[[], bytes]
     is_covered: bool = True
     """Whether the container's stamp covers this image. If not, every run reads it again."""
+    file: Location | None = None
+    """The file that holds only this, if there is one. A video is streamed from it."""
+
+    def open(self) -> BinaryIO:
+        return self.file.open() if self.file else io.BytesIO(self.read())
 
 
 class CaptionPart(NamedTuple):

@@ -10,7 +10,7 @@ from braceexpand import braceexpand
 
 from trainer.concurrency import map_ahead
 from trainer.config import Config
-from trainer.data.images import IMAGE_EXTENSIONS
+from trainer.data.clips import MEDIA_EXTENSIONS
 from trainer.data.sources.base import Found, Root, extension
 from trainer.data.sources.hub import is_hub_id, resolve_hub_id
 from trainer.data.sources.metadata import METADATA_EXTENSIONS, is_metadata
@@ -61,7 +61,7 @@ def find_files(config: Config, index: int) -> Found:
     if pattern:
         files = _matching(location, pattern, f"data.sources.{index}.path", unreadable)
     elif info := location.info():
-        if extension(info.path) in (*IMAGE_EXTENSIONS, *METADATA_EXTENSIONS) or is_metadata(info.path):
+        if extension(info.path) in (*MEDIA_EXTENSIONS, *METADATA_EXTENSIONS) or is_metadata(info.path):
             raise UsageError(f"data.sources.{index}.path is the file {location}. Give the folder that holds it.")
         return Found(root, location, [info._replace(path="")])
     else:

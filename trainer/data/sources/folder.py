@@ -11,7 +11,8 @@ from pathlib import PurePosixPath
 from trainer.config import Config
 from trainer.config.schema import SourceConfig
 from trainer.data.captions import MAX_CAPTION_BYTES, Caption, CaptionReader, clean_caption
-from trainer.data.images import IMAGE_EXTENSIONS, check_file_size
+from trainer.data.clips import extensions_read
+from trainer.data.images import check_file_size
 from trainer.data.sources.base import (
     CaptionPart,
     Container,
@@ -25,7 +26,7 @@ from trainer.data.sources.base import (
 )
 from trainer.data.sources.endings import bare_entries, owner_of
 from trainer.data.sources.finding import folders_inside
-from trainer.data.sources.leftovers import CONTROL, MASK, describe_use, find_leftovers, masked_by
+from trainer.data.sources.leftovers import CONTROL, MASK, describe_use, find_leftovers, masked_by, posters_among
 from trainer.data.sources.metadata_files import Described, MetadataFiles
 from trainer.data.sources.sidecars import Sidecars
 from trainer.data.sources.zips import is_zip, read_file
@@ -44,7 +45,7 @@ _KOHYA_PATH = re.compile(rf"(?:|(?:.*/)?(?:img|images?)/|.*\.zip/(?:[^/]+/)??){_
 def list_images(found: Found, images: list[str], config: Config) -> Listing:
     """List these of the source's images, less what other tools have left among them."""
     source, files = config.data.sources[found.root.source], {file.path: file for file in found.files}
-    every_image = [path for path in files if extension(path) in IMAGE_EXTENSIONS]
+    every_image = [path for path in files if extension(path) in extensions_read(config.data)]
     find_sidecars = partial(Sidecars(files, every_image).of, is_paired=bool(source.references))
     sidecars = dict(zip(images, map(find_sidecars, images), strict=True))
     with_sidecar = {path for path, own in sidecars.items() if any(files[name].size for name in own)}
@@ -66,6 +67,10 @@ def list_images(found: Found, images: list[str], config: Config) -> Listing:
     listing = Listing(skipped=described.absent, left_out=_report(found, leftovers, config))
 
     images = [path for path in images if path not in leftovers]
+    if not source.include_all and (posters := posters_among(images)):
+        advice = f"Each is named like a video; data.sources.{found.root.source}.include_all=true trains on them too."
+        listing.left_out.append(found.left_out("poster", posters, advice))
+        images = [path for path in images if path not in posters]
     kohya, used = _kohya_folders(found, source, images), {*every_image, *described.files}
     for path in images:
         problem = described.problems.get(path)
@@ -121,7 +126,8 @@ def read_image_file(container: Container, folder: Location, reader: CaptionReade
         files = (read_file(folder, name, container.archive, MAX_CAPTION_BYTES + 1) for name in container.sidecars)
         return next((caption for caption in map(reader.read, files) if caption.text), Caption(None))
 
-    yield ImagePart("", read_image)
+    file = folder / container.path if container.path else folder
+    yield ImagePart("", read_image, file=None if container.archive else file)
     if container.sidecars:
         yield CaptionPart("", read_sidecars)
 

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from trainer.config.schema import SourceConfig
-from trainer.data.sources.base import without_extension
+from trainer.data.clips import VIDEO_EXTENSIONS
+from trainer.data.sources.base import extension, without_extension
 from trainer.data.sources.endings import owner_names
 
 MASK, CONTROL, CLASS, SAMPLE, THUMBNAIL = "mask", "control image", "class image", "generated sample", "thumbnail"
@@ -140,3 +141,9 @@ def _with_twins(matches: dict[str, re.Match[str]], others: set[str]) -> list[str
 
 def _base(name: str) -> str:
     return name.rpartition("/")[2]
+
+
+def posters_among(paths: Collection[str]) -> set[str]:
+    """The images that are named like a video: the thumbnails of downloaders, and other trainers' first frames."""
+    videos = {without_extension(path) for path in paths if extension(path) in VIDEO_EXTENSIONS}
+    return {path for path in paths if without_extension(path) in videos and extension(path) not in VIDEO_EXTENSIONS}

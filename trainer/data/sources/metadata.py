@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from trainer.config.schema import SourceConfig
-from trainer.data.images import IMAGE_EXTENSIONS
+from trainer.data.clips import MEDIA_EXTENSIONS
 from trainer.data.sources.base import CAPTION_COLUMNS, extension, find_column
 from trainer.data.sources.endings import bare_entries
 from trainer.text import decode, name_some, parse_json
@@ -19,6 +19,7 @@ METADATA_EXTENSIONS = ("jsonl", "ndjson", "json", "csv", "tsv")
 _FILE_COLUMNS = (
     *("file_name", "image_file_name", "image", "image_path", "file", "file_path", "path", "name"),
     *("image_name", "image_file", "img", "img_path", "target", "target_image"),
+    *("video", "video_path", "video_file", "media_path"),
 )
 _MAX_TITLE_LINES = 10
 _ONE_OBJECT_EACH = "it should hold an object for each image, in a list, on a line of its own or under the image's name"
@@ -74,7 +75,7 @@ def _keyed_entries(by_name: dict[str, Any], source: SourceConfig) -> list[Entry]
         texts = value if isinstance(value, list) else [value]
         if isinstance(value, dict):
             rows.append(value | {files: name})
-        elif extension(name) in IMAGE_EXTENSIONS and all(isinstance(text, str) for text in texts):
+        elif extension(name) in MEDIA_EXTENSIONS and all(isinstance(text, str) for text in texts):
             rows.append({files: name, source.caption_column or "text": value})
     if by_name and not rows:
         raise ValueError(_ONE_OBJECT_EACH)
@@ -110,7 +111,7 @@ def _image_names(cells: Iterable[object]) -> Iterator[str]:
     for cell in cells:
         if isinstance(cell, list):
             yield from _image_names(cell)
-        elif isinstance(cell, str) and extension(cell.strip()) in IMAGE_EXTENSIONS:
+        elif isinstance(cell, str) and extension(cell.strip()) in MEDIA_EXTENSIONS:
             yield cell
 
 

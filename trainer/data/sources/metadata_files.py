@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from trainer.config import Config
 from trainer.data.captions import CaptionReader, warn_of_encoding
-from trainer.data.images import IMAGE_EXTENSIONS
+from trainer.data.clips import extensions_read
 from trainer.data.sources.base import CAPTION_COLUMNS, Found, extension, without_extension
 from trainer.data.sources.metadata import METADATA_EXTENSIONS, Entry, is_metadata, parse_metadata
 from trainer.data.sources.sidecars import Names
@@ -65,7 +65,8 @@ class MetadataFiles:
     def __init__(self, found: Found, config: Config) -> None:
         self._found, self._config, self._index = found, config, found.root.source
         self._source, self._key = config.data.sources[self._index], f"data.sources.{self._index}"
-        self._images = [file.path for file in found.files if extension(file.path) in IMAGE_EXTENSIONS]
+        self._extensions = extensions_read(config.data)
+        self._images = [file.path for file in found.files if extension(file.path) in self._extensions]
         self._reader = CaptionReader.of(config, self._index)
 
     @cached_property
@@ -152,7 +153,7 @@ class MetadataFiles:
                 head = decode_leniently(self._read(file.path, _HEAD_BYTES)).lower()
                 names = bases.intersection(map(str.strip, re.split(r'[",;|\t\r\n/\\]', head)))
                 has_captions = any(column in head for column in CAPTION_COLUMNS)
-                seems_to_list = any(has_captions or extension(name) in IMAGE_EXTENSIONS for name in names)
+                seems_to_list = any(has_captions or extension(name) in self._extensions for name in names)
                 if not (names or has_captions):
                     continue
                 if (parsed := self._parse(file, label)).images:

@@ -3,7 +3,7 @@
 import re
 
 from trainer.config.schema import SourceConfig
-from trainer.data.images import IMAGE_EXTENSIONS
+from trainer.data.clips import MEDIA_EXTENSIONS
 from trainer.data.sources.base import Found, extension
 from trainer.data.sources.hub import is_hub_id
 from trainer.data.sources.metadata import METADATA_EXTENSIONS
@@ -49,7 +49,7 @@ def _outside_train(paths: list[str]) -> set[str]:
     and `cc-val-0.tar`. `train/` beside `boat/` holds photos of trains. An image's own name is no evidence.
     """
     places = {
-        path: (path[: path.rfind("/") + 1] if extension(path) in IMAGE_EXTENSIONS else path).lower() for path in paths
+        path: (path[: path.rfind("/") + 1] if extension(path) in MEDIA_EXTENSIONS else path).lower() for path in paths
     }
     forms: dict[bool, dict[tuple[str, str], set[str]]] = {True: {}, False: {}}
     for place in set(places.values()):

@@ -1,6 +1,6 @@
 """Parquet and Arrow files with an image in each row, as Hugging Face `datasets` writes them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
@@ -19,19 +19,27 @@ from trainer.storage import LocalLocation, Location
 from trainer.text import name_some, parse_json
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png", "webp", "image_bytes", "photo", "picture")
+_VIDEO_COLUMNS = ("video", "mp4", "video_bytes", "clip")
 _ROWS_IN_A_BATCH = 16
 _BUFFER_BYTES = 1 << 20  # without it, a whole row group is held in memory
 
 
 def read_table(
-    file: IO[bytes], at: Location, source: SourceConfig, reader: CaptionReader, only: Collection[str] | None
+    file: IO[bytes],
+    at: Location,
+    source: SourceConfig,
+    reader: CaptionReader,
+    only: Collection[str] | None,
+    *,
+    takes_clips: bool,
 ) -> Iterator[Part]:
     """A table's images and captions. With `only`, just those images, skipping row groups that hold none of them."""
     rows = None if only is None else {int(member.removeprefix("row-").partition(".")[0]) for member in only}
     batches = _parquet_batches if extension(str(at)) == "parquet" else _arrow_batches
+    choose = partial(_choose_columns, at=at, source=source, usual=_VIDEO_COLUMNS * takes_clips + _IMAGE_COLUMNS)
     number = 0
     try:
-        for number, batch in batches(file, at, source, rows):
+        for number, batch in batches(file, choose, rows):
             references = _reference_columns(batch.schema, source)
             own = [name for name in batch.column_names if name not in references.values()]
             images, *captions = (column_values(batch, name) for name in own)
@@ -72,10 +80,10 @@ def _class_names(schema: pa.Schema, column: str) -> list[str]:
 
 
 def _parquet_batches(
-    file: IO[bytes], at: Location, source: SourceConfig, rows: set[int] | None
+    file: IO[bytes], choose: Callable[[pa.Schema], list[str]], rows: set[int] | None
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
     parquet = pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-    columns = _choose_columns(parquet.schema_arrow, at, source)
+    columns = choose(parquet.schema_arrow)
     sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
     for group, (size, first) in enumerate(zip(sizes, accumulate(sizes, initial=0), strict=False)):
         if rows is None or not rows.isdisjoint(range(first, first + size)):
@@ -85,22 +93,22 @@ def _parquet_batches(
 
 
 def _arrow_batches(
-    file: IO[bytes], at: Location, source: SourceConfig, _rows: set[int] | None
+    file: IO[bytes], choose: Callable[[pa.Schema], list[str]], _rows: set[int] | None
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
     reader = pa.ipc.open_stream(file)
-    columns, first = _choose_columns(reader.schema, at, source), 0
+    columns, first = choose(reader.schema), 0
     for batch in reader:
         for start in range(0, batch.num_rows, _ROWS_IN_A_BATCH):
             yield first + start, batch.select(columns).slice(start, _ROWS_IN_A_BATCH)
         first += batch.num_rows
 
 
-def _choose_columns(schema: pa.Schema, at: Location, source: SourceConfig) -> list[str]:
+def _choose_columns(schema: pa.Schema, at: Location, source: SourceConfig, usual: tuple[str, ...]) -> list[str]:
     """The images' column, then the captions' if there is one, then the references'."""
     references = dict.fromkeys(_reference_columns(schema, source).values())
     others = [name for name in schema.names if name not in references]
     typed = [name for name in others if _holds_images(schema.field(name).type)]
-    images = find_column(others, source.image_column, (*_IMAGE_COLUMNS, *(typed if len(typed) == 1 else ())))
+    images = find_column(others, source.image_column, (*usual, *(typed if len(typed) == 1 else ())))
     classes = [name for name in schema.names if _class_names(schema, name) and source.caption is None]
     captions = find_column(
         schema.names, source.caption_column, (*CAPTION_COLUMNS, *(classes if len(classes) == 1 else ()))
@@ -111,7 +119,7 @@ def _choose_columns(schema: pa.Schema, at: Location, source: SourceConfig) -> li
         return UsageError(f"{at} has no column `{wanted}`, only {found}. Name the right one in the source's `{key}`.")
 
     if images is None:
-        raise refuse(source.image_column or "image", "image_column")
+        raise refuse(source.image_column or usual[0], "image_column")
     if captions is None and (source.caption_column or source.caption is None):
         raise refuse(source.caption_column or "text", "caption_column")
     if captions and pa.types.is_integer(schema.field(captions).type) and not _class_names(schema, captions):
@@ -147,7 +155,8 @@ def _image_part(member: str, cell: Any, table: Location) -> ImagePart:
     # `to_parquet` writes paths in place of images that were loaded from files. Only a local table is trusted with them.
     if "://" in value or not isinstance(table, LocalLocation):
         return bad_part(member, "the row holds a link or a path, not the image itself")
-    return ImagePart(member, partial(_read_file, LocalLocation(table.path.parent) / value), is_covered=False)
+    file = LocalLocation(table.path.parent) / value
+    return ImagePart(member, partial(_read_file, file), is_covered=False, file=file)
 
 
 def _read_file(image: Location) -> bytes:

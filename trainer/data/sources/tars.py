@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from trainer.config.schema import SourceConfig
 from trainer.data.captions import MAX_CAPTION_BYTES, Caption, CaptionReader
-from trainer.data.images import IMAGE_EXTENSIONS, MAX_IMAGE_BYTES
+from trainer.data.images import MAX_IMAGE_BYTES
 from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, bad_part, extension, find_column
 from trainer.data.sources.endings import bare_entries, is_reference
 from trainer.data.sources.sidecars import TEXT_EXTENSIONS, Sidecars
@@ -42,18 +42,23 @@ _Caption = Caption | ValueError | None
 
 
 def read_tar(
-    file: IO[bytes], label: str, source: SourceConfig, reader: CaptionReader, only: Collection[str] | None
+    file: IO[bytes],
+    label: str,
+    source: SourceConfig,
+    reader: CaptionReader,
+    only: Collection[str] | None,
+    kinds: Collection[str],
 ) -> Iterator[Part]:
-    """The images as they come, then their captions. With `only`, just those images."""
+    """The members with the extensions `kinds` as they come, then their captions. With `only`, just those members."""
     images: list[str] = []
     captions: dict[str, list[_Caption]] = {}
 
     def is_wanted(name: str) -> bool:
-        return name in only if only is not None else extension(name) in {*IMAGE_EXTENSIONS, *_CAPTION_EXTENSIONS}
+        return name in only if only is not None else extension(name) in {*kinds, *_CAPTION_EXTENSIONS}
 
     try:
         for name, data in _members(file, is_wanted):
-            if extension(name) in IMAGE_EXTENSIONS:
+            if extension(name) in kinds:
                 images.append(name)
                 yield ImagePart(name, partial(bytes, data))
             else:

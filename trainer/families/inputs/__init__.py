@@ -13,8 +13,10 @@ from trainer.data.buckets import View
 from trainer.data.references import ReferenceView, cropped_size, is_aligned
 from trainer.families.loading.components import Components
 
-Field = Literal["image", "mask", "caption", "reference", "references"]
+Field = Literal["image", "first frame", "mask", "caption", "reference", "references"]
 """A part of a source's sample. All but the caption reach an encoder as PIL images, cropped to the sample's view.
+
+For a video model each is a list of frames, and `first frame` is the clip's first, held for its whole length.
 
 An input that reads `reference` has an entry for each of a sample's references. One that reads `references`, as its last
 field, sees them all at once.
@@ -22,7 +24,7 @@ field, sees them all at once.
 Sizes = Mapping[str, tuple[int, ...]]
 """The size in pixels of a sample's fields, such as `{"image": (height, width), "reference_1": (height, width)}`.
 
-Equal sizes make a bucket.
+A clip also has `{"frames": (length,)}`. Equal sizes make a bucket.
 """
 
 Tensors = dict[str, Tensor]
@@ -116,7 +118,15 @@ class Input(ABC):
 
 
 def total_pixels(sizes: Sizes) -> int:
-    return sum(map(math.prod, sizes.values()))
+    return math.prod(sizes["image"]) * frames_of(sizes) + sum(map(math.prod, reference_sizes(sizes)))
+
+
+def frames_of(sizes: Sizes) -> int:
+    return sizes.get("frames", (1,))[0]
+
+
+def sizes_of_view(view: View) -> dict[str, tuple[int, ...]]:
+    return {"image": (view.height, view.width), **({"frames": (view.clip.frames,)} if view.clip else {})}
 
 
 def reference_sizes(sizes: Sizes) -> list[tuple[int, ...]]:

@@ -22,6 +22,8 @@ _SPARE = (
 _SPARE_BY_CLASS = {
     "CLIPTextModel": r"encoder\.layers\.23\.",  # SD 2 reads the layer before OpenCLIP's last
     "T5EncoderModel": r"decoder\.",
+    "UMT5EncoderModel": r"decoder\.",
+    "WanTransformer3DModel": r".*\.norm_added_q\.",  # in the published image-to-video folders
 }
 
 

@@ -104,6 +104,7 @@ LAYOUTS = {
     "AutoencoderKL": _Layout(r"coder\.(down|up)\.", _vae),
     "AutoencoderKLFlux2": _Layout(r"coder\.(down|up)\.", _vae),
     "AutoencoderKLQwenImage": _Layout(r"\.downsamples\.", converters.convert_wan_vae_to_diffusers),
+    "AutoencoderKLWan": _Layout(r"\.downsamples\.", converters.convert_wan_vae_to_diffusers),
     "CLIPTextModel": _Layout(r"resblocks\.|text_projection$", _clip),
     "CLIPTextModelWithProjection": _Layout(r"resblocks\.|text_projection$", _clip),
     "FluxTransformer2DModel": _Layout(r"^double_blocks\.", _flux1),
@@ -112,6 +113,7 @@ LAYOUTS = {
     ),
     "SD3Transformer2DModel": _Layout(r"^joint_blocks\.", converters.convert_sd3_transformer_checkpoint_to_diffusers),
     "UNet2DConditionModel": _Layout(r"^input_blocks\.", _unet),
+    "WanTransformer3DModel": _Layout(r"\.self_attn\.", converters.convert_wan_transformer_to_diffusers),
     "ZImageTransformer2DModel": _Layout(
         r"^x_embedder\.|\.qkv\.", converters.convert_z_image_transformer_checkpoint_to_diffusers
     ),

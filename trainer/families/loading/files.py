@@ -23,6 +23,7 @@ from trainer.text import decode_text, parse_json
 log = logging.getLogger(__name__)
 
 INDEX = "model_index.json"
+OTHER_EXPERT = "transformer_2"
 _SCHEDULER = "scheduler_config.json"
 _STEM = r"(?:diffusion_pytorch_model|model)[^.]*"
 _WEIGHTS = re.compile(
@@ -108,6 +109,12 @@ class ModelFiles:
         """The names of all the pipeline's components, including optional ones that are absent."""
         return [name for name, spec in self.index.items() if isinstance(spec, list) and name[0] != "_"]
 
+    def stored_name(self, component: str) -> str:
+        """A component's name in the stock pipeline. Everywhere else, `transformer` is the expert that is trained."""
+        swapped = {"transformer": OTHER_EXPERT, OTHER_EXPERT: "transformer"}
+        is_low = self._config.expert == "low" and self.index.get("boundary_ratio")
+        return swapped.get(component, component) if is_low else component
+
     def class_of(self, component: str) -> Any:
         library, class_name = self.index[component]
         if library not in ("diffusers", "transformers"):
@@ -118,6 +125,8 @@ class ModelFiles:
             from trainer.families.loading.processor import StillsProcessor  # whose import takes a second
 
             return StillsProcessor
+        if class_name.startswith("CLIPImageProcessor"):
+            class_name = "CLIPImageProcessorPil"  # so that a cache entry does not depend on what is installed
         if component == "tokenizer" and class_name.endswith("Processor"):
             class_name = "AutoTokenizer"  # a processor adds only images, and would need torchvision for them
         return getattr(importlib.import_module(library), class_name)
@@ -129,7 +138,7 @@ class ModelFiles:
 
     def provides(self, component: str) -> bool:
         """Whether a component has enough files to load: a model needs weights besides its config."""
-        if component.startswith(("tokenizer", "processor", "scheduler", "feature_extractor")):
+        if component.startswith(("tokenizer", "processor", "image_processor", "scheduler", "feature_extractor")):
             return bool(self._folder(component).needed)
         with suppress(UsageError):
             has_weights = self._packed_in(component) or any(map(_is_weights, self._folder(component).names))
@@ -161,8 +170,8 @@ class ModelFiles:
             key = "model.vae" if component == "vae" else f"model.text_encoders.{component}"
             is_replaceable = component.startswith(("vae", "text_encoder")) and component not in self._replacements
             raise UsageError(
-                f"{repository.key}: {repository.path} lacks its {component} (weights must be .safetensors)."
-                + f" Set {key} to a file of it." * is_replaceable
+                f"{repository.key}: {repository.path} lacks its {self.stored_name(component)} "
+                "(weights must be .safetensors)." + f" Set {key} to a file of it." * is_replaceable
             )
         if _has_weights(component):
             self._weights(component).check()
@@ -205,7 +214,7 @@ class ModelFiles:
         else:
             self._refuse_quantised_config(component)
             folder = self._folder(component)
-            origin = Origin(folder.repository.key, folder.repository.path, component, is_folder=True)
+            origin = Origin(folder.repository.key, folder.repository.path, self.stored_name(component), is_folder=True)
             tensors = folder.stored_tensors()
         return Weights(
             origin, tensors, self.class_of(component), self.config(component), sees="processor" in self.index
@@ -232,7 +241,7 @@ class ModelFiles:
         is_flat = not any("/" in name and name.partition("/")[0] in self.index for name in self._repository.names)
         if is_flat and "config.json" in self._repository.names:  # diffusers' first layout: one model, no subfolders
             return _Folder(self._repository, "", self._config.variant, only_scheduler=component == "scheduler")
-        return _Folder(self._repository, f"{component}/", self._config.variant)
+        return _Folder(self._repository, f"{self.stored_name(component)}/", self._config.variant)
 
     def _open_replacement(self, component: str) -> SingleFile | _Folder:
         path, key = self._replacements[component]
@@ -258,7 +267,7 @@ def _check_replacement(where: str, new: dict[str, Any], old: dict[str, Any]) -> 
 
 
 def _has_weights(component: str) -> bool:
-    return component.startswith((*DENOISERS, "controlnet", "vae", "text_encoder"))
+    return component.startswith((*DENOISERS, "controlnet", "vae", "text_encoder", "image_encoder"))
 
 
 def _quantisation_of(config: dict[str, Any]) -> str | None:

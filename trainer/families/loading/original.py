@@ -139,6 +139,19 @@ def _flux2_hints(settings: dict[str, Any]) -> list[str]:
     ]
 
 
+def _wan_hints(settings: dict[str, Any]) -> list[str]:
+    blocks, attentions = _names("blocks.{}", range(settings["num_layers"])), ("self_attn", "cross_attn")
+    layers = [
+        *_names("{}.{}.{}", blocks, attentions, ("q", "k", "v", "o", "norm_q", "norm_k")),
+        *_names("{}.{}", blocks, ("cross_attn.k_img", "cross_attn.v_img", "cross_attn.norm_k_img")),
+        *_names("{}.{}", blocks, ("ffn.0", "ffn.2", "norm3")),
+        *_names("{}_embedding.{}", ("time", "text"), (0, 2)),
+        *_names("img_emb.proj.{}", (0, 1, 3, 4)),
+        *("time_projection.1", "head.head"),
+    ]
+    return [*_names("{}.{}", layers, ("weight", "bias")), *_names("{}.modulation", [*blocks, "head"])]
+
+
 def _z_image_hints(settings: dict[str, Any]) -> list[str]:
     refiners = _names("{}_refiner.{}", ("noise", "context"), range(settings["n_refiner_layers"]))
     blocks = refiners + _names("layers.{}", range(settings["n_layers"]))
@@ -155,5 +168,6 @@ _HINTS: dict[str, Callable[[dict[str, Any]], Iterable[str]] | None] = {
     "Flux2Transformer2DModel": _flux2_hints,
     "QwenImageTransformer2DModel": None,
     "SD3Transformer2DModel": _sd3_hints,
+    "WanTransformer3DModel": _wan_hints,
     "ZImageTransformer2DModel": _z_image_hints,
 }

@@ -38,6 +38,7 @@ _PREFIXES = {  # by class, or else by component
     "Qwen3ForCausalLM": _QWEN3,
     "Qwen3Model": _QWEN3,
     "T5EncoderModel": ("text_encoders.t5xxl.",),
+    "UMT5EncoderModel": ("text_encoders.umt5xxl.",),
 }
 _ANY_PREFIX = ("text_encoders.", *(prefix for group in _PREFIXES.values() for prefix in group))
 _MARKERS = ("v_pred", "ztsnr")
@@ -52,6 +53,7 @@ _UNUSED_PROJECTION = (
 _REFUSED = {
     r"lora[_.]|lokr_|hada_": "is an adapter, not a model. To start from a LoRA, set lora.init_from",
     r"^edm_": "has an EDM schedule, as Playground and CosXL do, which is not supported",
+    r"vace_blocks\.|face_adapter\.|audio_injector\.": "is a Wan with video or audio input, which is not supported",
     r"addition_t_embedding": "is a layering model, which is not supported",
     r"^token_embd\.": "is a text encoder in llama.cpp's layout, which is not supported. Use its .safetensors file",
 }
@@ -68,7 +70,7 @@ class Signature(NamedTuple):
     depths: Mapping[str, int] = {}
     """The lengths of lists of blocks. Pruned models have fewer."""
     named: str = ""
-    """For an editing model, whose shapes are its base's: a pattern in the file's name, ModelSpec or empty tensors."""
+    """For a model with another's shapes, as an editor has: a pattern in the file's name, ModelSpec or empty tensors."""
 
 
 class SingleFileFormat(NamedTuple):

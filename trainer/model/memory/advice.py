@@ -13,6 +13,7 @@ from trainer.parallel.mesh import Mesh
 
 _CONTEXT_BYTES = 0.8e9  # what CUDA and its libraries take before any tensor
 _MAX_BATCH_SIZE = 16
+_DEGREE = "distributed.context_parallel"
 _ALWAYS_LISTED = ("train.batch_size", "train.global_batch_size", "distributed.strategy")
 
 
@@ -36,10 +37,10 @@ def advise(config: Config, ranks_by_node: list[int], images: int, budget: float,
 
     It prefers the least change to the weights, then the least gradient checkpointing, then the largest micro-batch.
     """
-    mesh = Mesh.for_training(config.distributed, ranks_by_node)
-    for savings in _memory_savings(ranks_by_node):
+    ranks = sum(ranks_by_node)
+    for savings in _memory_savings(ranks_by_node, [degree for degree in trace.context_degrees if ranks % degree == 0]):
         fitting = []
-        for batch_size in _batch_sizes(images, mesh.dp_size):
+        for batch_size in _batch_sizes(images, ranks // savings[_DEGREE]):
             settings = {"train.batch_size": batch_size, "train.global_batch_size": images, **savings}
             if not (tried := if_allowed(config, settings | {"train.gradient_checkpointing": "auto"})):
                 break
@@ -59,7 +60,16 @@ def advise(config: Config, ranks_by_node: list[int], images: int, budget: float,
     return None
 
 
-def _memory_savings(ranks_by_node: list[int]) -> Iterator[dict[str, Any]]:
+def ranks_needed(config: Config, images: int, budget: float, trace: Trace) -> int | None:
+    """The fewest ranks that make a sample fit by sharing it, for when fewer do not."""
+    for degree in trace.context_degrees[1:]:
+        advice = advise(config, [degree], images, budget, trace)
+        if advice and advice.settings.get(_DEGREE, config.distributed.context_parallel) == degree:
+            return degree
+    return None
+
+
+def _memory_savings(ranks_by_node: list[int], degrees: list[int]) -> Iterator[dict[str, Any]]:
     """Settings that save memory: first lossless ones, then lower precision and quantisation, then slow offloading."""
     ranks = sum(ranks_by_node)
     plain = {"distributed.strategy": "ddp", "distributed.offload": "none", "train.quantise": "none"}
@@ -75,7 +85,10 @@ def _memory_savings(ranks_by_node: list[int]) -> Iterator[dict[str, Any]]:
         {"distributed.strategy": "zero2", "distributed.offload": "optimizer"},
         {"distributed.strategy": "zero3", "distributed.offload": "all"},
     ]
-    return (unchanged | way for way in ways)
+    # Sharing a sample costs only exchanges, so every degree is tried before the next loss of precision or speed.
+    lossless = [way for way in ways if way.keys() <= {"distributed.strategy", "distributed.shard_size"}]
+    yield from (unchanged | way | {_DEGREE: degree} for degree in degrees for way in lossless)
+    yield from (unchanged | way | {_DEGREE: degree} for way in ways[len(lossless) :] for degree in degrees)
 
 
 def _batch_sizes(images: int, ranks: int) -> Iterator[int]:

@@ -1,4 +1,4 @@
-"""The peak memory of the VAE on one image, with its weights, traced on the meta device."""
+"""The peak memory of the VAE on one image or clip, with its weights, traced on the meta device."""
 
 import math
 import weakref
@@ -13,18 +13,22 @@ from torch.overrides import TorchFunctionMode
 
 from trainer.config import Config
 from trainer.families import Family
-from trainer.families.inputs import DTYPES, Sizes
+from trainer.families.inputs import DTYPES, Sizes, frames_of, reference_sizes
 from trainer.families.inputs.latents import VaeLatent
-from trainer.model.sample_size import sample_size
+from trainer.model.sample_size import sample_frames, sample_size
+
+_FRAMES_TRACED = 9  # a causal VAE works on four at a time, and its cache is full after two rounds
 
 
 def encoding_bytes(config: Config, family: Family, sizes: Sizes) -> int:
     """For a batch of one, down to which preprocessing goes when memory runs out."""
     if not isinstance(latent := family.latent, VaeLatent):
         return 0
-    height, width = (min(side, config.cache.vae_tile or side) for side in max(sizes.values(), key=math.prod))
-    images = [Image.new("RGB", (width, height))]
-    return _peak_bytes(family, DTYPES[config.cache.vae_dtype], lambda vae: latent.encode(vae, images))
+    largest = max(sizes["image"], *reference_sizes(sizes), (), key=math.prod)
+    height, width = (min(side, config.cache.vae_tile or side) for side in largest)
+    image, dtype = Image.new("RGB", (width, height)), DTYPES[config.cache.vae_dtype]
+    batch: list[Any] = [[image] * min(frames_of(sizes), _FRAMES_TRACED)] if family.clips else [image]
+    return _peak_bytes(family, dtype, lambda vae: latent.encode(vae, batch)) + _untraced_bytes(sizes, dtype)
 
 
 def decoding_bytes(config: Config, family: Family, precision: str) -> int:
@@ -33,9 +37,15 @@ def decoding_bytes(config: Config, family: Family, precision: str) -> int:
         return 0
     is_widened = precision == "fp16" and family.components.settings("vae").get("force_upcast")
     dtype = torch.float32 if is_widened else DTYPES[precision]
-    sizes = {"image": sample_size(config, family)}
-    latents = torch.empty(1, *latent.shapes(sizes)["mean"], dtype=dtype, device="meta")
-    return _peak_bytes(family, dtype, lambda vae: latent.decode(vae, latents))
+    sizes = {"image": sample_size(config, family), "frames": (sample_frames(config, family),)}
+    traced = sizes | {"frames": (min(frames_of(sizes), _FRAMES_TRACED),)}
+    latents = torch.empty(1, *latent.shapes(traced)["mean"], dtype=dtype, device="meta")
+    return _peak_bytes(family, dtype, lambda vae: latent.decode(vae, latents)) + _untraced_bytes(sizes, dtype)
+
+
+def _untraced_bytes(sizes: Sizes, dtype: torch.dtype) -> int:
+    """A clip's further frames add only their pixels, twice while those are joined."""
+    return 2 * max(frames_of(sizes) - _FRAMES_TRACED, 0) * 3 * math.prod(sizes["image"]) * dtype.itemsize
 
 
 def _peak_bytes(family: Family, dtype: torch.dtype, work: Callable[[Any], object]) -> int:

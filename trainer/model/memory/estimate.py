@@ -60,7 +60,8 @@ def _footprint(trace: Trace, config: Config, mesh: Mesh, checkpointing: float) -
     # Without accumulation, gradients take the place of the activations that they come from.
     no_accumulation = mesh.size == 1 and train.global_batch_size in (None, train.batch_size) and not train.cuda_graphs
     has_casts = not (train.stochastic_rounding or overhead.casts_weights)
-    passes = _backward_peak(trace.segments, train.batch_size, checkpointing, trained_size * no_accumulation, has_casts)
+    segments = [segment.split(mesh.context) for segment in trace.segments]
+    passes = _backward_peak(segments, train.batch_size, checkpointing, trained_size * no_accumulation, has_casts)
     passes, updating = passes + restoring + overhead.in_passes, overhead.between_passes
     if train.stochastic_rounding:
         updating += min(CHUNK_WEIGHTS + counts.largest_layer, trained) * WORKING_BYTES_PER_WEIGHT

@@ -12,6 +12,7 @@ from trainer.families.inputs import Sizes, sizes_of_references
 from trainer.model.memory.advice import advise
 from trainer.model.memory.autoencoder import encoding_bytes
 from trainer.model.memory.estimate import estimate_footprint
+from trainer.model.memory.remedies import smaller_samples
 from trainer.model.memory.tracing import trace_for_gpu
 from trainer.parallel.mesh import Mesh
 from trainer.text import size
@@ -56,7 +57,7 @@ def _check_training(config: Config, family: Family, ranks_by_node: list[int], me
     advice = advise(config, ranks_by_node, images, budget, trace)
     flags = f"With {' '.join(advice.flags)} it needs about {size(advice.peak_bytes)}." if advice else ""
     avoidable = {"cache.captions=true": trace.text_encoder_bytes, "sample.every=null": trace.decoding_bytes}
-    last_resorts = ", or ".join([*filter(avoidable.get, avoidable), "a lower data.resolution", "larger GPUs"])
+    last_resorts = ", or ".join([*filter(avoidable.get, avoidable), *smaller_samples(config), "larger GPUs"])
     no_flags = f"No strategy, quantisation or offloading makes it fit. Try {last_resorts}."
     _judge("A training step", footprint.peak_bytes, free, flags or no_flags)
     if footprint.sampling_bytes > footprint.peak_bytes:
@@ -76,6 +77,8 @@ def _largest_bucket(config: Config, family: Family) -> Sizes:
     """No bucket has more pixels than this square, and every image is scaled to about as many."""
     side = max([config.data.resolution or family.latent.native_resolution, *config.data.extra_resolutions])
     image = (side - side % family.latent.side_multiple,) * 2
+    if family.clips:
+        return {"image": image, "frames": (max(config.data.frames or family.clips.lengths),)}
     if not (reference := family.reference):
         return {"image": image}
     references = max([reference.counts[0], *(len(source.references) for source in config.data.sources)])

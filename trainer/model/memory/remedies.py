@@ -33,7 +33,13 @@ def ways_to_save(config: Config) -> Iterator[str]:
         yield "distributed.strategy=fsdp2 on several GPUs"
     if distributed.offload != "all" and if_allowed(config, {"distributed.strategy": "zero3"}):
         yield "distributed.strategy=zero3 with distributed.offload=all"
-    yield "a lower data.resolution"
+    if config.data.frames and if_allowed(config, {"distributed.context_parallel": 2}):
+        yield "a larger distributed.context_parallel on several GPUs"
+    yield from smaller_samples(config)
+
+
+def smaller_samples(config: Config) -> list[str]:
+    return ["a lower data.resolution", *["shorter data.frames"] * (max(config.data.frames, default=1) > 1)]
 
 
 def if_allowed(config: Config, settings: Mapping[str, object]) -> Config | None:

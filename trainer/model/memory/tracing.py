@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from trainer.config import Config
-from trainer.data.buckets import View
+from trainer.data.buckets import GEOMETRY
 from trainer.devices import autocast_covers
 from trainer.families.base import Family
 from trainer.families.inputs import DTYPES, Inputs, Sizes
@@ -23,9 +23,13 @@ from trainer.model.projections import fuse_projections
 from trainer.model.quantisation import frozen_layers
 from trainer.parallel.memory import WeightCounts
 
-_AUTOCAST_OPS = (functional.linear, functional.conv2d, functional.scaled_dot_product_attention, torch.matmul)
+_AUTOCAST_OPS = (
+    *(functional.linear, functional.conv2d, functional.conv3d),
+    *(functional.scaled_dot_product_attention, torch.matmul),
+)
 _GPU_FP32_OPS: list[object] = [functional.layer_norm, functional.group_norm, functional.softmax, Tensor.pow]
 _GPU_FP32_OPS += [functional.rms_norm] * autocast_covers("rms_norm")
+_EXCHANGE_FACTOR = 1.1  # context parallelism keeps the attention's output twice, by heads and by tokens
 _Storages = weakref.WeakSet[torch.UntypedStorage]
 
 
@@ -42,6 +46,11 @@ class Segment:
     """The bytes of autocast's copies of trained weights, which do not depend on the batch size."""
     trained_weights: int = 0
 
+    def split(self, ranks: int) -> "Segment":
+        """On one of that many ranks that share the sample."""
+        share = _EXCHANGE_FACTOR / ranks if ranks > 1 else 1
+        return replace(self, inputs=self.inputs // ranks, kept=int(self.kept * share), largest=self.largest // ranks)
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -54,6 +63,7 @@ class Trace:
     segments: list[Segment]
     decoding_bytes: int
     """The VAE's peak while it decodes one of the run's samples, or 0 if the run generates none."""
+    context_degrees: list[int]
     training_adapter_bytes: int = 0
     """The bytes of `model.training_adapter`, which every rank holds whole."""
 
@@ -94,12 +104,13 @@ def trace_pass(
         text_encoder_bytes=family.text.weight_bytes(config.cache) if family.text and encodes_in_step else 0,
         segments=tracer.segments,
         decoding_bytes=decoding_bytes(config, family, precision) if config.sample.every else 0,
+        context_degrees=family.context_degrees,
     )
 
 
 def dummy_inputs(family: Family, sizes: Sizes, dtype: torch.dtype, batch_size: int = 1) -> Inputs:
     """Uninitialised inputs for `predict`, with the longest captions."""
-    inputs = {"view": {"geometry": torch.zeros(batch_size, len(View._fields))}}
+    inputs = {"view": {"geometry": torch.zeros(batch_size, len(GEOMETRY))}}
     for kind in family.conditions:
         entry = {name: torch.empty(shape, dtype=dtype) for name, shape in kind.shapes(sizes).items()}
         inputs[kind.name] = kind.collate([entry] * batch_size)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class FsdpEngine(Engine):
     def __init__(self, config: ResolvedConfig, group: Group) -> None:
         super().__init__(config, group)
-        copies, size = group.mesh.replicate, group.mesh.shard
+        copies, size = group.mesh.replicate, group.mesh.sharded_over(config.distributed)
         mesh = group.device_mesh(replicate=copies, shard=size)
         self._device_mesh, self._sharing = mesh if copies > 1 else mesh["shard"], mesh.get_group("shard")
         log.info("Sharding %s of the model over %s each", count(copies, "copy", "copies"), count(size, "rank"))

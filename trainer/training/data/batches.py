@@ -86,7 +86,7 @@ class BatchLoader:
         shares = torch.tensor(weights)
         if loss.min_snr_gamma:
             shares *= self.objective.min_snr_weights(noised.timesteps, loss.min_snr_gamma)
-        inputs = {"view": {"geometry": torch.tensor([sample.view.as_seen for sample in samples])}}
+        inputs = {"view": {"geometry": torch.tensor([sample.view.as_seen.geometry for sample in samples])}}
         for kind in self.inputs:
             entries = [sample.inputs.get(kind.name) or kind.default(clean[0]) for sample in samples]
             inputs[kind.name] = kind.collate(entries)

@@ -1,0 +1,34 @@
+# A LoRA for Wan 2.1's small text-to-video model. For the large one, put 14B in place of 1.3B.
+# Put the videos in ./data, each with its caption in a .txt file of the same name. Needs the extra `video`.
+output_dir: runs/wan21-lora
+model:
+  path: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+data:
+  resolution: 640
+  frames: [1, 17, 33, 49, 65, 81]    # a video takes the longest that it fills, and 1 takes stills
+  sources:
+    - path: data
+method: lora
+lora:
+  rank: 32
+  alpha: 32
+train:
+  steps: 1500
+  batch_size: 1
+  global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than four busy
+optimizer:
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 75
+checkpoint:
+  every: 250
+  every_minutes: 30
+  keep: 3
+export:
+  dtype: bf16
+# distributed:
+#   context_parallel: 2      # GPUs that share each clip; `steadytune plan --gpu-memory` says when it is needed
+# sample:
+#   every: 250
+#   frames: 33
+#   prompts: [a dog runs along a beach]

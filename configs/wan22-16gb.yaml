@@ -1,0 +1,37 @@
+# A LoRA for one expert of Wan 2.2's text-to-video model, on shorter clips, for a GPU with 16 GB.
+# Put the videos in ./data, each with its caption in a .txt file of the same name. Needs the extra `video`.
+output_dir: runs/wan22-lora
+model:
+  path: Wan-AI/Wan2.2-T2V-A14B-Diffusers
+  expert: low                # for subjects and styles; `high`, in a run of its own, learns layout and motion
+data:
+  resolution: 512
+  frames: [1, 17, 33]    # a video takes the longest that it fills, and 1 takes stills
+  sources:
+    - path: data
+method: lora
+lora:
+  rank: 32
+  alpha: 32
+train:
+  steps: 1500
+  batch_size: 1
+  global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than four busy
+  quantise: nf4              # needs the extra `quantise`
+  offload_blocks: 0.75
+optimizer:
+  lr: 1.0e-4
+  schedule: cosine
+  warmup_steps: 75
+checkpoint:
+  every: 250
+  every_minutes: 30
+  keep: 3
+export:
+  dtype: bf16
+# distributed:
+#   context_parallel: 2      # GPUs that share each clip; `steadytune plan --gpu-memory` says when it is needed
+# sample:
+#   every: 250
+#   frames: 33
+#   prompts: [a dog runs along a beach]

@@ -1,0 +1,274 @@
+"""What every family must do as its stock pipeline does, for each variant of Wan."""
+
+import shutil
+
+import av
+import diffusers
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import trainer
+from tests.models import VIDEO, denoiser_calls, stock
+from tests.projects import assert_identical_runs, pixels, rarely, resumed_copy, saved
+from trainer.cache.reader import CacheReader
+from trainer.config.schema import TimestepsConfig
+from trainer.data import clips
+from trainer.data.buckets import Clip
+from trainer.data.clips.mp4 import encode_mp4
+from trainer.families import open_family
+from trainer.inspection.forecast import forecast
+
+every_variant = pytest.mark.parametrize("name", VIDEO)
+some_rarely = pytest.mark.parametrize("name", [n if n in ("wan21-i2v", "wan22-low") else rarely(n) for n in VIDEO])
+TRAINED = ("optimizer.lr=0.05", "optimizer.warmup_steps=0", "train.steps=2", "train.global_batch_size=2")
+SMALL = ("sample.steps=4", "sample.height=32", "sample.width=48", "sample.frames=5", "seed=7")
+LORA = "pytorch_lora_weights.safetensors"
+
+
+def pipeline_of(name, path):
+    pipeline = stock(path)
+    if name == "wan5b-i2v":
+        pipeline = diffusers.WanImageToVideoPipeline.from_pretrained(path)
+        pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def trained_part(name, pipeline):
+    return pipeline.transformer_2 if name.endswith("low") else pipeline.transformer
+
+
+def wide_clip(project):
+    """The cached sample of the one video that is not square, its frames and its caption."""
+    project.preprocess()
+    caption, sample = project.samples()["03.mp4"]
+    with (project.photos / "03.mp4").open("rb") as file:
+        return sample, clips.render(file, sample.view._replace(clip=Clip(0, 9, 1 / 8)), "white"), caption
+
+
+def arguments(name, frames):
+    size = {"height": frames[0].height, "width": frames[0].width, "num_frames": len(frames)}
+    return size | ({"image": frames[0]} if VIDEO[name].has_first_frame else {})
+
+
+@every_variant
+def test_the_denoisers_inputs_equal_the_pipelines(family_project, name, passes):
+    project = family_project(name)
+    pipeline = pipeline_of(name, project.model)
+    _, frames, caption = wide_clip(project)
+    with denoiser_calls() as ours:
+        project.train("train.epochs=1", "train.steps=", "optimizer.lr=1e-30")
+    call, batch = next((c, b) for c, (_, b) in zip(ours[1:], passes, strict=True) if len({*b.noisy.shape[-2:]}) == 2)
+    sigma = batch.timesteps.item()
+
+    def at_our_timestep(*_, **__):
+        set_timesteps(1)
+        pipeline.scheduler.timesteps = torch.tensor([1000 * sigma])
+
+    set_timesteps, pipeline.scheduler.set_timesteps = pipeline.scheduler.set_timesteps, at_our_timestep
+    with denoiser_calls() as theirs:
+        pipeline(prompt=caption, latents=batch.noisy, guidance_scale=1, output_type="latent", **arguments(name, frames))
+    actual, expected = call.inputs, theirs[0].inputs
+    assert theirs[0].denoiser is trained_part(name, pipeline)
+    torch.testing.assert_close(call.replay(), theirs[0].replay(), rtol=1e-4, atol=1e-4)
+    if name == "wan5b":
+        expected["timestep"] = expected["timestep"].unique()
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["wan21", "wan22-i2v-low", "wan5b-i2v"])
+def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_clip(family_project, name, monkeypatch):
+    project = family_project(name)
+    pipeline = pipeline_of(name, project.model)
+    sample, frames, _ = wide_clip(project)
+    clean = sample.inputs["latent"]["mean"][None]
+    objective = open_family(family_project("wan21").config()).objective(
+        TimestepsConfig(distribution="uniform", shift=1)
+    )
+
+    def oracle(hidden_states, timestep, **_):
+        sigma = timestep.max().view(1) / 1000
+        noise = (hidden_states[:, :4] - objective(clean, 0 * clean, sigma).noisy) / sigma
+        return (objective(clean, noise, sigma).target,)
+
+    decoded, decode = [], pipeline.vae.decode
+    for denoiser in filter(None, (pipeline.transformer, pipeline.transformer_2)):
+        monkeypatch.setattr(denoiser, "forward", oracle)
+    monkeypatch.setattr(pipeline.vae, "decode", lambda z, **options: decoded.append(z) or decode(z, **options))
+    pipeline(prompt="a", num_inference_steps=4, guidance_scale=1, **arguments(name, frames))
+    posterior = pipeline.vae.encode(pipeline.video_processor.preprocess_video(frames)).latent_dist
+    torch.testing.assert_close(decoded[0], posterior.mean, rtol=0, atol=0.02)
+    centre, spread = (torch.tensor(pipeline.vae.config[f"latents_{key}"]).view(-1, 1, 1, 1) for key in ("mean", "std"))
+    torch.testing.assert_close(clean[0] * spread + centre, posterior.mean[0], rtol=0, atol=1e-5)
+    torch.testing.assert_close(sample.inputs["latent"]["std"] * spread, posterior.std[0])
+
+
+def timesteps_of(project, *settings):
+    config, nothing = project.config(*settings), torch.zeros(100_000, 1)
+    return open_family(config).objective(config.timesteps)(nothing, nothing, torch.arange(100_000) / 100_000).timesteps
+
+
+def test_an_expert_gets_the_models_timesteps_within_its_range_and_no_others(family_project):
+    whole = timesteps_of(family_project("wan21"))
+    assert whole.median().item() == pytest.approx(0.75, abs=1e-3), "the scheduler's shift of 3"
+    quartiles = torch.tensor([0.25, 0.5, 0.75])
+    for name, is_own in (("wan22-high", whole >= 0.875), ("wan22-low", whole < 0.875), ("wan22-i2v-low", whole < 0.9)):
+        own = timesteps_of(family_project(name))
+        torch.testing.assert_close(own.quantile(quartiles), whole[is_own].quantile(quartiles), rtol=0, atol=1e-3)
+        assert own.min() >= 0.875 if name.endswith("high") else own.max() < (0.9 if "i2v" in name else 0.875)
+
+
+def test_the_5b_models_given_frame_is_clean_and_is_not_scored(family_project, passes):
+    family_project("wan5b-i2v").train("train.steps=1")
+    for _, batch in passes:
+        mask = batch.inputs["mask"]["mask"]
+        assert not mask[:, :, 0].any() and mask[:, :, 1:].all() and mask.mean().item() == pytest.approx(1)
+    assert passes
+
+
+@some_rarely
+def test_a_sample_is_the_stock_pipelines_with_the_export_loaded_as_the_card_says(family_project, name, monkeypatch):
+    project, scope = family_project(name), {}
+    export = project.train(*TRAINED) / "export"
+    code = (export / "README.md").read_text().split("```python")[1].split("```")[0]
+    monkeypatch.chdir(export)
+    exec(code.replace("'model'", repr(str(project.model))), scope)
+    (pipeline := scope["pipeline"]).set_progress_bar_config(disable=True)
+    assert trained_part(name, pipeline).peft_config
+
+    first = {"image": Image.open(project.photos / "00.png").resize((48, 32), Image.Resampling.LANCZOS)}
+    settings = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 4, "output_type": "pil"}
+    settings |= {"generator": torch.Generator().manual_seed(7), **(first if VIDEO[name].has_first_frame else {})}
+    (expected := project.folder / "stock.mp4").write_bytes(
+        encode_mp4(pipeline(prompt="a dog", **settings).frames[0], 8)
+    )
+    ours, base = (trainer.sample(project.config(*SMALL), ["a dog"], checkpoint=at).images[0].file for at in (2, "base"))
+    off, of_base = ((pixels(file) - pixels(expected)).abs().mean() for file in (ours, base))
+    assert off < 1 / 255 and off < of_base / 5
+    with av.open(ours) as clip:
+        stream = clip.streams.video[0]
+        assert (stream.frames, stream.average_rate, clip.metadata["prompt"]) == (5, 8, "a dog")
+
+
+@some_rarely
+def test_every_export_gives_the_trained_output_in_stock_diffusers(family_project, name):
+    project = family_project(name)
+    pipeline = pipeline_of(name, project.model)
+    with denoiser_calls() as calls:
+        export = project.train(*TRAINED, "export={merged: true, single_file: true}") / "export"
+    call, slot = calls[-1], "transformer_2" if name.endswith("low") else "transformer"
+    trained = call.replay()
+    assert not torch.allclose(call.replay(trained_part(name, pipeline)), trained, atol=1e-2)
+
+    pipeline.load_lora_weights(
+        export, weight_name="lora.comfy.safetensors", load_into_transformer_2=slot != "transformer"
+    )
+    merged = stock(export / "pipeline")
+    single = diffusers.WanTransformer3DModel.from_single_file(
+        str(export / "model.safetensors"), config=str(project.model), subfolder=slot
+    )
+    for denoiser in (trained_part(name, pipeline), trained_part(name, merged), single):
+        torch.testing.assert_close(call.replay(denoiser), trained, rtol=1e-4, atol=1e-4)
+    if merged.transformer_2:
+        other = "transformer" if slot != "transformer" else "transformer_2"
+        torch.testing.assert_close(
+            getattr(merged, other).state_dict(), getattr(stock(project.model), other).state_dict()
+        )
+
+    attention = [f"{kind}_attn.{part}" for kind in ("self", "cross") for part in "qkvo"]
+    layers = [*attention, "ffn.0", "ffn.2", *("cross_attn.k_img", "cross_attn.v_img") * (name == "wan21-i2v")]
+    assert {key.partition(".lora_")[0] for key in load_file(export / "lora.comfy.safetensors")} == {
+        f"diffusion_model.blocks.{block}.{layer}" for block in range(2) for layer in layers
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("wan22-i2v-low", "full"), *(rarely(name, "lora") for name in VIDEO), rarely("wan21-i2v", "full")],
+)
+def test_a_resume_is_exact_with_samples_and_validation(family_project, name, method):
+    project = family_project(name)
+    settings = ("train.steps=4", "train.global_batch_size=4", f"method={method}", "validation={split: 0.1, levels: 1}")
+    settings += ("captions.dropout=0.3", "sample.every=4", "sample.steps=2", "sample.prompts=[a]")
+    whole = project.train(*settings)
+    resumed = project.train(*settings, into=resumed_copy(whole, 2).name, preprocess=False)
+    assert_identical_runs(whole, resumed, 4)
+    assert pixels(next(whole.glob("samples/step-4/*.mp4"))).shape == (9, 32, 32, 3)
+
+
+@every_variant
+def test_plan_knows_the_buckets_and_the_size_of_the_cache(family_project, name):
+    project = family_project(name)
+    project.preprocess()
+    planned, reader = forecast(project.config("sample.every=1"), 1), CacheReader(project.manifest())
+    assert (planned.latent_bytes, planned.text_bytes) == reader.latent_and_text_bytes()
+    lengths = sorted(bucket.frames for bucket in planned.buckets for _ in range(bucket.samples))
+    assert lengths == [1, 1] * (not VIDEO[name].has_first_frame) + [5, 5] + [9] * 7
+    assert planned.vae_bytes and planned.memory.sampling_bytes
+
+
+def test_training_needs_only_one_expert_and_takes_the_clips_from_the_cache(family_project):
+    project = family_project("wan22-low")
+    project.preprocess()
+    model, override = project.own_model()
+    for component in ("vae", "text_encoder", "tokenizer", "transformer"):
+        shutil.rmtree(model / component)
+    bare = (override, "data={resolution: 40, sources: [], frames: [], fps: null}", "train.gradient_checkpointing=auto")
+    output = project.train(*bare, "train.steps=2", preprocess=False)
+    assert "| Clips | 1, 5, 9 frames, at 8 a second |" in (output / "export/README.md").read_text()
+    with pytest.raises(trainer.UsageError, match=r"data\.fps.*8.*data\.fps.*16"):
+        project.train("data.fps=16", into="other", preprocess=False)
+
+
+def test_the_experts_share_a_cache_and_not_a_run(family_project, caplog):
+    project = family_project("wan22-low")
+    project.train(*TRAINED)
+    assert project.encodes("model.expert=high") == (0, 0)
+    with pytest.raises(trainer.UsageError, match=r"model\.expert was low, and is now high"):
+        project.train(*TRAINED, "model.expert=high")
+    project.train(*TRAINED, "model.expert=high", f"lora.init_from={project.output}/export/{LORA}", into="high")
+    assert "was trained for the low-noise expert, and model.expert is high" in caplog.text
+
+
+def test_comfyuis_files_train_as_the_folder_does(family_project):
+    project = family_project("wan22-low")
+    export = project.train(*TRAINED, "method=full", "export.single_file=true", into="first") / "export"
+    file = shutil.copy(export / "model.safetensors", project.folder / "wan2.2_t2v_low_noise_14B.safetensors")
+    encoder = load_file(project.model / "text_encoder/model.safetensors") | {
+        "spiece_model": torch.zeros(9, dtype=torch.uint8)
+    }
+    save_file(encoder, umt5 := project.folder / "umt5_xxl.safetensors")
+    single = (f"model.path={file}", f"model.base={project.model}", f"model.text_encoders.text_encoder={umt5}")
+    ours = project.train(*TRAINED, *single, "cache.path=", into="single")
+    folder = project.train(*TRAINED, f"model.path={export}/pipeline", into="folder")
+    torch.testing.assert_close(saved(ours, 2), saved(folder, 2), rtol=0, atol=1e-3)
+    with pytest.raises(trainer.UsageError, match="named as the low-noise one"):
+        project.preprocess(*single, "model.expert=high")
+
+    again = ("train.steps=1", "optimizer.lr=1e-30", f"lora.init_from={ours}/export/lora.comfy.safetensors")
+    loras = (load_file(run / "export" / LORA) for run in (project.train(*again, into="again"), ours))
+    torch.testing.assert_close(*loras)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "words"),
+    [
+        ("wan21", "data.frames=[16]", "Use 13 or 17"),
+        ("wan21", "sample={frames: 8, every: 1, prompts: [a]}", r"sample\.frames has 8.*Use 5 or 9"),
+        ("wan21", "model.expert=low", "has one"),
+        ("wan21", "model.image_to_video=true", "5B"),
+        ("wan22-low", "model.expert=", "two denoisers"),
+        ("wan22-high", "timesteps.range=[0, 0.8]", "only used from 0.875 to 1"),
+        ("wan21-i2v", "data.frames=[1, 9]", "continues a first frame"),
+        ("wan21-i2v", "model.max_tokens=256", "last 512 tokens"),
+        ("wan21-i2v", "sample={references: [], every: 1, prompts: [a]}", "first frame, and it has 0"),
+        ("flux1-dev", "data.frames=[1, 17]", "for video models"),
+        ("flux1-dev", "sample={frames: 17, every: 1, prompts: [a]}", "for video models"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_encoding(family_project, name, setting, words):
+    project = family_project(name)
+    with pytest.raises(trainer.UsageError, match=words):
+        project.train(setting, "cache.path=")
+    assert not list(project.output.glob("cache/shards/*"))
