@@ -246,6 +246,18 @@ def report_stage(strike, _):
     seams.wrap(dist, "isend", count)
 
 
+def report_exchanges(strike, _):
+    """The bytes that each all-to-all sends to other ranks."""
+    import torch.distributed as dist
+
+    def count(original, incoming, values, received, sent, group):
+        strike()
+        print("exchanged", (sum(sent) - sent[group.rank()]) * values.element_size(), flush=True)
+        return original(incoming, values, received, sent, group=group)
+
+    seams.wrap(dist, "all_to_all_single", count)
+
+
 def kill_in_save(strike, number):
     """In this process's save of that number, once the weights are on disk and the optimizer's state is not."""
     drafts = set()

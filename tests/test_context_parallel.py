@@ -9,7 +9,10 @@ import trainer
 from tests.faults import AND
 from tests.processes import run_ranks, started_ranks
 from tests.projects import assert_same_sample, assert_same_training, metrics, rarely, resumed_copy, sets
+from trainer.cluster.launcher import LauncherChoices
 from trainer.config.schema import DistributedConfig
+from trainer.families import open_family
+from trainer.model.compile import should_compile
 from trainer.parallel.mesh import Mesh
 
 SHORT = ("train.steps=2", "checkpoint.every=1", "optimizer.eps=1e-4", "optimizer.warmup_steps=0")
@@ -72,10 +75,17 @@ def test_a_checkpoint_moves_between_degrees(family_project):
     assert_same_training(project.train(*settings, into=resumed_copy(moved, 2).name), alone, 3)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["wan21", "qwen-image"])
-def test_shared_blocks_compile_before_the_first_step(family_project, name):
-    project = family_project(name)
+def test_captions_of_many_lengths_are_not_compiled_when_shared(family_project):
+    config, launcher = family_project("qwen-image").config, LauncherChoices.from_environment({})
+    family = open_family(config())
+    assert [should_compile(each, family, launcher, 10**6) for each in (config(), config(SHARED))] == [True, False]
+    with pytest.raises(trainer.UsageError, match="anew for each length of caption"):
+        should_compile(config(SHARED, "train.compile=true"), family, launcher, 1)
+
+
+@pytest.mark.long
+def test_shared_blocks_compile_before_the_first_step(family_project):
+    project = family_project("wan21")
     settings = (*SHORT, "model.max_tokens=48", "cache.name=short", "train.gradient_checkpointing=true")
     alone, shared = project.train(*settings), project.folder / "shared"
     faults = " ".join(

@@ -112,6 +112,15 @@ def test_a_conflict_with_the_launcher_names_both_sides(project, monkeypatch, var
         project.train(override)
 
 
+def test_the_launchers_parallelism_config_is_the_mesh():
+    sizes = {"PARALLELISM_CONFIG_CP_SIZE": "2", "PARALLELISM_CONFIG_DP_SHARD_SIZE": "4"}
+    settings = LauncherChoices.from_environment({"ACCELERATE_USE_FSDP": "true", **sizes}).settings
+    assert [(key, value) for key, value, _ in settings[1:]] == [
+        ("distributed.context_parallel", 2),
+        ("distributed.shard_size", 8),
+    ]
+
+
 def test_the_launchers_accumulation_equals_a_global_batch_size(project, monkeypatch):
     derived = project.train()
     monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")

@@ -13,6 +13,7 @@ from tests.projects import distance, edit_weights, metrics, saved
 from trainer import RunError, UsageError, activity
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config.schema import OptimizerConfig
+from trainer.families import open_family
 from trainer.model.compile import should_compile
 from trainer.training.update.optimizer import learning_rate
 
@@ -117,12 +118,12 @@ def test_nothing_is_read_back_from_the_device_between_log_steps(project):
 
 
 def test_compile_auto_leaves_short_runs_alone(project, caplog):
-    plain = LauncherChoices.from_environment({})
+    plain, family = LauncherChoices.from_environment({}), open_family(project.config())
     inductor = LauncherChoices.from_environment({"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"})
-    assert [should_compile(project.config(), plain, length) for length in (999, 1000)] == [False, True]
-    assert should_compile(project.config(), inductor, 1)
-    assert not should_compile(project.config("train.compile=false"), inductor, 5000)
-    assert not should_compile(project.config("distributed.strategy=zero3"), inductor, 5000)
+    assert [should_compile(project.config(), family, plain, length) for length in (999, 1000)] == [False, True]
+    assert should_compile(project.config(), family, inductor, 1)
+    assert not should_compile(project.config("train.compile=false"), family, inductor, 5000)
+    assert not should_compile(project.config("distributed.strategy=zero3"), family, inductor, 5000)
     assert "The launcher asks for compiling, but zero3" in caplog.text
 
 

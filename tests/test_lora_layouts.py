@@ -73,6 +73,9 @@ def added(*adapters):
         ("z-image", "layers.0.feed_forward.w1", NAMED, ["layers.0.feed_forward.w1"]),
         ("z-image", "lora_unet_noise_refiner_0_attention_out", KOHYA, ["noise_refiner.0.attention.to_out.0"]),
         ("z-image", "diffusion_model.final_layer.linear", PEFT, ["all_final_layer.2-1.linear"]),
+        ("wan21", "lora_unet_blocks_0_self_attn_o", KOHYA, ["blocks.0.attn1.to_out.0"]),
+        ("wan21", "diffusion_model.blocks.1.ffn.2", PEFT, ["blocks.1.ffn.net.2"]),
+        ("wan21-i2v", "blocks.0.cross_attn.k_img", NAMED, ["blocks.0.attn2.add_k_proj"]),
         ("sd3", "lora_unet_joint_blocks_0_x_block_attn2_qkv", KOHYA, qkv(f"{FIRST}.attn2")),
         ("sd3", "lora_unet_joint_blocks_0_context_block_mlp_fc2", KOHYA, [f"{FIRST}.ff_context.net.2"]),
         ("sd3", "lora_transformer_transformer_blocks_0_attn_to_add_out", KOHYA, [f"{FIRST}.attn.to_add_out"]),
@@ -120,7 +123,8 @@ def test_a_swapped_layer_that_only_a_file_brings_is_trained_and_exported(family_
 
 @given(data=st.data())
 def test_any_layers_come_back_from_any_spelling_of_diffusers_names(family_of, data):
-    family = family_of(data.draw(st.sampled_from(["flux1-dev", "flux2-klein", "qwen-image", "sd3", "sdxl", "z-image"])))
+    models = ["flux1-dev", "flux2-klein", "qwen-image", "sd3", "sdxl", "wan21", "z-image"]
+    family = family_of(data.draw(st.sampled_from(models)))
     layers = data.draw(st.lists(st.sampled_from(sorted(family.lora.layers)), min_size=1, max_size=4, unique=True))
     dotted = ["", f"{family.denoiser}.", "diffusion_model.", "model.diffusion_model.", "base_model.model."]
     prefix = data.draw(st.sampled_from([*dotted, "lora_unet_", "lora_transformer_", "lycoris_"]))

@@ -117,6 +117,15 @@ def test_stages_give_the_stock_image_after_warm_up_alone_and_else_one_processs(t
     assert a_step == [(TOKENS + 4 * TEXT) * 32 * 4] * (ranks - 1) + [TOKENS * 16 * 4]
 
 
+@pytest.mark.exhaustive
+def test_ulysses_sends_what_the_docs_say(trained):
+    settings = sets(*SETTINGS, "sample.width=64", "sample.parallel=ulysses", "sample.prompts=[a]")
+    with started_ranks(trained.file, *settings, verb="sample", ranks=2, fault="report_exchanges:0:0") as jobs:
+        log, _ = (job.finish().log for job in jobs)
+    in_attention, joined = 4 * 3 * (40 + TEXT) * 32 * 4 // 4, 40 // 2 * 16 * 4
+    assert sum(map(int, re.findall(r"^exchanged (\d+)", log, re.MULTILINE))) == STEPS * (in_attention + joined)
+
+
 @pytest.mark.parametrize(
     ("fault", "culprits", "words"),
     [

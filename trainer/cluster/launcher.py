@@ -125,8 +125,11 @@ def _settings_in(chosen: Mapping[str, str]) -> Iterator[LauncherSetting]:
             yield LauncherSetting("distributed.offload", "all", "the launcher's fsdp_offload_params is true")
         if "FSDP_ACTIVATION_CHECKPOINTING" in chosen:
             yield setting("train.gradient_checkpointing", "fsdp_activation_checkpointing", True)
+        if (context := int(chosen.get("PARALLELISM_CONFIG_CP_SIZE", 1))) > 1:
+            yield setting("distributed.context_parallel", "parallelism_config_cp_size", context)
         if shard_size := chosen.get("PARALLELISM_CONFIG_DP_SHARD_SIZE"):
-            yield setting("distributed.shard_size", "parallelism_config_dp_shard_size", int(shard_size))
+            origin = f"the launcher's parallelism_config_dp_shard_size is {shard_size}"
+            yield LauncherSetting("distributed.shard_size", int(shard_size) * context, origin)
 
 
 def _adopt(config: Config, settings: Iterable[LauncherSetting]) -> Config:

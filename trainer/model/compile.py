@@ -13,6 +13,7 @@ from trainer.cluster.launcher import LauncherChoices
 from trainer.cluster.memory import is_out_of_memory
 from trainer.config import Config
 from trainer.errors import UsageError
+from trainer.families import Family
 from trainer.families.inputs import Inputs
 from trainer.parallel.engines import why_not_compile
 
@@ -23,10 +24,13 @@ MAX_STATIC_SHAPES = 2  # more buckets than this share one compiled form with dyn
 _SHORT, _LONG = 23, 151  # tokens, far enough apart to stay unequal when a model rounds them up
 
 
-def should_compile(config: Config, launcher: LauncherChoices, micro_batches_per_rank: int) -> bool:
+def should_compile(config: Config, family: Family, launcher: LauncherChoices, micro_batches_per_rank: int) -> bool:
     """Whether to compile. It counts all the run's steps, done or not, so that a resume chooses the same kernels."""
     asked = config.train.compile
-    if obstacle := why_not_compile(config):
+    obstacle = why_not_compile(config)
+    if config.distributed.context_parallel > 1 and family.text and family.text.is_trimmed:
+        obstacle = f"distributed.context_parallel would compile {family.name} anew for each length of caption"
+    if obstacle:
         if asked is True:
             raise UsageError(f"train.compile is true, but {obstacle}.")
         if asked == "auto" and launcher.dynamo_backend:

@@ -116,7 +116,7 @@ def _decide(config: Config, family: Family, mesh: Mesh, checkpoints: Checkpoints
         "train.steps": steps,
         "train.epochs": None,
         "train.global_batch_size": global_batch_size,
-        "train.compile": should_compile(config, launcher, micro_batches),
+        "train.compile": should_compile(config, family, launcher, micro_batches),
     }
     provenance = Provenance(
         family=family.name,
