@@ -11,13 +11,17 @@ method: lora
 lora:
   rank: 4
 train:
-  steps: 200
+  epochs: 100                # the length follows the data, within these bounds; `--set train.steps=N` fixes it
+  min_steps: 200
+  max_steps: 2000
   batch_size: 4
   global_batch_size: 4
 optimizer:
   lr: 1.0e-3
 checkpoint:
   every: 100
+export:
+  every: 100                 # snapshots, for `steadytune compare`
 sample:
   every: 100
   images: 4

@@ -27,3 +27,8 @@ optimizer:
   warmup_steps: 50
 checkpoint:
   every: 500
+sample:
+  every: 500
+  steps: 20
+  guidance: 1
+  from_data: 2

@@ -22,3 +22,8 @@ optimizer:
   warmup_steps: 20
 checkpoint:
   every: 200
+sample:
+  every: 200
+  steps: 20
+  guidance: 1                # the demo never trains on the empty prompt
+  prompts: [a green triangle, a red circle]

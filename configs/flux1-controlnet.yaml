@@ -16,7 +16,9 @@ method: controlnet
 # controlnet:
 #   init_from: owner/name    # to go on from an existing one
 train:
-  steps: 20000
+  epochs: 10                 # the length follows the data, within these bounds; `--set train.steps=N` fixes it
+  min_steps: 10000
+  max_steps: 100000
   batch_size: 1
   global_batch_size: 8       # the same result on any number of GPUs; raise it to keep more than eight busy
 optimizer:
@@ -28,7 +30,8 @@ checkpoint:
   keep: 3
 export:
   dtype: bf16
-# sample:
-#   every: 1000
-#   pairs:
-#     - {prompt: a red house, references: [conditions/1.jpg], target: data/1.jpg}
+sample:
+  every: 1000
+  from_data: 4               # prompts from the data set, unless you give your own:
+  # pairs:
+  #   - {prompt: a red house, references: [conditions/1.jpg], target: data/1.jpg}

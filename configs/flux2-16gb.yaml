@@ -17,7 +17,9 @@ lora:
   rank: 16
   alpha: 16
 train:
-  steps: 1500
+  epochs: 100                # the length follows the data, within these bounds; `--set train.steps=N` fixes it
+  min_steps: 500
+  max_steps: 4000
   batch_size: 1
   global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than four busy
   quantise: nf4              # needs the extra `quantise`
@@ -30,4 +32,10 @@ checkpoint:
   every: 250
   keep: 3
 export:
+  every: 250                 # snapshots, for `steadytune compare`
   dtype: bf16
+sample:
+  every: 250
+  images: 2
+  from_data: 2               # prompts from the data set, unless you give your own:
+  # prompts: [a photo of sks dog on a beach]

@@ -14,7 +14,9 @@ lora:
   rank: 16
   alpha: 16
 train:
-  steps: 2000
+  epochs: 40                 # the length follows the data, within these bounds; `--set train.steps=N` fixes it
+  min_steps: 1000
+  max_steps: 5000
   batch_size: 1
   global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than four busy
 optimizer:
@@ -25,8 +27,10 @@ checkpoint:
   every: 250
   keep: 3
 export:
+  every: 250                 # snapshots, for `steadytune compare`
   dtype: bf16
-# sample:
-#   every: 250
-#   pairs:
-#     - {prompt: make it snow, references: [before/1.jpg], target: data/1.jpg}
+sample:
+  every: 250
+  from_data: 4               # prompts from the data set, unless you give your own:
+  # pairs:
+  #   - {prompt: make it snow, references: [before/1.jpg], target: data/1.jpg}

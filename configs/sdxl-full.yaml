@@ -13,7 +13,9 @@ cache:
   dtype: fp16                # 0.26 MB an image and 0.32 MB a caption, half of fp32
 method: full
 train:
-  steps: 5000
+  epochs: 10                 # the length follows the data, within these bounds; `--set train.steps=N` fixes it
+  min_steps: 1000
+  max_steps: 50000
   batch_size: 4
   global_batch_size: 32      # the same result on any number of GPUs; raise it to keep more than eight busy
 optimizer:
@@ -23,3 +25,7 @@ optimizer:
 checkpoint:
   every: 500
   keep: 2
+sample:
+  every: 500
+  from_data: 4               # prompts from the data set, unless you give your own:
+  # prompts: [a photo of sks dog on a beach]

@@ -16,7 +16,9 @@ lora:
   alpha: 16
   targets: [to_q, to_k, to_v, to_out.0, ff.net.0.proj, ff.net.2]
 train:
-  steps: 1500
+  epochs: 100                # the length follows the data, within these bounds; `--set train.steps=N` fixes it
+  min_steps: 500
+  max_steps: 4000
   batch_size: 2
   global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than two busy
 optimizer:
@@ -26,3 +28,10 @@ optimizer:
 checkpoint:
   every: 250
   keep: 3
+export:
+  every: 250                 # snapshots, for `steadytune compare`
+sample:
+  every: 250
+  images: 2
+  from_data: 2               # prompts from the data set, unless you give your own:
+  # prompts: [a photo of sks dog on a beach]

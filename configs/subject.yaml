@@ -12,7 +12,9 @@ captions:
 lora:
   rank: 8
 train:
-  steps: 600
+  epochs: 200                # the length follows the data, within these bounds; `--set train.steps=N` fixes it
+  min_steps: 600
+  max_steps: 2000
   batch_size: 1
   global_batch_size: 2
 validation:

@@ -14,7 +14,9 @@ lora:
   rank: 32
   alpha: 32
 train:
-  steps: 1500
+  epochs: 50                 # the length follows the data, within these bounds; `--set train.steps=N` fixes it
+  min_steps: 750
+  max_steps: 3000
   batch_size: 1
   global_batch_size: 4       # the same result on any number of GPUs; raise it to keep more than four busy
 optimizer:
@@ -26,11 +28,13 @@ checkpoint:
   every_minutes: 30
   keep: 3
 export:
+  every: 250                 # snapshots, for `steadytune compare`
   dtype: bf16
 # distributed:
 #   context_parallel: 2      # GPUs that share each clip; `steadytune plan --gpu-memory` says when it is needed
-# sample:
-#   every: 250
-#   frames: 33
-#   prompts: [a dog runs along a beach]
-#   references: [first-frame.jpg]
+sample:
+  every: 250
+  frames: 33
+  from_data: 2               # prompts from the data set, unless you give your own:
+  # prompts: [a dog runs along a beach]
+  # references: [first-frame.jpg]

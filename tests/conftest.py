@@ -18,6 +18,8 @@ os.environ |= {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "false",
     "HF_HUB_DISABLE_XET": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -168,3 +170,15 @@ def phases(seams):
     seen = []
     seams.around_phase(seen.append)
     return seen
+
+
+@pytest.fixture
+def browser_page():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        yield browser.new_page()
+        browser.close()

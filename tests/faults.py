@@ -246,6 +246,33 @@ def report_stage(strike, _):
     seams.wrap(dist, "isend", count)
 
 
+def report_sampling(strike, _):
+    """A line for each picture that this rank decodes."""
+    from diffusers.image_processor import VaeImageProcessor
+
+    def count(original, *args, **kwargs):
+        strike()
+        print("decoded a picture", flush=True)
+        return original(*args, **kwargs)
+
+    seams.wrap(VaeImageProcessor, "postprocess", count)
+
+
+def sleep_in_later_samples(strike, _):
+    """In the second picture, which comes after some training."""
+    from diffusers.image_processor import VaeImageProcessor
+
+    pictures = itertools.count()
+
+    def sleep(original, *args, **kwargs):
+        if next(pictures):
+            strike()
+            time.sleep(3600)
+        return original(*args, **kwargs)
+
+    seams.wrap(VaeImageProcessor, "postprocess", sleep)
+
+
 def report_exchanges(strike, _):
     """The bytes that each all-to-all sends to other ranks."""
     import torch.distributed as dist

@@ -292,9 +292,74 @@ VIDEO = {
 }
 
 
+def krea2():
+    parts = qwen_image().components
+    rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e6}
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "out_hidden_size": 8, "num_position_embeddings": 4}
+    config = transformers.Qwen3VLConfig(
+        text_config=LANGUAGE | {"num_hidden_layers": 3, "head_dim": 8, "rope_parameters": rope},
+        vision_config={"depth": 1, "num_heads": 1, "deepstack_visual_indexes": [], **sizes},
+    )
+    text = {"hidden_dim": 8, "num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 8}
+    transformer = diffusers.Krea2Transformer2DModel(
+        in_channels=16,
+        num_layers=2,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        intermediate_size=16,
+        timestep_embed_dim=8,
+        num_text_layers=2,
+        num_layerwise_text_blocks=1,
+        num_refiner_text_blocks=1,
+        axes_dims_rope=(4, 2, 2),
+        **{f"text_{name}": value for name, value in text.items()},
+    )
+    scheduler, encoder = flow(use_dynamic_shifting=True, max_image_seq_len=6400), transformers.Qwen3VLModel(config)
+    return diffusers.Krea2Pipeline(scheduler, parts["vae"], encoder, parts["tokenizer"], transformer, (1, 2))
+
+
+def chroma():
+    tokenizer, encoder = build_t5(WORDS, 16)
+    transformer = diffusers.ChromaTransformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=2,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        joint_attention_dim=16,
+        axes_dims_rope=(4, 2, 2),
+        approximator_num_channels=16,
+        approximator_hidden_dim=16,
+        approximator_layers=1,
+    )
+    return diffusers.ChromaPipeline(flow(shift=3), build_vae(shift_factor=0.1), encoder, tokenizer, transformer)
+
+
+def anima():
+    shapes = {"num_attention_heads": 2, "attention_head_dim": 12, "num_layers": 2, "mlp_ratio": 1, "adaln_lora_dim": 4}
+    t5_tokenizer, _ = build_t5(WORDS, 8)
+    pipeline = diffusers.AnimaModularPipeline()
+    pipeline.update_components(
+        transformer=diffusers.CosmosTransformer3DModel(4, 4, **shapes, text_embed_dim=8, extra_pos_embed_type=None),
+        text_conditioner=diffusers.AnimaTextConditioner(8, 8, 8, 1, 1, target_vocab_size=len(t5_tokenizer)),
+        text_encoder=transformers.Qwen3Model(qwen3(1)),
+        tokenizer=chat_tokenizer(),
+        t5_tokenizer=t5_tokenizer,
+        vae=qwen_image().vae,
+        scheduler=flow(shift=3),
+    )
+    return pipeline
+
+
+PLUGGED = {"anima": anima, "chroma": chroma, "krea2": krea2}
+
+
 def save_model(name, folder):
     torch.manual_seed(0)
-    (BUILDERS.get(name) or (PAIRED | VIDEO)[name].build)().save_pretrained(folder)
+    ((BUILDERS | PLUGGED).get(name) or (PAIRED | VIDEO)[name].build)().save_pretrained(str(folder))
+    if name == "anima":
+        return folder
     index = json.loads((folder / "model_index.json").read_text())
     if "processor" in index:  # as the published folders name it
         (folder / "model_index.json").write_text(

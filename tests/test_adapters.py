@@ -1,4 +1,4 @@
-"""DoRA, LoKr and the text encoders' LoRA: what was trained is what other programs load."""
+"""DoRA, LoKr, LoHa, dropout and the text encoders' LoRA: what was trained is what other programs load."""
 
 import copy
 
@@ -8,7 +8,18 @@ from safetensors.torch import load_file
 
 import trainer
 from tests.models import stock
-from tests.projects import assert_identical_runs, distance, metrics, pixels, rarely, saved
+from tests.processes import run_ranks
+from tests.projects import (
+    assert_identical_runs,
+    assert_same_training,
+    distance,
+    metrics,
+    pixels,
+    rarely,
+    resumed_copy,
+    saved,
+    sets,
+)
 from trainer.families import open_family
 
 FAST = ("train.steps=2", "train.global_batch_size=2", "optimizer={lr: 0.02}", "checkpoint.every=1")
@@ -32,6 +43,9 @@ def as_comfy_patches(weight, patch, is_swapped):
     if is_swapped:
         ups = {name: swap(tensor) for name, tensor in patch.items() if name == "lora_B.weight"}
         return swap(as_comfy_patches(swap(weight), patch | ups, is_swapped=False))
+    if "hada_w1_a" in patch:
+        first, second = (patch[f"hada_w{n}_a"] @ patch[f"hada_w{n}_b"] for n in (1, 2))
+        return weight + (first * second).view_as(weight)
     if "lokr_w1" in patch:
         second = patch["lokr_w2"] if "lokr_w2" in patch else patch["lokr_w2_a"] @ patch["lokr_w2_b"]
         return weight + torch.kron(patch["lokr_w1"][(..., *[None] * (second.ndim - 2))], second).view_as(weight)
@@ -48,6 +62,8 @@ def as_comfy_patches(weight, patch, is_swapped):
         ("flux1-dev", "dora", "targets: ['*']"),
         rarely("sd3", "dora", "targets: ['*']"),
         ("flux1-dev", "lokr", ""),
+        ("sd1", "loha", "targets: [to_q, to_out.0, conv1], ranks: {to_q: 3}"),
+        rarely("flux2-dev", "loha", ""),
         *(
             rarely(name, kind, "")
             for name in ("flux2-dev", "z-image", "qwen-image", "sd3")
@@ -56,7 +72,7 @@ def as_comfy_patches(weight, patch, is_swapped):
         ),
     ],
 )
-def test_dora_and_lokr_load_and_merge_as_they_were_trained(family_project, passes, name, kind, lora):
+def test_other_adapters_load_and_merge_as_they_were_trained(family_project, passes, name, kind, lora):
     project = family_project(name)
     settings = (*FAST, f"lora={{kind: {kind}, rank: 2, alpha: 3, {lora}}}", "export.merged=true", SAMPLE)
     export = project.train(*settings) / "export"
@@ -172,3 +188,29 @@ def test_adapters_that_cannot_work_are_refused_before_any_training(family_projec
     with pytest.raises(trainer.UsageError, match=words):
         project.train(*settings.split())
     assert not (project.output / "config.yaml").exists()
+
+
+DROPOUT = ("lora.dropout=0.3", "optimizer={lr: 0.01, schedule: cosine, min_lr: 0.002, restarts: 1, eps: 1e-4}")
+
+
+def test_dropout_and_a_restarting_schedule_resume_exactly(project):
+    settings = (*DROPOUT, "validation={split: 0.1, levels: 1}", "lora.text_encoder=true")
+    whole = project.train(*settings)
+    assert [line["lr"] for line in metrics(whole)] == pytest.approx([0.01, 0.008, 0.004] * 2)
+    resumed = project.train(*settings, "train.gradient_checkpointing=true", into=resumed_copy(whole, 2).name)
+    assert_identical_runs(resumed, whole, 6)
+    plain = project.train(*settings, "lora.dropout=0", "train.steps=2", "optimizer.restarts=0", into="plain")
+    assert metrics(plain)[0]["loss"] == pytest.approx(metrics(whole)[0]["loss"])  # the adapters start at zero
+    assert metrics(plain)[0]["grad_norm"] != pytest.approx(metrics(whole)[0]["grad_norm"], rel=0.01)
+    again = project.train(*settings, f"lora.init_from={whole}/export", "lora.dropout=0", "train.steps=1", into="again")
+    losses = metrics(again, "validation.jsonl")[0]["loss"], metrics(whole, "validation.jsonl")[-1]["loss"]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)  # validation drops nothing
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("strategy", "settings"), [("fsdp2", DROPOUT), ("zero3", ["lora.kind=loha"]), ("fsdp2", ["lora.kind=loha"])]
+)
+def test_two_ranks_drop_the_same_values_and_train_the_same_loha(project, strategy, settings):
+    run_ranks(project.file, *sets(*settings, f"distributed.strategy={strategy}"), ranks=2)
+    assert_same_training(project.output, project.train(*settings, into="alone"), 6)

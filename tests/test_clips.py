@@ -48,7 +48,7 @@ def test_every_kind_of_source_gives_the_same_samples(project):
     for name, column in cells.items():
         columns = {"image": [encoded(photo(0))] * len(files), "video": column, "text": [text for _, text in files]}
         pq.write_table(pa.table(columns), folder / f"{name}.parquet")
-    listed = "video,prompt\n" + "".join(f'{file.name},"{text}"\n' for file, text in files)
+    listed = "image,video,prompt\n" + "".join(f'{file.stem}.jpg,{file.name},"{text}"\n' for file, text in files)
     write_files(folder / "listed", {file.name: file.read_bytes() for file, _ in files} | {"metadata.csv": listed})
 
     expected = project.identity()

@@ -19,6 +19,7 @@ RUNS = (
 FAMILIES = ["flux1-dev", "flux2-dev", "qwen-image", "sd1", "sd3", "z-image"]
 FAMILIES += ["kontext", "klein-edit", "qwen-edit-2511"]  # whose references have mixed shapes
 FAMILIES += ["wan21", "wan21-i2v", "wan22-i2v-low", "wan5b-i2v"]
+FAMILIES += ["anima", "chroma", "krea2"]
 SHORT = (
     "train.steps=2",
     "checkpoint.every=1",

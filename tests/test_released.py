@@ -52,8 +52,8 @@ def test_every_command_opens_what_a_release_wrote(released):
     assert run("cache", "prune", "--min-age", "0")["shards"] == 0
     plan = run("plan", "--set", "data.sources=[]")
     assert plan["buckets"] == [
-        {"height": 32, "width": 32, "samples": 4, "references": []},
-        {"height": 24, "width": 40, "samples": 2, "references": []},
+        {"height": 32, "width": 32, "samples": 4, "references": [], "frames": 1},
+        {"height": 24, "width": 40, "samples": 2, "references": [], "frames": 1},
     ]
     assert all("step-4" in path for path in run("export", "--checkpoint", "best")["exports"])
     assert (released / run("sample")["images"][0]["file"]).is_file()

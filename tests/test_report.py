@@ -1,38 +1,34 @@
 """report.html in a real browser, the trackers, and the model card."""
 
+import gzip
 import json
 import re
 import shutil
+from typing import get_args
 
 import jinja2
 import numpy as np
 import pytest
+import torch
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 from huggingface_hub import ModelCard, constants
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import trainer
 from tests.hub import Hub
 from tests.processes import run_ranks, steadytune
 from tests.projects import metrics, pixels, sets
+from trainer.config.schema.outputs import Tracker
+from trainer.families import open_family
 from trainer.report import charts
 from trainer.report.hardest import Hardest
 
 HOSTILE = '</td><script>document.title=1</script><img src=x onerror="alert(1)"> {{ 7 * 7 }} &amp;'
 CALLBACKS = ("validation={split: 0.01, levels: 1, every: 2}", "sample={prompts: [a dog], steps: 1, every: 2}")
-
-
-@pytest.fixture
-def browser_page():
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
-        yield browser.new_page()
-        browser.close()
 
 
 def test_the_report_shows_the_run_loads_nothing_and_keeps_text_as_text(project, browser_page):
@@ -112,10 +108,10 @@ def test_a_loss_counts_against_the_usual_at_its_timestep():
 @given(st.lists(st.none() | st.floats(0, 1e6, width=32), max_size=300))
 def test_every_point_lies_inside_its_chart(values):
     lines = [{"step": step, "loss": value} for step, value in enumerate(values, 1)]
-    chart = charts.chart_of("Loss", lines, "loss", len(values))
+    chart = charts.chart_of("Loss", {"": charts.series_of(lines, "loss")}, len(values))
     assert bool(chart) == any(value is not None for value in values)
     if chart:
-        assert all(0 <= x <= charts.WIDTH and 0 <= y <= charts.HEIGHT for x, y, _ in chart.points)
+        assert all(0 <= x <= charts.WIDTH and 0 <= y <= charts.HEIGHT for x, y, _ in chart.curves[0].points)
         assert 2 <= len(chart.y_ticks) == len({label for _, label in chart.y_ticks}) <= 7
 
 
@@ -155,6 +151,54 @@ def test_tensorboard_and_wandb_get_each_step_once_across_a_resume(project):
     assert not any(b"hunter2" in file.read_bytes() for file in project.output.rglob("*") if file.is_file())
     (image,) = second.parent.rglob("*.png")
     assert pixels(image).equal(pixels(project.output / "samples/step-3/0001-a-dog-0.png"))
+
+
+@pytest.mark.exhaustive
+def test_mlflow_gets_one_run_with_its_config_metrics_and_samples_across_a_resume(project):
+    from mlflow import MlflowClient
+
+    settings = (*CALLBACKS, "report.trackers=[mlflow]", "storage_options.secret=hunter2", "captions.replace={'[a]': b}")
+    store = {"MLFLOW_TRACKING_URI": (project.folder / "mlruns").as_uri()}
+    for steps in (2, 3):
+        job = steadytune("run", "--config", project.file, *sets(*settings, f"train.steps={steps}"), env=store)
+        assert "cannot be written" not in job.log
+    client = MlflowClient(store["MLFLOW_TRACKING_URI"])
+    (run,) = client.search_runs([client.get_experiment_by_name("steadytune").experiment_id])
+    assert (run.info.run_name, run.data.params["lora.rank"]) == ("out", "8") and "hunter2" not in str(run.data.params)
+    for key in ("loss", "tflops"):
+        history = [(metric.step, metric.value) for metric in client.get_metric_history(run.info.run_id, key)]
+        assert history == [(line["step"], line[key]) for line in metrics(project.output)]
+    assert [file.path for file in client.list_artifacts(run.info.run_id, "samples/step-3")] == [
+        "samples/step-3/0001-a-dog-0.png"
+    ]
+
+
+def test_every_tracker_of_accelerate_can_be_named_and_a_missing_one_is_refused(project):
+    assert set(get_args(Tracker)) == set(LOGGER_TYPE_TO_CLASS)
+    with pytest.raises(trainer.UsageError, match=r"Run `pip install aim`\."):
+        project.train("report.trackers=[aim]")
+
+
+def test_the_chosen_steps_are_profiled(project):
+    (file,) = project.train("train.steps=4", "train.global_batch_size=2", "report.profile=[2, 3]").glob("profile/*")
+    names = {event.get("name", "") for event in json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]}
+    assert {name for name in names if name.startswith("step ")} == {"step 2", "step 3"}
+    assert file.name == "steps-2-3-rank-0.json.gz" and "aten::_fused_adamw_" in names
+
+
+@pytest.mark.parametrize(("name", "method"), [("sd1", "full"), ("flux1-dev", "lora")])
+def test_the_flops_of_an_image_are_those_that_torch_counts(family_project, passes, name, method):
+    project = family_project(name)
+    (line,) = metrics(
+        project.train("train.steps=1", f"method={method}", "data.max_aspect_ratio=1", "cache.name=square")
+    )
+    (denoiser, batch), family = passes[0], open_family(project.config())
+    # torch has no formula for the CPU's fused attention, nor for the in-place product of our LoRA layers.
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter, sdpa_kernel(SDPBackend.MATH):
+        family.predict({family.denoiser: denoiser}, batch.noisy, batch.timesteps, batch.inputs).sum().backward()
+    expected = counter.get_total_flops() / len(batch.noisy)
+    assert line["tflops"] * 1e12 / line["images_per_second"] == pytest.approx(expected, rel=0.01)
 
 
 def test_the_export_has_a_card_that_works_and_goes_to_the_hub_only_when_asked(project, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -10,9 +11,10 @@ from PIL import Image
 
 import trainer
 from tests.faults import AND
-from tests.models import BUILDERS, stock
+from tests.models import BUILDERS, PLUGGED, stock
 from tests.processes import run_ranks, started_ranks, steadytune
 from tests.projects import edit_weights, sets
+from trainer.families import open_family
 
 TRAINED = ("optimizer.lr=0.05", "optimizer.warmup_steps=0", "train.steps=2", "train.global_batch_size=2")
 SMALL = ("sample.steps=3", "sample.height=24", "sample.width=32", "seed=7")
@@ -129,3 +131,36 @@ def test_what_cannot_be_generated_is_refused(family_project, name, setting, word
     config = family_project(name).config("sample.prompts=[a]", setting)
     with pytest.raises(trainer.UsageError, match=words):
         trainer.sample(config, checkpoint="base")
+
+
+@pytest.mark.parametrize(
+    ("name", "scheduler", "options"),
+    [
+        ("sdxl", "DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
+        ("sd2", "EulerAncestralDiscreteScheduler", {}),
+        (
+            "sd3",
+            "UniPCMultistepScheduler",
+            {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 3},
+        ),
+    ],
+)
+def test_another_scheduler_gives_the_stock_pipelines_image_with_it(family_project, name, scheduler, options):
+    project, pipeline = family_project(name), stock(family_project(name).model)
+    pipeline.scheduler = getattr(diffusers, scheduler).from_config(pipeline.scheduler.config, **options)
+    settings = {"height": 24, "width": 32, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(7)}
+    own = (f"sample.scheduler={scheduler}", f"sample.karras_sigmas={'use_karras_sigmas' in options}")
+    image = generate(project, *own, checkpoint="base")
+    assert same(image, pipeline(prompt="a photo of a dog", **settings).images[0])
+    assert not same(image, generate(project, checkpoint="base"))
+    with pytest.raises(trainer.UsageError, match="cannot use"):
+        generate(project, "sample.scheduler=AutoencoderKL", checkpoint="base")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["sd1", "sd3", "flux1-dev", "flux2-klein", "qwen-image", "z-image", "wan21", *PLUGGED])
+def test_every_scheduler_that_a_family_offers_runs(family_project, name):
+    project = family_project(name).set("sample={steps: 3, height: 32, width: 32, prompts: [a]}")
+    schedulers = open_family(project.config()).schedulers
+    results = (trainer.sample(project.config(f"sample.scheduler={own}"), checkpoint="base") for own in schedulers)
+    assert len({result.images[0].file for result in results}) > len(schedulers) / 2

@@ -8,7 +8,7 @@ import pytest
 
 from tests import simulated
 from tests.faults import AND
-from tests.models import BUILDERS
+from tests.models import BUILDERS, PLUGGED
 from tests.processes import run_ranks, started_ranks
 from tests.projects import (
     Project,
@@ -46,7 +46,8 @@ def asked_in_step(job):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "sd1" else rarely(name) for name in (*BUILDERS, *ONE_OF_EACH_PAIRED, *WAN, "ddpm")]
+    "name",
+    [name if name == "sd1" else rarely(name) for name in (*BUILDERS, *ONE_OF_EACH_PAIRED, *WAN, *PLUGGED, "ddpm")],
 )
 def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, tmp_path, photos, name):
     """With the text encoders offloaded for the captions, and on the device for the prompts."""

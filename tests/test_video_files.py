@@ -132,13 +132,15 @@ def test_an_animation_keeps_its_timing_and_gets_the_background(kind):
     assert {frame.getpixel((1, 1)) for frame in shown} == {(255, 0, 0)}
 
 
-def test_a_videos_alpha_gets_the_background_and_can_be_its_mask():
+@pytest.mark.parametrize(("kind", "codec", "pixels"), [("mov", "qtrle", "argb"), ("webm", "libvpx-vp9", "yuva420p")])
+def test_a_videos_alpha_gets_the_background_and_can_be_its_mask(kind, codec, pixels):
     frame = Image.new("RGBA", (32, 32), GREEN)
     frame.paste((0, 0, 0, 0), (0, 0, 16, 32))
-    data = video([frame] * 2, kind="mov", codec="qtrle", pixels="argb")
-    assert [read(data, background="red")[0].getpixel((x, 9)) for x in (4, 28)] == [(255, 0, 0), GREEN]
+    data = video([frame] * 2, kind=kind, codec=codec, pixels=pixels)
+    shown = [read(data, background="red")[0].getpixel((x, 9)) for x in (4, 28)]
+    np.testing.assert_allclose(shown, [(255, 0, 0), GREEN], atol=3)
     (mask,) = clips.render_mask(io.BytesIO(data), View(32, 32, 0, 0, 32, 32, clip=Clip()), is_alpha=True)
-    assert [mask.getpixel((x, 9)) for x in (4, 28)] == [0, 255]
+    assert [mask.getpixel((x, 9)) for x in (4, 28)] == pytest.approx([0, 255], abs=2)
 
 
 def test_a_clip_is_cropped_and_flipped_as_a_still_of_its_frame_is():

@@ -1,6 +1,8 @@
 """What every family must do as its stock pipeline does, for each variant of Wan."""
 
+import re
 import shutil
+from functools import reduce
 
 import av
 import diffusers
@@ -243,12 +245,32 @@ def test_comfyuis_files_train_as_the_folder_does(family_project):
     ours = project.train(*TRAINED, *single, "cache.path=", into="single")
     folder = project.train(*TRAINED, f"model.path={export}/pipeline", into="folder")
     torch.testing.assert_close(saved(ours, 2), saved(folder, 2), rtol=0, atol=1e-3)
-    with pytest.raises(trainer.UsageError, match="named as the low-noise one"):
-        project.preprocess(*single, "model.expert=high")
+    save_file(load_file(file), bare := project.folder / "Wan2_2-T2V-A14B-LOW_bf16.safetensors")
+    for named in (file, bare, export / "model.safetensors"):
+        with pytest.raises(trainer.UsageError, match="named as the low-noise one"):
+            project.preprocess(*single, f"model.path={named}", "model.expert=high")
 
     again = ("train.steps=1", "optimizer.lr=1e-30", f"lora.init_from={ours}/export/lora.comfy.safetensors")
     loras = (load_file(run / "export" / LORA) for run in (project.train(*again, into="again"), ours))
     torch.testing.assert_close(*loras)
+
+
+def test_the_5b_models_vae_loads_under_its_original_names(family_project):
+    project = family_project("wan5b")
+    own = load_file(project.model / "vae/diffusion_pytorch_model.safetensors")
+    layers = {"norm1": "residual.0", "conv1": "residual.2", "norm2": "residual.3", "conv2": "residual.6"}
+    renamings = [
+        *((rf"(resnets\.\d)\.{ours}", rf"\1.{theirs}") for ours, theirs in layers.items()),
+        (r"(down|up)_blocks\.(\d)\.resnets", r"\1samples.\2.\1samples"),
+        (r"(down|up)_blocks\.(\d)\.\1sampler", r"\1samples.\2.\1samples.9"),
+        *((r"mid_block\.resnets\.0", "middle.0"), (r"mid_block\.attentions\.0", "middle.1")),
+        *((r"mid_block\.resnets\.1", "middle.2"), ("conv_shortcut", "shortcut"), ("conv_in", "conv1")),
+        *(("norm_out", "head.0"), ("conv_out", "head.2"), ("^quant_conv", "conv1"), ("post_quant_conv", "conv2")),
+    ]
+    original = {reduce(lambda name, pair: re.sub(*pair, name), renamings, name): t for name, t in own.items()}
+    save_file(original, file := project.folder / "wan2.2_vae.safetensors")
+    loaded = open_family(project.config(f"model.vae={file}")).components.load("vae")
+    torch.testing.assert_close(dict(loaded.state_dict()), own)
 
 
 @pytest.mark.parametrize(

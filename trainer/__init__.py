@@ -6,12 +6,12 @@ print(trainer.train(config).exports)
 """
 
 from collections.abc import Collection, Sequence
-from os import PathLike
 
 from trainer.config import Config, load_config
 from trainer.errors import Interrupted, RunError, SteadyTuneError, UsageError
 from trainer.results import PreprocessResult, SampledImage, SampleResult, Skipped, TrainResult
 
+__version__ = "0.1.0"
 __all__ = [
     "Config",
     "Interrupted",
@@ -52,6 +52,7 @@ def sample(
     references: Sequence[str] | None = None,
     checkpoint: int | str | None = None,
     out: str | None = None,
+    strength: float = 1,
 ) -> SampleResult:
     """Generate images for `prompts`, or else for the config's, as `steadytune sample` does.
 
@@ -59,21 +60,21 @@ def sample(
     """
     from trainer import sampling
 
-    changes: dict[str, object] = {}
-    if references is not None:
-        files = [references] if isinstance(references, str | PathLike) else references
-        own = [pair.prompt for pair in config.sample.every_prompt]
-        changes = {"prompts": own, "references": list(map(str, files)), "pairs": []}
-    if prompts is not None:
-        changes |= {"prompts": [prompts] if isinstance(prompts, str) else list(prompts), "pairs": []}
-    config = config.model_copy(update={"sample": config.sample.model_copy(update=changes)})
-    return sampling.sample(config, None if checkpoint is None else str(checkpoint), out and str(out))
+    config = sampling.with_prompts(config, prompts, references)
+    return sampling.sample(config, None if checkpoint is None else str(checkpoint), out and str(out), strength)
 
 
 def export_checkpoint(
-    config: Config, *, checkpoint: int | str | None = None, formats: Collection[str] = (), out: str | None = None
+    config: Config,
+    *,
+    checkpoint: int | str | None = None,
+    formats: Collection[str] = (),
+    out: str | None = None,
+    strength: float = 1,
 ) -> list[str]:
     """Write `lora`, `pipeline`, `single-file` or `controlnet`, as `steadytune export` does. Returns the paths."""
     from trainer import run
 
-    return run.export_checkpoint(config, None if checkpoint is None else str(checkpoint), formats, out and str(out))
+    return run.export_checkpoint(
+        config, None if checkpoint is None else str(checkpoint), formats, out and str(out), strength
+    )

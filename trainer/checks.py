@@ -20,6 +20,7 @@ from trainer.config import Config, with_values
 from trainer.data.sources import check_sources_exist
 from trainer.devices import is_accelerator
 from trainer.errors import UsageError
+from trainer.evaluation.plugged import create_plugin
 from trainer.export.hub import create_repository
 from trainer.export.single_file import check_single_file
 from trainer.families import Family, check_model, open_family
@@ -31,6 +32,7 @@ from trainer.report.trackers import import_trackers
 from trainer.sampling.distilled import announce_distillation
 from trainer.sampling.generator import ImageGenerator
 from trainer.sampling.jobs import plan_jobs
+from trainer.training.losses import make_loss_fn
 from trainer.training.update.optimizer import import_library
 
 log = logging.getLogger(__name__)
@@ -77,14 +79,20 @@ def check_features(config: Config, family: Family, control: ControlPlane) -> Non
     """Refuse now what would otherwise fail only after the preprocessing or the training."""
     check_references(config, family)
     check_kernels(config.train, family, control.device)
-    check_lora_files(config, family, is_resuming=bool(Output.of(config).checkpoints.steps()))
+    check_lora_files(
+        config, family, is_resuming=bool(config.checkpoint.start_from or Output.of(config).checkpoints.steps())
+    )
     announce_distillation(config, family, trains=True)
     if config.export.single_file:
         check_single_file(family)
     if config.sample.every:
-        ImageGenerator(config, family, control.device).read_references(plan_jobs(config, family))
-    if config.validation.every and not config.validation.split:
+        jobs = [] if config.sample.needs_examples else plan_jobs(config, family)
+        ImageGenerator(config, family, control.device).read_references(jobs)
+    if config.validation.every and config.data.sources and not config.validates:
         log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
+    make_loss_fn(config.loss)
+    for name in config.callbacks:
+        create_plugin(config, name)
     import_trackers(config)
     create_repository(config.export)
 
@@ -96,9 +104,10 @@ def check_memory(
     if not is_accelerator(control.device):
         return
     done = control.on_rank0(lambda: max(output.checkpoints.steps(), default=0), int)
-    if done and control.on_rank0(lambda: _only_exports(config, output, done), bool):
+    starts_later = config.checkpoint.start_from
+    if done and not starts_later and control.on_rank0(lambda: _only_exports(config, output, done), bool):
         return
-    changes: dict[str, object] = {"lora.init_from": None} if done else {}  # which a resume does not need
+    changes: dict[str, object] = {"lora.init_from": None} if done or starts_later else {}  # which it does not need
     if encodes:
         check_encoding_fits(config, family, control)
     else:

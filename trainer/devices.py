@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -99,6 +100,13 @@ def free_bytes(device: torch.device, ranks_on_host: int) -> int:
         return psutil.virtual_memory().available // ranks_on_host
     torch.accelerator.empty_cache()
     return torch.accelerator.get_memory_info(device.index)[0]
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that tensors have taken on an accelerator, or the most that this process has taken on the host."""
+    if is_accelerator(device):
+        return torch.accelerator.max_memory_allocated(device.index)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def release_memory() -> None:

@@ -18,14 +18,15 @@ def hide_extras() -> None:
     sys.modules.update(dict.fromkeys(_hidden))  # type: ignore[arg-type]
 
 
-def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+def import_extra(module: str, extra: str | None, purpose: str) -> ModuleType:
     package = module.partition(".")[0]
     try:
         return _reveal(package, module) if package in _hidden else importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name != package:
             raise
-        raise UsageError(f'{purpose} needs {package}. Run `pip install {package}` (the extra "{extra}").') from None
+        named = f' (the extra "{extra}")' if extra else ""
+        raise UsageError(f"{purpose} needs {package}. Run `pip install {package}`{named}.") from None
 
 
 def _reveal(package: str, module: str) -> ModuleType:

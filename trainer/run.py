@@ -14,6 +14,7 @@ from trainer.cache.build.references import check_references
 from trainer.cache.mirror import Mirror
 from trainer.cache.reader import CacheReader
 from trainer.cache.replicas import check_caches, obtain_manifest
+from trainer.checkpoint.branching import start_from
 from trainer.checkpoint.disk_space import check_disk_space
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.ownership import Ownership
@@ -64,8 +65,8 @@ def preprocess(config: Config, shard: str | None) -> PreprocessResult:
         family = open_family(config)
         config = settle_clips(config, family)
         check_references(config, family)
-        if config.sample.every and family.reference:  # its prompts may be encoded with their references
-            plan_jobs(config, family)
+        if config.sample.every and family.reference and not config.sample.needs_examples:
+            plan_jobs(config, family)  # its prompts may be encoded with their references
         control.on_rank0(lambda: check_model(family, config, encodes=True))
         check_encoding_fits(config, family, control)
         return fill_cache(config, family, control, part)
@@ -164,16 +165,19 @@ def attempt(run: PreparedRun, control: ControlPlane) -> tuple[RunPlan, Stop | No
             training = activity.phase(activity.TRAINING, plan.steps, done=plan.start, uses_step_timeout=True)
             with signals_deferred() as signals, control.on_failure(rescue), explaining_oom(remedies), training as phase:
                 run.status.training = phase
-                return plan, loop.run(
-                    Requests(plan, engine.group, loop.context.saver, run.ownership, signals, run.began)
-                )
+                requests = Requests(plan, engine.group, loop.context.saver, run.ownership, signals, run.began)
+                with loop.profiler:
+                    return plan, loop.run(requests)
 
 
-def export_checkpoint(config: Config, named: str | None, formats: Collection[str], out: str | None) -> list[str]:
+def export_checkpoint(
+    config: Config, named: str | None, formats: Collection[str], out: str | None, strength: float
+) -> list[str]:
     selection = select_checkpoint(config, named)
-    config, family = selection.open_model(config)
-    folder = config.locate(out) if out else Output.of(config).export / selection.label
-    return _announce(export(config, family, load_selection(config, family, named, selection), folder, formats))
+    (config, family), name = selection.open_model(config), selection.folder_name(strength)
+    trained = load_selection(config, family, selection).at_strength(strength, family)
+    folder = config.locate(out) if out else Output.of(config).export / name
+    return _announce(export(config, family, trained, folder, formats))
 
 
 def _claim(ownership: Ownership, status: StatusWriter) -> None:
@@ -184,12 +188,14 @@ def _claim(ownership: Ownership, status: StatusWriter) -> None:
 
 def _take_over(run: PreparedRun, control: ControlPlane) -> RunPlan:
     """Claim an output that another run may still be writing to, and go on from that run's newest checkpoint."""
-    if control.on_rank0(lambda: run.ownership.is_claimed, bool):
-        return run.plan
-    plan = catch_up(run.plan, control, run.output.checkpoints)  # which may refuse, so before the claim
-    control.on_rank0(lambda: _claim(run.ownership, run.status))
-    plan = catch_up(plan, control, run.output.checkpoints)
-    run.status.update(step=plan.start, steps=plan.steps)
+    plan = run.plan
+    if not control.on_rank0(lambda: run.ownership.is_claimed, bool):
+        plan = catch_up(plan, control, run.output.checkpoints)  # which may refuse, so before the claim
+        control.on_rank0(lambda: _claim(run.ownership, run.status))
+        plan = catch_up(plan, control, run.output.checkpoints)
+        run.status.update(step=plan.start, steps=plan.steps)
+    if plan.is_branching:
+        control.on_rank0(lambda: start_from(plan.config, run.output, plan.start))
     return plan
 
 
@@ -203,13 +209,16 @@ def _start_recording(run: PreparedRun, plan: RunPlan, reader: CacheReader, ranks
 
 def _export(run: PreparedRun, control: ControlPlane) -> list[str]:
     plan, config, family, output, folder = run.plan, run.plan.config, run.family, run.output, run.output.export
-    exports = export(config, family, trained_in(output.checkpoints.open(plan.steps), family, config), folder)
-    card = write_card(config, family, plan.steps, plan.provenance.samples - len(plan.held_out), folder)
+    trained = trained_in(output.checkpoints.open(plan.steps), family, config)
+    exports = export(config, family, trained, folder)
+    card = write_card(config, family, trained, plan.provenance.samples - len(plan.held_out), folder)
     names = [PurePath(path).name for path in (*exports, str(card))]
     if config.demo:
         exports.append(demo.generate_samples(config, control.device))
     _announce(exports)
-    if (best := best_of(saved_scores(output))) and best["step"] != plan.steps:
+    if (best := best_of(saved_scores(output))) and not best["step"]:
+        log.warning("The validation loss was lowest before training. Try a lower optimizer.lr, or more images.")
+    elif best and best["step"] != plan.steps:
         log.info("Step %d was better in validation. `steadytune export --checkpoint best` writes it.", best["step"])
     if config.report.html:
         log.info("The report is %s", output.root / "report.html")

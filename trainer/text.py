@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any, NamedTuple
 
 from charset_normalizer import CharsetMatch, from_bytes
@@ -99,3 +100,7 @@ def name_some(names: list[str], most: int = 6) -> str:
 def brief(error: Exception) -> str:
     """A library's message, on one line of bounded length."""
     return " ".join(str(error).split())[:300]
+
+
+def as_file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text)[:60].strip(".-") or "untitled"

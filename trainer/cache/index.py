@@ -145,7 +145,7 @@ def _rows_of(segment: Location) -> list[tuple]:
         rows = rows_of_table(table)
         doubtful = {file for file, _, *record in rows if _may_be_misread(Record(*record))}
         return [row for row in rows if row[0] not in doubtful]
-    if table.schema != _SCHEMA:
+    if table.schema not in (_SCHEMA, pa.schema(list(_SCHEMA)[: _SCHEMA.get_field_index("seconds")])):
         raise ValueError("it has other columns")
     return rows_of_table(table)
 

@@ -15,6 +15,7 @@ from trainer.cache.layout import FORMAT, Cache, check_format, id_in
 from trainer.cache.pointers import Pointer, read_pointer
 from trainer.cache.shards import Entry
 from trainer.cache.tables import rows_of_table, table_from_bytes, table_of_rows, table_to_bytes
+from trainer.config.schema import PairConfig
 from trainer.data.buckets import GEOMETRY, View
 from trainer.data.near_copies import THUMBNAIL_BYTES
 from trainer.digests import digest_bytes, digest_values
@@ -71,6 +72,8 @@ class Sample(NamedTuple):
     """The hash of the image's file."""
     references: tuple[tuple[int, int], ...] = ()
     """Each reference's height and width, as the denoiser gets it."""
+    source_number: int = 0
+    """Its place in `data.sources`."""
 
     @property
     def geometries(self) -> list[tuple[int, ...]]:
@@ -114,6 +117,8 @@ class Marker(BaseModel):
     samples: int
     prompts: dict[str, int]
     """The entries of the sample prompts and of the unconditional embedding, by their keys."""
+    examples: list[PairConfig] = []
+    """The prompts that `sample.from_data` has chosen."""
     recipe: Recipe
     tables: dict[str, str]
 
@@ -196,6 +201,7 @@ def commit_manifest(
     shards: dict[str, ShardInfo],
     prompts: Sequence[str] = (),
     thumbnails: Mapping[str, bytes] | None = None,
+    examples: Sequence[PairConfig] = (),
 ) -> Manifest:
     """Write the tables, then the marker, then point `name` at it. What is already there is not written again."""
     dataset, samples = identify(samples, recipe)
@@ -215,6 +221,9 @@ def commit_manifest(
     tables = {table: table_of_rows(rows[table], schema) for table, schema in _SCHEMAS.items()}
     if thumbnails:
         tables["thumbnails"] = table_of_rows([(s.digest, thumbnails[s.digest]) for s in samples], THUMBNAIL_SCHEMA)
+    if len(recipe.sources) > 1:
+        numbers = pa.array([sample.source_number for sample in samples], pa.int32())
+        tables["samples"] = tables["samples"].append_column("source_number", numbers)
     for kind in recipe.inputs:
         column = [list(map(row_of.get, sample.keys[kind])) if kind in cached else [] for sample in samples]
         tables["samples"] = tables["samples"].append_column(f"inputs/{kind}", pa.array(column, pa.list_(pa.int32())))
@@ -224,6 +233,7 @@ def commit_manifest(
         dataset=dataset,
         samples=len(samples),
         prompts={key: row_of[key] for key in sorted(prompts)},
+        examples=list(examples),
         recipe=recipe,
         tables={table: digest_bytes(data) for table, data in files.items()},
     )

@@ -51,13 +51,24 @@ class CacheReader:
         """Each sample's bucket, as an index of `bucket_sizes`."""
 
     @cached_property
+    def source_numbers(self) -> NDArray[np.int32] | None:
+        """Each sample's place in `data.sources`. None if there is one source, or the manifest does not say."""
+        return self._samples["source_number"].to_numpy() if "source_number" in self._samples.column_names else None
+
+    @property
+    def shares(self) -> list[Any]:
+        """Each source's `share`, or None."""
+        return [source.get("share") for source in self.manifest.marker.recipe.sources]
+
+    @cached_property
     def bucket_sizes(self) -> list[Sizes]:
         return list(map(TypeAdapter(Sizes).validate_json, self.manifest.table("buckets")["sizes"].to_pylist()))
 
     def origins(self, *, with_thumbnails: bool) -> pa.Table:
         """The samples as `hold_out` takes them."""
         texts, content = self.manifest.table("texts"), pc.list_element(self._samples["inputs/latent"], 0)
-        columns = {"source": texts["source"], "regularisation": texts["regularisation"], "content": content}
+        is_exempt = pc.or_(texts["regularisation"], pc.equal(self._samples["repeats"], 0))
+        columns = {"source": texts["source"], "regularisation": is_exempt, "content": content}
         if with_thumbnails:
             thumbnails = self.manifest.table("thumbnails")
             columns |= {name: thumbnails[name] for name in thumbnails.column_names}

@@ -33,7 +33,7 @@ def check_disk_space(config: Config, family: Family, output: Output, share: floa
     if isinstance(output.root, LocalLocation):
         disk, remedy = output.root, "Free some space, or choose another output_dir."
         held = sum(file.size for file in output.checkpoints.folder.files())
-        at_most = (config.checkpoint.keep + 1 + bool(config.validation.split)) * checkpoint + export - held
+        at_most = (config.checkpoint.keep + 1 + config.validates) * checkpoint + export - held
     else:  # each checkpoint passes through this folder on its way to the store
         disk, remedy = LocalLocation(Path(tempfile.gettempdir())), "Free some space, or set TMPDIR."
         at_most = checkpoint = int(checkpoint * share)

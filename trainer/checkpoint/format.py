@@ -54,6 +54,8 @@ class Provenance(BaseModel):
     order_version: int
     holds_near_copies: bool = False
     """Whether the validation split keeps near-copies together. That of the first release kept only exact copies."""
+    keeps_length: bool = True
+    """Whether the run began before `train.min_steps` and `max_steps` existed, and so under a fixed length."""
     config: dict[str, Any]
     training_adapter: str | None = None
     """A hash of the file `model.training_adapter`."""

@@ -1,6 +1,7 @@
 """The folder or URL that a run writes to."""
 
 import logging
+import re
 import uuid
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -11,6 +12,7 @@ from trainer.cluster.rendezvous import launcher_restarts
 from trainer.cluster.visibility import ranks_sharing
 from trainer.config import Config
 from trainer.errors import UsageError
+from trainer.model.lora_files import DIFFUSERS_FILE
 from trainer.storage import Location, StorageError
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,14 @@ class Output:
 
     def snapshot(self, step: int) -> Location:
         return self.export / f"step-{step}"
+
+    @property
+    def named_snapshots(self) -> Location:
+        return self.export / "snapshots"
+
+    def snapshot_steps(self) -> list[int]:
+        found = (re.fullmatch(rf"step-(\d+)/{re.escape(DIFFUSERS_FILE)}", file.path) for file in self.export.files())
+        return sorted(int(match[1]) for match in found if match)
 
     def check_writable(self) -> None:
         """Try writing to the folder, without disturbing a run that has claimed it."""

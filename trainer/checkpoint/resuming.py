@@ -1,42 +1,39 @@
 """Whether a run may continue from a checkpoint, and what has changed since."""
 
 import logging
+import re
+from typing import Any
 
 from trainer.checkpoint.format import Checkpoint, Provenance
-from trainer.config import flatten
+from trainer.config import flatten, plain_config
 from trainer.config.schema import ControlNetConfig, LoraConfig
 from trainer.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 _SHAPE_BY_METHOD = {
-    "lora": [f"lora.{key}" for key in LoraConfig.model_fields if key != "ranks"],
+    "lora": [f"lora.{key}" for key in LoraConfig.model_fields if key not in ("ranks", "dropout")],
     "controlnet": [f"controlnet.{key}" for key in ControlNetConfig.model_fields],
 }
-_AFFECTS_TRAINING = (
-    "seed",
-    "model.prediction_type",
-    "model.zero_terminal_snr",
-    "model.guidance",
-    "captions.",
-    "train.",
-    "timesteps.",
-    "loss.",
-    "optimizer.",
-    "ema.decay",
-    "validation.split",
-    "validation.max_images",
+_DEFINES_THE_RESULT = re.compile(
+    r"seed|model\.(prediction_type|zero_terminal_snr|guidance)|(captions|timesteps|loss|optimizer)\..*|lora\.dropout"
+    r"|data\.sources\.\d+\.share|train\.(global_batch_size|max_grad_norm)|ema\.decay|validation\.(split|max_images)"
+    r"|export\.(title|trigger_words)"
 )
-_HARMLESS = ("train.log_every", "train.gradient_checkpointing", "train.offload_blocks", "train.max_minutes")
+"""The keys that a finished run can no longer follow. Those that suit it to a machine are not among them."""
+_CHANGES_THE_ARITHMETIC = re.compile(r"train\.(?!log_every|gradient_checkpointing|offload_blocks|max_minutes).*")
+_WORTH_TELLING = ("sample.every", "export.every")
 
 
 def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_change: bool) -> None:
-    then = checkpoint.marker.provenance
-    before, after = flatten(then.config), flatten(now.config)
+    then, step = checkpoint.marker.provenance, checkpoint.marker.step
+    before, after = flatten(plain_config(then.parsed_config())), flatten(now.config)  # with later keys' defaults
+    # A host that only trains need not name the sources.
+    keys = [key for key in before | after if not key.startswith("data.sources") or (key in before and key in after)]
     changes = {
-        key: f"{key} was {before[key]}, and is now {after[key]}"
-        for key in after
-        if before.get(key, after[key]) != after[key]
+        key: f"{key} was {before.get(key)}, and is now {after.get(key)}"
+        for key in keys
+        if before.get(key) != after.get(key)
     }
 
     def refuse(reason: str, remedy: str = "Restore that") -> UsageError:
@@ -57,17 +54,33 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
             raise refuse(changes[key])
     if after["method"] == "lora" and (ranks := then.config["lora"].get("ranks", {})) != now.config["lora"]["ranks"]:
         raise refuse(f"lora.ranks was {ranks}, and is now {now.config['lora']['ranks']}")
-    if checkpoint.marker.step > after["train.steps"]:
+    if step > after["train.steps"]:
         raise refuse(f"it is past the run's last step, {after['train.steps']}", "Raise train.steps")
+    defining = [change for key, change in changes.items() if _DEFINES_THE_RESULT.fullmatch(key)]
     if then.dataset != now.dataset:
         change = (
             f"the images, captions or their encoding have changed ({then.samples:,} samples then, {now.samples:,} now)"
         )
         if not allow_data_change:
             raise refuse(change, "Add --set checkpoint.allow_data_change=true to go on with the new data")
-        log.warning("Since the checkpoint, %s.", change)
+        defining.append(change)
+    if defining and step == after["train.steps"]:
+        raise UsageError(
+            f"{checkpoint.folder} is the run's last step, so this would change nothing: {'; '.join(defining)}. "
+            "For a new run, choose a new output_dir. To train this one further, raise train.steps."
+        )
+    if "optimizer.warmup_steps" in changes and _is_warm_up_over(step, before, after):
+        raise refuse(f"{changes['optimizer.warmup_steps']}, but the warm-up is over either way")
     if then.order_version != now.order_version:
         log.warning("This release orders batches differently from the checkpoint's, so the resume is not exact.")
-    for key, change in changes.items():
-        if key.startswith(_AFFECTS_TRAINING) and key not in _HARMLESS:
-            log.warning("Changed since the checkpoint: %s.", change)
+    told = (
+        change for key, change in changes.items() if _CHANGES_THE_ARITHMETIC.fullmatch(key) or key in _WORTH_TELLING
+    )
+    for change in dict.fromkeys([*defining, *told]):
+        log.warning("Changed since the checkpoint: %s.", change)
+
+
+def _is_warm_up_over(step: int, before: dict[str, Any], after: dict[str, Any]) -> bool:
+    """A decaying schedule still depends on the warm-up's length."""
+    longest = max(before["optimizer.warmup_steps"], after["optimizer.warmup_steps"])
+    return bool(step >= longest and after["optimizer.schedule"] == before["optimizer.schedule"] == "constant")

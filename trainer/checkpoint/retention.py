@@ -8,7 +8,7 @@ class Retention:
     def __init__(self, output: Output, keep: int, start: int) -> None:
         """`start` is the newest step whose checkpoint is intact."""
         self._checkpoints, self._keep, self._newest = output.checkpoints, keep, start
-        self.scores = [score for score in saved_scores(output) if score["step"] <= start]
+        self.scores = [score for score in saved_scores(output) if start and score["step"] <= start]
         self._damaged = {step for step in self._checkpoints.steps() if step > start}
         self._sound_before, self._holds_spare = 0, False
 

@@ -96,7 +96,7 @@ class Saver:
         if self._control.on_rank0(lambda: best_of(scores) is score, bool):
             self.save(score["step"])
         if self._control.is_rank0 and self._latest == score["step"] > 0:
-            write_score(self._checkpoints, score)
+            write_score(self._checkpoints, score, scores)
 
     def confirm(self, finite_step: int) -> None:
         """Record the latest step whose gradient was finite."""

@@ -20,21 +20,29 @@ Score = dict[str, Any]
 SCORE_FIELDS: Fields = {"loss": int | float | None, "test": str}
 
 
-def write_score(checkpoints: Checkpoints, score: Score) -> None:
-    content = {"format": FORMAT, "score": score, "checksum": digest_values(score)}
+def write_score(checkpoints: Checkpoints, score: Score, earlier: Sequence[Score] = ()) -> None:
+    """Step 0 has no checkpoint, so its score, if it is among the `earlier` ones, is stored with each other."""
+    content: dict[str, object] = {"format": FORMAT, **_sealed(score)}
+    if earlier and earlier[0]["step"] == 0:
+        content["untrained"] = _sealed(earlier[0])
     (checkpoints.at(score["step"]) / _FILE).write(json.dumps(content).encode())
 
 
 def saved_scores(output: Output) -> list[Score]:
-    """The scores of the checkpoints that exist, by step. The log stands in where a checkpoint lacks its file."""
+    """The scores of step 0 and of the checkpoints that exist. The log stands in where a checkpoint lacks its file."""
     scores = {line["step"]: line for line in read_lines(output.root / VALIDATION_LOG, SCORE_FIELDS)}
     steps = output.checkpoints.steps()
     for step in steps:
-        with suppress(FileNotFoundError, KeyError, RecursionError, TypeError, ValueError):
+        with suppress(AttributeError, FileNotFoundError, KeyError, RecursionError, TypeError, ValueError):
             content = json.loads((output.checkpoints.at(step) / _FILE).read())
-            if content["checksum"] == digest_values(content["score"]):
-                scores[step] = content["score"]
-    return [scores[step] for step in steps if step in scores]
+            for own in (content, content.get("untrained")):
+                if own and own["checksum"] == digest_values(own["score"]):
+                    scores[step if own is content else 0] = own["score"]
+    return [scores[step] for step in (0, *steps) if steps and step in scores]
+
+
+def _sealed(score: Score) -> dict[str, object]:
+    return {"score": score, "checksum": digest_values(score)}
 
 
 def comparable(scores: Sequence[Score]) -> list[Score]:
@@ -43,5 +51,6 @@ def comparable(scores: Sequence[Score]) -> list[Score]:
 
 
 def best_of(scores: Sequence[Score]) -> Score | None:
-    trained = (score for score in comparable(scores) if score["step"] and score["loss"] is not None)
-    return min(trained, key=lambda score: score["loss"], default=None)
+    """The lowest loss, which may be step 0's."""
+    finite = (score for score in comparable(scores) if score["loss"] is not None)
+    return min(finite, key=lambda score: score["loss"], default=None)

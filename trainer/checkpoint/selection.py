@@ -1,11 +1,15 @@
-"""What `--checkpoint` names: a step, a checkpoint's folder, a LoRA file, an exported model, or the base model."""
+"""What `--checkpoint` names: a step, its folder, a LoRA file, an exported model, or the base model."""
 
+import json
 import logging
+import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
+import safetensors.torch
 from pydantic import BaseModel
+from safetensors import SafetensorError
 from torch import Tensor
 
 from trainer.checkpoint.format import MARKER, Checkpoint, Marker, Provenance, Relay, read_here
@@ -15,17 +19,20 @@ from trainer.config import Config
 from trainer.config.schema import ControlNetConfig
 from trainer.errors import UsageError
 from trainer.families import Family, open_family
-from trainer.families.loading.files import INDEX
+from trainer.families.loading.files import INDEXES
 from trainer.families.loading.fingerprints import sampled_fingerprint
 from trainer.families.loading.repository import is_single_file
 from trainer.families.lora import Lora, adapter_from
-from trainer.model.lora_files import is_adapter_file, read_lora, relay_lora
+from trainer.model.lora_files import COMFY_FILE, DIFFUSERS_FILE, is_adapter_file, parse_lora, read_lora, relay_lora
 from trainer.model.trained import Trained
-from trainer.storage import LocalLocation, Location
+from trainer.storage import LocalLocation, Location, is_url, local_path, without_secrets
+from trainer.storage.safetensors_header import read_header
+from trainer.text import as_file_name
 
 log = logging.getLogger(__name__)
 
 BASE, BEST = "base", "best"
+_MOST_STRENGTH = 10
 _OF_DATA = ("resolution", "frames", "fps")
 
 
@@ -33,10 +40,19 @@ class Selection(BaseModel):
     """The weights that `--checkpoint` selects. With no optional field set, it is the base model."""
 
     label: str
+    path: str | None = None
+    """A step of this run, or a folder: that of a checkpoint if there is a `marker`, and else of a snapshot."""
     marker: Marker | None = None
     lora_file: str | None = None
     model: str | None = None
     controlnet: str | None = None
+
+    def folder_name(self, strength: float) -> str:
+        """Where its samples or exports go. Refuses a strength that cannot be applied."""
+        check_strength(strength)
+        if strength != 1 and not (self.path or self.lora_file or self.controlnet):
+            raise UsageError("--strength scales a change to the base model, and this is a whole model.")
+        return self.label + f"-strength-{strength:g}" * (strength != 1)
 
     def open_model(self, config: Config) -> tuple[Config, Family]:
         """The selected model's family, and the config with the values that the checkpoint's run resolved."""
@@ -50,7 +66,7 @@ class Selection(BaseModel):
             changes = {"method": "controlnet", "controlnet": ControlNetConfig(init_from=self.controlnet)}
         if self.marker:
             then = self.marker.provenance.parsed_config()
-            model = model.model_copy(update=then.model.model_dump(include={"expert", "image_to_video"}))
+            model = model.model_copy(update=then.model.model_dump(include={"expert", "image_to_video", "family"}))
             named = open_family(config.model_copy(update={"model": model})).name
             if (trained := self.marker.provenance.family) != named:
                 raise UsageError(f"The checkpoint is of the family {trained}, but model.path is {named}.")
@@ -65,75 +81,132 @@ class Selection(BaseModel):
         return config, open_family(config)
 
 
+def check_strength(strength: float) -> None:
+    if not abs(strength) <= _MOST_STRENGTH:
+        raise UsageError(f"--strength should be from -{_MOST_STRENGTH} to {_MOST_STRENGTH}, but is {strength:g}.")
+
+
 def select_checkpoint(config: Config, named: str | None) -> Selection:
     """Resolve `--checkpoint`. Without a name, it is the run's newest checkpoint."""
-    checkpoints = Output.of(config).checkpoints
+    output = Output.of(config)
     if named == BASE:
         return Selection(label=BASE)
-    if named == BEST:
-        if not (best := best_of(saved_scores(Output.of(config)))):
-            raise UsageError("No checkpoint is the best, since none has been validated. See validation.split.")
-        named = str(best["step"])
     if named is None:
-        if not (newest := checkpoints.newest_intact()):
+        if not (newest := output.checkpoints.newest_intact()):
             raise UsageError(
-                f"There is no checkpoint in {checkpoints.folder}. `--checkpoint base` uses the model as it is."
+                f"There is no checkpoint in {output.checkpoints.folder}. `--checkpoint base` uses the model as it is."
             )
-        return Selection(label=f"step-{newest.marker.step}", marker=newest.marker)
-    if named.isdecimal() and int(named) not in (steps := checkpoints.steps()):
-        raise UsageError(f"{checkpoints.folder} has no step {named}, only {', '.join(map(str, steps)) or 'nothing'}.")
+        return Selection(label=f"step-{newest.marker.step}", path=str(newest.marker.step), marker=newest.marker)
+    if named == BEST or named.isdecimal():
+        return _select_step(output, _best_step(output) if named == BEST else int(named))
+    label = _label_of(named)
     if is_single_file(named):
-        label = f"from-{Path(named).stem}"
         if is_adapter_file(config, named):
             return Selection(label=label, lora_file=named)
         return Selection(label=label, model=named)
-    folder = _folder_of(config, named)
-    if named.isdecimal() or (folder / MARKER).info():
-        marker = Checkpoint.open(folder).marker
-        return Selection(label=f"step-{marker.step}", marker=marker)
-    if isinstance(folder, LocalLocation) and (folder / INDEX).info():
-        return Selection(label=f"from-{folder.path.resolve().name}", model=named)
+    folder = config.locate(named)
+    if (step := re.search(r"step-(\d+)$", folder.address)) and folder.address in (
+        output.checkpoints.at(int(step[1])).address,
+        output.snapshot(int(step[1])).address,
+    ):
+        label = step[0]
+    if (folder / MARKER).info():
+        return Selection(label=label, path=named, marker=Checkpoint.open(folder).marker)
+    if (folder / DIFFUSERS_FILE).info():
+        return Selection(label=label, path=named)
+    if isinstance(folder, LocalLocation) and any((folder / name).info() for name in INDEXES):
+        return Selection(label=label, model=named)
     if isinstance(folder, LocalLocation) and config.method == "controlnet" and (folder / "config.json").info():
-        return Selection(label=f"from-{folder.path.resolve().name}", controlnet=named)
+        return Selection(label=label, controlnet=named)
     raise UsageError(
-        f"--checkpoint: {folder} is not a step, a checkpoint's folder, a .safetensors file or a local pipeline."
+        f"--checkpoint: {folder} is not a step, a checkpoint's or a snapshot's folder, a .safetensors file or a local "
+        "pipeline."
     )
 
 
-def load_selection(
-    config: Config, family: Family, named: str | None, selection: Selection, relay: Relay = read_here
-) -> Trained:
+def _best_step(output: Output) -> int:
+    if not (best := best_of(saved_scores(output))):
+        raise UsageError("No checkpoint is the best, since none has been validated. See validation.split.")
+    if not best["step"]:
+        raise UsageError(
+            "No checkpoint is the best: the validation loss was lowest before training. "
+            "Name a step, or use `--checkpoint base`."
+        )
+    return int(best["step"])
+
+
+def _select_step(output: Output, step: int) -> Selection:
+    """The step's checkpoint, or else its snapshot, which is never pruned."""
+    if step in (saved := output.checkpoints.steps()):
+        return Selection(label=f"step-{step}", path=str(step), marker=output.checkpoints.open(step).marker)
+    if step in (snapshots := output.snapshot_steps()):
+        return Selection(label=f"step-{step}", path=str(step))
+    steps = ", ".join(map(str, sorted({*saved, *snapshots}))) or "nothing"
+    raise UsageError(f"{output.root} has no step {step}, only {steps}.")
+
+
+def _label_of(path: str) -> str:
+    """A folder's name for foreign weights, with as much of their path as tells them from other runs'."""
+    parts, words = (
+        (without_secrets(path) if is_url(path) else LocalLocation(local_path(path)).address).rstrip("/").split("/"),
+        list[str](),
+    )
+    for part in reversed(parts):
+        if part not in ("checkpoints", "export", DIFFUSERS_FILE, COMFY_FILE):
+            words.insert(0, re.sub(r"\.(safetensors|gguf)$", "", part))
+            if not re.fullmatch(r"step-\d+|pipeline|controlnet|model", words[0]):
+                break
+    return "-".join(["from", *map(as_file_name, words)])
+
+
+def load_selection(config: Config, family: Family, selection: Selection, relay: Relay = read_here) -> Trained:
     if selection.lora_file:
         read = partial(read_lora, config, family, selection.lora_file, "--checkpoint", with_text=True)
         return Trained(lora=relay_lora(read, relay))
-    if not selection.marker:
+    if not (path := selection.path):
         return Trained()
-    then = selection.marker.provenance
-    folder = _folder_of(config, named if named and named != BEST else str(selection.marker.step))
-    if then.denoiser != sampled_fingerprint(family.files, [family.denoiser]):
-        log.warning("%s was trained on other weights than those of %s.", folder, config.model.path)
-    return trained_in(Checkpoint(folder, selection.marker), family, config, relay)
+    output = Output.of(config)
+    if not selection.marker:
+        folder = output.snapshot(int(path)) if path.isdecimal() else config.locate(path)
+        return _read_snapshot(folder / DIFFUSERS_FILE, family, relay)
+    folder = output.checkpoints.at(int(path)) if path.isdecimal() else config.locate(path)
+    if selection.marker.provenance.denoiser == sampled_fingerprint(family.files, [family.denoiser]):
+        return trained_in(Checkpoint(folder, selection.marker), family, config, relay)
+    log.warning("%s was trained on other weights than those of %s.", folder, config.model.path)
+    trained = trained_in(Checkpoint(folder, selection.marker), family, config, relay)
+    return replace(trained, config=selection.marker.provenance.parsed_config())
 
 
 def trained_in(checkpoint: Checkpoint, family: Family, config: Config, relay: Relay = read_here) -> Trained:
+    """`config` says where the checkpoint's base model is now."""
     marker = checkpoint.marker
     group = "averaged" if config.export.averaged and checkpoint.has("averaged") else "weights"
+    then = marker.provenance.parsed_config().model_copy(update={"model": config.model})
 
     def weights() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in checkpoint.tensors(group, relay):
             yield name.removeprefix(f"{family.networks[0]}."), tensor
 
     if not marker.provenance.adapters:
-        return Trained(step=marker.step, weights=weights)
+        return Trained(step=marker.step, weights=weights, config=then)
     lora = adapters_in(checkpoint.tensors(group, relay), family, marker.provenance)
     family.lora.check_fits(lora, str(checkpoint.folder))
-    return Trained(step=marker.step, lora=lora)
+    return Trained(step=marker.step, lora=lora, config=then)
+
+
+def _read_snapshot(file: Location, family: Family, relay: Relay) -> Trained:
+    data = relay(file.read)
+    try:
+        tensors, metadata = safetensors.torch.load(data), json.loads(read_header(data)).get("__metadata__") or {}
+    except SafetensorError as error:
+        raise UsageError(f"Cannot read {file}: {error}") from None
+    if metadata.get("modelspec.implementation") != "diffusers" or "base_model" not in metadata:  # another trainer's
+        return Trained(lora=parse_lora(family, data, f"--checkpoint: {file}", with_text=True))
+    lora = family.lora.from_own_file(tensors)
+    family.lora.check_fits(lora, str(file))
+    return Trained(lora=lora, metadata=metadata)
 
 
 def adapters_in(weights: Iterable[tuple[str, Tensor]], family: Family, provenance: Provenance) -> Lora:
     tensors, scale = dict(weights), provenance.parsed_config().lora.scale
     return {layer: adapter_from(tensors, ".".join(family.lora.locate(layer)), scale) for layer in provenance.adapters}
-
-
-def _folder_of(config: Config, named: str) -> Location:
-    return Output.of(config).checkpoints.at(int(named)) if named.isdecimal() else config.locate(named)

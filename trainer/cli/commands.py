@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import trainer
-from trainer.cli import caching, doctor, importing, inspecting, sample_export, selftest, status
+from trainer.cli import caching, comparing, doctor, importing, inspecting, sample_export, selftest, status
 from trainer.cli.invocation import (
     ConfigOption,
     JsonOption,
@@ -31,10 +31,22 @@ class Phase(StrEnum):
     CHECK = "check"
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"steadytune {trainer.__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def steadytune(context: typer.Context, _local_rank: LocalRankOption = 0) -> None:
+def steadytune(
+    context: typer.Context,
+    _version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+    _local_rank: LocalRankOption = 0,
+) -> None:
     """Fine-tune diffusion models, from one GPU to many nodes."""
-    if context.invoked_subcommand not in ("run", "sample", "selftest"):  # the only commands whose ranks work together
+    if context.invoked_subcommand not in ("run", "sample", "compare", "selftest"):  # whose ranks work together
         context.with_resource(separate_tasks())
 
 
@@ -78,6 +90,7 @@ def run(
 
 app.add_typer(status.app)
 app.add_typer(sample_export.app)
+app.add_typer(comparing.app)
 app.add_typer(inspecting.app)
 app.add_typer(importing.app)
 app.add_typer(doctor.app)

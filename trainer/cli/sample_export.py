@@ -22,12 +22,21 @@ from trainer.errors import UsageError
 
 app = typer.Typer()
 
+PromptOption = Annotated[list[str] | None, typer.Option(help="A prompt to generate images for. Repeatable.")]
+PromptsOption = Annotated[Path | None, typer.Option(metavar="FILE", help="A file with one prompt per line.")]
+ReferenceOption = Annotated[
+    list[str] | None,
+    typer.Option("--reference", metavar="FILE", help="An image to edit, or a ControlNet's condition. Repeatable."),
+]
 CheckpointOption = Annotated[
     str | None,
     typer.Option(
         metavar="WHICH",
-        help="A step, a checkpoint's folder, a LoRA file, an exported model, `best` or `base`. Default: the newest.",
+        help="A step, its folder, a LoRA file, an exported model, `best` or `base`. Default: the newest.",
     ),
+]
+StrengthOption = Annotated[
+    float, typer.Option(metavar="X", help="Scale what training has changed. 0 is the base model.")
 ]
 
 
@@ -41,13 +50,11 @@ class Format(StrEnum):
 @app.command()
 def sample(
     config_file: ConfigOption,
-    prompt: Annotated[list[str] | None, typer.Option(help="A prompt to generate images for. Repeatable.")] = None,
-    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="A file with one prompt per line.")] = None,
-    references: Annotated[
-        list[str] | None,
-        typer.Option("--reference", metavar="FILE", help="An image to edit, or a ControlNet's condition. Repeatable."),
-    ] = None,
+    prompt: PromptOption = None,
+    prompts: PromptsOption = None,
+    references: ReferenceOption = None,
     checkpoint: CheckpointOption = None,
+    strength: StrengthOption = 1,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Default: samples/step-N in output_dir.")] = None,
     overrides: SetOption = None,
     as_json: JsonOption = False,
@@ -58,7 +65,9 @@ def sample(
         config = trainer.load_config(config_file, overrides or ())
         given = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
         import_libraries()
-        result = trainer.sample(config, given or None, references=references, checkpoint=checkpoint, out=out)
+        result = trainer.sample(
+            config, given or None, references=references, checkpoint=checkpoint, strength=strength, out=out
+        )
     if as_json:
         print_json(result)
 
@@ -67,6 +76,7 @@ def sample(
 def export(
     config_file: ConfigOption,
     checkpoint: CheckpointOption = None,
+    strength: StrengthOption = 1,
     formats: Annotated[
         list[Format] | None, typer.Option("--format", help="A format to write. Repeatable. Default: the run's own.")
     ] = None,
@@ -80,6 +90,8 @@ def export(
         if is_distributed():
             raise UsageError("`export` runs in one process. Run it without a launcher.")
         import_libraries()
-        exports = trainer.export_checkpoint(config, checkpoint=checkpoint, formats=formats or (), out=out)
+        exports = trainer.export_checkpoint(
+            config, checkpoint=checkpoint, strength=strength, formats=formats or (), out=out
+        )
     if as_json:
         print_json({"exports": exports})

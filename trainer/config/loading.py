@@ -13,6 +13,8 @@ from pydantic import ValidationError
 from trainer.config.mistakes import describe_mistakes
 from trainer.config.parsing import parse_yaml
 from trainer.config.schema import Config
+from trainer.config.schema.values import PathText
+from trainer.config.variables import expand_variables
 from trainer.errors import UsageError
 from trainer.storage import DiskError, LocalLocation, explaining, local_path, without_secrets
 from trainer.text import check_nesting, decode, name_with_excerpt
@@ -20,24 +22,65 @@ from trainer.text import check_nesting, decode, name_with_excerpt
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 1 << 20
-_ALTERNATIVES = {"train.steps": "epochs", "train.epochs": "steps"}
+_ALTERNATIVES = {
+    "train.steps": ("epochs", "min_steps", "max_steps"),
+    "train.epochs": ("steps", "min_steps", "max_steps"),
+}
+_BOUNDS = ("train.min_steps", "train.max_steps")
+_MOST_PARENTS = 16
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     """Read a YAML file, or a shipped config by its bare name. Overrides look like `"train.steps=20"`."""
     file = _find(local_path(path))
-    values = parse_yaml(read_config_text(file), str(file)) or {}
-    if not isinstance(values, dict):
-        raise UsageError(f"{file} should hold lines of `key: value`.")
-    for override in overrides:
+    values, files = _read_with_parents([file])
+    return config_from(values, overrides, ", which extends ".join(map(str, files)) + "," * (len(files) > 1))
+
+
+def config_from(values: dict[str, Any], overrides: Iterable[str], origin: str) -> Config:
+    for override in sorted(overrides, key=lambda text: text.startswith(_BOUNDS)):  # which train.epochs would drop
         _apply(values, override)
     try:
         check_nesting(values)
-        return Config.model_validate(values)
+        return Config.model_validate(expand_variables(values, Config))
     except ValidationError as error:
-        raise UsageError(describe_mistakes(error, str(file))) from None
+        raise UsageError(describe_mistakes(error, origin)) from None
     except ValueError as error:
-        raise UsageError(f"{file} is not a valid config: {error}.") from None
+        raise UsageError(f"{origin} is not a valid config: {error}.") from None
+
+
+def _read_with_parents(chain: list[Path]) -> tuple[dict[str, Any], list[Path]]:
+    """The last file's values on top of those that it extends, and the chain with those files."""
+    values = parse_yaml(read_config_text(file := chain[-1]), str(file)) or {}
+    if not isinstance(values, dict):
+        raise UsageError(f"{file} should hold lines of `key: value`.")
+    if (name := values.pop("extends", None)) is None:
+        return values, chain
+    if not (name and isinstance(name, str)):
+        raise UsageError(f"{file}: extends should name one file.")
+    parent = _find(local_path(expand_variables(name, PathText, f"{file}: extends")), child=file)
+    if parent.resolve() in map(Path.resolve, chain) or len(chain) > _MOST_PARENTS:
+        files = " extends ".join(map(str, [*chain, parent]))
+        raise UsageError(f"These configs extend each other in a circle, or over {_MOST_PARENTS} deep: {files}.")
+    inherited, chain = _read_with_parents([*chain, parent])
+    return _merged(inherited, values), chain
+
+
+def _merged(inherited: dict[str, Any], own: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Mappings merge key by key, and all else is replaced. A section with nothing under it changes nothing."""
+    merged = dict(inherited)
+    for name in (name for name, value in own.items() if value is not None):
+        _drop_alternatives(merged, prefix + name)
+    for name, value in own.items():
+        if isinstance(old := merged.get(name), dict) and (value is None or (value and isinstance(value, dict))):
+            value = _merged(old, value or {}, f"{prefix}{name}.")
+        merged[name] = value
+    return merged
+
+
+def _drop_alternatives(section: dict[str, Any], key: str) -> None:
+    for name in _ALTERNATIVES.get(key, ()):
+        section.pop(name, None)
 
 
 def with_values(config: Config, values: Mapping[str, object], origin: str) -> Config:
@@ -53,7 +96,7 @@ def with_values(config: Config, values: Mapping[str, object], origin: str) -> Co
 
 def plain_config(config: Config) -> dict[str, Any]:
     """The config as JSON values that are safe to store: without `storage_options` or credentials in URLs."""
-    values = config.model_dump(mode="json", exclude={"storage_options"})
+    values = config.model_dump(mode="json", exclude={"extends", "storage_options"})
     for source, plain in zip(config.data.sources, values["data"]["sources"], strict=True):
         if "repeats" not in source.model_fields_set:  # an explicit value would override a kohya folder's repeats
             del plain["repeats"]
@@ -89,14 +132,16 @@ def shipped_configs() -> Path:
     return in_wheel if in_wheel.is_dir() else package.parent / "configs"
 
 
-def _find(path: Path) -> Path:
-    shipped = shipped_configs()
-    folders = [Path(), shipped] if len(path.parts) == 1 else [Path()]
+def _find(path: Path, child: Path | None = None) -> Path:
+    """A `child` may extend the shipped config of its own name."""
+    shipped, start = shipped_configs(), child.parent if child else Path()
+    folders = [start, shipped] if len(path.parts) == 1 else [start]
     for candidate in (folder / f"{path}{suffix}" for folder in folders for suffix in ("", ".yaml")):
-        if (found := LocalLocation(candidate)).exists() and not found.is_folder():
+        if (found := LocalLocation(candidate)).exists() and not found.is_folder() and candidate != child:
             return candidate
     names = ", ".join(sorted(file.name for file in shipped.glob("*.yaml")))
-    raise UsageError(f"There is no config file {path}. The shipped ones are {names}.")
+    wanted = f"{start / path} for {child} to extend" if child else path
+    raise UsageError(f"There is no config file {wanted}. The shipped ones are {names}.")
 
 
 def read_config_text(file: Path) -> str:
@@ -133,8 +178,8 @@ def _apply(values: dict[str, Any], override: str) -> None:
         holder = holder[slot]
     value = parse_yaml(text, f"--set {key}", under=path)
     holder[_slot(holder, last, key)] = value
-    if key in _ALTERNATIVES and value is not None:
-        holder.pop(_ALTERNATIVES[key], None)
+    if value is not None:
+        _drop_alternatives(holder, key)
 
 
 def _slot(holder: object, part: str, key: str) -> str | int:

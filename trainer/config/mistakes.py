@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from trainer.config.schema import Config, Section
 
+_LEAST_LIKENESS = 0.8
 _EXPECTED = {
     "int_parsing": "should be a whole number",
     "int_type": "should be a whole number",
@@ -55,8 +56,8 @@ def _suggest(location: tuple[str | int, ...]) -> str:
     if name == "learning_rate":
         return "Did you mean optimizer.lr?"
     elsewhere = {key.rpartition(".")[2]: key for key in known} | {key: prefix + key for key in siblings}
-    for candidates, cutoff in ((siblings, 0.8), (list(elsewhere), 0.8), (siblings, 0.5)):
-        if nearest := difflib.get_close_matches(name, candidates, n=1, cutoff=cutoff):
+    for candidates in (siblings, list(elsewhere)):
+        if nearest := difflib.get_close_matches(name, candidates, n=1, cutoff=_LEAST_LIKENESS):
             return f"Did you mean {elsewhere[nearest[0]]}?"
     return f"The keys there are {', '.join(siblings)}."
 

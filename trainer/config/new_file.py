@@ -1,7 +1,10 @@
 """Helpers for `init` and `import`, which each write a new config file."""
 
+import math
 import re
 from pathlib import Path
+
+import yaml
 
 from trainer.errors import UsageError
 from trainer.storage import LocalLocation
@@ -16,3 +19,9 @@ def check_is_new(out: Path) -> None:
 
 def output_dir_for(out: Path) -> str:
     return "runs/" + re.sub(r"[^\w.-]+", "-", out.stem)
+
+
+def as_scalar(text: str) -> str:
+    """One line of YAML that reads back as this very text."""
+    style = None if text.isprintable() else '"'
+    return yaml.safe_dump(text, allow_unicode=True, width=math.inf, default_style=style).removesuffix("...\n").strip()

@@ -1,7 +1,7 @@
 """YAML to plain values, leaving it to the schema to say what type each has.
 
 YAML's own guesses are traps: `1e-4` is text, `caption: no` is false and `name: 010` is 8. So scalars stay text,
-except under `storage_options`, which has no schema.
+except under `storage_options` and plug-ins' options, which have no schema.
 """
 
 import re
@@ -15,6 +15,8 @@ import yaml
 from trainer.errors import UsageError
 
 MAX_VALUES = 100_000  # aliases can make a small file stand for a huge one
+_WITHOUT_SCHEMA = (("storage_options",), ("callbacks",), ("loss", "options"))
+_EXPONENT = r"[-+]?\d+\.?\d*[eE][-+]?\d+"
 _CREDENTIALS = ("key", "secret", "token", "username", "password")  # text, even when they are all digits
 _TYPED_OPTIONS = (":bool", ":int", ":float")  # no file system takes a date, and an API version only looks like one
 
@@ -41,7 +43,10 @@ def _plain(loader: yaml.SafeLoader, node: yaml.Node, path: tuple[str, ...], visi
         return [_plain(loader, item, path, visits) for item in node.value]
     if isinstance(node, yaml.MappingNode):
         return _mapping(loader, node, path, visits)
-    is_option = path[:1] == ("storage_options",) and path[-1] not in _CREDENTIALS
+    is_option = any(path[: len(key)] == key for key in _WITHOUT_SCHEMA) and path[-1] not in _CREDENTIALS
+    is_unquoted = isinstance(node, yaml.ScalarNode) and node.style is None
+    if is_option and is_unquoted and path[0] != "storage_options" and re.fullmatch(_EXPONENT, node.value):
+        return float(node.value)
     if node.tag.endswith(":null") or (is_option and node.tag.endswith(_TYPED_OPTIONS)):
         with suppress(LookupError, ValueError):  # it only looked like a number
             return loader.construct_object(node)

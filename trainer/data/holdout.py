@@ -22,8 +22,8 @@ _SPARE_TRIES = 64
 def hold_out(origins: pa.Table, config: ValidationConfig) -> list[int]:
     """The samples of the first images in the manifest's order of content hashes, so most stay as images are added.
 
-    `origins` has each sample's `source`, `regularisation` and `content`, which is equal for exact copies. With the
-    columns `digest` and `thumbnail` too, near-copies stay together. Where there are no copies, the choice is the same.
+    `origins` has each sample's `source`, `content`, which is equal for exact copies, and `regularisation`, which is
+    true for all that is never chosen. With `digest` and `thumbnail` too, near-copies stay together.
     """
     is_subject = pc.invert(origins["regularisation"])
     images = pc.unique(origins["source"].filter(is_subject))

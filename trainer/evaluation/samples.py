@@ -54,7 +54,8 @@ class SampleCallback(Callback):
         remedies = (*WAYS_TO_SAVE, "sample.every=null, and `steadytune sample` afterwards")
         with explaining_oom(remedies), activity.phase("sampling", len(self._own)) as phase:
             borrowed = {name: _Borrowed(context, context.networks.models[name]) for name in self.family.networks}
-            with self._generator.borrowing(borrowed), context.networks.training_adapter.disabled():
+            averaged = context.state.using_average(self.plan.config.sample.averaged)
+            with self._generator.borrowing(borrowed), context.networks.training_adapter.disabled(), averaged:
                 for job in self._own:
                     if isinstance(captions := context.loader.captions, TrainedCaptions):
                         self._generator.texts = {

@@ -22,6 +22,7 @@ from trainer.training.data.order import MicroBatch, share_of
 from trainer.training.losses import make_loss_fn
 
 _AFFECTS_THE_LOSS: Any = {"seed": True, "loss": True, "timesteps": True, "validation": {"levels"}}
+_LATER_KEYS: Any = {"loss": {"plugin", "options"}, "validation": {"averaged"}}
 
 
 class ValidationCallback(Callback):
@@ -40,16 +41,23 @@ class ValidationCallback(Callback):
         def losses_of(batch: Batch) -> torch.Tensor:
             return compute_loss(self.family, context.networks.models, loader.with_trained_text(batch), loss_fn)
 
-        with activity.phase("validating", len(share)) as phase:
+        with activity.phase("validating", len(share)) as phase, context.state.using_average(config.validation.averaged):
             for batch in loader.stream(share):
                 total += (context.infer(partial(losses_of, batch)) * batch.weights).sum()
                 phase.advance()
             loss = group.sum_over_samples(total).item()
-        test = digest_values(plan.provenance.dataset, plan.held_out, config.model_dump(include=_AFFECTS_THE_LOSS))
+        test = digest_values(plan.provenance.dataset, plan.held_out, *_what_affects_the_loss(config))
         score = {"step": step, "loss": loss if math.isfinite(loss) else None, "test": test}
         context.saver.add_score(score)
         if context.recorder:
             context.recorder.validation(score)
+
+
+def _what_affects_the_loss(config: Config) -> list[object]:
+    """Keys that came after the first release count only where they are set, so that its scores stay comparable."""
+    first = config.model_dump(include=_AFFECTS_THE_LOSS, exclude=_LATER_KEYS)
+    later = config.model_dump(include=_LATER_KEYS, exclude_defaults=True)
+    return [first, *filter(None, later.values())]
 
 
 class FixedOrder:

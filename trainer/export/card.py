@@ -6,20 +6,27 @@ from pathlib import PurePath
 from huggingface_hub import ModelCardData
 
 from trainer.config import Config
-from trainer.export.lora import COMFY_FILE, lora_file_names
+from trainer.export.lora import lora_file_names
 from trainer.export.metadata import base_model_of, public_name, title_of, trigger_words_of
 from trainer.export.single_file import SINGLE_FILE, packed_encoders
 from trainer.families import Family
 from trainer.families.loading.controlnet import ControlledComponents
 from trainer.families.loading.repository import is_single_file
-from trainer.model.lora_files import DIFFUSERS_FILE
+from trainer.families.lora import Adapter
+from trainer.model.lora_files import COMFY_FILE, DIFFUSERS_FILE
+from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location, local_path, without_secrets
 
-_KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "full": "full fine-tune", "controlnet": "ControlNet"}
+_KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "loha": "LoHa"}
+_KINDS |= {"full": "full fine-tune", "controlnet": "ControlNet"}
 
 
-def write_card(config: Config, family: Family, step: int, samples: int, folder: Location) -> Location:
+def write_card(config: Config, family: Family, trained: Trained, samples: int, folder: Location) -> Location:
     """Write the model card. It gets shared, so it has no path and no caption."""
+    assert trained.config and trained.step
+    # The checkpoint says how it was trained, and this config only what else is in the folder and where it goes.
+    export = trained.config.export.model_copy(update=config.export.model_dump(include={"single_file", "push_to"}))
+    config, step = trained.config.model_copy(update={"export": export}), trained.step
     is_lora, base = config.method == "lora", base_model_of(config)
     kind = config.trained_kind
     is_on_hub = not LocalLocation(local_path(config.model.path)).exists() and not is_single_file(base)
@@ -39,7 +46,8 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
         "Expert": config.model.expert and f"{config.model.expert} noise",
         "Steps": f"{step:,}, of {train.global_batch_size} {noun} each, in {train.precision}",
         "Optimizer": f"{optimizer.name} at {optimizer.lr:g}, {optimizer.schedule}",
-        "Rank, alpha": is_lora and f"{lora.rank}, {lora.alpha or lora.rank:g}",
+        "Rank, alpha": is_lora and _ranks_and_alphas(config, trained),
+        "Adapter dropout": lora.dropout,
         "References": (side := config.model.reference_resolution) and f"scaled to about {side} x {side} px",
         "Clip skip": config.model.clip_skip > 1 and config.model.clip_skip,
         "Text encoders": family.text and ("trained" if lora.text_encoder else "frozen"),
@@ -61,6 +69,14 @@ def write_card(config: Config, family: Family, step: int, samples: int, folder: 
     ]
     (folder / "README.md").write("\n\n".join(parts).encode(errors="replace") + b"\n")
     return folder / "README.md"
+
+
+def _ranks_and_alphas(config: Config, trained: Trained) -> str:
+    lora = config.lora
+    ranks = sorted({own.rank if isinstance(own, Adapter) else lora.rank for own in trained.lora.values()})
+    if lora.rank_stabilised:
+        return "; ".join(f"{rank}, {lora.scale * rank**0.5:g} (rank-stabilised)" for rank in ranks)
+    return "; ".join(f"{rank}, {lora.scale * rank:g}" for rank in ranks)
 
 
 def _task(config: Config, family: Family) -> str:
@@ -100,7 +116,11 @@ def _usage(config: Config, family: Family, base: str) -> str:
         if changes := [f"{key}={value!r}" for key, value in wanted.items() if key[0] != "_" and own.get(key) != value]:
             imports.append(name := wanted["_class_name"])
             lines.append(f"pipeline.scheduler = {name}.from_config(pipeline.scheduler.config, {', '.join(changes)})")
-    return "\n".join([f"from diffusers import {', '.join(imports)}", "", *lines])
+    if family.files.is_modular:
+        lines.insert(1, "pipeline.load_components()")
+    modules = {name: getattr(family.files.own_classes.get(name), "__module__", "diffusers") for name in imports}
+    by_module = {module: [name for name in imports if modules[name] == module] for module in modules.values()}
+    return "\n".join([*(f"from {module} import {', '.join(own)}" for module, own in by_module.items()), "", *lines])
 
 
 def _as_text(text: str) -> str:

@@ -16,12 +16,10 @@ from trainer.families.base import Family
 from trainer.families.inputs import Tensors
 from trainer.families.lora import MAGNITUDE, Adapter, Dora, Lora, adapter_from, flat_layout, peft_layout
 from trainer.model.lokr import METADATA_KEY, lokr_settings
-from trainer.model.lora_files import DIFFUSERS_FILE
+from trainer.model.lora_files import COMFY_FILE, DIFFUSERS_FILE
 from trainer.model.trained import Trained
 from trainer.storage import Location
 from trainer.storage.safetensors_header import HEADER_START, encode_header, read_header
-
-COMFY_FILE = "lora.comfy.safetensors"
 
 
 def lora_file_names(family: Family) -> list[str]:
@@ -29,24 +27,29 @@ def lora_file_names(family: Family) -> list[str]:
 
 
 def export_lora(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
-    cast = {name: cast_for_export(name, t, config.export.dtype) for name, t in flat_layout(trained.lora).items()}
-    lora = {layer: adapter_from(cast, layer) for layer in trained.lora}
+    own = _cast(trained.lora, config)
+    lora = _cast(family.lora.without_loha(own), config)
     metadata = describe_export(config, family, trained, is_lora=True) | family.lora.metadata
     layouts = {folder / DIFFUSERS_FILE: peft_layout(lora, f"{family.denoiser}.")}
     if COMFY_FILE in lora_file_names(family):
-        layouts[folder / COMFY_FILE] = _comfy_layout(family, lora)
+        layouts[folder / COMFY_FILE] = _comfy_layout(family, own)
     if settings := lokr_settings(family, lora):
         metadata[METADATA_KEY] = json.dumps(settings)
     for file, tensors in layouts.items():
         file.write(_serialise(tensors, metadata))
     plain = {layer: adapter for layer, adapter in lora.items() if isinstance(adapter, Adapter)}
     try:
-        for file in layouts if plain else ():
+        for file in list(layouts)[: 1 + all(isinstance(a, Adapter) for a in own.values())] if plain else ():
             check_outputs(family, file, plain)
         check_in_diffusers(family, folder / DIFFUSERS_FILE, lora, metadata)
     except UsageError as error:
         raise RunError(f"An export does not read back. The checkpoint is safe. {error}") from None
     return list(layouts)
+
+
+def _cast(lora: Lora, config: Config) -> Lora:
+    cast = {name: cast_for_export(name, tensor, config.export.dtype) for name, tensor in flat_layout(lora).items()}
+    return {layer: adapter_from(cast, layer) for layer in lora}
 
 
 def _comfy_layout(family: Family, lora: Lora) -> Tensors:

@@ -1,32 +1,52 @@
 """What an exported file says about itself, mostly in Stability AI's ModelSpec."""
 
+import logging
 from pathlib import Path
 
 from trainer.config import Config
 from trainer.families import Family
 from trainer.model.trained import Trained
-from trainer.storage import LocalLocation, local_path, without_secrets
+from trainer.storage import LocalLocation, is_url, local_path, without_secrets
 
+log = logging.getLogger(__name__)
+
+_OF_THE_RUN = ("steps", "modelspec.title", "modelspec.resolution", "modelspec.trigger_phrase")
 _PREDICTIONS = {"epsilon": "epsilon", "v_prediction": "v"}
 
 
 def describe_export(config: Config, family: Family, trained: Trained, *, is_lora: bool) -> dict[str, str]:
-    resolution = config.data.resolution
+    """It describes the run that trained the weights. Only a bare LoRA file is described by the command's config."""
+    then = trained.config or config
+    resolution = then.data.resolution
     values = {
         "format": "pt",
-        "base_model": base_model_of(config),
+        "base_model": base_model_of(then if is_lora else config),
         "steps": trained.step,
         "modelspec.sai_model_spec": "1.0.0",
         "modelspec.architecture": family.architecture
         + "/lora" * is_lora
         + "/controlnet" * (config.method == "controlnet"),
         "modelspec.implementation": "diffusers",
-        "modelspec.title": title_of(config),
+        "modelspec.title": title_of(then),
         "modelspec.resolution": resolution and f"{resolution}x{resolution}",
         "modelspec.prediction_type": _PREDICTIONS.get(family.objective(config.timesteps).name),
-        "modelspec.trigger_phrase": ", ".join(trigger_words_of(config)),
+        "modelspec.trigger_phrase": ", ".join(trigger_words_of(then)),
     }
+    values |= {key: trained.metadata.get(key) for key in _OF_THE_RUN if trained.metadata}
+    if (strength := trained.strength * float(trained.metadata.get("strength", 1))) != 1:
+        values["strength"] = f"{strength:g}"
     return {key: str(value) for key, value in values.items() if value}
+
+
+def report_unused_names(config: Config, trained: Trained) -> None:
+    if (then := trained.config) and (config.export.title, config.export.trigger_words) not in (
+        (None, []),
+        (then.export.title, then.export.trigger_words),
+    ):
+        log.warning(
+            "The export has the title and trigger words of its checkpoint, and not this config's. "
+            "To rename a LoRA, give its exported file as --checkpoint."
+        )
 
 
 def title_of(config: Config) -> str:
@@ -44,4 +64,5 @@ def base_model_of(config: Config) -> str:
 def public_name(path: str) -> str:
     """A model's name. Files get shared, so a local model is named without its folders."""
     model = LocalLocation(local_path(path))
-    return model.path.resolve().name if model.exists() else without_secrets(path)
+    is_local = model.exists() or (not is_url(path) and path.startswith(("/", "~", ".")))
+    return model.path.resolve().name if is_local else without_secrets(path)

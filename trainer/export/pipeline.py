@@ -17,7 +17,7 @@ from trainer.export.metadata import describe_export
 from trainer.families.base import Family
 from trainer.families.inputs import DTYPES, Tensors
 from trainer.families.loading.controlnet import CONTROLNET
-from trainer.families.loading.files import INDEX
+from trainer.families.loading.files import INDEX, MODULAR_INDEX
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location
 from trainer.storage.local import scratch_folder
@@ -32,7 +32,8 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
     files = family.files
     others = [name for name in files.components if name != family.denoiser]
     absent = [name for name in others if not files.provides(name)]
-    with _staged(folder / "pipeline", INDEX) as staged:
+    index_name = MODULAR_INDEX if files.is_modular else INDEX
+    with _staged(folder / "pipeline", index_name) as staged:
         own_folder = staged.path / files.stored_name(family.denoiser)
         _save_network(config, family, trained, own_folder, files.config(family.denoiser))
         for component in sorted(set(others) - set(absent)):
@@ -46,7 +47,10 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
         scheduler = family.components.scheduler_config
         (staged / "scheduler/scheduler_config.json").write(json.dumps(scheduler, indent=2).encode())
         index = files.index | {"scheduler": ["diffusers", scheduler["_class_name"]]}
-        (staged / INDEX).write(json.dumps(index, indent=2).encode())
+        for name in files.components if files.is_modular else ():
+            source = {"pretrained_model_name_or_path": "pipeline", "subfolder": name, "type_hint": index[name]}
+            index[name] = [*index[name], source]
+        (staged / index_name).write(json.dumps(index, indent=2).encode())
     if absent:
         log.warning(
             "%s lacks %s, as this host does. Copy them in, or run the same command on a host that has them.",

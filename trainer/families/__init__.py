@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 
 from trainer.config.schema import Config, ModelConfig
+from trainer.entry_points import plugin_names
 from trainer.errors import UsageError
 from trainer.families.base import Family
 from trainer.families.clip_settings import settle_clips
@@ -14,6 +15,7 @@ from trainer.families.flux2 import Flux2, Flux2Klein
 from trainer.families.loading.files import INDEX, ModelFiles
 from trainer.families.loading.repository import Repository, fetch_file, is_single_file
 from trainer.families.loading.single_file import ZERO_REFERENCE_TIMESTEP, Signature, SingleFile
+from trainer.families.plugged import load_family
 from trainer.families.qwen_image import QwenImage
 from trainer.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
 from trainer.families.sd import SD
@@ -32,18 +34,13 @@ FAMILIES: tuple[type[Family], ...] = (
     *(QwenImageEditPlus, QwenImageEdit, QwenImage, SD, SD3, SDXL, WanImageToVideo, Wan, ZImage),
 )
 
-_NAMES = ", ".join(f"{kind.name} ({kind.pipeline_classes[0]})" for kind in FAMILIES)
-_SUPPORTED = f"The supported families are {_NAMES}."
-
 
 def open_family(config: Config) -> Family:
     """Detect the family. Loads no weights."""
     files = _open_files(config.model)
     if config.model.image_to_video:
         _choose_image_to_video(files)
-    pipeline_class = files.index.get("_class_name")
-    if not (kind := next((kind for kind in FAMILIES if pipeline_class in kind.pipeline_classes), None)):
-        raise UsageError(f"model.path: {config.model.path} is a {pipeline_class}. {_SUPPORTED}")
+    kind = _choose_family(config.model, files.index.get("_class_name"))
     if config.method == "controlnet" and kind not in CONTROLNETS:
         names = ", ".join(kind.name for kind in CONTROLNETS)
         raise UsageError(f"method controlnet is for {names}, and this model is {kind.name}.")
@@ -69,12 +66,47 @@ def check_model(family: Family, config: Config, *, encodes: bool, download: bool
 
 def likely_expert(config: ModelConfig) -> str | None:
     """A value for `model.expert`: that in a single file's name, or else the one that learns subjects and styles."""
-    return (expert_in_name(config.path) or "low") if _open_files(config).index.get("boundary_ratio") else None
+    files = _open_files(config)
+    return (expert_in_name(files) or "low") if files.index.get("boundary_ratio") else None
 
 
 def stored_networks(family: Family) -> list[str]:
     """The networks that have files. A new ControlNet has none."""
     return [name for name in family.networks if name in family.files.index]
+
+
+def _choose_family(config: ModelConfig, pipeline_class: object) -> type[Family]:
+    if name := config.family:
+        kind = next((kind for kind in FAMILIES if kind.name == name), None) or load_family(name)
+        if pipeline_class not in kind.pipeline_classes:
+            wanted = " or ".join(kind.pipeline_classes)
+            raise UsageError(
+                f"model.family is {name}, which is for a {wanted}, but {config.path} is a {pipeline_class}."
+            )
+        return kind
+    # Plug-ins are imported only if need be, and never displace a family of ours unasked.
+    kinds = [kind for kind in FAMILIES if pipeline_class in kind.pipeline_classes][:1]
+    kinds = kinds or [kind for kind in _plugged_families() if pipeline_class in kind.pipeline_classes]
+    if len(kinds) > 1:
+        raise UsageError(
+            f"Several plug-ins take a {pipeline_class}. Set model.family to {' or '.join(k.name for k in kinds)}."
+        )
+    if not kinds:
+        raise UsageError(f"model.path: {config.path} is a {pipeline_class}. {_supported()}")
+    return kinds[0]
+
+
+def _plugged_families() -> Iterator[type[Family]]:
+    for name in plugin_names("families"):
+        try:
+            yield load_family(name)
+        except UsageError as error:
+            log.warning("%s", error)
+
+
+def _supported() -> str:
+    names = [*(f"{kind.name} ({kind.pipeline_classes[0]})" for kind in FAMILIES), *plugin_names("families")]
+    return f"The supported families are {', '.join(names)}. A plug-in can add another."
 
 
 def _choose_image_to_video(files: ModelFiles) -> None:
@@ -107,9 +139,9 @@ def _open_files(config: ModelConfig) -> ModelFiles:
     if not is_single_file(config.path):
         if config.base:
             raise UsageError(f"model.base completes a single file, but model.path ({config.path}) is not one.")
-        return ModelFiles(config, Repository(config.path, "model.path", config.revision, first=INDEX))
+        return ModelFiles(config, Repository(config.path, "model.path", config.revision, first=f"*{INDEX}"))
     file = SingleFile(fetch_file(config.path, "model.path", config.revision), "model.path")
-    files = ModelFiles(config, Repository(config.base or detect_base(file), "model.base", first=INDEX), file)
+    files = ModelFiles(config, Repository(config.base or detect_base(file), "model.base", first=f"*{INDEX}"), file)
     if config.base:
         _check_base_edits(file, files)
     return files
@@ -143,4 +175,4 @@ def detect_base(file: SingleFile) -> str:
             raise UsageError(f"model.path: {file.path} is of the family {kind.name}, but not clear which. {remedy}")
         log.info("%s is taken for a model like %s (model.base)", file.path, signature.base)
         return signature.base
-    raise UsageError(f"model.path: {file.path} is not a model that is known here. {remedy} {_SUPPORTED}")
+    raise UsageError(f"model.path: {file.path} is not a model that is known here. {remedy} {_supported()}")

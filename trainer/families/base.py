@@ -55,6 +55,12 @@ class Family(ABC):
     denoiser: ClassVar[str]
     """The denoiser's component name."""
     single_file: ClassVar[SingleFileFormat] = SingleFileFormat()
+    schedulers: ClassVar[tuple[str, ...]] = (
+        *("DDIMScheduler", "DDPMScheduler", "DEISMultistepScheduler", "DPMSolverMultistepScheduler"),
+        *("DPMSolverSinglestepScheduler", "EulerAncestralDiscreteScheduler", "EulerDiscreteScheduler"),
+        *("HeunDiscreteScheduler", "KDPM2DiscreteScheduler", "LCMScheduler", "UniPCMultistepScheduler"),
+    )
+    """The choices of `sample.scheduler`."""
     stages: ClassVar[StageLayout | None] = None
     """Where PipeFusion can cut the denoiser, if it can."""
 

@@ -73,6 +73,7 @@ class DDPM(Family):
     pipeline_classes = ("DDPMPipeline", "DDIMPipeline")
     denoiser = "unet"
     architecture = "ddpm"
+    schedulers = ("DDIMScheduler", "DDPMScheduler", "DPMSolverMultistepScheduler")
     takes_negative_prompt = False
     _latent_class, _lora_class = Pixels, DDPMLora
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.config.schema import TimestepsConfig
 from trainer.errors import UsageError
@@ -27,6 +27,11 @@ class PatchedLatent(VaeLatent):
 
 class FlowFamily(Family):
     denoiser = "transformer"
+    schedulers: ClassVar[tuple[str, ...]] = (
+        "FlowMatchEulerDiscreteScheduler",
+        "FlowMatchLCMScheduler",
+        "UniPCMultistepScheduler",
+    )
     _latent_class: ClassVar[type[Latent]] = PatchedLatent
 
     def check_config(self) -> None:
@@ -68,17 +73,6 @@ class FlowFamily(Family):
         """The guidance input of a network that has it `embedded`, by default the denoiser."""
         guidance = _TRAINING_GUIDANCE if self._config.guidance is None else self._config.guidance
         return torch.full_like(sigmas, guidance) if (self._embeds_guidance if embedded is None else embedded) else None
-
-
-def pack(latents: Tensor) -> Tensor:
-    """(batch, channels, height, width) to (batch, tokens, 4 x channels): a token for each 2 x 2 patch, row by row."""
-    return nn.functional.pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
-
-
-def unpack(tokens: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `pack`. The tokens past those of `like`, which are references', are dropped."""
-    rows, columns = patch_grid(like)
-    return nn.functional.pixel_shuffle(tokens[:, : rows * columns].transpose(1, 2).unflatten(2, (rows, columns)), 2)
 
 
 def patch_grid(latents: Tensor) -> tuple[int, int]:

@@ -8,13 +8,14 @@ from torch import Tensor
 from trainer.data.references import ReferenceView
 from trainer.families.base import ImageRequest, Models
 from trainer.families.distilled import FewSteps
-from trainer.families.flow import FlowFamily, image_positions, joined, pack, unpack, with_references
+from trainer.families.flow import FlowFamily, image_positions, joined, with_references
 from trainer.families.inputs import Inputs, Rows, Sizes
 from trainer.families.inputs.references import PIPELINE_RESOLUTION, Reference
 from trainer.families.inputs.text import Text
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
 from trainer.parallel.pipefusion import StageLayout
+from trainer.plugins import pack, unpack
 
 _POOLED = {"vector_in.in_layer.weight": 768}
 _CHANNELS, _DEPTHS = {"img_in.weight": 64}, {"double_blocks": 19, "single_blocks": 38}

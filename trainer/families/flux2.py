@@ -14,9 +14,7 @@ from trainer.families.flow import (
     PatchedLatent,
     image_positions,
     joined,
-    pack,
     positions,
-    unpack,
     with_references,
 )
 from trainer.families.inputs import Inputs, Rows, Tensors
@@ -25,6 +23,7 @@ from trainer.families.inputs.text import Text, count_chat_tokens
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora import Lora
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
+from trainer.plugins import pack, unpack
 
 _SAMPLING_STEPS = 50  # the shift depends on them too, and this is the pipeline's default
 _REFERENCE_SPACING = 10  # between the images' positions

@@ -1,4 +1,4 @@
-"""Adapters as plain tensors (LoRA, DoRA and LoKr), and the names that file formats give those tensors."""
+"""Adapters as plain tensors (LoRA, DoRA, LoKr and LoHa), and the names that file formats give those tensors."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 DOWN, UP, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"
+_HADAMARD_ENDINGS = (".hada_w1_b", ".hada_w1_a", ".hada_w2_b", ".hada_w2_a")
 _KOHYA_ENDINGS = {DOWN: ".lora_down.weight", UP: ".lora_up.weight"}
 
 
@@ -33,6 +34,9 @@ class Adapter(NamedTuple):
         """The adapter's tensors, by the suffix that follows the layer's name in peft's files."""
         return {DOWN: self.down, UP: self.up}
 
+    def scaled(self, strength: float) -> "Adapter":
+        return self._replace(up=self.up.float() * strength)
+
     def times(self, columns: Tensor) -> Tensor:
         return self.up.flatten(1).float() @ (self.down.flatten(1).float() @ columns)
 
@@ -55,6 +59,13 @@ class Dora(NamedTuple):
 
     def added_to(self, weight: Tensor) -> Tensor:
         return self.direction.added_to(weight) * self._stretch(weight)
+
+    def scaled(self, strength: float, weight: Tensor) -> "Dora":
+        """The DoRA that changes this weight `strength` times as much. Scaling only the direction would not."""
+        stretch = self._stretch(weight)
+        partly = 1 + strength * (stretch - 1)
+        direction = self.direction._replace(up=self.direction.up.float() * strength * stretch / partly)
+        return Dora(direction, (partly * row_lengths(direction.added_to(weight))).view_as(self.magnitude))
 
     def comfy_scale(self, weight: Tensor) -> Tensor:
         """ComfyUI's `dora_scale`. It divides by the row norms before the LoRA is added, and peft by those after."""
@@ -81,13 +92,42 @@ class Kronecker(NamedTuple):
         endings = (".lokr_w2",) if len(self.second) == 1 else (".lokr_w2_a", ".lokr_w2_b")
         return {".lokr_w1": self.first, **dict(zip(endings, self.second, strict=True))}
 
+    def scaled(self, strength: float) -> "Kronecker":
+        return self._replace(first=self.first.float() * strength)
+
     def added_to(self, weight: Tensor) -> Tensor:
         left, *right = (matrix.flatten(1).float() for matrix in self.second)
         second = (left @ right[0] if right else left).contiguous()
         return weight.float() + torch.kron(self.first.float(), second).view(weight.shape)
 
 
-AnyAdapter = Adapter | Dora | Kronecker
+class Hadamard(NamedTuple):
+    """LoHa: adds the elementwise product of two low-rank matrices (Yeh et al. 2024, sec. 3.1). Alpha is in `first`."""
+
+    first: Adapter
+    second: Adapter
+
+    def fits(self, shape: torch.Size) -> bool:
+        return self.first.fits(torch.Size([shape[0], shape[1:].numel()]))
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return dict(zip(_HADAMARD_ENDINGS, (*self.first, *self.second), strict=True))
+
+    def scaled(self, strength: float) -> "Hadamard":
+        return self._replace(first=self.first.scaled(strength))
+
+    def added_to(self, weight: Tensor) -> Tensor:
+        return self.as_lora(weight.shape).added_to(weight)
+
+    def as_lora(self, shape: torch.Size) -> Adapter:
+        """The same update of a weight of that shape, exactly, as a LoRA of the rank squared."""
+        down = self.first.down.float()[:, None] * self.second.down.float()
+        up = self.first.up.float()[:, :, None] * self.second.up.float()[:, None]
+        return Adapter(down.view(-1, *shape[1:]), up.view(len(up), -1, *[1] * (len(shape) - 2)))
+
+
+AnyAdapter = Adapter | Dora | Kronecker | Hadamard
 Lora = Mapping[str, AnyAdapter]
 """Adapters by their layer's name in diffusers. A text encoder's layers begin with the name of that component."""
 
@@ -97,6 +137,9 @@ def adapter_from(tensors: Mapping[str, Tensor], layer: str, scale: float = 1) ->
     if (first := tensors.get(f"{layer}.lokr_w1")) is not None:
         names = (f"{layer}.lokr_w2{part}" for part in ("", "_a", "_b"))
         return Kronecker(first * scale, tuple(tensors[name] for name in names if name in tensors))
+    if layer + _HADAMARD_ENDINGS[0] in tensors:
+        down, up, *second = (tensors[layer + ending] for ending in _HADAMARD_ENDINGS)
+        return Hadamard(Adapter(down, up * scale), Adapter(*second))
     plain = Adapter(tensors[layer + DOWN], tensors[layer + UP] * scale)
     return Dora(plain, tensors[layer + MAGNITUDE]) if layer + MAGNITUDE in tensors else plain
 

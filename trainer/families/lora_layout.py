@@ -1,5 +1,6 @@
 """A family's LoRA conventions: which layers can have adapters, and how other programs name and load them."""
 
+import re
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -10,18 +11,30 @@ from trainer.errors import UsageError
 from trainer.families.inputs import Tensors
 from trainer.families.loading.components import Components
 from trainer.families.loading.original import OriginalLayout
-from trainer.families.lora import Adapter, AnyAdapter, Dora, Lora, fuse, is_text_layer, peft_layout
+from trainer.families.lora import (
+    MAGNITUDE,
+    Adapter,
+    AnyAdapter,
+    Dora,
+    Hadamard,
+    Lora,
+    adapter_from,
+    fuse,
+    is_text_layer,
+    peft_layout,
+    peft_name,
+)
 
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 
 
 class LoraLayout:
-    targets: ClassVar[tuple[str, ...]] = ATTENTION
+    targets: tuple[str, ...] = ATTENTION
     """The default of `lora.targets`."""
     never_targeted: ClassVar[tuple[str, ...]] = ()
     """The layers that get an adapter only from `lora.init_from`."""
-    comfy_prefix: ClassVar[str | None] = "transformer."
+    comfy_prefix: str | None = "transformer."
     """The prefix under which ComfyUI knows diffusers' layer names, or None if ComfyUI lacks the family."""
 
     def __init__(self, components: Components, original: OriginalLayout) -> None:
@@ -50,11 +63,23 @@ class LoraLayout:
 
     def check_fits(self, lora: Lora, origin: str) -> None:
         for name, adapter in lora.items():
-            shape = (self.text_layers if is_text_layer(name) else self.layers).get(name)
+            shape = self._among(name).get(name)
             if not (shape and adapter.fits(shape)):
                 raise UsageError(
                     f"{origin} is not a LoRA for this {self._components.family} model: its {name} does not fit."
                 )
+
+    def without_loha(self, lora: Lora) -> Lora:
+        """The adapters as diffusers can load them."""
+        return {name: a.as_lora(self._among(name)[name]) if isinstance(a, Hadamard) else a for name, a in lora.items()}
+
+    def from_own_file(self, tensors: Tensors) -> Lora:
+        """The adapters in an exported file for diffusers, which may be of any kind."""
+        tensors = {name.replace(f"{MAGNITUDE}.weight", MAGNITUDE): tensor for name, tensor in tensors.items()}
+        stored = sorted({re.sub(r"\.lo(ra|kr)_.*", "", name) for name in tensors})
+        layers = self.layers | (self.text_layers if any(map(is_text_layer, stored)) else {})
+        known = {peft_name(layer, f"{self._components.denoiser}."): layer for layer in layers}
+        return {known.get(name, name): adapter_from(tensors, name) for name in stored}
 
     def for_comfy(self, lora: Lora) -> Tensors:
         """The tensors of ComfyUI's file. It patches its fused layers slice by slice."""
@@ -66,9 +91,9 @@ class LoraLayout:
         return peft_layout(adapters, self.comfy_prefix or "")
 
     def load_into(self, models: dict[str, Any], source: str | Tensors, *, is_lokr: bool, **options: Any) -> None:
-        """Load a folder or a state dict into these components with diffusers' own loader."""
+        """Load a folder into these components, or a state dict into the denoiser, with diffusers' own loader."""
         denoiser = self._components.denoiser
-        if is_lokr:  # which most pipelines refuse
+        if is_lokr or not isinstance(source, str):  # most pipelines refuse a LoKr, and some a quantised base
             models[denoiser].load_lora_adapter(source, prefix=denoiser, **options)
         else:
             self._components.assemble(models).load_lora_weights(source, **options)
@@ -80,8 +105,12 @@ class LoraLayout:
             return [f'pipeline.{denoiser}.load_lora_adapter({arguments}, prefix="{denoiser}")']
         return [f"pipeline.load_lora_weights({arguments})"]
 
+    def _among(self, layer: str) -> dict[str, torch.Size]:
+        """A host that only trains may lack the text encoders, so they are asked only about their own layers."""
+        return self.text_layers if is_text_layer(layer) else self.layers
+
     def _with_original_names(self, lora: Lora) -> Tensors:
-        """ComfyUI's file with the original's names. A DoRA's or LoKr's q, k and v cannot be fused, and keep theirs."""
+        """ComfyUI's file with the original's names. Only a plain LoRA's q, k and v can be fused; others keep theirs."""
         renamed, sliced = dict[str, AnyAdapter](), dict[str, AnyAdapter]()
         for name, stack in self._original.layers.items():
             found = {part: lora[part] for part in stack.parts if part in lora}

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from trainer.families.base import ImageRequest, Models
-from trainer.families.flow import FlowFamily, joined, pack, patch_grid, unpack, with_references
+from trainer.families.flow import FlowFamily, joined, patch_grid, with_references
 from trainer.families.inputs import Inputs, Rows, Tensors
 from trainer.families.inputs.clips import CausalLatent
 from trainer.families.inputs.text import Text
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
+from trainer.plugins import pack, unpack
 
 
 class QwenLatent(CausalLatent):

@@ -1,7 +1,6 @@
 """Wan 2.1 and 2.2: text-to-video and image-to-video, with one denoiser or two experts."""
 
 import re
-from pathlib import PurePath
 from typing import Any, ClassVar
 
 import torch
@@ -27,22 +26,21 @@ from trainer.families.inputs.clips import (
 from trainer.families.inputs.references import Condition
 from trainer.families.inputs.text import Text
 from trainer.families.loading.files import OTHER_EXPERT, ModelFiles
-from trainer.families.loading.repository import is_single_file
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora import Lora
 from trainer.families.lora_layout import ATTENTION, LoraLayout
 from trainer.families.objectives import Objective, Truncated
 
 _TIMESTEPS = 1000
-_EXPERT = r"(?<![a-z])(high|low)[-_ ]?noise"
+_EXPERT = r"(?<![a-z])(high|low)[-_ ]?noise|(?:2[._]?2|a14b).*(?<![a-z])(high|low)(?![a-z])"
 _OF_14B = ClipFormat(16, (1, 17, 33, 49, 65, 81))
 _OF_5B = ClipFormat(24, (1, 25, 49, 73, 97, 121))
 
 
-def expert_in_name(path: str) -> str | None:
-    """The expert that a single file is named as. No weight tells the two apart."""
-    match = re.search(_EXPERT, PurePath(path).name.lower()) if is_single_file(path) else None
-    return match[1] if match else None
+def expert_in_name(files: ModelFiles) -> str | None:
+    """The expert that a single file or its metadata is named as. No weight tells the two apart."""
+    match = files.single_file and re.search(_EXPERT, files.single_file.names)
+    return match[1] or match[2] if match else None
 
 
 def _signature(model: str, width: int, channels: int, named: str = "", *, has_clip: bool = False) -> Signature:
@@ -96,7 +94,7 @@ class Wan(FlowFamily):
         (
             _signature("2.1-T2V-1.3B", 1536, 16),
             _signature("2.2-TI2V-5B", 3072, 48),
-            _signature("2.2-T2V-A14B", 5120, 16, _EXPERT),
+            _signature("2.2-T2V-A14B", 5120, 16, f"{_EXPERT}|a14b"),
             _signature("2.1-T2V-14B", 5120, 16),
         )
     )
@@ -144,7 +142,7 @@ class Wan(FlowFamily):
                 "This model has two denoisers, and a run trains one. Set model.expert to high, which lays out the "
                 "scene and its motion, or to low, which adds the detail. A second run trains the other."
             )
-        if config.expert and (named := expert_in_name(config.path)) not in (None, config.expert):
+        if config.expert and (named := expert_in_name(self.files)) not in (None, config.expert):
             raise UsageError(f"model.expert is {config.expert}, but {config.path} is named as the {named}-noise one.")
         if settings["pos_embed_seq_len"] or settings["in_channels"] != self._input_channels:
             raise UsageError(

@@ -40,6 +40,7 @@ class ZImage(FlowFamily):
     pipeline_classes = ("ZImagePipeline",)
     single_file = SingleFileFormat((Signature({"cap_embedder.1.weight": 2560}, None),))  # Turbo has another shift
     architecture = "z-image"
+    schedulers = FlowFamily.schedulers[:2]  # UniPC cannot take this pipeline's list of sigmas
     _text_class, _lora_class = ZImageText, ZImageLora
     _few_steps = FewSteps(8, 0.0, training_adapter=_TURBO_ADAPTER)  # this pipeline guides at any scale above 0
 

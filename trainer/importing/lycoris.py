@@ -3,12 +3,16 @@
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Key, Table
 
-OTHER_ADAPTER = "the adapters here are lora, dora and lokr; a LoRA stands in"
+OTHER_ADAPTER = "the adapters here are lora, dora, lokr and loha; a LoRA stands in"
 _MAX_RANK = 4096
 
 
 def put_lycoris(draft: Draft, options: Table, rank: Key, alpha: Key) -> None:
     algorithm, dora = options.get("algo", str, "lora"), options.get("dora_wd", bool)
+    if algorithm.value.lower() == "loha":
+        draft.put("lora.kind", "loha", algorithm)
+        put_rank(draft, rank, alpha)
+        return
     if algorithm.value.lower() != "lokr":
         if algorithm.value.lower() not in ("lora", "locon"):
             algorithm.lose(OTHER_ADAPTER)

@@ -8,7 +8,7 @@ from typing import Any
 from trainer.importing.draft import Draft
 from trainer.importing.keys import Key
 
-ONLY_VALIDATION = "images that are only for validation are left out; validation.split holds out a share of the others"
+ONLY_VALIDATION = "images that are only for validation are left out; add them as a source with `validation: true`"
 PRIOR_PREDICTION = "these images are trained on here, not the base model's prediction for them"
 RANDOM_CROPS = 4
 """The cached crops that stand in for a new random one in each epoch."""

@@ -82,6 +82,8 @@ class _Sources:
         )
         self.buckets = np.array(buckets, np.int32)
         self.repeats = np.array([image.repeats for image, _ in self._samples], np.int32)
+        self.source_numbers = np.array([image.container.root.source for image, _ in self._samples], np.int32)
+        self.shares = [source.share for source in config.data.sources]
         self.held_out = [number for number, (image, _) in enumerate(self._samples) if image in held_out]
         self.held_out_names = [image.source for image in held_out if is_exact]
 
@@ -130,13 +132,13 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
     return Forecast(
         family=family.name,
         samples=len(data.repeats),
-        samples_per_epoch=int(data.repeats.sum() - data.repeats[held_out].sum()),
+        samples_per_epoch=order.samples_per_epoch,
         held_out=len(held_out),
         skipped=sorted(skipped),
         buckets=sorted(buckets, key=lambda bucket: (bucket.samples, bucket.height, bucket.width), reverse=True),
         global_batch_size=global_batch_size,
         steps=steps,
-        epochs=steps * order.micro_batches_per_step / order.micro_batches_per_epoch,
+        epochs=order.epochs_in(steps),
         latent_bytes=latent_bytes,
         text_bytes=text_bytes,
         mesh={"replicate": mesh.replicate, "shard": mesh.sharded_over(config.distributed), "context": mesh.context},

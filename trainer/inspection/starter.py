@@ -1,14 +1,11 @@
 """`steadytune init`: a commented config for one model and one source."""
 
 import logging
-import math
 from pathlib import Path
-
-import yaml
 
 from trainer.cache.build import planning
 from trainer.config import Config, with_values
-from trainer.config.new_file import check_is_new, output_dir_for
+from trainer.config.new_file import as_scalar, check_is_new, output_dir_for
 from trainer.data.sources import check_sources_exist
 from trainer.errors import UsageError
 from trainer.families import Family, likely_expert, open_family, settle_clips
@@ -18,13 +15,12 @@ from trainer.text import count
 log = logging.getLogger(__name__)
 
 _BATCH = 4
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 20, 500, 5000
 
 _REFERENCES = (
     "\n      # references: [before]  # the folder of the images that were edited into these, with the same names"
 )
 _EXPERT = "\n  expert: {:<18} # a run trains one: high lays out the scene and its motion, low adds the detail"
-_FRAMES = "\n  frames: {}  # a video takes the longest that it fills, and 1 takes stills"
+_FRAMES = "\n  frames: {}  # a video takes the longest that it fills{}"
 _TEMPLATE = """\
 # A LoRA for {family}. Run it with: steadytune run --config <this file>
 # On every GPU of this machine: accelerate launch --module trainer run --config <this file>
@@ -45,16 +41,22 @@ lora:
   rank: 16
   alpha: 16                  # the adapters are scaled by alpha / rank
 train:
-  steps: {steps}
+  epochs: 100                # the length follows the data, within these bounds
+  min_steps: 500
+  max_steps: 4000
   batch_size: {micro_batch}              # images in one micro-batch; lower it if memory runs out
   global_batch_size: {batch}       # images in one step, on any number of GPUs
 optimizer:
   lr: 1.0e-4
   schedule: cosine
-  warmup_steps: {warmup}
+  warmup_steps: 50
 checkpoint:
   every: 250
   keep: 3
+export:
+  every: 250                 # snapshots, for `steadytune compare`
+sample:
+  every: 250{samples}
 """
 
 
@@ -77,36 +79,36 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
         log.warning("This model learns from pairs. Fill in `references` in %s.", out)
     if is_url(data) and without_secrets(data) != data:
         log.warning("The credentials in the URL were left out of %s. Put them in the environment.", out)
-    steps = math.ceil(sum(image.repeats for image in images) * _EPOCHS / _BATCH / 100) * 100 if images else _MOST_STEPS
-    steps = min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
     hint = "# caption: a photo of sks dog    # for images that have none"
     no_caption = hint if family.text else "# This model is unconditional, and needs no captions."
     text = _TEMPLATE.format(
         family=family.name,
-        output_dir=_scalar(output_dir),
-        model=_scalar(model),
+        output_dir=as_scalar(output_dir),
+        model=as_scalar(model),
         resolution=family.latent.native_resolution,
         found=count(len(containers), "image" if images and not family.clips else "file"),
-        data=_scalar(without_secrets(data)),
-        caption=f"caption: {_scalar(caption)}" if caption else no_caption,
+        data=as_scalar(without_secrets(data)),
+        caption=f"caption: {as_scalar(caption)}" if caption else no_caption,
         references=_REFERENCES if family.reference else "",
         expert=_EXPERT.format(config.model.expert) if config.model.expert else "",
-        frames=_FRAMES.format(config.data.frames) if family.clips else "",
+        frames=_FRAMES.format(config.data.frames, ", and 1 takes stills" * (1 in config.data.frames))
+        if family.clips
+        else "",
         micro_batch=1 if family.clips else 2,
-        steps=steps,
         batch=_BATCH,
-        warmup=steps // 20,
+        samples=_sample_keys(config, family),
     )
     LocalLocation(out).write(text.encode())
+
+
+def _sample_keys(config: Config, family: Family) -> str:
+    if not family.text:
+        return "\n  images: 4\n  steps: 30"
+    amount = f"frames: {config.data.frames[:3][-1]}" if family.clips else "images: 2"
+    return f"\n  {amount}\n  from_data: 2               # prompts from the data set, unless you give sample.prompts"
 
 
 def _open_model(config: Config) -> tuple[Config, Family]:
     config = with_values(config, {"model.expert": likely_expert(config.model)}, "the config")
     family = open_family(config)
     return settle_clips(config, family), family
-
-
-def _scalar(text: str) -> str:
-    """One line of YAML that reads back as this very text."""
-    style = None if text.isprintable() else '"'
-    return yaml.safe_dump(text, allow_unicode=True, width=math.inf, default_style=style).removesuffix("...\n").strip()

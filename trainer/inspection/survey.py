@@ -82,9 +82,11 @@ class Survey:
 
     def held_out(self) -> HeldOut:
         """The images for validation. This decodes those that have no thumbnail yet, and hashes the VAE's weights."""
+        images, is_exact = self._split() if self.config.validation.split else (set(), True)
+        return HeldOut(images | {image for image in self.plan.images if not image.repeats}, is_exact)
+
+    def _split(self) -> HeldOut:
         config, latent = self.config, self._family.latent
-        if not config.validation.split:
-            return HeldOut(set(), is_exact=True)
         _, missing = self.thumbnails.of(self.plan.images)
         if len(missing) > _MOST_DECODED or not all(map(self._family.files.is_on_disk, latent.encoders)):
             log.info("Which images are held out for validation is not known until they are preprocessed.")
@@ -100,7 +102,7 @@ class Survey:
     def _hold_out(
         self, images: list[planning.SourceImage], thumbnails: dict[str, bytes] | None = None
     ) -> set[planning.SourceImage]:
-        rows = [(i.source, i.settings(self.config).regularisation, i.record.digest) for i in images]
+        rows = [(i.source, i.settings(self.config).regularisation or not i.repeats, i.record.digest) for i in images]
         columns = dict(zip(("source", "regularisation", "content"), zip(*rows, strict=True), strict=True))
         if thumbnails:
             table = table_of_rows([(digest, thumbnails[digest]) for digest in columns["content"]], THUMBNAIL_SCHEMA)

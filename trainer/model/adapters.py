@@ -7,6 +7,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners.loha import LoHaLayer
 from peft.tuners.lokr import LoKrLayer
 from peft.tuners.lora import LoraLayer
 from torch import nn
@@ -50,7 +51,7 @@ def add_adapters(model: nn.Module, config: Config, adapter_ranks: AdapterRanks) 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         peft.inject_adapter_in_model(_peft_config(config.lora, adapter_ranks), model, ADAPTER)
         torch.default_generator.manual_seed(config.seed % 2**63)
-        for layer in (layer for layer in model.modules() if isinstance(layer, LoraLayer | LoKrLayer)):
+        for layer in (layer for layer in model.modules() if isinstance(layer, LoraLayer | LoKrLayer | LoHaLayer)):
             _reset(layer, DTYPES.get(config.train.precision, torch.float32))
             layer.cast_input_dtype_enabled = False  # peft would cast inputs up to fp32, for autocast to cast them back
 
@@ -75,17 +76,22 @@ def _peft_config(lora: LoraConfig, adapter_ranks: AdapterRanks) -> Any:
     }
     if lora.kind == "lokr":
         return peft.LoKrConfig(**shared, alpha=lora.rank * lora.scale, decompose_factor=lora.factor or -1)
-    return peft.LoraConfig(**shared, lora_alpha=lora.rank * lora.scale, use_dora=lora.kind == "dora")
+    if lora.kind == "loha":
+        return peft.LoHaConfig(**shared, alpha=lora.rank * lora.scale)
+    options = {"lora_dropout": lora.dropout, "use_dora": lora.kind == "dora"}
+    return peft.LoraConfig(**shared, **options, lora_alpha=lora.rank * lora.scale)
 
 
 def _reset(layer: Any, run_dtype: torch.dtype) -> None:
     """Initialise the adapter again in fp32, since peft has cast it to the base's precision."""
     for parameter in (parameter for name, parameter in layer.named_parameters() if not name.startswith("base_layer")):
         parameter.data = parameter.data.float()
-    if isinstance(layer, LoKrLayer):
-        layer.reset_adapter_parameters_lycoris_way(ADAPTER)
+    if not isinstance(layer, LoraLayer):
+        is_lokr = isinstance(layer, LoKrLayer)
+        (layer.reset_adapter_parameters_lycoris_way if is_lokr else layer.reset_adapter_parameters)(ADAPTER)
         layer.training = False  # else even a dropout of 0 uses the RNG, fires now and then, and cannot be compiled
         return
     layer.reset_lora_parameters(ADAPTER, True)
+    layer.lora_dropout.train()  # also in a text encoder, whose own dropout is off
     for dora in layer.lora_magnitude_vector.values():
         dora.weight.copy_(row_lengths(layer.base_layer.weight.to(run_dtype)).view_as(dora.weight))

@@ -4,15 +4,15 @@ import logging
 
 from trainer import activity
 from trainer.config import Config
-from trainer.devices import USABLE_SHARE, is_accelerator
+from trainer.devices import USABLE_SHARE
 from trainer.families import Family
-from trainer.families.inputs import DTYPES, Sizes
+from trainer.families.inputs import DTYPES
 from trainer.model.adapters import AdapterRanks
 from trainer.model.kernels import multiply_in_fp8
 from trainer.model.lora_files import initial_lora, relay_lora, training_lora
 from trainer.model.memory.estimate import estimate_footprint
 from trainer.model.memory.fitting import least_free_bytes
-from trainer.model.memory.tracing import trace_pass
+from trainer.model.memory.tracing import Trace
 from trainer.model.networks import Networks
 from trainer.model.projections import fuse_projections
 from trainer.model.quantisation import compress_frozen_layers
@@ -53,12 +53,9 @@ def place_model(config: Config, family: Family, networks: Networks, engine: Engi
         split_tokens(networks.denoiser, ranks)
 
 
-def choose_checkpointing(
-    config: Config, family: Family, adapter_ranks: AdapterRanks, engine: Engine, latent: tuple[int, ...], sizes: Sizes
-) -> float:
-    """The least share of the blocks to checkpoint, so that a bucket of this latent shape and these sizes fits."""
+def choose_checkpointing(config: Config, trace: Trace, engine: Engine) -> float:
+    """The least share of the blocks to checkpoint, so that the traced bucket fits."""
     control = engine.group.control
-    trace = trace_pass(config, family, adapter_ranks, latent, sizes, on_gpu=is_accelerator(control.device))
     free = least_free_bytes(control)  # since sharded ranks must run the same forward and backward passes
     budget = USABLE_SHARE * free + trace.text_encoder_bytes  # which are loaded already
     footprint = estimate_footprint(trace, config, engine.group.mesh, budget)

@@ -43,11 +43,9 @@ def should_compile(config: Config, family: Family, launcher: LauncherChoices, mi
 
 def with_text_lengths(inputs: Inputs, first: int, others: int) -> Inputs:
     """The inputs with dummies for their trimmed captions: `first` tokens in the first row, `others` in the rest."""
-    text = {
-        name: [row.new_ones(others if number else first, *row.shape[1:]) for number, row in enumerate(rows)]
-        for name, rows in inputs["text"].items()
-    }
-    return inputs | {"text": text}
+    rows = inputs["text"]["sequence"]
+    dummies = [row.new_ones(others if number else first, *row.shape[1:]) for number, row in enumerate(rows)]
+    return inputs | {"text": inputs["text"] | {"sequence": dummies}}
 
 
 def warm_up_inputs(inputs: Inputs) -> list[Inputs]:

@@ -24,7 +24,7 @@ from trainer.text import count, parse_json
 
 log = logging.getLogger(__name__)
 
-DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
+DIFFUSERS_FILE, COMFY_FILE = "pytorch_lora_weights.safetensors", "lora.comfy.safetensors"
 _PEFT_FILE, _PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
@@ -37,7 +37,12 @@ def is_adapter_file(config: Config, path: str) -> bool:
 def check_lora_files(config: Config, family: Family, *, is_resuming: bool = False) -> None:
     """Refuse a file that does not fit, and say what is left out of one that does. Later reads say nothing."""
     if not is_resuming:
-        initial_lora(config, family, quiet=False)
+        ranks = {adapter.rank for adapter in initial_lora(config, family, quiet=False).values()}
+        if ranks - {config.lora.rank} and "rank" in config.lora.model_fields_set:
+            kept = " and ".join(map(str, sorted(ranks)))
+            log.warning(
+                "The layers of lora.init_from keep their rank %s, though lora.rank is %d.", kept, config.lora.rank
+            )
     training_lora(config, family, quiet=False)
 
 

@@ -59,4 +59,5 @@ class _SharedInput:
 
 
 def _is_plain_lora(layer: Any) -> bool:
-    return type(layer) is lora.Linear and not layer.use_dora[ADAPTER]
+    is_lora = type(layer) is lora.Linear and not layer.use_dora[ADAPTER]
+    return is_lora and not isinstance(layer.lora_dropout[ADAPTER], nn.Dropout)

@@ -1,15 +1,17 @@
 """What training has changed about a model."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 
+from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.inputs import Tensors
-from trainer.families.lora import Lora
+from trainer.families.lora import AnyAdapter, Dora, Lora
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,32 @@ class Trained:
     lora: Lora = field(default_factory=dict)
     weights: Callable[[], Iterable[tuple[str, Tensor]]] = tuple
     """Reads the weights of a full fine-tune, or a ControlNet, by their names in that network."""
+    strength: float = 1
+    """The factor that `at_strength` has applied to the change."""
+    config: Config | None = None
+    """The config of the run that trained it, if it comes from a checkpoint."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """What its file says about it, if it comes from a snapshot."""
+
+    def at_strength(self, strength: float, family: Family) -> "Trained":
+        """With that many times the change from the base model. A ControlNet's residuals are scaled as it samples."""
+        if strength == 1:
+            return self
+        load = cache(family.components.load)
+
+        def scaled(layer: str, adapter: AnyAdapter) -> AnyAdapter:
+            if not isinstance(adapter, Dora):
+                return adapter.scaled(strength)
+            component, name = family.lora.locate(layer)
+            return adapter.scaled(strength, load(component).get_submodule(name).weight)
+
+        def blended() -> Iterator[tuple[str, Tensor]]:
+            base = load(family.denoiser).state_dict()
+            return ((name, base[name].float().lerp(tensor, strength)) for name, tensor in self.replacements(base))
+
+        lora = {layer: scaled(layer, adapter) for layer, adapter in self.lora.items()}
+        weights = self.weights if lora or len(family.networks) > 1 else blended
+        return replace(self, lora=lora, weights=weights, strength=strength)
 
     def replacements(self, base: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in self.weights():

@@ -1,7 +1,7 @@
 """The geometry of a line chart."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,34 +12,55 @@ WIDTH, HEIGHT = 400, 150
 _MAX_POINTS = 200
 _TICKS = 4
 
+Series = Sequence[tuple[int, float]]
+"""Steps, each with its value."""
+
+
+class Curve(NamedTuple):
+    name: str
+    number: int
+    """Its place among all the series, empty ones too, so that a run has one colour in every chart."""
+    points: list[tuple[float, float, str]]
+    """Each point's x, y and tooltip."""
+
 
 class Chart(NamedTuple):
     title: str
-    points: list[tuple[float, float, str]]
-    """Each point's x, y and tooltip."""
+    curves: list[Curve]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
 
-def chart_of(title: str, lines: Sequence[Line], key: str, steps: int) -> Chart | None:
-    """The chart of `key` against the step. A long series is downsampled to the means of consecutive windows."""
-    series = np.array([(line["step"], line[key]) for line in lines if line.get(key) is not None], float)
-    if not len(series):
+def series_of(lines: Sequence[Line], key: str) -> Series:
+    return [(line["step"], line[key]) for line in lines if isinstance(line.get(key), int | float)]
+
+
+def chart_of(title: str, series: Mapping[str, Series], steps: int) -> Chart | None:
+    """The named series against the step. A long one is downsampled to the means of consecutive windows."""
+    means = {name: _downsampled(own) for name, own in series.items() if own}
+    if not (values := [value for own in means.values() for _, value in own]):
         return None
-    means = [(part[-1, 0], part[:, 1].mean()) for part in np.array_split(series, min(len(series), _MAX_POINTS))]
-    lowest, highest = min(value for _, value in means), max(value for _, value in means)
+    lowest, highest = min(values), max(values)
     gap = _tick_step(highest - lowest if highest - lowest > 1e-5 * abs(highest) else abs(highest) or 1)
     first, last = math.floor(lowest / gap), math.floor(highest / gap) + 1
 
     def place(value: float) -> float:
         return round(HEIGHT * (last - value / gap) / (last - first), 1)
 
+    def point(step: float, value: float) -> tuple[float, float, str]:
+        return round(WIDTH * step / steps, 1), place(value), f"step {step:,.0f}: {value:.5g}"
+
     return Chart(
         title,
-        [(round(WIDTH * step / steps, 1), place(value), f"step {step:,.0f}: {value:.5g}") for step, value in means],
+        [Curve(name, n, [point(*own) for own in means[name]]) for n, name in enumerate(series) if name in means],
         [(round(WIDTH * step / steps, 1), f"{step:,}") for step in range(0, steps + 1, math.ceil(_tick_step(steps)))],
         [(place(number * gap), f"{number * gap:.6g}") for number in range(first, last + 1)],
     )
+
+
+def _downsampled(series: Series) -> list[tuple[float, float]]:
+    windows = np.array_split(np.array(series, float), min(len(series), _MAX_POINTS))
+    return [(window[-1, 0], window[:, 1].mean()) for window in windows]
 
 
 def _tick_step(span: float) -> float:

@@ -9,8 +9,10 @@ from trainer.storage.json_lines import Fields, Lines
 
 SAMPLES = "samples/index.jsonl"
 SAMPLES_FIELDS: Fields = {"images": list}
+CALLBACKS = "callbacks.jsonl"
+CALLBACKS_FIELDS: Fields = {"name": str, "values": dict}
 _NUMBER = int | float | None
-_METRICS_FIELDS: Fields = {"loss": _NUMBER, "lr": _NUMBER, "grad_norm": _NUMBER, "images_per_second": _NUMBER}
+METRICS_FIELDS: Fields = {"loss": _NUMBER, "lr": _NUMBER, "grad_norm": _NUMBER, "images_per_second": _NUMBER}
 _STARTS_FIELDS: Fields = {"run": str, "ranks": int, "strategy": str}
 
 
@@ -30,8 +32,9 @@ class LoggedSample(NamedTuple):
 class History:
     def __init__(self, root: Location, resume_from: int) -> None:
         kept = resume_from or -math.inf  # without a checkpoint, step 0 may be another config's
-        self.metrics = Lines(root / "metrics.jsonl", _METRICS_FIELDS, kept)
+        self.metrics = Lines(root / "metrics.jsonl", METRICS_FIELDS, kept)
         self.validations = Lines(root / VALIDATION_LOG, SCORE_FIELDS, kept)
         self.samples = Lines(root / SAMPLES, SAMPLES_FIELDS, kept)
         self.starts = Lines(root / "starts.jsonl", _STARTS_FIELDS)
-        self.logs = (self.metrics, self.validations, self.samples, self.starts)
+        self.callbacks = Lines(root / CALLBACKS, CALLBACKS_FIELDS, kept)
+        self.logs = (self.metrics, self.validations, self.samples, self.starts, self.callbacks)

@@ -32,7 +32,7 @@ from trainer.storage import LocalLocation, Location
 from trainer.storage.json_lines import Line
 
 _STEPS_SHOWN, _IMAGES_SHOWN, _HARDEST_SHOWN, _ROWS_SHOWN = 12, 24, 12, 200
-_THUMBNAIL_SIDE = 256
+_SERIES_SHOWN, _THUMBNAIL_SIDE = 12, 256
 REFRESH_SECONDS = 30
 
 
@@ -60,25 +60,27 @@ class _Row(NamedTuple):
 class Page:
     def __init__(self, config: Config, run: Run, reader: CacheReader, history: History, hardest: Hardest) -> None:
         self._config, self._run, self._reader, self._history, self._hardest = config, run, reader, history, hardest
-        self._thumbnail = lru_cache(2 * (_STEPS_SHOWN * _IMAGES_SHOWN + _HARDEST_SHOWN))(_thumbnail)
+        self._thumbnail = lru_cache(2 * (_STEPS_SHOWN * _IMAGES_SHOWN + _HARDEST_SHOWN))(thumbnail)
         self._picture_at = cache(self._read_picture)
 
     def render(self, status: Status, seconds: dict[str, float]) -> str:
         history, steps = self._history, self._run.steps
         metrics, validations = list(history.metrics.lines), list(history.validations.lines)
-        curves = (
-            charts.chart_of("Loss", metrics, "loss", steps),
-            charts.chart_of("Validation loss", comparable(validations), "loss", steps),
-            charts.chart_of("Images per second", metrics, "images_per_second", steps),
-            charts.chart_of("Gradient norm", metrics, "grad_norm", steps),
-            charts.chart_of("Learning rate", metrics, "lr", steps),
-        )
+        curves = {
+            "Loss": {"": charts.series_of(metrics, "loss")},
+            "Loss by source": _nested_series(metrics, "loss_by_source"),
+            "Validation loss": {"": charts.series_of(comparable(validations), "loss")},
+            f"{self._constants['noun']} per second": {"": charts.series_of(metrics, "images_per_second")},
+            "Gradient norm": {"": charts.series_of(metrics, "grad_norm")},
+            "Learning rate": {"": charts.series_of(metrics, "lr")},
+            **{name: {"": own} for name, own in _nested_series(list(history.callbacks.lines), "values").items()},
+        }
         return template("report/page.html.jinja").render(
             **self._constants,
             status=status,
             latest=metrics[-1] if metrics else None,
             best=best_of(validations),
-            charts=list(filter(None, curves)),
+            charts=list(filter(None, (charts.chart_of(title, series, steps) for title, series in curves.items()))),
             gallery=self._gallery(list(history.samples.lines)),
             seconds=[item for item in Counter(seconds).most_common() if item[1] > sum(seconds.values()) / 500],
             hardest=[
@@ -96,6 +98,7 @@ class Page:
         events = [*self._history.starts.lines, *filter(None, map(_read_incident, incidents))]
         return {
             "title": title_of(self._config),
+            "noun": "Clips" if self._config.data.frames else "Images",
             "run": self._run,
             "config": self._config,
             "config_text": dump_config(self._config),
@@ -138,10 +141,20 @@ class Page:
         }
 
     def _read_picture(self, path: str) -> str | None:
-        return _thumbnail(self._config.locate(path))
+        return thumbnail(self._config.locate(path))
 
 
-def _thumbnail(file: Location) -> str | None:
+def _nested_series(lines: list[Line], key: str) -> dict[str, charts.Series]:
+    """A series for each name in the lines' mappings under that key."""
+    series: dict[str, list[tuple[int, float]]] = {}
+    for line in (line for line in lines if isinstance(line.get(key), dict)):
+        for name, value in line[key].items():
+            if isinstance(value, int | float):
+                series.setdefault(name, []).append((line["step"], value))
+    return dict(sorted(series.items())[:_SERIES_SHOWN])
+
+
+def thumbnail(file: Location) -> str | None:
     try:
         if extension(str(file)) in VIDEO_EXTENSIONS:
             with file.open() as stream:

@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from trainer import activity
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.scores import Score, best_of
@@ -16,10 +19,12 @@ from trainer.report.hardest import Hardest
 from trainer.report.history import History, LoggedSample
 from trainer.report.outlet import Outlet
 from trainer.report.page import REFRESH_SECONDS, Page, Run
+from trainer.report.sources import LossBySource
 from trainer.report.status import EXIT_SECONDS, StatusWriter
 from trainer.report.trackers import Tracker
-from trainer.storage import StorageError
+from trainer.storage import StorageError, write_beside
 from trainer.storage.json_lines import Lines
+from trainer.text import as_file_name
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +37,11 @@ class StepMetrics(NamedTuple):
     lr: float
     grad_norm: float
     images_per_second: float
+    tflops: float
+    """The model's TFLOP/s on each rank."""
+    epoch: float
+    peak_memory_gb: float
+    """The highest of any rank since it started."""
 
 
 class Recorder:
@@ -39,7 +49,8 @@ class Recorder:
 
     def __init__(self, config: Config, run: Run, reader: CacheReader, status: StatusWriter) -> None:
         self._root, self._status, self.history = run.root, status, History(run.root, run.start)
-        self.hardest = Hardest(reader.manifest.marker.samples)
+        self._hardest, self._by_source = Hardest(reader.manifest.marker.samples), LossBySource(reader)
+        self._noun = "clips" if config.data.frames else "images"
         self._logs = {lines: Outlet(str(lines.file)) for lines in self.history.logs}
         self._outlets = list(self._logs.values())
 
@@ -54,7 +65,7 @@ class Recorder:
 
         self._page_outlet, self._is_page_stale = None, False
         if config.report.html:
-            self._page = Page(config, run, reader, self.history, self.hardest)
+            self._page = Page(config, run, reader, self.history, self._hardest)
             self._page_outlet = Outlet("report.html", self._write_page, REFRESH_SECONDS)
             self._outlets.append(self._page_outlet)
         self._refresh()
@@ -67,15 +78,28 @@ class Recorder:
             tracker.finish()
         Outlet.close_all(self._outlets, _CLOSE_SECONDS if self._status.current().state == "done" else EXIT_SECONDS)
 
-    def step(self, metrics: StepMetrics) -> None:
-        values = metrics._asdict()
-        self._add(self.history.metrics, **values)
-        del values["step"]
+    def sample_losses(self, samples: NDArray[np.intp], losses: NDArray[np.float32], times: NDArray[np.float32]) -> None:
+        self._hardest.add(samples, losses, times)
+        self._by_source.add(samples, losses)
+
+    def _track(self, step: int, values: Mapping[str, float]) -> None:
         for tracker in self._trackers:
-            tracker.log(metrics.step, values)
+            tracker.log(step, values)
+
+    def callback(self, step: int, name: str, values: Mapping[str, float]) -> None:
+        """Record what a plug-in's callback has measured."""
+        finite = {key: value for key, value in values.items() if math.isfinite(value)}
+        self._add(self.history.callbacks, step=step, name=name, values=finite)
+        self._track(step, values)
+
+    def step(self, metrics: StepMetrics) -> None:
+        values, by_source = metrics._asdict(), self._by_source.take()
+        self._add(self.history.metrics, **values, **{"loss_by_source": by_source} if by_source else {})
+        del values["step"]
+        self._track(metrics.step, values | {f"loss_by_source/{as_file_name(n)}": v for n, v in by_source.items()})
         phase = activity.current()
         is_first = not phase.note
-        phase.note = f"loss {metrics.loss:.4f}  {metrics.images_per_second:.1f} images/s"
+        phase.note = f"loss {metrics.loss:.4f}  {metrics.images_per_second:.1f} {self._noun}/s"
         log.info(
             "Step %d/%d  %s  lr %.2e%s",
             *(metrics.step, phase.total, phase.note, metrics.lr, describe_time_left(phase)),
@@ -89,21 +113,21 @@ class Recorder:
         step, lines = score["step"], self.history.validations
         loss = math.nan if score["loss"] is None else score["loss"]
         self._add(lines, **score)
-        for tracker in self._trackers:
-            tracker.log(step, {"validation_loss": loss})
-        is_best = best_of(lines.lines) is lines.lines[-1]
-        log.info("Step %d  validation loss %.5f%s", step, loss, ", the best so far" * is_best)
+        self._track(step, {"validation_loss": loss})
+        best = (best_of(lines.lines) or {}).get("step")
+        remark = {step: ", the best so far", 0: ", no better than before training"}.get(best, "") if step else ""
+        log.info("Step %d  validation loss %.5f%s", step, loss, remark)
 
     def samples(self, step: int, files: Mapping[LoggedSample, bytes]) -> None:
         for tracker in self._trackers:
             tracker.log_images(step, {image.file: data for image, data in files.items()})
         try:
-            for image, data in files.items():
-                (self._root / f"samples/step-{step}" / image.file).write(data)
+            folder = self._root / f"samples/step-{step}"
+            written = [image._replace(file=write_beside(folder, image.file, data)) for image, data in files.items()]
         except StorageError as error:
             log.warning("The run goes on without the samples of step %d. %s", step, error)
             return
-        self._add(self.history.samples, step=step, images=[image.fields for image in files])
+        self._add(self.history.samples, step=step, images=[image.fields for image in written])
         self._refresh()
 
     def _add(self, lines: Lines, **values: object) -> None:

@@ -18,16 +18,18 @@ from trainer.parallel.mesh import Mesh
 from trainer.results import SampledImage, SampleResult
 from trainer.sampling.distilled import announce_distillation
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, generate_all
-from trainer.sampling.jobs import plan_jobs
+from trainer.sampling.jobs import plan_jobs, with_examples, with_prompts
 from trainer.sampling.splitting import check_splitting, splitting
 from trainer.text import count
+
+__all__ = ["sample", "with_prompts"]
 
 log = logging.getLogger(__name__)
 
 _WAYS_TO_SAVE = (*WAYS_TO_SAVE, "sample.parallel=ulysses on several GPUs")
 
 
-def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
+def sample(config: Config, named: str | None, out: str | None, strength: float) -> SampleResult:
     """Generate the config's prompts. Only rank 0 needs the checkpoint, and only it writes."""
     with join_job(config) as control:
         config = reconcile(config, control.device, control.size)
@@ -37,9 +39,10 @@ def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
 
         selection = control.on_rank0(lambda: select_checkpoint(config, named), Selection)
         (config, family), parallel = selection.open_model(config), config.sample.parallel
+        config, name = with_examples(config, selection.marker), selection.folder_name(strength)
         jobs = plan_jobs(config, family)
         control.on_rank0(lambda: announce_distillation(config, family, trains=False))
-        folder = config.locate(out) if out else Output.of(config).root / "samples" / selection.label
+        folder = config.locate(out) if out else Output.of(config).root / "samples" / name
         control.on_rank0(Output(folder).check_writable)
         generator = ImageGenerator(config, family, control.device)
         check_splitting(config, family, jobs, control)
@@ -51,9 +54,9 @@ def sample(config: Config, named: str | None, out: str | None) -> SampleResult:
             process_group(control, mesh, needed=control.size > 1) as group,
             splitting(config, family, generator, group),
         ):
-            trained = load_selection(config, family, named, selection, group.broadcast_bytes)
+            trained = load_selection(config, family, selection, group.broadcast_bytes).at_strength(strength, family)
             generator.encode(jobs[mesh.dp_rank :: mesh.dp_size], trained)
             generator.load(trained)
-            generate_all(control, mesh, generator, jobs, folder)
+            jobs = generate_all(control, mesh, generator, jobs, folder)
         log.info("Wrote %s to %s", count(len(jobs), "clip" if jobs[0].file.endswith(".mp4") else "image"), folder)
         return SampleResult([SampledImage(str(folder / job.file), job.prompt, job.seed) for job in jobs])

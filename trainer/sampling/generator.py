@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers.utils import numpy_to_pil
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import nn
@@ -30,7 +31,8 @@ from trainer.model.sample_size import sample_frames, sample_size
 from trainer.model.trained import Trained
 from trainer.parallel.mesh import Mesh
 from trainer.sampling.jobs import Job
-from trainer.storage import Location
+from trainer.sampling.schedulers import create_scheduler
+from trainer.storage import Location, write_beside
 from trainer.text import count
 
 log = logging.getLogger(__name__)
@@ -58,6 +60,9 @@ class ImageGenerator:
             raise UsageError(f"This {family.name} model is distilled, and takes no negative prompt.")
         self.texts: dict[FieldValues, Rows] = {}
         """The encoded prompts and negative prompts."""
+        self._options: dict[str, Any] = {}
+        if sample.scheduler or sample.karras_sigmas:
+            create_scheduler(sample, family)  # which refuses one that does not suit the model
 
     def prompts_of(self, job: Job) -> list[FieldValues]:
         """The job's prompt and negative prompt, as the text encoder gets them. None is the unconditional embedding."""
@@ -109,27 +114,34 @@ class ImageGenerator:
         finally:
             del self._pipeline
 
-    @torch.no_grad()
     def load(self, trained: Trained) -> None:
         """Load the networks with the trained weights."""
         family = self._family
         self._assemble(networks := {name: family.components.load(name, self._dtype) for name in family.networks})
-        denoiser = networks[family.denoiser]
+        self._networks, denoiser = networks, networks[family.denoiser]
+        self.apply(trained)
+        self.split(denoiser)
+        if not any(isinstance(adapter, Dora) for adapter in trained.lora.values()):  # which reads the frozen weights
+            blocks = family.repeated_blocks(denoiser.requires_grad_(False))
+            compress_frozen_layers(blocks, self._config.train, self._device, self._dtype)
+        for network in networks.values():
+            network.to(self._device)
+
+    @torch.no_grad()
+    def apply(self, trained: Trained) -> None:
+        """Put these adapters in place of any earlier ones. Whole weights overwrite the loaded ones for good."""
+        family, denoiser = self._family, self._networks[self._family.denoiser]
         with activity.phase("loading the checkpoint"):
-            state = networks[family.networks[0]].state_dict()
+            if vars(denoiser).get("peft_config"):
+                denoiser.unload_lora()
+            state = self._networks[family.networks[0]].state_dict()
             for name, tensor in trained.replacements(state):
                 state[name].copy_(tensor)
             adapters = trained.adapters_of(family, family.denoiser)
-            tensors = peft_layout(adapters, f"{family.denoiser}.")
-            if tensors:
-                options = {"metadata": settings} if (settings := lokr_settings(family, trained.lora)) else {}
+            if tensors := peft_layout(family.lora.without_loha(adapters), f"{family.denoiser}."):
+                options = {"metadata": settings} if (settings := lokr_settings(family, adapters)) else {}
                 family.lora.load_into({family.denoiser: denoiser}, tensors, is_lokr=bool(settings), **options)
-            self.split(denoiser)
-            if not any(isinstance(adapter, Dora) for adapter in adapters.values()):  # which reads the frozen weights
-                blocks = family.repeated_blocks(denoiser.requires_grad_(False))
-                compress_frozen_layers(blocks, self._config.train, self._device, self._dtype)
-        for network in networks.values():
-            network.to(self._device)
+        self._options = {"controlnet_conditioning_scale": float(trained.strength)} if len(self._networks) > 1 else {}
 
     def _assemble(self, networks: Mapping[str, Any]) -> None:
         family, components = self._family, self._family.components
@@ -137,10 +149,7 @@ class ImageGenerator:
         parts = {name: part.to(self._device) if isinstance(part, nn.Module) else part for name, part in parts.items()}
         if family.other_expert:
             parts[family.other_expert] = self._load_other_expert(family.other_expert)
-        scheduler, few = components.load_scheduler(), self._family.distilled
-        if few and few.timestep_spacing:
-            scheduler = scheduler.from_config(scheduler.config, timestep_spacing=few.timestep_spacing)
-        parts |= {**networks, "scheduler": scheduler}
+        parts |= {**networks, "scheduler": create_scheduler(self._config.sample, family)}
         self._pipeline = components.assemble({family.files.stored_name(name): part for name, part in parts.items()})
         self._pipeline.set_progress_bar_config(disable=True)
 
@@ -158,13 +167,13 @@ class ImageGenerator:
 
     def generate(self, job: Job) -> bytes:
         """A PNG or an MP4 that holds its prompt and seed."""
-        pixels = self._family.generate(self._pipeline, self._request(job))
+        pixels = self._family.generate(self._pipeline, self._request(job), **self._options)
         if not np.isfinite(pixels).all():
             raise NotFinite(
                 f"The image of `{job.prompt}` is not finite in {self._config.train.precision}. "
                 "Set train.precision to bf16 or fp32, or try an earlier checkpoint."
             )
-        frames, notes = self._pipeline.numpy_to_pil(pixels), {"prompt": job.prompt, "seed": str(job.seed)}
+        frames, notes = numpy_to_pil(pixels), {"prompt": job.prompt, "seed": str(job.seed)}
         if clips := len(frames) > 1 and self._family.clips:
             return encode_mp4(frames, self._config.data.fps or clips.fps, notes)
         text, png = PngInfo(), io.BytesIO()
@@ -190,13 +199,15 @@ class ImageGenerator:
 
 def generate_all(
     control: ControlPlane, mesh: Mesh, generator: ImageGenerator, jobs: list[Job], folder: Location
-) -> None:
-    """Generate in rounds of one image for each data-parallel rank. Rank 0 writes them."""
+) -> list[Job]:
+    """Generate in rounds of one image for each data-parallel rank. Rank 0 writes them, and names their files."""
+    names = []
     with activity.phase("sampling", len(jobs)) as phase:
         for start in range(0, len(jobs), mesh.dp_size):
             round_jobs = jobs[start : start + mesh.dp_size]
             make = generator.denoise if mesh.context_rank else generator.generate
             file = make(round_jobs[mesh.dp_rank]) if mesh.dp_rank < len(round_jobs) else None
             for job, image in zip(round_jobs, control.gather(file or b"")[:: mesh.context], strict=False):
-                (folder / job.file).write(image)
+                names.append(write_beside(folder, job.file, image))
             phase.advance(len(round_jobs))
+    return [job._replace(file=name) for job, name in zip(jobs, control.on_rank0(lambda: names, list[str]), strict=True)]

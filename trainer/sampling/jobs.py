@@ -1,9 +1,12 @@
 """The images and clips to generate."""
 
 import re
+from collections.abc import Sequence
+from os import PathLike
 from typing import NamedTuple
 
 from trainer.cache.build.references import check_count
+from trainer.checkpoint.format import Marker
 from trainer.config import Config
 from trainer.config.schema import PairConfig
 from trainer.data.clips.videos import import_av
@@ -20,6 +23,26 @@ class Job(NamedTuple):
     seed: int
     references: tuple[str, ...] = ()
     target: str | None = None
+
+
+def with_prompts(config: Config, prompts: Sequence[str] | None, references: Sequence[str] | None) -> Config:
+    """The config with those that a command was given in place of its own."""
+    changes: dict[str, object] = {}
+    if references is not None:
+        files = [references] if isinstance(references, str | PathLike) else references
+        own = [pair.prompt for pair in config.sample.every_prompt]
+        changes = {"prompts": own, "references": list(map(str, files)), "pairs": []}
+    if prompts is not None:
+        changes |= {"prompts": [prompts] if isinstance(prompts, str) else list(prompts), "pairs": []}
+    return config.model_copy(update={"sample": config.sample.model_copy(update=changes)})
+
+
+def with_examples(config: Config, marker: Marker | None) -> Config:
+    """The config with the prompts that `sample.from_data` gave the checkpoint's run, if it has no others."""
+    if not (marker and config.sample.needs_examples):
+        return config
+    pairs = marker.provenance.parsed_config().sample.pairs
+    return config.model_copy(update={"sample": config.sample.model_copy(update={"pairs": pairs})})
 
 
 def plan_jobs(config: Config, family: Family) -> list[Job]:

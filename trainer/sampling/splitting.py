@@ -18,6 +18,7 @@ from trainer.parallel.pipefusion import Schedule, Stage
 from trainer.parallel.ring import split_in_ring
 from trainer.sampling.generator import ImageGenerator
 from trainer.sampling.jobs import Job
+from trainer.sampling.schedulers import create_scheduler
 from trainer.text import size
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ _FEWEST_PATCHES = 4
 def check_splitting(config: Config, family: Family, jobs: list[Job], control: ControlPlane) -> None:
     kind, denoiser_class = config.sample.parallel, family.files.class_of(family.denoiser)
     if kind == "pipefusion":
-        _check_pipefusion(family, control.size)
+        _check_pipefusion(config, family, control.size)
     elif kind == "prompts":
         return
     elif not can_split(denoiser_class):
@@ -61,12 +62,12 @@ def splitting(config: Config, family: Family, generator: ImageGenerator, group: 
         log.info("The first stage sent %s to the second", size(links.bytes_sent))
 
 
-def _check_pipefusion(family: Family, ranks: int) -> None:
+def _check_pipefusion(config: Config, family: Family, ranks: int) -> None:
     problem = "sample.parallel is pipefusion"
     if not family.stages:
         raise UsageError(f"{problem}, which is for FLUX.1 without references or a ControlNet. Use prompts or ulysses.")
-    scheduler = family.components.scheduler_config
-    if scheduler["_class_name"] != "FlowMatchEulerDiscreteScheduler" or scheduler.get("stochastic_sampling"):
+    scheduler = create_scheduler(config.sample, family)
+    if type(scheduler).__name__ != "FlowMatchEulerDiscreteScheduler" or scheduler.config.stochastic_sampling:
         raise UsageError(f"{problem}, which updates each patch alone and so needs the deterministic Euler scheduler.")
     if ranks > (blocks := len(family.repeated_blocks(family.components.on_meta_device(family.denoiser)))):
         raise UsageError(f"{problem}, but this model's {blocks} blocks are too few for {ranks} ranks.")

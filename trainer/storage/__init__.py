@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainer.redaction import without_secrets
-from trainer.storage.base import FileInfo, Location, StorageError
+from trainer.storage.base import FileInfo, Location, StorageError, write_beside
 from trainer.storage.disk_errors import DiskError, explaining
 from trainer.storage.local import LocalLocation, local_path
 from trainer.storage.urls import is_url
@@ -20,6 +20,7 @@ __all__ = [
     "local_path",
     "locate",
     "without_secrets",
+    "write_beside",
 ]
 
 

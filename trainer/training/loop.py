@@ -13,6 +13,7 @@ from trainer.training.data.batches import Batch
 from trainer.training.data.order import BatchOrder
 from trainer.training.metrics import Diverged, MetricsBuffer, MicroBatchResult
 from trainer.training.plan import RunPlan
+from trainer.training.profiling import StepProfiler
 from trainer.training.requests import Requests
 from trainer.training.step import ForwardBackward
 from trainer.training.stragglers import StragglerDetector
@@ -38,6 +39,7 @@ class Loop:
     updates: UpdateTracker
     metrics: MetricsBuffer
     stragglers: StragglerDetector
+    profiler: StepProfiler
     context: EvalContext
     callbacks: Sequence[Callback]
 
@@ -48,11 +50,11 @@ class Loop:
         batches = self.context.loader.stream(batch for step in steps for batch in self.order.share(step, plan.mesh))
 
         for step in steps:
-            results = self._accumulate(batches)
-            lr = learning_rate(config.optimizer, step, plan.steps)
-            self.ema.step = step
-            with self.updates.updating(step):
-                grad_norm = engine.step(lr)
+            lr, self.ema.step = learning_rate(config.optimizer, step, plan.steps), step
+            with self.profiler.around(step):
+                results = self._accumulate(batches)
+                with self.updates.updating(step):
+                    grad_norm = engine.step(lr)
             self.metrics.add(step, results, grad_norm, lr)
             request = requests.agree(step)
             activity.current().advance()

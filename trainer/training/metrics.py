@@ -11,15 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.devices import peak_bytes
 from trainer.errors import RunError
 from trainer.parallel.group import Group
 from trainer.report.recorder import Recorder, StepMetrics
 from trainer.training.data.order import BatchOrder, MicroBatch
+from trainer.training.losses import noise_levels
 from trainer.training.stragglers import StragglerDetector
+from trainer.training.throughput import Workload
 
 log = logging.getLogger(__name__)
 
-_TIMESTEPS = 1000  # in a diffusion schedule, whose timesteps are integers
 _MAX_BAD_STEPS = 3
 _MAX_OVERFLOWS = 30  # fp16's loss scale halves with each, and settles in far fewer
 
@@ -55,24 +57,28 @@ class MetricsBuffer:
         self,
         group: Group,
         stragglers: StragglerDetector,
-        order: BatchOrder | None,
+        order: BatchOrder,
+        workload: Workload,
         recorder: Recorder | None,
         *,
         steps: int,
+        by_sample: bool,
         scales_loss: bool,
     ) -> None:
-        """Only rank 0 has a `recorder`. With `order`, the samples are ranked by their losses."""
+        """Only rank 0 has a `recorder`. With `by_sample`, it gets each sample's loss."""
         self._group, self._recorder, self._scales_loss = group, recorder, scales_loss
-        self._stragglers, self._order = stragglers, order
+        self._stragglers, self._order, self._workload, self._by_sample = stragglers, order, workload, by_sample
         self._max_bad_steps = min(_MAX_BAD_STEPS, steps)
         self._unread: list[_Step] = []
         self._bad_steps = self._overflows = 0
         self.last_finite_step, self.has_diverged = 0, False
-        self._images, self._since = 0, time.perf_counter()
+        self._images, self._flops, self._since = 0, 0.0, time.perf_counter()
 
     def add(self, step: int, results: list[MicroBatchResult], grad_norm: Tensor, lr: float) -> None:
         self._unread.append(_Step(step, results, grad_norm, lr))
         self._images += results[0].plan.step_samples
+        if self._recorder:
+            self._flops += self._workload.flops_of(self._order.global_batch(step))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -86,8 +92,8 @@ class MetricsBuffer:
         steps, self._unread = self._unread, []
         own = [torch.stack([each.loss for each in step.results]).sum() for step in steps]
         losses = self._group.sum_over_samples(torch.stack(own)).tolist()
-        if self._order:
-            self._rank_samples(steps, self._order)
+        if self._by_sample:
+            self._record_samples(steps, self._order)
         norms = torch.stack([step.grad_norm for step in steps]).tolist()
         if self._group.control.size > 1:
             timings = self._group.sum(self._stragglers.take().to(self._group.control.device)).cpu()
@@ -95,18 +101,25 @@ class MetricsBuffer:
                 self._stragglers.compare(timings, len(steps))
         for step, loss, norm in zip(steps, losses, norms, strict=True):
             self._check(step.number, loss, norm)
-        if log_it and self._recorder:
-            now = time.perf_counter()
-            rate = self._images / (now - self._since)
-            self._recorder.step(StepMetrics(steps[-1].number, losses[-1], steps[-1].lr, norms[-1], rate))
-            self._images, self._since = 0, now
+        if log_it:
+            self._log(steps[-1], losses[-1], norms[-1])
 
-    def _rank_samples(self, steps: list[_Step], order: BatchOrder) -> None:
+    def _log(self, step: _Step, loss: float, grad_norm: float) -> None:
+        control = self._group.control
+        peak = self._group.largest(peak_bytes(control.device))
+        if self._recorder:
+            now = time.perf_counter()
+            seconds, epoch = now - self._since, self._order.epochs_in(step.number)
+            speeds = self._images / seconds, self._flops / seconds / control.size / 1e12
+            self._recorder.step(StepMetrics(step.number, loss, step.lr, grad_norm, *speeds, epoch, peak / 1e9))
+            self._images, self._flops, self._since = 0, 0.0, now
+
+    def _record_samples(self, steps: list[_Step], order: BatchOrder) -> None:
         global_batch_size = order.micro_batches_per_step * order.batch_size
         slots = torch.zeros(len(steps), 2, global_batch_size, device=self._group.control.device)
         for row, step in zip(slots, steps, strict=True):
             for plan, _, losses, timesteps in (each for each in step.results if not each.plan.is_filler):
-                times = timesteps if timesteps.is_floating_point() else timesteps / _TIMESTEPS
+                times = noise_levels(timesteps)
                 real = len(plan.samples)
                 row[:, plan.first_slot : plan.first_slot + real] = torch.stack([losses, times])[:, :real]
         slots = self._group.sum_over_samples(slots)
@@ -114,7 +127,7 @@ class MetricsBuffer:
             for (losses, times), step in zip(slots.cpu().numpy(), steps, strict=True):
                 # An empty slot has no loss, and so does not count.
                 samples = [batch + [0] * (order.batch_size - len(batch)) for batch in order.global_batch(step.number)]
-                self._recorder.hardest.add(np.ravel(samples), losses, times)
+                self._recorder.sample_losses(np.ravel(samples), losses, times)
 
     def _check(self, step: int, loss: float, grad_norm: float) -> None:
         if math.isfinite(grad_norm):

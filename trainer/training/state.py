@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -38,6 +39,11 @@ class TrainingState:
             ),
             "averaged": self._averaged(),
         }
+
+    def using_average(self, is_wanted: bool) -> AbstractContextManager[None]:
+        """Inside the block, forward passes use the averaged weights, once there are any. Every rank calls this."""
+        averaged = ((self.parameters[name], weight) for name, weight in self._averaged())
+        return self.engine.substituting(averaged) if is_wanted else nullcontext()
 
     def values(self) -> dict[str, Any]:
         return {"loss_scaler": self.engine.loss_scale.state(), "optimizer_groups": running_values(self.optimizer)}

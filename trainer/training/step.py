@@ -103,7 +103,7 @@ class ForwardBackward:
             batch = self._loader.load(self._warm_up_batches[0])
             if text := self._trimmed_text:
                 reader = self._loader.reader
-                longest, _ = text.shapes(reader.bucket_sizes[reader.buckets[batch.plan.samples[0]]])["sequence"]
+                longest, *_ = text.shapes(reader.bucket_sizes[reader.buckets[batch.plan.samples[0]]])["sequence"]
                 batch = batch._replace(inputs=with_text_lengths(batch.inputs, longest, longest // 2))
             activity.current().advance(0)
             return self._loss(batch)[0]

@@ -9,9 +9,11 @@ from trainer.cache.reader import CacheReader
 from trainer.checkpoint.format import Checkpoint
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.saving import Saver
+from trainer.devices import is_accelerator
 from trainer.families import Family
 from trainer.model.activation_checkpointing import enable_activation_checkpointing
 from trainer.model.build import choose_checkpointing, load_networks, place_model
+from trainer.model.memory.tracing import trace_pass
 from trainer.model.networks import Networks
 from trainer.parallel.engines import Engine
 from trainer.report.recorder import Recorder
@@ -24,10 +26,12 @@ from trainer.training.data.schedule import batch_order
 from trainer.training.loop import Loop
 from trainer.training.metrics import MetricsBuffer
 from trainer.training.plan import RunPlan
+from trainer.training.profiling import StepProfiler
 from trainer.training.rescue import Rescue
 from trainer.training.state import TrainingState
 from trainer.training.step import ForwardBackward
 from trainer.training.stragglers import StragglerDetector
+from trainer.training.throughput import Workload
 from trainer.training.update.ema import EMA
 from trainer.training.update.host_threads import share_cores_for_update
 from trainer.training.update.optimizer import create_optimizer
@@ -46,6 +50,7 @@ class Parts(NamedTuple):
     ema: EMA
     state: TrainingState
     stragglers: StragglerDetector
+    workload: Workload
 
 
 @contextmanager
@@ -58,10 +63,11 @@ def build_parts(plan: RunPlan, family: Family, engine: Engine, reader: CacheRead
     loader = _build_loader(plan, family, engine, reader, order, networks)
     warm_up_batches = order.warm_up_batches(reader.bucket_sizes, padded=loader.pad)
 
+    largest = warm_up_batches[0]
+    latent, sizes = loader.load(largest).noisy.shape[1:], reader.bucket_sizes[reader.buckets[largest.samples[0]]]
+    trace = trace_pass(config, family, adapters, latent, sizes, on_gpu=is_accelerator(group.control.device))
     if (checkpointing := config.train.gradient_checkpointing) == "auto":
-        largest = warm_up_batches[0]
-        latent, sizes = loader.load(largest).noisy.shape[1:], reader.bucket_sizes[reader.buckets[largest.samples[0]]]
-        checkpointing = choose_checkpointing(config, family, adapters, engine, latent, sizes)
+        checkpointing = choose_checkpointing(config, trace, engine)
     enable_activation_checkpointing(networks.backbones, float(checkpointing))
     place_model(config, family, networks, engine)
 
@@ -75,14 +81,14 @@ def build_parts(plan: RunPlan, family: Family, engine: Engine, reader: CacheRead
         _describe(plan, order, trained_weights, padded=loader.pad)
 
     with forward_backward.prepared(optimizer, trained_weights):
-        yield Parts(order, networks, loader, forward_backward, ema, state, stragglers)
+        yield Parts(order, networks, loader, forward_backward, ema, state, stragglers, Workload(trace, sizes, reader))
 
 
 def build_loop(
     plan: RunPlan, parts: Parts, output: Output, recorder: Recorder | None, callbacks: Sequence[Callback]
 ) -> tuple[Loop, Rescue]:
     """A loop that is restored from the plan's checkpoint, and what saves its work if it fails."""
-    order, networks, loader, forward_backward, ema, state, stragglers = parts
+    order, networks, loader, forward_backward, ema, state, stragglers, workload = parts
     engine, group = state.engine, state.engine.group
     if plan.resume_from:
         state.restore(Checkpoint(output.checkpoints.at(plan.start), plan.resume_from))
@@ -90,10 +96,12 @@ def build_loop(
     context = EvalContext(engine, networks, loader, state, saver, recorder)
     for callback in pending_callbacks(callbacks, plan.start, group.control):
         callback.run(plan.start, context)
-    ranked, scales_loss = order if plan.config.report.html else None, engine.loss_scale.enabled
-    metrics = MetricsBuffer(group, stragglers, ranked, recorder, steps=plan.steps, scales_loss=scales_loss)
+    by_sample = plan.config.report.html or loader.reader.source_numbers is not None
+    options = {"by_sample": by_sample, "scales_loss": engine.loss_scale.enabled}
+    metrics = MetricsBuffer(group, stragglers, order, workload, recorder, steps=plan.steps, **options)
     updates = UpdateTracker(state.optimizer, group.control.device)
-    loop = Loop(plan, order, forward_backward, ema, updates, metrics, stragglers, context, callbacks)
+    profiler = StepProfiler(plan, output, group.control)
+    loop = Loop(plan, order, forward_backward, ema, updates, metrics, stragglers, profiler, context, callbacks)
     return loop, Rescue(plan, group.control, output, state, updates, saver, metrics)
 
 
@@ -121,7 +129,7 @@ def _describe(plan: RunPlan, order: BatchOrder, trained_weights: int, *, padded:
         count(plan.steps, "step"),
         count(order.micro_batches_per_step, "micro-batch", "micro-batches"),
         count(order.batch_size, "clip" if plan.config.data.frames else "image"),
-        order.micro_batches_per_epoch / order.micro_batches_per_step,
+        1 / order.epochs_in(1),
         "compiled" if plan.config.train.compile else "not compiled",
     )
     if plan.mesh.context > 1:

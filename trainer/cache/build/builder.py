@@ -11,6 +11,7 @@ from typing import NamedTuple
 from trainer import activity
 from trainer.cache.build import planning
 from trainer.cache.build.encoding import Encoder, Job, Outcome
+from trainer.cache.build.examples import choose_examples
 from trainer.cache.build.inventory import Inventory
 from trainer.cache.build.parts import FinishedJobs, JobPart
 from trainer.cache.build.pixels import reading_threads
@@ -31,6 +32,7 @@ from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.visibility import ranks_sharing
 from trainer.cluster.worker_pool import Task, WorkerPool
 from trainer.config import Config
+from trainer.config.schema import PairConfig
 from trainer.data.sources import Container, Listing
 from trainer.digests import digest_values
 from trainer.errors import UsageError
@@ -77,6 +79,7 @@ class _Builder:
         self._cache, self._inputs = Cache.of(config), family.inputs
         self._shapes = planning.choose_shapes(config, family)
         self._prompt_references = PromptReferences(config)
+        self._examples: list[PairConfig] = []
         self._encoded = Counter[str]()
         """The new entries, by their input's first field."""
 
@@ -87,9 +90,11 @@ class _Builder:
         planning.check_skips(config, len(plan.images), plan.skipped)
         planning.check_captions(config, self._family, plan, listing)
         summarise(config, listing, plan, has_text=bool(self._family.text)).report()
+        self._examples = choose_examples(config, self._family, plan.images, self._prompt_references)
         reported = len(plan.skipped)
         samples, inventory = self._encode(plan, records)
         planning.check_skips(config, len(plan.images), plan.skipped)
+        planning.check_some_train(plan)
         if failed := plan.skipped[reported:]:
             log.warning("%s", planning.describe_skips(config, failed))
         thumbnails = self._all_thumbnails(plan.images, inventory.manifest)
@@ -124,7 +129,7 @@ class _Builder:
     ) -> Manifest:
         config = self._config
         prompts = [key for kind in self._inputs for key in self._prompts(kind) if key in inventory.entries]
-        contents = (samples, plan.skipped, inventory.entries, inventory.shards, prompts, thumbnails)
+        contents = (samples, plan.skipped, inventory.entries, inventory.shards, prompts, thumbnails, self._examples)
         try:
             manifest = commit_manifest(self._cache, config.cache.name, self._recipe, *contents)
             record_claim(config, "preprocess", manifest.id)
@@ -232,7 +237,7 @@ class _Builder:
         if kind is not self._family.text:
             return {}
         sample, entry_of = self._config.sample, partial(self._prompt_references.entry, kind)
-        pairs = sample.every_prompt if sample.every and not self._config.lora.text_encoder else []
+        pairs = sample.every_prompt + self._examples if sample.every and not self._config.lora.text_encoder else []
         entries = [] if reads_pixels(kind) else [FieldValues((None,))]
         entries += [entry_of(text, pair.references) for pair in pairs for text in (pair.prompt, sample.negative_prompt)]
         return {self._samples.key(kind, entry): entry for entry in entries}

@@ -176,7 +176,8 @@ def plan_images(
     defaults = [source.caption and (clean_caption(source.caption) or "") for source in config.data.sources]
     for container in listing.containers:
         index = container.root.source
-        repeats = config.data.sources[index].repeats * container.repeats
+        source = config.data.sources[index]
+        repeats = 0 if source.validation else source.repeats * container.repeats
         for record in targets[container]:
             try:
                 if record.problem:
@@ -204,6 +205,11 @@ def _check_references_fit(
             family.reference.view_of(reference.record.height, reference.record.width, view)
         except ValueError as error:
             raise ValueError(f"its reference {reference.name} cannot be used: {error}") from None
+
+
+def check_some_train(plan: Plan) -> None:
+    if not any(image.repeats for image in plan.images):
+        raise UsageError("All the usable images are for validation, and none is left to train on.")
 
 
 def check_captions(config: Config, family: Family, plan: Plan, listing: Listing) -> None:

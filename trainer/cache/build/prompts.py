@@ -1,5 +1,6 @@
 """The references of sample prompts. Preprocessing and sampling both read them here, and so agree on their keys."""
 
+import io
 from collections.abc import Sequence
 from functools import cache
 
@@ -10,8 +11,10 @@ from trainer.cache.build.references import image_file
 from trainer.cache.build.samples import FieldValues
 from trainer.cache.index import Record
 from trainer.config import Config
+from trainer.data.clips import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS, videos
 from trainer.data.images import check_file_size, measure, render
 from trainer.data.references import ReferenceView
+from trainer.data.sources.base import extension
 from trainer.digests import digest_bytes
 from trainer.errors import UsageError
 from trainer.families.inputs import Input
@@ -23,7 +26,7 @@ class PromptReferences:
 
     def __init__(self, config: Config) -> None:
         self._config, self.scan = config, cache(self._scan)
-        self._read = cache(lambda path: config.locate(path).read())
+        self._read = cache(self._read_image)
 
     def entry(self, text: Input, prompt: str | None, paths: Sequence[str]) -> FieldValues:
         """What the text encoder gets for a prompt: its references too, if it reads them."""
@@ -46,11 +49,20 @@ class PromptReferences:
         except (OSError, ValueError) as error:
             raise _unusable(path, error) from None
 
+    def _read_image(self, path: str) -> bytes:
+        """A video stands for its first frame."""
+        if extension(path) not in VIDEO_EXTENSIONS:
+            return self._config.locate(path).read()
+        with self._config.locate(path).open() as file:
+            facts = videos.measure(file)
+            next(videos.pictures(file)).resize((facts.width, facts.height)).save(png := io.BytesIO(), "PNG")
+        return png.getvalue()
+
     def _scan(self, path: str) -> ScannedImage:
         try:
-            if not (file := image_file(self._config, path)):
+            if not (file := image_file(self._config, path, extensions=MEDIA_EXTENSIONS)):
                 raise ValueError("there is no such image")
-            check_file_size(file.size)
+            (videos.check_file_size if extension(path) in VIDEO_EXTENSIONS else check_file_size)(file.size)
             data = self._read(path)
             return ScannedImage(file, Record("", digest_bytes(data), **measure(data)._asdict()))
         except (OSError, ValueError) as error:

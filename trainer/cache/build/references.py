@@ -55,10 +55,12 @@ def list_references(config: Config, index: int, listing: Listing) -> None:
             listing.references[index, entry] = list_partners(config, index, entry)
 
 
-def image_file(config: Config, path: str, source: int = 0) -> Container | None:
+def image_file(
+    config: Config, path: str, source: int = 0, extensions: frozenset[str] = IMAGE_EXTENSIONS
+) -> Container | None:
     """The image at this path, as a file of that source. None if there is none."""
     location, label = config.locate(path), without_secrets(path)
-    if extension(label) not in IMAGE_EXTENSIONS or not (info := location.info()):
+    if extension(label) not in extensions or not (info := location.info()):
         return None
     return Container("image", Root(source, path, label, location.address), "", info.stamp, info.size)
 

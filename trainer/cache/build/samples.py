@@ -95,8 +95,9 @@ class SampleBuilder:
             return tuple(key(kind, e) if e else "" for e in entries_of(kind, image, views, captions, self._config))
 
         facts = image.repeats, source.weight, captions, image.source, source.regularisation, image.record.digest
+        number = image.container.root.source
         sizes = partial(image.reference_sizes, self._reference, config=self._config)
         return [
-            Sample(views, {kind.name: keys(kind, views) for kind in self._inputs}, *facts, sizes(views[0]))
+            Sample(views, {kind.name: keys(kind, views) for kind in self._inputs}, *facts, sizes(views[0]), number)
             for views in image.views
         ]

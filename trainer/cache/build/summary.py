@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainer.cache.build.concerns import NO_CAPTION, Concern, find_concerns
-from trainer.cache.build.planning import Listings, Plan, SourceImage, describe_skips, noun_of
+from trainer.cache.build.planning import Listings, Plan, SourceImage, check_some_train, describe_skips, noun_of
 from trainer.config import Config
+from trainer.data.mixing import mix
 from trainer.data.sources import LeftOut, Listing, name_neighbours
 from trainer.data.sources.base import extension
 from trainer.storage import without_secrets
@@ -47,6 +48,7 @@ class SourceSummary:
         return (
             self.path
             + " (class images)" * self.regularisation
+            + " (validation)" * (not self.repeats)
             + f" ({count(self.references, 'reference')})" * bool(self.references)
         )
 
@@ -58,7 +60,7 @@ class SourceSummary:
 
     @property
     def percentage(self) -> str:
-        return "<1%" if self.share < 0.005 else f"{self.share:.0%}"
+        return "<1%" if 0 < self.share < 0.005 else f"{self.share:.0%}"
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,13 @@ class Summary:
 
 
 def summarise(config: Config, listing: Listings, plan: Plan, *, has_text: bool) -> Summary:
-    samples = sum(image.repeats * len(image.views) for image in plan.images)
+    sizes = [0] * len(config.data.sources)
+    for image in plan.images:
+        sizes[image.container.root.source] += image.repeats * len(image.views)
+    check_some_train(plan)
+    factors, passes = mix(sizes, [source.share for source in config.data.sources])
+    total = int((factors * sizes).sum())
+    samples, scales = round(total / passes), (factors / total).tolist()
     parts: dict[tuple[int, int, str | None], list[SourceImage]] = {}
     for image in plan.images:
         file = image.container
@@ -100,7 +108,7 @@ def summarise(config: Config, listing: Listings, plan: Plan, *, has_text: bool) 
         parts.setdefault((file.root.source, file.repeats, kohya_words), []).append(image)
     folders = Counter(source for source, *_ in parts)
     rows = [
-        _row(config, _folder_of(images) if folders[source] > 1 else _path(config, source), images, samples, has_text)
+        _row(config, _folder_of(images) if folders[source] > 1 else _path(config, source), images, scales, has_text)
         for (source, *_), images in parts.items()
     ]
     warnings = [
@@ -108,6 +116,7 @@ def summarise(config: Config, listing: Listings, plan: Plan, *, has_text: bool) 
         *(_of_unread_captions(config, listing, plan.images) if has_text else ()),
         *(_of_concern(config, *found) for found in find_concerns(config, plan.images, has_text=has_text).items()),
         *_of_tags(config, plan.images),
+        *_of_leaks(plan.images),
         *([describe_skips(config, plan.skipped)] if plan.skipped else ()),
     ]
     left_out = [*map(_of_left_out, listing.left_out)]
@@ -129,7 +138,7 @@ def _of_clips(config: Config, images: list[SourceImage]) -> str | None:
     return f"Clips at {config.data.fps:g} frames a second: {kinds}.{share}"
 
 
-def _row(config: Config, path: str, images: list[SourceImage], samples: int, has_text: bool) -> SourceSummary:
+def _row(config: Config, path: str, images: list[SourceImage], scales: list[float], has_text: bool) -> SourceSummary:
     first = images[0]
     return SourceSummary(
         source=first.container.root.source,
@@ -137,7 +146,7 @@ def _row(config: Config, path: str, images: list[SourceImage], samples: int, has
         regularisation=first.settings(config).regularisation,
         images=len(images),
         repeats=first.repeats,
-        share=first.repeats * sum(len(image.views) for image in images) / samples,
+        share=first.repeats * sum(len(image.views) for image in images) * scales[first.container.root.source],
         captioned=sum(image.has_own_caption for image in images),
         uncaptioned=sum(image.caption is None for image in images),
         example=first.captions(config)[0] if has_text else None,
@@ -161,7 +170,7 @@ def _of_left_out(files: LeftOut) -> str:
 def _of_balance(config: Config, rows: list[SourceSummary]) -> Iterator[str]:
     for source in sorted(set(range(len(config.data.sources))) - {row.source for row in rows}):
         yield f"{_path(config, source)} has no usable image, so nothing of data.sources.{source} is trained on."
-    subjects = [row for row in rows if not row.regularisation]
+    subjects = [row for row in rows if row.repeats and not row.regularisation]
     if not subjects:
         yield "All images are class images, so no subject is trained. Unset `regularisation` for the subject."
     elif (share := sum(row.share for row in subjects)) < _LEAST_SUBJECT_SHARE:
@@ -178,6 +187,15 @@ def _of_concern(config: Config, concern: Concern, images: list[SourceImage]) -> 
     captions = dict.fromkeys(image.captions(config)[0] for image in sources.values())
     instead = " or ".join(f'only "{caption}"' if caption else "an empty one" for caption in captions)
     return concern.warning.format(images=count(len(images), noun_of(config)), names=names, instead=instead)
+
+
+def _of_leaks(images: list[SourceImage]) -> Iterator[str]:
+    held = {image.record.digest for image in images if not image.repeats}
+    if copies := [image.source for image in images if image.repeats and image.record.digest in held]:
+        yield (
+            f"The validation loss will hide overfitting, since {count(len(copies), 'image')} for training "
+            f"{'is' if len(copies) == 1 else 'are'} also in a source for validation: {name_some(copies, 3)}."
+        )
 
 
 def _of_tags(config: Config, images: list[SourceImage]) -> Iterator[str]:

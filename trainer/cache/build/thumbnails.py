@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from trainer.cache.build.pixels import Crop, Picture, first_frame
+from trainer.cache.build.pixels import Crop, Picture
 from trainer.cache.build.planning import SourceImage
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.layout import Cache
@@ -18,7 +18,8 @@ Taken = dict[str, str]
 
 
 def take_thumbnail(crop: Crop, picture: Picture) -> Taken:
-    return {_key(crop): thumbnail_of(first_frame(picture)).hex()}
+    """Of a clip's middle frame, since different videos may open alike."""
+    return {_key(crop): thumbnail_of(picture[len(picture) // 2] if isinstance(picture, list) else picture).hex()}
 
 
 class Thumbnails:

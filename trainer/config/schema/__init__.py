@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
 from trainer.config.schema.inputs import (
     CacheConfig,
@@ -31,7 +31,7 @@ from trainer.config.schema.training import (
     TimestepsConfig,
     TrainConfig,
 )
-from trainer.config.schema.values import Precision, Section, Text
+from trainer.config.schema.values import PathText, Precision, Section, Text
 from trainer.storage import Location, locate
 
 __all__ = [
@@ -63,8 +63,8 @@ __all__ = [
 ]
 
 _KINDS_BY_OPTION = {
-    "quantise": ("lora", "lokr", "controlnet"),  # DoRA reads the frozen weights in every forward pass
-    "offload_blocks": ("lora", "lokr", "controlnet"),
+    "quantise": ("lora", "lokr", "loha", "controlnet"),  # DoRA reads the frozen weights in every forward pass
+    "offload_blocks": ("lora", "lokr", "loha", "controlnet"),
     "fp8_products": ("lora", "full", "controlnet"),
     "cuda_graphs": ("lora", "full", "controlnet"),
     "stochastic_rounding": ("full", "controlnet"),
@@ -72,7 +72,9 @@ _KINDS_BY_OPTION = {
 
 
 class Config(Section):
-    output_dir: Text
+    extends: Text | None = None
+    """A config whose keys this file overrides: a path from this file's folder, or a shipped config's name."""
+    output_dir: PathText
     """The folder or URL that the run writes to."""
     seed: NonNegativeInt = 0
     """The seed for the adapters' initialisation, the batch order and the noise."""
@@ -84,6 +86,8 @@ class Config(Section):
     """The architecture of the demo's tiny model."""
     storage_options: Annotated[dict[str, Any], Field(repr=False)] = {}
     """Options that are passed to fsspec for URLs. Those under a key such as `s3://photos` apply only below that URL."""
+    callbacks: dict[Text, dict[Text, JsonValue] | None] = {}
+    """The plug-ins' callbacks to run, by name, each with its keyword arguments."""
     model: ModelConfig
     data: DataConfig = DataConfig()
     captions: CaptionsConfig = CaptionsConfig()
@@ -110,6 +114,12 @@ class Config(Section):
         is_section = isinstance(kind, type) and issubclass(kind, Section)
         return {} if value is None and (is_section or info.field_name == "storage_options") else value
 
+    @field_validator("extends")
+    @classmethod
+    def _check_merged(cls, value: str | None) -> None:
+        if value:  # `load_config` takes it out
+            raise ValueError("works only at the top of a config file")
+
     @field_validator("storage_options")
     @classmethod
     def _check_prefixes(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -131,9 +141,12 @@ class Config(Section):
             raise ValueError(f"ema.on_cpu is not for the strategy {strategy}, which shards the average")
         if optimizer.name == "schedulefree" and self.ema.decay is not None:
             raise ValueError("ema.decay is not for schedulefree, which is an average already")
+        if (self.validation.averaged or self.sample.averaged) and not self.has_average:
+            raise ValueError("validation.averaged and sample.averaged need ema.decay or the optimizer schedulefree")
         for key, is_set in (
             ("optimizer.lora_plus", optimizer.lora_plus != 1),
             ("lora.text_encoder", self.lora.text_encoder),
+            ("lora.dropout", self.lora.dropout),
             ("export.every", self.export.every),
         ):
             if is_set and self.method != "lora":
@@ -144,8 +157,8 @@ class Config(Section):
             raise ValueError("demo is not for a ControlNet, which needs a denoiser that has been trained")
         if self.method == "controlnet" and (self.export.merged or self.export.single_file):
             raise ValueError("export.merged and export.single_file are not for a ControlNet, which is a model apart")
-        if optimizer.lora_plus != 1 and self.lora.kind == "lokr":
-            raise ValueError("optimizer.lora_plus is not for lora.kind lokr, which has no up matrices")
+        if optimizer.lora_plus != 1 and self.lora.is_lycoris:
+            raise ValueError(f"optimizer.lora_plus is not for lora.kind {self.lora.kind}, which has no up matrices")
         if optimizer.text_encoder_lr and not self.lora.text_encoder:
             raise ValueError("optimizer.text_encoder_lr needs lora.text_encoder")
         if self.model.zero_terminal_snr and self.model.prediction_type in ("epsilon", "flow"):
@@ -172,6 +185,14 @@ class Config(Section):
     def trained_kind(self) -> str:
         """The kind of adapter, or else the method."""
         return self.lora.kind if self.method == "lora" else self.method
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.validation.split) or any(source.validation for source in self.data.sources)
+
+    @property
+    def has_average(self) -> bool:
+        return self.ema.decay is not None or self.optimizer.name == "schedulefree"
 
     @property
     def compile_obstacle(self) -> str | None:

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from trainer.config.schema.values import (
     Colour,
     Length,
+    PathText,
     Precision,
     References,
     Section,
@@ -17,6 +18,8 @@ from trainer.config.schema.values import (
     as_list,
     matching,
 )
+
+_ROUNDING_OF_SHARES = 0.011  # three times 0.33 will do
 
 
 def _encoding(name: str) -> str:
@@ -28,19 +31,23 @@ def _encoding(name: str) -> str:
 
 
 class SourceConfig(Section):
-    path: Text
+    path: PathText
     """The images or videos: a folder, a zip, tars or Parquet files (with `*` or braces), a hub data set or a URL."""
     caption: str | None = None
     """The caption of images that have none."""
     repeats: Annotated[int, Field(ge=1, le=100_000)] = 1
     """How many times each epoch uses each image of this source."""
+    share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """This source's fraction of the samples trained on, whatever its size. Sources without one divide the rest."""
+    validation: bool = False
+    """Use the source only for the validation loss, and never train on it."""
     weight: PositiveFloat = 1.0
     """A factor on the loss of this source's images."""
     regularisation: bool = False
     """Treat the source as class images for prior preservation. They get no `captions.trigger`."""
     generate: Annotated[int, Field(ge=0, le=100_000)] = 0
     """Fill a regularisation folder up to this many images, which the base model generates from `caption`."""
-    mask: Text | None = None
+    mask: PathText | None = None
     """The loss mask: `alpha`, or the folder of the masks, which may be the source's own (white is trained)."""
     references: References = []
     """What each image is edited from, or a ControlNet's condition: folders, columns, name endings or a shared file."""
@@ -58,7 +65,7 @@ class SourceConfig(Section):
     """The subset to use, for a hub data set that has several."""
     revision: Text | None = None
     """A branch, tag or commit of a hub data set."""
-    metadata: Text | None = None
+    metadata: PathText | None = None
     """The JSON, JSONL, CSV or Parquet file that gives the images' captions. Default: detected among the images."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """The encoding of captions and metadata that are not Unicode, such as `shift_jis`. Default: Windows-1252."""
@@ -71,9 +78,11 @@ class SourceConfig(Section):
         return {"path": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _check_generating(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.generate and not (self.regularisation and self.caption):
             raise ValueError("has `generate`, which needs `regularisation: true` and a `caption` to generate from")
+        if self.validation and (self.share or self.regularisation):
+            raise ValueError("has `validation`, so it is not trained on, and takes no `share` or `regularisation`")
         if self.generate and self.references:
             raise ValueError("has `generate`, which makes no `references` for its images")
         return self
@@ -105,6 +114,18 @@ class DataConfig(Section):
     max_skipped: Share = 0.5
     """Stop when more than this fraction of the images is unusable."""
 
+    @model_validator(mode="after")
+    def _check_shares(self) -> Self:
+        shares = [source.share for source in self.sources if not source.validation]
+        total = sum(filter(None, shares))
+        if self.sources and not shares:
+            raise ValueError("has only sources for validation, and none to train on")
+        if None in shares and total > 1 - 1e-9:
+            raise ValueError(f"has shares that add up to {total:g}, and leave nothing for the sources without one")
+        if shares and all(shares) and abs(total - 1) > _ROUNDING_OF_SHARES:
+            raise ValueError(f"has shares that add up to {total:g}, and not to 1")
+        return self
+
 
 class CaptionsConfig(Section):
     trigger: Text | None = None
@@ -130,7 +151,7 @@ class CaptionsConfig(Section):
 
 
 class CacheConfig(Section):
-    path: Text | None = None
+    path: PathText | None = None
     """The cache's folder or URL. Default: `<output_dir>/cache`."""
     name: Annotated[str, matching(r"\w[\w.-]{0,99}", "at most 100 letters, digits, dots, dashes and underscores")] = (
         "default"
@@ -152,7 +173,7 @@ class CacheConfig(Section):
     """The text encoders' precision. `auto` is fp32 for SD and SDXL, and otherwise that of the published weights."""
     shard_mb: Annotated[float, Field(gt=0, le=2048)] = 64
     """A cache shard is written when it reaches this size in MB, or is a minute old."""
-    mirror: Text | None = None
+    mirror: PathText | None = None
     """A local folder that keeps the cache entries that training has read, so that later epochs need not fetch them."""
     mirror_gb: PositiveFloat = 50
     """The mirror's size limit in GB, for all ranks of a host together."""

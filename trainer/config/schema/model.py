@@ -4,17 +4,19 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat
 
-from trainer.config.schema.values import Section, Switch, Text
+from trainer.config.schema.values import PathText, Section, Switch, Text
 
 
 class ModelConfig(Section):
-    path: Text
-    """The model to train: a hub id, a diffusers folder, or a .safetensors or .gguf file. Its family is detected."""
-    base: Text | None = None
+    path: PathText
+    """The model to train: a hub id, a diffusers folder, or a .safetensors or .gguf file."""
+    family: Text | None = None
+    """The family, such as a plug-in's. Default: detected from the model's pipeline."""
+    base: PathText | None = None
     """The hub id or folder that supplies a single-file model's configs and missing components. Default: detected."""
-    vae: Text | None = None
+    vae: PathText | None = None
     """A VAE to use instead of the model's own: a hub id, a folder or a .safetensors file."""
-    text_encoders: dict[Text, Text] = {}
+    text_encoders: dict[Text, PathText] = {}
     """Text encoders to use instead of the model's own, by their names in its pipeline, such as `text_encoder_2`."""
     revision: Text | None = None
     """The model's branch, tag or commit on the hub."""
@@ -38,12 +40,12 @@ class ModelConfig(Section):
     """Train Wan 2.2's 5B model, which does both tasks, to continue each clip's first frame."""
     distilled: Switch = "auto"
     """Whether the model was distilled to sample in a few steps. `auto` goes by its configs and its name."""
-    training_adapter: Text | None = None
+    training_adapter: PathText | None = None
     """A frozen LoRA that undoes the distillation during training. Samples and exports leave it out."""
 
 
 class ControlNetConfig(Section):
-    init_from: Text | None = None
+    init_from: PathText | None = None
     """A ControlNet to go on from: a hub id or a diffusers folder. Default: a new one, copied from the denoiser."""
     layers: Annotated[int, Field(ge=1, le=64)] = 4
     """The double-stream blocks that a new FLUX.1 ControlNet copies."""

@@ -2,9 +2,12 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
-from trainer.config.schema.values import Length, Precision, References, Section, Side, Text, matching
+from trainer.config.schema.values import Length, PathText, Precision, References, Section, Side, Text, matching
+
+Tracker = Literal["tensorboard", "wandb", "mlflow", "aim", "clearml", "comet_ml", "dvclive", "swanlab", "trackio"]
+_MOST_PROFILED = 20  # the profiler holds its trace in memory
 
 
 class CheckpointConfig(Section):
@@ -16,6 +19,8 @@ class CheckpointConfig(Section):
     """The number of most recent checkpoints to keep."""
     allow_data_change: bool = False
     """Resume even if the data set is not the one that the checkpoint was trained on."""
+    start_from: PathText | None = None
+    """A checkpoint's folder to go on from, with its optimizer's state: another run's, or an earlier one of this."""
 
 
 class ValidationConfig(Section):
@@ -27,17 +32,28 @@ class ValidationConfig(Section):
     """The number of noise levels at which each held-out image is evaluated, with the same noise every time."""
     every: PositiveInt | None = None
     """The number of steps between validations. Default: `checkpoint.every`."""
+    averaged: bool = False
+    """Validate the averaged weights of `ema` or `schedulefree` instead of the live ones."""
 
 
 class ReportConfig(Section):
     html: bool = True
     """Write `report.html`, and keep it up to date during the run."""
-    trackers: list[Literal["tensorboard", "wandb"]] = []
-    """The experiment trackers that also get the metrics and samples."""
+    trackers: list[Tracker] = []
+    """Accelerate's experiment trackers that also get the metrics and samples."""
     project: Annotated[str, matching(r"[^/\\#?%:]{1,128}", "at most 128 characters, and none of / \\ # ? % :")] = (
         "steadytune"
     )
-    """The project in Weights & Biases."""
+    """The trackers' project, or MLflow's experiment."""
+    profile: tuple[PositiveInt, PositiveInt] | None = None
+    """The first and last step of which torch's profiler writes a trace into `profile/`. At most 20 steps."""
+
+    @field_validator("profile")
+    @classmethod
+    def _check_span(cls, steps: tuple[int, int] | None) -> tuple[int, int] | None:
+        if steps and not 0 <= steps[1] - steps[0] < _MOST_PROFILED:
+            raise ValueError(f"should be a first step and a last, which span at most {_MOST_PROFILED} steps")
+        return steps
 
 
 class ExportConfig(Section):
@@ -66,7 +82,7 @@ class PairConfig(Section):
     """The prompt."""
     references: References
     """The image files that it edits, a ControlNet's condition, or a clip's first frame."""
-    target: Text | None = None
+    target: PathText | None = None
     """An image file of the wanted result, which the report shows beside the samples."""
 
 
@@ -77,6 +93,8 @@ class SampleConfig(Section):
     """The image files that each of `prompts` edits, a ControlNet's condition, or a clip's first frame."""
     pairs: list[PairConfig] = []
     """Further prompts, each with references of its own."""
+    from_data: Annotated[int, Field(ge=0, le=64)] = 0
+    """If there are no prompts, take those of this many samples of the data set, with their references."""
     every: PositiveInt | None = None
     """The number of steps between samples. If set, a run also samples before the first step and after the last."""
     negative_prompt: str | None = None
@@ -93,12 +111,23 @@ class SampleConfig(Section):
     """The number of denoising steps. Default: the pipeline's, or a few for a distilled model."""
     guidance: NonNegativeFloat | None = None
     """The guidance scale. Default: the pipeline's, or no guidance for a distilled model."""
+    scheduler: Text | None = None
+    """The diffusers scheduler to sample with, such as `DPMSolverMultistepScheduler`. Default: the model's."""
+    karras_sigmas: bool = False
+    """Space the scheduler's noise levels as Karras et al. do."""
+    averaged: bool = False
+    """During training, sample the averaged weights of `ema` or `schedulefree` instead of the live ones."""
     parallel: Literal["prompts", "ulysses", "ring", "pipefusion"] = "prompts"
     """How `steadytune sample` uses ranks: different images on each, context parallelism, or approximate PipeFusion."""
     warmup_steps: PositiveInt = 1
     """PipeFusion's first steps, which pass the whole image through the ranks in turn and are exact."""
     patches: Annotated[int, Field(ge=1, le=256)] | None = None
     """The parts of the image that flow through PipeFusion's ranks. Default: 4, or one for each rank if that is more."""
+
+    @property
+    def needs_examples(self) -> bool:
+        """Whether the prompts have yet to be taken from the data."""
+        return bool(self.from_data and not (self.prompts or self.pairs))
 
     @property
     def every_prompt(self) -> list[PairConfig]:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -13,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from trainer.config.schema.values import Beta, Precision, Rank, Section, Share, Switch, SwitchOrShare, Text
+from trainer.config.schema.values import Beta, PathText, Precision, Rank, Section, Share, Switch, SwitchOrShare, Text
 
 DEFAULT_STEPS = 1000
 _MIN_PRODIGY_LR = 0.01  # a rate meant for AdamW would train nothing
@@ -21,12 +22,14 @@ _EXCLUSIVE = (("fp8_products", "quantise"), ("fp8_products", "offload_blocks"), 
 
 
 class LoraConfig(Section):
-    kind: Literal["lora", "dora", "lokr"] = "lora"
-    """The adapter type. DoRA also trains the magnitude of each row of a weight. LoKr adds a Kronecker product."""
+    kind: Literal["lora", "dora", "lokr", "loha"] = "lora"
+    """The adapter type. DoRA also trains each row's magnitude. LoKr adds a Kronecker product, LoHa a Hadamard one."""
     rank: Rank = 16
     """The rank (inner dimension) of the adapters."""
     alpha: PositiveFloat | None = None
     """The adapters are scaled by alpha / rank. Default: the rank."""
+    dropout: Beta = 0.0
+    """The probability that each value of an adapter's input is dropped in training. For LoRA and DoRA."""
     rank_stabilised: bool = False
     """Use rsLoRA, which scales the adapters by alpha / sqrt(rank) instead."""
     targets: Annotated[list[Text], Field(min_length=1)] | None = None
@@ -37,7 +40,7 @@ class LoraConfig(Section):
     """The largest dimension of LoKr's first factor. Default: about the square root of the layer's dimension."""
     text_encoder: bool = False
     """Also adapt the text encoders' attention and feed-forward layers, at `rank`. For SD and SDXL."""
-    init_from: Text | None = None
+    init_from: PathText | None = None
     """A LoRA file to continue training from. Its layers keep their ranks, and `targets` adds further layers."""
 
     @model_validator(mode="after")
@@ -48,7 +51,13 @@ class LoraConfig(Section):
             raise ValueError(f"has `init_from`, which is for the kind lora, not {self.kind}")
         if self.text_encoder and self.kind == "lokr":
             raise ValueError("has `text_encoder`, but diffusers cannot load a LoKr into a text encoder")
+        if self.dropout and self.is_lycoris:
+            raise ValueError(f"has `dropout`, which is for the kinds lora and dora, not {self.kind}")
         return self
+
+    @property
+    def is_lycoris(self) -> bool:
+        return self.kind in ("lokr", "loha")
 
     @property
     def scale(self) -> float:
@@ -60,6 +69,10 @@ class TrainConfig(Section):
     """The number of optimizer steps. Default: 1000, unless `epochs` is set."""
     epochs: PositiveInt | None = None
     """The number of epochs, as an alternative to `steps`."""
+    min_steps: PositiveInt | None = None
+    """The fewest steps that `epochs` gives, for a small data set."""
+    max_steps: PositiveInt | None = None
+    """The most steps that `epochs` gives, for a large data set."""
     max_minutes: PositiveFloat | None = None
     """Save and exit with status 0 at the first step that ends this long after the start. The same command resumes."""
     batch_size: PositiveInt = 4
@@ -95,6 +108,10 @@ class TrainConfig(Section):
     def _check_combinations(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("has both steps and epochs; keep one")
+        if self.bounds_epochs and not self.epochs:
+            raise ValueError("has min_steps or max_steps, which bound `epochs`; for a fixed length, set `steps` alone")
+        if self.min_steps and self.max_steps and self.min_steps > self.max_steps:
+            raise ValueError("has min_steps above max_steps")
         if self.global_batch_size and self.global_batch_size % self.batch_size:
             raise ValueError(
                 f"has global_batch_size {self.global_batch_size}, "
@@ -108,6 +125,10 @@ class TrainConfig(Section):
         if self.stochastic_rounding and self.precision not in ("auto", "bf16"):
             raise ValueError(f"has stochastic_rounding, which needs the precision bf16, not {self.precision}")
         return self
+
+    @property
+    def bounds_epochs(self) -> bool:
+        return bool(self.min_steps or self.max_steps)
 
     def precision_on(self, *, gpu: bool, has_bf16: bool = True) -> Precision:
         """The precision, with `auto` resolved for such a device."""
@@ -151,12 +172,24 @@ class TimestepsConfig(Section):
 class LossConfig(Section):
     kind: Literal["mse", "huber"] = "mse"
     """The loss function. `huber` gives less weight to large errors."""
+    plugin: Text | None = None
+    """A plug-in's loss function, which replaces `kind`."""
+    options: dict[Text, JsonValue] = {}
+    """The keyword arguments of `plugin`."""
     huber_delta: PositiveFloat = 0.1
     """The error at which the Huber loss turns from quadratic to linear."""
     min_snr_gamma: PositiveFloat | None = None
     """Min-SNR weighting: down-weight the timesteps whose signal-to-noise ratio is above this. 5 is usual."""
     noise_offset: NonNegativeFloat = 0.0
     """The standard deviation of offset noise, one value per channel, which helps to learn dark and bright images."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.options and not self.plugin:
+            raise ValueError("has `options`, which are for a `plugin`")
+        if self.plugin and self.kind != "mse":
+            raise ValueError("has both kind and plugin; keep one")
+        return self
 
 
 class OptimizerConfig(Section):
@@ -168,6 +201,10 @@ class OptimizerConfig(Section):
     """How the learning rate decays after the warm-up."""
     warmup_steps: NonNegativeInt = 0
     """The number of optimizer steps over which the learning rate rises to `lr`."""
+    min_lr: NonNegativeFloat = 0.0
+    """The floor that the schedule decays to."""
+    restarts: Annotated[int, Field(ge=0, le=1000)] = 0
+    """How often the schedule returns to `lr`. It decays in cycles of equal length, and warms up only once."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """The decay rates of Adam's first and second moments."""
     eps: PositiveFloat = 1e-8
@@ -188,6 +225,10 @@ class OptimizerConfig(Section):
             raise ValueError(
                 "is prodigy, which finds one rate for all weights; set lr to 1, and no lora_plus or text_encoder_lr"
             )
+        if (self.min_lr or self.restarts) and self.schedule == "constant":
+            raise ValueError("has min_lr or restarts, which need the schedule linear or cosine")
+        if self.min_lr > self.lr:
+            raise ValueError("has a min_lr above its lr")
         if self.name == "schedulefree" and (self.schedule != "constant" or not self.betas[0]):
             raise ValueError("is schedulefree, which needs the schedule `constant` and a first beta above 0")
         return self
@@ -209,7 +250,7 @@ class DistributedConfig(Section):
     """The number of ranks that one copy of the model is sharded over under `fsdp2`. Default: those of one node."""
     context_parallel: PositiveInt = 1
     """The number of ranks that share each sample, each with a part of its tokens (Ulysses). For `ddp` and `fsdp2`."""
-    deepspeed_config: Text | None = None
+    deepspeed_config: PathText | None = None
     """A DeepSpeed JSON file. Default: the one that the launcher's config names."""
     timeout: PositiveFloat = 600
     """The seconds that a training step may take, and that ranks wait for each other at start (there, at least 30)."""

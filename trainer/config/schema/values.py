@@ -44,10 +44,14 @@ def as_list(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 
 
+IS_PATH = object()
+"""Marks the values in which a file's environment variables are expanded."""
+
 Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]
 Colour = Annotated[str, AfterValidator(_colour)]
 Text = Annotated[str, Field(min_length=1)]
-References = Annotated[list[Text], Field(max_length=10), BeforeValidator(as_list)]
+PathText = Annotated[Text, IS_PATH]
+References = Annotated[list[PathText], Field(max_length=10), BeforeValidator(as_list)]
 Share = Annotated[float, Field(ge=0, le=1)]
 SwitchOrShare = Annotated[Literal["auto"] | bool | Share, BeforeValidator(_switch_or_share)]
 Beta = Annotated[float, Field(ge=0, lt=1)]

@@ -52,7 +52,8 @@ def render_mask(file: IO[bytes], view: View, *, is_alpha: bool) -> Frames:
 
 def _read_if_image(file: IO[bytes]) -> bytes | None:
     """By its content, since sites serve MP4s as `.gif`, and a table's cells have no names."""
-    size = file.seek(0, io.SEEK_END)
+    if not (size := file.seek(0, io.SEEK_END)):
+        raise BadImage("the file is empty")
     file.seek(0)
     if not images.is_image(file):
         videos.check_file_size(size)

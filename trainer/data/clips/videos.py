@@ -23,6 +23,7 @@ MAX_FRAME_PIXELS = 8192**2
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mp3,aac,wav", "protocol_whitelist": "none"}
 _BT709, _UNSPECIFIED, _HDR_TRANSFERS = 1, 2, (16, 18)  # ITU-T H.273's numbers; the last are PQ and HLG
 _MISSING_SECONDS = 0.15  # by which an intact file may end before its header says
+_LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _THREADS = 4  # for each file, and each holds frames of its own
 
 
@@ -115,13 +116,27 @@ def _frames_from(file: IO[bytes], time: float, *, seeks: bool) -> Iterator[Any]:
 
 def _decode(container: Any, stream: Any) -> Iterator[Any]:
     stamp = 0
-    for frame in container.decode(stream):
+    for frame in _decode_with_alpha(container, stream) if _has_webm_alpha(stream) else container.decode(stream):
         if container.format.name == "avi":  # it stores no times, and FFmpeg's guesses are out of order with B-frames
             frame.pts = stamp = stamp + (frame.duration or 1) if frame.dts is None else frame.dts
         if frame.is_corrupt:
             raise BadImage(f"it is damaged at {_time(frame):.1f} s")
         activity.current().advance(0)
         yield frame
+
+
+def _has_webm_alpha(stream: Any) -> bool:
+    tags = {name.lower(): value for name, value in stream.metadata.items()}
+    return tags.get("alpha_mode") == "1" and stream.codec_context.name in _LIBVPX
+
+
+def _decode_with_alpha(container: Any, stream: Any) -> Iterator[Any]:
+    """FFmpeg's own decoders of VP8 and VP9 drop it."""
+    decoder = import_av().CodecContext.create(_LIBVPX[stream.codec_context.name], "r")
+    for packet in container.demux(stream):
+        for frame in decoder.decode(packet):
+            frame.time_base = stream.time_base
+            yield frame
 
 
 def _length(container: Any, stream: Any, start: float) -> float:

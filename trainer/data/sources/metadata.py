@@ -16,10 +16,11 @@ from trainer.text import decode, name_some, parse_json
 METADATA_EXTENSIONS = ("jsonl", "ndjson", "json", "csv", "tsv")
 """Parquet is not among them, because under any name but `metadata` it is a table of images."""
 
+_VIDEO_COLUMNS = ("video", "video_path", "video_file", "media_path")
 _FILE_COLUMNS = (
     *("file_name", "image_file_name", "image", "image_path", "file", "file_path", "path", "name"),
     *("image_name", "image_file", "img", "img_path", "target", "target_image"),
-    *("video", "video_path", "video_file", "media_path"),
+    *_VIDEO_COLUMNS,
 )
 _MAX_TITLE_LINES = 10
 _ONE_OBJECT_EACH = "it should hold an object for each image, in a list, on a line of its own or under the image's name"
@@ -48,24 +49,33 @@ def is_metadata(path: str) -> bool:
     return path.rpartition("/")[2].lower() in ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
 
-def parse_metadata(data: bytes, kind: str, source: SourceConfig) -> Metadata:
+def parse_metadata(data: bytes, kind: str, source: SourceConfig, *, for_video: bool = False) -> Metadata:
+    def entries(rows: list[Row]) -> list[Entry]:
+        """A list of videos may name their thumbnails too."""
+        own = (
+            for_video
+            and not source.image_column
+            and find_column({c for row in rows for c in row}, None, _VIDEO_COLUMNS)
+        )
+        return _entries(rows, source.model_copy(update={"image_column": own}) if own else source)
+
     if kind == "parquet":
-        return Metadata(_entries(_parquet_rows(data), source))
+        return Metadata(entries(_parquet_rows(data)))
     text, assumed = decode(data, source.encoding)
     if kind in ("csv", "tsv"):
-        return Metadata(_entries(list(_csv_rows(text, source)), source), assumed)
+        return Metadata(entries(list(_csv_rows(text, source))), assumed)
     try:
         whole = parse_json(text, strict=False)
     except ValueError as error:
         if kind == "json" and getattr(error, "msg", "") != "Extra data":  # which JSON Lines have
             raise ValueError(f"it is not JSON ({error})") from None
-        return Metadata(_entries(list(_json_lines(text)), source), assumed)
+        return Metadata(entries(list(_json_lines(text))), assumed)
     if isinstance(whole, dict) and not find_column(whole, source.image_column, _FILE_COLUMNS):
         return Metadata(_keyed_entries(whole, source), assumed)
     rows = whole if isinstance(whole, list) else [whole]
     if not all(isinstance(row, dict) for row in rows):
         raise ValueError(_ONE_OBJECT_EACH)
-    return Metadata(_entries(rows, source), assumed)
+    return Metadata(entries(rows), assumed)
 
 
 def _keyed_entries(by_name: dict[str, Any], source: SourceConfig) -> list[Entry]:

@@ -183,7 +183,10 @@ class MetadataFiles:
         if file.size > MAX_METADATA_BYTES:
             raise ValueError(f"it is over the limit of {MAX_METADATA_BYTES >> 30} GiB")
         entries, assumed = parse_metadata(
-            at.read() if at else self._read(file.path), extension(file.path), self._source
+            at.read() if at else self._read(file.path),
+            extension(file.path),
+            self._source,
+            for_video=bool(self._config.data.frames),
         )
         images = self._match({entry.name for entry in entries}, file.path)
         companions = self._match({name for entry in entries for name in entry.companions}, file.path)

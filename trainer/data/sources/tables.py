@@ -21,6 +21,7 @@ from trainer.text import name_some, parse_json
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png", "webp", "image_bytes", "photo", "picture")
 _VIDEO_COLUMNS = ("video", "mp4", "video_bytes", "clip")
 _ROWS_IN_A_BATCH = 16
+_LARGE_ROW_BYTES = 4 << 20  # as videos are, which are read one at a time
 _BUFFER_BYTES = 1 << 20  # without it, a whole row group is held in memory
 
 
@@ -87,7 +88,8 @@ def _parquet_batches(
     sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
     for group, (size, first) in enumerate(zip(sizes, accumulate(sizes, initial=0), strict=False)):
         if rows is None or not rows.isdisjoint(range(first, first + size)):
-            for batch in parquet.iter_batches(_ROWS_IN_A_BATCH, [group], columns, use_threads=False):
+            is_large = parquet.metadata.row_group(group).total_byte_size > size * _LARGE_ROW_BYTES
+            for batch in parquet.iter_batches(1 if is_large else _ROWS_IN_A_BATCH, [group], columns, use_threads=False):
                 yield first, batch.select(columns)
                 first += batch.num_rows
 

@@ -1,6 +1,6 @@
 """The inputs that are made from a sample's references: what an editing model edits, and a ControlNet's condition."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from PIL import Image
@@ -23,7 +23,7 @@ class Reference(Input):
     name = "reference"
     fields = ("reference",)
     encoder_name = "VAE"
-    counts: ClassVar[range] = range(1, 11)
+    counts: range = range(1, 11)
     """The numbers of references that a sample may have."""
 
     def __init__(self, components: Components, latent: Latent) -> None:

@@ -31,7 +31,7 @@ class Text(Input):
     """The ending of the names of the encoder and tokenizer that read most of a caption."""
     width_key: ClassVar[str] = "joint_attention_dim"
     """The key of the denoiser's config that holds the sequence's width."""
-    is_trimmed: ClassVar[bool] = False
+    is_trimmed: bool = False
     """Whether padding is dropped, as it cannot change the denoiser's output. A batch's rows are then a list."""
     takes_clip_skip: ClassVar[bool] = False
 
@@ -101,7 +101,7 @@ class Text(Input):
         pipeline = self._components.assemble({"tokenizer": self._components.load("tokenizer")})
         some = captions[:: math.ceil(len(captions) / _CAPTIONS_MEASURED)]
         tokens = sum(max(self.max_tokens - self._count_tokens(pipeline, caption), 0) for caption in some) / len(some)
-        return float(tokens * self._components.denoiser_settings[self.width_key])
+        return tokens * math.prod(self.shapes({})["sequence"][1:])
 
     def collate(self, entries: Sequence[Tensors]) -> Rows:
         if self.is_trimmed:

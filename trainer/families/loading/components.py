@@ -31,8 +31,8 @@ class Components:
     def __init__(self, files: ModelFiles, config: ModelConfig, family: str, denoiser: str) -> None:
         self.files, self.config, self.family, self.denoiser = files, config, family, denoiser
         self.pipeline_class: str = files.index["_class_name"]
-        self.text_encoders = sorted(name for name in files.components if name.startswith("text_encoder"))
-        self.tokenizers = sorted(name for name in files.components if name.startswith("tokenizer"))
+        self.text_encoders = sorted(name for name in files.components if name.startswith("text_"))
+        self.tokenizers = sorted(name for name in files.components if "tokenizer" in name)
         self.settings = cache(self._read_settings)
 
     @property
@@ -85,7 +85,11 @@ class Components:
 
     def assemble(self, parts: dict[str, Any]) -> Any:
         """The stock pipeline with only these components in it."""
-        pipeline_class = getattr(diffusers, self._pipeline_class_for(parts))
+        name = self._pipeline_class_for(parts)
+        pipeline_class = self.files.own_classes.get(name) or getattr(diffusers, name)
+        if self.files.is_modular:
+            (pipeline := pipeline_class()).update_components(**parts)
+            return pipeline
         arguments = self.files.index | dict.fromkeys(self.files.slots) | {"requires_safety_checker": False} | parts
         accepted = inspect.signature(pipeline_class).parameters
         return pipeline_class(**{name: value for name, value in arguments.items() if name in accepted})

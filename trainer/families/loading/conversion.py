@@ -30,6 +30,8 @@ _OPEN_CLIP = {
     r"c_fc": "fc1",
     r"c_proj": "fc2",
 }
+_WAN_RESNET = {"residual.0": "norm1", "residual.2": "conv1", "residual.3": "norm2", "residual.6": "conv2"}
+_WAN_RESNET |= {"shortcut": "conv_shortcut"}
 _NOT_CONVERTED = ("bn.", "norm_final.")  # the converters would drop these
 
 
@@ -75,6 +77,17 @@ def _vae(state: State, config: dict[str, Any]) -> State:
     return converters.convert_ldm_vae_checkpoint(moved, config)
 
 
+def _wan_vae(state: State, config: dict[str, Any]) -> State:
+    """The converter does not know the 5B model's VAE, which nests its layers in blocks."""
+    nested = {}
+    for name in list(state):
+        if match := re.fullmatch(r"(\w+)\.(down|up)samples\.(\d+)\.\2samples\.(\d+)\.(.*)\.(\w+)", name):
+            coder, way, block, number, layer, leaf = match.groups()
+            inner = f"resnets.{number}.{_WAN_RESNET[layer]}" if layer in _WAN_RESNET else f"{way}sampler.{layer}"
+            nested[f"{coder}.{way}_blocks.{block}.{inner}.{leaf}"] = state.pop(name)
+    return converters.convert_wan_vae_to_diffusers(state, config=config) | nested
+
+
 def _flux1(state: State, config: dict[str, Any]) -> State:
     for name in [name for name in state if name.endswith("_norm.weight")]:  # as ComfyUI saves them
         state[name.removesuffix("weight") + "scale"] = state.pop(name)
@@ -104,7 +117,7 @@ LAYOUTS = {
     "AutoencoderKL": _Layout(r"coder\.(down|up)\.", _vae),
     "AutoencoderKLFlux2": _Layout(r"coder\.(down|up)\.", _vae),
     "AutoencoderKLQwenImage": _Layout(r"\.downsamples\.", converters.convert_wan_vae_to_diffusers),
-    "AutoencoderKLWan": _Layout(r"\.downsamples\.", converters.convert_wan_vae_to_diffusers),
+    "AutoencoderKLWan": _Layout(r"\.downsamples\.", _wan_vae),
     "CLIPTextModel": _Layout(r"resblocks\.|text_projection$", _clip),
     "CLIPTextModelWithProjection": _Layout(r"resblocks\.|text_projection$", _clip),
     "FluxTransformer2DModel": _Layout(r"^double_blocks\.", _flux1),

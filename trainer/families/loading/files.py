@@ -22,7 +22,7 @@ from trainer.text import decode_text, parse_json
 
 log = logging.getLogger(__name__)
 
-INDEX = "model_index.json"
+INDEXES = INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 OTHER_EXPERT = "transformer_2"
 _SCHEDULER = "scheduler_config.json"
 _STEM = r"(?:diffusion_pytorch_model|model)[^.]*"
@@ -80,10 +80,14 @@ class _Folder:
 
 class ModelFiles:
     def __init__(self, config: ModelConfig, repository: Repository, single_file: SingleFile | None = None) -> None:
-        self._config, self._repository, self._single_file = config, repository, single_file
-        if INDEX not in repository.names:
+        self._config, self._repository, self.single_file = config, repository, single_file
+        if not (indexes := [name for name in INDEXES if name in repository.names]):
             raise UsageError(f"{repository.key}: {repository.path} has no {INDEX}, so it is not a diffusers pipeline.")
-        self.index = read_json(*repository.fetch([INDEX]))
+        self.index, self.is_modular = read_json(*repository.fetch(indexes[:1])), indexes[0] == MODULAR_INDEX
+        if self.is_modular:  # its components are taken from its own folders, wherever the index says they came from
+            self.index |= {name: self.index[name][-1].get("type_hint") or [None, None] for name in self.slots}
+        self.own_classes: dict[str, type] = {}
+        """A plug-in's classes, by their names."""
         self._replacements = {
             name: (path, f"model.text_encoders.{name}") for name, path in config.text_encoders.items()
         }
@@ -107,7 +111,8 @@ class ModelFiles:
     @property
     def slots(self) -> list[str]:
         """The names of all the pipeline's components, including optional ones that are absent."""
-        return [name for name, spec in self.index.items() if isinstance(spec, list) and name[0] != "_"]
+        lists = {name: spec for name, spec in self.index.items() if isinstance(spec, list) and name[0] != "_"}
+        return [name for name, spec in lists.items() if spec and isinstance(spec[0], str | None)]  # others are settings
 
     def stored_name(self, component: str) -> str:
         """A component's name in the stock pipeline. Everywhere else, `transformer` is the expert that is trained."""
@@ -117,6 +122,8 @@ class ModelFiles:
 
     def class_of(self, component: str) -> Any:
         library, class_name = self.index[component]
+        if class_name in self.own_classes:
+            return self.own_classes[class_name]
         if library not in ("diffusers", "transformers"):
             raise UsageError(
                 f"model.path: its {component} comes from `{library}`, and a model's own code is never run."
@@ -138,7 +145,9 @@ class ModelFiles:
 
     def provides(self, component: str) -> bool:
         """Whether a component has enough files to load: a model needs weights besides its config."""
-        if component.startswith(("tokenizer", "processor", "image_processor", "scheduler", "feature_extractor")):
+        if "tokenizer" in component or component.startswith(
+            ("processor", "image_processor", "scheduler", "feature_extractor")
+        ):
             return bool(self._folder(component).needed)
         with suppress(UsageError):
             has_weights = self._packed_in(component) or any(map(_is_weights, self._folder(component).names))
@@ -153,7 +162,7 @@ class ModelFiles:
 
     def config(self, component: str) -> dict[str, Any]:
         if component == "scheduler":
-            declared = self._single_file.scheduler_settings if self._single_file else {}
+            declared = self.single_file.scheduler_settings if self.single_file else {}
             return self._folder(component).read(_SCHEDULER) | declared
         config = self._folder(component).read("config.json")
         if _quantisation_of(config) in scaled_fp8.METHODS:  # the weights are widened
@@ -201,7 +210,7 @@ class ModelFiles:
         return weights if _has_weights(component) and (weights := self._weights(component)).needs_unpacking else None
 
     def _open_weights(self, component: str) -> Weights:
-        class_name, own = self.index[component][1], self._single_file
+        class_name, own = self.index[component][1], self.single_file
         if own:
             own.report_rest({name: self.index[name][1] for name in self.components})
             if component in self._replacements and own.tensors_of(component, class_name):
@@ -232,7 +241,7 @@ class ModelFiles:
         if component in self._replacements:
             replacement = self._replacement(component)
             return replacement if isinstance(replacement, SingleFile) else None
-        file = self._single_file
+        file = self.single_file
         return file if file and file.tensors_of(component, self.index[component][1]) else None
 
     def _folder(self, component: str) -> _Folder:
@@ -267,7 +276,7 @@ def _check_replacement(where: str, new: dict[str, Any], old: dict[str, Any]) -> 
 
 
 def _has_weights(component: str) -> bool:
-    return component.startswith((*DENOISERS, "controlnet", "vae", "text_encoder", "image_encoder"))
+    return component.startswith((*DENOISERS, "controlnet", "vae", "text_", "image_encoder"))
 
 
 def _quantisation_of(config: dict[str, Any]) -> str | None:

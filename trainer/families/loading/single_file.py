@@ -93,11 +93,15 @@ class SingleFile:
             if any(re.search(pattern, name) for name in self._tensors):
                 raise UsageError(f"{key}: {path} {reason}.")
 
-    def matches(self, signature: Signature) -> bool:
+    @property
+    def names(self) -> str:
+        """All that the file calls itself, in lower case."""
         markers = [name for name in self._tensors if name.endswith(ZERO_REFERENCE_TIMESTEP)]
-        names = " ".join([self.path.name, self._metadata.get("modelspec.architecture", ""), *markers])
+        return " ".join([self.path.name, self._metadata.get("modelspec.architecture", ""), *markers]).lower()
+
+    def matches(self, signature: Signature) -> bool:
         widths = {name: shape[-1] for name, shape in self._shapes.items()}
-        return signature.widths.items() <= widths.items() and bool(re.search(signature.named, names.lower()))
+        return signature.widths.items() <= widths.items() and bool(re.search(signature.named, self.names))
 
     def check_variant(self, signature: Signature) -> None:
         """Refuse a file that matches the signature, but is another model of that family."""

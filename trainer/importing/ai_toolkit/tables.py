@@ -87,7 +87,7 @@ LEFTOVERS = Leftovers(
         "not offered here; `steadytune plan --gpu-memory` suggests other ways to save memory": """
             split_model_* *paramiter_swapping* quantize_kwargs accuracy_recovery_adapter""",
         "text encoders are trained only as a LoRA of SD or SDXL": "train_text_encoder",
-        "adapters have no dropout here": "dropout rank_dropout module_dropout",
+        "lora.dropout drops an adapter's input instead": "dropout rank_dropout module_dropout",
         "see lora.targets; a full fine-tune trains every layer": "*_if_contains all_layers",
         "samples take their seeds from `seed`": "seed walk_seed",
         "samples use the model's own scheduler": "sampler",

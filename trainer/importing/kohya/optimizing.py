@@ -20,10 +20,9 @@ _SCHEDULES = {
     "constant_with_warmup": "constant",
     "linear": "linear",
     "cosine": "cosine",
-    # With one cycle and a power of 1 these are the same. Other values are listed as lost.
     "cosine_with_restarts": "cosine",
     "cosine_with_min_lr": "cosine",
-    "polynomial": "linear",
+    "polynomial": "linear",  # another power than 1 is listed as lost
 }
 
 
@@ -56,6 +55,11 @@ def put_optimizing(draft: Draft, args: Table, epoch_steps: int | None) -> None:
 def _put_schedule(draft: Draft, args: Table, epoch_steps: int | None) -> None:
     schedule, warmup = args.get("lr_scheduler", str, "constant"), args.get("lr_warmup_steps", float, 0)
     put_schedule(draft, schedule, _SCHEDULES.get(schedule.value))
+    if schedule.value == "cosine_with_restarts":
+        cycles = args.get("lr_scheduler_num_cycles", int, 1)
+        draft.put("optimizer.restarts", cycles.value - 1 or None, cycles)
+    if schedule.value == "cosine_with_min_lr" and (ratio := args.get("lr_scheduler_min_lr_ratio", float, 0)).value:
+        draft.put("optimizer.min_lr", ratio.value * draft.get("optimizer.lr", 1e-4), ratio)
     if 0 < warmup.value < 1:
         put_warmup_share(draft, warmup, draft.get("train.steps") or draft.get("train.epochs", 0) * (epoch_steps or 0))
     else:

@@ -56,7 +56,7 @@ LEFTOVERS = Leftovers(
         "captions are encoded as the stock pipeline does": """
             apply_*_attn_mask weighted_captions no_token_padding""",
         "the held-out images follow from `seed`, up to validation.max_images": "validation_seed max_validation_steps",
-        "adapters have no dropout here": "network_dropout dropout rank_dropout module_dropout",
+        "lora.dropout drops an adapter's input instead": "network_dropout dropout rank_dropout module_dropout",
         "the adapters' norm is not limited here": "scale_weight_norms",
         "the only extra noise here is a fixed loss.noise_offset": """
             multires_noise_* ip_noise_gamma* adaptive_noise_scale noise_offset_random_strength""",

@@ -39,6 +39,10 @@ def put_adapters(draft: Draft, args: Table, family: str) -> None:
         factor, full = args.get("lokr_decompose_factor", int, -1), args.get("lokr_full_matrix", bool)
         put_lokr(draft, args.get("lokr_dim", int, 16), alpha, factor, full)
         args.ignore_among("lora_rank lora_decompose* oft_*")
+    elif kind.value == "LOHA":
+        draft.put("lora.kind", "loha", kind)
+        put_rank(draft, args.get("lora_rank", int, 16), alpha)
+        args.ignore_among("lora_decompose_* lokr_* oft_*")
     else:
         if kind.value != "LORA":
             kind.lose(OTHER_ADAPTER)

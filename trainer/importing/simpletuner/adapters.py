@@ -40,8 +40,8 @@ def put_adapters(draft: Draft, args: Table, family: str) -> None:
         dora = args.get("use_dora", bool)
         draft.put("lora.kind", "dora" if dora.value else "lora", kind, dora)
         put_rank(draft, args.get("lora_rank", int, 16), args.get("lora_alpha", float))
-        if (dropout := args.get("lora_dropout", float, 0.1)).value:
-            dropout.lose("adapters have no dropout here")
+        dropout = args.get("lora_dropout", float, 0.1)
+        draft.put("lora.dropout", dropout.value or None, dropout)
         _put_targets(draft, args, family)
         args.ignore("lycoris_config")
     draft.copy("lora.init_from", args.get("init_lora", Path))

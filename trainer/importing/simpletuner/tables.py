@@ -133,7 +133,7 @@ LEFTOVERS = Leftovers(
     lost={
         "not offered here; `steadytune plan --gpu-memory` suggests other ways to save memory": """
             *_precision quantiz* sdnq_* ramtorch* musubi_* *group_offload* optimizer_*offload*""",
-        "adapters have no dropout here": "*dropout",
+        "lora.dropout drops an adapter's input instead": "*dropout",
         "images are scaled to their bucket whatever their size, and none is filtered out": """
             minimum_* maximum_* target_downsample_size max_upscale_threshold""",
         "every image is used `repeats` times in every epoch": """

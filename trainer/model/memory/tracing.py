@@ -16,6 +16,7 @@ from trainer.devices import autocast_covers
 from trainer.families.base import Family
 from trainer.families.inputs import DTYPES, Inputs, Sizes
 from trainer.model.adapters import AdapterRanks, choose_adapters
+from trainer.model.flops import count_flops
 from trainer.model.lora_files import initial_lora, training_lora
 from trainer.model.memory.autoencoder import decoding_bytes
 from trainer.model.meta_model import build_meta_model, count_weights
@@ -35,7 +36,7 @@ _Storages = weakref.WeakSet[torch.UntypedStorage]
 
 @dataclass
 class Segment:
-    """A block, or the code between two. Sizes are in bytes for one sample, except the last two fields."""
+    """A block, or the code between two. Sizes are in bytes for one sample, except from `casts` on."""
 
     block: int | None = None
     """The block's number among those that gradient checkpointing can recompute, or None between blocks."""
@@ -45,6 +46,8 @@ class Segment:
     casts: int = 0
     """The bytes of autocast's copies of trained weights, which do not depend on the batch size."""
     trained_weights: int = 0
+    flops: int = 0
+    """Those of the matmuls, convolutions and attention, forward and backward, without any recomputing."""
 
     def split(self, ranks: int) -> "Segment":
         """On one of that many ranks that share the sample."""
@@ -158,6 +161,7 @@ class _Tracer(TorchFunctionMode):
             result = _Attention.apply(*args[:3], *(kwargs[name] for name in ("query", "key", "value")[len(args) :]))
         else:
             result = function(*args, **kwargs)
+        self.segments[-1].flops += count_flops(function, args, kwargs, result)
         if isinstance(result, Tensor) and (storage := result.untyped_storage()) not in self.weights:
             if function is torch.cat and isinstance(args[0][0], nn.Parameter):
                 self.weights.add(storage)

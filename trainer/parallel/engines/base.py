@@ -1,8 +1,9 @@
 """The interface of a strategy, with the defaults of one that leaves the optimizer to torch."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from diffusers import ModelMixin
@@ -42,6 +43,9 @@ class Engine(ABC):
         self.shares = group.mesh.shares(config.distributed)
         precision = config.train.precision
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+        self._live: dict[nn.Parameter, Tensor] = {}
+        """The trained weights that `substituting` has set aside. A rescue may read them from another thread."""
+        self._substitution = threading.Lock()
         self.loss_scale = LossScale(group.control.device, enabled=precision == "fp16")
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -102,8 +106,28 @@ class Engine(ABC):
 
     def full_tensor(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
         """A trained weight or one of its optimizer states, with all its shards."""
-        own = torch.as_tensor(self._optimizer.state[parameter][state]) if state else parameter.detach()
+        with self._substitution:
+            weight = self._live.get(parameter, parameter).detach()
+        own = torch.as_tensor(self._optimizer.state[parameter][state]) if state else weight
         return self._gathered(own.float() if own.dtype == torch.bfloat16 else own)
+
+    def substituting(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> AbstractContextManager[None]:
+        """Inside the block, forward passes use these unsharded weights. The live ones stay as they are."""
+        return self._pointing_at(weights)
+
+    @contextmanager
+    def _pointing_at(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> Iterator[None]:
+        try:
+            for parameter, weight in weights:
+                substitute = torch.empty_like(parameter.data).copy_(weight)
+                with self._substitution:
+                    self._live[parameter], parameter.data = parameter.data, substitute
+            yield
+        finally:
+            with self._substitution:
+                for parameter, live in self._live.items():
+                    parameter.data = live
+                self._live.clear()
 
     @torch.no_grad()
     def restore(
@@ -167,6 +191,22 @@ class ReplicatedEngine(Engine):
         for parameter in model.parameters():
             if parameter.ndim == 4 and not (is_dora and parameter.requires_grad):
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
+
+
+@contextmanager
+def overwriting(shards: Iterable[tuple[Tensor, Tensor]], drop_gathered: Callable[[], None]) -> Iterator[None]:
+    """`substituting` for sharded weights, given as each shard and its substitute. The live ones wait on the host."""
+    drop_gathered()
+    live = []
+    try:
+        for shard, substitute in shards:
+            live.append((shard, shard.to("cpu", copy=True)))
+            shard.copy_(substitute)
+        yield
+    finally:
+        for shard, values in live:
+            shard.copy_(values)
+    drop_gathered()
 
 
 def kept_in_fp32(model: nn.Module) -> set[nn.Parameter]:

@@ -4,8 +4,8 @@ It calls torch itself, since Accelerate's plugin falls back to DDP on CPU ranks 
 """
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import cast
 
 import torch
@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from trainer.config.schema import ResolvedConfig
-from trainer.parallel.engines.base import Engine, kept_in_fp32
+from trainer.parallel.engines.base import Engine, kept_in_fp32, overwriting
 from trainer.parallel.group import Group
 from trainer.text import count
 
@@ -45,6 +45,13 @@ class FsdpEngine(Engine):
         # Gradients are scattered inside the node after each micro-batch, to save memory, and cross nodes only once.
         cast(FSDPModule, self.model).set_requires_all_reduce(last)
         yield
+
+    def substituting(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> AbstractContextManager[None]:
+        def local(tensor: Tensor) -> Tensor:
+            return cast(DTensor, tensor.detach()).to_local()
+
+        shards = ((local(parameter), local(self._shard_like(parameter, weight))) for parameter, weight in weights)
+        return overwriting(shards, cast(FSDPModule, self.model).reshard)  # the root stays gathered after a forward pass
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         own = [cast(DTensor, gradient).to_local() for gradient in gradients]

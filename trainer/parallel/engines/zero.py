@@ -22,7 +22,7 @@ from trainer.config.schema import ResolvedConfig
 from trainer.devices import is_accelerator
 from trainer.errors import RunError, UsageError
 from trainer.extras import import_extra
-from trainer.parallel.engines.base import Engine, WarmUpPass, kept_in_fp32
+from trainer.parallel.engines.base import Engine, WarmUpPass, kept_in_fp32, overwriting
 from trainer.parallel.group import Group
 from trainer.parallel.memory import WeightCounts, ZeroBuckets
 from trainer.parallel.mesh import Mesh
@@ -100,6 +100,12 @@ class ZeroEngine(Engine):
         if state:
             return self._deepspeed.utils.safe_get_full_optimizer_state(parameter, state)
         return self._deepspeed.utils.safe_get_full_fp32_param(parameter)
+
+    def substituting(self, weights: Iterable[tuple[Any, Tensor]]) -> AbstractContextManager[None]:
+        if self._stage < 3:
+            return super().substituting(weights)
+        shards = ((parameter.ds_tensor.data, self._shard_like(parameter, weight)) for parameter, weight in weights)
+        return overwriting(shards, self._engine.empty_partition_cache)
 
     def restore(
         self, weights: Iterable[tuple[nn.Parameter, Tensor]], states: Iterable[tuple[nn.Parameter, str, Tensor]]

@@ -115,4 +115,4 @@ class BatchLoader:
 def compute_loss(family: Family, models: Models, batch: Batch, loss_fn: LossFn) -> Tensor:
     """Each sample's loss, (B,), before `batch.weights`."""
     prediction = family.predict(models, batch.noisy, batch.timesteps, batch.inputs)
-    return loss_fn(prediction, batch.target, batch.inputs["mask"]["mask"])
+    return loss_fn(prediction, batch.target, batch.inputs["mask"]["mask"], batch.timesteps)

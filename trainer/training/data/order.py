@@ -74,15 +74,18 @@ class BatchOrder:
     def __init__(
         self,
         buckets: NDArray[np.int32],
-        repeats: NDArray[np.int32],
+        repeats: NDArray[np.integer],
         *,
         seed: int,
         batch_size: int,
         global_batch_size: int,
+        passes: int = 1,
     ) -> None:
+        """With several `passes`, the repeats are those of that many of the user's epochs, which are shuffled as one."""
         if (total := int(repeats.sum(dtype=np.int64))) > MAX_EPOCH_SAMPLES:
             raise UsageError(
-                f"An epoch has {total:,} samples, over the limit of {MAX_EPOCH_SAMPLES:,}. Lower `repeats`."
+                f"An epoch has {total:,} samples, over the limit of {MAX_EPOCH_SAMPLES:,}. "
+                "Lower `repeats`, or choose shares nearer to the sources' sizes."
             )
         self.seed, self.batch_size = seed, batch_size
         self.micro_batches_per_step = global_batch_size // batch_size
@@ -92,7 +95,8 @@ class BatchOrder:
         self._spans = [(start, end) for start, end in pairwise([0, *ends]) if start < end]
         self._starts = np.concatenate([*(np.arange(start, end, batch_size) for start, end in self._spans), [total]])
         self.micro_batches_per_epoch = len(self._starts) - 1
-        self._bucket_of = buckets
+        self.samples_per_epoch = round(total / passes)
+        self._bucket_of, self._passes = buckets, passes
         self._epoch = lru_cache(2)(self._shuffle)
 
     @property
@@ -101,7 +105,10 @@ class BatchOrder:
         return int((np.diff(self._starts) < self.batch_size).sum())
 
     def steps_for(self, epochs: int) -> int:
-        return math.ceil(epochs * self.micro_batches_per_epoch / self.micro_batches_per_step)
+        return math.ceil(epochs * self.micro_batches_per_epoch / (self._passes * self.micro_batches_per_step))
+
+    def epochs_in(self, steps: int) -> float:
+        return steps * self.micro_batches_per_step * self._passes / self.micro_batches_per_epoch
 
     def global_batch(self, step: int) -> list[list[int]]:
         first = (step - 1) * self.micro_batches_per_step

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from trainer.checkpoint.format import Checkpoint
 from trainer.config import Config
 from trainer.config.schema import DEFAULT_STEPS, TrainConfig
+from trainer.data.mixing import mix
 from trainer.errors import UsageError
 from trainer.parallel.mesh import Mesh
 from trainer.training.data.order import BatchOrder
@@ -18,6 +19,12 @@ class SampleTable(Protocol):
 
     buckets: NDArray[np.int32]
     repeats: NDArray[np.int32]
+
+    @property
+    def source_numbers(self) -> NDArray[np.int32] | None: ...
+
+    @property
+    def shares(self) -> list[float | None]: ...
 
 
 def choose_global_batch_size(
@@ -42,11 +49,17 @@ def choose_global_batch_size(
 
 
 def batch_order(samples: SampleTable, held_out: list[int], config: Config, global_batch_size: int) -> BatchOrder:
-    repeats = samples.repeats.copy()
+    repeats, passes = samples.repeats.astype(np.int64), 1
     repeats[held_out] = 0
+    if (sources := samples.source_numbers) is not None:
+        factors, passes = mix(np.bincount(sources, repeats, len(samples.shares)), samples.shares)
+        repeats *= factors[sources]
     sizes = {"batch_size": config.train.batch_size, "global_batch_size": global_batch_size}
-    return BatchOrder(samples.buckets, repeats, seed=config.seed, **sizes)
+    return BatchOrder(samples.buckets, repeats, seed=config.seed, passes=passes, **sizes)
 
 
 def count_steps(train: TrainConfig, order: BatchOrder) -> int:
-    return order.steps_for(train.epochs) if train.epochs else train.steps or DEFAULT_STEPS
+    if not train.epochs:
+        return train.steps or DEFAULT_STEPS
+    steps = max(order.steps_for(train.epochs), train.min_steps or 1)
+    return min(steps, train.max_steps or steps)

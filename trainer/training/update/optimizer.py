@@ -76,6 +76,7 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     """The learning rate of a step, counted from 1. Neither the first step nor the last is wasted on a rate of zero."""
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
-    progress = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    decaying = steps - config.warmup_steps
+    progress = (step - 1 - config.warmup_steps) * (config.restarts + 1) % decaying / decaying
     factor = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return config.lr * factor[config.schedule]
+    return config.min_lr + (config.lr - config.min_lr) * factor[config.schedule]

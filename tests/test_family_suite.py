@@ -1,0 +1,61 @@
+"""The suite that plug-in authors get: on the families that use only their surface, and on one that does not."""
+
+import diffusers
+import pytest
+
+from tests.models import save_model
+from tests.processes import run_ranks
+from tests.projects import sets
+from trainer.testing import FamilySuite
+
+
+class Suite(FamilySuite):
+    def save_model(self, folder):
+        save_model(self.model, folder)
+
+    def run_two_ranks(self, config, *overrides):
+        run_ranks(config, *sets(*overrides), ranks=2)  # forked, which spares the imports
+
+
+@pytest.mark.exhaustive
+class TestFlux1(Suite):
+    model = "flux1-dev"
+
+
+@pytest.mark.exhaustive
+class TestKrea2(Suite):
+    model = "krea2"
+
+    def call_stock(self, pipeline, prompt, *, guided, **options):
+        return pipeline(prompt, **options, **{} if guided else {"guidance_scale": 0}).images
+
+
+class TestChroma(Suite):
+    model = "chroma"
+
+    def load_stock(self, folder):
+        """With the boolean mask that the pipeline means to pass."""
+        pipeline = super().load_stock(folder)
+        pipeline.transformer.register_forward_pre_hook(
+            lambda _, args, kwargs: (
+                (args, kwargs | {"attention_mask": kwargs["attention_mask"].bool()})
+                if "joint_attention_kwargs" in kwargs
+                else None
+            ),
+            with_kwargs=True,
+        )
+        return pipeline
+
+
+@pytest.mark.exhaustive
+class TestAnima(Suite):
+    model = "anima"
+
+    def load_stock(self, folder):
+        pipeline = diffusers.ModularPipeline.from_pretrained(str(folder))
+        pipeline.load_components()
+        return pipeline
+
+    def call_stock(self, pipeline, prompt, *, guided, **options):
+        pipeline.update_components(guider=diffusers.ClassifierFreeGuidance(4.0 if guided else 1.0))
+        return pipeline(prompt=prompt, output="images", **options)

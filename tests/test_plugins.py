@@ -1,0 +1,114 @@
+"""Another package's families, loss and callback, installed as pip installs them."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import trainer
+from tests.processes import Job, run_ranks
+from tests.projects import (
+    assert_identical_runs,
+    assert_same_sample,
+    assert_same_training,
+    metrics,
+    resumed_copy,
+    saved,
+    sets,
+)
+
+SHORT = ("train.steps=2", "checkpoint.every=1", "optimizer={lr: 0.01, eps: 1e-4}", "lora.targets=[to_q, to_v]")
+SAMPLED = (*SHORT, "sample.every=2", "sample.steps=2", "sample.prompts=[a dog]", "model.max_tokens=8", "cache.path=")
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("acme")
+    source = shutil.copytree(Path(__file__).with_name("outside"), folder / "source")
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
+    with Job([sys.executable, "-m", "pip", "install", *offline, "--target", folder / "site", source]) as job:
+        job.finish()
+    return folder / "site"
+
+
+@pytest.fixture
+def installed(site, monkeypatch):
+    """Forked ranks take over this process's path."""
+    monkeypatch.syspath_prepend(site)
+
+
+def with_one_sample(project, file, more=""):
+    """The order of several would depend on the family's name."""
+    (folder := project.folder / "one").mkdir()
+    shutil.copy(project.photos / file, folder)
+    return project.set(f"data.sources=[{{path: {folder}, caption: a dog, repeats: 8, {more}}}]")
+
+
+def assert_like_ours(theirs, ours):
+    assert_same_training(theirs, ours, 2)
+    assert_same_sample(*(next(run.glob("samples/step-2/*")) for run in (theirs, ours)))
+
+
+def test_an_outside_editor_with_its_own_classes_loss_and_callback_trains_on_two_ranks(family_project, installed):
+    project = family_project("kontext").set(*SAMPLED)
+    square = project.config().data.sources[0].references[0] + "/01.png"  # which both families size alike
+    ours = (
+        with_one_sample(project, "01.png", f"references: {square}")
+        .set(f"sample.references={square}")
+        .train(into="ours")
+    )
+
+    model, override = project.own_model()
+    index = json.loads((model / "model_index.json").read_text())
+    own_classes = {"_class_name": "AcmePipeline", "transformer": ["acme", "AcmeTransformer"]}
+    (model / "model_index.json").write_text(json.dumps(index | own_classes))
+    settings = sets(
+        override, "model.reference_resolution=", "loss.plugin=acme", "callbacks.acme=", "distributed.strategy=fsdp2"
+    )
+    job = run_ranks(project.file, *settings, ranks=2)
+    assert "Training acme" in job.log and "`acme-broken` (acme:Missing) cannot be imported" in job.log
+    assert_like_ours(project.output, ours)
+    norm = torch.cat([weight.flatten() for weight in saved(ours, 2).values()]).norm().item()
+    assert metrics(project.output, "callbacks.jsonl")[-1]["values"] == {"acme/norm": pytest.approx(norm, rel=1e-4)}
+    assert "from acme import AcmePipeline" in (project.output / "export/README.md").read_text()
+
+
+def test_an_outside_video_family_displaces_ours_only_when_it_is_named(family_project, installed):
+    project = with_one_sample(family_project("wan21").set(*SAMPLED), "02.mp4")
+    ours, theirs = project.train(into="ours"), project.train("model.family=acme-video")
+    markers = (json.loads((run / "checkpoints/step-2/checkpoint.json").read_text()) for run in (ours, theirs))
+    assert [marker["provenance"]["family"] for marker in markers] == ["wan", "acme-video"]
+    assert_like_ours(theirs, ours)
+
+
+def test_options_are_typed_and_a_failed_callback_costs_a_warning_and_is_made_up_for(project, installed, caplog):
+    plain = project.train(*SHORT, "train.steps=1", into="plain")
+    settings = (*SHORT, "train.steps=3", "loss={plugin: acme, options: {factor: 2e-1}}")
+    output = project.train(*settings, "callbacks={acme: {every: 2, fails_at: 2}}")
+    assert metrics(output)[0]["loss"] == pytest.approx(0.2 * metrics(plain)[0]["loss"])
+    assert "the dashboard is down" in caplog.text and "acme/norm" in (output / "report.html").read_text()
+    resumed = project.train(*settings, "callbacks={acme: {every: 2}}", into=resumed_copy(output, 2).name)
+    assert [[line["step"] for line in metrics(run, "callbacks.jsonl")] for run in (output, resumed)] == [[3], [2, 3]]
+    assert_identical_runs(resumed, output, 3)
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("model.family=nobody", "no installed package has `nobody`.*only acme, acme-broken, acme-video, anima"),
+        ("model.family=acme-broken", "cannot be imported"),
+        ("model.family=acme", "is for a AcmePipeline, but .* is a StableDiffusionXLPipeline"),
+        ("model.family=flux1", "is for a FluxPipeline"),
+        ("loss.plugin=l7", "loss.plugin: no installed package"),
+        ("loss={plugin: acme, options: {fator: 2}}", "loss.options do not suit.*fator"),
+        ("callbacks.acme.evry=2", "callbacks.acme: .*evry"),
+        ("callbacks.acme.every=0", "should be a number of steps"),
+    ],
+)
+def test_a_wrong_plug_in_is_refused_before_any_encoding(project, installed, setting, words):
+    with pytest.raises(trainer.UsageError, match=words):
+        project.train(setting)
+    assert not project.cache.exists()

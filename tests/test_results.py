@@ -1,0 +1,196 @@
+"""Results that can be trusted: they describe their own checkpoint, and nothing overwrites them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import trainer
+from tests.models import stock
+from tests.projects import assert_identical_runs, metrics, pixels, rarely, resumed_copy, saved, saved_steps
+from trainer.checkpoint.output import Output
+from trainer.checkpoint.scores import best_of, saved_scores
+
+LORA, COMFY = "pytorch_lora_weights.safetensors", "lora.comfy.safetensors"
+QUICK = ("train.steps=2", "train.global_batch_size=2", "optimizer={lr: 0.02}", "checkpoint.every=1")
+SAMPLE = "sample={prompts: [a dog], steps: 2}"
+
+
+def header(file):
+    with safe_open(file, "pt") as opened:
+        return opened.metadata()
+
+
+def test_a_finished_run_refuses_what_it_can_no_longer_follow(project):
+    card = (project.train(*QUICK) / "export/README.md").read_text()
+    for setting in ("optimizer.lr=0.5", "export.title=new", "seed=3", "lora.dropout=0.1", "loss.kind=huber"):
+        with pytest.raises(trainer.UsageError, match=f"{setting.partition('=')[0]} was .* choose a new output_dir"):
+            project.train(*QUICK, setting)
+    with pytest.raises(trainer.UsageError, match="the warm-up is over"):
+        project.train(*QUICK, "train.steps=3", "optimizer.warmup_steps=2")
+    project.train(*QUICK, "train.precision=bf16", "train.batch_size=1", "export.dtype=bf16")  # on another machine
+    assert (project.output / "export/README.md").read_text() == card and "in fp32" in card
+    assert saved_steps(project.train(*QUICK, "optimizer.lr=0.5", "train.steps=3")) == [1, 2, 3]
+
+
+def test_another_runs_weights_are_exported_under_their_own_name_and_folder(project, caplog):
+    first = project.train(*QUICK, "captions.trigger=sks", into="first")
+    own = (*QUICK, "export={every: 1, title: second}")
+    snapshot = (project.train(*own) / "export/step-2" / LORA).read_bytes()
+    file, _ = trainer.export_checkpoint(project.config(*own), checkpoint=first / "checkpoints/step-2")
+    assert file == f"{project.output}/export/from-first-step-2/{LORA}"
+    assert (header(file)["modelspec.title"], header(file)["modelspec.trigger_phrase"]) == ("first", "sks")
+    assert (project.output / "export/step-2" / LORA).read_bytes() == snapshot
+    assert "not this config's" in caplog.text
+
+
+def test_the_card_and_a_warning_give_the_rank_that_a_starting_lora_keeps(project, caplog):
+    start = project.train(*QUICK, into="start") / "export" / LORA
+    card = project.train(*QUICK, f"lora={{init_from: {start}, rank: 32}}") / "export/README.md"
+    assert "| Rank, alpha | 8, 8 |" in card.read_text()
+    assert "keep their rank 8, though lora.rank is 32" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora", rarely("lokr"), rarely("loha")])
+def test_a_pruned_step_is_found_as_its_snapshot_and_no_picture_is_overwritten(project, kind):
+    text = f"lora.text_encoder={kind != 'lokr'}"
+    settings = (*QUICK, "train.steps=3", SAMPLE, "sample.every=1", "export.every=1", f"lora.kind={kind}", text)
+    config = project.config(*settings, "checkpoint.keep=1", "export.title=my dog/2")
+    trainer.train(config)
+    assert saved_steps(project.output) == [3]
+    pictures = {file: file.read_bytes() for file in project.output.glob("samples/*/*.png")}
+    (during,) = project.output.glob("samples/step-1/*")
+    for named in (1, project.output / "export/step-1"):
+        (image,) = trainer.sample(config, checkpoint=named).images
+        assert (pixels(image.file) - pixels(during)).abs().max() < 1.5 / 255
+    files = {
+        trainer.sample(project.config(*settings, f"sample.guidance={n}"), checkpoint=1).images[0].file
+        for n in (2, 3, 3)
+    }
+    assert len(files) == 2 and all(file.read_bytes() == data for file, data in pictures.items())
+
+    named = project.output / "export/snapshots/my-dog-2-step-1.safetensors"
+    assert named.read_bytes() == (project.output / "export/step-1" / COMFY).read_bytes()
+    again, _ = trainer.export_checkpoint(project.config(*settings), checkpoint=1, out=project.folder / "again")
+    assert (header(again)["modelspec.title"], header(again)["steps"]) == ("my dog/2", "1")
+    with pytest.raises(trainer.UsageError, match="no step 7, only 1, 2, 3"):
+        trainer.sample(config, checkpoint=7)
+
+
+def test_no_step_is_the_best_if_the_untrained_model_was_better(project, caplog):
+    settings = (*QUICK, "optimizer.lr=3", "method=full", "validation={split: 0.2, levels: 1}")
+    output = project.train(*settings)
+    first, *later = (line["loss"] for line in metrics(output, "validation.jsonl"))
+    assert first < min(later)
+    assert "lowest before training" in caplog.text and "before training" in (output / "report.html").read_text()
+    (output / "validation.jsonl").unlink()
+    assert best_of(saved_scores(Output.of(project.config())))["step"] == 0
+    with pytest.raises(trainer.UsageError, match="lowest before training"):
+        trainer.export_checkpoint(project.config(*settings), checkpoint="best")
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora", "loha", rarely("lokr"), "full"])
+def test_strength_scales_the_change_to_every_weight(project, kind):
+    own = (
+        ["method=full"]
+        if kind == "full"
+        else [f"lora={{kind: {kind}, rank: 2, alpha: {2 + 60 * (kind == 'loha')}, targets: [to_q, conv1]}}"]
+    )
+    config = project.config(*QUICK, SAMPLE, *own)
+    trainer.train(config)
+    folders = [trainer.export_checkpoint(config, formats=["pipeline"], strength=n)[0] for n in (1, 0.4)]
+    assert folders[1].endswith("export/step-2-strength-0.4/pipeline")
+    base, whole, part = (load_file(f"{f}/unet/diffusion_pytorch_model.safetensors") for f in (project.model, *folders))
+    assert any(not torch.equal(base[name], whole[name]) for name in base)
+    torch.testing.assert_close(part, {name: base[name].lerp(whole[name], 0.4) for name in base})
+
+    choices = ({"strength": 0.4}, {"checkpoint": folders[1]}, {"strength": 0}, {"checkpoint": "base"})
+    scaled, merged, none, plain = (pixels(trainer.sample(config, **own).images[0].file) for own in choices)
+    assert max((scaled - merged).abs().max(), (none - plain).abs().max()) < 1.5 / 255 < (scaled - plain).abs().max()
+
+
+def test_an_exported_strength_is_diffusers_own_and_a_wrong_one_is_refused(project):
+    project.train(*QUICK)
+    file, _ = trainer.export_checkpoint(config := project.config(*QUICK), strength=-0.5)
+    assert header(file)["strength"] == "-0.5"
+    ours, theirs = stock(project.model), stock(project.model)
+    ours.load_lora_weights(file)
+    theirs.load_lora_weights(project.output / "export" / LORA)
+    ours.fuse_lora()
+    theirs.fuse_lora(lora_scale=-0.5)
+    weights = [{n: t for n, t in own.unet.state_dict().items() if "lora" not in n} for own in (ours, theirs)]
+    torch.testing.assert_close(*weights)
+    for options, words in (
+        ({"strength": float("nan")}, "from -10 to 10"),
+        ({"strength": 2, "checkpoint": "base"}, "whole"),
+    ):
+        with pytest.raises(trainer.UsageError, match=words):
+            trainer.export_checkpoint(config, **options)
+
+
+def test_a_branch_goes_on_exactly_and_outlives_the_run_that_it_came_from(project):
+    whole = project.train()
+    trunk = resumed_copy(whole, 2)
+    branching = f"checkpoint.start_from={trunk}/checkpoints/step-2"
+    assert_identical_runs(branch := project.train(branching, into="branch"), whole, 6)
+    with pytest.raises(trainer.UsageError, match="has checkpoints of its own"):
+        project.train(branching)
+    shutil.rmtree(trunk)
+    assert_identical_runs(project.train(branching, into=resumed_copy(branch, 2).name), whole, 6)
+    for path, words in ((trunk, "is not a checkpoint"), (whole / "checkpoints/step-6", "would change nothing")):
+        with pytest.raises(trainer.UsageError, match=words):
+            project.train(f"checkpoint.start_from={path}", "seed=1", into="other")
+    assert not saved_steps(project.folder / "other")
+
+
+@pytest.mark.parametrize("in_store", [False, rarely(True)])
+def test_a_rewind_happens_once_and_sets_the_later_work_aside(project, request, in_store):
+    settings = ["export.every=2"]
+    if in_store:
+        bucket = request.getfixturevalue("bucket")
+        settings += [f"output_dir={bucket.url}/out", bucket.access()]
+    root = Output.of(config := project.config(*settings)).root
+    trainer.train(config)
+    later = {file.path: (root / file.path).read() for file in root.files() if "step-6" in file.path}
+    rewinding = (*settings, "checkpoint.start_from=2", "optimizer.lr=0.01", "train.steps=4")
+    with pytest.raises(trainer.UsageError, match=r"lora\.rank was 8"):
+        trainer.train(project.config(*rewinding, "lora.rank=2"))
+    assert not (root / "rewound").files()
+
+    assert trainer.train(project.config(*rewinding)).resumed_from == 2
+    assert len(later) == 6 and {path: (root / "rewound/1" / path).read() for path in later} == later
+    assert not [file for file in root.files() if "step-6" in file.path and not file.path.startswith("rewound")]
+    rates = [json.loads(line)["lr"] for line in (root / "metrics.jsonl").read().splitlines()]
+    assert rates == pytest.approx([5e-4, 1e-3, 1e-2, 5e-3])
+    assert trainer.train(project.config(*rewinding, "train.steps=5")).resumed_from == 4
+
+
+def test_a_run_that_began_under_a_fixed_length_keeps_it_and_is_told(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(folder := shutil.copytree(Path(__file__).with_name("released") / "format-1", tmp_path / "run"))
+    shipped = trainer.load_config("sdxl")
+    new = [f"train.{key}={getattr(shipped.train, key)}" for key in ("epochs", "min_steps", "max_steps")]
+    new += ["export.every=4", "sample={every: 8, from_data: 2, steps: 1}"]
+    for _ in range(2):  # the second time from a checkpoint that this release wrote
+        assert trainer.train(trainer.load_config("run.yaml", new)).step == 8
+    assert "would be 500 steps. This run began with 8, and keeps them" in caplog.text
+    assert "export.every was None, and is now 4" in caplog.text
+    assert len(list(folder.glob("out/samples/step-8/*"))) == 2
+    expected = load_file(folder / "expected/weights-00000.safetensors")
+    torch.testing.assert_close(saved(folder / "out", 8), expected, rtol=0, atol=1e-4)
+
+
+def test_a_trial_of_a_few_steps_does_not_fix_a_new_runs_length(project):
+    project.train("train.steps=1")
+    assert saved_steps(project.train("train.epochs=1", "train.min_steps=3"))[-1] == 3
+
+
+def test_the_shipped_configs_still_train_what_the_released_ones_did():
+    released = json.loads(Path(__file__).with_name("released").joinpath("configs.json").read_text())
+    for name, values in released.items():
+        then, now = trainer.Config.model_validate(values), trainer.load_config(name)
+        free = {"sample": True, "export": {"every"}, "train": {"steps", "epochs", "min_steps", "max_steps"}}
+        assert now.model_dump(exclude=free) == then.model_dump(exclude=free), name

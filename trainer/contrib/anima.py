@@ -1,0 +1,81 @@
+"""Anima, which diffusers has only as a modular pipeline. Its text conditioner stays frozen, and so can be cached."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from diffusers import AnimaModularPipeline, ClassifierFreeGuidance
+from diffusers.models.transformers import transformer_cosmos
+from diffusers.modular_pipelines import SequentialPipelineBlocks
+from diffusers.modular_pipelines.anima.encoders import AnimaTextEncoderStep
+from diffusers.modular_pipelines.anima.modular_blocks_anima import AnimaCoreDenoiseStep, AnimaDecodeStep
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from trainer.plugins import Batch, Family, Request
+
+# The transformer would need torchvision, only to resize a mask of zeros.
+_RESIZING = SimpleNamespace(resize=lambda mask, size, interpolation: nn.functional.interpolate(mask, size))
+vars(transformer_cosmos).setdefault(
+    "transforms", SimpleNamespace(functional=_RESIZING, InterpolationMode=SimpleNamespace(NEAREST=None))
+)
+
+_ORIGINAL_NAMES = {
+    "transformer_blocks": "blocks",
+    "attn1": "self_attn",
+    "attn2": "cross_attn",
+    "to_out.0": "output_proj",
+    "to_q": "q_proj",
+    "to_k": "k_proj",
+    "to_v": "v_proj",
+    "ff.net.0.proj": "mlp.layer1",
+    "ff.net.2": "mlp.layer2",
+    "norm1.linear_": "adaln_modulation_self_attn.",
+    "norm2.linear_": "adaln_modulation_cross_attn.",
+    "norm3.linear_": "adaln_modulation_mlp.",
+    "norm_out.linear_": "final_layer.adaln_modulation.",
+    "proj_out": "final_layer.linear",
+    "time_embed.t_embedder": "t_embedder.1",
+    "patch_embed.proj": "x_embedder.proj.1",
+}
+
+
+class Anima(Family):
+    name, pipeline = "anima", AnimaModularPipeline
+    lora_targets = (*Family.lora_targets, "ff.net.0.proj", "ff.net.2")
+    comfy_prefix = "diffusion_model."
+
+    def encode_text(self, pipeline: Any, caption: str) -> dict[str, Tensor]:
+        options = {"prepare_unconditional_embeds": False, "max_sequence_length": self.max_tokens}
+        own = AnimaTextEncoderStep.encode_prompt(pipeline, caption, **options)
+        names = ("qwen_prompt_embeds", "t5_input_ids", "t5_attention_mask", "qwen_attention_mask")
+        return {"sequence": pipeline.text_conditioner(*map(own.get, names))[0]}
+
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"sequence": (512, self.config["text_embed_dim"])}  # the conditioner pads to that, and nothing masks it
+
+    def predict(self, transformer: Any, batch: Batch) -> Tensor:
+        (clips,) = transformer(
+            hidden_states=batch.noisy[:, :, None],
+            timestep=batch.sigmas,
+            encoder_hidden_states=torch.stack(batch.text["sequence"]),
+            padding_mask=batch.noisy.new_zeros(1, 1, *batch.noisy.shape[2:]),
+            return_dict=False,
+        )
+        return clips[:, :, 0]
+
+    def generate(self, pipeline: Any, request: Request) -> NDArray:
+        steps, options = dict(AnimaCoreDenoiseStep().sub_blocks, decode=AnimaDecodeStep()), dict(request.options)
+        del steps["text_conditioning"]
+        rest = SequentialPipelineBlocks.from_blocks_dict(steps).init_pipeline()
+        rest.update_components(**{name: getattr(pipeline, name) for name in ("transformer", "vae", "scheduler")})
+        if "guidance_scale" in options:
+            rest.update_components(guider=ClassifierFreeGuidance(options.pop("guidance_scale")))
+        rest.set_progress_bar_config(disable=True)
+        text, negative = request.text["sequence"], request.negative["sequence"]
+        return rest(prompt_embeds=text, negative_prompt_embeds=negative, output="images", **options)
+
+    def original_name(self, name: str) -> str:
+        for ours, theirs in _ORIGINAL_NAMES.items():
+            name = name.replace(ours, theirs)
+        return name
