@@ -402,7 +402,7 @@ def denoiser_calls(kinds=("Transformer2DModel", "Transformer3DModel", "UNet2DCon
     calls = []
 
     def record(module, args, kwargs, _output):
-        if type(module).__name__.endswith(kinds) and hasattr(module, "add_adapter"):
+        if type(module).__name__.endswith(kinds) and hasattr(module, "add_adapter") and module.device.type != "meta":
             calls.append(Call(module, args, kwargs))
 
     with torch.nn.modules.module.register_module_forward_hook(record, with_kwargs=True):

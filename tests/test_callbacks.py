@@ -74,7 +74,7 @@ def test_an_image_is_held_out_with_its_copies_and_sizes_and_never_one_for_regula
 
 
 def test_the_best_checkpoint_is_kept_through_a_resume_and_can_be_exported(family_project, seams):
-    project, losses, now = family_project("sd1"), {0: 0.1, 3: 0.5}, []
+    project, losses, now = family_project("sd1"), {0: 0.7, 3: 0.5}, []
 
     def planted_loss(compute, *_):
         return 0 * compute() + losses.get(now[-1], 1) if activity.current().name == "validating" else compute()
@@ -115,7 +115,7 @@ def test_callbacks_change_nothing_and_show_what_the_checkpoint_generates(family_
     assert sorted(path.name for path in project.output.glob("samples/step-*")) == ["step-0", "step-2", "step-3"]
     for step, checkpoint in ((0, "base"), (2, 2)):
         for image in trainer.sample(
-            project.config(*settings), checkpoint=checkpoint, out=project.folder / "now"
+            project.config(*settings), checkpoint=checkpoint, out=project.folder / str(step)
         ).images:
             during = project.output / f"samples/step-{step}" / image.file.rpartition("/")[2]
             assert (pixels(during) - pixels(image.file)).abs().mean() < (0.02 if "bf16" in more else 1e-4)

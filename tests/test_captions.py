@@ -92,13 +92,23 @@ def test_captions_that_a_released_index_may_have_misread_are_read_again(folder):
     folder.write({f"{name}.png": PNG for name in "abc"} | {"a.txt": "théière", "b.txt": "beagle", "c.txt": "now"})
     folder.captions()
     (segment,) = folder.output.glob("cache/index/*/*")
-    table = table_from_bytes(segment.read_bytes()).drop_columns("assumed_encoding")
+    table = table_from_bytes(segment.read_bytes()).drop_columns(["assumed_encoding", "seconds", "is_hdr"])
     released = {"théière": "thÃ©iÃ¨re", "beagle": "1", "now": "remembered"}
     column = pa.array([released[caption] for caption in table["caption"].to_pylist()], pa.large_string())
     segment.unlink()
     table = table.set_column(table.column_names.index("caption"), "caption", column)
     segment.with_name("01798301766723709743-068dba16.parquet").write_bytes(table_to_bytes(table))
     assert folder.captions() == {"a.png": "théière", "b.png": "beagle", "c.png": "remembered"}
+
+
+def test_an_index_without_the_columns_for_video_is_not_damaged(folder, caplog):
+    folder.write({"a.png": PNG, "a.txt": "now"})
+    folder.captions()
+    (segment,) = folder.output.glob("cache/index/*/*")
+    table = table_from_bytes(segment.read_bytes()).drop_columns(["seconds", "is_hdr"])
+    segment.unlink()
+    segment.with_name("01798301766723709743-068dba16.parquet").write_bytes(table_to_bytes(table))
+    assert folder.captions() == {"a.png": "now"} and "damaged" not in caplog.text
 
 
 def test_tags_one_to_a_line_are_separate_once_tags_are_varied(folder):

@@ -75,7 +75,8 @@ def test_it_keeps_its_meaning(changes, expected, lost):
     outcome.loses(lost)
 
 
-def test_a_file_as_people_write_it():
+def test_a_file_as_people_write_it(monkeypatch):
+    monkeypatch.setenv("DATA", "/mine")
     Path("in.yml").write_text("""---
 job: extension
 config:
@@ -95,7 +96,7 @@ config:
 """)
     outcome = Outcome("in.yml")
     outcome.has({"output_dir": "runs/007", "captions.trigger": "no", "captions.dropout": 0.05, "timesteps.shift": 1})
-    outcome.has({"data.sources.0.path": "${DATA}/007", "data.sources.0.caption": "a photo of no"})
+    outcome.has({"data.sources.0.path": "/mine/007", "data.sources.0.caption": "a photo of no"})
     outcome.has({"data.resolution": 1024, "data.extra_resolutions": [768, 512], "sample.every": 100})
     outcome.has({"sample.prompts": ["no at sea", "a cat"], "sample.steps": 9, "sample.width": 640})
     outcome.loses("sample.prompts.1.network_multiplier")

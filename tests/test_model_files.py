@@ -92,12 +92,12 @@ def test_a_file_that_cannot_be_trained_is_refused_with_the_reason(family_project
 
     (project.folder / "cut.safetensors").write_bytes((project.folder / "single.safetensors").read_bytes()[:-1])
     (project.folder / "old.ckpt").touch()
-    (project.folder / "model_index.json").write_text('{"_class_name": "WanPipeline"}')
+    (project.folder / "model_index.json").write_text('{"_class_name": "KandinskyPipeline"}')
     for path, words in (
         ("cut.safetensors", "download complete"),
         ("absent.safetensors", "there is no file"),
         ("old.ckpt", "never opened"),
-        ("", r"is a WanPipeline\. The supported families are ddpm .* z-image"),
+        ("", r"is a KandinskyPipeline\. The supported families are ddpm .* z-image"),
     ):
         with pytest.raises(trainer.UsageError, match=words):
             open_family(project.config(f"model.path={project.folder / path}"))

@@ -37,6 +37,8 @@ REAL = {
     "sdxl": ("sdxl", SDXL_UNET, 2.57e9),
     "z-image": ("z-image", {}, 6.15e9),
 }
+ANIMA = {"num_attention_heads": 16, "extra_pos_embed_type": None}
+PLUGGED = {"anima": ("anima", ANIMA, 1.96e9), "chroma": ("chroma", {}, 8.90e9), "krea2": ("krea2", {}, 12.82e9)}
 # By shipped config: its tiny model, the entry above that has its denoiser, and the size of a new ControlNet.
 PAIRED = {
     "flux1-kontext": ("kontext", "flux1", None),
@@ -63,7 +65,7 @@ VIDEO = {
     "wan22-5b": ("wan5b", WAN_5B, 5.0e9, 32),
 }
 FOR_SMALL_CARDS = sorted(file.stem for file in ROOT.glob("configs/*gb.yaml"))
-SLOW = ("flux1-schnell", "qwen-image", "sdxl")
+SLOW = ("flux1-schnell", "qwen-image", "sdxl", *PLUGGED)
 LATENT_CHANNELS = {"flux2": 32, "flux2-klein": 32, "sd15": 4, "sdxl": 4}
 
 
@@ -78,12 +80,18 @@ def test_every_shipped_config_is_tried_here():
         "subject",
         "z-image-turbo",
     }  # tiny, or there already
-    assert {file.stem for file in ROOT.glob("configs/*.yaml")} - {*REAL, *PAIRED, *VIDEO, *FOR_SMALL_CARDS} == others
+    assert {file.stem for file in ROOT.glob("configs/*.yaml")} - {
+        *REAL,
+        *PLUGGED,
+        *PAIRED,
+        *VIDEO,
+        *FOR_SMALL_CARDS,
+    } == others
 
 
 def at_real_size(family_project, name, shipped, *overrides, tiny=None):
     """The shipped config, on a tiny model whose denoiser has the real one's config."""
-    usual, settings, _ = REAL[name]
+    usual, settings, _ = (REAL | PLUGGED)[name]
     model, override = family_project(tiny or usual).own_model()
     config = trainer.load_config(shipped, [override, *overrides])
     (model / open_family(config).denoiser / "config.json").write_text(json.dumps(settings))
@@ -126,13 +134,13 @@ def test_advice_gives_up_no_more_than_the_card_demands(family_project):
 
 @pytest.mark.parametrize(
     ("name", "method"),
-    [("flux2-klein", "full"), *((rarely if name in SLOW else pytest.param)(name, "lora") for name in REAL)],
+    [("flux2-klein", "full"), *((rarely if name in SLOW else pytest.param)(name, "lora") for name in REAL | PLUGGED)],
 )
 def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_project, name, method):
     config, family = at_real_size(family_project, name, name, f"method={method}", "lora.targets=")
     with torch.device("meta"):
         denoiser = family.components.on_meta_device(family.denoiser)
-        assert denoiser.num_parameters() == pytest.approx(REAL[name][2], rel=0.005)
+        assert denoiser.num_parameters() == pytest.approx((REAL | PLUGGED)[name][2], rel=0.005)
         Networks(family, config, choose_adapters(config, family, {}), lambda _: denoiser)
         side = config.data.resolution // 8
         latents = torch.empty(2, LATENT_CHANNELS.get(name, 16), side * 3 // 4, side * 5 // 4)

@@ -149,7 +149,7 @@ def test_a_run_holds_on_to_its_data(project, caplog):
     assert_identical_runs(project.train(constant, "train.steps=4", preprocess=False), unbroken, 4)
     assert "keeps the data it began with" in caplog.text
     project.train(constant, "checkpoint.allow_data_change=true")
-    assert "Since the checkpoint, the images" in caplog.text
+    assert "since the checkpoint: the images" in caplog.text
 
 
 def test_any_flipped_bit_in_the_marker_is_noticed_or_changes_nothing(project):

@@ -96,7 +96,11 @@ def test_fp8_matmuls_are_close_and_resume_exactly(family_project, name, method):
         ("qwen-image", "train.cuda_graphs=true", "captions of one length"),
         ("sdxl", "train.cuda_graphs=true lora.text_encoder=true", "cannot record lora.text_encoder"),
         ("sdxl", "train.cuda_graphs=true train.offload_blocks=1", "both cuda_graphs and offload_blocks"),
-        ("sdxl", "train.quantise=nf4 method=full", "quantise is for training lora or lokr or controlnet, not full"),
+        (
+            "sdxl",
+            "train.quantise=nf4 method=full",
+            "quantise is for training lora or lokr or loha or controlnet, not full",
+        ),
         ("sdxl", "train.quantise=int8 distributed.strategy=fsdp2", "needs the strategy ddp, not fsdp2"),
         ("sdxl", "train.stochastic_rounding=true", "is for training full or controlnet, not lora"),
         ("sdxl", "train.stochastic_rounding=true method=full train.precision=fp16", "needs the precision bf16"),

@@ -90,6 +90,8 @@ def check_features(config: Config, family: Family, control: ControlPlane) -> Non
         ImageGenerator(config, family, control.device).read_references(jobs)
     if config.validation.every and config.data.sources and not config.validates:
         log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
+    if config.export.every and config.method != "lora":
+        log.warning("export.every writes nothing, since it is for a LoRA. checkpoint.keep holds on to more steps.")
     make_loss_fn(config.loss)
     for name in config.callbacks:
         create_plugin(config, name)

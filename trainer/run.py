@@ -34,6 +34,7 @@ from trainer.evaluation import create_callbacks
 from trainer.export import export
 from trainer.export.card import write_card
 from trainer.export.hub import push
+from trainer.export.metadata import renamed
 from trainer.families import Family, check_model, open_family, settle_clips, stored_networks
 from trainer.families.loading.fingerprints import require_same_weights
 from trainer.model.kernels import chosen_kernels
@@ -177,7 +178,7 @@ def export_checkpoint(
     (config, family), name = selection.open_model(config), selection.folder_name(strength)
     trained = load_selection(config, family, selection).at_strength(strength, family)
     folder = config.locate(out) if out else Output.of(config).export / name
-    return _announce(export(config, family, trained, folder, formats))
+    return _announce(export(config, family, renamed(trained, config, is_own=selection.is_own), folder, formats))
 
 
 def _claim(ownership: Ownership, status: StatusWriter) -> None:

@@ -47,6 +47,11 @@ class Selection(BaseModel):
     model: str | None = None
     controlnet: str | None = None
 
+    @property
+    def is_own(self) -> bool:
+        """Whether it is a step of the config's own run."""
+        return self.label.startswith("step-")
+
     def folder_name(self, strength: float) -> str:
         """Where its samples or exports go. Refuses a strength that cannot be applied."""
         check_strength(strength)

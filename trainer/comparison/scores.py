@@ -14,7 +14,7 @@ from trainer.families.inputs.latents import to_pixels
 from trainer.families.loading.repository import Repository
 
 DEFAULT_MODEL = "facebook/dinov2-small"
-NEAR_COPY = 0.93
+NEAR_COPY = 0.95
 """The cosine from which a picture counts as a copy. docs/status.md has those of copies and of other shots."""
 
 _SIDE, _BATCH = 224, 16

@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from trainer.config.schema import Config, Section
 
-_LEAST_LIKENESS = 0.8
+_LEAST_LIKENESS = 0.75  # two swapped letters among four
 _EXPECTED = {
     "int_parsing": "should be a whole number",
     "int_type": "should be a whole number",

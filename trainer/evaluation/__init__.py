@@ -15,7 +15,7 @@ def create_callbacks(plan: RunPlan, family: Family, output: Output) -> list[Call
     config = plan.config
     wanted: dict[type[Callback], object] = {
         ValidationCallback: plan.held_out,
-        SnapshotCallback: config.export.every,
+        SnapshotCallback: config.export.every and config.method == "lora",
         SampleCallback: config.sample.every,
     }
     own = [kind(plan, family, output) for kind, is_wanted in wanted.items() if is_wanted]

@@ -6,7 +6,6 @@ from trainer import activity
 from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.export.lora import export_lora
-from trainer.export.metadata import report_unused_names
 from trainer.export.pipeline import export_controlnet, export_pipeline
 from trainer.export.single_file import export_single_file
 from trainer.families import Family
@@ -20,7 +19,6 @@ def export(
     config: Config, family: Family, trained: Trained, folder: Location, formats: Collection[str] = ()
 ) -> list[str]:
     """Write `formats`, or else those that the config asks for, and return the paths."""
-    report_unused_names(config, trained)
     if config.method == "controlnet":
         if trained.strength != 1:
             raise UsageError("--strength cannot be exported for a ControlNet. Its pipeline takes a conditioning scale.")

@@ -1,6 +1,7 @@
 """What an exported file says about itself, mostly in Stability AI's ModelSpec."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from trainer.config import Config
@@ -38,15 +39,18 @@ def describe_export(config: Config, family: Family, trained: Trained, *, is_lora
     return {key: str(value) for key, value in values.items() if value}
 
 
-def report_unused_names(config: Config, trained: Trained) -> None:
-    if (then := trained.config) and (config.export.title, config.export.trigger_words) not in (
-        (None, []),
-        (then.export.title, then.export.trigger_words),
-    ):
-        log.warning(
-            "The export has the title and trigger words of its checkpoint, and not this config's. "
-            "To rename a LoRA, give its exported file as --checkpoint."
-        )
+def renamed(trained: Trained, config: Config, *, is_own: bool) -> Trained:
+    """The title and trigger words that a config spells out rename its own run's weights, and never another run's."""
+    if not (names := config.export.model_dump(include={"title", "trigger_words"}, exclude_defaults=True)):
+        return trained
+    if not is_own:
+        if trained.config or trained.metadata:
+            log.warning("The export has the title and trigger words of its own run, and not this config's.")
+        return trained
+    if then := trained.config:
+        return replace(trained, config=then.model_copy(update={"export": then.export.model_copy(update=names)}))
+    given = {"modelspec.title": config.export.title, "modelspec.trigger_phrase": ", ".join(config.export.trigger_words)}
+    return replace(trained, metadata={**trained.metadata, **{key: value for key, value in given.items() if value}})
 
 
 def title_of(config: Config) -> str:

@@ -74,15 +74,20 @@ class Family(ABC):
     _output_name: ClassVar[str] = "images"
 
     def __init__(self, files: ModelFiles, config: Config) -> None:
+        if self.denoiser not in files.components:
+            raise UsageError(f"model.path: {config.model.path} lists no {self.denoiser}, which {self.name} trains.")
         self.files, self._config = files, config.model
         self.components = components = self._open_components(config)
         self.original = OriginalLayout(components)
         self.latent, self.lora = self._latent_class(components), self._lora_class(components, self.original)
         self.text = self._text_class(components) if self._text_class else None
         self.reference = self._reference_class(components, self.latent) if self._reference_class else None
-        self.prompt_reference = self.reference
-        """What sizes the images that come with a sample prompt."""
         self.mask = self._mask_class(components, self.latent)
+
+    @property
+    def prompt_reference(self) -> Reference | None:
+        """What sizes the images that come with a sample prompt."""
+        return self.reference
 
     @property
     def networks(self) -> list[str]:

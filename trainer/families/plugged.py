@@ -59,7 +59,7 @@ class Plugged(FlowFamily):
         self.text, self.original = _Text(components, plugin), _Names(components, plugin)
         self.lora = _Lora(components, self.original, plugin)
         if kind.references[-1]:
-            self.reference = self.prompt_reference = _Reference(components, self.latent, plugin)
+            self.reference = _Reference(components, self.latent, plugin)
 
     def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
         text, (_, *references) = inputs["text"].items(), with_references(noisy, inputs)

@@ -189,9 +189,12 @@ class WanImageToVideo(Wan):
         kind = FirstFrame if self._has_token_timesteps else PaddedFirstFrame
         self._first_frame = kind(self.components, self.latent)
         self._embedding = FirstFrameEmbedding(self.components) if self._settings["image_dim"] else None
-        self.prompt_reference = Condition(self.components, self.latent)
         if self._has_token_timesteps:
             self.mask = ContinuationMask(self.components, self.latent)
+
+    @property
+    def prompt_reference(self) -> Condition:
+        return Condition(self.components, self.latent)
 
     @property
     def conditions(self) -> list[Input]:

@@ -147,7 +147,6 @@ class Config(Section):
             ("optimizer.lora_plus", optimizer.lora_plus != 1),
             ("lora.text_encoder", self.lora.text_encoder),
             ("lora.dropout", self.lora.dropout),
-            ("export.every", self.export.every),
         ):
             if is_set and self.method != "lora":
                 raise ValueError(f"{key} needs method lora")
