@@ -10,6 +10,7 @@ from pathlib import Path
 import typer
 
 import trainer
+from trainer import plugins, testing
 from trainer.cli.commands import app
 
 
@@ -66,9 +67,21 @@ def api():
     return names
 
 
+def plugin_surface():
+    classes = [getattr(module, name) for module in (plugins, testing) for name in module.__all__]
+    names = {f"plug-in {own.__name__}": True for own in classes}
+    for own in filter(inspect.isclass, classes):
+        members = vars(own).get("__annotations__", {}).keys() | vars(own).keys()
+        for name in (name for name in members if not name.startswith(("_", "test_"))):
+            member = vars(own).get(name, True)
+            signature = list(inspect.signature(member).parameters) if inspect.isfunction(member) else None
+            names[f"plug-in {own.__name__}.{name}"] = signature or (True if callable(member) else member)
+    return names
+
+
 def interface():
     configs = {f"config {file.name}": True for file in (Path(trainer.__file__).parents[1] / "configs").glob("*.yaml")}
-    return json.loads(json.dumps(config_keys() | configs | flags() | api(), default=str))
+    return json.loads(json.dumps(config_keys() | configs | flags() | api() | plugin_surface(), default=str))
 
 
 if __name__ == "__main__":

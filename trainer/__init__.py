@@ -1,4 +1,4 @@
-"""SteadyTune's Python API. The names in `__all__` are stable; every submodule is internal.
+"""SteadyTune's Python API. The names in `__all__` are stable. Of the submodules, only `plugins` and `testing` are.
 
 config = trainer.load_config("sdxl.yaml", ["train.steps=500"])
 trainer.preprocess(config)

@@ -7,7 +7,7 @@ from trainer.comparison.runs import Row
 from trainer.comparison.scores import Scores
 from trainer.text import count
 
-_LEAST_GAIN = 0.02  # in likeness; other seeds move it by as much
+_LEAST_GAIN = 0.02  # in likeness
 _CLOSE_ENOUGH = 0.9  # of the largest gain
 _LEAST_DIVERSITY = 0.5  # of the training images' own
 
