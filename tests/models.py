@@ -315,6 +315,8 @@ def krea2():
         axes_dims_rope=(4, 2, 2),
         **{f"text_{name}": value for name, value in text.items()},
     )
+    for block in transformer.transformer_blocks:  # whose gates start near zero
+        block.scale_shift_table.data += 2
     scheduler, encoder = flow(use_dynamic_shifting=True, max_image_seq_len=6400), transformers.Qwen3VLModel(config)
     return diffusers.Krea2Pipeline(scheduler, parts["vae"], encoder, parts["tokenizer"], transformer, (1, 2))
 

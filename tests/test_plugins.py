@@ -19,6 +19,7 @@ from tests.projects import (
     saved,
     sets,
 )
+from trainer.config import dump_config
 
 SHORT = ("train.steps=2", "checkpoint.every=1", "optimizer={lr: 0.01, eps: 1e-4}", "lora.targets=[to_q, to_v]")
 SAMPLED = (*SHORT, "sample.every=2", "sample.steps=2", "sample.prompts=[a dog]", "model.max_tokens=8", "cache.path=")
@@ -82,6 +83,11 @@ def test_an_outside_video_family_displaces_ours_only_when_it_is_named(family_pro
     markers = (json.loads((run / "checkpoints/step-2/checkpoint.json").read_text()) for run in (ours, theirs))
     assert [marker["provenance"]["family"] for marker in markers] == ["wan", "acme-video"]
     assert_like_ours(theirs, ours)
+
+
+def test_an_option_that_is_a_secret_is_not_stored(project):
+    stored = dump_config(project.config("callbacks.hook={api_key: hunter2, max_tokens: 7}"))
+    assert "hunter2" not in stored and "max_tokens: 7" in stored
 
 
 def test_options_are_typed_and_a_failed_callback_costs_a_warning_and_is_made_up_for(project, installed, caplog):

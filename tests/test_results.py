@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 import trainer
 from tests.models import stock
 from tests.projects import assert_identical_runs, metrics, pixels, rarely, resumed_copy, saved, saved_steps
+from tests.seams import Seams
+from trainer.checkpoint import branching
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.scores import best_of, saved_scores
 
@@ -135,12 +137,12 @@ def test_an_exported_strength_is_diffusers_own_and_a_wrong_one_is_refused(projec
 def test_a_branch_goes_on_exactly_and_outlives_the_run_that_it_came_from(project):
     whole = project.train()
     trunk = resumed_copy(whole, 2)
-    branching = f"checkpoint.start_from={trunk}/checkpoints/step-2"
-    assert_identical_runs(branch := project.train(branching, into="branch"), whole, 6)
+    start = f"checkpoint.start_from={trunk}/checkpoints/step-2"
+    assert_identical_runs(branch := project.train(start, into="branch"), whole, 6)
     with pytest.raises(trainer.UsageError, match="has checkpoints of its own"):
-        project.train(branching)
+        project.train(start)
     shutil.rmtree(trunk)
-    assert_identical_runs(project.train(branching, into=resumed_copy(branch, 2).name), whole, 6)
+    assert_identical_runs(project.train(start, into=resumed_copy(branch, 2).name), whole, 6)
     for path, words in ((trunk, "is not a checkpoint"), (whole / "checkpoints/step-6", "would change nothing")):
         with pytest.raises(trainer.UsageError, match=words):
             project.train(f"checkpoint.start_from={path}", "seed=1", into="other")
@@ -155,18 +157,29 @@ def test_a_rewind_happens_once_and_sets_the_later_work_aside(project, request, i
         settings += [f"output_dir={bucket.url}/out", bucket.access()]
     root = Output.of(config := project.config(*settings)).root
     trainer.train(config)
+    trainer.export_checkpoint(config, strength=0.5)
     later = {file.path: (root / file.path).read() for file in root.files() if "step-6" in file.path}
     rewinding = (*settings, "checkpoint.start_from=2", "optimizer.lr=0.01", "train.steps=4")
     with pytest.raises(trainer.UsageError, match=r"lora\.rank was 8"):
         trainer.train(project.config(*rewinding, "lora.rank=2"))
     assert not (root / "rewound").files()
 
+    def crash_at_a_marker(move, source, target):
+        if str(source).endswith("checkpoint.json"):
+            raise ZeroDivisionError
+        move(source, target)
+
+    with Seams() as seams, pytest.raises(ZeroDivisionError):
+        seams.wrap(branching, "_move", crash_at_a_marker)
+        trainer.train(project.config(*rewinding))
     assert trainer.train(project.config(*rewinding)).resumed_from == 2
-    assert len(later) == 6 and {path: (root / "rewound/1" / path).read() for path in later} == later
+    assert len(later) == 8 and {path: (root / "rewound/1" / path).read() for path in later} == later
     assert not [file for file in root.files() if "step-6" in file.path and not file.path.startswith("rewound")]
     rates = [json.loads(line)["lr"] for line in (root / "metrics.jsonl").read().splitlines()]
     assert rates == pytest.approx([5e-4, 1e-3, 1e-2, 5e-3])
     assert trainer.train(project.config(*rewinding, "train.steps=5")).resumed_from == 4
+    with pytest.raises(trainer.UsageError, match="To start again, branch"):
+        trainer.train(project.config(*rewinding, "train.steps=6", "optimizer.lr=0.001"))
 
 
 def test_a_run_that_began_under_a_fixed_length_keeps_it_and_is_told(tmp_path, monkeypatch, caplog):

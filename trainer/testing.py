@@ -169,7 +169,9 @@ class FamilySuite:
         planned = forecast(config := self._config(folder), 1)
         latent_bytes, text_bytes = CacheReader(require_manifest(config)).latent_and_text_bytes()
         assert planned.latent_bytes == latent_bytes
-        assert text_bytes / 4 < planned.text_bytes < 2 * text_bytes  # a template's tokens are not foreseen
+        text = open_family(config).text
+        if text and not text.is_trimmed:  # or it depends on a template's tokens, which are not foreseen
+            assert planned.text_bytes == text_bytes
 
     @pytest.mark.parametrize(("method", "strategy"), [("full", "ddp"), ("lora", "fsdp2")])
     def test_two_ranks_end_with_one_processs_weights(self, folder: Path, method: str, strategy: str) -> None:

@@ -15,9 +15,12 @@ from trainer.storage.json_lines import Lines
 
 log = logging.getLogger(__name__)
 
-_CURVES = ("metrics.jsonl", VALIDATION_LOG)
+_UNFINISHED = "unfinished"
+_CURVES = ("metrics.jsonl", VALIDATION_LOG, "callbacks.jsonl")
 _LOGS = (*_CURVES, "samples/index.jsonl")
-_OF_A_STEP = re.compile(r"(?:checkpoints|export|samples)/step-(\d+)(?=/)|export/snapshots/.*-step-(\d+)\.safetensors")
+_OF_A_STEP = re.compile(
+    r"(?:checkpoints|export|samples)/step-(\d+)(?:-strength-[^/]+)?(?=/)|export/snapshots/.*-step-(\d+)\.safetensors"
+)
 
 
 def starting_point(config: Config, newest: Checkpoint | None) -> Checkpoint | None:
@@ -90,16 +93,18 @@ def _rewind(output: Output, step: int) -> None:
         is_final_export = not match and re.match(r"export/(pipeline/|controlnet/|[^/]*$)", path)
         if is_final_export or (match and int(match[1] or match[2]) > step):
             later.append(path)
-    if not any(path.startswith("checkpoints/") for path in later):
+    folders = (root / f"rewound/{number}" for number in count(1))
+    aside = next(folder for folder in folders if (folder / _UNFINISHED).info() or not folder.files())
+    if not (aside.files() or any(path.startswith("checkpoints/") for path in later)):
         return
-    aside = next(folder for number in count(1) if not (folder := root / f"rewound/{number}").files())
+    (aside / _UNFINISHED).write(b"")
     for name in (name for name in _LOGS if (root / name).info()):
         _copy(root / name, aside / name)
-    # The checkpoints go last, since only they show that there is more to do.
-    for path in sorted(later, key=lambda path: (path.startswith("checkpoints/"), path.endswith(MARKER))):
+    for path in sorted(later, key=lambda path: path.endswith(MARKER)):
         _move(root / path, aside / path)
     for emptied in {match[0] for path in later if (match := _OF_A_STEP.match(path))}:
         (root / emptied).remove()
+    (aside / _UNFINISHED).remove()
     log.info("Rewound to step %d. What came after it is now in %s.", step, aside)
 
 

@@ -67,7 +67,15 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
     if defining and step == after["train.steps"]:
         raise UsageError(
             f"{checkpoint.folder} is the run's last step, so this would change nothing: {'; '.join(defining)}. "
-            "For a new run, choose a new output_dir. To train this one further, raise train.steps."
+            "To train on from it, raise train.steps."
+            + " For a new run, choose a new output_dir."
+            * ("checkpoint.start_from" not in changes)
+        )
+    start = after["checkpoint.start_from"] if "checkpoint.start_from" not in changes else None
+    if defining and start and not re.search(rf"(^|-){step}/*$", start):
+        raise UsageError(
+            f"The run has gone on from checkpoint.start_from to step {step}, and now {'; '.join(defining)}. To go on "
+            "from there, unset checkpoint.start_from. To start again, branch into a new output_dir."
         )
     if "optimizer.warmup_steps" in changes and _is_warm_up_over(step, before, after):
         raise refuse(f"{changes['optimizer.warmup_steps']}, but the warm-up is over either way")

@@ -12,13 +12,13 @@ from trainer.comparison.grid import Cell
 from trainer.comparison.recommendation import Recommendation, by_scores, by_validation
 from trainer.comparison.runs import Row, Run
 from trainer.comparison.scores import NEAR_COPY, Scores
-from trainer.config import Config
+from trainer.config import Config, flatten, plain_config
 from trainer.config.new_file import as_scalar
 from trainer.report import charts
 from trainer.report.history import METRICS_FIELDS
 from trainer.report.page import template, thumbnail
 from trainer.sampling.jobs import Job
-from trainer.storage import without_secrets
+from trainer.storage import is_url, without_secrets
 from trainer.storage.json_lines import Line, read_lines
 
 
@@ -81,8 +81,16 @@ class Comparison:
 
     def _export_command(self, row: Row) -> str:
         assert row.run is not None
-        path = without_secrets(self.runs[row.run].path).rstrip("/")
-        words = ["steadytune", "export", "--config", f"{path}/config.yaml", "--set", f"output_dir={as_scalar(path)}"]
+        path = without_secrets(self.runs[row.run].path).rstrip("/").removeprefix("file://")
+        config, settings = self.configs[row.run], self.runs[row.run].settings
+        moved = {
+            key: own
+            for key, own in flatten(plain_config(config)).items()
+            if key.startswith("model.") and own != settings.get(key)
+        }
+        words = ["steadytune", "export", "--config", "YOUR_CONFIG" if is_url(path) else f"{path}/config.yaml"]
+        for key, value in {"output_dir": path, **moved}.items():
+            words += ["--set", f"{key}={as_scalar(str(value))}"]
         return shlex.join(
             [*words, "--checkpoint", str(row.step), *["--strength", f"{row.strength:g}"] * (row.strength != 1)]
         )

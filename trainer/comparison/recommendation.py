@@ -7,6 +7,7 @@ from trainer.comparison.runs import Row
 from trainer.comparison.scores import Scores
 from trainer.text import count
 
+_NOT_VALIDATED = "none of these rows has a validation loss, which is only taken at strength 1"
 _LEAST_GAIN = 0.02  # in likeness
 _CLOSE_ENOUGH = 0.9  # of the largest gain
 _LEAST_DIVERSITY = 0.5  # of the training images' own
@@ -56,7 +57,7 @@ def by_scores(scores: Mapping[Row, Scores], training_diversity: float | None) ->
 def by_validation(losses: Mapping[Row, float], is_comparable: bool) -> Recommendation:
     """`losses` are those of the rows at strength 1, and of the base model."""
     if not (is_comparable and losses.keys() - {Row(None)}):
-        lack = "the runs were validated differently" if losses and not is_comparable else "no validation loss to go by"
+        lack = "the runs were validated differently" if losses and not is_comparable else _NOT_VALIDATED
         return Recommendation(None, f"There are no scores, and {lack}. Add --scores for a recommendation.")
     if (row := min(losses, key=lambda row: losses[row])).run is None:
         return Recommendation(

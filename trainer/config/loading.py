@@ -27,6 +27,7 @@ _ALTERNATIVES = {
     "train.epochs": ("steps", "min_steps", "max_steps"),
 }
 _BOUNDS = ("train.min_steps", "train.max_steps")
+_SECRET_OPTION = re.compile(r"(\b|_)(key|token|secret|password)$", re.IGNORECASE)
 _MOST_PARENTS = 16
 
 
@@ -95,11 +96,13 @@ def with_values(config: Config, values: Mapping[str, object], origin: str) -> Co
 
 
 def plain_config(config: Config) -> dict[str, Any]:
-    """The config as JSON values that are safe to store: without `storage_options` or credentials in URLs."""
+    """The config as JSON values that are safe to store: without `storage_options` or any credentials."""
     values = config.model_dump(mode="json", exclude={"extends", "storage_options"})
     for source, plain in zip(config.data.sources, values["data"]["sources"], strict=True):
         if "repeats" not in source.model_fields_set:  # an explicit value would override a kohya folder's repeats
             del plain["repeats"]
+    for options in filter(None, [values["loss"]["options"], *values["callbacks"].values()]):
+        options.update(dict.fromkeys(filter(_SECRET_OPTION.search, options), "***"))
     return _without_credentials(values)
 
 
