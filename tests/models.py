@@ -294,10 +294,15 @@ VIDEO = {
 
 def krea2():
     parts = qwen_image().components
+    # With these, the template's start has 34 tokens and its end 5, as the pipeline takes for granted.
+    task = "Describe the image by detailing the color, shape, size, texture, quantity, text, spatial relationships of "
+    parts["tokenizer"].add_tokens(
+        ["<|im_start|>", "<|im_end|>", "assistant", f"{task}the objects and background:"[:-17]]
+    )
     rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 1e6}
     sizes = {"hidden_size": 8, "intermediate_size": 8, "out_hidden_size": 8, "num_position_embeddings": 4}
     config = transformers.Qwen3VLConfig(
-        text_config=LANGUAGE | {"num_hidden_layers": 3, "head_dim": 8, "rope_parameters": rope},
+        text_config=LANGUAGE | {"vocab_size": 270, "num_hidden_layers": 3, "head_dim": 8, "rope_parameters": rope},
         vision_config={"depth": 1, "num_heads": 1, "deepstack_visual_indexes": [], **sizes},
     )
     text = {"hidden_dim": 8, "num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 8}

@@ -112,9 +112,13 @@ def test_each_family_has_a_config_that_fits_16_and_24_gb_by_the_estimate(family_
         if card == 12 and shipped == name:
             continue
         config, family = at_real_size(family_project, name, shipped)
-        trace, budget = trace_at(config, family, LATENT_CHANNELS.get(name, 16)), memory_budget(card * 2**30)
-        peak = estimate_footprint(trace, config, Mesh(), budget).peak_bytes
-        assert (0 if shipped == name else budget / 2) < peak < budget, shipped
+        channels, budget = LATENT_CHANNELS.get(name, 16), memory_budget(card * 2**30)
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+        vae = blocks | {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "latent_channels": channels}
+        Path(config.model.path, "vae/config.json").write_text(json.dumps({} if name == "qwen-image" else vae))
+        needs = estimate_footprint(trace_at(config, open_family(config), channels), config, Mesh(), budget)
+        assert (0 if shipped == name else budget / 2) < needs.peak_bytes < budget, shipped
+        assert 1e9 < needs.sampling_bytes < budget, shipped
 
 
 def test_advice_gives_up_no_more_than_the_card_demands(family_project):
@@ -159,7 +163,7 @@ def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_pro
 @pytest.mark.parametrize("name", [name if name == "flux2-klein-edit" else rarely(name) for name in PAIRED])
 def test_a_pair_is_traced_at_real_size_and_needs_more_than_its_target_alone(family_project, name):
     tiny, plain, weights = PAIRED[name]
-    config, family = at_real_size(family_project, plain, name, tiny=tiny)
+    config, family = at_real_size(family_project, plain, name, "sample.every=", tiny=tiny)
     vae = {"block_out_channels": [8] * 4, "temperal_downsample": [False, True, True]}
     file = Path(config.model.path, "vae/config.json")
     file.write_text(

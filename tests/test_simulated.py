@@ -61,7 +61,7 @@ def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, 
     assert ("so they are offloaded" in job.log) == has_text
 
     asked = asked_in_step(job)
-    by_diffusers = name == "qwen-image"  # it uploads the length of padded captions
+    by_diffusers = name in ("qwen-image", "chroma")  # they upload padded captions' length, and a guidance of zero
     assert asked["upload"].count("pinned") > 0
     assert asked["upload"].count("pageable") == len(asked.get("host wait", ())) == by_diffusers
     assert "aten::_fused_adamw_" in asked["kernel"]
@@ -75,7 +75,7 @@ def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, 
     found = [file.relative_to(project.output) for file in project.output.glob("samples/*/*")]
     assert {file.parent.name for file in found} == {"step-0", "step-3", "step-4"}
     for file in found:
-        assert_same_sample(project.output / file, cpu / file)
+        assert_same_sample(project.output / file, cpu / str(file).replace("-v2", ""))
     assert list(project.output.glob("export/step-4/**/*.safetensors"))
 
 

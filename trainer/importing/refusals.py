@@ -29,7 +29,7 @@ class Job(StrEnum):
     VAE = "training a VAE"
     FLOW_UNET = "flow matching with SD or SDXL"
     DISTILLATION = "distillation"
-    FAMILY = "a model family outside those of docs/families.md"
+    FAMILY = "a model family whose configs are not converted"
     OTHER = "a job other than fine-tuning"
 
 
