@@ -111,7 +111,7 @@ def test_each_family_has_a_config_that_fits_16_and_24_gb_by_the_estimate(family_
         shipped = f"{name}-{card}gb" if f"{name}-{card}gb" in FOR_SMALL_CARDS else name
         if card == 12 and shipped == name:
             continue
-        config, family = at_real_size(family_project, name, shipped)
+        config, _ = at_real_size(family_project, name, shipped)
         channels, budget = LATENT_CHANNELS.get(name, 16), memory_budget(card * 2**30)
         blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
         vae = blocks | {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "latent_channels": channels}

@@ -76,6 +76,8 @@ class Marker(BaseModel):
     loss_scaler: dict[str, Any] | None
     optimizer_groups: list[dict[str, int | float]] = []
     """The optimizer's running values for each parameter group, such as Prodigy's `d`."""
+    timestep_density: list[float] = []
+    """That of `timesteps.sampling: importance`."""
     files: dict[str, int]
     """Each file's CRC-32."""
 

@@ -1,7 +1,6 @@
 """The loss on the held-out samples, at fixed timesteps and noise."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,7 +34,7 @@ class ValidationCallback(Callback):
     def run(self, step: int, context: EvalContext) -> None:
         plan, config, group = self.plan, self.plan.config, context.engine.group
         order = FixedOrder(plan.held_out, context.loader.reader.buckets, config)
-        loader, share = replace(context.loader, order=order, pad=False), order.share(plan.mesh)
+        loader, share = context.loader.in_order(order, pad=False), order.share(plan.mesh)
         total, loss_fn = torch.zeros((), device=group.control.device), make_loss_fn(config.loss)
 
         def losses_of(batch: Batch) -> torch.Tensor:
@@ -55,7 +54,7 @@ class ValidationCallback(Callback):
 
 def _what_affects_the_loss(config: Config) -> list[object]:
     """Keys that came after the first release count only where they are set, so that its scores stay comparable."""
-    first = config.model_dump(include=_AFFECTS_THE_LOSS, exclude=_LATER_KEYS)
+    first = config.model_dump(include=_AFFECTS_THE_LOSS, exclude=_LATER_KEYS | {"timesteps": {"sampling"}})
     later = config.model_dump(include=_LATER_KEYS, exclude_defaults=True)
     return [first, *filter(None, later.values())]
 

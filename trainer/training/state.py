@@ -15,6 +15,7 @@ from trainer.checkpoint.format import Checkpoint
 from trainer.checkpoint.saving import NamedTensors
 from trainer.config import Config
 from trainer.parallel.engines.base import EMA_STATE, Engine
+from trainer.training.data.density import TimestepDensity
 from trainer.training.update.optimizer import restore_running_values, running_values
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class TrainingState:
     engine: Engine
     parameters: Mapping[str, nn.Parameter]
     optimizer: torch.optim.Optimizer
+    density: TimestepDensity
 
     def tensors(self) -> dict[str, NamedTensors]:
         engine, parameters = self.engine, self.parameters.items()
@@ -46,7 +48,11 @@ class TrainingState:
         return self.engine.substituting(averaged) if is_wanted else nullcontext()
 
     def values(self) -> dict[str, Any]:
-        return {"loss_scaler": self.engine.loss_scale.state(), "optimizer_groups": running_values(self.optimizer)}
+        return {
+            "loss_scaler": self.engine.loss_scale.state(),
+            "optimizer_groups": running_values(self.optimizer),
+            "timestep_density": self.density.bands,
+        }
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load a checkpoint. Only rank 0 reads it, so no other host needs to see it."""
@@ -66,6 +72,8 @@ class TrainingState:
             self.engine.restore(((self.parameters[name], weight) for name, weight in read("weights")), states())
         self.engine.loss_scale.restore(checkpoint.marker.loss_scaler)
         restore_running_values(self.optimizer, checkpoint.marker.optimizer_groups)
+        if self.config.timesteps.sampling == "importance":
+            self.density.bands = checkpoint.marker.timestep_density
 
     def _averaged(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.parameters.items():

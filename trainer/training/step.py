@@ -62,6 +62,9 @@ class ForwardBackward:
             self._engine.backward(loss)
         return loss.detach(), sample_losses
 
+    def loss_of(self, batch: Batch) -> Tensor:
+        return self._loss(batch)[0]
+
     def _run_eagerly(self, batch: Batch) -> Losses:
         loss, sample_losses = self._loss(batch)
         self._engine.backward(loss)

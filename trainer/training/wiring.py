@@ -23,6 +23,7 @@ from trainer.training.data.batches import BatchLoader
 from trainer.training.data.captions import LiveCaptions, TrainedCaptions
 from trainer.training.data.order import BatchOrder
 from trainer.training.data.schedule import batch_order
+from trainer.training.importance import learn_density
 from trainer.training.loop import Loop
 from trainer.training.metrics import MetricsBuffer
 from trainer.training.plan import RunPlan
@@ -73,7 +74,7 @@ def build_parts(plan: RunPlan, family: Family, engine: Engine, reader: CacheRead
 
     parameters = networks.trained_parameters()  # anew, since sharding replaces them
     optimizer = create_optimizer(parameters, config.optimizer, config.seed)
-    ema, state = EMA(optimizer, config.ema), TrainingState(config, engine, parameters, optimizer)
+    ema, state = EMA(optimizer, config.ema), TrainingState(config, engine, parameters, optimizer, loader.density)
     share_cores_for_update(optimizer, config, group.control)
     stragglers = StragglerDetector(group.control, times_forward=engine.shares.weights == group.mesh.context == 1)
     forward_backward = ForwardBackward(plan, family, engine, networks, loader, stragglers, warm_up_batches)
@@ -92,6 +93,8 @@ def build_loop(
     engine, group = state.engine, state.engine.group
     if plan.resume_from:
         state.restore(Checkpoint(output.checkpoints.at(plan.start), plan.resume_from))
+    if plan.config.timesteps.sampling == "importance" and not loader.density.bands:
+        learn_density(plan.steps, order, loader, engine, networks, forward_backward.loss_of)
     saver = Saver(output, group, state, plan.provenance, plan.start)
     context = EvalContext(engine, networks, loader, state, saver, recorder)
     for callback in pending_callbacks(callbacks, plan.start, group.control):

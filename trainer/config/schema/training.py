@@ -150,6 +150,8 @@ class ResolvedTrainConfig(TrainConfig):
 class TimestepsConfig(Section):
     distribution: Literal["auto", "uniform", "logit_normal", "mode", "cosmap"] = "auto"
     """The distribution of training timesteps. `auto` is uniform for SD and SDXL, and logit-normal for flow matching."""
+    sampling: Literal["random", "stratified", "importance"] = "random"
+    """`stratified` spreads each step's timesteps evenly. `importance` also draws more where the gradient is large."""
     logit_mean: float = 0.0
     """The location (mean) of `logit_normal`. Higher values mean more noise."""
     logit_std: PositiveFloat = 1.0

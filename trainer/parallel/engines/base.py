@@ -67,6 +67,10 @@ class Engine(ABC):
 
         DDP, for one, then lays its buckets out anew, which changes the order of each sum of three or more terms.
         """
+        self.dry_run(forward)
+
+    def dry_run(self, forward: WarmUpPass) -> None:
+        """Run a forward and backward pass whose gradient is zero."""
         with self.micro_batch(last=True):
             self.backward(forward())
         self.clear_gradients()

@@ -72,8 +72,11 @@ class ZeroEngine(Engine):
         self._warm_up_pass = forward
         with nn.modules.module.register_module_forward_hook(_show_progress) if self._stage == 3 else nullcontext():
             for _ in range(2 if self._stage == 3 else 1):
-                with self.micro_batch(last=False):
-                    self.backward(forward())
+                self.dry_run(forward)
+
+    def dry_run(self, forward: WarmUpPass) -> None:
+        with self.micro_batch(last=False):
+            self.backward(forward())
 
     @contextmanager
     def micro_batch(self, *, last: bool) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Micro-batches as tensors: read, noised and pinned on threads, ahead of the loop."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from trainer.families.base import Family, Models
 from trainer.families.inputs import Input, Inputs, map_tensors
 from trainer.families.objectives import Objective
 from trainer.training.data.captions import LiveCaptions, TrainedCaptions
+from trainer.training.data.density import TimestepDensity
 from trainer.training.data.order import MicroBatch, Order
 from trainer.training.losses import LossFn
 
@@ -54,10 +55,15 @@ class BatchLoader:
     pad: bool = False
     """Fill short micro-batches with zero-weight copies, so that compiled code and all ranks see one batch size."""
     captions: LiveCaptions | TrainedCaptions | None = None
+    density: TimestepDensity = field(default_factory=TimestepDensity)
 
     def stream(self, plans: Iterable[MicroBatch]) -> Iterator[Batch]:
         ahead = max(self.reader.parallel_reads // self.order.batch_size, _MIN_AHEAD)
         return map(self._to_device, map_ahead(self._assemble, plans, threads=ahead // 2, ahead=ahead))
+
+    def in_order(self, order: Order, *, pad: bool) -> "BatchLoader":
+        """A loader that takes this order's timesteps as they are."""
+        return replace(self, order=order, pad=pad, density=TimestepDensity())
 
     def load(self, plan: MicroBatch) -> Batch:
         return self._to_device(self._assemble(plan))
@@ -73,8 +79,10 @@ class BatchLoader:
 
         clean, noise, quantiles, loss = [], [], [], self.config.loss
         for slot, latent in enumerate((sample.inputs["latent"] for sample in samples), plan.first_slot):
-            (quantile, random), mean = self.order.randomness(plan.step, slot), latent["mean"].float()
+            (uniform, random), mean = self.order.randomness(plan.step, slot), latent["mean"].float()
+            quantile, importance = self.density.draw(uniform)
             quantiles.append(quantile)
+            weights[slot - plan.first_slot] *= importance
             draws = torch.from_numpy(random.standard_normal((2, *mean.shape), dtype=np.float32))
             clean.append(mean + latent["std"].float() * draws[0] if "std" in latent else mean)
             if loss.noise_offset:

@@ -19,7 +19,8 @@ ORDER_VERSION = 1
 """Recorded in checkpoints. Raise it when a step would get other samples or other noise."""
 
 MAX_EPOCH_SAMPLES = 200_000_000
-_QUANTILES = 1 << 23  # so few that a quantile times the number of timesteps never rounds up to that number in fp32
+_STEPS_AHEAD = 16
+QUANTILES = 1 << 23  # so few that a quantile times the number of timesteps never rounds up to that number in fp32
 
 
 class _Stream(IntEnum):
@@ -28,6 +29,7 @@ class _Stream(IntEnum):
     NOISE = 2
     VARIANTS = 3
     DROPOUT = 4
+    STRATA = 5
 
 
 class MicroBatch(NamedTuple):
@@ -80,6 +82,7 @@ class BatchOrder:
         batch_size: int,
         global_batch_size: int,
         passes: int = 1,
+        is_stratified: bool = False,
     ) -> None:
         """With several `passes`, the repeats are those of that many of the user's epochs, which are shuffled as one."""
         if (total := int(repeats.sum(dtype=np.int64))) > MAX_EPOCH_SAMPLES:
@@ -98,6 +101,7 @@ class BatchOrder:
         self.samples_per_epoch = round(total / passes)
         self._bucket_of, self._passes = buckets, passes
         self._epoch = lru_cache(2)(self._shuffle)
+        self._strata = lru_cache(_STEPS_AHEAD)(self._shuffle_strata) if is_stratified else None
 
     @property
     def short_micro_batches(self) -> int:
@@ -112,7 +116,7 @@ class BatchOrder:
 
     def global_batch(self, step: int) -> list[list[int]]:
         first = (step - 1) * self.micro_batches_per_step
-        return [self._micro_batch(number) for number in range(first, first + self.micro_batches_per_step)]
+        return [self.micro_batch(number) for number in range(first, first + self.micro_batches_per_step)]
 
     def share(self, step: int, mesh: Mesh) -> list[MicroBatch]:
         return share_of(self.global_batch(step), step, self.batch_size, mesh)
@@ -126,7 +130,11 @@ class BatchOrder:
 
     def randomness(self, step: int, slot: int) -> tuple[float, np.random.Generator]:
         random = np.random.Generator(self._bits(_Stream.NOISE, step, slot))
-        return int(random.integers(_QUANTILES)) / _QUANTILES, random
+        drawn = int(random.integers(QUANTILES))
+        if self._strata:  # a slot's stratum is random too, so a short micro-batch biases nothing
+            strata = self._strata(step)
+            drawn = (int(strata[slot % len(strata)]) * QUANTILES + drawn) // len(strata)
+        return drawn / QUANTILES, random
 
     def variant_draws(self, plan: MicroBatch) -> list[VariantDraw]:
         """Each sample's variant, drawn from a separate stream, so that adding variants does not change the noise."""
@@ -137,20 +145,24 @@ class BatchOrder:
     def dropout_seed(self, plan: MicroBatch) -> int:
         return int(self._bits(_Stream.DROPOUT, plan.step, plan.first_slot).random_raw())
 
-    def _micro_batch(self, number: int) -> list[int]:
+    def micro_batch(self, number: int) -> list[int]:
         epoch, position = divmod(number, self.micro_batches_per_epoch)
         slots, micro_batches = self._epoch(epoch)
         chosen = micro_batches[position]
         return slots[self._starts[chosen] : self._starts[chosen + 1]].tolist()
 
     def _shuffle(self, epoch: int) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
-        # Sorting raw bits, because NumPy keeps those the same across its releases, but not `permutation`.
-        def permutation(bits: np.random.PCG64, length: int) -> NDArray[np.intp]:
-            return np.argsort(bits.random_raw(length), kind="stable")
-
         bits = self._bits(_Stream.SAMPLES, epoch)
-        slots = np.concatenate([self._slots[start:end][permutation(bits, end - start)] for start, end in self._spans])
-        return slots, permutation(self._bits(_Stream.MICRO_BATCHES, epoch), self.micro_batches_per_epoch)
+        slots = np.concatenate([self._slots[start:end][_permutation(bits, end - start)] for start, end in self._spans])
+        return slots, _permutation(self._bits(_Stream.MICRO_BATCHES, epoch), self.micro_batches_per_epoch)
+
+    def _shuffle_strata(self, step: int) -> NDArray[np.intp]:
+        return _permutation(self._bits(_Stream.STRATA, step), self.micro_batches_per_step * self.batch_size)
 
     def _bits(self, stream: _Stream, *position: int) -> np.random.PCG64:
         return np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=(stream, *position)))
+
+
+def _permutation(bits: np.random.PCG64, length: int) -> NDArray[np.intp]:
+    """By sorting raw bits, because NumPy keeps those the same across its releases, but not its `permutation`."""
+    return np.argsort(bits.random_raw(length), kind="stable")

@@ -55,7 +55,8 @@ def batch_order(samples: SampleTable, held_out: list[int], config: Config, globa
         factors, passes = mix(np.bincount(sources, repeats, len(samples.shares)), samples.shares)
         repeats *= factors[sources]
     sizes = {"batch_size": config.train.batch_size, "global_batch_size": global_batch_size}
-    return BatchOrder(samples.buckets, repeats, seed=config.seed, passes=passes, **sizes)
+    is_stratified = config.timesteps.sampling != "random"
+    return BatchOrder(samples.buckets, repeats, seed=config.seed, passes=passes, is_stratified=is_stratified, **sizes)
 
 
 def count_steps(train: TrainConfig, order: BatchOrder) -> int:
