@@ -1,6 +1,7 @@
 """Several nodes on one machine: network namespaces with names and disks of their own."""
 
 import ctypes
+import json
 import os
 import shutil
 import socket
@@ -99,6 +100,11 @@ class Nodes:
 
     def set_link(self, node, state):
         _ip("-n", self._names[node], "link", "set", "wire", state)
+
+    def bytes_sent(self, node):
+        command = ["ip", "-n", self._names[node], "-statistics", "-json", "link", "show", "wire"]
+        (link,) = json.loads(subprocess.run(command, check=True, capture_output=True, timeout=20).stdout)
+        return link["stats64"]["tx"]["bytes"]
 
     def listener(self):
         """A socket on node 0's address, for a server of this process."""

@@ -12,6 +12,7 @@ import torch
 from diffusers import UNet2DConditionModel
 from safetensors.torch import load_file
 
+from tests.faults import AND
 from tests.processes import run_ranks, started_ranks
 from tests.projects import Project, assert_identical_runs, assert_same_training, distance, metrics, rarely, saved, sets
 from trainer import activity
@@ -175,3 +176,23 @@ def test_zero3_has_worked_out_its_schedule_before_the_first_step(project):
         sys.setprofile(None)
     assert calls[0] < 1.3 * calls[1]
     assert max(calls_without_progress.values()) < calls[1] / 2
+
+
+@pytest.mark.exhaustive
+def test_gradients_that_are_summed_in_bf16_are_rounded_and_no_more(project):
+    settings, strategies = (
+        ("train.steps=2", "checkpoint.every=1", "optimizer.eps=1e-4"),
+        ("ddp", "zero2", "zero3", "fsdp2"),
+    )
+    alone, commands = project.train(*settings), []
+    for strategy in strategies:
+        own = (
+            f"distributed.strategy={strategy}",
+            "distributed.gradient_dtype=bf16",
+            f"output_dir={project.folder / strategy}",
+        )
+        commands += [AND, "run", "--config", project.file, *sets(*settings, *own)]
+    run_ranks(project.file, "--phase", "check", *commands, ranks=2)
+    change = distance(saved(alone, 2), saved(alone, 1))
+    for strategy in strategies:
+        assert 2e-4 < distance(saved(project.folder / strategy, 2), saved(alone, 2)) / change < 2e-2, strategy

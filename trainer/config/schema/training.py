@@ -252,6 +252,8 @@ class DistributedConfig(Section):
     """The number of ranks that one copy of the model is sharded over under `fsdp2`. Default: those of one node."""
     context_parallel: PositiveInt = 1
     """The number of ranks that share each sample, each with a part of its tokens (Ulysses). For `ddp` and `fsdp2`."""
+    gradient_dtype: Literal["fp32", "bf16"] = "fp32"
+    """The dtype in which gradients are summed over ranks. `bf16` halves their bytes, and rounds them."""
     deepspeed_config: PathText | None = None
     """A DeepSpeed JSON file. Default: the one that the launcher's config names."""
     timeout: PositiveFloat = 600

@@ -43,6 +43,7 @@ class Engine(ABC):
         self.shares = group.mesh.shares(config.distributed)
         precision = config.train.precision
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+        self._sums_in_bf16 = config.distributed.gradient_dtype == "bf16"
         self._live: dict[nn.Parameter, Tensor] = {}
         """The trained weights that `substituting` has set aside. A rescue may read them from another thread."""
         self._substitution = threading.Lock()

@@ -3,9 +3,12 @@
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import GradientAccumulationPlugin, patch_environment
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from trainer.devices import is_accelerator
 from trainer.errors import RunError
@@ -17,6 +20,8 @@ class DdpEngine(ReplicatedEngine):
         super().prepare(optimizer)
         self._accelerator = self._start_accelerate()
         self.model = self._accelerator.prepare_model(self.model, device_placement=False)
+        if self._sums_in_bf16 and isinstance(self.model, DistributedDataParallel):
+            self.model.register_comm_hook(dist.group.WORLD, _sum_in_bf16)
 
     def micro_batch(self, *, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self._accelerator.no_sync(self.model)
@@ -48,3 +53,8 @@ class DdpEngine(ReplicatedEngine):
                 f"but the job has {control.size} on {control.device}."
             )
         return accelerator
+
+
+def _sum_in_bf16(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Under its own name, DDP would refuse the hook on any backend but NCCL."""
+    return bf16_compress_hook(group, bucket)

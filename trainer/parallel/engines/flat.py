@@ -24,7 +24,9 @@ class FlatEngine(ReplicatedEngine):
     def micro_batch(self, *, last: bool) -> Iterator[None]:
         yield
         if last and self._control.size > 1:
-            dist.all_reduce(self._gradients.div_(self._mesh.dp_size))
+            own = self._gradients.div_(self._mesh.dp_size)
+            dist.all_reduce(summed := own.bfloat16() if self._sums_in_bf16 else own)
+            own.copy_(summed)
 
     def clear_gradients(self) -> None:
         self._gradients.zero_()

@@ -32,7 +32,8 @@ class FsdpEngine(Engine):
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         # Inputs keep their dtypes: timesteps and sizes do not fit in 16 bits.
-        precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        summed = torch.bfloat16 if self._sums_in_bf16 else torch.float32
+        precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=summed, cast_forward_inputs=False)
         self._load_buffers(model)
         in_fp32 = kept_in_fp32(model)  # not sharded, since FSDP2 gathers all of a unit's weights in one dtype
         for unit in (*blocks, model):

@@ -184,6 +184,8 @@ def _settings(config: ResolvedConfig, mesh: Mesh, device: torch.device) -> dict[
         asked = zero.pop(key, None) or {}
         if distributed.offload in (what, "all"):
             zero[key] = {"pin_memory": is_accelerator(device)} | asked | {"device": "cpu"}
+    if distributed.gradient_dtype == "bf16":
+        extra["communication_data_type"] = "bf16"
     extra.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the device before each forward pass
     return extra | {
         "zero_optimization": zero,
