@@ -16,6 +16,8 @@ train:
   max_steps: 2000
   batch_size: 4
   global_batch_size: 4
+timesteps:
+  sampling: importance       # the same objective, in fewer steps
 optimizer:
   lr: 1.0e-3
 checkpoint:

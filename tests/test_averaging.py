@@ -51,7 +51,7 @@ def test_the_average_is_evaluated_and_training_does_not_notice(project, average)
 
 
 @pytest.mark.parametrize(
-    "runs", [["fsdp2 lora"], rarely(["zero3 full"]), rarely(["ddp full", "zero2 lora", "zero3 lora", "fsdp2 full"])]
+    "runs", [["fsdp2 full"], rarely(["zero3 full"]), rarely(["ddp full", "zero2 lora", "zero3 lora", "fsdp2 lora"])]
 )
 def test_every_strategy_evaluates_the_same_average(project, runs):
     commands, runs = [], [run.split() for run in runs]
