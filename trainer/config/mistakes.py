@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from trainer.config.schema import Config, Section
 
-_LEAST_LIKENESS = 0.75  # two swapped letters among four
+_NEAR, _VERY_NEAR = 0.75, 0.85  # the first allows two swapped letters among four; the second is for other sections
 _EXPECTED = {
     "int_parsing": "should be a whole number",
     "int_type": "should be a whole number",
@@ -56,8 +56,8 @@ def _suggest(location: tuple[str | int, ...]) -> str:
     if name == "learning_rate":
         return "Did you mean optimizer.lr?"
     elsewhere = {key.rpartition(".")[2]: key for key in known} | {key: prefix + key for key in siblings}
-    for candidates in (siblings, list(elsewhere)):
-        if nearest := difflib.get_close_matches(name, candidates, n=1, cutoff=_LEAST_LIKENESS):
+    for candidates, cutoff in ((siblings, _NEAR), (list(elsewhere), _VERY_NEAR)):
+        if nearest := difflib.get_close_matches(name, candidates, n=1, cutoff=cutoff):
             return f"Did you mean {elsewhere[nearest[0]]}?"
     return f"The keys there are {', '.join(siblings)}."
 
