@@ -179,20 +179,20 @@ def test_zero3_has_worked_out_its_schedule_before_the_first_step(project):
 
 
 @pytest.mark.exhaustive
-def test_gradients_that_are_summed_in_bf16_are_rounded_and_no_more(project):
+def test_gradients_that_are_summed_in_bf16_are_rounded_and_no_more(project, tmp_path):
     settings, strategies = (
         ("train.steps=2", "checkpoint.every=1", "optimizer.eps=1e-4"),
         ("ddp", "zero2", "zero3", "fsdp2"),
     )
-    alone, commands = project.train(*settings), []
+    alone, commands = project.train(*settings, into=tmp_path / "alone"), []
     for strategy in strategies:
         own = (
             f"distributed.strategy={strategy}",
             "distributed.gradient_dtype=bf16",
-            f"output_dir={project.folder / strategy}",
+            f"output_dir={tmp_path / strategy}",
         )
         commands += [AND, "run", "--config", project.file, *sets(*settings, *own)]
     run_ranks(project.file, "--phase", "check", *commands, ranks=2)
     change = distance(saved(alone, 2), saved(alone, 1))
     for strategy in strategies:
-        assert 2e-4 < distance(saved(project.folder / strategy, 2), saved(alone, 2)) / change < 2e-2, strategy
+        assert 2e-4 < distance(saved(tmp_path / strategy, 2), saved(alone, 2)) / change < 2e-2, strategy
