@@ -6,7 +6,7 @@ from itertools import count
 
 from trainer import activity
 from trainer.checkpoint.format import DIVERGED, MARKER, Checkpoint, DamagedCheckpoint
-from trainer.checkpoint.output import Output
+from trainer.checkpoint.output import CALLBACKS_LOG, METRICS_LOG, SAMPLES_LOG, Output
 from trainer.checkpoint.scores import VALIDATION_LOG
 from trainer.config import Config, plain_config
 from trainer.errors import UsageError
@@ -16,8 +16,8 @@ from trainer.storage.json_lines import Lines
 log = logging.getLogger(__name__)
 
 _UNFINISHED = "unfinished"
-_CURVES = ("metrics.jsonl", VALIDATION_LOG, "callbacks.jsonl")
-_LOGS = (*_CURVES, "samples/index.jsonl")
+_CURVES = (METRICS_LOG, VALIDATION_LOG, CALLBACKS_LOG)
+_LOGS = (*_CURVES, SAMPLES_LOG)
 _OF_A_STEP = re.compile(
     r"(?:checkpoints|export|samples)/step-(\d+)(?:-strength-[^/]+)?(?=/)|export/snapshots/.*-step-(\d+)\.safetensors"
 )

@@ -17,6 +17,8 @@ from trainer.storage import Location, StorageError
 
 log = logging.getLogger(__name__)
 
+METRICS_LOG, CALLBACKS_LOG, SAMPLES_LOG = "metrics.jsonl", "callbacks.jsonl", "samples/index.jsonl"
+
 
 @dataclass(frozen=True)
 class Output:

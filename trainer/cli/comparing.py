@@ -6,8 +6,7 @@ import typer
 
 import trainer
 from trainer.cli.invocation import JsonOption, LocalRankOption, SetOption, command, import_libraries, print_json
-from trainer.cli.sample_export import PromptOption, PromptsOption, ReferenceOption
-from trainer.config.prompts import read_prompts
+from trainer.cli.sample_export import PromptOption, PromptsOption, ReferenceOption, given_prompts
 
 app = typer.Typer()
 
@@ -39,7 +38,7 @@ def compare(
     """Write a page with the runs' snapshots side by side, sampled by the first run's `sample` keys."""
     with command(as_json=as_json):
         options = trainer.load_config(config_file).storage_options if config_file else {}
-        given = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())] or None
+        given = given_prompts(prompt, prompts)
         import_libraries()
         from trainer import comparison
 

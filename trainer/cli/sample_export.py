@@ -63,11 +63,9 @@ def sample(
     """Generate images. The config's `sample` keys set their size, steps, guidance and parallelism."""
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
-        given = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
+        given = given_prompts(prompt, prompts)
         import_libraries()
-        result = trainer.sample(
-            config, given or None, references=references, checkpoint=checkpoint, strength=strength, out=out
-        )
+        result = trainer.sample(config, given, references=references, checkpoint=checkpoint, strength=strength, out=out)
     if as_json:
         print_json(result)
 
@@ -95,3 +93,8 @@ def export(
         )
     if as_json:
         print_json({"exports": exports})
+
+
+def given_prompts(prompts: list[str] | None, file: Path | None) -> list[str] | None:
+    """Those of --prompt and then of --prompts. None leaves the config's own."""
+    return [*(prompts or ()), *(read_prompts(file) if file else ())] or None

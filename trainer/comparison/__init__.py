@@ -145,7 +145,7 @@ def _add_scores(
 
 
 def _write(comparison: Comparison, out: Location) -> dict[str, Any]:
-    result: dict[str, Any] = {"page": str(out / _PAGE)} | comparison.describe()
+    result: dict[str, Any] = {"page": str(out / _PAGE)} | comparison.description
     (out / _DATA).write(json.dumps(result, indent=2).encode())
     (out / _PAGE).write(comparison.render().encode(errors="backslashreplace"))
     if own := result["recommended"]:

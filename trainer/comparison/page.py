@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from trainer.checkpoint.output import Output
+from trainer.checkpoint.output import METRICS_LOG, Output
 from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG, comparable
 from trainer.comparison.grid import Cell
 from trainer.comparison.recommendation import Recommendation, by_scores, by_validation
@@ -41,7 +41,8 @@ class Comparison:
         tests = {lines[-1]["test"] if lines else None for lines in self._validations}
         return by_validation(self._losses, is_comparable=len(tests) == 1)
 
-    def describe(self) -> dict[str, Any]:
+    @cached_property
+    def description(self) -> dict[str, Any]:
         """All that the page shows of the grid, as JSON."""
         row, reason = self.recommendation
         chosen = row and self._identify(row) | {"command": self._export_command(row)}
@@ -50,7 +51,7 @@ class Comparison:
     def render(self) -> str:
         paths = {path for job in self.jobs for path in (*job.references, job.target) if path}
         return template("comparison/page.html.jinja").render(
-            **self.describe(),
+            **self.description,
             runs=self.runs,
             jobs=self.jobs,
             given={path: thumbnail(self.configs[0].locate(path)) for path in paths},
@@ -106,7 +107,7 @@ class Comparison:
         return {row: loss for row, loss in losses.items() if row in self.rows}
 
     def _charts(self) -> list[charts.Chart]:
-        metrics = [read_lines(Output.of(own).root / "metrics.jsonl", METRICS_FIELDS) for own in self.configs]
+        metrics = [read_lines(Output.of(own).root / METRICS_LOG, METRICS_FIELDS) for own in self.configs]
         strength = max((row.strength for row in self.rows if row.run is not None), key=lambda own: -abs(own - 1))
         scored = [
             [

@@ -4,10 +4,11 @@ import logging
 from dataclasses import dataclass
 
 from trainer import activity, plugins
+from trainer.checkpoint.output import CALLBACKS_LOG
 from trainer.config import Config
 from trainer.entry_points import load_plugin
 from trainer.errors import UsageError
-from trainer.report.history import CALLBACKS, CALLBACKS_FIELDS
+from trainer.report.history import CALLBACKS_FIELDS
 from trainer.storage.json_lines import read_lines
 from trainer.training.callbacks import Callback, EvalContext
 
@@ -38,7 +39,7 @@ class PluggedCallback(Callback):
         return step > 0 and self.plan.is_due(step, self.plugin.every)
 
     def is_done(self, step: int) -> bool:
-        lines = read_lines(self.output.root / CALLBACKS, CALLBACKS_FIELDS)
+        lines = read_lines(self.output.root / CALLBACKS_LOG, CALLBACKS_FIELDS)
         return any((line["step"], line["name"]) == (step, self.name) for line in lines)
 
     def run(self, step: int, context: EvalContext) -> None:

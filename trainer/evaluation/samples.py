@@ -8,10 +8,11 @@ import torch
 
 from trainer import activity
 from trainer.cache.reader import CacheReader
+from trainer.checkpoint.output import SAMPLES_LOG
 from trainer.cluster.memory import explaining_oom
 from trainer.devices import release_memory
 from trainer.parallel.context import split_tokens
-from trainer.report.history import SAMPLES, SAMPLES_FIELDS, LoggedSample
+from trainer.report.history import SAMPLES_FIELDS, LoggedSample
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, NotFinite
 from trainer.sampling.jobs import Job, plan_jobs
 from trainer.storage import without_secrets
@@ -45,7 +46,7 @@ class SampleCallback(Callback):
         return self.plan.is_due(step, self.plan.config.sample.every)
 
     def is_done(self, step: int) -> bool:
-        return any(line["step"] == step for line in read_lines(self.output.root / SAMPLES, SAMPLES_FIELDS))
+        return any(line["step"] == step for line in read_lines(self.output.root / SAMPLES_LOG, SAMPLES_FIELDS))
 
     def run(self, step: int, context: EvalContext) -> None:
         control, files = context.engine.group.control, list[bytes]()

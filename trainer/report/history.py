@@ -3,13 +3,12 @@
 import math
 from typing import NamedTuple
 
+from trainer.checkpoint.output import CALLBACKS_LOG, METRICS_LOG, SAMPLES_LOG
 from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG
 from trainer.storage import Location
 from trainer.storage.json_lines import Fields, Lines
 
-SAMPLES = "samples/index.jsonl"
 SAMPLES_FIELDS: Fields = {"images": list}
-CALLBACKS = "callbacks.jsonl"
 CALLBACKS_FIELDS: Fields = {"name": str, "values": dict}
 _NUMBER = int | float | None
 METRICS_FIELDS: Fields = {"loss": _NUMBER, "lr": _NUMBER, "grad_norm": _NUMBER, "images_per_second": _NUMBER}
@@ -32,9 +31,9 @@ class LoggedSample(NamedTuple):
 class History:
     def __init__(self, root: Location, resume_from: int) -> None:
         kept = resume_from or -math.inf  # without a checkpoint, step 0 may be another config's
-        self.metrics = Lines(root / "metrics.jsonl", METRICS_FIELDS, kept)
+        self.metrics = Lines(root / METRICS_LOG, METRICS_FIELDS, kept)
         self.validations = Lines(root / VALIDATION_LOG, SCORE_FIELDS, kept)
-        self.samples = Lines(root / SAMPLES, SAMPLES_FIELDS, kept)
+        self.samples = Lines(root / SAMPLES_LOG, SAMPLES_FIELDS, kept)
         self.starts = Lines(root / "starts.jsonl", _STARTS_FIELDS)
-        self.callbacks = Lines(root / CALLBACKS, CALLBACKS_FIELDS, kept)
+        self.callbacks = Lines(root / CALLBACKS_LOG, CALLBACKS_FIELDS, kept)
         self.logs = (self.metrics, self.validations, self.samples, self.starts, self.callbacks)

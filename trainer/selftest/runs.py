@@ -11,6 +11,7 @@ from torch import Tensor
 
 import trainer
 from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.output import METRICS_LOG
 from trainer.config import Config, with_values
 from trainer.demo.model import build_tiny_flux1, build_tiny_sdxl
 from trainer.demo.shapes import COLOURS, SHAPES, SIZE, Place, draw_shape, prompt
@@ -70,7 +71,7 @@ def _last_checkpoint(config: Config) -> Checkpoint:
 
 
 def _losses(config: Config) -> Tensor:
-    lines = Path(config.output_dir, "metrics.jsonl").read_text().splitlines()
+    lines = Path(config.output_dir, METRICS_LOG).read_text().splitlines()
     return torch.tensor([json.loads(line)["loss"] or torch.nan for line in lines])
 
 

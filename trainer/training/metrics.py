@@ -93,7 +93,7 @@ class MetricsBuffer:
         own = [torch.stack([each.loss for each in step.results]).sum() for step in steps]
         losses = self._group.sum_over_samples(torch.stack(own)).tolist()
         if self._by_sample:
-            self._record_samples(steps, self._order)
+            self._record_samples(steps)
         norms = torch.stack([step.grad_norm for step in steps]).tolist()
         if self._group.control.size > 1:
             timings = self._group.sum(self._stragglers.take().to(self._group.control.device)).cpu()
@@ -114,7 +114,8 @@ class MetricsBuffer:
             self._recorder.step(StepMetrics(step.number, loss, step.lr, grad_norm, *speeds, epoch, peak / 1e9))
             self._images, self._flops, self._since = 0, 0.0, now
 
-    def _record_samples(self, steps: list[_Step], order: BatchOrder) -> None:
+    def _record_samples(self, steps: list[_Step]) -> None:
+        order = self._order
         global_batch_size = order.micro_batches_per_step * order.batch_size
         slots = torch.zeros(len(steps), 2, global_batch_size, device=self._group.control.device)
         for row, step in zip(slots, steps, strict=True):
