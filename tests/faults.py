@@ -10,19 +10,26 @@ import math
 import os
 import re
 import signal
+import socket
+import struct
 import sys
 import tempfile
 import time
+from collections import Counter
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
+
+import psutil
 
 import trainer
 from tests import device_faults, simulated
 from tests.seams import Seams, internal, is_denoiser
 from trainer import activity
 from trainer.cli import main
+from trainer.storage import LocalLocation
 
 AND = "&&"  # between commands that share a process, and so its imports
 
@@ -124,6 +131,46 @@ def poison_step(strike, step):
 def small_parts(strike, _):
     seams.set_internal("checkpoint part bytes", 20_000)
     strike()
+
+
+def report_checkpoint_bytes(strike, _):
+    """What this rank has read or written by the end of each phase, and what its sockets have received in it."""
+    moved = Counter()
+
+    def count(kind, file, data):
+        moved[kind] += len(data) * ("checkpoints" in file.path.parts)
+        return data
+
+    @contextmanager
+    def measuring(phase):
+        before = bytes_received()
+        yield
+        strike()
+        moved[f"received in {phase.split()[0]}"] += bytes_received() - before
+        print("moved", json.dumps(moved), flush=True)
+
+    seams.wrap(LocalLocation, "read", lambda read, file: count("read", file, read(file)))
+    seams.wrap(LocalLocation, "write", lambda write, file, data: write(file, count("written", file, data)))
+    seams.around_phase(lambda name: measuring(name) if name.endswith("checkpoint") else None)
+
+
+def bytes_received():
+    """Over all of this process's TCP connections, by the kernel's count."""
+    total = 0
+    for descriptor in (connection.fd for connection in psutil.Process().net_connections("tcp")):
+        with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as twin:
+            total += struct.unpack_from("Q", twin.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136), 128)[0]
+    return total
+
+
+def stale_mount(strike, _):
+    def read(original, file):
+        if file.path.suffix == ".safetensors" and "checkpoints" in file.path.parts:
+            strike()
+            raise FileNotFoundError(file)
+        return original(file)
+
+    seams.wrap(LocalLocation, "read", read)
 
 
 def hold_uploads(strike, _):
@@ -286,7 +333,7 @@ def report_exchanges(strike, _):
 
 
 def kill_in_save(strike, number):
-    """In this process's save of that number, once the weights are on disk and the optimizer's state is not."""
+    """In this process's save of that number, once a file of weights is on disk."""
     drafts = set()
 
     def count(file, mode):

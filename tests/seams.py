@@ -33,7 +33,7 @@ INTERNALS = {
     "loop clock": "trainer.training.requests:time",
     "saver clock": "trainer.checkpoint.saving:time",
     # Limits that a test would otherwise need gigabytes or minutes to reach.
-    "checkpoint part bytes": "trainer.checkpoint.saving:PART_BYTES",
+    "checkpoint part bytes": "trainer.checkpoint.files:FILE_BYTES",
     "export shard bytes": "trainer.export.pipeline:_SHARD_BYTES",
     "tar image bytes": "trainer.data.sources.tars:MAX_IMAGE_BYTES",
     "rounding chunk weights": "trainer.model.stochastic_rounding:CHUNK_WEIGHTS",

@@ -52,7 +52,7 @@ from trainer.training.callbacks import Callback, pending_callbacks
 from trainer.training.loop import Stop
 from trainer.training.plan import RunPlan, catch_up, plan_run
 from trainer.training.requests import Requests
-from trainer.training.wiring import build_loop, build_parts
+from trainer.training.wiring import build_loop, build_parts, restore
 
 log = logging.getLogger(__name__)
 
@@ -160,7 +160,8 @@ def attempt(run: PreparedRun, control: ControlPlane) -> tuple[RunPlan, Stop | No
         for callback in run.callbacks:
             callback.prepare(reader, control.device)
         with build_parts(plan, family, engine, reader) as parts:
-            plan = _take_over(run, control)
+            plan = restore(_take_over(run, control), parts.state, run.output)
+            run.status.update(step=plan.start, steps=plan.steps)
             recorder = _start_recording(run, plan, reader, control.size) if control.is_rank0 else None
             loop, rescue = build_loop(plan, parts, run.output, recorder, run.callbacks)
             training = activity.phase(activity.TRAINING, plan.steps, done=plan.start, uses_step_timeout=True)

@@ -1,8 +1,9 @@
 """A run's folder of checkpoints: finding the one to resume, committing a new one, and pruning the old."""
 
 import logging
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -33,19 +34,22 @@ class Checkpoints:
         found = self._files_by_step().items()
         return sorted(step for step, names in found if (MARKER in names or is_renamed) and DIVERGED not in names)
 
-    def newest_intact(self) -> Checkpoint | None:
+    def newest_intact(
+        self, before: float = math.inf, will_load: Callable[[Marker], bool] = lambda _: False
+    ) -> Checkpoint | None:
+        """The newest sound checkpoint. Of one that the caller `will_load`, only the marker is checked here."""
         steps, found = self.steps(), self._files_by_step()
-        for step in sorted(found, reverse=True):
+        for step in sorted((step for step in found if step < before), reverse=True):
             if DIVERGED in found[step]:
                 log.warning("Passing over %s, whose weights have diverged.", self.at(step))
             elif step in steps:
                 try:
                     with activity.phase("checking the checkpoint"):
-                        checkpoint = self.open(step)
-                        checkpoint.verify()
+                        if not will_load((checkpoint := self.open(step)).marker):
+                            checkpoint.verify()
                     return checkpoint
                 except DamagedCheckpoint as error:
-                    log.warning("Passing over a damaged checkpoint: %s.", error)
+                    pass_over(error)
         if steps:
             raise UsageError(f"Every checkpoint in {self.folder} is damaged. Move that folder away to start afresh.")
         return None
@@ -85,6 +89,10 @@ class Checkpoints:
             if match := re.fullmatch(r"step-([1-9]\d*)/(.*)", file.path):
                 found.setdefault(int(match[1]), set()).add(match[2])
         return found
+
+
+def pass_over(error: DamagedCheckpoint) -> None:
+    log.warning("Passing over a damaged checkpoint: %s.", error)
 
 
 def _remove(folder: Location) -> None:

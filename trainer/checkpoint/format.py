@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 MARKER = "checkpoint.json"
+GROUPS = ("weights", "optimizer", "averaged")
 DIVERGED = "diverged"
 """An empty file in a checkpoint whose weights gave a loss or gradient that was not finite."""
 
@@ -117,19 +118,31 @@ class Checkpoint:
 
     def tensors(self, group: str, relay: Relay = read_here) -> Iterator[tuple[str, "Tensor"]]:
         """A group's tensors: `weights` or `averaged` by parameter name, or `optimizer` by `<parameter>/<state>`."""
+        for name in self.files_of(group):
+            yield from self.load(name, relay).items()
+            activity.current().advance()
+
+    def load(self, file: str, relay: Relay = read_here) -> dict[str, "Tensor"]:
         import safetensors.torch
 
-        for name in self.marker.files:
-            if name.startswith(f"{group}-"):
-                yield from sorted(safetensors.torch.load(relay(partial(self._read, name))).items())
-                activity.current().advance()
+        return dict(sorted(safetensors.torch.load(relay(partial(self._read, file))).items()))
+
+    def files_of(self, group: str) -> list[str]:
+        return [name for name in self.marker.files if name.startswith(f"{group}-")]
 
     def has(self, group: str) -> bool:
-        return any(name.startswith(f"{group}-") for name in self.marker.files)
+        return bool(self.files_of(group))
 
     @property
     def weight_checksums(self) -> list[int]:
-        return [checksum for name, checksum in self.marker.files.items() if name.startswith("weights-")]
+        return [self.marker.files[name] for name in self.files_of("weights")]
+
+    def damage_in(self, file: str) -> str | None:
+        try:
+            self._read(file)
+        except DamagedCheckpoint as error:
+            return str(error)
+        return None
 
     def verify(self) -> None:
         for name in self.marker.files:

@@ -1,19 +1,18 @@
-"""Writing a checkpoint: in parts of bounded size, by all ranks that can, and to a store while training goes on."""
+"""Writing a checkpoint: in files of bounded size, by all ranks that can, and to a store while training goes on."""
 
 import logging
 import tempfile
 import time
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-import safetensors.torch
 from torch import Tensor
 
 from trainer import activity
+from trainer.checkpoint.files import in_rounds, split_into_files, write_tensors
 from trainer.checkpoint.format import Marker, Provenance
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.retention import Retention
@@ -21,14 +20,12 @@ from trainer.checkpoint.scores import Score, best_of, write_score
 from trainer.concurrency import Background
 from trainer.digests import digest_values
 from trainer.parallel.group import Group
+from trainer.parallel.shards import Shard, ShardExchange
 from trainer.storage import LocalLocation, Location
 
 log = logging.getLogger(__name__)
 
-PART_BYTES = 256 << 20
 SAVING = "saving a checkpoint"
-
-NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 @dataclass
@@ -40,15 +37,18 @@ class _Save:
 
 
 class State(Protocol):
-    def tensors(self) -> Mapping[str, NamedTensors]:
-        """The unsharded tensors by group, gathered as they are iterated."""
+    @property
+    def exchange(self) -> ShardExchange: ...
+
+    def shards(self) -> Mapping[str, Mapping[str, Shard]]:
+        """This rank's shards, by group and name."""
 
     def values(self) -> dict[str, Any]:
         """The state that is not tensors, as fields of the marker."""
 
 
 class Saver:
-    """Every rank makes every call. The output's writers take a checkpoint's files in turn."""
+    """Every rank makes every call. The output's writers divide a checkpoint's files."""
 
     def __init__(self, output: Output, group: Group, state: State, provenance: Provenance, start: int) -> None:
         self._checkpoints, self._group, self._control = output.checkpoints, group, group.control
@@ -76,8 +76,8 @@ class Saver:
         draft = self._checkpoints.at(step).draft()
         with activity.phase(SAVING):
             self._control.on_rank0(lambda: self._checkpoints.clear_draft(step))
-            for name, tensors in split_into_files(self._state.tensors(), self._is_my_turn):
-                self._wait(save.checksums.values())  # so that at most two parts are in memory
+            for name, tensors in self._own_files():
+                self._wait(save.checksums.values())  # so that at most two files are in memory
                 save.checksums[name] = self._writer.submit(write_tensors, (self._spool or draft) / name, tensors)
                 if self._spool:
                     spooled = self._spool / name
@@ -132,40 +132,20 @@ class Saver:
             self._retention.add(marker.step)
         log.info("Saved %s", self._checkpoints.at(marker.step))
 
-    def _is_my_turn(self, turn: int) -> bool:
-        return self._writers[turn % len(self._writers)] == self._control.rank
+    def _own_files(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """The files that this rank writes. Meanwhile it sends its shards of the others' files."""
+        for group, shards in self._state.shards().items():
+            files = split_into_files(group, shards)
+            for names in in_rounds(group, list(files), self._writers):
+                tensors = self._state.exchange.gather({rank: files[name] for rank, name in names.items()})
+                activity.current().advance(0)
+                if name := names.get(self._control.rank):
+                    yield name, tensors
 
     def _wait(self, futures: Iterable[Future[Any]]) -> None:
         for future in futures:
             future.result()
             activity.current().advance(0)
-
-
-def split_into_files(
-    groups: Mapping[str, NamedTensors], is_mine: Callable[[int], bool] = lambda _: True
-) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """This rank's files, copied to the host. Every rank iterates over every tensor, since gathering is a collective."""
-    turn = 0
-    for group, tensors in groups.items():
-        part: dict[str, Tensor] = {}
-        number = size = 0
-        for name, tensor in tensors:
-            if size >= PART_BYTES:
-                yield from [(f"{group}-{number:05}.safetensors", part)] if part else ()
-                part, size, number, turn = {}, 0, number + 1, turn + 1
-            if is_mine(turn):
-                part[name] = tensor.to("cpu", copy=True).contiguous()
-            size += tensor.nbytes
-            activity.current().advance(0)
-        yield from [(f"{group}-{number:05}.safetensors", part)] if part else ()
-        turn += 1
-
-
-def write_tensors(file: Location, tensors: dict[str, Tensor]) -> int:
-    """Returns the file's CRC-32."""
-    data = safetensors.torch.save(tensors)
-    file.write(data)
-    return zlib.crc32(data)
 
 
 def _upload(written: Future[int], spooled: LocalLocation, target: Location) -> None:

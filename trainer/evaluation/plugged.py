@@ -43,11 +43,9 @@ class PluggedCallback(Callback):
         return any((line["step"], line["name"]) == (step, self.name) for line in lines)
 
     def run(self, step: int, context: EvalContext) -> None:
-        control, weights = context.engine.group.control, {}
+        control = context.engine.group.control
         with activity.phase(f"running the callback {self.name}"):
-            for name, weight in context.state.tensors()["weights"] if self.plugin.needs_weights else ():
-                if control.is_rank0:
-                    weights[name] = weight.to("cpu", copy=True)
+            weights = context.state.on_rank0("weights") if self.plugin.needs_weights else {}
             event = plugins.Step(number=step, steps=self.plan.steps, config=self.plan.config, weights=weights)
             control.on_rank0(lambda: self._call(event, context))
 

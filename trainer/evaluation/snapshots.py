@@ -18,10 +18,10 @@ class SnapshotCallback(Callback):
         return bool(self._named(step).info())
 
     def run(self, step: int, context: EvalContext) -> None:
-        config, groups = self.plan.config, context.state.tensors()
+        config, state = self.plan.config, context.state
         with activity.phase("exporting"):
-            averaged = [(name, t.cpu()) for name, t in groups["averaged"]] if config.export.averaged else []
-            weights = averaged or [(name, t.cpu()) for name, t in groups["weights"]]
+            is_averaged = config.export.averaged and state.shards()["averaged"]
+            weights = state.on_rank0("averaged" if is_averaged else "weights").items()
 
             def write() -> None:
                 trained = Trained(step, adapters_in(weights, self.family, self.plan.provenance), config=config)

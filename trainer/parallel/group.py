@@ -48,6 +48,11 @@ class Group:
             self.adopt(group)
         return mesh
 
+    @property
+    def world(self) -> dist.ProcessGroup | None:
+        """All the ranks, if there are several."""
+        return dist.group.WORLD if self.control.size > 1 else None
+
     @cached_property
     def context(self) -> dist.ProcessGroup | None:
         """The ranks that share this one's samples, if any do. Every rank asks for it at the same point."""

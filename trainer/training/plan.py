@@ -1,7 +1,9 @@
 """Resolving all that the config left open. Rank 0 does it once, so that all ranks agree."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +14,8 @@ from trainer.cache.layout import Cache
 from trainer.cache.manifest import Manifest, open_manifest
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.branching import starting_point
-from trainer.checkpoint.folder import Checkpoints
-from trainer.checkpoint.format import Checkpoint, Marker, Provenance
+from trainer.checkpoint.folder import Checkpoints, pass_over
+from trainer.checkpoint.format import Checkpoint, DamagedCheckpoint, Marker, Provenance
 from trainer.checkpoint.resuming import check_resumable
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.launcher import LauncherChoices
@@ -99,14 +101,31 @@ def catch_up(plan: RunPlan, control: ControlPlane, checkpoints: Checkpoints) -> 
     """The plan from the newest checkpoint, which another run may have written since. Every rank calls this."""
 
     def newest() -> Marker | None:
-        if plan.is_branching:
-            return plan.resume_from
-        if max(checkpoints.steps(), default=0) == plan.start or not (checkpoint := checkpoints.newest_intact()):
-            return plan.resume_from
-        check_resumable(checkpoint, plan.provenance, allow_data_change=plan.config.checkpoint.allow_data_change)
-        return checkpoint.marker
+        is_current = plan.is_branching or max(checkpoints.steps(), default=0) == plan.start
+        return plan.resume_from if is_current else _newest_resumable(plan, checkpoints) or plan.resume_from
 
     return replace(plan, resume_from=control.on_rank0(newest, Marker | None))
+
+
+def fall_back(plan: RunPlan, control: ControlPlane, checkpoints: Checkpoints, damage: DamagedCheckpoint) -> RunPlan:
+    """The plan from the checkpoint before its own, in which loading has found damage. Every rank calls this."""
+
+    def earlier() -> Marker | None:
+        pass_over(damage)
+        return _newest_resumable(plan, checkpoints, before=plan.start)
+
+    return replace(plan, resume_from=control.on_rank0(earlier, Marker | None))
+
+
+def _newest_resumable(plan: RunPlan, checkpoints: Checkpoints, before: float = math.inf) -> Marker | None:
+    if not (checkpoint := checkpoints.newest_intact(before, will_load=partial(_has_steps_left, plan.config))):
+        return None
+    check_resumable(checkpoint, plan.provenance, allow_data_change=plan.config.checkpoint.allow_data_change)
+    return checkpoint.marker
+
+
+def _has_steps_left(config: Config, marker: Marker) -> bool:
+    return bool(marker.step < (config.train.steps or marker.provenance.config["train"]["steps"]))
 
 
 def choose_held_out(config: Config, samples: CacheReader, saved: Provenance | None = None) -> tuple[list[int], bool]:
@@ -126,7 +145,8 @@ def choose_held_out(config: Config, samples: CacheReader, saved: Provenance | No
 
 
 def _decide(config: Config, family: Family, mesh: Mesh, checkpoints: Checkpoints, built: str | None) -> _Decisions:
-    launcher, newest = LauncherChoices.from_environment(), checkpoints.newest_intact()
+    launcher = LauncherChoices.from_environment()
+    newest = checkpoints.newest_intact(will_load=partial(_has_steps_left, config))
     checkpoint = starting_point(config, newest) or newest
     manifest, train, lora = _choose_manifest(config, family, checkpoint, built), config.train, config.lora
     global_batch_size = choose_global_batch_size(train, mesh, launcher.accumulation_steps, checkpoint)

@@ -6,11 +6,12 @@ import uuid
 from dataclasses import dataclass
 
 from trainer import activity
+from trainer.checkpoint.files import split_into_files, write_tensors
 from trainer.checkpoint.format import DIVERGED, Marker
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.ownership import TakenOver
 from trainer.checkpoint.retention import Retention
-from trainer.checkpoint.saving import SAVING, Saver, split_into_files, write_tensors
+from trainer.checkpoint.saving import SAVING, Saver
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.health.incident import Verdict
 from trainer.concurrency import Background
@@ -96,10 +97,12 @@ class Rescue:
         # Another survivor may be saving too: into a draft of its own on a disk, and the same bytes to a store.
         draft = (checkpoints.folder / uuid.uuid4().hex).draft() if isinstance(final, LocalLocation) else final
         values, files = self.state.values() | {"optimizer_groups": update.optimizer_groups}, {}
-        for name, tensors in split_into_files(self.state.tensors()):
-            if self.updates.latest() is not update:
-                return False
-            files[name] = write_tensors(draft / name, tensors)
+        for group, shards in self.state.shards().items():
+            for name, file in split_into_files(group, shards).items():
+                tensors = self.state.exchange.gather({self.control.rank: file})
+                if self.updates.latest() is not update:
+                    return False
+                files[name] = write_tensors(draft / name, tensors)
         (draft / DIVERGED).remove()
         marker = Marker(step=update.step, provenance=self.plan.provenance, files=dict(sorted(files.items())), **values)
         checkpoints.commit(marker, draft)

@@ -1,20 +1,21 @@
-"""The training state that a checkpoint holds: gathering it for a save, and restoring it."""
+"""The training state that a checkpoint holds: listing it for a save, and restoring it."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer import activity
+from trainer.checkpoint.files import split_into_files
 from trainer.checkpoint.format import Checkpoint
-from trainer.checkpoint.saving import NamedTensors
+from trainer.checkpoint.loading import Loader
 from trainer.config import Config
 from trainer.parallel.engines.base import EMA_STATE, Engine
+from trainer.parallel.shards import Shard, ShardExchange
 from trainer.training.data.density import TimestepDensity
 from trainer.training.update.optimizer import restore_running_values, running_values
 
@@ -29,22 +30,31 @@ class TrainingState:
     optimizer: torch.optim.Optimizer
     density: TimestepDensity
 
-    def tensors(self) -> dict[str, NamedTensors]:
+    @property
+    def exchange(self) -> ShardExchange:
+        return self.engine.exchange
+
+    def shards(self) -> dict[str, dict[str, Shard]]:
         engine, parameters = self.engine, self.parameters.items()
         return {
-            "weights": ((name, engine.full_tensor(p)) for name, p in parameters),
-            "optimizer": (
-                (f"{name}/{key}", engine.full_tensor(p, key))
+            "weights": {name: engine.shard(p) for name, p in parameters},
+            "optimizer": {
+                f"{name}/{key}": engine.shard(p, key)
                 for name, p in parameters
                 for key in engine.state_names(p)
                 if key != EMA_STATE
-            ),
-            "averaged": self._averaged(),
+            },
+            "averaged": {name: shard for name, p in parameters if (shard := self._average(p))},
         }
+
+    def on_rank0(self, group: str) -> dict[str, Tensor]:
+        """A group's whole tensors on rank 0's host, and none on the others. Every rank calls this."""
+        files = split_into_files(group, self.shards()[group]).values()
+        return dict(item for file in files for item in self.exchange.gather({0: file}).items())
 
     def using_average(self, is_wanted: bool) -> AbstractContextManager[None]:
         """Inside the block, forward passes use the averaged weights, once there are any. Every rank calls this."""
-        averaged = ((self.parameters[name], weight) for name, weight in self._averaged())
+        averaged = ((p, shard.read()) for p in self.parameters.values() if (shard := self._average(p)))
         return self.engine.substituting(averaged) if is_wanted else nullcontext()
 
     def values(self) -> dict[str, Any]:
@@ -54,32 +64,37 @@ class TrainingState:
             "timestep_density": self.density.bands,
         }
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """Load a checkpoint. Only rank 0 reads it, so no other host needs to see it."""
+    def restore(self, checkpoint: Checkpoint, readers: Sequence[int]) -> None:
+        """Load a checkpoint. Only the `readers` need to see it."""
         log.info("Resuming from %s", checkpoint.folder)
-        read = partial(checkpoint.tensors, relay=self.engine.group.broadcast_bytes)
+        loader = Loader(checkpoint, self.engine.group.control, self.exchange, readers)
+
+        def lengths(full_name: str) -> Sequence[int] | None:
+            name, _, key = full_name.partition("/")
+            return self.engine.shard_lengths(self.parameters[name], key)
+
+        def weights(group: str) -> Iterator[tuple[nn.Parameter, Tensor]]:
+            return ((self.parameters[name], shard) for name, shard in loader.shards(group, lengths))
 
         def states() -> Iterator[tuple[nn.Parameter, str, Tensor]]:
-            for full_name, value in read("optimizer"):
+            for full_name, value in loader.shards("optimizer", lengths):
                 name, key = full_name.split("/")
                 yield self.parameters[name], key, value
             if self.config.ema.decay is not None:  # one that has just been turned on starts at the weights
-                for name, value in read("averaged" if checkpoint.has("averaged") else "weights"):
-                    if self.engine.state_names(self.parameters[name]):
-                        yield self.parameters[name], EMA_STATE, value
+                for parameter, value in weights("averaged" if checkpoint.has("averaged") else "weights"):
+                    if self.engine.state_names(parameter):
+                        yield parameter, EMA_STATE, value
 
         with activity.phase("loading the checkpoint", len(checkpoint.marker.files)):
-            self.engine.restore(((self.parameters[name], weight) for name, weight in read("weights")), states())
+            self.engine.restore(weights("weights"), states())
         self.engine.loss_scale.restore(checkpoint.marker.loss_scaler)
         restore_running_values(self.optimizer, checkpoint.marker.optimizer_groups)
         if self.config.timesteps.sampling == "importance":
             self.density.bands = checkpoint.marker.timestep_density
 
-    def _averaged(self) -> Iterator[tuple[str, Tensor]]:
-        for name, parameter in self.parameters.items():
-            states = self.engine.state_names(parameter)
-            if EMA_STATE in states:
-                yield name, self.engine.full_tensor(parameter, EMA_STATE)
-            elif "z" in states:  # schedule-free trains between its average and z (Defazio et al. 2024, eq. 3)
-                weight, z = self.engine.full_tensor(parameter), self.engine.full_tensor(parameter, "z")
-                yield name, weight.lerp(z, 1 - 1 / self.config.optimizer.betas[0])
+    def _average(self, parameter: nn.Parameter) -> Shard | None:
+        states = self.engine.state_names(parameter)
+        if "z" in states:  # schedule-free trains between its average and z (Defazio et al. 2024, eq. 3)
+            weight, z = self.engine.shard(parameter), self.engine.shard(parameter, "z")
+            return Shard(weight.layout, lambda: weight.read().lerp(z.read(), 1 - 1 / self.config.optimizer.betas[0]))
+        return self.engine.shard(parameter, EMA_STATE) if EMA_STATE in states else None

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from trainer.cache.reader import CacheReader
-from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.format import Checkpoint, DamagedCheckpoint
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.saving import Saver
 from trainer.devices import is_accelerator
@@ -26,7 +26,7 @@ from trainer.training.data.schedule import batch_order
 from trainer.training.importance import learn_density
 from trainer.training.loop import Loop
 from trainer.training.metrics import MetricsBuffer
-from trainer.training.plan import RunPlan
+from trainer.training.plan import RunPlan, fall_back
 from trainer.training.profiling import StepProfiler
 from trainer.training.rescue import Rescue
 from trainer.training.state import TrainingState
@@ -85,14 +85,23 @@ def build_parts(plan: RunPlan, family: Family, engine: Engine, reader: CacheRead
         yield Parts(order, networks, loader, forward_backward, ema, state, stragglers, Workload(trace, sizes, reader))
 
 
+def restore(plan: RunPlan, state: TrainingState, output: Output) -> RunPlan:
+    """Load the plan's checkpoint, or else the newest that is not damaged. Returns the plan from that step."""
+    while plan.resume_from:
+        try:
+            state.restore(Checkpoint(output.checkpoints.at(plan.start), plan.resume_from), output.writers)
+            break
+        except DamagedCheckpoint as damage:
+            plan = fall_back(plan, state.engine.group.control, output.checkpoints, damage)
+    return plan
+
+
 def build_loop(
     plan: RunPlan, parts: Parts, output: Output, recorder: Recorder | None, callbacks: Sequence[Callback]
 ) -> tuple[Loop, Rescue]:
-    """A loop that is restored from the plan's checkpoint, and what saves its work if it fails."""
+    """A loop from the plan's start, to which the parts have been restored, and what saves its work if it fails."""
     order, networks, loader, forward_backward, ema, state, stragglers, workload = parts
     engine, group = state.engine, state.engine.group
-    if plan.resume_from:
-        state.restore(Checkpoint(output.checkpoints.at(plan.start), plan.resume_from))
     if plan.config.timesteps.sampling == "importance" and not loader.density.bands:
         learn_density(plan.steps, order, loader, engine, networks, forward_backward.loss_of)
     saver = Saver(output, group, state, plan.provenance, plan.start)

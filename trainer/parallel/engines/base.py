@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
+import torch.distributed as dist
 from diffusers import ModelMixin
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from trainer import activity
 from trainer.config.schema import ResolvedConfig
 from trainer.parallel.engines.loss_scale import LossScale
 from trainer.parallel.group import Group
+from trainer.parallel.shards import Layout, Shard, ShardExchange
 
 EMA_STATE = "ema"
 """The name of the weights' moving average among the optimizer's states."""
@@ -25,8 +27,8 @@ class Engine(ABC):
     """A strategy: it sums gradients over micro-batches and data-parallel ranks, and applies them if they are finite.
 
     Set-up is `place`, `prepare`, `warm_up` and perhaps `restore`. A step is then `backward` inside `micro_batch` for
-    each micro-batch, and one `step`. Every rank makes every call. Tensors that go in or out are unsharded, and have
-    their parameter's shape.
+    each micro-batch, and one `step`. Every rank makes every call. Tensors that go in or out are this rank's
+    shards: flat if the strategy shards them, and else whole.
     """
 
     model: nn.Module
@@ -34,7 +36,7 @@ class Engine(ABC):
     needs_equal_batches = False
     """Whether all ranks' micro-batches must have the same size."""
     is_replicated = False
-    """Whether every rank holds the whole state, so that `full_tensor` needs no other rank."""
+    """Whether every rank holds the whole state, so that a save needs no other rank."""
     gathers_by_layer = False
     """Whether a weight is unsharded only while its own module is being called."""
 
@@ -47,6 +49,8 @@ class Engine(ABC):
         self._live: dict[nn.Parameter, Tensor] = {}
         """The trained weights that `substituting` has set aside. A rescue may read them from another thread."""
         self._substitution = threading.Lock()
+        self._lengths: dict[nn.Parameter, list[int]] = {}
+        self.exchange = ShardExchange(group.control.rank, group.control.device, replicas=group.world)
         self.loss_scale = LossScale(group.control.device, enabled=precision == "fp16")
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -109,15 +113,21 @@ class Engine(ABC):
     def state_names(self, parameter: nn.Parameter) -> list[str]:
         return sorted(self._optimizer.state.get(parameter, ()))
 
-    def full_tensor(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
-        """A trained weight or one of its optimizer states, with all its shards."""
+    def shard(self, parameter: nn.Parameter, state: str = "") -> Shard:
+        """This rank's part of a trained weight, or of one of its optimizer states. bf16 is widened to fp32."""
         with self._substitution:
             weight = self._live.get(parameter, parameter).detach()
-        own = torch.as_tensor(self._optimizer.state[parameter][state]) if state else weight
-        return self._gathered(own.float() if own.dtype == torch.bfloat16 else own)
+        tensor = torch.as_tensor(self._optimizer.state[parameter][state]) if state else weight
+        dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+        layout = Layout(tensor.shape, dtype, self.shard_lengths(parameter, state))
+        return Shard(layout, lambda: self._local(tensor).to(dtype))
+
+    def shard_lengths(self, parameter: nn.Parameter, state: str = "") -> Sequence[int] | None:
+        """`Layout.lengths` of a weight or of a state, which need not exist yet."""
+        return None if state == "step" else self._lengths.get(parameter)
 
     def substituting(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> AbstractContextManager[None]:
-        """Inside the block, forward passes use these unsharded weights. The live ones stay as they are."""
+        """Inside the block, forward passes use these weights. The live ones stay as they are."""
         return self._pointing_at(weights)
 
     @contextmanager
@@ -138,20 +148,21 @@ class Engine(ABC):
     def restore(
         self, weights: Iterable[tuple[nn.Parameter, Tensor]], states: Iterable[tuple[nn.Parameter, str, Tensor]]
     ) -> None:
-        """Load unsharded weights and optimizer states, of which only one is in memory at a time."""
+        """Load weights and optimizer states, as they arrive. It replaces what an unfinished restore has left."""
+        self._optimizer.state.clear()
         for parameter, weight in weights:
-            parameter.copy_(self._shard_like(parameter, weight))
+            self._fill(parameter, weight)
         for parameter, name, value in states:
             own: Tensor | int
             if name == "step" and not value.is_floating_point():  # the optimizers that count in Python
                 own = int(value)
             elif name == EMA_STATE and self._config.ema.on_cpu:
                 own = value.clone()
-            elif value.shape != parameter.shape or not value.is_floating_point():
-                own = value.to(self._control.device, copy=True)
+            elif not (self.shard_lengths(parameter, name) or _is_like(value, parameter)):
+                own = value.to(parameter.device, copy=True)
             else:  # the fused kernel walks raw memory, so a moment must have its parameter's strides
                 dtype = value.dtype if name == EMA_STATE else parameter.dtype
-                own = torch.empty_like(parameter, dtype=dtype).copy_(self._shard_like(parameter, value))
+                own = self._fill(torch.empty_like(parameter, dtype=dtype), value)
             self._optimizer.state[parameter][name] = own
 
     def close(self) -> None:  # noqa: B027
@@ -164,11 +175,22 @@ class Engine(ABC):
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         return nn.utils.get_total_norm(gradients).float()
 
-    def _gathered(self, tensor: Tensor) -> Tensor:
+    def _local(self, tensor: Tensor) -> Tensor:
+        """The values of a tensor that are in this rank's memory."""
         return tensor
 
-    def _shard_like(self, parameter: Tensor, full: Tensor) -> Tensor:
-        return full
+    def _fill(self, tensor: Tensor, values: Tensor) -> Tensor:
+        (local := self._local(tensor)).copy_(values.view_as(local))
+        return tensor
+
+    def _shard_over(
+        self, peers: dist.ProcessGroup | None, replicas: dist.ProcessGroup | None, own_lengths: Sequence[int]
+    ) -> None:
+        """Tell the `peers` how many values of each trained weight this rank holds, and learn how many they do."""
+        self.exchange = ShardExchange(self._control.rank, self._control.device, peers, replicas)
+        own = torch.tensor(own_lengths, device=self._control.device)
+        dist.all_gather(by_rank := [torch.empty_like(own) for _ in range(dist.get_world_size(peers))], own, peers)
+        self._lengths = dict(zip(self._parameters, torch.stack(by_rank, dim=1).tolist(), strict=True))
 
     def _load(self, parameters: Iterable[nn.Parameter], in_fp32: Container[nn.Parameter]) -> None:
         """Copy parameters from the mapped file to the device: in the run's precision, or in fp32 if trained."""
@@ -206,12 +228,16 @@ def overwriting(shards: Iterable[tuple[Tensor, Tensor]], drop_gathered: Callable
     try:
         for shard, substitute in shards:
             live.append((shard, shard.to("cpu", copy=True)))
-            shard.copy_(substitute)
+            shard.copy_(substitute.view_as(shard))
         yield
     finally:
         for shard, values in live:
             shard.copy_(values)
     drop_gathered()
+
+
+def _is_like(state: Tensor, parameter: Tensor) -> bool:
+    return state.shape == parameter.shape and state.is_floating_point()
 
 
 def kept_in_fp32(model: nn.Module) -> set[nn.Parameter]:

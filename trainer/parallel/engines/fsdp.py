@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from trainer.config.schema import ResolvedConfig
 from trainer.parallel.engines.base import Engine, kept_in_fp32, overwriting
@@ -28,6 +28,7 @@ class FsdpEngine(Engine):
         copies, size = group.mesh.replicate, group.mesh.sharded_over(config.distributed)
         mesh = group.device_mesh(replicate=copies, shard=size)
         self._device_mesh, self._sharing = mesh if copies > 1 else mesh["shard"], mesh.get_group("shard")
+        self._replicas = mesh.get_group("replicate") if copies > 1 else None
         log.info("Sharding %s of the model over %s each", count(copies, "copy", "copies"), count(size, "rank"))
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
@@ -41,6 +42,10 @@ class FsdpEngine(Engine):
             fully_shard(unit, mesh=self._device_mesh, mp_policy=precision, ignored_params=in_fp32)
         self.model = model
 
+    def prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        super().prepare(optimizer)
+        self._shard_over(self._sharing, self._replicas, [self._local(p).numel() for p in self._parameters])
+
     @contextmanager
     def micro_batch(self, *, last: bool) -> Iterator[None]:
         # Gradients are scattered inside the node after each micro-batch, to save memory, and cross nodes only once.
@@ -48,21 +53,14 @@ class FsdpEngine(Engine):
         yield
 
     def substituting(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> AbstractContextManager[None]:
-        def local(tensor: Tensor) -> Tensor:
-            return cast(DTensor, tensor.detach()).to_local()
-
-        shards = ((local(parameter), local(self._shard_like(parameter, weight))) for parameter, weight in weights)
+        shards = ((self._local(parameter), weight) for parameter, weight in weights)
         return overwriting(shards, cast(FSDPModule, self.model).reshard)  # the root stays gathered after a forward pass
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
-        own = [cast(DTensor, gradient).to_local() for gradient in gradients]
+        own = map(self._local, gradients)
         square = nn.utils.get_total_norm([shard for shard in own if shard.numel()]).to(self._control.device).square()
         dist.all_reduce(square, group=self._sharing)
         return square.sqrt()
 
-    def _gathered(self, tensor: Tensor) -> Tensor:
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-    def _shard_like(self, parameter: Tensor, full: Tensor) -> Tensor:
-        placements = cast(DTensor, parameter).placements
-        return distribute_tensor(full.to(self._control.device), self._device_mesh, placements, src_data_rank=None)
+    def _local(self, tensor: Tensor) -> Tensor:
+        return cast(DTensor, tensor.detach()).to_local() if isinstance(tensor, DTensor) else tensor

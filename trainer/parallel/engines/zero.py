@@ -26,6 +26,7 @@ from trainer.parallel.engines.base import Engine, WarmUpPass, kept_in_fp32, over
 from trainer.parallel.group import Group
 from trainer.parallel.memory import WeightCounts, ZeroBuckets
 from trainer.parallel.mesh import Mesh
+from trainer.parallel.shards import Layout, Shard
 
 
 class ZeroEngine(Engine):
@@ -62,6 +63,7 @@ class ZeroEngine(Engine):
         stage, ranks, dp_size = self._engine.zero_optimization_stage(), self._engine.world_size, self._mesh.dp_size
         if (stage, ranks) != (self._stage, dp_size):
             raise RunError(f"DeepSpeed set up stage {stage} on {ranks} ranks, not {self._stage} on {dp_size}.")
+        self._shard_over(torch.distributed.group.WORLD, None, list(map(self._own_length, self._parameters)))
 
     def warm_up(self, forward: WarmUpPass) -> None:
         """Warm up without stepping. The zero gradients stay for the first step to add to.
@@ -97,27 +99,25 @@ class ZeroEngine(Engine):
     def state_names(self, parameter: nn.Parameter) -> list[str]:
         return sorted(next(iter(self._optimizer.state.values()), ()))
 
-    def full_tensor(self, parameter: nn.Parameter, state: str | None = None) -> Tensor:
+    def shard(self, parameter: Any, state: str = "") -> Shard:
         if state == "step":
-            return next(iter(self._optimizer.state.values()))["step"]
-        if state:
-            return self._deepspeed.utils.safe_get_full_optimizer_state(parameter, state)
-        return self._deepspeed.utils.safe_get_full_fp32_param(parameter)
+            step = next(iter(self._optimizer.state.values()))["step"]
+            return Shard(Layout(step.shape, step.dtype), lambda: step)
+        shape = parameter.ds_shape if self._stage == 3 else parameter.shape
+        layout = Layout(shape, torch.float32, self.shard_lengths(parameter))
+        return Shard(layout, lambda: self._read(parameter, state))
 
     def substituting(self, weights: Iterable[tuple[Any, Tensor]]) -> AbstractContextManager[None]:
         if self._stage < 3:
-            return super().substituting(weights)
-        shards = ((parameter.ds_tensor.data, self._shard_like(parameter, weight)) for parameter, weight in weights)
+            return super().substituting((parameter, self._whole(parameter, shard)) for parameter, shard in weights)
+        shards = ((parameter.ds_tensor.data[: len(shard)], shard) for parameter, shard in weights)
         return overwriting(shards, self._engine.empty_partition_cache)
 
     def restore(
         self, weights: Iterable[tuple[nn.Parameter, Tensor]], states: Iterable[tuple[nn.Parameter, str, Tensor]]
     ) -> None:
-        tools = self._deepspeed.utils
-        set_weight = tools.safe_set_local_fp32_param if self._stage == 3 else tools.safe_set_full_fp32_param
-        set_state = tools.safe_set_local_optimizer_state if self._stage == 3 else tools.safe_set_full_optimizer_state
         for parameter, weight in weights:
-            set_weight(parameter, self._shard_like(parameter, weight))
+            self._write(parameter, "", weight)
         # A step that changes nothing copies those masters into the model, and creates the optimizer's state.
         with self.micro_batch(last=True):
             self.backward(self._warm_up_pass())
@@ -126,7 +126,7 @@ class ZeroEngine(Engine):
         shards = list(self._optimizer.state.values())
         for parameter, name, value in states:
             if name != "step":
-                set_state(parameter, self._shard_like(parameter, value), name)
+                self._write(parameter, name, value)
             for shard in shards if name == "step" else ():
                 shard["step"].copy_(value)
 
@@ -141,13 +141,43 @@ class ZeroEngine(Engine):
             _link_every_group(self._engine.optimizer)
         return torch.as_tensor(self._engine.get_global_grad_norm(), dtype=torch.float32, device=self._control.device)
 
-    def _shard_like(self, parameter: Any, full: Tensor) -> Tensor:
+    def _own_length(self, parameter: Any) -> int:
         if self._stage < 3:
-            return full
-        # DeepSpeed's setters for full tensors fail on one whose size does not divide by the ranks.
-        length = parameter.ds_tensor.numel()
-        own = full.flatten()[self._mesh.dp_rank * length :][:length]
-        return nn.functional.pad(own, (0, length - len(own)))
+            return len(_fragment(parameter, ""))
+        padded = parameter.ds_tensor.numel()
+        return int(min(max(parameter.ds_numel - self._mesh.dp_rank * padded, 0), padded))
+
+    def _read(self, parameter: Any, state: str) -> Tensor:
+        if self._stage < 3:
+            return _fragment(parameter, state)
+        tools = self._deepspeed.utils
+        padded = (
+            tools.safe_get_local_optimizer_state(parameter, state)
+            if state
+            else tools.safe_get_local_fp32_param(parameter)
+        )
+        return padded.detach()[: self._own_length(parameter)]
+
+    def _write(self, parameter: Any, state: str, shard: Tensor) -> None:
+        if self._stage < 3:
+            _fragment(parameter, state).copy_(shard)
+            return
+        tools, padded = self._deepspeed.utils, nn.functional.pad(shard, (0, parameter.ds_tensor.numel() - len(shard)))
+        if state:
+            tools.safe_set_local_optimizer_state(parameter, padded, state)
+        else:
+            tools.safe_set_local_fp32_param(parameter, padded)
+
+    def _whole(self, parameter: nn.Parameter, shard: Tensor) -> Tensor:
+        whole, start = parameter.new_zeros(parameter.numel()), sum(self._lengths[parameter][: self._mesh.dp_rank])
+        whole[start : start + len(shard)] = shard
+        return self.group.sum(whole).view_as(parameter)
+
+
+def _fragment(parameter: Any, state: str) -> Tensor:
+    """A view of this rank's fp32 values under stages 1 and 2, whose public accessors all take whole tensors."""
+    mapping = parameter._hp_mapping
+    return mapping.get_hp_fragment(state or None).detach() if mapping else torch.empty(0)
 
 
 def _show_progress(layer: nn.Module, inputs: object, output: object) -> None:
