@@ -177,7 +177,7 @@ def test_clip_skip_reads_an_earlier_layer_and_leaves_the_later_ones_alone(family
         ("sd1", "lora.kind=lokr lora.text_encoder=true", "cannot load a LoKr"),
         ("sd1", "lora.kind=lokr optimizer.lora_plus=4", "no up matrices"),
         ("sd1", "lora.kind=dora lora.init_from=x.safetensors", "for the kind lora"),
-        ("sd1", "lora.kind=dora train.compile=true", "cannot be traced"),
+        ("sd1", "lora.kind=dora train.compile=true", "train.compile is for .*, not dora"),
         ("sd1", "lora.factor=4", "for the kind lokr"),
         ("sd1", "optimizer.text_encoder_lr=0.1", r"needs lora\.text_encoder"),
         ("sd1", "lora.text_encoder=true method=full", "needs method lora"),

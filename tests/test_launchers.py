@@ -101,8 +101,8 @@ def test_accelerate_may_not_start_one_process_in_place_of_several(project, asked
             "is 1.0, but .* gradient_clipping is 0.5",
         ),
         ("USE_DEEPSPEED=true DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE=nvme", "seed=0", "NVMe"),
-        ("USE_CPU=true", "distributed.offload=optimizer", "offload is optimizer, which the strategy ddp cannot do"),
-        ("USE_DEEPSPEED=true DEEPSPEED_ZERO_STAGE=3", "train.compile=true", "train.compile is true, but zero3"),
+        ("USE_CPU=true", "distributed.offload=optimizer", "offload=optimizer needs the strategy zero1 or .*, not ddp"),
+        ("USE_DEEPSPEED=true DEEPSPEED_ZERO_STAGE=3", "train.compile=true", "train.compile needs .*, not zero3"),
     ],
 )
 def test_a_conflict_with_the_launcher_names_both_sides(project, monkeypatch, variables, override, message):

@@ -124,7 +124,7 @@ def test_compile_auto_leaves_short_runs_alone(project, caplog):
     assert should_compile(project.config(), family, inductor, 1)
     assert not should_compile(project.config("train.compile=false"), family, inductor, 5000)
     assert not should_compile(project.config("distributed.strategy=zero3"), family, inductor, 5000)
-    assert "The launcher asks for compiling, but zero3" in caplog.text
+    assert "The launcher asks for compiling, but train.compile needs the strategy" in caplog.text
 
 
 def test_a_lora_target_that_matches_nothing_is_refused(project):

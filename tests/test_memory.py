@@ -106,10 +106,10 @@ def test_memory_runs_out_before_the_first_step_or_never(project, seams):
 @pytest.mark.parametrize(
     ("settings", "strategies"),
     [
-        ("", ["fsdp2", "zero3"]),
-        ("train.compile=true", ["fsdp2"]),
+        ("", ["fsdp2", "fsdp2"]),
+        ("train.compile=true distributed.strategy=zero1", ["fsdp2"]),
         ("distributed.strategy=zero2 distributed.offload=optimizer", ["zero3"]),
-        ("train.quantise=int8", []),
+        ("train.offload_blocks=1", []),
     ],
 )
 def test_no_strategy_is_advised_that_would_be_refused(project, settings, strategies):

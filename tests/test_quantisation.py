@@ -1,5 +1,7 @@
 """A frozen base that is quantised, or waits in host memory."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -47,7 +49,7 @@ def quantise_blocks(folder, kind):
 def held_bytes(denoiser):
     """Of the blocks' frozen matrices, however they are held."""
     layers = [m for name, m in denoiser.named_modules() if "transformer_blocks." in name and "lora_" not in name]
-    tensors = [t for m in layers if isinstance(m, torch.nn.Linear) for t in (m.weight, *getattr(m, "parts", ()))]
+    tensors = [getattr(m, "packed", m.weight) for m in layers if isinstance(m, torch.nn.Linear)]
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
@@ -110,7 +112,7 @@ def test_offloading_changes_nothing(project, passes, kind):
     settings = (*SHORT, f"lora.kind={kind}")
     offloaded = project.train(*settings, "train.offload_blocks=0.5")
     blocks = [module for module in passes[0][0].modules() if type(module).__name__ == "BasicTransformerBlock"]
-    assert sum(any(hasattr(layer, "parts") for layer in block.modules()) for block in blocks) == len(blocks) // 2 > 0
+    assert sum(any(hasattr(layer, "packed") for layer in block.modules()) for block in blocks) == len(blocks) // 2 > 0
     assert_same_training(offloaded, project.train(*settings, into="plain"), 3)
 
 
@@ -123,3 +125,29 @@ def test_a_quantised_run_resumes_exactly_on_any_ranks_and_merges_into_the_exact_
 
     (base,), (merged,) = (map(load_file, root.glob("**/unet/*.safetensors")) for root in (project.model, alone))
     assert {name.split(".")[-2] for name in base if not torch.equal(base[name], merged[name])} == {"to_q"}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "settings"),
+    [
+        ("flux1-dev", "nf4", "train.gradient_checkpointing=true"),
+        rarely("sdxl", "int8", "distributed.offload=all"),
+        rarely("flux2-dev", "fp8", "distributed.context_parallel=2"),
+    ],
+)
+def test_fsdp2_shards_a_quantised_base_and_trains_as_one_process_does(family_project, name, kind, settings):
+    project, quantised = family_project(name), (*SHORT, f"train.quantise={kind}")
+    alone = project.train(*quantised, into="alone")
+    shutil.copytree(alone, project.output, ignore=shutil.ignore_patterns("step-[23]"))
+    run_ranks(project.file, *sets(*quantised, "distributed.strategy=fsdp2", settings), ranks=2)
+    assert_same_training(project.output, alone, 3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_sharding_changes_no_bit_of_weights_that_are_packed_as_16_bit_floats(family_project, precision):
+    """Some of them read as NaN."""
+    project = family_project("flux1-dev").set(*SHORT, "train.steps=1", "train.quantise=nf4")
+    project.set(f"train.precision={precision}", "train.global_batch_size=2")
+    run_ranks(project.file, *sets("distributed.strategy=fsdp2"), ranks=2)
+    assert metrics(project.output)[0]["loss"] == metrics(project.train(into="alone"))[0]["loss"]

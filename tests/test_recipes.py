@@ -254,7 +254,7 @@ def test_a_skipped_step_leaves_the_ema_alone(project):
     [
         ("optimizer.name=prodigy", "set lr to 1"),
         ("optimizer.name=schedulefree", "schedule `constant`"),
-        ("optimizer.name=adafactor distributed.strategy=zero2", "needs whole weights"),
+        ("optimizer.name=adafactor distributed.strategy=zero2", "other than adamw needs the strategy ddp"),
         ("ema.on_cpu=true distributed.strategy=fsdp2", "ema.on_cpu"),
         ("optimizer.name=schedulefree optimizer.schedule=constant ema.decay=0.9", "average already"),
         ("optimizer.lora_plus=4 method=full", "needs method lora"),

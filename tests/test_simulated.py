@@ -105,7 +105,7 @@ def test_pairs_train_and_sample_in_16_bits_with_the_options_for_speed_and_memory
     "strategy",
     [
         "ddp",
-        *map(rarely, ("fsdp2", "zero1", "zero2", "zero3", "zero2 optimizer")),
+        *map(rarely, ("fsdp2", "zero1", "zero2", "zero3", "zero2 optimizer", "fsdp2 all")),
         pytest.param("zero3 all", marks=pytest.mark.long),
     ],
 )
@@ -116,7 +116,8 @@ def test_two_ranks_train_and_resume_over_a_group_that_refuses_host_tensors(proje
         "train.batch_size=1",
         "train.steps=2",
         "checkpoint.every=1",
-        "validation={split: 0.1, levels: 1}",
+        "ema.decay=0.9",
+        "validation={split: 0.1, levels: 1, averaged: true}",
     )
     sharded = (f"distributed.strategy={name}", f"distributed.offload={offload or 'none'}")
     later = ("train.steps=3", "sample={every: 3, steps: 1, images: 1, prompts: [a cat]}")

@@ -1,6 +1,7 @@
 """Writes docs/config.md and docs/config.schema.json from the schema: `python -m tools.config_reference`."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from types import NoneType
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import yaml
 
+from trainer.config.combinations import FEATURES, KINDS, STRATEGIES, excluded_by
 from trainer.config.schema import Config, Section
 
 PAGE = Path(__file__).parents[1] / "docs/config.md"
@@ -16,7 +18,7 @@ SCHEMA = PAGE.with_suffix(".schema.json")
 _INTRODUCTION = """\
 # Config
 
-<!-- Written by `python -m tools.config_reference`. Edit trainer/config/schema/ instead. -->
+<!-- Written by `python -m tools.config_reference`. Edit trainer/config/ instead. -->
 
 A config is one YAML file of at most 1 MiB. Only `output_dir`, `model.path` and `data.sources` are required, and
 `data.sources` not with `--phase train`.
@@ -25,6 +27,7 @@ A config is one YAML file of at most 1 MiB. Only `output_dir`, `model.path` and 
 - `--set train.steps=20` or `--set data.sources.0.path=photos` overrides a key. It repeats, and its value is YAML.
 - Relative paths are relative to the working folder.
 - The key decides a value's type, so `lr: 1e-4` is a number and `caption: no` is text.
+- [Some settings exclude others](#what-combines-with-what).
 - A source may be a bare path: `sources: [photos]`.
 - For completion and checks in an editor, begin the file with `# yaml-language-server: $schema=` and the path of
   [config.schema.json](config.schema.json).
@@ -33,7 +36,7 @@ _TYPE_NAMES: dict[Any, str] = {str: "text", int: "integer", float: "number", boo
 
 
 def render() -> str:
-    return "\n".join([_INTRODUCTION, *_tables(Config, "")])
+    return "\n".join([_INTRODUCTION, *_tables(Config, ""), _combinations()])
 
 
 def render_schema() -> str:
@@ -57,6 +60,19 @@ def _tables(section: type[Section], prefix: str) -> Iterator[str]:
     yield "\n".join(["| Key | Values | Default | Meaning |", "|---|---|---|---|", *rows, ""])
     for child, child_prefix in inner:
         yield from _tables(child, child_prefix)
+
+
+def _combinations() -> str:
+    rows = [["Setting", *(f"`{strategy}`" for strategy in STRATEGIES), "Trains", "Not with"], ["---"] * 8]
+    for name, feature in FEATURES.items():
+        strategies = ("Yes" if strategy in feature.strategies else "No" for strategy in STRATEGIES)
+        kinds = "Anything" if feature.kinds == KINDS else ", ".join(feature.kinds)
+        rows.append([_as_code(name), *strategies, kinds, ", ".join(map(_as_code, excluded_by(name)))])
+    return "\n".join(["## What combines with what\n", *(f"| {' | '.join(row)} |" for row in rows), ""])
+
+
+def _as_code(feature: str) -> str:
+    return re.sub(r"\S+\.\S+", r"`\g<0>`", feature)
 
 
 def _allowed(kind: Any) -> list[str]:

@@ -78,11 +78,6 @@ def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
     elif launcher.uses_deepspeed and strategy == "fsdp2":
         raise UsageError("distributed.strategy is fsdp2, but the launcher's distributed_type is DEEPSPEED. Change one.")
     offload = "none" if offload == "auto" else offload
-    if offload != "none" and strategy not in (("zero1", "zero2", "zero3") if offload == "optimizer" else ("zero3",)):
-        raise UsageError(
-            f"distributed.offload is {offload}, which the strategy {strategy} cannot do. "
-            "Every ZeRO stage can offload the optimizer, and zero3 the weights too."
-        )
     precision = precision_on(config.train, device)
     settled = {"distributed.strategy": strategy, "distributed.offload": offload, "train.precision": precision}
     config = with_values(config, settled, "the config")

@@ -2,6 +2,8 @@
 
 import logging
 
+from torch import nn
+
 from trainer import activity
 from trainer.config import Config
 from trainer.devices import USABLE_SHARE
@@ -15,7 +17,7 @@ from trainer.model.memory.fitting import least_free_bytes
 from trainer.model.memory.tracing import Trace
 from trainer.model.networks import Networks
 from trainer.model.projections import fuse_projections
-from trainer.model.quantisation import compress_frozen_layers
+from trainer.model.quantisation import compress_block
 from trainer.model.training_adapter import TrainingAdapter
 from trainer.parallel.context import split_tokens
 from trainer.parallel.engines import Engine
@@ -41,9 +43,14 @@ def load_networks(
 def place_model(config: Config, family: Family, networks: Networks, engine: Engine) -> None:
     """Quantise or offload the frozen layers, and hand the networks to the strategy."""
     blocks = family.repeated_blocks(networks.denoiser)
+
+    def compress(unit: nn.Module) -> None:
+        if unit in blocks:
+            device, shards = engine.group.control.device, engine.shares.weights < 1
+            compress_block(unit, blocks.index(unit), config.train, device, engine.dtype, shards=shards)
+
     with activity.phase(f"loading {family.denoiser}"):
-        compress_frozen_layers(blocks, config.train, engine.group.control.device, engine.dtype)
-        engine.place(networks, networks.blocks)
+        engine.place(networks, networks.blocks, compress)
     if config.train.fp8_products:
         multiply_in_fp8(blocks)
     if not engine.gathers_by_layer:

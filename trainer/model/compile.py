@@ -12,10 +12,10 @@ from trainer.cluster.health.failure_detection import is_lost_connection
 from trainer.cluster.launcher import LauncherChoices
 from trainer.cluster.memory import is_out_of_memory
 from trainer.config import Config
+from trainer.config.combinations import obstacles_to
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.inputs import Inputs
-from trainer.parallel.engines import why_not_compile
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _SHORT, _LONG = 23, 151  # tokens, far enough apart to stay unequal when a model
 def should_compile(config: Config, family: Family, launcher: LauncherChoices, micro_batches_per_rank: int) -> bool:
     """Whether to compile. It counts all the run's steps, done or not, so that a resume chooses the same kernels."""
     asked = config.train.compile
-    obstacle = why_not_compile(config)
+    obstacle = next(obstacles_to("train.compile", config), None)
     if config.distributed.context_parallel > 1 and family.text and family.text.is_trimmed:
         obstacle = f"distributed.context_parallel would compile {family.name} anew for each length of caption"
     if obstacle:

@@ -85,13 +85,16 @@ class Overhead(NamedTuple):
     """Whether trained weights reach their layers in the run's precision, so that autocast keeps no copies."""
 
 
-def strategy_overhead(distributed: DistributedConfig, mesh: Mesh, counts: WeightCounts, itemsize: int) -> Overhead:
-    """`itemsize` is that of the run's precision."""
+def strategy_overhead(
+    distributed: DistributedConfig, mesh: Mesh, counts: WeightCounts, itemsize: int, stored_size: float
+) -> Overhead:
+    """`itemsize` is that of the run's precision, and `stored_size` that of a block's frozen weights."""
     strategy, block = distributed.strategy, counts.largest_block
     if strategy == "fsdp2":
         # Beside the block in use: the next one, or this one's gradients and their fp32 copy for the reduction.
-        beside = max(sum(block) * itemsize, block.trained * (itemsize + _FP32))
-        return Overhead(0, (sum(counts.outside_blocks) + sum(block)) * itemsize + beside, casts_weights=True)
+        gathered = int(block.frozen * stored_size) + block.trained * itemsize
+        beside = max(gathered, block.trained * (itemsize + _FP32))
+        return Overhead(0, sum(counts.outside_blocks) * itemsize + gathered + beside, casts_weights=True)
     if not strategy.startswith("zero"):
         return Overhead(between_passes=min(counts.whole.frozen * itemsize, _DDP_BROADCAST_BYTES) * (mesh.size > 1))
     buckets = ZeroBuckets.of(distributed, counts)

@@ -81,8 +81,6 @@ class Mesh:
     def shares(self, distributed: DistributedConfig) -> Shares:
         own = 1 / self.sharded_over(distributed)
         state = 0 if distributed.offload in ("optimizer", "all") else own
-        return {
-            "zero1": Shares(1, 1, state),
-            "zero2": Shares(1, state, state),
-            "zero3": Shares(0 if distributed.offload in ("weights", "all") else own, state, state),
-        }.get(distributed.strategy, Shares(own, own, own))
+        weights = 0 if distributed.offload in ("weights", "all") else own
+        partly = {"zero1": Shares(1, 1, state), "zero2": Shares(1, state, state)}
+        return partly.get(distributed.strategy, Shares(weights, state, state))

@@ -56,5 +56,6 @@ CHECKS = (
         Check(strategy, {"distributed.strategy": strategy, "distributed.probe": strategy == "ddp"}, needs_ranks=True)
         for strategy in ("ddp", "zero1", "zero2", "zero3", "fsdp2")
     ),
+    Check("fsdp2-offload", {"distributed.strategy": "fsdp2", "distributed.offload": "all"}, needs_ranks=True),
     Check("zero3-offload", {"distributed.strategy": "zero3", "distributed.offload": "all"}, needs_ranks=True),
 )

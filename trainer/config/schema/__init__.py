@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
+from trainer.config.combinations import check_combinations
 from trainer.config.schema.inputs import (
     CacheConfig,
     CaptionsConfig,
@@ -61,14 +62,6 @@ __all__ = [
     "TrainConfig",
     "ValidationConfig",
 ]
-
-_KINDS_BY_OPTION = {
-    "quantise": ("lora", "lokr", "loha", "controlnet"),  # DoRA reads the frozen weights in every forward pass
-    "offload_blocks": ("lora", "lokr", "loha", "controlnet"),
-    "fp8_products": ("lora", "full", "controlnet"),
-    "cuda_graphs": ("lora", "full", "controlnet"),
-    "stochastic_rounding": ("full", "controlnet"),
-}
 
 
 class Config(Section):
@@ -129,16 +122,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        optimizer, strategy = self.optimizer, self.distributed.strategy
-        is_sharded = strategy not in ("auto", "ddp")
-        if is_sharded and optimizer.name != "adamw":
-            raise ValueError(f"optimizer.name {optimizer.name} needs whole weights, so not the strategy {strategy}")
-        if self.distributed.context_parallel > 1 and strategy.startswith("zero"):
-            raise ValueError(f"distributed.context_parallel needs the strategy ddp or fsdp2, not {strategy}")
-        if self.distributed.context_parallel > 1 and self.train.cuda_graphs:
-            raise ValueError("train.cuda_graphs cannot record distributed.context_parallel's exchanges")
-        if is_sharded and self.ema.on_cpu:
-            raise ValueError(f"ema.on_cpu is not for the strategy {strategy}, which shards the average")
+        optimizer = self.optimizer
         if optimizer.name == "schedulefree" and self.ema.decay is not None:
             raise ValueError("ema.decay is not for schedulefree, which is an average already")
         if (self.validation.averaged or self.sample.averaged) and not self.has_average:
@@ -162,22 +146,7 @@ class Config(Section):
             raise ValueError("optimizer.text_encoder_lr needs lora.text_encoder")
         if self.model.zero_terminal_snr and self.model.prediction_type in ("epsilon", "flow"):
             raise ValueError("model.zero_terminal_snr needs model.prediction_type v_prediction")
-        return self
-
-    @model_validator(mode="after")
-    def _check_speed_and_memory_options(self) -> Self:
-        train, kind, strategy = self.train, self.trained_kind, self.distributed.strategy
-        for key, kinds in _KINDS_BY_OPTION.items():
-            if train.uses(key) and strategy not in ("auto", "ddp"):
-                raise ValueError(f"train.{key} needs the strategy ddp, not {strategy}")
-            if train.uses(key) and kind not in kinds:
-                raise ValueError(f"train.{key} is for training {' or '.join(kinds)}, not {kind}")
-        if train.stochastic_rounding and self.optimizer.name != "adamw":
-            raise ValueError(f"train.stochastic_rounding needs optimizer.name adamw, not {self.optimizer.name}")
-        if train.cuda_graphs and self.lora.text_encoder:
-            raise ValueError("train.cuda_graphs cannot record lora.text_encoder, which tokenizes in each forward pass")
-        if train.compile is True and self.compile_obstacle:
-            raise ValueError(f"train.compile is true, but {self.compile_obstacle}")
+        check_combinations(self)
         return self
 
     @property
@@ -192,11 +161,6 @@ class Config(Section):
     @property
     def has_average(self) -> bool:
         return self.ema.decay is not None or self.optimizer.name == "schedulefree"
-
-    @property
-    def compile_obstacle(self) -> str | None:
-        """The reason why this kind of adapter cannot be compiled, if there is one."""
-        return "peft's DoRA cannot be traced" if self.trained_kind == "dora" else None
 
     @property
     def cache_path(self) -> str:

@@ -18,7 +18,6 @@ from trainer.config.schema.values import Beta, PathText, Precision, Rank, Sectio
 
 DEFAULT_STEPS = 1000
 _MIN_PRODIGY_LR = 0.01  # a rate meant for AdamW would train nothing
-_EXCLUSIVE = (("fp8_products", "quantise"), ("fp8_products", "offload_blocks"), ("cuda_graphs", "offload_blocks"))
 
 
 class LoraConfig(Section):
@@ -84,21 +83,21 @@ class TrainConfig(Section):
     compile: Switch = "auto"
     """Compile the repeated blocks. `auto` does so from 1000 micro-batches per rank, or if the launcher asks for it."""
     cuda_graphs: bool = False
-    """Capture each bucket's forward and backward pass as a CUDA graph. Needs `ddp`, and captions of one length."""
+    """Capture each bucket's forward and backward pass as a CUDA graph. Needs captions of one length."""
     attention: Literal["auto", "cudnn", "flash", "efficient", "math"] = "auto"
     """The attention kernel to use wherever it is supported. `auto` leaves the choice to torch."""
     fp8_products: bool = False
-    """Run the repeated blocks' matmuls in fp8, through torchao. Needs `ddp`, and pays off only when compiled."""
+    """Run the repeated blocks' matmuls in fp8, through torchao. Pays off only when compiled."""
     deterministic: bool = False
     """Use only deterministic GPU kernels, so that a resumed run is bit-identical too. This is slower."""
     gradient_checkpointing: SwitchOrShare = "auto"
     """Recompute activations to save memory, in all blocks or a fraction such as 0.5. `auto` uses as few as needed."""
     quantise: Literal["none", "int8", "fp8", "nf4"] = "none"
-    """Quantise the frozen linear layers of the repeated blocks to 8 or 4 bits. For a LoRA under `ddp`."""
+    """Quantise the frozen linear layers of the repeated blocks to 8 or 4 bits."""
     offload_blocks: Share = 0.0
-    """The fraction of the repeated blocks whose frozen linear layers stay in host memory. For a LoRA under `ddp`."""
+    """The fraction of the repeated blocks whose frozen linear layers stay in host memory."""
     stochastic_rounding: bool = False
-    """Keep weights, gradients and moments in bf16, which halves their memory. For `full` with `adamw` under `ddp`."""
+    """Keep weights, gradients and moments in bf16, which halves their memory."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
     log_every: PositiveInt = 10
@@ -117,9 +116,6 @@ class TrainConfig(Section):
                 f"has global_batch_size {self.global_batch_size}, "
                 f"which is not a multiple of batch_size {self.batch_size}"
             )
-        for first, second in _EXCLUSIVE:
-            if self.uses(first) and self.uses(second):
-                raise ValueError(f"has both {first} and {second}, which do not work together")
         if self.deterministic and self.attention == "cudnn":
             raise ValueError("has deterministic, which the attention cudnn is not")
         if self.stochastic_rounding and self.precision not in ("auto", "bf16"):
@@ -135,9 +131,6 @@ class TrainConfig(Section):
         if self.precision != "auto":
             return self.precision
         return "bf16" if self.stochastic_rounding or (gpu and has_bf16) else "fp16" if gpu else "fp32"
-
-    def uses(self, key: str) -> bool:
-        return getattr(self, key) != TrainConfig.model_fields[key].default
 
 
 class ResolvedTrainConfig(TrainConfig):
@@ -196,7 +189,7 @@ class LossConfig(Section):
 
 class OptimizerConfig(Section):
     name: Literal["adamw", "adamw8bit", "adafactor", "prodigy", "schedulefree"] = "adamw"
-    """The optimizer. All but `adamw` need the strategy `ddp`."""
+    """The optimizer. Only `adamw` can be sharded."""
     lr: PositiveFloat = 1e-4
     """The peak learning rate. It is never scaled by the number of ranks."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -240,18 +233,18 @@ class EmaConfig(Section):
     decay: Beta | None = None
     """Keep and export an EMA of the trained weights, with this decay. 0.999 averages about the last 1000 steps."""
     on_cpu: bool = False
-    """Keep the EMA in host memory, which costs a copy in every step. For `ddp`; ZeRO's `offload` includes the EMA."""
+    """Keep the EMA in host memory, which costs a copy in every step. `distributed.offload` includes the EMA."""
 
 
 class DistributedConfig(Section):
     strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp2"] = "auto"
     """The parallelism strategy. `auto` follows the launcher's config, and is otherwise `ddp`."""
     offload: Literal["auto", "none", "optimizer", "weights", "all"] = "auto"
-    """What ZeRO offloads to host memory. Offloading weights needs `zero3`. `auto` follows the launcher's config."""
+    """What a sharded strategy keeps in host memory. `auto` follows the launcher's config."""
     shard_size: PositiveInt | None = None
     """The number of ranks that one copy of the model is sharded over under `fsdp2`. Default: those of one node."""
     context_parallel: PositiveInt = 1
-    """The number of ranks that share each sample, each with a part of its tokens (Ulysses). For `ddp` and `fsdp2`."""
+    """The number of ranks that share each sample, each with a part of its tokens (Ulysses)."""
     gradient_dtype: Literal["fp32", "bf16"] = "fp32"
     """The dtype in which gradients are summed over ranks. `bf16` halves their bytes, and rounds them."""
     deepspeed_config: PathText | None = None

@@ -74,21 +74,19 @@ def _memory_savings(ranks_by_node: list[int], degrees: list[int]) -> Iterator[di
     ranks = sum(ranks_by_node)
     plain = {"distributed.strategy": "ddp", "distributed.offload": "none", "train.quantise": "none"}
     unchanged = plain | {"train.offload_blocks": 0, "train.stochastic_rounding": False}
-    ways: list[dict[str, Any]] = [
-        {},
-        *({"distributed.strategy": strategy} for strategy in ("zero2", "fsdp2") if ranks > 1),
-        *[{"distributed.strategy": "fsdp2", "distributed.shard_size": ranks}] * (len(ranks_by_node) > 1),
+    sharded: list[dict[str, Any]] = [{"distributed.strategy": "fsdp2"}] * (ranks > 1)
+    sharded += [{"distributed.strategy": "fsdp2", "distributed.shard_size": ranks}] * (len(ranks_by_node) > 1)
+    lossless = [{}, *[{"distributed.strategy": "zero2"}] * (ranks > 1), *sharded]
+    costly: list[dict[str, Any]] = [
         {"train.stochastic_rounding": True},
-        {"train.quantise": "int8"},
-        {"train.quantise": "nf4"},
+        *({"train.quantise": kind} | way for kind in ("int8", "nf4") for way in ({}, *sharded)),
         *({"train.quantise": "nf4", "train.offload_blocks": share} for share in (0.5, 1)),
         {"distributed.strategy": "zero2", "distributed.offload": "optimizer"},
-        {"distributed.strategy": "zero3", "distributed.offload": "all"},
+        *({"distributed.strategy": strategy, "distributed.offload": "all"} for strategy in ("fsdp2", "zero3")),
     ]
     # Sharing a sample costs only exchanges, so every degree is tried before the next loss of precision or speed.
-    lossless = [way for way in ways if way.keys() <= {"distributed.strategy", "distributed.shard_size"}]
     yield from (unchanged | way | {_DEGREE: degree} for degree in degrees for way in lossless)
-    yield from (unchanged | way | {_DEGREE: degree} for way in ways[len(lossless) :] for degree in degrees)
+    yield from (unchanged | way | {_DEGREE: degree} for way in costly for degree in degrees)
 
 
 def _batch_sizes(images: int, ranks: int) -> Iterator[int]:

@@ -6,7 +6,7 @@ from trainer.config import Config
 from trainer.families.inputs import DTYPES
 from trainer.model.activation_checkpointing import is_among
 from trainer.model.memory.tracing import Segment, Trace
-from trainer.model.quantisation import bytes_on_device
+from trainer.model.quantisation import bytes_on_device, bytes_per_weight
 from trainer.model.stochastic_rounding import CHUNK_WEIGHTS, WORKING_BYTES_PER_WEIGHT
 from trainer.parallel.memory import strategy_overhead
 from trainer.parallel.mesh import Mesh
@@ -48,7 +48,8 @@ def estimate_footprint(trace: Trace, config: Config, mesh: Mesh, budget: float) 
 
 def _footprint(trace: Trace, config: Config, mesh: Mesh, checkpointing: float) -> Footprint:
     train, dtype, shares = config.train, DTYPES[trace.precision], mesh.shares(config.distributed)
-    counts, overhead = trace.counts, strategy_overhead(config.distributed, mesh, trace.counts, dtype.itemsize)
+    counts = trace.counts
+    overhead = strategy_overhead(config.distributed, mesh, counts, dtype.itemsize, bytes_per_weight(train, dtype))
     trained, trained_size = counts.whole.trained, dtype.itemsize if train.stochastic_rounding else 4
     frozen = (counts.whole.frozen - sum(trace.frozen_by_block)) * dtype.itemsize
     whole = frozen + bytes_on_device(trace.frozen_by_block, train, dtype) + trained * trained_size

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from trainer.config import Config, with_values
 from trainer.errors import UsageError
-from trainer.parallel.engines import why_not_compile
+
+_OFFLOAD = "distributed.offload"
 
 
 def ways_to_save(config: Config) -> Iterator[str]:
@@ -26,13 +27,13 @@ def ways_to_save(config: Config) -> Iterator[str]:
     for key, value in smaller.items():
         if getattr(train, key) != value and if_allowed(config, {f"train.{key}": value}):
             yield f"train.{key}={str(value).lower()}"
-    can_be_fsdp2 = distributed.offload != "optimizer" and if_allowed(config, {"distributed.strategy": "fsdp2"})
     if distributed.strategy == "fsdp2":
         yield "a larger distributed.shard_size"
-    elif distributed.strategy != "zero3" and can_be_fsdp2:
+    elif distributed.strategy != "zero3" and if_allowed(config, {"distributed.strategy": "fsdp2"}):
         yield "distributed.strategy=fsdp2 on several GPUs"
-    if distributed.offload != "all" and if_allowed(config, {"distributed.strategy": "zero3"}):
-        yield "distributed.strategy=zero3 with distributed.offload=all"
+    offloading = "zero3" if distributed.strategy.startswith("zero") else "fsdp2"  # which its launcher accepts
+    if distributed.offload != "all" and if_allowed(config, {"distributed.strategy": offloading, _OFFLOAD: "all"}):
+        yield f"distributed.strategy={offloading} with distributed.offload=all"
     if config.data.frames and if_allowed(config, {"distributed.context_parallel": 2}):
         yield "a larger distributed.context_parallel on several GPUs"
     yield from smaller_samples(config)
@@ -45,7 +46,6 @@ def smaller_samples(config: Config) -> list[str]:
 def if_allowed(config: Config, settings: Mapping[str, object]) -> Config | None:
     """The config with those settings, unless they go against its optimizer, adapter, precision or strategy."""
     try:
-        changed = with_values(config, settings, "")
+        return with_values(config, settings, "")
     except UsageError:
         return None
-    return None if changed.train.compile is True and why_not_compile(changed) else changed

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trainer.cluster.control_plane import ControlPlane
-from trainer.config import Config
 from trainer.config.schema import ResolvedConfig
 from trainer.parallel.engines.base import Engine
 from trainer.parallel.engines.ddp import DdpEngine
@@ -13,13 +12,7 @@ from trainer.parallel.engines.flat import FlatEngine
 from trainer.parallel.group import process_group
 from trainer.parallel.mesh import Mesh
 
-__all__ = ["Engine", "start_engine", "why_not_compile"]
-
-
-def why_not_compile(config: Config) -> str | None:
-    if config.distributed.strategy == "zero3":
-        return "zero3 swaps each layer's weights in and out, which compiled code cannot follow; fsdp2 can be compiled"
-    return config.compile_obstacle
+__all__ = ["Engine", "start_engine"]
 
 
 @contextmanager

@@ -19,6 +19,9 @@ from trainer.parallel.shards import Layout, Shard, ShardExchange
 EMA_STATE = "ema"
 """The name of the weights' moving average among the optimizer's states."""
 
+Compress = Callable[[nn.Module], None]
+"""Quantises or offloads a block, if the run does that. It comes just before the block is sharded."""
+
 WarmUpPass = Callable[[], Tensor]
 """A forward pass through the engine's model, whose loss is weighted by zero."""
 
@@ -59,7 +62,7 @@ class Engine(ABC):
         return torch.autocast(self._control.device.type, self.dtype if enabled else None, enabled, cache_enabled=False)
 
     @abstractmethod
-    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module], compress: Compress) -> None:
         """Put a memory-mapped model on the device. `blocks` are the units of sharding, inner ones first."""
 
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:
@@ -97,7 +100,8 @@ class Engine(ABC):
         divisor = scale * ((norm + 1e-6) / max_norm).clamp(min=1) if max_norm else scale
         if self._optimizer.defaults.get("fused"):
             # As under GradScaler, it divides the gradient by `grad_scale`, and skips the update on `found_inf`.
-            vars(self._optimizer).update(grad_scale=divisor, found_inf=(~norm.isfinite()).float())
+            home = self._parameters[0].device  # torch would copy them to offloaded weights without waiting
+            vars(self._optimizer).update(grad_scale=divisor.to(home), found_inf=(~norm.isfinite()).float().to(home))
             self._optimizer.step()
         elif norm.isfinite():
             for gradient in gradients:
@@ -211,7 +215,9 @@ class ReplicatedEngine(Engine):
 
     is_replicated = True
 
-    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module], compress: Compress) -> None:
+        for block in blocks:
+            compress(block)
         self._load(model.parameters(), kept_in_fp32(model))
         self.model = model.to(self._control.device)
         is_dora = self._config.lora.kind == "dora"  # peft flattens its convolutions with `view`

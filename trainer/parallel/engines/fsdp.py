@@ -11,11 +11,12 @@ from typing import cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from trainer.config.schema import ResolvedConfig
-from trainer.parallel.engines.base import Engine, kept_in_fp32, overwriting
+from trainer.devices import is_accelerator
+from trainer.parallel.engines.base import Compress, Engine, kept_in_fp32, overwriting
 from trainer.parallel.group import Group
 from trainer.text import count
 
@@ -31,15 +32,20 @@ class FsdpEngine(Engine):
         self._replicas = mesh.get_group("replicate") if copies > 1 else None
         log.info("Sharding %s of the model over %s each", count(copies, "copy", "copies"), count(size, "rank"))
 
-    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module], compress: Compress) -> None:
         # Inputs keep their dtypes: timesteps and sizes do not fit in 16 bits.
         summed = torch.bfloat16 if self._sums_in_bf16 else torch.float32
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=summed, cast_forward_inputs=False)
         self._load_buffers(model)
         in_fp32 = kept_in_fp32(model)  # not sharded, since FSDP2 gathers all of a unit's weights in one dtype
+        is_offloaded = self._config.distributed.offload == "all"
+        offload = CPUOffloadPolicy(is_accelerator(self._control.device)) if is_offloaded else OffloadPolicy()
         for unit in (*blocks, model):
+            compress(unit)
             self._load((parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)), in_fp32)
-            fully_shard(unit, mesh=self._device_mesh, mp_policy=precision, ignored_params=in_fp32)
+            fully_shard(
+                unit, mesh=self._device_mesh, mp_policy=precision, offload_policy=offload, ignored_params=in_fp32
+            )
         self.model = model
 
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:

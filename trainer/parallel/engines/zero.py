@@ -22,7 +22,7 @@ from trainer.config.schema import ResolvedConfig
 from trainer.devices import is_accelerator
 from trainer.errors import RunError, UsageError
 from trainer.extras import import_extra
-from trainer.parallel.engines.base import Engine, WarmUpPass, kept_in_fp32, overwriting
+from trainer.parallel.engines.base import Compress, Engine, WarmUpPass, kept_in_fp32, overwriting
 from trainer.parallel.group import Group
 from trainer.parallel.memory import WeightCounts, ZeroBuckets
 from trainer.parallel.mesh import Mesh
@@ -41,7 +41,7 @@ class ZeroEngine(Engine):
         # It runs a hook for each tensor that a module returns, which can be one a sample, and compares ranks' counts.
         self.needs_equal_batches = self.gathers_by_layer = self._stage == 3
 
-    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module], compress: Compress) -> None:
         buckets = ZeroBuckets.of(self._config.distributed, WeightCounts.of(model, blocks))
         self._settings["zero_optimization"] |= buckets._asdict()
         self._load_buffers(model)

@@ -1,0 +1,82 @@
+"""What combines with what. The refusals, the advice on memory and the table in the docs all come from here."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from trainer.config.schema import Config
+
+STRATEGIES = ("ddp", "zero1", "zero2", "zero3", "fsdp2")
+KINDS = ("lora", "dora", "lokr", "loha", "full", "controlnet")
+"""The kinds of adapter, and the other methods."""
+
+_DDP = ("ddp",)
+_ON_A_FROZEN_BASE = ("lora", "lokr", "loha", "controlnet")  # DoRA reads the frozen weights in every forward pass
+_OF_PLAIN_LAYERS = ("lora", "full", "controlnet")
+_OTHER_OPTIMIZER = "an optimizer.name other than adamw"
+
+
+class Feature(NamedTuple):
+    is_used: Callable[["Config"], object]
+    strategies: tuple[str, ...] = STRATEGIES
+    kinds: tuple[str, ...] = KINDS
+    excludes: tuple[str, ...] = ()
+    """Other features. Each pair is listed once."""
+
+
+FEATURES: Mapping[str, Feature] = {
+    # ZeRO-3 swaps each layer's weights in and out, which compiled code cannot follow. peft's DoRA cannot be traced.
+    "train.compile": Feature(
+        lambda config: config.train.compile is True,
+        ("ddp", "zero1", "zero2", "fsdp2"),
+        ("lora", "lokr", "loha", "full", "controlnet"),
+    ),
+    # A graph cannot record copies from the host, tokenizing, or exchanges between ranks.
+    "train.cuda_graphs": Feature(
+        lambda config: config.train.cuda_graphs,
+        _DDP,
+        _OF_PLAIN_LAYERS,
+        ("train.offload_blocks", "lora.text_encoder", "distributed.context_parallel"),
+    ),
+    "train.fp8_products": Feature(
+        lambda config: config.train.fp8_products, _DDP, _OF_PLAIN_LAYERS, ("train.quantise", "train.offload_blocks")
+    ),
+    "train.quantise": Feature(lambda config: config.train.quantise != "none", ("ddp", "fsdp2"), _ON_A_FROZEN_BASE),
+    "train.offload_blocks": Feature(lambda config: config.train.offload_blocks, _DDP, _ON_A_FROZEN_BASE),
+    "train.stochastic_rounding": Feature(
+        lambda config: config.train.stochastic_rounding, _DDP, ("full", "controlnet"), (_OTHER_OPTIMIZER,)
+    ),
+    "lora.text_encoder": Feature(lambda config: config.lora.text_encoder, kinds=("lora", "dora", "loha")),
+    _OTHER_OPTIMIZER: Feature(lambda config: config.optimizer.name != "adamw", _DDP),  # they need whole weights
+    "ema.on_cpu": Feature(lambda config: config.ema.on_cpu, _DDP),  # the others shard the average
+    "distributed.context_parallel": Feature(lambda config: config.distributed.context_parallel > 1, ("ddp", "fsdp2")),
+    "distributed.offload=optimizer": Feature(
+        lambda config: config.distributed.offload == "optimizer", ("zero1", "zero2", "zero3")
+    ),
+    "distributed.offload=weights": Feature(lambda config: config.distributed.offload == "weights", ("zero3",)),
+    "distributed.offload=all": Feature(lambda config: config.distributed.offload == "all", ("zero3", "fsdp2")),
+}
+
+
+def excluded_by(name: str) -> list[str]:
+    return [
+        other for other, feature in FEATURES.items() if name in feature.excludes or other in FEATURES[name].excludes
+    ]
+
+
+def obstacles_to(name: str, config: "Config") -> Iterator[str]:
+    """Why this config cannot have that feature. The strategy `auto` rules nothing out."""
+    feature, strategy = FEATURES[name], config.distributed.strategy
+    if strategy not in ("auto", *feature.strategies):
+        yield f"{name} needs the strategy {' or '.join(feature.strategies)}, not {strategy}"
+    if config.trained_kind not in feature.kinds:
+        yield f"{name} is for training {' or '.join(feature.kinds)}, not {config.trained_kind}"
+    for other in excluded_by(name):
+        if FEATURES[other].is_used(config):
+            yield f"{name} does not work together with {other}"
+
+
+def check_combinations(config: "Config") -> None:
+    for name, feature in FEATURES.items():
+        if feature.is_used(config) and (obstacle := next(obstacles_to(name, config), None)):
+            raise ValueError(obstacle)
