@@ -17,8 +17,8 @@ _SHAPE_BY_METHOD = {
 }
 _DEFINES_THE_RESULT = re.compile(
     r"seed|model\.(prediction_type|zero_terminal_snr|guidance)|(captions|timesteps|loss|optimizer)\..*|lora\.dropout"
-    r"|data\.sources\.\d+\.share|train\.(global_batch_size|max_grad_norm)|ema\.decay|validation\.(split|max_images)"
-    r"|export\.(title|trigger_words)"
+    r"|data\.sources\.\d+\.share|train\.(global_batch_size|max_grad_norm|token_routing.*)|ema\.decay"
+    r"|validation\.(split|max_images)|export\.(title|trigger_words)"
 )
 """The keys that a finished run can no longer follow. Those that suit it to a machine are not among them."""
 _CHANGES_THE_ARITHMETIC = re.compile(r"train\.(?!log_every|gradient_checkpointing|offload_blocks|max_minutes).*")

@@ -41,6 +41,11 @@ FEATURES: Mapping[str, Feature] = {
     "train.fp8_products": Feature(
         lambda config: config.train.fp8_products, _DDP, _OF_PLAIN_LAYERS, ("train.quantise", "train.offload_blocks")
     ),
+    "train.token_routing": Feature(
+        lambda config: config.train.token_routing,
+        kinds=("lora", "dora", "lokr", "loha", "full"),
+        excludes=("distributed.context_parallel",),
+    ),
     "train.quantise": Feature(lambda config: config.train.quantise != "none", ("ddp", "fsdp2"), _ON_A_FROZEN_BASE),
     "train.offload_blocks": Feature(lambda config: config.train.offload_blocks, _DDP, _ON_A_FROZEN_BASE),
     "train.stochastic_rounding": Feature(

@@ -47,6 +47,27 @@ class ImageRequest(NamedTuple):
     frames: int = 1
 
 
+class ByToken(NamedTuple):
+    """A block's argument that has a value for each token. It may be a tuple of tensors, or None."""
+
+    name: str
+    dim: int
+    items: int | None = None
+    """If only this many of a tuple's first tensors cover the image."""
+    ndim: int | None = None
+    """If it is by token only when it has this many axes."""
+
+
+class RouteLayout(NamedTuple):
+    """A denoiser's blocks, for token routing. Each takes the image's tokens first, and returns them last."""
+
+    blocks: tuple[str, ...]
+    """The lists of blocks that end the model, in order."""
+    arguments: tuple[ByToken, ...] = ()
+    is_text_first: bool = True
+    """In a sequence that has both the text and the image."""
+
+
 class Family(ABC):
     """A family's core is `inputs`, `objective`, `predict` and `generate`. The rest lives in its parts."""
 
@@ -63,6 +84,7 @@ class Family(ABC):
     """The choices of `sample.scheduler`."""
     stages: ClassVar[StageLayout | None] = None
     """Where PipeFusion can cut the denoiser, if it can."""
+    routing: ClassVar[RouteLayout | None] = None
 
     _latent_class: ClassVar[type[Latent]] = VaeLatent
     _mask_class: ClassVar[type[Mask]] = Mask

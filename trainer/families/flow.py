@@ -47,7 +47,7 @@ class FlowFamily(Family):
         def shift_at(grid: Sequence[int]) -> float:
             if not scheduler.use_dynamic_shifting:
                 return float(scheduler.shift)
-            mu = self._mu(tokens=math.prod(grid) // PatchedLatent.patch_size**2)
+            mu = self._mu(tokens=token_count(grid))
             return math.exp(mu) if scheduler.time_shift_type == "exponential" else mu
 
         return Flow(shift_at, timesteps)
@@ -73,6 +73,10 @@ class FlowFamily(Family):
         """The guidance input of a network that has it `embedded`, by default the denoiser."""
         guidance = _TRAINING_GUIDANCE if self._config.guidance is None else self._config.guidance
         return torch.full_like(sigmas, guidance) if (self._embeds_guidance if embedded is None else embedded) else None
+
+
+def token_count(grid: Sequence[int]) -> int:
+    return math.prod(grid) // PatchedLatent.patch_size**2
 
 
 def patch_grid(latents: Tensor) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainer.data.references import ReferenceView
-from trainer.families.base import ImageRequest, Models
+from trainer.families.base import ByToken, ImageRequest, Models, RouteLayout
 from trainer.families.distilled import FewSteps
 from trainer.families.flow import FlowFamily, image_positions, joined, with_references
 from trainer.families.inputs import Inputs, Rows, Sizes
@@ -50,6 +50,7 @@ class Flux1(FlowFamily):
         blocks=("transformer_blocks", "single_transformer_blocks"),
         exit=("norm_out", "proj_out"),
     )
+    routing = RouteLayout(("transformer_blocks", "single_transformer_blocks"), (ByToken("image_rotary_emb", 0),))
     _text_class, _lora_class = Flux1Text, Flux1Lora
 
     def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainer.data.references import ReferenceView
-from trainer.families.base import ImageRequest, Models
+from trainer.families.base import ByToken, ImageRequest, Models, RouteLayout
 from trainer.families.distilled import FewSteps
 from trainer.families.flow import (
     FlowFamily,
@@ -99,6 +99,7 @@ class Flux2(FlowFamily):
     pipeline_classes = ("Flux2Pipeline",)
     single_file = SingleFileFormat((Signature({"txt_in.weight": 15360}, "black-forest-labs/FLUX.2-dev"),))
     architecture = "flux-2-dev"
+    routing = RouteLayout(("transformer_blocks", "single_transformer_blocks"), (ByToken("image_rotary_emb", 0),))
     _latent_class, _text_class, _lora_class = Flux2Latent, Flux2Text, Flux2Lora
     _reference_class = Flux2Reference
 

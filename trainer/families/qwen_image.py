@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from trainer.families.base import ImageRequest, Models
+from trainer.families.base import ByToken, ImageRequest, Models, RouteLayout
 from trainer.families.flow import FlowFamily, joined, patch_grid, with_references
 from trainer.families.inputs import Inputs, Rows, Tensors
 from trainer.families.inputs.clips import CausalLatent
@@ -53,6 +53,9 @@ class QwenImage(FlowFamily):
     pipeline_classes = ("QwenImagePipeline",)
     single_file = SingleFileFormat((Signature({"txt_in.weight": 3584, "txt_norm.weight": 3584}, "Qwen/Qwen-Image"),))
     architecture = "qwen-image"
+    routing = RouteLayout(
+        ("transformer_blocks",), (ByToken("image_rotary_emb", 0, items=1), ByToken("modulate_index", 1))
+    )
     _latent_class, _text_class, _lora_class = QwenLatent, QwenText, QwenLora
 
     def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:

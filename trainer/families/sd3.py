@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.families.base import Models
+from trainer.families.base import Models, RouteLayout
 from trainer.families.distilled import FewSteps
 from trainer.families.flow import FlowFamily
 from trainer.families.inputs import Inputs, Rows, Sizes
@@ -60,6 +60,7 @@ class SD3(FlowFamily):
     name = "sd3"
     pipeline_classes = ("StableDiffusion3Pipeline",)
     single_file = SingleFileFormat(_SIGNATURES)
+    routing = RouteLayout(("transformer_blocks",))
     _text_class, _lora_class = SD3Text, SD3Lora
     _few_steps = FewSteps(4, 1.0)
 

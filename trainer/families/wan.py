@@ -10,7 +10,7 @@ from torch import Tensor
 from trainer.config.schema import Config, TimestepsConfig
 from trainer.errors import UsageError
 from trainer.extras import import_extra
-from trainer.families.base import ImageRequest, Models
+from trainer.families.base import ByToken, ImageRequest, Models, RouteLayout
 from trainer.families.flow import FlowFamily
 from trainer.families.inputs import Input, Inputs, Rows, Tensors
 from trainer.families.inputs.clips import (
@@ -99,6 +99,7 @@ class Wan(FlowFamily):
         )
     )
     _task: ClassVar[str] = "t2v"
+    routing = RouteLayout(("blocks",), (ByToken("rotary_emb", 1), ByToken("temb", 1, ndim=4)))
     _latent_class, _mask_class, _text_class, _lora_class = WanLatent, ClipMask, WanText, WanLora
     _output_name = "frames"
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.families.base import Models
+from trainer.families.base import ByToken, Models, RouteLayout
 from trainer.families.distilled import FewSteps
 from trainer.families.flow import FlowFamily
 from trainer.families.inputs import Inputs, Rows
@@ -41,6 +41,7 @@ class ZImage(FlowFamily):
     single_file = SingleFileFormat((Signature({"cap_embedder.1.weight": 2560}, None),))  # Turbo has another shift
     architecture = "z-image"
     schedulers = FlowFamily.schedulers[:2]  # UniPC cannot take this pipeline's list of sigmas
+    routing = RouteLayout(("layers",), (ByToken("attn_mask", 1), ByToken("freqs_cis", 1)), is_text_first=False)
     _text_class, _lora_class = ZImageText, ZImageLora
     _few_steps = FewSteps(8, 0.0, training_adapter=_TURBO_ADAPTER)  # this pipeline guides at any scale above 0
 

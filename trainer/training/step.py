@@ -14,6 +14,7 @@ from trainer.families.base import Family
 from trainer.model.compile import MAX_STATIC_SHAPES, compile_lazily, warm_up_inputs, warmed_up, with_text_lengths
 from trainer.model.memory.estimate import state_bytes_on_device
 from trainer.model.networks import Networks
+from trainer.model.token_routing import TokenRouter
 from trainer.parallel.engines import Engine
 from trainer.training.cuda_graphs import CudaGraphs, Losses
 from trainer.training.data.batches import Batch, BatchLoader, compute_loss
@@ -39,9 +40,15 @@ class ForwardBackward:
         self._loss_fn = make_loss_fn(self._config.loss)
         self._trimmed_text = text if text and text.is_trimmed else None
         self._graphs: CudaGraphs | None = None
+        train, denoiser = self._config.train, self._networks.denoiser
+        self._router = TokenRouter(train, self._family, denoiser) if train.token_routing else None
 
     @contextmanager
     def prepared(self, optimizer: torch.optim.Optimizer, trained_weights: int) -> Iterator[None]:
+        if self._config.train.compile:
+            self._compile_lazily()
+        if self._router:
+            self._router.attach()
         with self._compiled() if self._config.train.compile else nullcontext():
             with activity.phase("preparing the optimizer"):
                 self._engine.prepare(optimizer)
@@ -72,18 +79,22 @@ class ForwardBackward:
 
     def _loss(self, batch: Batch) -> Losses:
         models = self._networks.models
+        if self._router:
+            self._router.follow(batch.noisy, batch.inputs)
         with self._engine.autocast():
             losses = self._engine.model(
                 lambda: compute_loss(self._family, models, self._loader.with_trained_text(batch), self._loss_fn)
             )
         return (losses * batch.weights).sum(), losses.detach()
 
-    def _compiled(self) -> AbstractContextManager[None]:
+    def _compile_lazily(self) -> None:
         is_dynamic = bool(self._trimmed_text) or len(self._warm_up_batches) > MAX_STATIC_SHAPES
         compile_it = partial(compile_lazily, is_dynamic=is_dynamic, has_peers=self._plan.mesh.size > 1)
         for block in chain(*map(self._family.repeated_blocks, self._networks.backbones)):
             block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
         self._loss_fn = compile_it(self._loss_fn)
+
+    def _compiled(self) -> AbstractContextManager[None]:
         # A sharded or split forward or backward pass that has failed halfway leaves the ranks at different collectives.
         required = self._plan.must_compile or self._engine.shares.weights < 1 or self._plan.mesh.context > 1
         return warmed_up([partial(self._warm_up, plan) for plan in self._warm_up_batches], required=required)

@@ -88,6 +88,10 @@ class TrainConfig(Section):
     """The attention kernel to use wherever it is supported. `auto` leaves the choice to torch."""
     fp8_products: bool = False
     """Run the repeated blocks' matmuls in fp8, through torchao. Pays off only when compiled."""
+    token_routing: Beta = 0.0
+    """The fraction of an image's tokens that skip the middle blocks in training (TREAD). It changes what is learned."""
+    token_routing_margins: tuple[NonNegativeInt, NonNegativeInt] = (2, 2)
+    """The numbers of first and of last blocks that still see every token."""
     deterministic: bool = False
     """Use only deterministic GPU kernels, so that a resumed run is bit-identical too. This is slower."""
     gradient_checkpointing: SwitchOrShare = "auto"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,7 +15,7 @@ from trainer.config import Config
 from trainer.data.buckets import GEOMETRY
 from trainer.devices import autocast_covers
 from trainer.families.base import Family
-from trainer.families.inputs import DTYPES, Inputs, Sizes
+from trainer.families.inputs import DTYPES, Inputs, Sizes, map_tensors
 from trainer.model.adapters import AdapterRanks, choose_adapters
 from trainer.model.flops import count_flops
 from trainer.model.lora_files import initial_lora, training_lora
@@ -22,6 +23,7 @@ from trainer.model.memory.autoencoder import decoding_bytes
 from trainer.model.meta_model import build_meta_model, count_weights
 from trainer.model.projections import fuse_projections
 from trainer.model.quantisation import frozen_layers
+from trainer.model.token_routing import TokenRouter, draw_route
 from trainer.parallel.memory import WeightCounts
 
 _AUTOCAST_OPS = (
@@ -92,13 +94,17 @@ def trace_pass(
             parameter.data = parameter.data.to(dtype)
     fuse_projections(networks, dtype)
     denoiser, tracer = networks.denoiser, _Tracer(dtype, on_gpu)
+    kinds = set(family.repeated_blocks(denoiser))
+    blocks = [block for _, block in denoiser.named_modules(remove_duplicate=False) if block in kinds][::-1]
+    if share := config.train.token_routing:  # by number, since the blocks of a meta model share their modules
+        router, route = TokenRouter(config.train, family, denoiser), draw_route(latent, share, np.random.default_rng(0))
+        router.follow(noisy, inputs | {"route": map_tensors(route, lambda kept: kept.to("meta"))})
+        tracer.routes = {len(blocks) + number: router.around for number in router.routed}
     for network in networks.backbones:
         network.enable_gradient_checkpointing(tracer.run_block)
     with tracer, torch.autograd.graph.saved_tensors_hooks(tracer.keep, lambda _: torch.empty(0)):
         tracer.weights |= {parameter.untyped_storage() for parameter in networks.parameters()}
         family.predict(networks.models, noisy, timesteps, inputs)
-    kinds = set(family.repeated_blocks(denoiser))
-    blocks = [block for _, block in denoiser.named_modules(remove_duplicate=False) if block in kinds][::-1]
     encodes_in_step = not (config.cache.captions or networks.text_encoders)
     return Trace(
         precision,
@@ -126,6 +132,8 @@ class _Tracer(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype, on_gpu: bool) -> None:
         self.dtype, self.on_gpu, self.segments = dtype, on_gpu, [Segment()]
         self.weights, self._casts, self._kept, self._inputs = _Storages(), _Storages(), _Storages(), _Storages()
+        self.routes: dict[int, Callable[[nn.Module], Callable[..., Any]]] = {}
+        """What wraps the routed blocks, by their numbers."""
         self._repeats: dict[object, list[tuple[Segment, Any]]] = {}
 
     def keep(self, tensor: Tensor) -> None:
@@ -137,7 +145,8 @@ class _Tracer(TorchFunctionMode):
     def run_block(self, block: nn.Module, *inputs: Any) -> Any:
         tensors, number = list(_tensors_in(inputs)), len(self.segments) // 2
         own = Segment(number, inputs=sum(_unseen_bytes(tensor, self._inputs) for tensor in tensors))
-        earlier = self._repeats.setdefault((block, *((t.shape, t.dtype, t.requires_grad) for t in tensors)), [])
+        route, signature = self.routes.get(number), ((t.shape, t.dtype, t.requires_grad) for t in tensors)
+        earlier = self._repeats.setdefault((block, route, *signature), [])
         # Tracing is slow, and a third block of a kind keeps what the second did. The first also keeps what all share.
         if len(earlier) > 1:
             like, outputs = earlier[-1]
@@ -146,7 +155,7 @@ class _Tracer(TorchFunctionMode):
         else:
             own.trained_weights = count_weights(block, trained_only=True)
             self.segments.append(own)
-            earlier.append((own, outputs := block(*inputs)))
+            earlier.append((own, outputs := (route(block) if route else block)(*inputs)))
         self.segments.append(Segment())
         return outputs
 

@@ -15,6 +15,7 @@ from trainer.devices import pinned
 from trainer.families.base import Family, Models
 from trainer.families.inputs import Input, Inputs, map_tensors
 from trainer.families.objectives import Objective
+from trainer.model.token_routing import draw_route
 from trainer.training.data.captions import LiveCaptions, TrainedCaptions
 from trainer.training.data.density import TimestepDensity
 from trainer.training.data.order import MicroBatch, Order
@@ -36,7 +37,7 @@ class Batch(NamedTuple):
     weights: Tensor
     """(B,), fp32: each sample's share of the step's loss, which is 0 for padding."""
     inputs: Inputs
-    """The family's inputs other than the latent, and `view`. See `Family.predict`."""
+    """The family's inputs other than the latent, `view`, and any `route`. See `Family.predict`."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(self.plan, *map_tensors(list(self[1:]), change))
@@ -77,7 +78,7 @@ class BatchLoader:
         samples, weights = self._padded(real), [0.0 if plan.is_filler else s.weight / plan.step_samples for s in real]
         weights += [0.0] * (len(samples) - len(weights))
 
-        clean, noise, quantiles, loss = [], [], [], self.config.loss
+        clean, noise, quantiles, generators, loss = [], [], [], [], self.config.loss
         for slot, latent in enumerate((sample.inputs["latent"] for sample in samples), plan.first_slot):
             (uniform, random), mean = self.order.randomness(plan.step, slot), latent["mean"].float()
             quantile, importance = self.density.draw(uniform)
@@ -89,6 +90,7 @@ class BatchLoader:
                 offsets = random.standard_normal((len(mean), *[1] * (mean.ndim - 1)), np.float32)
                 draws[1] += loss.noise_offset * torch.from_numpy(offsets)
             noise.append(draws[1])
+            generators.append(random)
 
         noised = self.objective(torch.stack(clean), torch.stack(noise), torch.tensor(quantiles))
         shares = torch.tensor(weights)
@@ -98,6 +100,8 @@ class BatchLoader:
         for kind in self.inputs:
             entries = [sample.inputs.get(kind.name) or kind.default(clean[0]) for sample in samples]
             inputs[kind.name] = kind.collate(entries)
+        if share := self.config.train.token_routing:
+            inputs["route"] = draw_route(clean[0].shape, share, generators[0])
         return Batch(plan, *noised, shares, inputs).map(lambda tensor: pinned(tensor, self.device))
 
     def _padded(self, rows: list) -> list:
