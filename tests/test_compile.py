@@ -1,11 +1,23 @@
 """Compiled blocks change speed alone."""
 
+import re
+
 import pytest
 import torch
 
 from tests.processes import launch, run_ranks
-from tests.projects import assert_identical_runs, assert_same_training, distance, metrics, resumed_copy, saved, sets
+from tests.projects import (
+    assert_identical_runs,
+    assert_same_training,
+    distance,
+    metrics,
+    rarely,
+    resumed_copy,
+    saved,
+    sets,
+)
 from trainer.config.schema import TrainConfig
+from trainer.families import open_family
 from trainer.model.kernels import chosen_kernels
 
 FEW = "lora.targets=[to_q, to_v]"  # each further adapter is more code to compile
@@ -62,3 +74,25 @@ def test_the_compilers_cache_keeps_each_attention_apart(tmp_path, monkeypatch):
         return any("flash_attention" in event.name for event in profiler.events())
 
     assert [runs_flash("flash"), runs_flash("math")] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "name", ["flux1-dev", "sdxl", *map(rarely, ["wan21", "z-image", "qwen-image", "sd3", "anima"])]
+)
+def test_stacked_projections_take_fewer_matmuls_for_the_same_training(family_project, seams, passes, name):
+    """The stacking that compiled runs get, here without the compiler."""
+    project = family_project(name).set("train.steps=3", "train.global_batch_size=2", "checkpoint.every=1")
+    project.set("optimizer.eps=1e-4", *["lora.ranks={add_q_proj: 2}"] * (name == "flux1-dev"))  # which cannot stack
+
+    def matmuls_and_bytes(denoiser, batch):
+        family = open_family(project.config())
+        with torch.profiler.profile() as profiler:
+            family.predict({family.denoiser: denoiser}, batch.noisy, batch.timesteps, batch.inputs)
+        storages = {own.data_ptr(): own.nbytes() for own in (p.untyped_storage() for p in denoiser.parameters())}
+        return sum(bool(re.fullmatch("aten::(add|b)?mm_?", e.name)) for e in profiler.events()), sum(storages.values())
+
+    plain, (matmuls, held) = project.train(into="plain"), matmuls_and_bytes(*passes[-1])
+    seams.set(torch, "compile", lambda function, **_: function)
+    assert_same_training(project.train("train.compile=true"), plain, 3)
+    fewer, still_held = matmuls_and_bytes(*passes[-1])
+    assert fewer < matmuls and still_held == held

@@ -77,6 +77,13 @@ def test_flux_learns_them_too_and_keeps_them_under_pipefusion(tmp_path):
 
 
 @pytest.mark.long
+def test_flux_learns_them_with_half_its_tokens_routed(tmp_path):
+    routed = sets("train.token_routing=0.5", "train.token_routing_margins=[1, 1]")
+    steadytune("run", "--config", "demo-flux.yaml", *routed, cwd=tmp_path)
+    assert share_of_right_colours(tmp_path / "runs/demo-flux", max_sequence_length=8) >= 0.9
+
+
+@pytest.mark.long
 def test_wan_learns_to_move_shapes_as_prompted(tmp_path):
     assert learn_motion.main(tmp_path)
 

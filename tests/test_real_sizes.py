@@ -11,6 +11,7 @@ import trainer
 from tests.processes import ROOT
 from tests.projects import rarely
 from tools.benchmark.models import SDXL_UNET
+from trainer.config import with_values
 from trainer.families import open_family
 from trainer.model.adapters import choose_adapters
 from trainer.model.memory.advice import advise, memory_budget, ranks_needed
@@ -119,6 +120,25 @@ def test_each_family_has_a_config_that_fits_16_and_24_gb_by_the_estimate(family_
         needs = estimate_footprint(trace_at(config, open_family(config), channels), config, Mesh(), budget)
         assert (0 if shipped == name else budget / 2) < needs.peak_bytes < budget, shipped
         assert 1e9 < needs.sampling_bytes < budget, shipped
+
+
+@pytest.mark.exhaustive
+def test_a_lora_on_32_billion_weights_fits_a_few_24_gb_cards_under_fsdp2(family_project):
+    config, family = at_real_size(family_project, "flux2", "flux2", "train.batch_size=1", "sample.every=")
+    trace, budget = trace_at(config, family, 32), memory_budget(24 * 2**30)
+    for ranks, saving, fits in (
+        (4, {}, False),
+        (8, {}, True),
+        (4, {"train.quantise": "int8"}, True),
+        (2, {"train.quantise": "nf4"}, True),
+        (1, {"distributed.offload": "all"}, True),
+    ):
+        sharded = with_values(
+            config, {"distributed.strategy": "fsdp2", "train.gradient_checkpointing": True} | saving, ""
+        )
+        needs = estimate_footprint(trace, sharded, Mesh(shard=ranks), budget).peak_bytes
+        assert (needs < budget) == fits, (ranks, saving)
+    assert advise(config, [2], 2, budget, trace).settings["distributed.strategy"] == "fsdp2"
 
 
 def test_advice_gives_up_no_more_than_the_card_demands(family_project):

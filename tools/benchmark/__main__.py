@@ -4,7 +4,9 @@ import argparse
 import platform
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -14,11 +16,21 @@ from tools.benchmark.parts import PARTS
 from tools.benchmark.workload import Workload
 from trainer.devices import release_memory
 
-# With the resolution and batch size that each has by default.
+
+class _Model(NamedTuple):
+    save: Callable[[Path], Path]
+    resolution: int
+    batch_size: int
+    text_tokens: int | None = None
+    frames: int | None = None
+
+
 _MODELS = {
-    "small-sdxl": (models.save_small_sdxl, 256, 4),
-    "sdxl": (models.save_sdxl, 1024, 1),
-    "flux1": (models.save_flux1, 512, 1),
+    "small-sdxl": _Model(models.save_small_sdxl, 256, 4),
+    "small-flux1": _Model(models.save_small_flux1, 192, 4, 72),  # two image tokens to one of text, as at 512 px
+    "small-wan": _Model(models.save_small_wan, 64, 2, 64, frames=17),
+    "sdxl": _Model(models.save_sdxl, 1024, 1),
+    "flux1": _Model(models.save_flux1, 512, 1, 512),
 }
 _GPU_MINUTES = 7  # which leaves a minute for the profiling that follows
 
@@ -44,7 +56,7 @@ def main() -> None:
     )
     options = parser.parse_args()
 
-    save_model, resolution, batch_size = _MODELS[options.model]
+    save_model, resolution, batch_size, text_tokens, frames = _MODELS[options.model]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(options.folder or scratch).resolve() / options.model
         if not (folder / "model").exists():
@@ -53,7 +65,9 @@ def main() -> None:
         workload = Workload(
             folder,
             folder / "model",
-            photos.write_photos(folder / "photos", options.photos, options.images),
+            photos.write_clips(folder / "clips", options.images, frames)
+            if frames
+            else photos.write_photos(folder / "photos", options.photos, options.images),
             options.resolution or resolution,
             options.batch_size or batch_size,
             options.precision,
@@ -61,8 +75,10 @@ def main() -> None:
             began + 60 * options.minutes,
             options.diffusers and options.diffusers.resolve(),
             options.set,
-            not on_gpu and options.model == "small-sdxl",  # the others would not fit in memory together
+            not on_gpu and options.model.startswith("small"),  # the others would not fit in memory together
             options.only,
+            text_tokens,
+            frames,
         )
         machine = (
             torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads of {platform.machine()}"

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from trainer.demo.model import build_t5, build_tiny_flux1, build_tiny_sdxl, clip_config
+from trainer.demo.motion import build_tiny_wan
 
 _XL_BLOCKS = {
     "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
@@ -37,6 +38,27 @@ def save_small_sdxl(folder: Path) -> Path:
     narrow = {"sample_size": 32, "block_out_channels": (32, 64, 128), "attention_head_dim": (1, 2, 4)}
     pipeline.unet = diffusers.UNet2DConditionModel.from_config(pipeline.unet.config, **_XL_BLOCKS, **narrow)
     pipeline.scheduler.register_to_config(prediction_type="epsilon")
+    pipeline.save_pretrained(folder)
+    return folder
+
+
+def save_small_flux1(folder: Path) -> Path:
+    """Save FLUX.1-dev's 19 double and 38 single blocks, with 2 of its 24 heads."""
+    torch.manual_seed(0)
+    pipeline = build_tiny_flux1(words=["photo"])
+    pipeline.vae = _vae((16, 32, 48, 48), norm_num_groups=8, latent_channels=16, shift_factor=0.1159)
+    widths = {name: pipeline.transformer.config[name] for name in ("joint_attention_dim", "pooled_projection_dim")}
+    pipeline.transformer = diffusers.FluxTransformer2DModel(num_attention_heads=2, guidance_embeds=True, **widths)
+    pipeline.save_pretrained(folder)
+    return folder
+
+
+def save_small_wan(folder: Path) -> Path:
+    """Save the 30 blocks of Wan 2.1 1.3B, with 2 of its 12 heads. The VAE halves each side only twice."""
+    torch.manual_seed(0)
+    pipeline = build_tiny_wan(words=["photo"])
+    blocks = {"num_layers": 30, "num_attention_heads": 2, "attention_head_dim": 128, "ffn_dim": 8960 // 6}
+    pipeline.transformer = diffusers.WanTransformer3DModel.from_config(pipeline.transformer.config, **blocks)
     pipeline.save_pretrained(folder)
     return folder
 

@@ -14,11 +14,10 @@ from tools.benchmark import photos, plain_loop
 from tools.benchmark.table import Results, print_table
 from tools.benchmark.workload import RANK, TARGETS, Candidate, Run, Unfinished, Workload
 from trainer.data.buckets import Buckets
-from trainer.families import open_family
 from trainer.families.inputs import DTYPES
 from trainer.inspection.forecast import forecast
 
-_COMPILED = "train.compile=true"
+_COMPILED, _ROUTED = "train.compile=true", "train.token_routing=0.5"
 _PREPROCESS = ("--phase", "preprocess")
 _BUCKETS = 20
 _GPU_OPTIONS = (
@@ -43,9 +42,16 @@ def train(workload: Workload, rounds: int) -> None:
     _fill_cache(workload)
     cold = _alternate([compiled, *baselines[1:]], 1, workload.run)
     full = [workload.steadytune("SteadyTune full", "method=full")] if baselines else []
-    _compare(workload, [workload.plain_loop(), workload.steadytune("SteadyTune"), compiled, *baselines, *full], rounds)
+    ours = [workload.steadytune("SteadyTune"), compiled]
+    _compare(workload, [workload.plain_loop(), *ours, *baselines, *full], rounds)
     for figures in cold.get(compiled.name, ()):
         print(f"Compiling from an empty cache took {figures['compiling']:.0f} s.")
+
+
+def routing(workload: Workload, rounds: int) -> None:
+    """Compare token routing at half the tokens with none. `--set train.compile=true` compiles both."""
+    _fill_cache(workload)
+    _compare(workload, [workload.steadytune("Every token"), workload.steadytune("Routed", _ROUTED)], rounds)
 
 
 def levers(workload: Workload, rounds: int) -> None:
@@ -119,9 +125,10 @@ def _compare(workload: Workload, candidates: Sequence[Candidate], rounds: int) -
         figures = yield from workload.run(candidate, steps=workload.steps, counts=candidate.name not in counted)
         counted.add(candidate.name)
         rate = workload.steps * workload.batch_size / figures["seconds"]
+        has_those_flops = "full" not in candidate.name and _ROUTED not in candidate.command
         shown = {
             "Images/s": rate,
-            "Share of the matmul rate, %": None if "full" in candidate.name else 100 * rate * flops / peak_rate,
+            "Share of the matmul rate, %": 100 * rate * flops / peak_rate if has_those_flops else None,
             "Waiting for data, %": 100 * figures["waiting"] / figures["seconds"] or None,
             "To the first step, s": figures["first_step"],
             "Of that, compiling, s": figures["compiling"] or None,
@@ -158,11 +165,11 @@ def _alternate(candidates: Sequence[Candidate], rounds: int, run: Callable[[Cand
 
 
 def _lora_flops_per_image(workload: Workload) -> int:
-    family = open_family(trainer.load_config(workload.config_file))
+    family = workload.family
     with torch.device("meta"):
         denoiser = plain_loop.with_lora(family.components.on_meta_device(family.denoiser), RANK, TARGETS)
     with FlopCounterMode(display=False) as counter:
-        plain_loop.loss_of(denoiser, workload.resolution // 8, batch_size=1)().backward()
+        plain_loop.loss_of(denoiser, workload.shapes, batch_size=1)().backward()
     return counter.get_total_flops()
 
 
@@ -177,4 +184,4 @@ def _peak_matmul_flops(workload: Workload) -> float:
     return 2 * side**3 / fastest
 
 
-PARTS = {part.__name__: part for part in (train, preprocess, buckets, memory, levers)}
+PARTS = {part.__name__: part for part in (train, routing, preprocess, buckets, memory, levers)}

@@ -1,4 +1,4 @@
-"""The benchmark's images, and how faithfully they are decoded."""
+"""The benchmark's images and clips, and how faithfully they are decoded."""
 
 import io
 import json
@@ -11,9 +11,10 @@ import numpy as np
 from PIL import Image
 
 from trainer.data.buckets import Buckets
+from trainer.data.clips.mp4 import encode_mp4
 from trainer.data.images import measure, render
 
-_SIDE = 1280
+_SIDE, _CLIP_SIDE = 1280, 256
 
 
 def write_photos(folder: Path, originals: Path | None, count: int) -> Path:
@@ -26,6 +27,16 @@ def write_photos(folder: Path, originals: Path | None, count: int) -> Path:
         found[n % len(found)].read_bytes() + b"%d" % n if found else _synthetic(n, _SIDE, _SIDE) for n in range(count)
     )
     return _write(folder, list(copies))
+
+
+def write_clips(folder: Path, count: int, frames: int) -> Path:
+    """Write `count` MP4s, each a pan across a synthetic photo."""
+
+    def clip(seed: int) -> bytes:
+        with Image.open(io.BytesIO(_synthetic(seed, _CLIP_SIDE, _CLIP_SIDE + frames))) as photo:
+            return encode_mp4([photo.crop((left, 0, left + _CLIP_SIDE, _CLIP_SIDE)) for left in range(frames)], fps=16)
+
+    return _write(folder, list(map(clip, range(count))), "mp4")
 
 
 def write_shapes(folder: Path, buckets: Buckets, number: int, each: int) -> Path:
@@ -58,12 +69,12 @@ def _synthetic(seed: int, height: int, width: int) -> bytes:
     return file.getvalue()
 
 
-def _write(folder: Path, files: Sequence[bytes]) -> Path:
+def _write(folder: Path, files: Sequence[bytes], suffix: str = "jpg") -> Path:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     with (folder / "metadata.jsonl").open("w") as captions:
         for number, data in enumerate(files):
-            (folder / f"{number}.jpg").write_bytes(data)
-            row = {"file_name": f"{number}.jpg", "text": "a photo " * (number % 30) + str(number)}
+            (folder / f"{number}.{suffix}").write_bytes(data)
+            row = {"file_name": f"{number}.{suffix}", "text": "a photo " * (number % 30) + str(number)}
             print(json.dumps(row), file=captions)
     return folder

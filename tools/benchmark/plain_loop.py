@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,20 @@ from torch import Tensor
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
+Shapes = Mapping[str, Sequence[int]]
+"""Those of one sample's `latent` and `text`."""
 
-def main(model: str, resolution: int, batch_size: int, precision: str, rank: int, targets: list[str]) -> None:
+
+def main(model: str, shapes: Shapes, batch_size: int, precision: str, rank: int, targets: list[str]) -> None:
     device, dtype = "cuda" if torch.cuda.is_available() else "cpu", _DTYPES[precision]
     name = "unet" if Path(model, "unet").exists() else "transformer"
-    kind = diffusers.UNet2DConditionModel if name == "unet" else diffusers.FluxTransformer2DModel
+    kind = getattr(diffusers, json.loads(Path(model, "model_index.json").read_text())[name][1])
     denoiser = with_lora(kind.from_pretrained(model, subfolder=name, dtype=dtype).to(device), rank, targets)
     trained = [parameter for parameter in denoiser.parameters() if parameter.requires_grad]
     for parameter in trained:
         parameter.data = parameter.data.float()
     optimizer = torch.optim.AdamW(trained, lr=1e-4)
-    loss = loss_of(denoiser, resolution // 8, batch_size)
+    loss = loss_of(denoiser, shapes, batch_size)
     while True:  # until the watcher has seen enough
         with torch.autocast(device, torch.bfloat16, enabled=dtype != torch.float32):
             value = loss()
@@ -38,21 +41,21 @@ def with_lora(denoiser: Any, rank: int, targets: list[str]) -> Any:
     return denoiser.train()
 
 
-def loss_of(denoiser: Any, side: int, batch_size: int) -> Callable[[], Tensor]:
-    """A function that computes the loss on random latents of `side` x `side`, with fresh noise in each call."""
+def loss_of(denoiser: Any, shapes: Shapes, batch_size: int) -> Callable[[], Tensor]:
+    """A function that computes the loss on random latents, with fresh noise in each call."""
     config, device, is_flux = denoiser.config, denoiser.device, isinstance(denoiser, diffusers.FluxTransformer2DModel)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(batch_size, *shape, device=device, dtype=denoiser.dtype)
 
+    clean, text, given = random(*shapes["latent"]), random(*shapes["text"]), dict[str, Any]()
     if is_flux:
-        clean, text = random(side**2 // 4, config.in_channels), random(512, config.joint_attention_dim)
-        places = {"txt_ids": text.new_zeros(512, 3), "img_ids": text.new_zeros(side**2 // 4, 3)}
-        given = {"pooled_projections": random(config.pooled_projection_dim), "guidance": random(), **places}
-    else:
-        clean, text = random(config.in_channels, side, side), random(77, config.cross_attention_dim)
+        clean = clean.view(batch_size, -1, config.in_channels)
+        given = {"txt_ids": text.new_zeros(text.shape[1], 3), "img_ids": text.new_zeros(clean.shape[1], 3)}
+        given |= {"pooled_projections": random(config.pooled_projection_dim), "guidance": random()}
+    elif isinstance(denoiser, diffusers.UNet2DConditionModel):
         pooled = random(config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim)
-        given = {"added_cond_kwargs": {"text_embeds": pooled, "time_ids": random(6)}}  # type: ignore[dict-item]
+        given = {"added_cond_kwargs": {"text_embeds": pooled, "time_ids": random(6)}}
 
     def loss() -> Tensor:
         noise, noise_levels = torch.randn_like(clean), torch.rand(batch_size, device=device)

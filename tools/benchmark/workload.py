@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 import yaml
 
+import trainer
 from tools.benchmark.watcher import WARM_UP_STEPS
+from trainer.families import Family, open_family
 
 ROOT = Path(__file__).parents[2]
 RANK = 16
@@ -51,13 +53,16 @@ class Workload:
     """Whether all candidates of a round run at once, and take their timed steps in turn."""
     only: str
     """Only the candidates with this in their name are compared with the first."""
+    text_tokens: int | None
+    frames: int | None
 
     @property
     def config_file(self) -> Path:
+        clips = {"frames": [self.frames]} if self.frames else {}
         values = {
             "output_dir": str(self.folder / "out"),
-            "model": {"path": str(self.model)},
-            "data": {"resolution": self.resolution, "max_aspect_ratio": 1, "sources": [str(self.photos)]},
+            "model": {"path": str(self.model), "max_tokens": self.text_tokens},
+            "data": {"resolution": self.resolution, "max_aspect_ratio": 1, "sources": [str(self.photos)]} | clips,
             "cache": {"path": str(self.folder / "cache")},
             "lora": {"rank": RANK, "targets": TARGETS},
             "train": {"steps": 1000, "batch_size": self.batch_size, "precision": self.precision, "compile": False},
@@ -65,13 +70,24 @@ class Workload:
         (file := self.folder / "steadytune.yaml").write_text(yaml.safe_dump(values))
         return file
 
+    @property
+    def family(self) -> Family:
+        return open_family(trainer.load_config(self.config_file))
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of one sample's latent and text."""
+        sizes, family = {"image": (self.resolution,) * 2, "frames": (self.frames or 1,)}, self.family
+        assert family.text
+        return {"latent": family.latent.shapes(sizes)["mean"], "text": family.text.shapes(sizes)["sequence"]}
+
     def steadytune(self, name: str, *overrides: str, phase: Sequence[str] = ()) -> Candidate:
         own = f"output_dir={json.dumps(str(self.folder / 'runs' / name / 'out'))}"
         sets = [word for override in (*self.overrides, *overrides, own) for word in ("--set", override)]
         return Candidate(name, [str(ROOT / "train.py"), "--config", str(self.config_file), *phase, *sets])
 
     def plain_loop(self) -> Candidate:
-        work = {name: getattr(self, name) for name in ("resolution", "batch_size", "precision")}
+        work = {name: getattr(self, name) for name in ("shapes", "batch_size", "precision")}
         work |= {"model": str(self.model), "rank": RANK, "targets": TARGETS}
         return Candidate("Plain loop", [str(Path(__file__).with_name("plain_loop.py")), json.dumps(work)])
 

@@ -226,8 +226,12 @@ class Family(ABC):
         return modules_of(network, *kind._repeated_blocks or (), *kind._no_split_modules or ())
 
     def repeated_blocks(self, network: Any) -> list[nn.Module]:
-        """A network's units of compiling, quantising and offloading."""
+        """A network's units of quantising and offloading."""
         return modules_of(network, *self.files.class_of(self.denoiser)._repeated_blocks or ()) or self.blocks(network)
+
+    def compiled_blocks(self, network: Any) -> list[nn.Module]:
+        """The repeated blocks, and the residual ones between a UNet's. A transformer has too little else to pay."""
+        return list(dict.fromkeys([*self.repeated_blocks(network), *modules_of(network, "ResnetBlock2D")]))
 
     def _open_components(self, config: Config) -> Components:
         return Components(self.files, config.model, self.name, self.denoiser)

@@ -54,7 +54,8 @@ def place_model(config: Config, family: Family, networks: Networks, engine: Engi
     if config.train.fp8_products:
         multiply_in_fp8(blocks)
     if not engine.gathers_by_layer:
-        fuse_projections(networks, engine.dtype)
+        # Stacking needs a copy that only compiled code merges with its neighbours.
+        fuse_projections(networks, engine.dtype, stacks=config.train.compile is True and not engine.gathers_weights)
     networks.training_adapter.attach(networks.denoiser)
     if ranks := engine.group.context:
         split_tokens(networks.denoiser, ranks)

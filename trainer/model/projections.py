@@ -12,8 +12,11 @@ from trainer.model.adapters import ADAPTER
 _OF_ONE_INPUT = (("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_proj"), ("q_proj", "k_proj", "v_proj"))
 
 
-def fuse_projections(model: nn.Module, dtype: torch.dtype) -> None:
-    """Fuse the LoRA matmuls of layers that share an input. Not for ZeRO-3, which gathers weights module by module."""
+def fuse_projections(model: nn.Module, dtype: torch.dtype, *, stacks: bool = False) -> None:
+    """Fuse the LoRA matmuls of layers that share an input. Not for ZeRO-3, which gathers weights module by module.
+
+    With `stacks`, their frozen weights are joined too, so those must be whole and must stay where they are.
+    """
     for parent in model.modules():
         layers = {name: child for name, child in parent.named_children() if _is_plain_lora(child)}
         if getattr(parent, "is_cross_attention", False):
@@ -21,41 +24,83 @@ def fuse_projections(model: nn.Module, dtype: torch.dtype) -> None:
         else:
             shared = [[layers.pop(name) for name in names if name in layers] for names in _OF_ONE_INPUT]
         for group in (*shared, *([layer] for layer in layers.values())):
-            shared_input = _SharedInput(group, dtype)
+            fused = (_Stacked if stacks and _can_stack(group) else _SharedInput)(group, dtype)
             for position, layer in enumerate(group):
                 layer.__class__ = FusedLinear
-                vars(layer).update(shared_input=shared_input, position=position)
+                vars(layer).update(fused=fused, position=position)
 
 
 class FusedLinear(lora.Linear):
-    shared_input: "_SharedInput"
+    fused: "_SharedInput"
     position: int
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows, down = self.shared_input.project(self.position, inputs)
-        up = self.lora_B[ADAPTER].weight.to(down.dtype)
-        add = Tensor.addmm_ if type(self.base_layer) is nn.Linear else Tensor.addmm  # others may return a view
-        return add(self.base_layer(rows), down, up.t(), alpha=self.scaling[ADAPTER]).view(*inputs.shape[:-1], -1)
+        return self.fused.output(self.position, inputs).view(*inputs.shape[:-1], -1)
 
 
 class _SharedInput:
     """Layers that read one input in turn. The first casts it and projects it down for them all."""
 
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
-        self._downs, self._dtype = [layer.lora_A[ADAPTER] for layer in layers], dtype
+        self._layers, self._dtype = layers, dtype
         self._shared: tuple[Tensor, Tensor, Sequence[Tensor]] | None = None
 
-    def project(self, position: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The input as rows in the run's precision, and one layer's projection of those."""
+    def output(self, position: int, inputs: Tensor) -> Tensor:
+        """One layer's output, as rows."""
         if position and self._shared is not None and self._shared[0] is inputs:
             _, rows, parts = self._shared
         else:
-            rows, weights = inputs.to(self._dtype).flatten(0, -2), [down.weight for down in self._downs]
-            if len(weights) == 1:
-                return rows, nn.functional.linear(rows, weights[0])
-            parts = nn.functional.linear(rows, torch.cat(weights)).split([len(weight) for weight in weights], dim=1)
-        self._shared = (inputs, rows, parts) if position < len(self._downs) - 1 else None
-        return rows, parts[position]
+            parts = self._project(rows := inputs.to(self._dtype).flatten(0, -2))
+        if len(self._layers) > 1:
+            self._shared = (inputs, rows, parts) if position < len(self._layers) - 1 else None
+        return self._finish(self._layers[position], rows, parts[position])
+
+    def _project(self, rows: Tensor) -> Sequence[Tensor]:
+        """Each layer's part of the work that they share."""
+        downs = [layer.lora_A[ADAPTER].weight for layer in self._layers]
+        if len(downs) == 1:
+            return [nn.functional.linear(rows, downs[0])]
+        return nn.functional.linear(rows, torch.cat(downs)).split([len(down) for down in downs], dim=1)
+
+    def _finish(self, layer: Any, rows: Tensor, part: Tensor) -> Tensor:
+        up = layer.lora_B[ADAPTER].weight.to(part.dtype)
+        add = Tensor.addmm_ if type(layer.base_layer) is nn.Linear else Tensor.addmm  # others may return a view
+        return add(layer.base_layer(rows), part, up.t(), alpha=layer.scaling[ADAPTER])
+
+
+class _Stacked(_SharedInput):
+    """Layers of one shape, which take three matmuls between them: the frozen one, down and up."""
+
+    def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
+        super().__init__(layers, dtype)
+        self._weight = _join([layer.base_layer.weight for layer in layers])
+        self._bias = None if layers[0].base_layer.bias is None else _join([layer.base_layer.bias for layer in layers])
+
+    def _project(self, rows: Tensor) -> Sequence[Tensor]:
+        def by_layer(weight: Tensor, bias: Tensor | None = None) -> Tensor:
+            return nn.functional.linear(rows, weight, bias).unflatten(1, (len(self._layers), -1)).transpose(0, 1)
+
+        down = by_layer(torch.cat([layer.lora_A[ADAPTER].weight for layer in self._layers]))
+        # Unlike `stack`, this gives each weight a contiguous gradient, which autograd then need not copy.
+        up = torch.cat([layer.lora_B[ADAPTER].weight for layer in self._layers]).unflatten(0, (len(down), -1))
+        frozen, scale = by_layer(self._weight, self._bias), self._layers[0].scaling[ADAPTER]
+        return frozen.add(down @ up.to(down.dtype).mT, alpha=scale).contiguous().unbind()
+
+    def _finish(self, layer: Any, rows: Tensor, part: Tensor) -> Tensor:
+        return part
+
+
+def _join(parameters: Sequence[nn.Parameter]) -> nn.Parameter:
+    """Frozen parameters as one, of which they become views. The compiler takes a parameter's shape as fixed."""
+    joined = torch.cat([parameter.data for parameter in parameters])
+    for parameter, view in zip(parameters, joined.chunk(len(parameters)), strict=True):
+        parameter.data = view
+    return nn.Parameter(joined, requires_grad=False)
+
+
+def _can_stack(layers: Sequence[Any]) -> bool:
+    kinds = {(layer.weight.shape, layer.bias is None, layer.r[ADAPTER], layer.scaling[ADAPTER]) for layer in layers}
+    return len(layers) > len(kinds) == 1 and all(type(layer.base_layer) is nn.Linear for layer in layers)
 
 
 def _is_plain_lora(layer: Any) -> bool:

@@ -90,7 +90,7 @@ class ForwardBackward:
     def _compile_lazily(self) -> None:
         is_dynamic = bool(self._trimmed_text) or len(self._warm_up_batches) > MAX_STATIC_SHAPES
         compile_it = partial(compile_lazily, is_dynamic=is_dynamic, has_peers=self._plan.mesh.size > 1)
-        for block in chain(*map(self._family.repeated_blocks, self._networks.backbones)):
+        for block in chain(*map(self._family.compiled_blocks, self._networks.backbones)):
             block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
         self._loss_fn = compile_it(self._loss_fn)
 

@@ -40,6 +40,8 @@ class Engine(ABC):
     """Whether all ranks' micro-batches must have the same size."""
     is_replicated = False
     """Whether every rank holds the whole state, so that a save needs no other rank."""
+    gathers_weights = False
+    """Whether a forward pass works on copies of the weights, which come and go."""
     gathers_by_layer = False
     """Whether a weight is unsharded only while its own module is being called."""
 
@@ -177,7 +179,9 @@ class Engine(ABC):
             group["lr"] = lr * group["lr_scale"]
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
-        return nn.utils.get_total_norm(gradients).float()
+        # The public `get_total_norm` adds a call for each tensor, of which a LoRA has a thousand.
+        norms = torch._foreach_norm(gradients) if gradients else [torch.zeros(())]
+        return torch.stack(list(norms)).norm().float()
 
     def _local(self, tensor: Tensor) -> Tensor:
         """The values of a tensor that are in this rank's memory."""

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class FsdpEngine(Engine):
+    gathers_weights = True
+
     def __init__(self, config: ResolvedConfig, group: Group) -> None:
         super().__init__(config, group)
         copies, size = group.mesh.replicate, group.mesh.sharded_over(config.distributed)
@@ -64,7 +66,7 @@ class FsdpEngine(Engine):
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         own = map(self._local, gradients)
-        square = nn.utils.get_total_norm([shard for shard in own if shard.numel()]).to(self._control.device).square()
+        square = super()._norm([shard for shard in own if shard.numel()]).to(self._control.device).square()
         dist.all_reduce(square, group=self._sharing)
         return square.sqrt()
 

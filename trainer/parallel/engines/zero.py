@@ -39,7 +39,7 @@ class ZeroEngine(Engine):
         self._undo.enter_context(patch_environment(LOCAL_RANK=os.getenv("LOCAL_RANK", 0)))  # unset without a launcher
         self._deepspeed = self._undo.enter_context(_deepspeed_on(control.device, self._settings))
         # It runs a hook for each tensor that a module returns, which can be one a sample, and compares ranks' counts.
-        self.needs_equal_batches = self.gathers_by_layer = self._stage == 3
+        self.needs_equal_batches = self.gathers_weights = self.gathers_by_layer = self._stage == 3
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module], compress: Compress) -> None:
         buckets = ZeroBuckets.of(self._config.distributed, WeightCounts.of(model, blocks))
