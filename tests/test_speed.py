@@ -95,7 +95,11 @@ def test_fp8_matmuls_are_close_and_resume_exactly(family_project, name, method):
         ("sdxl", "train.attention=cudnn train.deterministic=true", "which the attention cudnn is not"),
         ("qwen-image", "train.cuda_graphs=true", "captions of one length"),
         ("sdxl", "train.cuda_graphs=true lora.text_encoder=true", "not work together with lora.text_encoder"),
-        ("sdxl", "train.cuda_graphs=true train.offload_blocks=1", "both cuda_graphs and offload_blocks"),
+        (
+            "sdxl",
+            "train.cuda_graphs=true train.offload_blocks=1",
+            "cuda_graphs does not work together with train.offload_blocks",
+        ),
         (
             "sdxl",
             "train.quantise=nf4 method=full",

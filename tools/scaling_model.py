@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tools.benchmark import plain_loop
 from tools.benchmark.models import SDXL_UNET
-from tools.benchmark.workload import RANK, TARGETS
+from tools.benchmark.workload import Lora
 
 GPUS_IN_A_NODE = 8
 BYTES_FOR_A_WEIGHT = {"fp32": 4.0, "bf16": 2.0}
@@ -60,7 +60,7 @@ def jobs() -> Iterator[Job]:
 
 def _count(name: str, denoiser: torch.nn.Module, shapes: plain_loop.Shapes) -> Job:
     with torch.device("meta"):
-        denoiser = plain_loop.with_lora(denoiser, RANK, TARGETS) if "LoRA" in name else denoiser
+        denoiser = plain_loop.with_lora(denoiser, *Lora()) if "LoRA" in name else denoiser
     with FlopCounterMode(display=False) as counter:
         loss = plain_loop.loss_of(denoiser, shapes, batch_size=1)()
         forward = counter.get_total_flops()

@@ -13,8 +13,9 @@ import torch
 
 from tools.benchmark import models, photos
 from tools.benchmark.parts import PARTS
-from tools.benchmark.workload import Workload
+from tools.benchmark.workload import Lora, Workload
 from trainer.devices import release_memory
+from trainer.families.ddpm import DDPMLora
 
 
 class _Model(NamedTuple):
@@ -23,12 +24,14 @@ class _Model(NamedTuple):
     batch_size: int
     text_tokens: int | None = None
     frames: int | None = None
+    lora: Lora = Lora()
 
 
 _MODELS = {
     "small-sdxl": _Model(models.save_small_sdxl, 256, 4),
     "small-flux1": _Model(models.save_small_flux1, 192, 4, 72),  # two image tokens to one of text, as at 512 px
     "small-wan": _Model(models.save_small_wan, 64, 2, 64, frames=17),
+    "ddpm": _Model(models.save_ddpm, 32, 4, lora=Lora(4, DDPMLora.targets)),  # as in ddpm.yaml
     "sdxl": _Model(models.save_sdxl, 1024, 1),
     "flux1": _Model(models.save_flux1, 512, 1, 512),
 }
@@ -56,7 +59,7 @@ def main() -> None:
     )
     options = parser.parse_args()
 
-    save_model, resolution, batch_size, text_tokens, frames = _MODELS[options.model]
+    save_model, resolution, batch_size, text_tokens, frames, lora = _MODELS[options.model]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(options.folder or scratch).resolve() / options.model
         if not (folder / "model").exists():
@@ -75,10 +78,11 @@ def main() -> None:
             began + 60 * options.minutes,
             options.diffusers and options.diffusers.resolve(),
             options.set,
-            not on_gpu and options.model.startswith("small"),  # the others would not fit in memory together
+            not on_gpu and options.model not in ("sdxl", "flux1"),  # those would not fit in memory together
             options.only,
             text_tokens,
             frames,
+            lora,
         )
         machine = (
             torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads of {platform.machine()}"

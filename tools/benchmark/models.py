@@ -1,4 +1,4 @@
-"""Random-weight models to measure on. Nothing is downloaded."""
+"""The models to measure on. All but the DDPM have random weights, and need no download."""
 
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,11 @@ def save_small_wan(folder: Path) -> Path:
     blocks = {"num_layers": 30, "num_attention_heads": 2, "attention_head_dim": 128, "ffn_dim": 8960 // 6}
     pipeline.transformer = diffusers.WanTransformer3DModel.from_config(pipeline.transformer.config, **blocks)
     pipeline.save_pretrained(folder)
+    return folder
+
+
+def save_ddpm(folder: Path) -> Path:
+    diffusers.DDPMPipeline.from_pretrained("google/ddpm-cifar10-32").save_pretrained(folder)
     return folder
 
 

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import trainer
 from tools.benchmark import photos, plain_loop
 from tools.benchmark.table import Results, print_table
-from tools.benchmark.workload import RANK, TARGETS, Candidate, Run, Unfinished, Workload
+from tools.benchmark.workload import Candidate, Run, Unfinished, Workload
 from trainer.data.buckets import Buckets
 from trainer.families.inputs import DTYPES
 from trainer.inspection.forecast import forecast
@@ -167,7 +167,7 @@ def _alternate(candidates: Sequence[Candidate], rounds: int, run: Callable[[Cand
 def _lora_flops_per_image(workload: Workload) -> int:
     family = workload.family
     with torch.device("meta"):
-        denoiser = plain_loop.with_lora(family.components.on_meta_device(family.denoiser), RANK, TARGETS)
+        denoiser = plain_loop.with_lora(family.components.on_meta_device(family.denoiser), *workload.lora)
     with FlopCounterMode(display=False) as counter:
         plain_loop.loss_of(denoiser, workload.shapes, batch_size=1)().backward()
     return counter.get_total_flops()

@@ -36,9 +36,9 @@ def main(model: str, shapes: Shapes, batch_size: int, precision: str, rank: int,
         optimizer.zero_grad()
 
 
-def with_lora(denoiser: Any, rank: int, targets: list[str]) -> Any:
-    denoiser.requires_grad_(False).add_adapter(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets))
-    return denoiser.train()
+def with_lora(denoiser: Any, rank: int, targets: Sequence[str]) -> Any:
+    settings = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=list(targets))
+    return peft.inject_adapter_in_model(settings, denoiser.requires_grad_(False)).train()
 
 
 def loss_of(denoiser: Any, shapes: Shapes, batch_size: int) -> Callable[[], Tensor]:
@@ -48,20 +48,21 @@ def loss_of(denoiser: Any, shapes: Shapes, batch_size: int) -> Callable[[], Tens
     def random(*shape: int) -> Tensor:
         return torch.randn(batch_size, *shape, device=device, dtype=denoiser.dtype)
 
-    clean, text, given = random(*shapes["latent"]), random(*shapes["text"]), dict[str, Any]()
+    clean, text = random(*shapes["latent"]), random(*shapes["text"])
+    given: dict[str, Any] = {"encoder_hidden_states": text} if shapes["text"] else {}
     if is_flux:
         clean = clean.view(batch_size, -1, config.in_channels)
-        given = {"txt_ids": text.new_zeros(text.shape[1], 3), "img_ids": text.new_zeros(clean.shape[1], 3)}
+        given |= {"txt_ids": text.new_zeros(text.shape[1], 3), "img_ids": text.new_zeros(clean.shape[1], 3)}
         given |= {"pooled_projections": random(config.pooled_projection_dim), "guidance": random()}
     elif isinstance(denoiser, diffusers.UNet2DConditionModel):
         pooled = random(config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim)
-        given = {"added_cond_kwargs": {"text_embeds": pooled, "time_ids": random(6)}}
+        given |= {"added_cond_kwargs": {"text_embeds": pooled, "time_ids": random(6)}}
 
     def loss() -> Tensor:
         noise, noise_levels = torch.randn_like(clean), torch.rand(batch_size, device=device)
         noisy = clean.lerp(noise, noise_levels.view(-1, *[1] * (clean.ndim - 1)).to(clean.dtype))
         timestep = noise_levels if is_flux else noise_levels * 1000
-        prediction = denoiser(noisy, timestep=timestep, encoder_hidden_states=text, **given).sample
+        prediction = denoiser(noisy, timestep=timestep, **given).sample
         return torch.nn.functional.mse_loss(prediction.float(), noise.float())
 
     return loss

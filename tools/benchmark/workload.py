@@ -19,11 +19,14 @@ from tools.benchmark.watcher import WARM_UP_STEPS
 from trainer.families import Family, open_family
 
 ROOT = Path(__file__).parents[2]
-RANK = 16
-TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]  # those that diffusers' script adapts
 
 Run = Generator[None, None, dict[str, float]]
 """A candidate's run. It yields whenever it pauses for another candidate, and returns its measurements."""
+
+
+class Lora(NamedTuple):
+    rank: int = 16
+    targets: Sequence[str] = ("to_q", "to_k", "to_v", "to_out.0")  # those that diffusers' script adapts
 
 
 class Candidate(NamedTuple):
@@ -55,6 +58,7 @@ class Workload:
     """Only the candidates with this in their name are compared with the first."""
     text_tokens: int | None
     frames: int | None
+    lora: Lora
 
     @property
     def config_file(self) -> Path:
@@ -64,7 +68,7 @@ class Workload:
             "model": {"path": str(self.model), "max_tokens": self.text_tokens},
             "data": {"resolution": self.resolution, "max_aspect_ratio": 1, "sources": [str(self.photos)]} | clips,
             "cache": {"path": str(self.folder / "cache")},
-            "lora": {"rank": RANK, "targets": TARGETS},
+            "lora": self.lora._asdict(),
             "train": {"steps": 1000, "batch_size": self.batch_size, "precision": self.precision, "compile": False},
         }
         (file := self.folder / "steadytune.yaml").write_text(yaml.safe_dump(values))
@@ -78,8 +82,8 @@ class Workload:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Those of one sample's latent and text."""
         sizes, family = {"image": (self.resolution,) * 2, "frames": (self.frames or 1,)}, self.family
-        assert family.text
-        return {"latent": family.latent.shapes(sizes)["mean"], "text": family.text.shapes(sizes)["sequence"]}
+        text = family.text.shapes(sizes)["sequence"] if family.text else ()
+        return {"latent": family.latent.shapes(sizes)["mean"], "text": text}
 
     def steadytune(self, name: str, *overrides: str, phase: Sequence[str] = ()) -> Candidate:
         own = f"output_dir={json.dumps(str(self.folder / 'runs' / name / 'out'))}"
@@ -88,7 +92,7 @@ class Workload:
 
     def plain_loop(self) -> Candidate:
         work = {name: getattr(self, name) for name in ("shapes", "batch_size", "precision")}
-        work |= {"model": str(self.model), "rank": RANK, "targets": TARGETS}
+        work |= {"model": str(self.model), **self.lora._asdict()}
         return Candidate("Plain loop", [str(Path(__file__).with_name("plain_loop.py")), json.dumps(work)])
 
     def diffusers_scripts(self) -> list[Candidate]:
@@ -107,7 +111,10 @@ class Workload:
         flags = [*(f"--{name}={value}" for name, value in shared.items()), "--center_crop"]
         scripts = self.diffusers / "examples/text_to_image"
         return [
-            Candidate("diffusers LoRA", [str(scripts / "train_text_to_image_lora_sdxl.py"), f"--rank={RANK}", *flags]),
+            Candidate(
+                "diffusers LoRA",
+                [str(scripts / "train_text_to_image_lora_sdxl.py"), f"--rank={self.lora.rank}", *flags],
+            ),
             Candidate("diffusers full", [str(scripts / "train_text_to_image_sdxl.py"), *flags]),
         ]
 
