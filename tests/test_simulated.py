@@ -132,6 +132,7 @@ def test_two_ranks_train_and_resume_over_a_group_that_refuses_host_tensors(proje
         ("train.offload_blocks=1", "Event.synchronize", 1e-4),
         ("method=full train.precision=bf16 train.stochastic_rounding=true", "aten::random_.from", 0.1),
         rarely("train.cuda_graphs=true", "graph", 1e-4),
+        rarely("train.cuda_graphs=true train.token_routing=0.5 train.token_routing_margins=[1,0]", "graph", 1e-4),
         rarely("train.precision=fp16", "aten::_fused_adamw_", 0.1),
         rarely("train.quantise=int8 train.gradient_checkpointing=true", "aten::_fused_adamw_", 0.05),
         rarely("cache.captions=false cache.name=live", "aten::index_select", 1e-4),
@@ -143,7 +144,7 @@ def test_each_option_takes_the_devices_own_path_and_resumes_exactly(family_proje
     job = on_device(project, *settings, "train.steps=4", then=parts, fault="report_step:0:0")
     assert any(sign in details for details in asked_in_step(job).values())
     assert_identical_runs(project.output, project.folder / "parts", 4)
-    plain = project.train(*SHORT, *(s for s in settings if not s.startswith("train")), *QUIET, into="cpu")
+    plain = project.train(*SHORT, *(s for s in settings if not re.match("train.(?!token)", s)), *QUIET, into="cpu")
     for key in ("loss", "grad_norm"):
         assert metrics(project.output)[0][key] == pytest.approx(metrics(plain)[0][key], rel=tolerance)
 

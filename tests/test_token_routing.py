@@ -89,6 +89,7 @@ def test_a_routed_run_resumes_exactly_agrees_across_ranks_and_validates_the_whol
 @pytest.mark.parametrize("settings", ["distributed.strategy=zero3", "train.compile=true distributed.strategy=fsdp2"])
 def test_routing_works_under_zero3_and_compiled(family_project, settings):
     project = family_project("flux1-dev").set(*SHORT, *ROUTED, "data.max_aspect_ratio=1", "cache.name=square")
+    project.set(*["train.quantise=int8"] * ("compile" in settings))
     faults = (f"{name}:{rank}:0" for name in ("skip_code_generation", "forbid_recompiling") for rank in (0, 1))
     run_ranks(project.file, *sets(*settings.split()), ranks=2, fault=" ".join(faults) * ("compile" in settings))
     assert_same_training(project.output, project.train(into="alone"), 3)

@@ -1,12 +1,12 @@
 """How many steps `timesteps.sampling` saves: `python -m tools.fewer_steps CONFIG FOLDER [KEY=VALUE ...]`.
 
-Each way of sampling trains with three seeds. The loss at fixed timesteps and noise is taken on the training images and,
-if the config holds any out, on those. The result is the step at which a run reaches the last loss of `random`.
+Each way of sampling trains with three `--seeds`. The loss at fixed timesteps and noise is taken on the training images
+and, if the config holds any out, on those. The result is the step at which a run reaches the last loss of `random`.
 """
 
+import argparse
 import json
 import statistics
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise, product
 from multiprocessing import get_context
@@ -26,7 +26,7 @@ from trainer.parallel.mesh import Mesh
 from trainer.training.data.batches import BatchLoader, compute_loss
 from trainer.training.losses import make_loss_fn
 
-SAMPLINGS, SEEDS = ("random", "importance"), range(3)
+SAMPLINGS = ("random", "importance")
 _POINTS, _TRIALS = 5, 48
 Curve = dict[int, float]
 
@@ -71,7 +71,7 @@ def step_reaching(loss: float, curve: Curve) -> float:
     return start + (end - start) * (above - loss) / (above - below)
 
 
-def main(name: str, folder: Path, overrides: list[str]) -> None:
+def main(name: str, folder: Path, overrides: list[str], seeds: range) -> None:
     steps = trainer.load_config(name, overrides).train.steps or 0
     shared = [
         f"checkpoint={{every: {steps // _POINTS}, keep: {_POINTS}}}",
@@ -79,7 +79,7 @@ def main(name: str, folder: Path, overrides: list[str]) -> None:
         "sample.every=",
     ]
     shared += ["export.every=", "report.html=false", "validation={levels: 1, every: 1000000}", *overrides]
-    runs = list(product(SAMPLINGS, SEEDS))
+    runs = list(product(SAMPLINGS, seeds))
     own = [[f"timesteps.sampling={kind}", f"seed={seed}", f"output_dir={folder}/{kind}-{seed}"] for kind, seed in runs]
     configs = [trainer.load_config(name, shared + each) for each in own]
     trainer.preprocess(configs[0])
@@ -90,12 +90,18 @@ def main(name: str, folder: Path, overrides: list[str]) -> None:
             kind, seed, json.dumps({part: {s: round(v, 5) for s, v in curve.items()} for part, curve in curves.items()})
         )
     for part in results[runs[0]]:
-        targets = [results["random", seed][part][steps] for seed in SEEDS]
-        ratios = [steps / step_reaching(targets[seed], results["importance", seed][part]) for seed in SEEDS]
-        last = {k: round(statistics.median(results[k, seed][part][steps] for seed in SEEDS), 5) for k in SAMPLINGS}
+        targets = [results["random", seed][part][steps] for seed in seeds]
+        ratios = [steps / step_reaching(targets[seed], results["importance", seed][part]) for seed in seeds]
+        last = {k: round(statistics.median(results[k, seed][part][steps] for seed in seeds), 5) for k in SAMPLINGS}
         each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
         print(f"{part}: {statistics.median(ratios):.2f} times fewer steps ({each}); ends at {last}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]).resolve(), sys.argv[3:])
+    parser = argparse.ArgumentParser("python -m tools.fewer_steps")
+    parser.add_argument("config")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    main(options.config, options.folder.resolve(), options.overrides, range(options.seeds))

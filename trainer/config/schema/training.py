@@ -81,7 +81,7 @@ class TrainConfig(Section):
     precision: Literal["auto", Precision] = "auto"
     """The compute precision. `auto` follows the launcher, else bf16 on recent GPUs, fp16 on older ones, fp32 on CPU."""
     compile: Switch = "auto"
-    """Compile the repeated blocks. `auto` does so from 1000 micro-batches per rank, or if the launcher asks for it."""
+    """Compile the model's blocks. `auto` does so from 1000 micro-batches per rank, or if the launcher asks for it."""
     cuda_graphs: bool = False
     """Capture each bucket's forward and backward pass as a CUDA graph. Needs captions of one length."""
     attention: Literal["auto", "cudnn", "flash", "efficient", "math"] = "auto"
