@@ -40,9 +40,12 @@ class DiskError(StorageError):
         """The cause alone, without the file and the remedy."""
 
 
-def _explained(action: str, place: object, error: OSError) -> DiskError:
+def explained(action: str, place: object, error: OSError) -> DiskError:
+    """The DiskError that `explaining` raises for this error."""
     reason, remedy = _EXPLANATIONS.get(error.errno or 0, (error.strerror or str(error), _CHECK_THE_DISK))
-    return DiskError(f"Cannot {action} {place}: {reason}. {remedy}", reason)
+    explanation = DiskError(f"Cannot {action} {place}: {reason}. {remedy}", reason)
+    explanation.__cause__ = error
+    return explanation
 
 
 @contextmanager
@@ -53,8 +56,8 @@ def explaining(action: str, place: object, *, unless: type[OSError] | tuple[()] 
     except unless:
         raise
     except OSError as error:
-        raise _explained(action, place, error) from error
+        raise explained(action, place, error) from error
     except SafetensorError as error:
         if not (number := re.search(r"\(os error (\d+)\)", str(error))):  # the library keeps only Rust's wording
             raise
-        raise _explained(action, place, OSError(int(number[1]), os.strerror(int(number[1])))) from error
+        raise explained(action, place, OSError(int(number[1]), os.strerror(int(number[1])))) from error

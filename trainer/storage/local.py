@@ -10,13 +10,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, Self
 
 from trainer import activity
 from trainer.errors import UsageError
 from trainer.storage.base import FileInfo, Location, is_hidden
-from trainer.storage.disk_errors import DiskError, explaining
+from trainer.storage.disk_errors import DiskError, explained, explaining
 from trainer.storage.streams import copy_stream
 
 _UNFINISHED = ".partial"
@@ -66,7 +67,8 @@ class LocalLocation(Location):
     def walk(self, on_error: Callable[[str, DiskError], None]) -> list[FileInfo]:
         """`files`, which goes on after passing `on_error` each path below this folder that cannot be listed."""
         with suppress(FileNotFoundError):  # another job has just removed it
-            return sorted(_walk(self.path, "", (self.path.resolve(),), on_error)) if self.is_folder() else []
+            if self.is_folder():
+                return sorted(_walk(self.path, "", (self.path.resolve(),), on_error), key=attrgetter("path"))
         return []
 
     def free_bytes(self) -> int:
@@ -214,21 +216,24 @@ def _walk(
     with explaining("list", folder, unless=FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             activity.note_transfer()
-            if is_hidden(entry.name) or entry.name == "lost+found":
+            if is_hidden(name := entry.name) or name == "lost+found":
                 continue
-            try:
-                with explaining("list", entry.path, unless=FileNotFoundError):
-                    if entry.is_dir():
-                        real = Path(entry.path).resolve()
-                        if any(ancestor.is_relative_to(real) for ancestor in ancestors):
-                            raise OSError(errno.ELOOP, "a link to a folder above itself")
-                        yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*ancestors, real), on_error)
-                    elif entry.is_file() or entry.is_symlink():  # a dangling link is listed, so that reading reports it
-                        yield _file_info(prefix + entry.name, entry.stat(follow_symlinks=entry.is_file()))
+            try:  # not `explaining`, which would cost as much as the `stat`
+                if entry.is_file():
+                    yield _file_info(prefix + name, entry.stat())
+                elif entry.is_dir():
+                    real = Path(entry.path).resolve()
+                    if any(ancestor.is_relative_to(real) for ancestor in ancestors):
+                        raise OSError(errno.ELOOP, "a link to a folder above itself")
+                    yield from _walk(Path(entry.path), f"{prefix}{name}/", (*ancestors, real), on_error)
+                elif entry.is_symlink():  # a dangling link is listed, so that reading reports it
+                    yield _file_info(prefix + name, entry.stat(follow_symlinks=False))
             except FileNotFoundError:  # another job has just removed it
                 pass
+            except OSError as error:
+                on_error(prefix + name, explained("list", entry.path, error))
             except DiskError as error:
-                on_error(prefix + entry.name, error)
+                on_error(prefix + name, error)
 
 
 def is_loop(error: DiskError) -> bool:

@@ -148,8 +148,10 @@ def _matches_glob(parts: list[str], glob: list[str]) -> bool:
 
 def _of_saved_dataset(folder: Location, files: list[FileInfo]) -> list[FileInfo]:
     """Leave out Arrow files that `save_to_disk` did not list in state.json: leftovers of `map` and `filter`."""
+    if not (states := [file.path for file in files if f"/{file.path}".endswith("/state.json")]):
+        return files
     present, unlisted = {file.path for file in files}, set()
-    for state in (path for path in present if posixpath.basename(path) == "state.json"):
+    for state in states:
         beside = posixpath.dirname(state)
         arrows = {path for path in present if extension(path) == "arrow" and posixpath.dirname(path) == beside}
         if not arrows:
