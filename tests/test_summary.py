@@ -95,8 +95,10 @@ def test_a_trigger_in_a_class_images_caption_is_warned_of(project):
 
 
 def test_what_the_listing_leaves_out_is_told(project, monkeypatch):
-    def list_source(config, index, real=planning.list_source):
-        (listing := real(config, index)).left_out.append(LeftOut(index, "mask", ("a.png", "b.png"), "Set `mask`."))
+    def list_source(config, index, find, real=planning.list_source):
+        (listing := real(config, index, find)).left_out.append(
+            LeftOut(index, "mask", ("a.png", "b.png"), "Set `mask`.")
+        )
         return listing
 
     monkeypatch.setattr(planning, "list_source", list_source)

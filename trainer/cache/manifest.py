@@ -135,7 +135,15 @@ class Manifest:
             return format1.upgrade_table(name, self._read_table, unconditional)
         return self._read_table(name)
 
+    def verify_tables(self) -> None:
+        """Raise DamagedManifest unless every table passes its checksum. None is decoded."""
+        for name in self.marker.tables:
+            self._read_verified(name)
+
     def _read_table(self, name: str) -> pa.Table:
+        return table_from_bytes(self._read_verified(name))
+
+    def _read_verified(self, name: str) -> bytes:
         file = self.cache.manifests / self.id / f"{name}.parquet"
         try:
             data = file.read()
@@ -143,7 +151,7 @@ class Manifest:
             data = b""
         if digest_bytes(data) != self.marker.tables[name]:
             raise _damaged(f"{file} is damaged or missing")
-        return table_from_bytes(data)
+        return data
 
     @property
     def has_thumbnails(self) -> bool:

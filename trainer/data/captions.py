@@ -1,14 +1,14 @@
 """Normalising captions, so that the text is the same however its file was saved."""
 
-import logging
 import re
 import unicodedata
 from typing import NamedTuple, Self
 
 from trainer.config import Config
+from trainer.data.transcript import TranscribedLogger
 from trainer.text import Decoded, count, decode, name_some
 
-log = logging.getLogger(__name__)
+log = TranscribedLogger(__name__)
 
 MAX_CAPTION_BYTES = 256 << 10
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")  # a captioner's redirected output may hold colours

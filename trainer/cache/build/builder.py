@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -12,11 +12,13 @@ from trainer import activity
 from trainer.cache.build import planning
 from trainer.cache.build.encoding import Encoder, Job, Outcome
 from trainer.cache.build.examples import choose_examples
+from trainer.cache.build.garbage import without_full_collections
 from trainer.cache.build.inventory import Inventory
 from trainer.cache.build.parts import FinishedJobs, JobPart
 from trainer.cache.build.pixels import reading_threads
 from trainer.cache.build.planning import Plan, SourceImage
 from trainer.cache.build.prompts import PromptReferences
+from trainer.cache.build.receipts import Receipt, intact_manifest, read_receipt, stamp_sources, write_receipt
 from trainer.cache.build.samples import FieldValues, SampleBuilder, entries_of, stored_bytes
 from trainer.cache.build.scanning import Scanner
 from trainer.cache.build.summary import summarise
@@ -26,14 +28,15 @@ from trainer.cache.compatibility import find_missing_shards, manifests_under
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.keys import reads_pixels
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import DamagedManifest, Manifest, Recipe, Sample, commit_manifest, identify
+from trainer.cache.manifest import DamagedManifest, Manifest, Recipe, Sample, commit_manifest, identify, point_name_at
 from trainer.cache.tables import rows_of_table
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.visibility import ranks_sharing
 from trainer.cluster.worker_pool import Task, WorkerPool
 from trainer.config import Config
 from trainer.config.schema import PairConfig
-from trainer.data.sources import Container, Listing
+from trainer.data.sources import Container, Listing, find_files
+from trainer.data.transcript import replay, transcribing
 from trainer.digests import digest_values
 from trainer.errors import UsageError
 from trainer.families import Family
@@ -44,6 +47,8 @@ from trainer.storage import DiskError, LocalLocation, StorageError
 from trainer.text import count, name_some, size
 
 log = logging.getLogger(__name__)
+
+_USED_AS_IT_IS = "The cache is complete, and is used as it is, with no record of this run. %s"
 
 
 def fill_cache(config: Config, family: Family, control: ControlPlane, part: JobPart | None = None) -> PreprocessResult:
@@ -59,7 +64,8 @@ def fill_cache(config: Config, family: Family, control: ControlPlane, part: JobP
 
     def build() -> PreprocessResult:
         builder = _Builder(config, family, workers, scanner, encoder)
-        return builder.build_part(part) if part else builder.build()
+        with without_full_collections():
+            return builder.build_part(part) if part else builder.build()
 
     return workers.run(build, PreprocessResult)
 
@@ -85,11 +91,19 @@ class _Builder:
 
     def build(self) -> PreprocessResult:
         config = self._config
-        listing = planning.list_sources(config)
-        plan, records = self._plan(listing)
-        planning.check_skips(config, len(plan.images), plan.skipped)
-        planning.check_captions(config, self._family, plan, listing)
-        summarise(config, listing, plan, has_text=bool(self._family.text)).report()
+        find = cache(partial(find_files, config))  # one listing, so that the stamp is of the very files that are built
+        with activity.phase("listing the sources"):
+            stamp = stamp_sources(config, find)
+        if result := self._reuse(stamp):
+            return result
+
+        with transcribing() as transcript:
+            listing = planning.list_sources(config, find)
+            find.cache_clear()
+            plan, records = self._plan(listing)
+            planning.check_skips(config, len(plan.images), plan.skipped)
+            planning.check_captions(config, self._family, plan, listing)
+            summarise(config, listing, plan, has_text=bool(self._family.text)).report()
         self._examples = choose_examples(config, self._family, plan.images, self._prompt_references)
         reported = len(plan.skipped)
         samples, inventory = self._encode(plan, records)
@@ -101,10 +115,13 @@ class _Builder:
 
         with activity.phase("writing the manifest"):
             inventory.check_still_there()
-            manifest = self._commit(plan, samples, inventory, thumbnails)
-        buckets = count(len(manifest.table("buckets")), "bucket")
-        log.info("Cache %s: %s in %s; %s", self._cache, count(len(samples), "sample"), buckets, self._work_done)
-        return self._result(plan, manifest.id)
+            manifest, is_recorded = self._commit(plan, samples, inventory, thumbnails)
+            has_work_left = failed or (config.validation.split and not thumbnails)
+            if is_recorded and transcript.is_repeatable and not has_work_left:
+                images, messages = len(plan.images), transcript.messages
+                write_receipt(config, Receipt(manifest=manifest.id, stamp=stamp, images=images, messages=messages))
+        self._announce(manifest)
+        return self._result(len(plan.images), plan.skipped, manifest.id)
 
     def build_part(self, part: JobPart) -> PreprocessResult:
         """Encode one job's images. The last job to finish goes on to commit, which by then needs only a listing."""
@@ -119,26 +136,47 @@ class _Builder:
         if unfinished := finished.finish():
             others = name_some([f"{number or part.total}/{part.total}" for number in unfinished])
             log.info("This job has %s. The last of %s to finish commits the manifest.", self._work_done, others)
-            return self._result(plan, None)
+            return self._result(len(plan.images), plan.skipped, None)
         result = self.build()
         finished.clear()
         return result
 
+    def _reuse(self, stamp: str) -> PreprocessResult | None:
+        """The result of an earlier build from the same files, settings and encoders, if its manifest is still whole."""
+        config = self._config
+        receipt = read_receipt(config)
+        if not (receipt and receipt.stamp == stamp and (manifest := intact_manifest(config, receipt))):
+            return None
+        if manifest.marker.recipe.model_dump(mode="json") != self._recipe.model_dump(mode="json"):
+            return None
+        self._examples = manifest.marker.examples
+        if manifest.marker.prompts.keys() != set(self._prompt_keys()):
+            return None
+        replay(receipt.messages)
+        try:
+            point_name_at(self._cache, config.cache.name, manifest.id)
+            record_claim(config, "preprocess", manifest.id)
+        except StorageError as error:
+            log.info(_USED_AS_IT_IS, error)
+        self._announce(manifest)
+        return self._result(receipt.images, manifest.skipped(), manifest.id)
+
     def _commit(
         self, plan: Plan, samples: list[Sample], inventory: Inventory, thumbnails: dict[str, bytes] | None
-    ) -> Manifest:
+    ) -> tuple[Manifest, bool]:
+        """Returns the manifest, and whether it was written. A read-only cache may hold an equal one."""
         config = self._config
-        prompts = [key for kind in self._inputs for key in self._prompts(kind) if key in inventory.entries]
+        prompts = [key for key in self._prompt_keys() if key in inventory.entries]
         contents = (samples, plan.skipped, inventory.entries, inventory.shards, prompts, thumbnails, self._examples)
         try:
             manifest = commit_manifest(self._cache, config.cache.name, self._recipe, *contents)
             record_claim(config, "preprocess", manifest.id)
-            return manifest
+            return manifest, True
         except StorageError as error:
             if not (equal := self._equal_manifest(samples, prompts)):
                 raise
-            log.info("The cache is complete, and is used as it is, with no record of this run. %s", error)
-            return equal
+            log.info(_USED_AS_IT_IS, error)
+            return equal, False
 
     def _equal_manifest(self, samples: list[Sample], prompts: list[str]) -> Manifest | None:
         """A manifest with these very samples. In a copy of the cache a new one differs, if only by its stamps."""
@@ -166,7 +204,7 @@ class _Builder:
         """Returns the samples that are now in the cache. The other images move to the plan's skips."""
         planned = [_Planned(image, self._samples.samples_of(image)) for image in plan.images]
         cached = [kind for kind in self._inputs if self._recipe.is_cached(kind.name)]
-        wanted = {key for kind in self._inputs for key in self._prompts(kind)}
+        wanted = set(self._prompt_keys())
         inventory = Inventory(self._config, wanted.union(*(each.keys(kind) for each in planned for kind in cached)))
         for kind in self._inputs:
             outcome = self._encode_input(kind, planned if kind in cached else [], inventory)
@@ -220,9 +258,13 @@ class _Builder:
             known |= self._thumbnails.of(images)[0]
         return known if all(crop.digest in known for crop in missing) else None
 
-    def _result(self, plan: Plan, manifest: str | None) -> PreprocessResult:
+    def _announce(self, manifest: Manifest) -> None:
+        samples, buckets = count(manifest.marker.samples, "sample"), count(len(manifest.table("buckets")), "bucket")
+        log.info("Cache %s: %s in %s; %s", self._cache, samples, buckets, self._work_done)
+
+    def _result(self, usable: int, skipped: list[Skipped], manifest: str | None) -> PreprocessResult:
         images, captions = self._encoded["image"] + self._encoded["reference"], self._encoded["caption"]
-        return PreprocessResult(len(plan.images), images, captions, sorted(plan.skipped), manifest)
+        return PreprocessResult(usable, images, captions, sorted(skipped), manifest)
 
     @property
     def _work_done(self) -> str:
@@ -231,6 +273,9 @@ class _Builder:
         nouns = {"image": "clip"} if self._config.data.frames else {}
         pictures = ", ".join(count(self._encoded[field], nouns.get(field, field)) for field in fields)
         return f"encoded {pictures} and {count(self._encoded['caption'], 'caption')}"
+
+    def _prompt_keys(self) -> list[str]:
+        return [key for kind in self._inputs for key in self._prompts(kind)]
 
     def _prompts(self, kind: Input) -> dict[str, FieldValues]:
         """The entries that belong to no sample, by key: the unconditional embedding, then the sample prompts."""

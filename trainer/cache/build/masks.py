@@ -1,19 +1,19 @@
 """Finding each image's mask, among files that are listed and hashed as images are."""
 
-import logging
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from trainer.cache.build.partners import ByStem, is_own_folder, list_partners, stem_of
 from trainer.cache.index import Record
 from trainer.config import Config
-from trainer.data.sources import Container
+from trainer.data.sources import Container, FindFiles
 from trainer.data.sources.endings import owner_names
 from trainer.data.sources.leftovers import masked_by
+from trainer.data.transcript import TranscribedLogger
 from trainer.errors import UsageError
 from trainer.text import count, name_some
 
-log = logging.getLogger(__name__)
+log = TranscribedLogger(__name__)
 
 ALPHA = "alpha"
 _TOLERANCE_SECONDS = 0.05
@@ -25,13 +25,13 @@ class Mask(NamedTuple):
     is_alpha: bool
 
 
-def list_masks(config: Config, index: int, images: list[Container]) -> list[Container]:
+def list_masks(config: Config, index: int, images: list[Container], find: FindFiles) -> list[Container]:
     path = config.data.sources[index].mask
     if path in (None, ALPHA):
         return []
     if not config.locate(path).exists():
         raise UsageError(f"data.sources.{index}.mask should be `alpha` or a folder, but there is no {path}.")
-    files = list_partners(config, index, path)
+    files = list_partners(config, index, path, find)
     return _among_images(files, images, index) if is_own_folder(config, index, path) else files
 
 

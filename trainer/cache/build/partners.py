@@ -7,17 +7,17 @@ from pathlib import PurePosixPath
 
 from trainer.config import Config
 from trainer.config.schema import SourceConfig
-from trainer.data.sources import Container, list_source
+from trainer.data.sources import Container, FindFiles, list_source
 from trainer.data.sources.endings import owner_names
 from trainer.data.sources.finding import folders_inside, split_pattern
 from trainer.data.sources.splits import splits_named
 
 
-def list_partners(config: Config, index: int, path: str) -> list[Container]:
+def list_partners(config: Config, index: int, path: str, find: FindFiles) -> list[Container]:
     """Every image in the folder, as a file of the source `index`. The source's own folder within it is left out."""
     as_source = SourceConfig(path=path, folder_repeats=False, include_all=True)
     data = config.data.model_copy(update={"sources": [as_source] * (index + 1)})
-    listing = list_source(config.model_copy(update={"data": data}), index, only_images=True)
+    listing = list_source(config.model_copy(update={"data": data}), index, find, only_images=True)
     own = folders_inside(config, config.locate(path), [split_pattern(config, config.data.sources[index].path)[0]])
     return [file for file in listing.containers if file.kind == "image" and not file.path.startswith(own)]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from trainer.config.schema import SourceConfig
 from trainer.data.buckets import Buckets, Clip, View
 from trainer.data.captions import clean_caption
 from trainer.data.clips.cutting import cut_clips
-from trainer.data.sources import Container, Listing, list_source, name_neighbours
+from trainer.data.sources import Container, FindFiles, Listing, find_files, list_source, name_neighbours
 from trainer.data.variants import caption_variants
 from trainer.errors import UsageError
 from trainer.families import Family
@@ -129,13 +129,13 @@ def write_recipe(config: Config, family: Family, shapes: Shapes, kinds: list[Inp
     )
 
 
-def list_sources(config: Config) -> Listings:
-    merged = Listings()
+def list_sources(config: Config, find: FindFiles | None = None) -> Listings:
+    merged, find = Listings(), find or partial(find_files, config)
     with activity.phase("listing the sources"):
         for index in range(len(config.data.sources)):
-            listing = list_source(config, index)
-            masks = list_masks(config, index, listing.containers)
-            list_references(config, index, listing)
+            listing = list_source(config, index, find)
+            masks = list_masks(config, index, listing.containers, find)
+            list_references(config, index, listing, find)
             # Their folders may lie in the source. A reference that the metadata names may be a target too.
             roots = {container.root for container in listing.containers[:1]}
             others = [file for files in listing.references.values() for file in files if file.root not in roots]

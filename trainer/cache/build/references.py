@@ -7,7 +7,7 @@ from trainer.cache.build.pixels import ScannedImage
 from trainer.cache.index import Record
 from trainer.config import Config
 from trainer.data.images import IMAGE_EXTENSIONS
-from trainer.data.sources import Container, Listing
+from trainer.data.sources import Container, FindFiles, Listing
 from trainer.data.sources.base import Root, extension, without_extension
 from trainer.data.sources.endings import bare_entries, is_reference, owner_names, owner_of
 from trainer.data.sources.leftovers import controlled_by
@@ -41,7 +41,7 @@ def check_references(config: Config, family: Family) -> None:
             raise UsageError(f"{key} has {len(source.references)}, and {_subject(config, family)} takes {most}.")
 
 
-def list_references(config: Config, index: int, listing: Listing) -> None:
+def list_references(config: Config, index: int, listing: Listing, find: FindFiles) -> None:
     """Add the folders and files that the source's `references` names to its listing."""
     source, key = config.data.sources[index], f"data.sources.{index}.references"
     for entry in (entry for entry in source.references if entry not in bare_entries(source)):
@@ -52,7 +52,7 @@ def list_references(config: Config, index: int, listing: Listing) -> None:
         elif is_own_folder(config, index, entry):
             raise UsageError(f"{key} is the source's own folder. For a.jpg and a_before.png, name the ending `before`.")
         else:
-            listing.references[index, entry] = list_partners(config, index, entry)
+            listing.references[index, entry] = list_partners(config, index, entry, find)
 
 
 def image_file(

@@ -1,6 +1,5 @@
 """Finding out what the sources hold: each image's hash, size and caption."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,11 +17,12 @@ from trainer.data.images import decoder_signature, measure
 from trainer.data.sources import CaptionPart, Container, Part, read_parts
 from trainer.data.sources.endings import bare_entries, is_reference
 from trainer.data.sources.leftovers import find_leftovers, posters_among
+from trainer.data.transcript import TranscribedLogger, mark_unrepeatable
 from trainer.digests import digest_bytes, digest_values
 from trainer.storage import DiskError, is_url
 from trainer.text import count, name_some, name_with_excerpt
 
-log = logging.getLogger(__name__)
+log = TranscribedLogger(__name__)
 
 _ROUND_BYTES = 4 << 30  # that each rank reads between two saves of the index
 
@@ -83,6 +83,8 @@ class Scanner:
                         records[scanned.container] = scanned.records
                         if scanned.is_cacheable:
                             self._remember(index, scanned.container, scanned.records)
+                        else:
+                            mark_unrepeatable()
                 index.save()
         _warn_of_encodings(records)
         return self._without_leftovers(records)

@@ -1,6 +1,5 @@
 """The summary of what a run will train on, which comes before any encoding."""
 
-import logging
 import posixpath
 from collections import Counter
 from collections.abc import Iterator
@@ -12,10 +11,11 @@ from trainer.config import Config
 from trainer.data.mixing import mix
 from trainer.data.sources import LeftOut, Listing, name_neighbours
 from trainer.data.sources.base import extension
+from trainer.data.transcript import TranscribedLogger
 from trainer.storage import without_secrets
 from trainer.text import count, name_some
 
-log = logging.getLogger(__name__)
+log = TranscribedLogger(__name__)
 
 _MOST_ROWS = 12
 _LEAST_SUBJECT_SHARE = 0.25

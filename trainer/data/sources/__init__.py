@@ -18,7 +18,7 @@ from trainer.data.sources.base import (
     bad_part,
     extension,
 )
-from trainer.data.sources.finding import find_files, split_pattern
+from trainer.data.sources.finding import FindFiles, find_files, split_pattern
 from trainer.data.sources.folder import list_images, read_image_file
 from trainer.data.sources.hub import is_hub_id
 from trainer.data.sources.leftovers import find_leftovers
@@ -33,11 +33,13 @@ from trainer.text import name_some
 __all__ = [
     "CaptionPart",
     "Container",
+    "FindFiles",
     "ImagePart",
     "LeftOut",
     "Listing",
     "Part",
     "check_sources_exist",
+    "find_files",
     "list_source",
     "name_neighbours",
     "read_parts",
@@ -62,12 +64,13 @@ def check_sources_exist(config: Config) -> None:
             )
 
 
-def list_source(config: Config, index: int, *, only_images: bool = False) -> Listing:
+def list_source(config: Config, index: int, find: FindFiles, *, only_images: bool = False) -> Listing:
     """List a source as images, tar shards or tables, whichever most of its files are. With none, its zips count.
 
     With `only_images`, its caption and metadata files are ignored.
     """
-    source, found = config.data.sources[index], find_files(config, index)
+    source = config.data.sources[index]
+    found = find(index, source.path)
     if not any(_kind_of(file.path or found.root.label, config) for file in found.files):
         found = with_members(found)
     by_kind: dict[Kind, list[FileInfo]] = {kind: [] for kind in _KINDS}

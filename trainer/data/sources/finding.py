@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from itertools import islice
 
@@ -22,6 +22,9 @@ from trainer.storage.local import is_loop
 from trainer.text import count, name_some, parse_json
 
 MAX_EXPANDED_NAMES = 1_000_000
+
+FindFiles = Callable[[int, str], Found]
+"""`find_files` for one config."""
 
 
 def split_pattern(config: Config, path: str) -> tuple[str, str]:
@@ -44,8 +47,9 @@ def would_list(config: Config, path: str, file: Location) -> bool:
     return file.address.startswith(prefix) and any(_matches_glob(parts, glob.split("/")) for glob in globs)
 
 
-def find_files(config: Config, index: int) -> Found:
-    source = config.data.sources[index]
+def find_files(config: Config, index: int, path: str) -> Found:
+    """The files at `path`, which is that of the source `index`, or of its masks or references."""
+    source = config.data.sources[index].model_copy(update={"path": path})
     if is_hub_id(source.path):
         url, names = resolve_hub_id(source)
         location = config.locate(url)

@@ -1,6 +1,5 @@
 """Image files, with captions in files beside them, in metadata files, or in kohya's folder names."""
 
-import logging
 import posixpath
 import re
 from collections.abc import Iterator
@@ -30,11 +29,12 @@ from trainer.data.sources.leftovers import CONTROL, MASK, describe_use, find_lef
 from trainer.data.sources.metadata_files import Described, MetadataFiles
 from trainer.data.sources.sidecars import Sidecars
 from trainer.data.sources.zips import is_zip, read_file
+from trainer.data.transcript import TranscribedLogger
 from trainer.results import Skipped
 from trainer.storage import Location
 from trainer.text import count, name_some
 
-log = logging.getLogger(__name__)
+log = TranscribedLogger(__name__)
 
 # At most three digits and no leading zero, so that `2024_holiday` and `01_cats` stay ordinary names.
 _KOHYA_NAME = r"(?P<name>(?P<repeats>[1-9]\d{0,2})_(?P<words>[^/]+))"

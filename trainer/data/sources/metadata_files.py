@@ -1,6 +1,5 @@
 """Finding the metadata files of a folder of images, and matching their rows to the images."""
 
-import logging
 import posixpath
 import re
 import unicodedata
@@ -17,12 +16,13 @@ from trainer.data.sources.metadata import METADATA_EXTENSIONS, Entry, is_metadat
 from trainer.data.sources.sidecars import Names
 from trainer.data.sources.splits import outside_split
 from trainer.data.sources.zips import read_file
+from trainer.data.transcript import TranscribedLogger, mark_unrepeatable
 from trainer.errors import UsageError
 from trainer.results import Skipped
 from trainer.storage import DiskError, FileInfo, Location, without_secrets
 from trainer.text import count, decode_leniently, name_some, name_with_excerpt
 
-log = logging.getLogger(__name__)
+log = TranscribedLogger(__name__)
 
 MAX_METADATA_BYTES = 4 << 30
 _EXTENSIONS = (*METADATA_EXTENSIONS, "parquet")
@@ -161,6 +161,8 @@ class MetadataFiles:
                 elif any(_texts(entry) for entry, _ in parsed.rows) and (mismatch := self._mismatch(parsed)):
                     warn("%s", mismatch)
             except (OSError, ValueError, DiskError) as error:
+                if not isinstance(error, ValueError):
+                    mark_unrepeatable()
                 if seems_to_list:
                     warn("No captions are taken from %s: %s.", label, getattr(error, "reason", error))
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from trainer.data.sources.base import Found, extension
+from trainer.data.transcript import mark_unrepeatable
 from trainer.results import Skipped
 from trainer.storage import DiskError, FileInfo, Location
 from trainer.storage.base import is_hidden
@@ -34,6 +35,8 @@ def with_members(found: Found) -> Found:
         try:
             _, members = _open(found.location, file)
         except (*_ERRORS, DiskError) as error:
+            if isinstance(error, OSError | DiskError):
+                mark_unrepeatable()
             reason = error.reason if isinstance(error, DiskError) else f"it is damaged or cut short: {error}"
             unreadable.append(Skipped(found.name(file.path).rstrip("/"), reason))
             continue
