@@ -1,4 +1,4 @@
-"""How the cache scales: `python -m tools.cache_benchmark [preprocess] [manifest] [s3] [feed]`."""
+"""How the cache scales: `python -m tools.cache_benchmark [preprocess] [million] [manifest] [s3] [feed]`."""
 
 import json
 import multiprocessing
@@ -11,16 +11,19 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
 import trainer
-from tests.projects import photo
+from tests.projects import encoded, photo
 from tests.s3 import Bucket, Relay, S3Server
 from tools.benchmark.models import save_small_sdxl
+from trainer.cache.build.encoding import Encoder, Job, Outcome
+from trainer.cache.build.thumbnails import take_thumbnail
 from trainer.cache.compatibility import require_manifest
 from trainer.cache.keys import InputRecipe
 from trainer.cache.layout import Cache
@@ -38,19 +41,44 @@ from trainer.training.data.order import BatchOrder
 
 DELAY_SECONDS = 0.03
 ROUNDS = 3
+UNCHANGED_ROUNDS = 9
+ENTRIES_IN_A_SHARD = 110  # as many as 64 MB hold of SDXL's at 1024 px
+
+
+class Seconds(NamedTuple):
+    wall: float
+    cpu: float
+
+    def __str__(self) -> str:
+        return f"{self.wall:.3f} s ({self.cpu:.3f} s of CPU)"
 
 
 def preprocess(folder: Path) -> None:
     """Time preprocessing at 2,000 and 20,000 samples, each with its own caption. Imports are not timed."""
     build_tiny_sdxl(words=["photo"]).save_pretrained(folder / "model")
-    seconds = {}
+    configs = []
     for samples in (20, 2_000, 20_000):  # the first only warms up
-        data = {"resolution": 32, "bucket_step": 8, "sources": [str(_write_photos(folder / f"{samples}", samples, 40))]}
-        config = _config(folder / f"run-{samples}", model={"path": str(folder / "model")}, data=data)
-        seconds[samples] = [_timed(trainer.preprocess, config) for _ in range(1 + ROUNDS)]
-    few, many = ([times[0], statistics.median(times[1:])] for times in (seconds[2_000], seconds[20_000]))
-    for name, small, large in zip(("cold", "unchanged"), few, many, strict=True):
-        print(f"preprocess, {name}: 2,000 in {small:.2f} s, 20,000 in {large:.2f} s, {large / small:.1f} times")
+        configs.append(_tiny_config(folder, _write_photos(folder / f"{samples}", samples, 40)))
+    _, *cold = (_timed(trainer.preprocess, config) for config in configs)
+    rounds = [[_timed(trainer.preprocess, config) for config in configs[1:]] for _ in range(UNCHANGED_ROUNDS)]
+    unchanged = [Seconds(*np.median(times, axis=0)) for times in zip(*rounds, strict=True)]
+    for name, (few, many) in {"cold": cold, "unchanged": unchanged}.items():
+        ratios = f"{many.wall / few.wall:.1f} times ({many.cpu / few.cpu:.1f} of CPU)"
+        print(f"preprocess, {name}: 2,000 in {few}, 20,000 in {many}, {ratios}")
+
+
+def million(folder: Path, sizes: Iterable[int] = (1_000, 1_000_000)) -> None:
+    """Measure preprocessing of a folder of images with sidecars: at first, unchanged, and with one caption edited.
+
+    Each runs in a fresh process. Only the encoders are stood in for, and every sample has entries of its own.
+    """
+    build_tiny_sdxl(words=["photo"]).save_pretrained(folder / "model")
+    for samples in sizes:
+        config = _tiny_config(folder, photos := _write_marked_copies(folder / f"{samples}", samples))
+        for state in ("at first", *["unchanged"] * ROUNDS, "one caption edited"):
+            if state == "one caption edited":
+                next(photos.glob("*/*.txt")).write_text("an edited caption")
+            print(f"{samples:,} images, {state}: {_in_fresh_process(_preprocess_without_encoders, config)}", flush=True)
 
 
 def manifest(folder: Path) -> None:
@@ -103,6 +131,41 @@ def _config(output: Path, **values: Any) -> trainer.Config:
     return trainer.Config.model_validate({"output_dir": str(output), "model": {"path": "unused"}} | values)
 
 
+def _tiny_config(folder: Path, photos: Path) -> trainer.Config:
+    data = {"resolution": 32, "bucket_step": 8, "sources": [str(photos)]}
+    return _config(folder / f"run-{photos.name}", model={"path": str(folder / "model")}, data=data)
+
+
+def _write_marked_copies(folder: Path, number: int) -> Path:
+    """Copies of one JPEG that differ in the bytes after its end, each with its own caption, a thousand to a folder."""
+    jpeg = encoded(photo(0, (40, 40)), "JPEG")
+    for seed in range(number):
+        (inner := folder / f"{seed // 1000:05}").mkdir(parents=True, exist_ok=True)
+        (inner / f"{seed:09}.jpg").write_bytes(jpeg + str(seed).encode())
+        (inner / f"{seed:09}.txt").write_text(f"photo {seed}, of a wooden table by a window, in the light of morning")
+    return folder
+
+
+def _preprocess_without_encoders(config: trainer.Config) -> str:
+    """Preprocess with one number for each tensor and no image decoded, and describe the time and memory taken."""
+    picture, planned = photo(0, (8, 8)), list[float]()
+
+    def encode(_: Encoder, jobs: list[Job]) -> Outcome:
+        planned.append(_peak_megabytes())
+        names = ("mean", "std") if jobs[0].input == "latent" else ("pooled", "sequence")
+        tensors, outcome = dict.fromkeys(names, torch.zeros(1)), Outcome()
+        writer = ShardWriter(Cache.of(config), ENTRIES_IN_A_SHARD * 4 * len(names))
+        for job in jobs:
+            writer.add(job.key, tensors)
+            outcome.thumbnails |= take_thumbnail(job.entry.crops[0], picture) if job.takes_thumbnail else {}
+        outcome.shards = writer.close()
+        return outcome
+
+    with patch.object(Encoder, "encode", encode):
+        seconds = _timed(trainer.preprocess, config)
+    return f"{seconds}, peak {_peak_megabytes():.0f} MB" + (f", {planned[0]:.0f} MB before encoding" if planned else "")
+
+
 def _write_photos(folder: Path, number: int, side: int) -> Path:
     folder.mkdir()
     for seed in range(number):
@@ -147,14 +210,17 @@ def _reach_first_batch(config: trainer.Config, step: int) -> tuple[float, float]
     began = time.perf_counter()
     list_shards(Cache.of(config))  # as rank 0 does, to see that the cache is complete
     next(_batches(config, count(step)))
-    peak_kib = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
-    return time.perf_counter() - began, int(peak_kib) * 1024 / 1e6
+    return time.perf_counter() - began, _peak_megabytes()
 
 
-def _timed(function: Callable[..., object], *args: object) -> float:
-    began = time.perf_counter()
+def _peak_megabytes() -> float:
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
+def _timed(function: Callable[..., object], *args: object) -> Seconds:
+    wall, cpu = time.perf_counter(), time.process_time()
     function(*args)
-    return time.perf_counter() - began
+    return Seconds(time.perf_counter() - wall, time.process_time() - cpu)
 
 
 def _in_fresh_process(function: Callable[..., Any], *args: object) -> Any:
@@ -163,7 +229,9 @@ def _in_fresh_process(function: Callable[..., Any], *args: object) -> Any:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (preprocess, manifest, s3, feed)}
+    parts: dict[str, Callable[[Path], None]] = {
+        part.__name__: part for part in (preprocess, million, manifest, s3, feed)
+    }
     for chosen in sys.argv[1:] or parts:
         if chosen not in parts:
             sys.exit(__doc__)
