@@ -20,7 +20,7 @@ from trainer.data.sources import FindFiles
 from trainer.data.sources.base import Found
 from trainer.data.sources.endings import bare_entries
 from trainer.data.transcript import Message
-from trainer.digests import digest_bytes, digest_stream, digest_values
+from trainer.digests import digest_stream, digest_values
 from trainer.storage import DiskError, Location, StorageError
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,8 @@ def _digest_found(found: Found) -> str:
 @cache
 def _digest_code() -> str:
     """A hash of the package's source, since any upgrade may read the same files differently, or say more of them."""
-    return digest_values([digest_bytes(file.read_bytes()) for file in sorted(Path(__file__).parents[2].rglob("*.py"))])
+    modules = sorted(Path(__file__).parents[2].rglob("[!.]*.py"))
+    return digest_stream(module.read_bytes() for module in modules)
 
 
 def _file(config: Config) -> Location:

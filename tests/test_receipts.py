@@ -1,0 +1,151 @@
+"""An unchanged data set is not planned again, and every change still is."""
+
+import errno
+import gc
+import json
+import logging
+import os
+import shutil
+import zipfile
+
+import pytest
+
+from tests.listings import PNG
+from tests.projects import edit_weights, encoded, flip_byte, photo, write_files
+from trainer import activity
+from trainer.cache.build import receipts
+from trainer.cache.build.garbage import without_full_collections
+
+OTHER_PNG = encoded(photo(1, (16, 16)))
+
+
+@pytest.fixture
+def small(project):
+    write_files(project.empty_photos(), {"a.png": PNG, "a.txt": "a cat"})
+    return project
+
+
+@pytest.fixture
+def plans(small, phases):
+    """Preprocesses, and tells whether that took a plan."""
+
+    def plans(*overrides):
+        phases.clear()
+        small.preprocess(*overrides)
+        return "writing the manifest" in phases
+
+    return plans
+
+
+def test_a_run_that_plans_nothing_says_and_returns_all_the_same(small, phases, caplog):
+    files = {"2_dog/b.png": OTHER_PNG, "2_dog/b.txt": "théière".encode("cp1252"), "empty.png": b"", "a_mask.png": PNG}
+    rows = [{"file_name": "c.png", "text": text} for text in ("100%", "berries")]
+    write_files(small.photos, files | {"c.png": PNG, "list.json": json.dumps(rows), os.fsdecode(b"\xff.png"): PNG})
+    small.set(f"data.sources.0.mask={small.photos}", "sample.every=1", "sample.from_data=1")
+
+    def told():
+        caplog.clear()
+        phases.clear()
+        return small.preprocess(), caplog.record_tuples
+
+    caplog.set_level(logging.ERROR)  # a quiet run's receipt has to serve a talkative one
+    small.preprocess()
+    caplog.set_level(logging.INFO)
+    repeated = told()
+    assert "writing the manifest" not in phases
+    for words in ("Training data", "Skipped 2", "Assumed", "Taking repeats", "second caption", "No mask", "exact copy"):
+        assert words in caplog.text
+    shutil.rmtree(small.cache / "index/receipts-1")
+    assert told() == repeated
+    assert "writing the manifest" in phases
+
+
+def test_each_change_to_a_file_is_noticed(small, plans):
+    row = '{"file_name": "a.png", "text": "%s"}'
+    write_files(small.folder, {"masks/a.png": PNG, "list.jsonl": row % "a dog"})
+    small.set(f"data.sources.0.mask={small.folder}/masks", f"data.sources.0.metadata={small.folder}/list.jsonl")
+    identities = {small.identity()}
+    for files in ({"masks/a.png": OTHER_PNG}, {"list.jsonl": row % "a cat"}, {"photos/a.png": OTHER_PNG}):
+        assert not plans()
+        write_files(small.folder, files)
+        assert (identity := small.identity()) not in identities, files
+        identities.add(identity)
+
+
+def test_a_changed_reference_is_noticed(small, plans):
+    write_files(small.folder, {"before/a.png": PNG, "shared.png": PNG})
+    for entry, file in (("before", "before/a.png"), ("shared.png", "shared.png")):
+        small.set("method=controlnet", "lora={}", f"data.sources.0.references={small.folder / entry}")
+        before = small.identity()
+        assert not plans()
+        write_files(small.folder, {file: OTHER_PNG})
+        assert small.identity() != before
+
+
+def test_only_settings_that_a_build_reads_call_for_a_plan(small, plans, seams):
+    small.set(f"data.sources.0.path={small.photos.rename(small.folder / '3_cat')}", "sample.prompts=[berries]")
+    small.preprocess()
+    assert not plans("optimizer.lr=0.5", "lora.rank=2", "train.steps=9", f"output_dir={small.folder}/other")
+    assert len(list(small.cache.glob("claims/*"))) == 2
+    for setting in ("data.sources.0.repeats=1", "sample.every=1", "data.max_skipped=0", "validation.split=0.1"):
+        assert plans(setting), setting
+        assert plans() == (setting in ("data.sources.0.repeats=1", "sample.every=1")), "if the claim has moved on"
+    seams.set(receipts, "_digest_code", lambda: "another release")
+    assert plans()
+
+
+@pytest.mark.parametrize("pattern", ["shards/*/*", "manifests/*/texts.parquet", "manifests/*/*.json", "names/*"])
+def test_what_was_deleted_from_the_cache_is_made_again(small, pattern):
+    small.preprocess()
+    (file := min(small.cache.glob(pattern))).unlink()
+    small.preprocess()
+    assert file.exists()
+
+
+def test_other_weights_in_the_same_place_are_noticed(small):
+    model, own = small.own_model()
+    small.preprocess(own)
+    edit_weights(model / "vae", lambda tensors: next(iter(tensors.values())).add_(0.01))
+    assert small.encodes(own) == (1, 0)
+
+
+def test_a_damaged_receipt_is_reported_and_replaced(small, plans, caplog):
+    small.preprocess()
+    flip_byte(file := min(small.cache.glob("index/receipts-1/*")), -60)
+    assert plans()
+    assert f"{file} is damaged" in caplog.text
+    assert not plans()
+
+
+@pytest.mark.parametrize(("name", "phase"), [("b.png", "reading"), ("b.png", "encoding"), ("list.json", "listing")])
+def test_a_passing_read_error_is_not_kept(small, seams, name, phase):
+    write_files(small.photos, {"b.png": OTHER_PNG, "list.json": '{"b.png": "berries"}'})
+    fail_once(seams, lambda file: file.name == name and activity.current().name.startswith(phase))
+    assert small.captions().get("b.png") != "berries"
+    assert small.captions()["b.png"] == "berries"
+
+
+def test_a_zip_that_could_not_be_opened_is_tried_again(small, seams):
+    for name in ("a", "b"):
+        with zipfile.ZipFile(small.folder / f"{name}.zip", "w") as archive:
+            archive.writestr("a.png", PNG)
+    small.set(f"data.sources.0.path={small.folder}/*.zip", "data.sources.0.caption=berries")
+    fail_once(seams, lambda file: file.name == "b.zip")
+    assert [small.preprocess().samples for _ in range(2)] == [1, 2]
+
+
+def fail_once(seams, is_chosen):
+    errors = [OSError(errno.EIO, "Input/output error")]
+
+    def fail(file, _):
+        if errors and is_chosen(file):
+            raise errors.pop()
+
+    seams.on_open(fail)
+
+
+def test_the_collectors_thresholds_are_put_back():
+    before = gc.get_threshold()
+    with pytest.raises(KeyError), without_full_collections():
+        raise KeyError
+    assert gc.get_threshold() == before
