@@ -68,8 +68,8 @@ def test_each_change_to_a_file_is_noticed(small, plans):
     for files in ({"masks/a.png": OTHER_PNG}, {"list.jsonl": row % "a cat"}, {"photos/a.png": OTHER_PNG}):
         assert not plans()
         write_files(small.folder, files)
-        assert (identity := small.identity()) not in identities, files
-        identities.add(identity)
+        identities.add(small.identity())
+    assert len(identities) == 4
 
 
 def test_a_changed_reference_is_noticed(small, plans):

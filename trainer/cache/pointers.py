@@ -1,4 +1,4 @@
-"""Names and claims. They are replaced in place, so each holds its checksum, where other files are named after it."""
+"""Names, claims and receipts. Each is replaced in place, so it holds its checksum instead of being named after it."""
 
 import json
 from typing import Annotated, Any, TypeVar

@@ -152,7 +152,8 @@ def _matches_glob(parts: list[str], glob: list[str]) -> bool:
 
 def _of_saved_dataset(folder: Location, files: list[FileInfo]) -> list[FileInfo]:
     """Leave out Arrow files that `save_to_disk` did not list in state.json: leftovers of `map` and `filter`."""
-    if not (states := [file.path for file in files if f"/{file.path}".endswith("/state.json")]):
+    candidates = (file.path for file in files if file.path.endswith("state.json"))  # quicker than each base name
+    if not (states := [path for path in candidates if posixpath.basename(path) == "state.json"]):
         return files
     present, unlisted = {file.path for file in files}, set()
     for state in states:
