@@ -24,7 +24,7 @@ INTERNALS = {
     "free memory": "trainer.devices:free_bytes",
     "start device": "trainer.devices:start",
     "memory trace": "trainer.model.memory.tracing:trace_pass",
-    "flux1 comfy layout": "trainer.families.flux1:Flux1Lora.for_comfy",
+    "flux1 comfy layout": "trainer.families.models.flux1:Flux1Lora.for_comfy",
     "file info": "trainer.storage:FileInfo",
     "upload": "trainer.storage.remote:RemoteLocation.upload",
     "remote write": "trainer.storage.remote:RemoteLocation.write",

@@ -16,7 +16,7 @@ from tests.projects import CAPTIONS, assert_same_training, photo, write_files
 from trainer.cache.reader import CacheReader
 from trainer.config.schema import TimestepsConfig
 from trainer.families import FAMILIES, open_family
-from trainer.families.ddpm import DDPM
+from trainer.families.models.ddpm import DDPM
 from trainer.families.objectives import draw_times
 from trainer.inspection.forecast import forecast
 from trainer.inspection.preview import write_preview

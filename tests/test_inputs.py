@@ -9,7 +9,7 @@ from tests.projects import CAPTIONS, pairs, photo
 from trainer import families
 from trainer.cache.reader import CacheReader
 from trainer.families.inputs import Input
-from trainer.families.sdxl import SDXL
+from trainer.families.models.sdxl import SDXL
 from trainer.inspection.forecast import forecast
 
 

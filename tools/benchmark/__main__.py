@@ -15,7 +15,7 @@ from tools.benchmark import models, photos
 from tools.benchmark.parts import PARTS
 from tools.benchmark.workload import Lora, Workload
 from trainer.devices import release_memory
-from trainer.families.ddpm import DDPMLora
+from trainer.families.models.ddpm import DDPMLora
 
 
 class _Model(NamedTuple):

@@ -8,21 +8,21 @@ from trainer.entry_points import plugin_names
 from trainer.errors import UsageError
 from trainer.families.base import Family
 from trainer.families.clip_settings import settle_clips
-from trainer.families.controlnets import CONTROLNETS
-from trainer.families.ddpm import DDPM
-from trainer.families.flux1 import Flux1, Kontext
-from trainer.families.flux2 import Flux2, Flux2Klein
 from trainer.families.loading.files import INDEX, ModelFiles
 from trainer.families.loading.repository import Repository, fetch_file, is_single_file
 from trainer.families.loading.single_file import ZERO_REFERENCE_TIMESTEP, Signature, SingleFile
+from trainer.families.models.controlnets import CONTROLNETS
+from trainer.families.models.ddpm import DDPM
+from trainer.families.models.flux1 import Flux1, Kontext
+from trainer.families.models.flux2 import Flux2, Flux2Klein
+from trainer.families.models.qwen_image import QwenImage
+from trainer.families.models.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
+from trainer.families.models.sd import SD
+from trainer.families.models.sd3 import SD3
+from trainer.families.models.sdxl import SDXL
+from trainer.families.models.wan import Wan, WanImageToVideo, expert_in_name
+from trainer.families.models.z_image import ZImage
 from trainer.families.plugged import load_family
-from trainer.families.qwen_image import QwenImage
-from trainer.families.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
-from trainer.families.sd import SD
-from trainer.families.sd3 import SD3
-from trainer.families.sdxl import SDXL
-from trainer.families.wan import Wan, WanImageToVideo, expert_in_name
-from trainer.families.z_image import ZImage
 
 __all__ = ["FAMILIES", "Family", "check_model", "likely_expert", "open_family", "settle_clips", "stored_networks"]
 

@@ -24,7 +24,7 @@ from trainer.families.loading.files import ModelFiles
 from trainer.families.loading.original import OriginalLayout, Stack
 from trainer.families.lora import Lora, peft_layout
 from trainer.families.lora_layout import LoraLayout
-from trainer.families.qwen_image import QwenLatent
+from trainer.families.models.qwen_image import QwenLatent
 
 _LATENTS: dict[str, type[Latent]] = {
     "AutoencoderKL": PatchedLatent,

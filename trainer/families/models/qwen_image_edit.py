@@ -13,7 +13,7 @@ from trainer.families.base import ImageRequest
 from trainer.families.inputs import Rows, Sizes, reference_sizes
 from trainer.families.inputs.references import PIPELINE_RESOLUTION, Reference
 from trainer.families.loading.single_file import ZERO_REFERENCE_TIMESTEP, SingleFileFormat
-from trainer.families.qwen_image import QwenImage, QwenText
+from trainer.families.models.qwen_image import QwenImage, QwenText
 
 _SIDE_MULTIPLE = 32
 _VISION_TOKEN_SIDE = 28

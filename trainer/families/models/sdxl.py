@@ -9,7 +9,7 @@ from trainer.families.inputs import Inputs, Rows, Sizes
 from trainer.families.inputs.latents import VaeLatent
 from trainer.families.loading import ldm
 from trainer.families.loading.single_file import Signature, SingleFileFormat
-from trainer.families.sd import SD, UNET_CHANNELS, ClipText, SDLora
+from trainer.families.models.sd import SD, UNET_CHANNELS, ClipText, SDLora
 
 _SIGNATURE = Signature({"label_emb.0.0.weight": 2816}, "stabilityai/stable-diffusion-xl-base-1.0", UNET_CHANNELS)
 

@@ -14,14 +14,14 @@ from torch import Tensor
 from trainer.config.schema import Config
 from trainer.errors import UsageError
 from trainer.families.base import Family, Models
-from trainer.families.flux1 import Flux1
 from trainer.families.inputs import Inputs
 from trainer.families.inputs.references import Condition, PixelCondition
 from trainer.families.loading.components import Components
 from trainer.families.loading.controlnet import CONTROLNET, ControlledComponents, ControlNetKind
 from trainer.families.loading.files import ModelFiles
-from trainer.families.sd import SD
-from trainer.families.sdxl import SDXL
+from trainer.families.models.flux1 import Flux1
+from trainer.families.models.sd import SD
+from trainer.families.models.sdxl import SDXL
 from trainer.plugins import pack, unpack
 
 _CONDITION_CHANNELS = (16, 32, 96, 256)  # one for the pixels, and one for each time that the VAE halves them
