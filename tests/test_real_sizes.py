@@ -13,7 +13,7 @@ from tests.projects import rarely
 from tools.benchmark.models import SDXL_UNET
 from trainer.config import with_values
 from trainer.families import open_family
-from trainer.model.adapters import choose_adapters
+from trainer.model.lora.adapters import choose_adapters
 from trainer.model.memory.advice import advise, memory_budget, ranks_needed
 from trainer.model.memory.autoencoder import encoding_bytes
 from trainer.model.memory.estimate import estimate_footprint

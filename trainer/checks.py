@@ -25,7 +25,7 @@ from trainer.export.hub import create_repository
 from trainer.export.single_file import check_single_file
 from trainer.families import Family, check_model, open_family
 from trainer.model.kernels import check_kernels
-from trainer.model.lora_files import check_lora_files
+from trainer.model.lora.files import check_lora_files
 from trainer.model.memory.fitting import check_encoding_fits, check_training_fits
 from trainer.model.token_routing import check_token_routing
 from trainer.parallel.mesh import Mesh

@@ -24,7 +24,7 @@ from trainer.config.schema import TimestepsConfig
 from trainer.families import open_family
 from trainer.families.inputs import Inputs, map_tensors
 from trainer.inspection.forecast import forecast
-from trainer.model.lora_files import DIFFUSERS_FILE
+from trainer.model.lora.files import DIFFUSERS_FILE
 
 __all__ = ["FamilySuite"]
 

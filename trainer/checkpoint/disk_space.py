@@ -9,7 +9,7 @@ from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.families.base import Family
 from trainer.families.inputs import DTYPES
-from trainer.model.adapters import choose_adapters
+from trainer.model.lora.adapters import choose_adapters
 from trainer.model.memory.estimate import state_bytes_per_weight
 from trainer.model.meta_model import build_meta_model, count_weights
 from trainer.storage import LocalLocation

@@ -12,7 +12,7 @@ from trainer.cluster.rendezvous import launcher_restarts
 from trainer.cluster.visibility import ranks_sharing
 from trainer.config import Config
 from trainer.errors import UsageError
-from trainer.model.lora_files import DIFFUSERS_FILE
+from trainer.model.lora.files import DIFFUSERS_FILE
 from trainer.storage import Location, StorageError
 
 log = logging.getLogger(__name__)

@@ -23,7 +23,7 @@ from trainer.families.loading.files import INDEXES
 from trainer.families.loading.fingerprints import sampled_fingerprint
 from trainer.families.loading.repository import is_single_file
 from trainer.families.lora import Lora, adapter_from
-from trainer.model.lora_files import COMFY_FILE, DIFFUSERS_FILE, is_adapter_file, parse_lora, read_lora, relay_lora
+from trainer.model.lora.files import COMFY_FILE, DIFFUSERS_FILE, is_adapter_file, parse_lora, read_lora, relay_lora
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location, is_url, local_path, without_secrets
 from trainer.storage.safetensors_header import read_header

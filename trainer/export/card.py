@@ -13,7 +13,7 @@ from trainer.families import Family
 from trainer.families.loading.controlnet import ControlledComponents
 from trainer.families.loading.repository import is_single_file
 from trainer.families.lora import Adapter
-from trainer.model.lora_files import COMFY_FILE, DIFFUSERS_FILE
+from trainer.model.lora.files import COMFY_FILE, DIFFUSERS_FILE
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location, local_path, without_secrets
 

@@ -15,8 +15,8 @@ from trainer.export.read_back import check_in_diffusers, check_outputs
 from trainer.families.base import Family
 from trainer.families.inputs import Tensors
 from trainer.families.lora import MAGNITUDE, Adapter, Dora, Lora, adapter_from, flat_layout, peft_layout
-from trainer.model.lokr import METADATA_KEY, lokr_settings
-from trainer.model.lora_files import COMFY_FILE, DIFFUSERS_FILE
+from trainer.model.lora.files import COMFY_FILE, DIFFUSERS_FILE
+from trainer.model.lora.lokr import METADATA_KEY, lokr_settings
 from trainer.model.trained import Trained
 from trainer.storage import Location
 from trainer.storage.safetensors_header import HEADER_START, encode_header, read_header

@@ -12,7 +12,7 @@ from trainer.errors import RunError, UsageError
 from trainer.families import Family
 from trainer.families.inputs import Tensors
 from trainer.families.lora import Adapter, Lora, adapter_from, flat_layout, is_text_layer, stored_name
-from trainer.model.lora_files import parse_lora
+from trainer.model.lora.files import parse_lora
 from trainer.storage import Location
 from trainer.storage.local import scratch_folder
 from trainer.text import brief

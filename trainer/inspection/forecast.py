@@ -15,7 +15,7 @@ from trainer.config import Config, with_values
 from trainer.families import Family, check_model, open_family, settle_clips
 from trainer.families.inputs import frames_of, reference_sizes, total_pixels
 from trainer.inspection.survey import Survey
-from trainer.model.lora_files import check_lora_files
+from trainer.model.lora.files import check_lora_files
 from trainer.model.memory.advice import Advice, advise, memory_budget, ranks_needed
 from trainer.model.memory.autoencoder import encoding_bytes
 from trainer.model.memory.estimate import Footprint, estimate_footprint

@@ -11,8 +11,8 @@ from trainer.config import Config
 from trainer.devices import CPU
 from trainer.families import Family
 from trainer.families.lora import Adapter, stored_name
-from trainer.model.adapters import ADAPTER, AdapterRanks, add_adapters, start_from
-from trainer.model.training_adapter import TrainingAdapter
+from trainer.model.lora.adapters import ADAPTER, AdapterRanks, add_adapters, start_from
+from trainer.model.lora.training_adapter import TrainingAdapter
 
 
 class Networks(nn.Module):

@@ -25,7 +25,7 @@ from trainer.families.base import Family, ImageRequest
 from trainer.families.inputs import DTYPES, Rows, map_tensors
 from trainer.families.inputs.references import Condition
 from trainer.families.lora import Dora, peft_layout
-from trainer.model.lokr import lokr_settings
+from trainer.model.lora.lokr import lokr_settings
 from trainer.model.quantisation import compress_frozen_layers
 from trainer.model.sample_size import sample_frames, sample_size
 from trainer.model.trained import Trained

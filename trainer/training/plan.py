@@ -24,9 +24,9 @@ from trainer.config.schema import ResolvedConfig
 from trainer.data.holdout import hold_out
 from trainer.families import Family
 from trainer.families.loading.fingerprints import sampled_fingerprint
-from trainer.model.adapters import choose_adapters
 from trainer.model.compile import should_compile
-from trainer.model.lora_files import initial_lora, training_lora_digest
+from trainer.model.lora.adapters import choose_adapters
+from trainer.model.lora.files import initial_lora, training_lora_digest
 from trainer.parallel.mesh import Mesh
 from trainer.training.data.order import ORDER_VERSION
 from trainer.training.data.schedule import batch_order, choose_global_batch_size, count_steps

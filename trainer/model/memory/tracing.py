@@ -16,12 +16,12 @@ from trainer.data.buckets import GEOMETRY
 from trainer.devices import autocast_covers
 from trainer.families.base import Family
 from trainer.families.inputs import DTYPES, Inputs, Sizes, map_tensors
-from trainer.model.adapters import AdapterRanks, choose_adapters
 from trainer.model.flops import count_flops
-from trainer.model.lora_files import initial_lora, training_lora
+from trainer.model.lora.adapters import AdapterRanks, choose_adapters
+from trainer.model.lora.files import initial_lora, training_lora
+from trainer.model.lora.projections import fuse_projections
 from trainer.model.memory.autoencoder import decoding_bytes
 from trainer.model.meta_model import build_meta_model, count_weights
-from trainer.model.projections import fuse_projections
 from trainer.model.quantisation import frozen_layers
 from trainer.model.token_routing import TokenRouter, draw_route
 from trainer.parallel.memory import WeightCounts

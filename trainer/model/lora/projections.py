@@ -7,7 +7,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from trainer.model.adapters import ADAPTER
+from trainer.model.lora.adapters import ADAPTER
 
 _OF_ONE_INPUT = (("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_proj"), ("q_proj", "k_proj", "v_proj"))
 

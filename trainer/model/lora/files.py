@@ -16,8 +16,8 @@ from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.loading.repository import fetch_file, is_single_file
 from trainer.families.lora import DOWN, UP, Adapter, Lora, flat_layout
-from trainer.model.lokr import METADATA_KEY
-from trainer.model.lora_parsing import parse_tensors
+from trainer.model.lora.lokr import METADATA_KEY
+from trainer.model.lora.parsing import parse_tensors
 from trainer.storage import LocalLocation, Location, is_url, local_path
 from trainer.storage.safetensors_header import read_header
 from trainer.text import count, parse_json
