@@ -96,3 +96,12 @@ def test_stacked_projections_take_fewer_matmuls_for_the_same_training(family_pro
     assert_same_training(project.train("train.compile=true"), plain, 3)
     fewer, still_held = matmuls_and_bytes(*passes[-1])
     assert fewer < matmuls and still_held == held
+
+
+@pytest.mark.parametrize(("aspect", "residual"), [(1, True), (2, False)])
+def test_residual_blocks_are_compiled_only_for_few_buckets(project, seams, aspect, residual):
+    compiled = []
+    seams.set(torch, "compile", lambda function, **_: compiled.append(function.__qualname__) or function)
+    project.train("train.steps=1", "train.compile=true", f"data.max_aspect_ratio={aspect}")
+    assert "BasicTransformerBlock.forward" in compiled
+    assert ("ResnetBlock2D.forward" in compiled) == residual

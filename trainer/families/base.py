@@ -229,9 +229,13 @@ class Family(ABC):
         """A network's units of quantising and offloading."""
         return modules_of(network, *self.files.class_of(self.denoiser)._repeated_blocks or ()) or self.blocks(network)
 
-    def compiled_blocks(self, network: Any) -> list[nn.Module]:
-        """The repeated blocks, and the residual ones between a UNet's. A transformer has too little else to pay."""
-        return list(dict.fromkeys([*self.repeated_blocks(network), *modules_of(network, "ResnetBlock2D")]))
+    def compiled_blocks(self, network: Any, *, is_dynamic: bool) -> list[nn.Module]:
+        """The repeated blocks, and what else pays. A transformer has next to nothing between them.
+
+        A UNet's residual blocks each have widths of their own, and with dynamic shapes take many minutes to compile.
+        """
+        residual = [] if is_dynamic else modules_of(network, "ResnetBlock2D")
+        return list(dict.fromkeys([*self.repeated_blocks(network), *residual]))
 
     def _open_components(self, config: Config) -> Components:
         return Components(self.files, config.model, self.name, self.denoiser)

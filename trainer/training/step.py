@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -90,8 +89,9 @@ class ForwardBackward:
     def _compile_lazily(self) -> None:
         is_dynamic = bool(self._trimmed_text) or len(self._warm_up_batches) > MAX_STATIC_SHAPES
         compile_it = partial(compile_lazily, is_dynamic=is_dynamic, has_peers=self._plan.mesh.size > 1)
-        for block in chain(*map(self._family.compiled_blocks, self._networks.backbones)):
-            block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
+        for network in self._networks.backbones:
+            for block in self._family.compiled_blocks(network, is_dynamic=is_dynamic):
+                block.forward = compile_it(block.forward)  # only that, so that a sharded block's hooks stay outside
         self._loss_fn = compile_it(self._loss_fn)
 
     def _compiled(self) -> AbstractContextManager[None]:
