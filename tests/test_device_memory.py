@@ -51,8 +51,9 @@ def measured_peaks(project, *settings, ranks=1):
         *(rarely(strategy, "full", "small buckets") for strategy in ("zero1", "zero2")),
         rarely("zero2", "full", "distributed.offload=optimizer"),
         *(rarely(strategy, "full", "distributed.offload=all") for strategy in ("zero3", "fsdp2")),
-        ("fsdp2", "lora", "train.quantise=nf4"),
-        rarely("fsdp2", "lora", "train.quantise=int8 distributed.offload=all"),
+        pytest.param("fsdp2", "lora", "train.quantise=nf4", marks=pytest.mark.long),
+        rarely("fsdp2", "lora", "train.quantise=int8"),
+        pytest.param("fsdp2", "lora", "train.quantise=int8 distributed.offload=all", marks=pytest.mark.long),
     ],
 )
 def test_the_estimate_is_within_15_percent_for_each_strategy_on_two_ranks(deep_project, strategy, method, extra):

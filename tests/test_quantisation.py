@@ -18,6 +18,7 @@ from tests.projects import (
     resumed_copy,
     sets,
 )
+from tests.test_strategies import held
 from trainer.config.schema import TrainConfig
 from trainer.model.quantisation import compress_frozen_layers, import_quantiser
 
@@ -135,12 +136,17 @@ def test_a_quantised_run_resumes_exactly_on_any_ranks_and_merges_into_the_exact_
         rarely("flux2-dev", "fp8", "distributed.context_parallel=2"),
     ],
 )
-def test_fsdp2_shards_a_quantised_base_and_trains_as_one_process_does(family_project, name, kind, settings):
+def test_fsdp2_shards_a_quantised_base_and_trains_as_one_process_does(family_project, passes, name, kind, settings):
     project, quantised = family_project(name), (*SHORT, f"train.quantise={kind}")
     alone = project.train(*quantised, into="alone")
     shutil.copytree(alone, project.output, ignore=shutil.ignore_patterns("step-[23]"))
-    run_ranks(project.file, *sets(*quantised, "distributed.strategy=fsdp2", settings), ranks=2)
+    job = run_ranks(
+        project.file, *sets(*quantised, "distributed.strategy=fsdp2", settings), ranks=2, fault="report_held:0:2"
+    )
     assert_same_training(project.output, alone, 3)
+    whole = passes[-1][0]
+    packed, others = ([m.packed for m in whole.modules() if hasattr(m, "packed")], list(whole.parameters()))
+    assert held(job)["weights"] == pytest.approx(sum(tensor.numel() for tensor in packed + others) / 2, rel=0.02)
 
 
 @pytest.mark.exhaustive
