@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainer import activity
 from trainer.config.schema import ResolvedConfig
+from trainer.devices import synchronize
 from trainer.parallel.engines.loss_scale import LossScale
 from trainer.parallel.group import Group
 from trainer.parallel.shards import Layout, Shard, ShardExchange
@@ -231,7 +232,9 @@ class ReplicatedEngine(Engine):
 
 
 @contextmanager
-def overwriting(shards: Iterable[tuple[Tensor, Tensor]], drop_gathered: Callable[[], None]) -> Iterator[None]:
+def overwriting(
+    shards: Iterable[tuple[Tensor, Tensor]], drop_gathered: Callable[[], None], device: torch.device
+) -> Iterator[None]:
     """`substituting` for sharded weights, given as each shard and its substitute. The live ones wait on the host."""
     drop_gathered()
     live = []
@@ -239,10 +242,12 @@ def overwriting(shards: Iterable[tuple[Tensor, Tensor]], drop_gathered: Callable
         for shard, substitute in shards:
             live.append((shard, shard.to("cpu", copy=True)))
             shard.copy_(substitute.view_as(shard))
+        synchronize(device)  # ZeRO-3 gathers on a stream of its own, which would not wait for the copies
         yield
     finally:
         for shard, values in live:
             shard.copy_(values)
+    synchronize(device)
     drop_gathered()
 
 

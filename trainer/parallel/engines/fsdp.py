@@ -62,7 +62,8 @@ class FsdpEngine(Engine):
 
     def substituting(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> AbstractContextManager[None]:
         shards = ((self._local(parameter), weight) for parameter, weight in weights)
-        return overwriting(shards, cast(FSDPModule, self.model).reshard)  # the root stays gathered after a forward pass
+        reshard = cast(FSDPModule, self.model).reshard  # the root stays gathered after a forward pass
+        return overwriting(shards, reshard, self._control.device)
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         own = map(self._local, gradients)

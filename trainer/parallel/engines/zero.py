@@ -111,7 +111,7 @@ class ZeroEngine(Engine):
         if self._stage < 3:
             return super().substituting((parameter, self._whole(parameter, shard)) for parameter, shard in weights)
         shards = ((parameter.ds_tensor.data[: len(shard)], shard) for parameter, shard in weights)
-        return overwriting(shards, self._engine.empty_partition_cache)
+        return overwriting(shards, self._engine.empty_partition_cache, self._control.device)
 
     def restore(
         self, weights: Iterable[tuple[nn.Parameter, Tensor]], states: Iterable[tuple[nn.Parameter, str, Tensor]]
