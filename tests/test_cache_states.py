@@ -129,16 +129,17 @@ def test_a_released_name_with_a_flipped_bit_in_its_id_prunes_nothing(tmp_path, m
 def test_a_flipped_bit_in_the_index_never_gives_other_records(tmp_path, caplog, is_released):
     cache = Cache(LocalLocation(tmp_path))
     records = [Record(f"{number}.png", "digest", 64, 32, True, "a cat") for number in range(3)]
-    (index := FileIndex.of_images(cache)).remember("shard.tar", "stamp", records)
+    known = [("shard.tar", "stamp", records)]
+    (index := FileIndex.of_images(cache)).remember(*known[0])
     index.save()
     (file,) = tmp_path.glob("index/*/*")
     if is_released:  # with no hash in its name
         file = file.rename(file.with_name("01798301766723709743-068dba16.parquet"))
-    assert FileIndex.of_images(cache).recall("shard.tar", "stamp") == records
+    assert list(FileIndex.of_images(cache).read()) == known
     for _ in each_flip(file, every=61):
         caplog.clear()
-        found = FileIndex.of_images(cache).recall("shard.tar", "stamp")
-        assert (found is None and f"{file} is damaged" in caplog.text) or (is_released and found == records)
+        found = list(FileIndex.of_images(cache).read())
+        assert (not found and f"{file} is damaged" in caplog.text) or (is_released and found == known)
 
 
 @pytest.mark.parametrize("pattern", ["names/*", "claims/*", "index/models*/*", "manifests/*/keys.*"])

@@ -16,20 +16,25 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import default_collate
 
 import trainer
 from tests.projects import encoded, photo
 from tests.s3 import Bucket, Relay, S3Server
 from tools.benchmark.models import save_small_sdxl
+from trainer.cache.build.commit import DataSet
 from trainer.cache.build.encoding import Encoder, Job, Outcome
+from trainer.cache.build.inventory import Inventory
+from trainer.cache.build.key_set import KeySet
+from trainer.cache.build.sample_table import Sample, keys_of_input, tabulate
 from trainer.cache.build.thumbnails import take_thumbnail
 from trainer.cache.compatibility import require_manifest
 from trainer.cache.keys import InputRecipe
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import Recipe, Sample, commit_manifest, list_shards
+from trainer.cache.manifest import Recipe, list_shards
 from trainer.cache.reader import CacheReader
-from trainer.cache.shards import ShardWriter, read_entries
+from trainer.cache.shards import ShardWriter
 from trainer.config.schema import TimestepsConfig
 from trainer.data.buckets import Buckets
 from trainer.demo.model import build_tiny_sdxl
@@ -148,7 +153,7 @@ def _write_marked_copies(folder: Path, number: int) -> Path:
 
 def _preprocess_without_encoders(config: trainer.Config) -> str:
     """Preprocess with one number for each tensor and no image decoded, and describe the time and memory taken."""
-    picture, planned = photo(0, (8, 8)), list[float]()
+    random, planned = np.random.default_rng(0), list[float]()
 
     def encode(_: Encoder, jobs: list[Job]) -> Outcome:
         planned.append(_peak_megabytes())
@@ -157,7 +162,10 @@ def _preprocess_without_encoders(config: trainer.Config) -> str:
         writer = ShardWriter(Cache.of(config), ENTRIES_IN_A_SHARD * 4 * len(names))
         for job in jobs:
             writer.add(job.key, tensors)
-            outcome.thumbnails |= take_thumbnail(job.entry.crops[0], picture) if job.takes_thumbnail else {}
+            if job.takes_thumbnail:  # of noise, since equal ones would compress to nothing
+                outcome.thumbnails |= take_thumbnail(
+                    job.entry.crops[0], Image.frombytes("RGB", (8, 8), random.bytes(192))
+                )
         outcome.shards = writer.close()
         return outcome
 
@@ -188,12 +196,14 @@ def _write_cache(config: trainer.Config, samples: int, latent: tuple[int, ...], 
         rows.append(Sample((view,), {"latent": (latent_key,), "text": (text_key, dropped)}, 1, 1.0, (caption,), ""))
         writer.add(latent_key, {"mean": torch.randn(latent), "std": torch.rand(latent)})
         writer.add(text_key, {"sequence": torch.randn(text)})
-    entries = {key: entry for shard in writer.close() for key, entry in read_entries(cache, shard).items()}
+    writer.close()
     inputs = {"latent": latents, "text": texts}
     recipe = Recipe(
         family="sdxl", inputs=inputs, resolution=1024, bucket_step=64, max_aspect_ratio=4, background="", sources=[]
     )
-    commit_manifest(cache, config.cache.name, recipe, rows, [], entries, list_shards(cache))
+    table = tabulate(rows, recipe)
+    inventory = Inventory(config, KeySet(*(keys_of_input(table, name) for name in inputs)))
+    DataSet(recipe, table, inventory).commit(cache, config.cache.name)
 
 
 def _batches(config: trainer.Config, steps: Iterable[int]) -> Iterator[Batch]:

@@ -3,8 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from itertools import chain
 
 LENGTH = 32  # hex digits of SHA-256 that are kept
+_as_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 def digest_bytes(data: bytes) -> str:
@@ -21,4 +23,10 @@ def digest_stream(blocks: Iterable[bytes]) -> str:
 
 def digest_values(*values: object) -> str:
     """Hash JSON values, whatever the order of their mappings' keys."""
-    return digest_bytes(json.dumps(values, sort_keys=True, separators=(",", ":")).encode())
+    return digest_bytes(_as_json(values).encode())
+
+
+def digest_list(items: Iterable[object]) -> str:
+    """The `digest_values` of a list, without building it."""
+    texts = (f"{',' * bool(number)}{_as_json(item)}" for number, item in enumerate(items))
+    return digest_stream(map(str.encode, chain(["[["], texts, ["]]"])))

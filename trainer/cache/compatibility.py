@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from trainer.cache.claims import claimed_under
-from trainer.cache.index import FileIndex
+from trainer.cache.index import ModelIndex
 from trainer.cache.keys import fingerprint_input
 from trainer.cache.layout import Cache, id_in
 from trainer.cache.manifest import Manifest, ShardInfo, list_shards, newest_manifest, open_manifest
@@ -98,7 +98,7 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
         yield f"the variants {recipe.variants or 'none'}, but this config has {variants or 'none'}"
 
     # Weights are compared where they happen to be on disk. Training never downloads them.
-    index, path = FileIndex.of_models(manifest.cache), config.model.path
+    index, path = ModelIndex(manifest.cache), config.model.path
     for kind in (family.latent, *family.conditions):
         if (made := recipe.inputs.get(kind.name)) is None:
             if not (family.reference and 0 in family.reference.counts):

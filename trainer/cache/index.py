@@ -6,18 +6,29 @@ The index is only a shortcut: without it the same keys come out, more slowly.
 import logging
 import re
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from trainer.cache.layout import FILE_FORMAT, Cache
-from trainer.cache.tables import rows_of_table, table_from_bytes, table_of_rows, table_to_bytes
+from trainer.cache.tables import (
+    BLOCK_ROWS,
+    blocks_of_rows,
+    open_parquet,
+    rows_of_blocks,
+    table_from_bytes,
+    tables_to_bytes,
+)
 from trainer.concurrency import map_ahead
 from trainer.digests import digest_bytes, digest_values
 from trainer.families.loading.fingerprints import digest_whole_file
-from trainer.storage import DiskError, LocalLocation, Location, StorageError
+from trainer.storage import DiskError, LocalLocation, StorageError
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +49,10 @@ _SCHEMA = pa.schema(
         "is_hdr": pa.bool_(),
     }
 )
+_KNOWN_SCHEMAS = [
+    _SCHEMA,
+    *(pa.schema(list(_SCHEMA)[: _SCHEMA.get_field_index(added)]) for added in ("assumed_encoding", "seconds")),
+]
 
 
 class Record(NamedTuple):
@@ -57,43 +72,34 @@ class Record(NamedTuple):
     is_hdr: bool = False
 
 
+class Indexed(NamedTuple):
+    """What a file held while it had this stamp."""
+
+    file: str
+    stamp: str
+    records: list[Record]
+
+
 class FileIndex:
-    """An index of immutable segments, read oldest first, so that any number of jobs can add to it at once."""
+    """A log of immutable segments, so that any number of jobs can add to it at once. It is streamed, and not held."""
 
     def __init__(self, cache: Cache, kind: str) -> None:
-        self._cache, self._folder = cache, (folder := cache.index / f"{kind}-{FILE_FORMAT}")
-        self._files: dict[str, tuple[str, list[Record]]] = {}
-        self._unsaved: set[str] = set()
+        self._cache, self._folder = cache, cache.index / f"{kind}-{FILE_FORMAT}"
+        self._unsaved: list[Indexed] = []
+        self._unusable: set[str] = set()
         self._is_writable = True
-        self._segments = [file.path for file in folder.files()]
-        for found in map_ahead(_read_segment, map(folder.__truediv__, self._segments), threads=folder.parallel_reads):
-            self._files |= found
 
     @classmethod
     def of_images(cls, cache: Cache) -> "FileIndex":
         return cls(cache, "images")
 
-    @classmethod
-    def of_models(cls, cache: Cache) -> "FileIndex":
-        return cls(cache, "models")
-
-    def recall(self, file: str, *stamps: str) -> list[Record] | None:
-        stamp, records = self._files.get(file, (None, None))
-        return records if stamp in stamps else None
+    def read(self) -> Iterator[Indexed]:
+        """All that is known, oldest first. A file may come again, and then the later item counts."""
+        return chain(self._read_segments(self._list_segments()), self._unsaved)
 
     def remember(self, file: str, stamp: str, records: list[Record]) -> None:
-        self._files[file] = stamp, records
-        self._unsaved.add(file)
-
-    def digest_of_model_file(self, path: Path) -> str:
-        location = LocalLocation(path.resolve())
-        info = location.info()
-        file, stamp = digest_values(location.address), info.stamp if info else ""
-        if records := self.recall(file, stamp):
-            return records[0].digest
-        digest = digest_whole_file(path)
-        self.remember(file, stamp, [Record("", digest)])
-        return digest
+        if records:
+            self._unsaved.append(Indexed(file, stamp, records))
 
     def save(self) -> None:
         if not (self._unsaved and self._is_writable):
@@ -106,48 +112,81 @@ class FileIndex:
             self._is_writable = False
             log.info("Going on without saving the cache's index, which only saves time. %s", error)
 
+    def _list_segments(self) -> list[str]:
+        return [file.path for file in self._folder.files()]
+
     def _write_segment(self) -> None:
-        merged = self._segments if len(self._segments) >= _MAX_SEGMENTS else []
-        files = self._files if merged else sorted(self._unsaved)
-        rows = [(file, self._files[file][0], *record) for file in files for record in self._files[file][1]]
-        data = table_to_bytes(table_of_rows(rows, _SCHEMA))
-        name = f"{time.time_ns():020}-{digest_bytes(data)}.parquet"
-        (self._folder / name).write(data)
+        segments = self._list_segments()
+        merged = segments if len(segments) >= _MAX_SEGMENTS else []
+        newest_first = chain(reversed(self._unsaved), self._read_segments(merged[::-1]))
+        rows = ((file, stamp, *record) for file, stamp, records in _once_each(newest_first) for record in records)
+        data = tables_to_bytes(blocks_of_rows(rows, _SCHEMA))
+        (self._folder / f"{time.time_ns():020}-{digest_bytes(data)}.parquet").write(data)
         for segment in merged:
             (self._folder / segment).remove()
-        self._segments = [name] if merged else [*self._segments, name]
         self._unsaved.clear()
 
+    def _read_segments(self, names: list[str]) -> Iterator[Indexed]:
+        usable = (name for name in names if name not in self._unusable)
+        for file in filter(None, map_ahead(self._open_segment, usable, threads=self._folder.parallel_reads)):
+            notes_encodings = "assumed_encoding" in file.schema_arrow.names
+            rows = rows_of_blocks(file.iter_batches(BLOCK_ROWS, use_threads=False))
+            for (name, stamp), own in groupby(rows, itemgetter(0, 1)):
+                records = [Record(*row[2:]) for row in own]
+                if notes_encodings or not any(map(_may_be_misread, records)):
+                    yield Indexed(name, stamp, records)
 
-def _read_segment(segment: Location) -> dict[str, tuple[str, list[Record]]]:
-    found: dict[str, tuple[str, list[Record]]] = {}
-    try:
-        for file, stamp, *record in _rows_of(segment):
-            found.setdefault(file, (stamp, []))[1].append(Record(*record))
-    except FileNotFoundError:  # another job has merged it
-        pass
-    except DiskError as error:
-        log.warning("%s cannot be read: %s. The files that it described will be read again.", segment, error.reason)
-    except (OSError, ValueError, pa.ArrowException):
-        log.warning("%s is damaged. The files that it described will be read again.", segment)
-        with suppress(StorageError):  # the cache may be read-only
-            segment.remove()
-    return found
+    def _open_segment(self, name: str) -> pq.ParquetFile | None:
+        segment = self._folder / name
+        try:
+            return _verified(name, segment.read())
+        except FileNotFoundError:  # another job has merged it
+            pass
+        except DiskError as error:
+            log.warning("%s cannot be read: %s. The files that it described will be read again.", segment, error.reason)
+        except (OSError, ValueError, pa.ArrowException):
+            log.warning("%s is damaged. The files that it described will be read again.", segment)
+            with suppress(StorageError):  # the cache may be read-only
+                segment.remove()
+        self._unusable.add(name)
+        return None
 
 
-def _rows_of(segment: Location) -> list[tuple]:
-    data = segment.read()
-    # Earlier releases put no hash in the name. Parquet's own checksums cover the values, but not what describes them.
-    if (named := re.search(r"-([0-9a-f]{32})\.parquet$", str(segment))) and named[1] != digest_bytes(data):
-        raise ValueError("it fails its checksum")
-    table = table_from_bytes(data)
-    if table.schema == pa.schema(list(_SCHEMA)[: _SCHEMA.get_field_index("assumed_encoding")]):
-        rows = rows_of_table(table)
-        doubtful = {file for file, _, *record in rows if _may_be_misread(Record(*record))}
-        return [row for row in rows if row[0] not in doubtful]
-    if table.schema not in (_SCHEMA, pa.schema(list(_SCHEMA)[: _SCHEMA.get_field_index("seconds")])):
+class ModelIndex(FileIndex):
+    """The hashes of models' files."""
+
+    def __init__(self, cache: Cache) -> None:
+        super().__init__(cache, "models")
+        self._digests = {(file, stamp): record.digest for file, stamp, (record, *_) in self.read()}
+
+    def digest_of(self, path: Path) -> str:
+        location = LocalLocation(path.resolve())
+        info = location.info()
+        file, stamp = digest_values(location.address), info.stamp if info else ""
+        if (file, stamp) not in self._digests:
+            self._digests[file, stamp] = digest = digest_whole_file(path)
+            self.remember(file, stamp, [Record("", digest)])
+        return self._digests[file, stamp]
+
+
+def _once_each(items: Iterable[Indexed]) -> Iterator[Indexed]:
+    seen: set[str] = set()
+    for item in items:
+        if item.file not in seen:
+            seen.add(item.file)
+            yield item
+
+
+def _verified(name: str, data: bytes) -> pq.ParquetFile:
+    """A segment that will decode to its end, so that no file gets only some of its records."""
+    if named := re.search(r"-([0-9a-f]{32})\.parquet$", name):
+        if named[1] != digest_bytes(data):
+            raise ValueError("it fails its checksum")
+    else:  # earlier releases put no hash in the name; Parquet's own checksums cover at least the values
+        table_from_bytes(data).validate(full=True)
+    if (file := open_parquet(data)).schema_arrow not in _KNOWN_SCHEMAS:
         raise ValueError("it has other columns")
-    return rows_of_table(table)
+    return file
 
 
 def _may_be_misread(record: Record) -> bool:

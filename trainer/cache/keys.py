@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from trainer.cache.index import FileIndex
+from trainer.cache.index import ModelIndex
 from trainer.config.schema import CacheConfig
 from trainer.data.images import PIXELS_VERSION
 from trainer.digests import digest_values
@@ -29,7 +29,7 @@ class InputRecipe(BaseModel):
     precisions: Precisions
 
     @classmethod
-    def of(cls, kind: Input, family: Family, cache: CacheConfig, index: FileIndex) -> Self:
+    def of(cls, kind: Input, family: Family, cache: CacheConfig, index: ModelIndex) -> Self:
         return cls(
             name=kind.name,
             family=family.name,
@@ -69,6 +69,6 @@ def reads_each_reference(kind: Input | InputRecipe) -> bool:
     return kind.fields == ("reference",)
 
 
-def fingerprint_input(kind: Input, version: int, family: Family, index: FileIndex) -> str:
-    weights = fingerprint(family.files, kind.encoders, index.digest_of_model_file)
+def fingerprint_input(kind: Input, version: int, family: Family, index: ModelIndex) -> str:
+    weights = fingerprint(family.files, kind.encoders, index.digest_of)
     return digest_values(weights, kind.settings, version) if kind.settings or version > 1 else weights

@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 Task = Callable[[list[Any]], Any]
 
 _STOP = b""
+ROUND_ITEMS = 1 << 14
+"""The most items for each rank that a round should have, so that rank 0 never holds all the work."""
 
 
 class WorkerPool:
@@ -40,25 +42,36 @@ class WorkerPool:
             self._serve()
         return self._control.on_rank0(lambda: result, kind)
 
-    def map_shares(self, task: Callable[[list[Item]], Result], items: list[Item]) -> list[Result]:
-        """Run `task` on each rank's share of `items`, in the current phase. Returns one result for each rank used."""
+    def map_shares(
+        self, task: Callable[[list[Item]], Result], items: list[Item], *, is_continued: bool = False
+    ) -> list[Result]:
+        """Run `task` on each rank's share of `items`, in the current phase. Returns one result for each rank used.
+
+        With `is_continued`, the ranks count their progress on from the last call, as a further round of one phase.
+        """
         ends = [-(-len(items) * number // self.size) for number in range(self.size + 1)]
         shares = [items[start:end] for start, end in pairwise(ends)]  # contiguous: neighbours often share a file
-        return list(self._dispatch(task, dict(zip(self._ranks, shares, strict=True))).values())
+        return list(self._dispatch(task, dict(zip(self._ranks, shares, strict=True)), is_continued).values())
+
+    def on_each(self, task: Callable[[list[Item]], Result], items: list[Item]) -> dict[int, Result]:
+        """Every working rank's result of `task` on the same `items`."""
+        return self._dispatch(task, dict.fromkeys(self._ranks, items))
 
     def mismatched_ranks(self, task: Callable[[list[Item]], Result], items: list[Item]) -> list[Member]:
         """The ranks whose result of `task` on the same `items` differs from rank 0's."""
-        results = self._dispatch(task, dict.fromkeys(self._ranks, items)) if self.size > 1 else {}
+        results = self.on_each(task, items) if self.size > 1 else {}
         return [self._control.members[rank] for rank, result in results.items() if result != results[0]]
 
     def exclude(self, members: list[Member]) -> None:
         self._ranks = [rank for rank in self._ranks if self._control.members[rank] not in members]
 
-    def _dispatch(self, task: Callable[[list[Item]], Result], shares: dict[int, list[Item]]) -> dict[int, Result]:
+    def _dispatch(
+        self, task: Callable[[list[Item]], Result], shares: dict[int, list[Item]], is_continued: bool = False
+    ) -> dict[int, Result]:
         if not any(share for rank, share in shares.items() if rank != 0):
             return {0: task(shares[0])} if shares[0] else {}
         items_codec, result_codec = _codecs(task)
-        header = f"{self._tasks.index(task)}\n{activity.current().name}\n".encode()
+        header = f"{self._tasks.index(task)}\n{is_continued:d}\n{activity.current().name}\n".encode()
         self._control.scatter(
             [header + items_codec.dump_json(shares.get(rank, [])) for rank in range(self._control.size)]
         )
@@ -67,14 +80,16 @@ class WorkerPool:
         return {0: own} | {rank: result_codec.validate_json(reply) for rank, reply in replies if reply}
 
     def _serve(self) -> None:
+        done = 0  # in all rounds so far, which is what rank 0 adds up
         with activity.phase("waiting for rank 0 to fill the cache"):
             while (request := self._control.scatter([])) != _STOP:
-                number, phase_name, payload = request.split(b"\n", 2)
+                number, is_continued, phase_name, payload = request.split(b"\n", 3)
                 task = self._tasks[int(number)]
                 items_codec, result_codec = _codecs(task)
-                with activity.phase(phase_name.decode()):
+                with activity.phase(phase_name.decode(), done=done * int(is_continued)) as phase:
                     share = items_codec.validate_json(payload)
                     self._control.gather(result_codec.dump_json(task(share)) if share else b"")
+                done = phase.done
 
 
 def _codecs(task: Task) -> tuple[TypeAdapter[Any], TypeAdapter[Any]]:

@@ -77,8 +77,8 @@ def render_page(survey: Survey, summary: Summary, cards: list[Card]) -> str:
 
 
 def _note_copies(survey: Survey, cards: list[Card]) -> None:
-    thumbnails, _ = survey.thumbnails.of(card.image for card in cards)
-    copies = NearCopies(b"".join(thumbnails[card.image.record.digest] for card in cards))
+    thumbnails = survey.thumbnails.of([card.image for card in cards]).column()
+    copies = NearCopies(b"".join(thumbnails.to_pylist()))
     seen: set[int] = set()
     for first, card in enumerate(cards):
         if first not in seen and (group := sorted(set(copies.of(first).tolist()) - seen - {first})):

@@ -14,11 +14,9 @@ from trainer.cache.build.references import check_references
 from trainer.cache.build.samples import SampleBuilder
 from trainer.cache.build.scanning import Scanner
 from trainer.cache.build.summary import Summary, summarise
-from trainer.cache.build.thumbnails import Taken, Thumbnails, take_thumbnail
+from trainer.cache.build.thumbnails import Taken, ThumbnailIndex, take_thumbnail
 from trainer.cache.index import FileIndex
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import THUMBNAIL_SCHEMA
-from trainer.cache.tables import table_of_rows
 from trainer.config import Config
 from trainer.data.holdout import hold_out
 from trainer.families import Family
@@ -51,8 +49,8 @@ class Survey:
         planning.check_captions(config, family, self.plan, self._listing)
 
     @cached_property
-    def thumbnails(self) -> Thumbnails:
-        return Thumbnails(self.config)
+    def thumbnails(self) -> ThumbnailIndex:
+        return ThumbnailIndex(self.config)
 
     def summarise(self) -> Summary:
         return summarise(self.config, self._listing, self.plan, has_text=self.has_text)
@@ -87,7 +85,7 @@ class Survey:
 
     def _split(self) -> HeldOut:
         config, latent = self.config, self._family.latent
-        _, missing = self.thumbnails.of(self.plan.images)
+        missing = self.thumbnails.of(self.plan.images).missing(config)
         if len(missing) > _MOST_DECODED or not all(map(self._family.files.is_on_disk, latent.encoders)):
             log.info("Which images are held out for validation is not known until they are preprocessed.")
             return HeldOut(self._hold_out(sorted(self.plan.images, key=lambda i: i.record.digest)), is_exact=False)
@@ -97,14 +95,14 @@ class Survey:
         # In the manifest's order, an image comes where the first of its samples does.
         builder = SampleBuilder(config, [latent], planning.write_recipe(config, self._family, self._shapes, [latent]))
         images = sorted(self.plan.images, key=lambda i: min(s.keys[latent.name] for s in builder.samples_of(i)))
-        return HeldOut(self._hold_out(images, self.thumbnails.of(images)[0]), is_exact=True)
+        return HeldOut(self._hold_out(images, with_thumbnails=True), is_exact=True)
 
     def _hold_out(
-        self, images: list[planning.SourceImage], thumbnails: dict[str, bytes] | None = None
+        self, images: list[planning.SourceImage], *, with_thumbnails: bool = False
     ) -> set[planning.SourceImage]:
         rows = [(i.source, i.settings(self.config).regularisation or not i.repeats, i.record.digest) for i in images]
         columns = dict(zip(("source", "regularisation", "content"), zip(*rows, strict=True), strict=True))
-        if thumbnails:
-            table = table_of_rows([(digest, thumbnails[digest]) for digest in columns["content"]], THUMBNAIL_SCHEMA)
-            columns |= {name: table[name] for name in table.column_names}
+        if with_thumbnails:
+            thumbnails = self.thumbnails.of(images).column().dictionary_decode()
+            columns |= {"digest": columns["content"], "thumbnail": thumbnails}
         return {images[row] for row in hold_out(pa.table(columns), self.config.validation)}

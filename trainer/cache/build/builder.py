@@ -1,50 +1,54 @@
 """Filling the cache. Rank 0 lists, plans and commits; every rank of the worker pool hashes and encodes a share."""
 
 import logging
-from collections import Counter
+from collections import ChainMap, Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from itertools import groupby
+from itertools import compress, groupby
 from typing import NamedTuple
 
 from trainer import activity
 from trainer.cache.build import planning
-from trainer.cache.build.encoding import Encoder, Job, Outcome
+from trainer.cache.build.commit import DataSet
+from trainer.cache.build.encoding import Encoder
 from trainer.cache.build.examples import choose_examples
+from trainer.cache.build.filling import Filler
 from trainer.cache.build.garbage import without_full_collections
 from trainer.cache.build.inventory import Inventory
+from trainer.cache.build.key_set import KeySet, as_keys
 from trainer.cache.build.parts import FinishedJobs, JobPart
 from trainer.cache.build.pixels import reading_threads
 from trainer.cache.build.planning import Plan, SourceImage
 from trainer.cache.build.prompts import PromptReferences
 from trainer.cache.build.receipts import Receipt, intact_manifest, read_receipt, stamp_sources, write_receipt
-from trainer.cache.build.samples import FieldValues, SampleBuilder, entries_of, stored_bytes
+from trainer.cache.build.sample_table import keys_of_input, tabulate
+from trainer.cache.build.samples import FieldValues, SampleBuilder
 from trainer.cache.build.scanning import Scanner
 from trainer.cache.build.summary import summarise
-from trainer.cache.build.thumbnails import Thumbnails
+from trainer.cache.build.thumbnails import ThumbnailIndex, Thumbnails
 from trainer.cache.claims import record_claim
 from trainer.cache.compatibility import find_missing_shards, manifests_under
-from trainer.cache.index import FileIndex, Record
+from trainer.cache.index import FileIndex
 from trainer.cache.keys import reads_pixels
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import DamagedManifest, Manifest, Recipe, Sample, commit_manifest, identify, point_name_at
+from trainer.cache.manifest import DamagedManifest, Manifest, Recipe, point_name_at
 from trainer.cache.tables import rows_of_table
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.visibility import ranks_sharing
-from trainer.cluster.worker_pool import Task, WorkerPool
+from trainer.cluster.worker_pool import ROUND_ITEMS, Task, WorkerPool
+from trainer.concurrency import batched
 from trainer.config import Config
 from trainer.config.schema import PairConfig
 from trainer.data.sources import Container, Listing, find_files
-from trainer.data.transcript import replay, transcribing
+from trainer.data.transcript import Message, replay, transcribing
 from trainer.digests import digest_values
-from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.inputs import Input
-from trainer.families.loading.fingerprints import refuse_other_weights
 from trainer.results import PreprocessResult, Skipped
-from trainer.storage import DiskError, LocalLocation, StorageError
-from trainer.text import count, name_some, size
+from trainer.storage import DiskError, StorageError
+from trainer.text import count, name_some
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +59,14 @@ def fill_cache(config: Config, family: Family, control: ControlPlane, part: JobP
     rank0_only = config.cache.encode_on == "rank0"
     threads = reading_threads(config, 1 if rank0_only else control.ranks_on_this_host)
     scanner, encoder = Scanner(config, threads), Encoder(config, family, control.device, threads)
-    tasks: list[Task] = [scanner.stamps, scanner.scan, encoder.fingerprint, encoder.encode, encoder.read_thumbnails]
+    tasks: list[Task] = [
+        scanner.stamps,
+        scanner.scan,
+        encoder.fingerprint,
+        encoder.encode,
+        encoder.unload,
+        encoder.read_thumbnails,
+    ]
     workers = WorkerPool(control, tasks, [0] if rank0_only else ranks_sharing(control, Cache.of(config).root))
     if not rank0_only and workers.size < control.size:
         log.info(
@@ -70,12 +81,11 @@ def fill_cache(config: Config, family: Family, control: ControlPlane, part: JobP
     return workers.run(build, PreprocessResult)
 
 
-class _Planned(NamedTuple):
-    image: SourceImage
-    samples: list[Sample]
-
-    def keys(self, kind: Input) -> list[str]:
-        return [key for sample in self.samples for key in sample.keys[kind.name] if key]
+class _Gathered(NamedTuple):
+    data_set: DataSet
+    images: int
+    messages: list[Message] | None
+    """What a receipt repeats. None if the next run has work left, and so must plan again."""
 
 
 class _Builder:
@@ -85,43 +95,28 @@ class _Builder:
         self._cache, self._inputs = Cache.of(config), family.inputs
         self._shapes = planning.choose_shapes(config, family)
         self._prompt_references = PromptReferences(config)
+        self._find = cache(partial(find_files, config))  # so that the stamp is of the very files that are built
+        self._index = FileIndex.of_images(self._cache)
         self._examples: list[PairConfig] = []
         self._encoded = Counter[str]()
         """The new entries, by their input's first field."""
 
     def build(self) -> PreprocessResult:
         config = self._config
-        find = cache(partial(find_files, config))  # one listing, so that the stamp is of the very files that are built
         with activity.phase("listing the sources"):
-            stamp = stamp_sources(config, find)
+            stamp = stamp_sources(config, self._find)
         if result := self._reuse(stamp):
             return result
 
-        with transcribing() as transcript:
-            listing = planning.list_sources(config, find)
-            find.cache_clear()
-            plan, records = self._plan(listing)
-            planning.check_skips(config, len(plan.images), plan.skipped)
-            planning.check_captions(config, self._family, plan, listing)
-            summarise(config, listing, plan, has_text=bool(self._family.text)).report()
-        self._examples = choose_examples(config, self._family, plan.images, self._prompt_references)
-        reported = len(plan.skipped)
-        samples, inventory = self._encode(plan, records)
-        planning.check_skips(config, len(plan.images), plan.skipped)
-        planning.check_some_train(plan)
-        if failed := plan.skipped[reported:]:
-            log.warning("%s", planning.describe_skips(config, failed))
-        thumbnails = self._all_thumbnails(plan.images, inventory.manifest)
-
+        # The plan takes most of the memory, and is gone before the manifest is written.
+        data_set, images, messages = self._gather()
         with activity.phase("writing the manifest"):
-            inventory.check_still_there()
-            manifest, is_recorded = self._commit(plan, samples, inventory, thumbnails)
-            has_work_left = failed or (config.validation.split and not thumbnails)
-            if is_recorded and transcript.is_repeatable and not has_work_left:
-                images, messages = len(plan.images), transcript.messages
+            data_set.inventory.check_still_there()
+            manifest, is_recorded = self._commit(data_set)
+            if is_recorded and messages is not None:
                 write_receipt(config, Receipt(manifest=manifest.id, stamp=stamp, images=images, messages=messages))
         self._announce(manifest)
-        return self._result(len(plan.images), plan.skipped, manifest.id)
+        return self._result(images, data_set.skipped, manifest.id)
 
     def build_part(self, part: JobPart) -> PreprocessResult:
         """Encode one job's images. The last job to finish goes on to commit, which by then needs only a listing."""
@@ -130,9 +125,9 @@ class _Builder:
         finished = FinishedJobs(self._cache.parts / what, part)
         finished.begin()
         listing = planning.list_sources(config)
-        plan, records = self._plan(replace(listing, containers=part.of_files(listing.containers), skipped=[]))
+        plan = self._plan(replace(listing, containers=part.of_files(listing.containers), skipped=[]))
         plan.images = part.of_images(plan.images, files=len(listing.containers))
-        self._encode(plan, records)
+        self._encode(plan)
         if unfinished := finished.finish():
             others = name_some([f"{number or part.total}/{part.total}" for number in unfinished])
             log.info("This job has %s. The last of %s to finish commits the manifest.", self._work_done, others)
@@ -161,108 +156,103 @@ class _Builder:
         self._announce(manifest)
         return self._result(receipt.images, manifest.skipped(), manifest.id)
 
-    def _commit(
-        self, plan: Plan, samples: list[Sample], inventory: Inventory, thumbnails: dict[str, bytes] | None
-    ) -> tuple[Manifest, bool]:
-        """Returns the manifest, and whether it was written. A read-only cache may hold an equal one."""
+    def _gather(self) -> _Gathered:
         config = self._config
-        prompts = [key for key in self._prompt_keys() if key in inventory.entries]
-        contents = (samples, plan.skipped, inventory.entries, inventory.shards, prompts, thumbnails, self._examples)
+        with transcribing() as transcript:
+            plan = self._plan_and_report()
+        self._examples = choose_examples(config, self._family, plan.images, self._prompt_references)
+        reported = len(plan.skipped)
+        filler = self._encode(plan)
+        planning.check_skips(config, len(plan.images), plan.skipped)
+        planning.check_some_train(plan)
+        if failed := plan.skipped[reported:]:
+            log.warning("%s", planning.describe_skips(config, failed))
+        samples, inventory = filler.samples, filler.inventory
+        if thumbnails := self._all_thumbnails(plan.images, filler.thumbnails, inventory.manifest):
+            samples = samples.append_column("thumbnail", thumbnails.column([len(i.views) for i in plan.images]))
+        keys = self._prompt_keys()
+        prompts = list(dict.fromkeys(compress(keys, ~inventory.lacks(keys))))
+        data_set = DataSet(self._recipe, samples, inventory, plan.skipped, prompts, self._examples)
+        has_work_left = failed or (config.validation.split and not thumbnails)
+        is_repeatable = transcript.is_repeatable and not has_work_left
+        return _Gathered(data_set, len(plan.images), transcript.messages if is_repeatable else None)
+
+    def _plan_and_report(self) -> Plan:
+        config = self._config
+        listing = planning.list_sources(config, self._find)
+        self._find.cache_clear()
+        plan = self._plan(listing)
+        planning.check_skips(config, len(plan.images), plan.skipped)
+        planning.check_captions(config, self._family, plan, listing)
+        summarise(config, listing, plan, has_text=bool(self._family.text)).report()
+        return plan
+
+    def _commit(self, data_set: DataSet) -> tuple[Manifest, bool]:
+        """Returns the manifest, and whether it was written. A read-only cache may hold an equal one."""
         try:
-            manifest = commit_manifest(self._cache, config.cache.name, self._recipe, *contents)
-            record_claim(config, "preprocess", manifest.id)
+            manifest = data_set.commit(self._cache, self._config.cache.name)
+            record_claim(self._config, "preprocess", manifest.id)
             return manifest, True
         except StorageError as error:
-            if not (equal := self._equal_manifest(samples, prompts)):
+            if not (equal := self._equal_manifest(data_set)):
                 raise
             log.info(_USED_AS_IT_IS, error)
             return equal, False
 
-    def _equal_manifest(self, samples: list[Sample], prompts: list[str]) -> Manifest | None:
+    def _equal_manifest(self, data_set: DataSet) -> Manifest | None:
         """A manifest with these very samples. In a copy of the cache a new one differs, if only by its stamps."""
-        dataset, _ = identify(samples, self._recipe)
         for manifest in manifests_under(self._cache, self._config.cache.name):
             marker = manifest.marker
-            is_equal = (marker.dataset, marker.recipe.holds_captions) == (dataset, self._recipe.holds_captions)
             if (
-                is_equal
-                and marker.prompts.keys() >= set(prompts)
+                (marker.dataset, marker.recipe.holds_captions) == (data_set.identity, self._recipe.holds_captions)
+                and marker.prompts.keys() >= set(data_set.prompts)
                 and not find_missing_shards(self._cache, manifest.shards())
             ):
                 return manifest
         return None
 
-    def _plan(self, listing: Listing) -> tuple[Plan, dict[Container, list[Record]]]:
-        self._index = FileIndex.of_images(self._cache)
+    def _plan(self, listing: Listing) -> Plan:
         if excluded := self._workers.mismatched_ranks(self._scanner.stamps, _some_of_each_source(listing.containers)):
             log.info("These ranks do not see rank 0's files, so they only wait: %s", name_some([*map(str, excluded)]))
             self._workers.exclude(excluded)
         records = self._scanner.scan_changed(listing.files, self._index, self._workers)
-        return planning.plan_images(self._config, self._shapes, listing, records, self._family), records
+        return planning.plan_images(self._config, self._shapes, listing, records, self._family)
 
-    def _encode(self, plan: Plan, records: dict[Container, list[Record]]) -> tuple[list[Sample], Inventory]:
-        """Returns the samples that are now in the cache. The other images move to the plan's skips."""
-        planned = [_Planned(image, self._samples.samples_of(image)) for image in plan.images]
-        cached = [kind for kind in self._inputs if self._recipe.is_cached(kind.name)]
-        wanted = set(self._prompt_keys())
-        inventory = Inventory(self._config, wanted.union(*(each.keys(kind) for each in planned for kind in cached)))
+    def _encode(self, plan: Plan) -> Filler:
+        samples = tabulate(
+            (sample for image in plan.images for sample in self._samples.samples_of(image)), self._recipe
+        )
+        cached = list(filter(self._recipe.is_cached, self._recipe.inputs))
+        wanted = KeySet(as_keys(self._prompt_keys()), *(keys_of_input(samples, name) for name in cached))
+        filler = Filler(self._config, self._workers, self._encoder, plan, samples, Inventory(self._config, wanted))
         for kind in self._inputs:
-            outcome = self._encode_input(kind, planned if kind in cached else [], inventory)
-            if kind is self._family.latent:
-                self._remember_damage(planned, records, outcome.damaged)
-                self._thumbnails.add(outcome.thumbnails)
-            if kind in cached:
-                planned = _drop_failures(kind, planned, inventory, outcome, plan.skipped)
-        plan.images = [each.image for each in planned]
-        return [sample for each in planned for sample in each.samples], inventory
+            filler.fill(kind, self._prompts(kind))
+            if kind is self._family.latent and filler.damage:  # so that later runs do not read those files again
+                self._scanner.note_damage(self._index, filler.damage)
+        self._encoded += filler.encoded
+        return filler
 
-    def _encode_input(self, kind: Input, planned: list[_Planned], inventory: Inventory) -> Outcome:
-        prompts = self._prompts(kind)
-        missing = {key: entry for key, entry in prompts.items() if key not in inventory.entries}
-        for image, samples in (each for each in planned if not all(k in inventory.entries for k in each.keys(kind))):
-            for sample in samples:
-                entries = entries_of(kind, image, sample.views, sample.captions, self._config)
-                for key, entry in zip(sample.keys[kind.name], entries, strict=True):
-                    if entry and key not in inventory.entries:
-                        missing.setdefault(key, entry)
-        if not missing:
-            return Outcome()
-        # Images stay in the listing's order, in which each shard or table is read once.
-        keys = missing if reads_pixels(kind) else sorted(missing)
-        first_views = {each.samples[0].keys["latent"][0] for each in planned} if kind is self._family.latent else set()
-        jobs = [Job(key, kind.name, missing[key], takes_thumbnail=key in first_views) for key in keys]
-        self._check_disk_space(stored_bytes(kind, missing.values(), self._config.cache), f"{kind.fields[0]}s")
-        refuse_other_weights(kind.encoders, self._workers.mismatched_ranks(self._encoder.fingerprint, kind.encoders))
-        with activity.phase(f"encoding {kind.fields[0]}s", len(jobs), shared=True):
-            outcome = self._collect(self._workers.map_shares(self._encoder.encode, jobs), inventory)
-        # The unconditional embedding is not one of the user's captions.
-        encoded = (entry for key, entry in missing.items() if key in inventory.entries)
-        self._encoded[kind.fields[0]] += sum(None not in entry.values for entry in encoded)
-        if outcome.truncated:
-            log.warning("The text encoder reads only the start of %s.", count(outcome.truncated, "over-long caption"))
-        if prompts and not reads_pixels(kind) and (reason := outcome.failed.get(next(iter(prompts)))):
-            raise UsageError(f"The empty prompt cannot be used: {reason}.")
-        return outcome
-
-    def _all_thumbnails(self, images: list[SourceImage], earlier: Manifest | None) -> dict[str, bytes] | None:
+    def _all_thumbnails(
+        self, images: list[SourceImage], index: ThumbnailIndex, earlier: Manifest | None
+    ) -> Thumbnails | None:
         """Every image's thumbnail, or None. Only a validation split is worth decoding again what is encoded already."""
-        known, missing = self._thumbnails.of(images)
-        if missing and earlier and earlier.has_thumbnails and earlier.marker.recipe == self._recipe:
+        config, thumbnails = self._config, index.of(images)
+        if not thumbnails.is_whole and earlier and earlier.has_thumbnails and earlier.marker.recipe == self._recipe:
             with suppress(DamagedManifest, DiskError):  # the index may have been deleted, which must lose nothing
-                known = dict(rows_of_table(earlier.table("thumbnails"))) | known
-            missing = [crop for crop in missing if crop.digest not in known]
-        if missing and self._config.validation.split:
+                thumbnails.fill(rows_of_table(earlier.table("thumbnails")))
+        if config.validation.split and (missing := thumbnails.missing(config)):
             with activity.phase("looking for near-copies", len(missing), shared=True):
-                for taken in self._workers.map_shares(self._encoder.read_thumbnails, missing):
-                    self._thumbnails.add(taken)
-            known |= self._thumbnails.of(images)[0]
-        return known if all(crop.digest in known for crop in missing) else None
+                for number, crops in enumerate(batched(missing, ROUND_ITEMS * self._workers.size)):
+                    shares = self._workers.map_shares(self._encoder.read_thumbnails, crops, is_continued=number > 0)
+                    index.add(dict(ChainMap(*shares)))
+            index.fill(thumbnails)
+        return thumbnails if thumbnails.is_whole else None
 
     def _announce(self, manifest: Manifest) -> None:
         samples, buckets = count(manifest.marker.samples, "sample"), count(len(manifest.table("buckets")), "bucket")
         log.info("Cache %s: %s in %s; %s", self._cache, samples, buckets, self._work_done)
 
-    def _result(self, usable: int, skipped: list[Skipped], manifest: str | None) -> PreprocessResult:
+    def _result(self, usable: int, skipped: Sequence[Skipped], manifest: str | None) -> PreprocessResult:
         images, captions = self._encoded["image"] + self._encoded["reference"], self._encoded["caption"]
         return PreprocessResult(usable, images, captions, sorted(skipped), manifest)
 
@@ -292,66 +282,10 @@ class _Builder:
         return planning.write_recipe(self._config, self._family, self._shapes, self._inputs)
 
     @cached_property
-    def _thumbnails(self) -> Thumbnails:
-        return Thumbnails(self._config)
-
-    @cached_property
     def _samples(self) -> SampleBuilder:
         return SampleBuilder(self._config, self._inputs, self._recipe)
-
-    def _check_disk_space(self, needed: int, what: str) -> None:
-        root = self._cache.root
-        if isinstance(root, LocalLocation) and needed > (free := root.free_bytes()):
-            raise UsageError(
-                f"{root} has {size(free)} free, and the {what} still to be encoded take {size(needed)}. "
-                "Free some space, or change cache.path, cache.dtype or cache.captions. What is finished is kept."
-            )
-
-    def _collect(self, outcomes: list[Outcome], inventory: Inventory) -> Outcome:
-        total = Outcome()
-        for outcome in outcomes:
-            total.shards += outcome.shards
-            total.truncated += outcome.truncated
-            total.damaged |= outcome.damaged
-            total.failed |= outcome.failed
-            total.thumbnails |= outcome.thumbnails
-        inventory.add(total.shards)
-        if not set(total.shards) <= set(inventory.shards):
-            raise UsageError(
-                f"Rank 0 cannot see the shards that other ranks wrote to {self._cache}. A network disk may show "
-                "them late: run the same command again, or set cache.encode_on to rank0."
-            )
-        return total
-
-    def _remember_damage(
-        self, planned: list[_Planned], records: dict[Container, list[Record]], damaged: dict[str, str]
-    ) -> None:
-        """Note broken files in the index, so that later runs do not read them again."""
-        problems: dict[Container, dict[str, str]] = {}
-        for image, samples in planned:
-            if problem := next(filter(None, (damaged.get(sample.keys["latent"][0]) for sample in samples)), None):
-                problems.setdefault(image.container, {})[image.record.member] = problem
-        for container, by_member in problems.items():
-            marked = [r._replace(problem=by_member.get(r.member, r.problem)) for r in records[container]]
-            self._scanner.correct(self._index, container, marked)
-        self._index.save()
 
 
 def _some_of_each_source(containers: list[Container]) -> list[Container]:
     by_source = [list(group) for _, group in groupby(containers, key=lambda container: container.root.source)]
     return [group[position] for group in by_source for position in (0, len(group) // 2, -1)]
-
-
-def _drop_failures(
-    kind: Input, planned: list[_Planned], inventory: Inventory, outcome: Outcome, skipped: list[Skipped]
-) -> list[_Planned]:
-    """The images whose entries of this input are all in the cache. The others are added to `skipped`."""
-    kept, reasons = [], outcome.damaged | outcome.failed
-    subject = "" if kind.fields[0] == "image" else f"its {kind.fields[0]} cannot be used: "
-    for each in planned:
-        if missing := next((key for key in each.keys(kind) if key not in inventory.entries), None):
-            reason = reasons.get(missing, "it vanished while it was being read")
-            skipped.append(Skipped(each.image.source, subject + reason))
-        else:
-            kept.append(each)
-    return kept

@@ -46,6 +46,12 @@ class Outcome:
     thumbnails: Taken = field(default_factory=dict)
 
 
+@dataclass
+class _Loaded:
+    encoder: Any
+    batch_size: int
+
+
 class Encoder:
     def __init__(self, config: Config, family: Family, device: torch.device, threads: int) -> None:
         self._config, self._family, self._device, self._threads = config, family, device, threads
@@ -53,19 +59,22 @@ class Encoder:
         is_large = (config.data.resolution or family.latent.native_resolution) >= 256
         is_alone = config.data.frames or (is_large and not is_accelerator(device))  # one clip keeps a GPU busy
         self._batch_size = config.cache.batch_size or (1 if is_alone else 4)
+        self._loaded: _Loaded | None = None
 
     def fingerprint(self, components: list[str]) -> str:
         return sampled_fingerprint(self._family.files, components)
 
     def encode(self, jobs: list[Job]) -> Outcome:
-        """Encode entries of one input."""
+        """Encode entries of one input. Its encoder stays loaded for the next round, until `unload`."""
         (kind,) = (kind for kind in self._family.inputs if kind.name == jobs[0].input)
         cache, outcome = self._config.cache, Outcome()
         precisions, writer = kind.precisions(cache), ShardWriter(Cache.of(self._config), int(cache.shard_mb * 1e6))
-        encoder = kind.load(DTYPES[precisions.encoder], self._device, cache.vae_tile)
-        outcome.truncated = sum(kind.is_truncated(encoder, text) for job in jobs if (text := job.entry.caption))
-        size = self._batch_size * (1 if reads_pixels(kind) else _CAPTIONS_FOR_AN_IMAGE)
-        batches = _Batches(kind, encoder, size, writer, DTYPES[precisions.stored], outcome.failed)
+        self._loaded = loaded = self._loaded or _Loaded(
+            kind.load(DTYPES[precisions.encoder], self._device, cache.vae_tile),
+            batch_size=self._batch_size * (1 if reads_pixels(kind) else _CAPTIONS_FOR_AN_IMAGE),
+        )
+        outcome.truncated = sum(kind.is_truncated(loaded.encoder, text) for job in jobs if (text := job.entry.caption))
+        batches = _Batches(kind, loaded, writer, DTYPES[precisions.stored], outcome.failed)
         try:
             with torch.inference_mode():
                 for job, values in self._decoded(jobs, outcome):
@@ -75,9 +84,11 @@ class Encoder:
                 batches.flush()
         finally:  # also when interrupted: what has been encoded is kept
             outcome.shards = writer.close()
-        del encoder, batches
-        release_memory()
         return outcome
+
+    def unload(self, _inputs: list[str]) -> None:
+        self._loaded = None
+        release_memory()
 
     def read_thumbnails(self, crops: list[Crop]) -> Taken:
         """Decode images only for their thumbnails. Those that cannot be decoded are left out."""
@@ -113,8 +124,7 @@ class _Batches:
     """Gathers entries of one bucket into batches, which shrink if the device runs out of memory."""
 
     _kind: Input
-    _encoder: Any
-    _size: int
+    _loaded: _Loaded
     _writer: ShardWriter
     _stored: torch.dtype
     _failed: dict[str, str]
@@ -124,7 +134,7 @@ class _Batches:
         is_dropped = None in job.entry.values
         waiting = self._groups.setdefault(bucket := (is_dropped, *job.entry.sizes.values()), [])
         waiting.append((job.key, values))
-        if is_dropped or len(waiting) >= self._size:
+        if is_dropped or len(waiting) >= self._loaded.batch_size:
             self._run(self._groups.pop(bucket))
         elif len(self._groups) > _MAX_OPEN_BATCHES:
             self._run(self._groups.pop(next(iter(self._groups))))
@@ -145,10 +155,10 @@ class _Batches:
 
     def _run(self, waiting: list[tuple[str, list[Any]]]) -> None:
         while waiting:
-            batch = waiting[: self._size]
+            batch = waiting[: self._loaded.batch_size]
             try:
                 columns = map(list, zip(*(values for _, values in batch), strict=True))
-                self._store([key for key, _ in batch], self._kind.encode(self._encoder, *columns))
+                self._store([key for key, _ in batch], self._kind.encode(self._loaded.encoder, *columns))
                 waiting = waiting[len(batch) :]
                 continue
             except (MemoryError, RuntimeError) as error:
@@ -159,6 +169,6 @@ class _Batches:
                     f"Out of memory while {activity.current().name}, even one at a time. Lower data.resolution, or set "
                     "cache.vae_dtype and cache.text_encoder_dtype to bf16. What has been encoded is kept."
                 )
-            self._size = len(batch) // 2
-            log.warning("Out of memory while %s. Going on with batches of %d.", activity.current().name, self._size)
+            self._loaded.batch_size = size = len(batch) // 2
+            log.warning("Out of memory while %s. Going on with batches of %d.", activity.current().name, size)
             release_memory()

@@ -1,14 +1,22 @@
 """Which entries a cache already holds, intact."""
 
+import itertools
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
 from trainer import activity
+from trainer.cache.build.key_set import Keys, KeySet, as_keys, keys_of_column
 from trainer.cache.claims import own_claim
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import DamagedManifest, Manifest, list_shards, newest_manifest, open_manifest
+from trainer.cache.manifest import SCHEMAS, DamagedManifest, Manifest, list_shards, newest_manifest, open_manifest
 from trainer.cache.shards import DamagedShard, Entry, find_damage, mark_suspect, read_entries
+from trainer.cache.tables import table_of_rows
 from trainer.concurrency import map_ahead
 from trainer.config import Config
 from trainer.errors import RunError
@@ -17,22 +25,39 @@ from trainer.text import count
 
 log = logging.getLogger(__name__)
 
+_LACKING, _UNWANTED = -1, -2
+
 
 class Inventory:
     """The wanted entries that exist. Shards are found by listing, so a killed run's or another job's count too."""
 
-    def __init__(self, config: Config, wanted: Collection[str]) -> None:
+    def __init__(self, config: Config, wanted: KeySet) -> None:
         cache = Cache.of(config)
-        self._cache, self._wanted = cache, wanted
-        self.entries: dict[str, Entry] = {}
+        self._cache, self.wanted = cache, wanted
+        self._entries = SCHEMAS["entries"].empty_table()
+        self._rows = np.full(len(wanted) + 1, _LACKING)
+        """Each wanted key's row of `_entries`. The last is for all other keys, whose number is -1."""
+        self._rows[-1] = _UNWANTED
         self.manifest: Manifest | None = None
         """The earlier manifest whose entries are preferred."""
         self.shards = list_shards(cache)
         self._suspects = {file.path for file in cache.suspects.files()}
         self._reported: set[str] = set()
         self._adopt_manifest(config)
-        if len(self.entries) < len(wanted):
+        if len(self._entries) < len(wanted):
             self._read_headers(self.shards)
+
+    def lacks(self, keys: Iterable[str]) -> NDArray[np.bool_]:
+        """Whether each key is wanted and has no entry."""
+        return self.lacks_numbers(self.wanted.numbers_of(as_keys(keys)))
+
+    def lacks_numbers(self, numbers: NDArray[np.intp]) -> NDArray[np.bool_]:
+        """`lacks`, for the keys' numbers in `wanted`."""
+        return self._rows[numbers] == _LACKING
+
+    def entries_of(self, keys: Keys) -> tuple[pa.Table, NDArray[np.intp]]:
+        """A table of entries, and each key's row of it."""
+        return self._entries, self._rows[self.wanted.numbers_of(keys)]
 
     def add(self, written: list[str]) -> None:
         if written:
@@ -40,7 +65,7 @@ class Inventory:
             self._read_headers(shard for shard in written if shard in self.shards)
 
     def check_still_there(self) -> None:
-        if pruned := {entry.shard for entry in self.entries.values()} - set(list_shards(self._cache)):
+        if pruned := _shards_of(self._entries) - set(list_shards(self._cache)):
             raise RunError(
                 f"{count(len(pruned), 'shard')} of {self._cache} vanished while it was being filled, perhaps by "
                 "`cache prune`. Run the same command again."
@@ -56,28 +81,40 @@ class Inventory:
             self._warn_once(name, damage)
         try:
             self.manifest = manifest = (own and open_manifest(self._cache, own)) or newest
-            recorded, entries = (manifest.shards(), manifest.entries()) if manifest else ([], {})
+            if not manifest:
+                return
+            recorded, entries = manifest.shards(), manifest.table("entries")
+            numbers = self.wanted.numbers_of(keys_of_column(manifest.table("keys")["key"]))
         except (DamagedManifest, DiskError):
             self._warn_once(name, damage)
             return
         # A shard never changes, so one whose stamp has changed was copied or was tampered with.
         self._suspects |= {info.shard for info in recorded if self.shards.get(info.shard, info) != info}
-        usable = {key: entry for key, entry in entries.items() if key in self._wanted and entry.shard in self.shards}
-        self.entries = {key: entry for key, entry in usable.items() if entry.shard not in self._suspects}
-        self._read_headers({entry.shard for entry in usable.values()} & self._suspects)
+        trusted = pa.array(self.shards.keys() - self._suspects, pa.string())
+        is_usable = (numbers >= 0) & pc.is_in(entries["shard"], trusted).to_numpy()
+        self._entries = entries.filter(is_usable).cast(SCHEMAS["entries"])
+        self._rows[numbers[is_usable]] = np.arange(len(self._entries))
+        self._read_headers(_shards_of(entries.select(["shard"]).filter(numbers >= 0)) & self._suspects & {*self.shards})
 
     def _read_headers(self, shards: Iterable[str]) -> None:
         shards = sorted(shards)
-        with activity.phase("checking shards", len(shards)) as phase:
+
+        def new_entries() -> Iterator[Entry]:
+            rows = itertools.count(len(self._entries))
             for entries in map_ahead(self._intact_entries, shards, threads=self._cache.root.parallel_reads):
-                for key, entry in entries.items():
-                    self.entries.setdefault(key, entry)
+                for number, entry in zip(self.wanted.numbers_of(as_keys(entries)), entries.values(), strict=True):
+                    if self._rows[number] == _LACKING:
+                        self._rows[number] = next(rows)
+                        yield entry
                 phase.advance()
+
+        with activity.phase("checking shards", len(shards)) as phase:
+            self._entries = pa.concat_tables([self._entries, table_of_rows(new_entries(), SCHEMAS["entries"])])
 
     def _intact_entries(self, shard: str) -> dict[str, Entry]:
         try:
             entries = read_entries(self._cache, shard)
-            needed = {key: entry for key, entry in entries.items() if key in self._wanted and key not in self.entries}
+            needed = dict(itertools.compress(entries.items(), self.lacks(entries)))
             # A copy that was cut short has an intact header.
             is_short = any(entry.offsets[-1] + entry.sizes[-1] > self.shards[shard].size for entry in needed.values())
             if not needed or not (shard in self._suspects or is_short):
@@ -104,3 +141,7 @@ class Inventory:
         if subject not in self._reported:
             self._reported.add(subject)
             log.warning("%s", message)
+
+
+def _shards_of(entries: pa.Table) -> set[str]:
+    return set(pc.unique(entries["shard"]).to_pylist())

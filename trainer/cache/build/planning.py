@@ -11,7 +11,7 @@ from trainer.cache.build.masks import Mask, Masks, list_masks
 from trainer.cache.build.pixels import Crop, ScannedImage
 from trainer.cache.build.references import References, check_count, list_references
 from trainer.cache.compatibility import describe_sources, describe_variants
-from trainer.cache.index import FileIndex, Record
+from trainer.cache.index import ModelIndex, Record
 from trainer.cache.keys import InputRecipe
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Recipe
@@ -115,7 +115,7 @@ def choose_shapes(config: Config, family: Family) -> Shapes:
 
 
 def write_recipe(config: Config, family: Family, shapes: Shapes, kinds: list[Input]) -> Recipe:
-    index = FileIndex.of_models(Cache.of(config))
+    index = ModelIndex(Cache.of(config))
     inputs = {kind.name: InputRecipe.of(kind, family, config.cache, index) for kind in kinds}
     index.save()
     return Recipe(

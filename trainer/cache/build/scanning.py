@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from trainer import activity
 from trainer.cache.build.pixels import digest_file
 from trainer.cache.index import FileIndex, Record
-from trainer.cluster.worker_pool import WorkerPool
+from trainer.cluster.worker_pool import ROUND_ITEMS, WorkerPool
 from trainer.concurrency import map_ahead
 from trainer.config import Config
 from trainer.data import clips
@@ -73,31 +74,34 @@ class Scanner:
         self, containers: list[Container], index: FileIndex, workers: WorkerPool | None
     ) -> dict[Container, list[Record]]:
         """Every container's records, on rank 0. It reads only the containers that the index does not know."""
-        known = {container: self._recall(index, container) for container in containers}
-        records = {container: found for container, found in known.items() if found is not None}
-        changed = [container for container in known if container not in records]
+        records = self._recall(index, containers)
+        changed = list(dict.fromkeys(container for container in containers if container not in records))
+        ranks = workers.size if workers else 1
+        rounds = _rounds(changed, _ROUND_BYTES * ranks, ROUND_ITEMS * ranks)
         with activity.phase("reading files", len(changed), shared=True):
-            for batch in _rounds(changed, _ROUND_BYTES * (workers.size if workers else 1)):
-                for share in workers.map_shares(self.scan, batch) if workers else [self.scan(batch)]:
-                    for scanned in share:
-                        records[scanned.container] = scanned.records
-                        if scanned.is_cacheable:
-                            self._remember(index, scanned.container, scanned.records)
-                        else:
-                            mark_unrepeatable()
+            for number, own in enumerate(rounds):
+                shares = workers.map_shares(self.scan, own, is_continued=number > 0) if workers else [self.scan(own)]
+                for scanned in chain(*shares):
+                    records[scanned.container] = scanned.records
+                    if scanned.is_cacheable:
+                        self._remember(index, scanned.container, scanned.records)
+                    else:
+                        mark_unrepeatable()
                 index.save()
         _warn_of_encodings(records)
         return self._without_leftovers(records)
 
     def changed_bytes(self, containers: list[Container], index: FileIndex) -> int:
         """How much `scan_changed` would read."""
-        return sum(container.size for container in containers if self._recall(index, container) is None)
+        known = self._recall(index, containers)
+        return sum(container.size for container in containers if container not in known)
 
-    def correct(self, index: FileIndex, container: Container, records: list[Record]) -> None:
-        """Update a container's records, but only if it is indexed. The stamp of any other does not cover them."""
-        if (known := self._recall(index, container)) is not None:
-            updated = {record.member: record for record in records}
-            self._remember(index, container, [updated.get(record.member, record) for record in known])
+    def note_damage(self, index: FileIndex, problems: dict[Container, dict[str, str]]) -> None:
+        """Mark members as broken, but only in indexed containers. The stamp of any other does not cover them."""
+        for container, records in self._recall(index, list(problems)).items():
+            marked = [r._replace(problem=problems[container].get(r.member, r.problem)) for r in records]
+            self._remember(index, container, marked)
+        index.save()
 
     def _without_leftovers(self, records: dict[Container, list[Record]]) -> dict[Container, list[Record]]:
         """Leave out the masks and the like in tar shards, whose members no listing shows."""
@@ -119,12 +123,19 @@ class Scanner:
             )
         return records
 
-    def _recall(self, index: FileIndex, container: Container) -> list[Record] | None:
-        return index.recall(self._file(container), container.stamp, _stamp_of_failure(container))
+    def _recall(self, index: FileIndex, containers: list[Container]) -> dict[Container, list[Record]]:
+        """The records of those containers that the index knows as they are now."""
+        versions = [(self._file(container), container.stamp) for container in containers]
+        known: dict[tuple[str, str], list[Record] | None] = dict.fromkeys(versions)
+        failure = _mark_of_failure()
+        for file, stamp, records in index.read():
+            if (version := (file, stamp.removesuffix(failure))) in known:
+                known[version] = records
+        return {c: found for c, version in zip(containers, versions, strict=True) if (found := known[version])}
 
     def _remember(self, index: FileIndex, container: Container, records: list[Record]) -> None:
         failed = any(record.problem for record in records)
-        index.remember(self._file(container), _stamp_of_failure(container) if failed else container.stamp, records)
+        index.remember(self._file(container), container.stamp + (_mark_of_failure() if failed else ""), records)
 
     def _file(self, container: Container) -> str:
         address = "/".join(filter(None, (container.root.address, container.path)))
@@ -189,18 +200,18 @@ def _warn_of_encodings(records: dict[Container, list[Record]]) -> None:
         warn_of_encoding(source, assumed, sorted(files))
 
 
-def _stamp_of_failure(container: Container) -> str:
-    # A file that failed is tried again once a decoder is installed or upgraded.
-    return f"{container.stamp} {decoder_signature()}"
+def _mark_of_failure() -> str:
+    """What is added to the stamp of a file that failed, so that it is tried again once a decoder is upgraded."""
+    return f" {decoder_signature()}"
 
 
-def _rounds(containers: list[Container], most_bytes: int) -> Iterator[list[Container]]:
+def _rounds(containers: list[Container], most_bytes: int, most_files: int) -> Iterator[list[Container]]:
     batch: list[Container] = []
     size = 0
     for container in containers:
         batch.append(container)
         size += container.size
-        if size >= most_bytes:
+        if size >= most_bytes or len(batch) >= most_files:
             yield batch
             batch, size = [], 0
     yield batch
