@@ -1,10 +1,10 @@
 """What a folder would be trained as, found without a model."""
 
 from tests.projects import encoded, photo, write_files
-from trainer.cache.build import planning
-from trainer.cache.build.scanning import Scanner
 from trainer.cache.index import FileIndex
 from trainer.cache.layout import Cache
+from trainer.cache.plan import planning
+from trainer.cache.plan.scanning import Scanner
 from trainer.config import Config
 
 PNG = encoded(photo(0, (16, 16)))

@@ -25,6 +25,7 @@ INTERNALS = {
     "start device": "trainer.devices:start",
     "memory trace": "trainer.model.memory.tracing:trace_pass",
     "flux1 comfy layout": "trainer.families.models.flux1:Flux1Lora.for_comfy",
+    "planning and encoding": "trainer.cache.build.builder:_Builder._gather",
     "file info": "trainer.storage:FileInfo",
     "upload": "trainer.storage.remote:RemoteLocation.upload",
     "remote write": "trainer.storage.remote:RemoteLocation.write",
@@ -46,7 +47,7 @@ INTERNALS = {
     "hub answer seconds": "trainer.storage.hub_timeouts:_ANSWER_SECONDS",
     "host lock seconds": "trainer.families.loading.host_lock:_PATIENCE_SECONDS",
     "mirror lock seconds": "trainer.cache.mirror:_LOCK_SECONDS",
-    "compared files": "trainer.cache.build.freshness:_MAX_FILES",
+    "compared files": "trainer.cache.plan.freshness:_MAX_FILES",
     "arrival seconds": "trainer.cluster.control_plane:_MIN_ARRIVAL_SECONDS",
     "arrival reminder seconds": "trainer.cluster.rendezvous:_REMINDER_SECONDS",
 }

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tests.projects import assert_identical_runs, edit_weights, encoded, photo, rarely
 from tests.seams import Seams
 from trainer import UsageError
-from trainer.cache.build.pixels import Crop
 from trainer.cache.keys import InputRecipe
+from trainer.cache.plan.pixels import Crop
 from trainer.data.buckets import View
 
 LATENT = InputRecipe(name="latent", family="sdxl", fields=["image"], fingerprint="vae", precisions=["fp32", "fp32"])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.listings import PNG, Folder
-from trainer.cache.build.summary import summarise
+from trainer.cache.plan.summary import summarise
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw, ImageOps
 from tests.processes import run_ranks
 from tests.projects import encoded, metrics, photo, resumed_copy, write_files
 from tests.test_released import RELEASED
-from trainer.cache.build import pixels
 from trainer.cache.manifest import THUMBNAIL_SCHEMA
+from trainer.cache.plan import pixels
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.format import Marker
 from trainer.config.schema import ValidationConfig

@@ -6,15 +6,19 @@ import json
 import logging
 import os
 import shutil
+import threading
 import zipfile
 
 import pytest
 
+import trainer
 from tests.listings import PNG
 from tests.projects import edit_weights, encoded, flip_byte, photo, write_files
+from tests.seams import Seams
 from trainer import activity
 from trainer.cache.build import receipts
 from trainer.cache.build.garbage import without_full_collections
+from trainer.config.schema.values import Section
 
 OTHER_PNG = encoded(photo(1, (16, 16)))
 
@@ -149,3 +153,37 @@ def test_the_collectors_thresholds_are_put_back():
     with pytest.raises(KeyError), without_full_collections():
         raise KeyError
     assert gc.get_threshold() == before
+
+
+@pytest.mark.parametrize("name", ["sdxl", "qwen-edit-plus", "wan21-i2v"])
+def test_a_receipt_covers_every_setting_that_a_plan_reads(name, family_project, seams):
+    """Or a change to that setting would leave the cache as it was."""
+    project, read = family_project(name), set()
+    config = project.config(
+        f"cache.path={project.folder}/own", "sample.every=1", "sample.from_data=1", "validation.split=0.2"
+    )
+
+    def note(section, key):
+        if key in type(section).model_fields and threading.current_thread() is threading.main_thread():
+            read.add((type(section), key))
+        return object.__getattribute__(section, key)
+
+    def gather(original, builder):
+        with Seams() as inner:
+            inner.set(Section, "__getattribute__", note)
+            return original(builder)
+
+    seams.wrap_internal("planning and encoding", gather)
+    trainer.preprocess(config)
+    sections = {type(value): f"{key}." for key, value in config if isinstance(value, Section)} | {type(config): ""}
+    keys = {sections[kind] + key for kind, key in read if kind in sections} - {key[:-1] for key in sections.values()}
+    in_the_name = {
+        "method",
+        "validation.split",
+        *(f"sample.{key}" for key in ("prompts", "references", "pairs", "from_data")),
+    }
+    in_the_prompt_keys = {"sample.every", "sample.negative_prompt", "lora.text_encoder"}
+    of_places = {"output_dir", "storage_options", "storage.timeout", "storage.patience"}
+    others = {key for key in keys if key.partition(".")[0] not in ("model", "data", "captions", "cache")}
+    assert "validation.split" in others
+    assert others <= in_the_name | in_the_prompt_keys | of_places

@@ -7,7 +7,7 @@ import pytest
 
 from tests.processes import run_ranks, steadytune
 from tests.projects import encoded, photo, write_files, write_tar
-from trainer.cache.build import planning
+from trainer.cache.plan import planning
 from trainer.data.sources import LeftOut
 from trainer.families import open_family
 from trainer.inspection.survey import Survey

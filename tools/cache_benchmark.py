@@ -26,13 +26,13 @@ from tools.benchmark.models import save_small_sdxl
 from trainer.cache.build.commit import DataSet
 from trainer.cache.build.encoding import Encoder, Job, Outcome
 from trainer.cache.build.inventory import Inventory
-from trainer.cache.build.key_set import KeySet
-from trainer.cache.build.sample_table import Sample, keys_of_input, tabulate
-from trainer.cache.build.thumbnails import take_thumbnail
 from trainer.cache.compatibility import require_manifest
 from trainer.cache.keys import InputRecipe
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Recipe, list_shards
+from trainer.cache.plan.key_set import KeySet
+from trainer.cache.plan.sample_table import Sample, keys_of_input, tabulate
+from trainer.cache.plan.thumbnails import take_thumbnail
 from trainer.cache.reader import CacheReader
 from trainer.cache.shards import ShardWriter
 from trainer.config.schema import TimestepsConfig

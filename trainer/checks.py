@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from trainer import demo
-from trainer.cache.build.references import check_references
 from trainer.cache.compatibility import require_manifest
+from trainer.cache.plan.references import check_references
 from trainer.cache.replicas import check_caches
 from trainer.checkpoint.disk_space import check_disk_space
 from trainer.checkpoint.format import DamagedCheckpoint

@@ -10,8 +10,8 @@ from pathlib import PurePath
 from trainer import activity, demo
 from trainer.cache.build.builder import fill_cache
 from trainer.cache.build.parts import JobPart
-from trainer.cache.build.references import check_references
 from trainer.cache.mirror import Mirror
+from trainer.cache.plan.references import check_references
 from trainer.cache.reader import CacheReader
 from trainer.cache.replicas import check_caches, obtain_manifest
 from trainer.checkpoint.branching import start_from

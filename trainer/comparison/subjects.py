@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from PIL import Image
 
-from trainer.cache.build.pixels import Crop, first_frame, reading_threads, render_all
+from trainer.cache.plan.pixels import Crop, first_frame, reading_threads, render_all
 from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.families import Family

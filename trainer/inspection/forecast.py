@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer.cache.build.samples import entries_of, stored_bytes
-from trainer.cache.build.summary import Summary
 from trainer.cache.compatibility import find_compatible_manifest
 from trainer.cache.keys import reads_caption, reads_pixels
 from trainer.cache.manifest import number_buckets, sizes_of
+from trainer.cache.plan.samples import entries_of, stored_bytes
+from trainer.cache.plan.summary import Summary
 from trainer.cache.reader import CacheReader
 from trainer.config import Config, with_values
 from trainer.families import Family, check_model, open_family, settle_clips

@@ -9,9 +9,9 @@ from typing import Any
 from PIL import Image
 
 from trainer import activity
-from trainer.cache.build.pixels import Crop, first_frame
-from trainer.cache.build.planning import SourceImage
-from trainer.cache.build.summary import Summary
+from trainer.cache.plan.pixels import Crop, first_frame
+from trainer.cache.plan.planning import SourceImage
+from trainer.cache.plan.summary import Summary
 from trainer.config import Config
 from trainer.data.buckets import View
 from trainer.data.clips.mp4 import encode_mp4

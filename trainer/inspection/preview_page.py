@@ -6,9 +6,9 @@ from typing import Any
 
 from PIL import Image, ImageStat
 
-from trainer.cache.build.concerns import COPY, ENLARGED, find_concerns
-from trainer.cache.build.planning import SourceImage
-from trainer.cache.build.summary import Summary
+from trainer.cache.plan.concerns import COPY, ENLARGED, find_concerns
+from trainer.cache.plan.planning import SourceImage
+from trainer.cache.plan.summary import Summary
 from trainer.data.near_copies import NearCopies
 from trainer.errors import UsageError
 from trainer.export.metadata import title_of

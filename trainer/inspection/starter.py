@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from trainer.cache.build import planning
+from trainer.cache.plan import planning
 from trainer.config import Config, with_values
 from trainer.config.new_file import as_scalar, check_is_new, output_dir_for
 from trainer.data.sources import check_sources_exist

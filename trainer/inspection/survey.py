@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from trainer import activity
-from trainer.cache.build import planning
-from trainer.cache.build.pixels import Crop, Picture, reading_threads, render_all
-from trainer.cache.build.references import check_references
-from trainer.cache.build.samples import SampleBuilder
-from trainer.cache.build.scanning import Scanner
-from trainer.cache.build.summary import Summary, summarise
-from trainer.cache.build.thumbnails import Taken, ThumbnailIndex, take_thumbnail
 from trainer.cache.index import FileIndex
 from trainer.cache.layout import Cache
+from trainer.cache.plan import planning
+from trainer.cache.plan.pixels import Crop, Picture, reading_threads, render_all
+from trainer.cache.plan.references import check_references
+from trainer.cache.plan.samples import SampleBuilder
+from trainer.cache.plan.scanning import Scanner
+from trainer.cache.plan.summary import Summary, summarise
+from trainer.cache.plan.thumbnails import Taken, ThumbnailIndex, take_thumbnail
 from trainer.config import Config
 from trainer.data.holdout import hold_out
 from trainer.families import Family

@@ -14,8 +14,8 @@ from PIL.PngImagePlugin import PngInfo
 from torch import nn
 
 from trainer import activity
-from trainer.cache.build.prompts import PromptReferences
-from trainer.cache.build.samples import FieldValues
+from trainer.cache.plan.prompts import PromptReferences
+from trainer.cache.plan.samples import FieldValues
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
 from trainer.data.clips.mp4 import encode_mp4

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import NamedTuple
 
-from trainer.cache.build.references import check_count
+from trainer.cache.plan.references import check_count
 from trainer.checkpoint.format import Marker
 from trainer.config import Config
 from trainer.config.schema import PairConfig

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.cache.build.freshness import report_freshness
 from trainer.cache.compatibility import check_compatible, find_compatible_manifest
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Manifest, open_manifest
+from trainer.cache.plan.freshness import report_freshness
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.branching import starting_point
 from trainer.checkpoint.folder import Checkpoints, pass_over

@@ -1,1 +1,1 @@
-"""Preprocessing: from the sources to a complete cache."""
+"""Preprocessing: from a plan to a complete cache."""

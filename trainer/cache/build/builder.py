@@ -10,30 +10,30 @@ from itertools import compress, groupby
 from typing import NamedTuple
 
 from trainer import activity
-from trainer.cache.build import planning
 from trainer.cache.build.commit import DataSet
 from trainer.cache.build.encoding import Encoder
-from trainer.cache.build.examples import choose_examples
 from trainer.cache.build.filling import Filler
 from trainer.cache.build.garbage import without_full_collections
 from trainer.cache.build.inventory import Inventory
-from trainer.cache.build.key_set import KeySet, as_keys
 from trainer.cache.build.parts import FinishedJobs, JobPart
-from trainer.cache.build.pixels import reading_threads
-from trainer.cache.build.planning import Plan, SourceImage
-from trainer.cache.build.prompts import PromptReferences
 from trainer.cache.build.receipts import Receipt, intact_manifest, read_receipt, stamp_sources, write_receipt
-from trainer.cache.build.sample_table import keys_of_input, tabulate
-from trainer.cache.build.samples import FieldValues, SampleBuilder
-from trainer.cache.build.scanning import Scanner
-from trainer.cache.build.summary import summarise
-from trainer.cache.build.thumbnails import ThumbnailIndex, Thumbnails
 from trainer.cache.claims import record_claim
 from trainer.cache.compatibility import find_missing_shards, manifests_under
 from trainer.cache.index import FileIndex
 from trainer.cache.keys import reads_pixels
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import DamagedManifest, Manifest, Recipe, point_name_at
+from trainer.cache.plan import planning
+from trainer.cache.plan.examples import choose_examples
+from trainer.cache.plan.key_set import KeySet, as_keys
+from trainer.cache.plan.pixels import reading_threads
+from trainer.cache.plan.planning import Plan, SourceImage
+from trainer.cache.plan.prompts import PromptReferences
+from trainer.cache.plan.sample_table import keys_of_input, tabulate
+from trainer.cache.plan.samples import FieldValues, SampleBuilder
+from trainer.cache.plan.scanning import Scanner
+from trainer.cache.plan.summary import summarise
+from trainer.cache.plan.thumbnails import ThumbnailIndex, Thumbnails
 from trainer.cache.tables import rows_of_table
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.visibility import ranks_sharing

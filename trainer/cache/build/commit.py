@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from trainer.cache.build.inventory import Inventory
-from trainer.cache.build.key_set import KeySet, as_keys
-from trainer.cache.build.sample_table import identify, in_order, keys_of_input
 from trainer.cache.layout import FORMAT, Cache
 from trainer.cache.manifest import (
     MARKER,
@@ -26,6 +24,8 @@ from trainer.cache.manifest import (
     point_name_at,
     write_unless_equal,
 )
+from trainer.cache.plan.key_set import KeySet, as_keys
+from trainer.cache.plan.sample_table import identify, in_order, keys_of_input
 from trainer.cache.tables import ROW_GROUP_ROWS, table_of_rows, tables_to_bytes
 from trainer.config.schema import PairConfig
 from trainer.digests import digest_bytes

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer import activity
-from trainer.cache.build.pixels import Crop, render_all
-from trainer.cache.build.samples import FieldValues
-from trainer.cache.build.thumbnails import Taken, take_thumbnail
 from trainer.cache.keys import reads_pixels
 from trainer.cache.layout import Cache
+from trainer.cache.plan.pixels import Crop, render_all
+from trainer.cache.plan.samples import FieldValues
+from trainer.cache.plan.thumbnails import Taken, take_thumbnail
 from trainer.cache.shards import ShardWriter
 from trainer.cluster.memory import is_out_of_memory
 from trainer.config import Config

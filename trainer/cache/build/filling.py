@@ -14,11 +14,11 @@ from trainer import activity
 from trainer.cache.build.encoding import Encoder, Job, Outcome
 from trainer.cache.build.inventory import Inventory
 from trainer.cache.build.needs import Need, Needs
-from trainer.cache.build.planning import Plan
-from trainer.cache.build.samples import FieldValues, stored_bytes
-from trainer.cache.build.thumbnails import ThumbnailIndex
 from trainer.cache.keys import reads_pixels
 from trainer.cache.layout import Cache
+from trainer.cache.plan.planning import Plan
+from trainer.cache.plan.samples import FieldValues, stored_bytes
+from trainer.cache.plan.thumbnails import ThumbnailIndex
 from trainer.cluster.worker_pool import ROUND_ITEMS, WorkerPool
 from trainer.concurrency import batched
 from trainer.config import Config

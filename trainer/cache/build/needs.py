@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from trainer.cache.build.encoding import Job
 from trainer.cache.build.inventory import Inventory
-from trainer.cache.build.key_set import as_keys
-from trainer.cache.build.planning import SourceImage
-from trainer.cache.build.sample_table import keys_of_input
-from trainer.cache.build.samples import entries_of
+from trainer.cache.plan.key_set import as_keys
+from trainer.cache.plan.planning import SourceImage
+from trainer.cache.plan.sample_table import keys_of_input
+from trainer.cache.plan.samples import entries_of
 from trainer.config import Config
 from trainer.families.inputs import Input
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from trainer.cache.build.masks import ALPHA
 from trainer.cache.claims import own_claim
 from trainer.cache.layout import FILE_FORMAT, Cache
 from trainer.cache.manifest import DamagedManifest, Manifest, list_shards, newest_manifest, open_manifest
+from trainer.cache.plan.masks import ALPHA
 from trainer.cache.pointers import Pointer, read_pointer
 from trainer.config import Config
 from trainer.data.images import decoder_signature

@@ -6,10 +6,10 @@ from functools import cache
 
 from PIL import Image
 
-from trainer.cache.build.pixels import Crop, ScannedImage
-from trainer.cache.build.references import image_file
-from trainer.cache.build.samples import FieldValues
 from trainer.cache.index import Record
+from trainer.cache.plan.pixels import Crop, ScannedImage
+from trainer.cache.plan.references import image_file
+from trainer.cache.plan.samples import FieldValues
 from trainer.config import Config
 from trainer.data.clips import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS, videos
 from trainer.data.images import check_file_size, measure, render

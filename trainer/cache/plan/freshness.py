@@ -6,14 +6,14 @@ import time
 from contextlib import suppress
 from itertools import islice
 
-from trainer.cache.build import planning
-from trainer.cache.build.masks import ALPHA
-from trainer.cache.build.pixels import reading_threads
-from trainer.cache.build.samples import SampleBuilder
-from trainer.cache.build.scanning import Scanner
 from trainer.cache.index import FileIndex
 from trainer.cache.keys import reads_pixels
 from trainer.cache.manifest import MARKER, Manifest
+from trainer.cache.plan import planning
+from trainer.cache.plan.masks import ALPHA
+from trainer.cache.plan.pixels import reading_threads
+from trainer.cache.plan.samples import SampleBuilder
+from trainer.cache.plan.scanning import Scanner
 from trainer.config import Config
 from trainer.data.sources.endings import bare_entries
 from trainer.data.sources.finding import split_pattern

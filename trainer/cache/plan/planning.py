@@ -7,14 +7,14 @@ from itertools import product
 from typing import NamedTuple
 
 from trainer import activity
-from trainer.cache.build.masks import Mask, Masks, list_masks
-from trainer.cache.build.pixels import Crop, ScannedImage
-from trainer.cache.build.references import References, check_count, list_references
 from trainer.cache.compatibility import describe_sources, describe_variants
 from trainer.cache.index import ModelIndex, Record
 from trainer.cache.keys import InputRecipe
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Recipe
+from trainer.cache.plan.masks import Mask, Masks, list_masks
+from trainer.cache.plan.pixels import Crop, ScannedImage
+from trainer.cache.plan.references import References, check_count, list_references
 from trainer.config import Config
 from trainer.config.schema import SourceConfig
 from trainer.data.buckets import Buckets, Clip, View

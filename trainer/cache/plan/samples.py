@@ -6,11 +6,11 @@ from functools import lru_cache, partial
 from itertools import product
 from typing import NamedTuple
 
-from trainer.cache.build.pixels import Crop
-from trainer.cache.build.planning import SourceImage
-from trainer.cache.build.sample_table import Sample
 from trainer.cache.keys import reads_caption, reads_each_reference, reads_pixels
 from trainer.cache.manifest import Recipe
+from trainer.cache.plan.pixels import Crop
+from trainer.cache.plan.planning import SourceImage
+from trainer.cache.plan.sample_table import Sample
 from trainer.config import Config
 from trainer.config.schema import CacheConfig
 from trainer.data.buckets import View

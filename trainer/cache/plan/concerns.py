@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from trainer.cache.build.planning import SourceImage
+from trainer.cache.plan.planning import SourceImage
 from trainer.config import Config
 from trainer.data.buckets import View
 from trainer.data.references import is_aligned

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from trainer.cache.build.key_set import KeySet, as_keys
-from trainer.cache.build.pixels import Crop, Picture
-from trainer.cache.build.planning import SourceImage
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.layout import Cache
+from trainer.cache.plan.key_set import KeySet, as_keys
+from trainer.cache.plan.pixels import Crop, Picture
+from trainer.cache.plan.planning import SourceImage
 from trainer.cache.tables import BLOCK_ROWS
 from trainer.concurrency import batched
 from trainer.config import Config

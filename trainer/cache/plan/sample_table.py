@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainer.cache.build.key_set import Keys, keys_of_column
 from trainer.cache.keys import reads_caption, reads_each_reference
 from trainer.cache.manifest import SCHEMAS, Recipe, sizes_of
+from trainer.cache.plan.key_set import Keys, keys_of_column
 from trainer.cache.tables import ROW_GROUP_ROWS, rows_of_table, table_of_rows
 from trainer.data.buckets import View
 from trainer.digests import digest_list

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trainer.cache.build.concerns import NO_CAPTION, Concern, find_concerns
-from trainer.cache.build.planning import Listings, Plan, SourceImage, check_some_train, describe_skips, noun_of
+from trainer.cache.plan.concerns import NO_CAPTION, Concern, find_concerns
+from trainer.cache.plan.planning import Listings, Plan, SourceImage, check_some_train, describe_skips, noun_of
 from trainer.config import Config
 from trainer.data.mixing import mix
 from trainer.data.sources import LeftOut, Listing, name_neighbours

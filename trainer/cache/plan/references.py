@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from trainer.cache.build.partners import ByStem, is_own_folder, list_partners
-from trainer.cache.build.pixels import ScannedImage
 from trainer.cache.index import Record
+from trainer.cache.plan.partners import ByStem, is_own_folder, list_partners
+from trainer.cache.plan.pixels import ScannedImage
 from trainer.config import Config
 from trainer.data.images import IMAGE_EXTENSIONS
 from trainer.data.sources import Container, FindFiles, Listing

@@ -7,8 +7,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from trainer import activity
-from trainer.cache.build.pixels import digest_file
 from trainer.cache.index import FileIndex, Record
+from trainer.cache.plan.pixels import digest_file
 from trainer.cluster.worker_pool import ROUND_ITEMS, WorkerPool
 from trainer.concurrency import map_ahead
 from trainer.config import Config

@@ -3,8 +3,8 @@
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from trainer.cache.build.partners import ByStem, is_own_folder, list_partners, stem_of
 from trainer.cache.index import Record
+from trainer.cache.plan.partners import ByStem, is_own_folder, list_partners, stem_of
 from trainer.config import Config
 from trainer.data.sources import Container, FindFiles
 from trainer.data.sources.endings import owner_names

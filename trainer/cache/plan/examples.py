@@ -3,8 +3,8 @@
 import heapq
 from contextlib import suppress
 
-from trainer.cache.build.planning import SourceImage
-from trainer.cache.build.prompts import PromptReferences
+from trainer.cache.plan.planning import SourceImage
+from trainer.cache.plan.prompts import PromptReferences
 from trainer.config import Config
 from trainer.config.schema import PairConfig
 from trainer.errors import UsageError
