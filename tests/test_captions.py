@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.listings import PNG, Folder
 from tests.projects import write_tar
 from trainer import UsageError, load_config
-from trainer.cache.tables import table_from_bytes, table_to_bytes
+from trainer.cache.tables import table_from_bytes, tables_to_bytes
 from trainer.config.prompts import read_prompts
 from trainer.data.captions import CaptionReader
 from trainer.text import decode
@@ -97,7 +97,7 @@ def test_captions_that_a_released_index_may_have_misread_are_read_again(folder):
     column = pa.array([released[caption] for caption in table["caption"].to_pylist()], pa.large_string())
     segment.unlink()
     table = table.set_column(table.column_names.index("caption"), "caption", column)
-    segment.with_name("01798301766723709743-068dba16.parquet").write_bytes(table_to_bytes(table))
+    segment.with_name("01798301766723709743-068dba16.parquet").write_bytes(tables_to_bytes([table]))
     assert folder.captions() == {"a.png": "théière", "b.png": "beagle", "c.png": "remembered"}
 
 
@@ -107,7 +107,7 @@ def test_an_index_without_the_columns_for_video_is_not_damaged(folder, caplog):
     (segment,) = folder.output.glob("cache/index/*/*")
     table = table_from_bytes(segment.read_bytes()).drop_columns(["seconds", "is_hdr"])
     segment.unlink()
-    segment.with_name("01798301766723709743-068dba16.parquet").write_bytes(table_to_bytes(table))
+    segment.with_name("01798301766723709743-068dba16.parquet").write_bytes(tables_to_bytes([table]))
     assert folder.captions() == {"a.png": "now"} and "damaged" not in caplog.text
 
 
