@@ -72,8 +72,8 @@ def preprocess(folder: Path) -> None:
         print(f"preprocess, {name}: 2,000 in {few}, 20,000 in {many}, {ratios}")
 
 
-def million(folder: Path, sizes: Iterable[int] = (1_000, 1_000_000)) -> None:
-    """Measure preprocessing of a folder of images with sidecars: at first, unchanged, and with one caption edited.
+def million(folder: Path, sizes: Iterable[int] = (1_000, 500_000)) -> None:
+    """Measure preprocessing of a million files, half of them sidecars: at first, unchanged, and with one edited.
 
     Each runs in a fresh process. Only the encoders are stood in for, and every sample has entries of its own.
     """

@@ -1,7 +1,6 @@
 """Scoring pictures by the cosines between their DINOv2 embeddings, as DreamBooth does (Ruiz et al. 2023, sec. 4.1)."""
 
 from collections.abc import Iterable
-from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from trainer import activity
+from trainer.concurrency import batched
 from trainer.errors import UsageError
 from trainer.families.inputs.latents import to_pixels
 from trainer.families.loading.repository import Repository
@@ -41,7 +41,7 @@ class Embedder:
         model, rows = self._model.to(device), []
         squares = (picture.convert("RGB").resize((_SIDE, _SIDE), Image.Resampling.BICUBIC) for picture in pictures)
         mean, std = torch.tensor([_MEAN, _STD], device=device).view(2, 3, 1, 1)
-        while batch := list(islice(squares, _BATCH)):
+        for batch in batched(squares, _BATCH):
             rows.append(model(((to_pixels(batch, device) + 1) / 2 - mean) / std).pooler_output.cpu())
             activity.current().advance(len(batch))
         return torch.nn.functional.normalize(torch.cat(rows), dim=1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from itertools import compress, groupby
+from itertools import chain, compress, groupby
 from typing import NamedTuple
 
 from trainer import activity
@@ -157,6 +157,7 @@ class _Builder:
         return self._result(receipt.images, manifest.skipped(), manifest.id)
 
     def _gather(self) -> _Gathered:
+        """Plan the data set and encode what it lacks."""
         config = self._config
         with transcribing() as transcript:
             plan = self._plan_and_report()
@@ -219,9 +220,7 @@ class _Builder:
         return planning.plan_images(self._config, self._shapes, listing, records, self._family)
 
     def _encode(self, plan: Plan) -> Filler:
-        samples = tabulate(
-            (sample for image in plan.images for sample in self._samples.samples_of(image)), self._recipe
-        )
+        samples = tabulate(chain.from_iterable(map(self._samples.samples_of, plan.images)), self._recipe)
         cached = list(filter(self._recipe.is_cached, self._recipe.inputs))
         wanted = KeySet(as_keys(self._prompt_keys()), *(keys_of_input(samples, name) for name in cached))
         filler = Filler(self._config, self._workers, self._encoder, plan, samples, Inventory(self._config, wanted))

@@ -1,7 +1,6 @@
 """Having the workers encode what a plan's samples need and the cache lacks."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import chain, compress
@@ -57,8 +56,9 @@ class Filler:
         places = needs.to_encode(besides=prompts)
         if not (total := len(first) + len(places)):
             return
-        measured = [*first, *needs.jobs(places[:: math.ceil(total / _ENTRIES_MEASURED)])]
-        self._check_disk_space(kind, measured, total)
+        # At random, since a stride could keep meeting the same one of an image's resolutions.
+        measured = np.random.default_rng(0).permutation(places)[:_ENTRIES_MEASURED]
+        self._check_disk_space(kind, [*first, *needs.jobs(measured)], total)
         refuse_other_weights(kind.encoders, self._workers.mismatched_ranks(self._encoder.fingerprint, kind.encoders))
         with activity.phase(f"encoding {kind.fields[0]}s", total, shared=True):
             outcome = self._encode(kind, chain(first, needs.jobs(places, with_thumbnails=is_latent)))

@@ -59,9 +59,8 @@ def tabulate(samples: Iterable[Sample], recipe: Recipe) -> pa.Table:
         )
         for sample in samples
     )
-    return table_of_rows(
-        rows, pa.schema([*_SCHEMA, *((f"keys/{name}", pa.list_(pa.string())) for name in recipe.inputs)])
-    )
+    keys = [(f"keys/{name}", pa.list_(pa.string())) for name in recipe.inputs]
+    return table_of_rows(rows, pa.schema([*_SCHEMA, *keys]))
 
 
 def keys_of_input(samples: pa.Table, name: str) -> Keys:
