@@ -30,8 +30,7 @@ from trainer.cache.compatibility import require_manifest
 from trainer.cache.keys import InputRecipe
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Recipe, list_shards
-from trainer.cache.plan.key_set import KeySet
-from trainer.cache.plan.sample_table import Sample, keys_of_input, tabulate
+from trainer.cache.plan.sample_table import Sample, needed_keys, tabulate
 from trainer.cache.plan.thumbnails import take_thumbnail
 from trainer.cache.reader import CacheReader
 from trainer.cache.shards import ShardWriter
@@ -202,7 +201,7 @@ def _write_cache(config: trainer.Config, samples: int, latent: tuple[int, ...], 
         family="sdxl", inputs=inputs, resolution=1024, bucket_step=64, max_aspect_ratio=4, background="", sources=[]
     )
     table = tabulate(rows, recipe)
-    inventory = Inventory(config, KeySet(*(keys_of_input(table, name) for name in inputs)))
+    inventory = Inventory(config, needed_keys(table, recipe))
     DataSet(recipe, table, inventory).commit(cache, config.cache.name)
 
 

@@ -28,6 +28,7 @@ class WorkerPool:
     def __init__(self, control: ControlPlane, tasks: Sequence[Task], ranks: Sequence[int]) -> None:
         """Only `ranks` get work. The first of them must be rank 0."""
         self._control, self._tasks, self._ranks = control, list(tasks), list(ranks)
+        self._last_phase: activity.Phase | None = None
 
     @property
     def size(self) -> int:
@@ -42,16 +43,14 @@ class WorkerPool:
             self._serve()
         return self._control.on_rank0(lambda: result, kind)
 
-    def map_shares(
-        self, task: Callable[[list[Item]], Result], items: list[Item], *, is_continued: bool = False
-    ) -> list[Result]:
+    def map_shares(self, task: Callable[[list[Item]], Result], items: list[Item]) -> list[Result]:
         """Run `task` on each rank's share of `items`, in the current phase. Returns one result for each rank used.
 
-        With `is_continued`, the ranks count their progress on from the last call, as a further round of one phase.
+        Further calls in the same phase are its rounds, through which the ranks count their progress on.
         """
         ends = [-(-len(items) * number // self.size) for number in range(self.size + 1)]
         shares = [items[start:end] for start, end in pairwise(ends)]  # contiguous: neighbours often share a file
-        return list(self._dispatch(task, dict(zip(self._ranks, shares, strict=True)), is_continued).values())
+        return list(self._dispatch(task, dict(zip(self._ranks, shares, strict=True))).values())
 
     def on_each(self, task: Callable[[list[Item]], Result], items: list[Item]) -> dict[int, Result]:
         """Every working rank's result of `task` on the same `items`."""
@@ -65,13 +64,13 @@ class WorkerPool:
     def exclude(self, members: list[Member]) -> None:
         self._ranks = [rank for rank in self._ranks if self._control.members[rank] not in members]
 
-    def _dispatch(
-        self, task: Callable[[list[Item]], Result], shares: dict[int, list[Item]], is_continued: bool = False
-    ) -> dict[int, Result]:
+    def _dispatch(self, task: Callable[[list[Item]], Result], shares: dict[int, list[Item]]) -> dict[int, Result]:
         if not any(share for rank, share in shares.items() if rank != 0):
             return {0: task(shares[0])} if shares[0] else {}
         items_codec, result_codec = _codecs(task)
-        header = f"{self._tasks.index(task)}\n{is_continued:d}\n{activity.current().name}\n".encode()
+        phase = activity.current()
+        is_continued, self._last_phase = phase is self._last_phase, phase
+        header = f"{self._tasks.index(task)}\n{is_continued:d}\n{phase.name}\n".encode()
         self._control.scatter(
             [header + items_codec.dump_json(shares.get(rank, [])) for rank in range(self._control.size)]
         )

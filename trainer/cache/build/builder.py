@@ -25,11 +25,10 @@ from trainer.cache.layout import Cache
 from trainer.cache.manifest import DamagedManifest, Manifest, Recipe, point_name_at
 from trainer.cache.plan import planning
 from trainer.cache.plan.examples import choose_examples
-from trainer.cache.plan.key_set import KeySet, as_keys
 from trainer.cache.plan.pixels import reading_threads
 from trainer.cache.plan.planning import Plan, SourceImage
 from trainer.cache.plan.prompts import PromptReferences
-from trainer.cache.plan.sample_table import keys_of_input, tabulate
+from trainer.cache.plan.sample_table import needed_keys, tabulate
 from trainer.cache.plan.samples import FieldValues, SampleBuilder
 from trainer.cache.plan.scanning import Scanner
 from trainer.cache.plan.summary import summarise
@@ -172,7 +171,7 @@ class _Builder:
         if thumbnails := self._all_thumbnails(plan.images, filler.thumbnails, inventory.manifest):
             samples = samples.append_column("thumbnail", thumbnails.column([len(i.views) for i in plan.images]))
         keys = self._prompt_keys()
-        prompts = list(dict.fromkeys(compress(keys, ~inventory.lacks(keys))))
+        prompts = list(compress(keys, ~inventory.lacks(keys)))
         data_set = DataSet(self._recipe, samples, inventory, plan.skipped, prompts, self._examples)
         has_work_left = failed or (config.validation.split and not thumbnails)
         is_repeatable = transcript.is_repeatable and not has_work_left
@@ -221,8 +220,7 @@ class _Builder:
 
     def _encode(self, plan: Plan) -> Filler:
         samples = tabulate(chain.from_iterable(map(self._samples.samples_of, plan.images)), self._recipe)
-        cached = list(filter(self._recipe.is_cached, self._recipe.inputs))
-        wanted = KeySet(as_keys(self._prompt_keys()), *(keys_of_input(samples, name) for name in cached))
+        wanted = needed_keys(samples, self._recipe, self._prompt_keys())
         filler = Filler(self._config, self._workers, self._encoder, plan, samples, Inventory(self._config, wanted))
         for kind in self._inputs:
             filler.fill(kind, self._prompts(kind))
@@ -241,8 +239,8 @@ class _Builder:
                 thumbnails.fill(rows_of_table(earlier.table("thumbnails")))
         if config.validation.split and (missing := thumbnails.missing(config)):
             with activity.phase("looking for near-copies", len(missing), shared=True):
-                for number, crops in enumerate(batched(missing, ROUND_ITEMS * self._workers.size)):
-                    shares = self._workers.map_shares(self._encoder.read_thumbnails, crops, is_continued=number > 0)
+                for crops in batched(missing, ROUND_ITEMS * self._workers.size):
+                    shares = self._workers.map_shares(self._encoder.read_thumbnails, crops)
                     index.add(dict(ChainMap(*shares)))
             index.fill(thumbnails)
         return thumbnails if thumbnails.is_whole else None

@@ -25,7 +25,7 @@ from trainer.cache.manifest import (
     write_unless_equal,
 )
 from trainer.cache.plan.key_set import KeySet, as_keys
-from trainer.cache.plan.sample_table import identify, in_order, keys_of_input
+from trainer.cache.plan.sample_table import identify, in_order, keys_of_input, needed_keys
 from trainer.cache.tables import ROW_GROUP_ROWS, table_of_rows, tables_to_bytes
 from trainer.config.schema import PairConfig
 from trainer.digests import digest_bytes
@@ -50,15 +50,10 @@ class DataSet:
     def identity(self) -> str:
         return self._identified[0]
 
-    @property
-    def has_thumbnails(self) -> bool:
-        return "thumbnail" in self.samples.column_names
-
     def commit(self, cache: Cache, name: str) -> Manifest:
         """Write the tables, then the marker, then point `name` at it. What is already there is not written again."""
-        cached = filter(self.recipe.is_cached, self.recipe.inputs)
         prompts = sorted(self.prompts)
-        keys = KeySet(as_keys(prompts), *(keys_of_input(self.samples, kind) for kind in cached))
+        keys = needed_keys(self.samples, self.recipe, prompts)
         files = {table: tables_to_bytes(blocks) for table, blocks in self._tables(keys).items()}
         marker = Marker(
             format=FORMAT,
@@ -97,7 +92,7 @@ class DataSet:
             "shards": [table_of_rows(map(self.inventory.shards.__getitem__, shards), SCHEMAS["shards"])],
             "skipped": [table_of_rows([(s.source, s.reason) for s in sorted(self.skipped)], SCHEMAS["skipped"])],
         }
-        if self.has_thumbnails:
+        if "thumbnail" in samples.column_names:
             blocks = in_order(samples.select(THUMBNAIL_SCHEMA.names), order)
             tables["thumbnails"] = (block.cast(THUMBNAIL_SCHEMA) for block in blocks)
         return tables

@@ -73,11 +73,10 @@ class Filler:
 
     def _encode(self, kind: Input, jobs: Iterable[Job]) -> Outcome:
         total = Outcome()
-        rounds = batched(jobs, ROUND_ITEMS * self._workers.size)
-        for number, own in enumerate(rounds):
+        for own in batched(jobs, ROUND_ITEMS * self._workers.size):
             if not reads_pixels(kind):  # so that equal captions give equal batches, whatever their files are called
                 own.sort(key=attrgetter("key"))
-            self._collect(self._workers.map_shares(self._encoder.encode, own, is_continued=number > 0), total)
+            self._collect(self._workers.map_shares(self._encoder.encode, own), total)
             # The unconditional embedding is not one of the user's captions.
             keys = (job.key for job in own if None not in job.entry.values)
             self.encoded[kind.fields[0]] += int(np.count_nonzero(~self.inventory.lacks(keys)))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from trainer.cache.keys import reads_caption, reads_each_reference
 from trainer.cache.manifest import SCHEMAS, Recipe, sizes_of
-from trainer.cache.plan.key_set import Keys, keys_of_column
+from trainer.cache.plan.key_set import Keys, KeySet, as_keys, keys_of_column
 from trainer.cache.tables import ROW_GROUP_ROWS, rows_of_table, table_of_rows
 from trainer.data.buckets import View
 from trainer.digests import digest_list
@@ -66,6 +66,12 @@ def tabulate(samples: Iterable[Sample], recipe: Recipe) -> pa.Table:
 def keys_of_input(samples: pa.Table, name: str) -> Keys:
     """The input's keys, sample after sample."""
     return keys_of_column(pc.list_flatten(samples[f"keys/{name}"]))
+
+
+def needed_keys(samples: pa.Table, recipe: Recipe, prompts: Iterable[str] = ()) -> KeySet:
+    """The keys that the cache must hold for these samples and prompts."""
+    cached = filter(recipe.is_cached, recipe.inputs)
+    return KeySet(as_keys(prompts), *(keys_of_input(samples, name) for name in cached))
 
 
 def in_order(table: pa.Table, order: NDArray[np.intp]) -> Iterator[pa.Table]:

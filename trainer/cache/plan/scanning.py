@@ -79,8 +79,8 @@ class Scanner:
         ranks = workers.size if workers else 1
         rounds = _rounds(changed, _ROUND_BYTES * ranks, ROUND_ITEMS * ranks)
         with activity.phase("reading files", len(changed), shared=True):
-            for number, own in enumerate(rounds):
-                shares = workers.map_shares(self.scan, own, is_continued=number > 0) if workers else [self.scan(own)]
+            for own in rounds:
+                shares = workers.map_shares(self.scan, own) if workers else [self.scan(own)]
                 for scanned in chain(*shares):
                     records[scanned.container] = scanned.records
                     if scanned.is_cacheable:
