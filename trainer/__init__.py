@@ -73,8 +73,8 @@ def export_checkpoint(
     strength: float = 1,
 ) -> list[str]:
     """Write `lora`, `pipeline`, `single-file` or `controlnet`, as `steadytune export` does. Returns the paths."""
-    from trainer import run
+    from trainer import exporting
 
-    return run.export_checkpoint(
+    return exporting.export_checkpoint(
         config, None if checkpoint is None else str(checkpoint), formats, out and str(out), strength
     )

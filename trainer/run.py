@@ -2,12 +2,11 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import PurePath
 
-from trainer import activity, demo
+from trainer import activity
 from trainer.cache.build.builder import fill_cache
 from trainer.cache.build.parts import JobPart
 from trainer.cache.mirror import Mirror
@@ -18,8 +17,6 @@ from trainer.checkpoint.branching import start_from
 from trainer.checkpoint.disk_space import check_disk_space
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.ownership import Ownership
-from trainer.checkpoint.scores import best_of, saved_scores
-from trainer.checkpoint.selection import load_selection, select_checkpoint, trained_in
 from trainer.checks import check_features, check_job, check_memory, find_inputs
 from trainer.cluster.control_plane import ControlPlane, join_job
 from trainer.cluster.health.incident import archive_incident
@@ -31,10 +28,7 @@ from trainer.config import Config
 from trainer.devices import release_memory
 from trainer.errors import Interrupted
 from trainer.evaluation import create_callbacks
-from trainer.export import export
-from trainer.export.card import write_card
-from trainer.export.hub import push
-from trainer.export.metadata import renamed
+from trainer.exporting import export_run
 from trainer.families import Family, check_model, open_family, settle_clips, stored_networks
 from trainer.families.loading.fingerprints import require_same_weights
 from trainer.model.kernels import chosen_kernels
@@ -101,7 +95,7 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
         step = stop.step if stop else plan.steps
         result = TrainResult(step, plan.start or None, str(run.output.checkpoints.at(step)), [], run.preprocessed)
         if stop is None:
-            result = replace(result, exports=control.on_rank0(lambda: _export(run, control)))
+            result = replace(result, exports=control.on_rank0(lambda: export_run(plan, run.family, run.output, control.device)))
             with activity.phase("writing the report"):
                 run.status.end("done")
             return result
@@ -172,16 +166,6 @@ def attempt(run: PreparedRun, control: ControlPlane) -> tuple[RunPlan, Stop | No
                     return plan, loop.run(requests)
 
 
-def export_checkpoint(
-    config: Config, named: str | None, formats: Collection[str], out: str | None, strength: float
-) -> list[str]:
-    selection = select_checkpoint(config, named)
-    (config, family), name = selection.open_model(config), selection.folder_name(strength)
-    trained = load_selection(config, family, selection).at_strength(strength, family)
-    folder = config.locate(out) if out else Output.of(config).export / name
-    return _announce(export(config, family, renamed(trained, config, is_own=selection.is_own), folder, formats))
-
-
 def _claim(ownership: Ownership, status: StatusWriter) -> None:
     ownership.claim()
     status.start()
@@ -207,29 +191,3 @@ def _start_recording(run: PreparedRun, plan: RunPlan, reader: CacheReader, ranks
     recorder = Recorder(plan.config, facts, reader, run.status)
     run.status.on_end = recorder.close
     return recorder
-
-
-def _export(run: PreparedRun, control: ControlPlane) -> list[str]:
-    plan, config, family, output, folder = run.plan, run.plan.config, run.family, run.output, run.output.export
-    trained = trained_in(output.checkpoints.open(plan.steps), family, config)
-    exports = export(config, family, trained, folder)
-    card = write_card(config, family, trained, plan.provenance.samples - len(plan.held_out), folder)
-    names = [PurePath(path).name for path in (*exports, str(card))]
-    if config.demo:
-        exports.append(demo.generate_samples(config, control.device))
-    _announce(exports)
-    if (best := best_of(saved_scores(output))) and not best["step"]:
-        log.warning("The validation loss was lowest before training. Try a lower optimizer.lr, or more images.")
-    elif best and best["step"] != plan.steps:
-        log.info("Step %d was better in validation. `steadytune export --checkpoint best` writes it.", best["step"])
-    if config.report.html:
-        log.info("The report is %s", output.root / "report.html")
-    if config.export.push_to:
-        push(config.export.push_to, folder, names, plan.steps)
-    return exports
-
-
-def _announce(exports: list[str]) -> list[str]:
-    for path in exports:
-        log.info("Wrote %s", path)
-    return exports
