@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import BaseModel, ValidationError
 
 from trainer import activity
+from trainer.checkpoint.progress import Health, Tally
 from trainer.config import Config
 from trainer.config.mistakes import describe_mistakes
 from trainer.config.schema import ResolvedConfig
@@ -79,6 +80,8 @@ class Marker(BaseModel):
     """The optimizer's running values for each parameter group, such as Prodigy's `d`."""
     timestep_density: list[float] = []
     """That of `timesteps.sampling: importance`."""
+    tally: Tally | None = None
+    health: Health | None = None
     files: dict[str, int]
     """Each file's CRC-32."""
 

@@ -79,6 +79,9 @@ class LocalLocation(Location):
 
     def open(self) -> BinaryIO:
         with explaining("read", self, unless=FileNotFoundError):
+            mode = self.path.stat().st_mode
+            if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):  # opening a pipe blocks, and /dev/zero never ends
+                raise OSError("it is a device or a pipe, not a file")
             return self.path.open("rb")
 
     def read(self) -> bytes:
@@ -123,7 +126,7 @@ class LocalLocation(Location):
     @contextmanager
     def staged(self) -> Iterator[Self]:
         """A folder for a library to fill, which replaces this one if the block succeeds."""
-        with self._drafting() as draft:
+        with self.drafting() as draft:
             yield draft
             for written in draft.path.rglob("*"):
                 _sync(written)
@@ -131,7 +134,7 @@ class LocalLocation(Location):
 
     def replace_by(self, fill: Callable[[Path], object]) -> None:
         """Like `write`, for a library that writes the file itself, and may put others beside it as it does."""
-        with self._drafting() as draft:
+        with self.drafting() as draft:
             fill(written := draft.path / self.path.name)
             _sync(written)
             written.replace(self.path)
@@ -145,7 +148,7 @@ class LocalLocation(Location):
                     type(self)(leftover).remove()
 
     @contextmanager
-    def _drafting(self) -> Iterator[Self]:
+    def drafting(self) -> Iterator[Self]:
         """An empty draft, whose growth counts as progress."""
         draft = self.draft()
         draft.remove()

@@ -13,12 +13,12 @@ _MOST_PROFILED = 20  # the profiler holds its trace in memory
 class CheckpointConfig(Section):
     every: PositiveInt = 500
     """The number of steps between checkpoints. The last step is always saved."""
-    every_minutes: PositiveFloat | None = None
-    """Also save once this many minutes have passed since the last checkpoint."""
+    every_minutes: PositiveFloat | None = 15
+    """Also save once this many minutes have passed since the last checkpoint. Without a value, only `every` counts."""
     keep: PositiveInt = 3
     """The number of most recent checkpoints to keep."""
     allow_data_change: bool = False
-    """Resume even if the data set is not the one that the checkpoint was trained on."""
+    """Let a run that has begun take in its data as it is now. Otherwise it keeps the data that it began with."""
     start_from: PathText | None = None
     """A checkpoint's folder to go on from, with its optimizer's state: another run's, or an earlier one of this."""
 

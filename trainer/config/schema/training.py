@@ -19,6 +19,8 @@ from trainer.config.schema.values import Beta, PathText, Precision, Rank, Sectio
 DEFAULT_STEPS = 1000
 _MIN_PRODIGY_LR = 0.01  # a rate meant for AdamW would train nothing
 
+BatchSize = Annotated[int, Field(ge=1, le=65_536)]  # a step's samples are listed before the step begins
+
 
 class LoraConfig(Section):
     kind: Literal["lora", "dora", "lokr", "loha"] = "lora"
@@ -74,9 +76,9 @@ class TrainConfig(Section):
     """The most steps that `epochs` gives, for a large data set."""
     max_minutes: PositiveFloat | None = None
     """Save and exit with status 0 at the first step that ends this long after the start. The same command resumes."""
-    batch_size: PositiveInt = 4
+    batch_size: BatchSize = 4
     """The number of images in one micro-batch on one rank."""
-    global_batch_size: PositiveInt | None = None
+    global_batch_size: BatchSize | None = None
     """The images in one optimizer step; a multiple of `batch_size`. Default: that x ranks, or the checkpoint's."""
     precision: Literal["auto", Precision] = "auto"
     """The compute precision. `auto` follows the launcher, else bf16 on recent GPUs, fp16 on older ones, fp32 on CPU."""
