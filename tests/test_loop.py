@@ -2,6 +2,7 @@
 
 import logging
 import math
+import signal
 from collections import Counter
 
 import pytest
@@ -9,7 +10,9 @@ import torch
 from diffusers import UNet2DConditionModel
 from torch.overrides import TorchFunctionMode
 
+import trainer
 from tests.projects import distance, edit_weights, metrics, saved
+from tests.seams import Seams
 from trainer import RunError, UsageError, activity
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config.schema import OptimizerConfig
@@ -115,6 +118,29 @@ def test_nothing_is_read_back_from_the_device_between_log_steps(project):
         project.train("train.log_every=3", "checkpoint.every=100")
     assert read_at_steps == {3, 6}
     assert [line["step"] for line in metrics(project.output)] == [3, 6]
+
+
+def test_the_logged_loss_is_the_mean_since_the_last_line_also_across_a_stop_and_a_crash(project, seams, passes):
+    project.set("train.global_batch_size=2", "checkpoint.every=100")
+    each = [line["loss"] for line in metrics(project.train(into="each"))]
+    sizes = [len(batch.plan.samples) for _, batch in passes]
+
+    def crash(_, batch):
+        if batch.plan.step == 4:
+            raise ZeroDivisionError
+
+    seams.on_update(2, lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt):
+        project.train("train.log_every=4")
+    with Seams() as crashing, pytest.raises(ZeroDivisionError):
+        crashing.on_batch(crash)
+        project.train("train.log_every=4")
+    assert trainer.train(project.config("train.log_every=4")).resumed_from == 3
+
+    lines = metrics(project.output)
+    assert [line["loss"] for line in lines] == pytest.approx([sum(each[:4]) / 4, sum(each[4:]) / 2], rel=1e-12)
+    assert [line["samples"] for line in lines] == [sum(sizes[:4]), sum(sizes)]
+    assert sum(sizes) < 12, "some micro-batches should be short"
 
 
 def test_compile_auto_leaves_short_runs_alone(project, caplog):

@@ -262,3 +262,10 @@ def test_a_run_in_a_bucket_keeps_its_best_step_its_samples_and_its_report_there(
     report = (output / "report.html").read_text()
     assert report.count('alt="Step ') == 3 and "Resumed from step 2" in report
     assert bucket.server.options()["endpoint_url"] not in report
+
+
+def test_the_smoothed_curve_falls_where_a_noisy_loss_does():
+    series = [(10 * number, 1 - number / 100 + 0.2 * (-1) ** number) for number in range(1, 31)]
+    (curve,) = charts.chart_of("Loss", {"": series}, 300, smooth=True).curves
+    heights = [y for _, y in curve.trend[3:-3]]  # y grows downwards
+    assert len(heights) == 24 and heights == sorted(heights) and heights[0] < heights[-1]

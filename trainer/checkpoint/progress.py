@@ -1,12 +1,12 @@
 """What a run has counted and measured so far. A checkpoint's marker holds it, so that a resume loses none of it."""
 
-from pydantic import BaseModel, ConfigDict
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
 
 
 class Tally(BaseModel):
     """The counts of all steps up to `step`. They are the same on every rank."""
-
-    model_config = ConfigDict(frozen=True)
 
     step: int = 0
     samples: int = 0
@@ -30,8 +30,6 @@ class Tally(BaseModel):
 class Health(BaseModel):
     """What the tests of the weights have shown. A test is the loss on a few samples, always with the same noise."""
 
-    model_config = ConfigDict(frozen=True)
-
     test: str = ""
     """A hash of all that determines the test but the weights. Losses can be compared only while it stays the same."""
     first_losses: list[float | None] = []
@@ -45,3 +43,11 @@ class Health(BaseModel):
     """The newest checkpoint from before the loss blew up, if it has. It is not pruned."""
     has_recovered: bool = True
     """Whether the loss has reached a new low since then."""
+
+
+@dataclass
+class Progress:
+    """The running loop's values. They are replaced and never changed in place, since a rescue may be reading them."""
+
+    tally: Tally = field(default_factory=Tally)
+    health: Health = field(default_factory=Health)

@@ -33,6 +33,7 @@ from trainer.storage.json_lines import Line
 
 _STEPS_SHOWN, _IMAGES_SHOWN, _HARDEST_SHOWN, _ROWS_SHOWN = 12, 24, 12, 200
 _SERIES_SHOWN, _THUMBNAIL_SIDE = 12, 256
+_SMOOTHED = ("Loss", "Loss by source", "Gradient norm")
 REFRESH_SECONDS = 30
 
 
@@ -75,12 +76,13 @@ class Page:
             "Learning rate": {"": charts.series_of(metrics, "lr")},
             **{name: {"": own} for name, own in _nested_series(list(history.callbacks.lines), "values").items()},
         }
+        drawn = [charts.chart_of(title, series, steps, smooth=title in _SMOOTHED) for title, series in curves.items()]
         return template("report/page.html.jinja").render(
             **self._constants,
             status=status,
             latest=metrics[-1] if metrics else None,
             best=best_of(validations),
-            charts=list(filter(None, (charts.chart_of(title, series, steps) for title, series in curves.items()))),
+            charts=list(filter(None, drawn)),
             gallery=self._gallery(list(history.samples.lines)),
             seconds=[item for item in Counter(seconds).most_common() if item[1] > sum(seconds.values()) / 500],
             hardest=[

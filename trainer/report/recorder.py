@@ -34,12 +34,17 @@ _CLOSE_SECONDS = 30  # for the trackers to upload the rest of a finished run
 class StepMetrics(NamedTuple):
     step: int
     loss: float
+    """The mean since the last line."""
     lr: float
     grad_norm: float
     images_per_second: float
     tflops: float
     """The model's TFLOP/s on each rank."""
     epoch: float
+    samples: int
+    """How many have been trained on so far."""
+    skipped_steps: int
+    """How many have changed nothing so far."""
     peak_memory_gb: float
     """The highest of any rank since it started."""
 

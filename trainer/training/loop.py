@@ -11,7 +11,7 @@ from trainer import activity
 from trainer.training.callbacks import Callback, EvalContext, StopRequested
 from trainer.training.data.batches import Batch
 from trainer.training.data.order import BatchOrder
-from trainer.training.metrics import Diverged, MetricsBuffer, MicroBatchResult
+from trainer.training.metrics import Diverged, MetricsBuffer, MicroBatchResult, StepResult
 from trainer.training.plan import RunPlan
 from trainer.training.profiling import StepProfiler
 from trainer.training.requests import Requests
@@ -53,9 +53,10 @@ class Loop:
             lr, self.ema.step = learning_rate(config.optimizer, step, plan.steps), step
             with self.profiler.around(step):
                 results = self._accumulate(batches)
+                loss = self.metrics.sum_loss(results)
                 with self.updates.updating(step):
                     grad_norm = engine.step(lr)
-            self.metrics.add(step, results, grad_norm, lr)
+                    self.metrics.add(StepResult(step, results, loss, grad_norm, lr))
             request = requests.agree(step)
             activity.current().advance()
 
@@ -63,7 +64,7 @@ class Loop:
             saves = plan.is_due(step, config.checkpoint.every) or request.saves
             due = [] if request.stops else [callback for callback in self.callbacks if callback.is_due(step)]
             if logs or saves or due:
-                self._read_metrics(log_it=logs)
+                self._read_metrics()
             if saves:  # before any callback, which may run out of memory
                 saver.save(step)
             if due:
@@ -90,9 +91,9 @@ class Loop:
             if batch.plan.is_last:
                 return results
 
-    def _read_metrics(self, *, log_it: bool) -> None:
+    def _read_metrics(self) -> None:
         try:
-            self.metrics.flush(log_it=log_it)
+            self.metrics.flush()
         except Diverged as error:
             self.context.saver.mark_diverged(error.since)
             raise

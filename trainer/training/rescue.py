@@ -96,7 +96,10 @@ class Rescue:
         checkpoints, final = self.output.checkpoints, self.output.checkpoints.at(update.step)
         # Another survivor may be saving too: into a draft of its own on a disk, and the same bytes to a store.
         draft = (checkpoints.folder / uuid.uuid4().hex).draft() if isinstance(final, LocalLocation) else final
-        values, files = self.state.values() | {"optimizer_groups": update.optimizer_groups}, {}
+        values = self.state.values()
+        values["optimizer_groups"] = update.optimizer_groups
+        values["tally"] = self.metrics.tally_at(update.step)
+        files = {}
         for group, shards in self.state.shards().items():
             for name, file in split_into_files(group, shards).items():
                 tensors = self.state.exchange.gather({self.control.rank: file})

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from trainer import activity
 from trainer.checkpoint.files import split_into_files
 from trainer.checkpoint.format import Checkpoint
 from trainer.checkpoint.loading import Loader
+from trainer.checkpoint.progress import Progress
 from trainer.config import Config
 from trainer.parallel.engines.base import EMA_STATE, Engine
 from trainer.parallel.shards import Shard, ShardExchange
@@ -29,6 +30,7 @@ class TrainingState:
     parameters: Mapping[str, nn.Parameter]
     optimizer: torch.optim.Optimizer
     density: TimestepDensity
+    progress: Progress = field(default_factory=Progress)
 
     @property
     def exchange(self) -> ShardExchange:
@@ -62,6 +64,7 @@ class TrainingState:
             "loss_scaler": self.engine.loss_scale.state(),
             "optimizer_groups": running_values(self.optimizer),
             "timestep_density": self.density.bands,
+            "tally": self.progress.tally,
         }
 
     def restore(self, checkpoint: Checkpoint, readers: Sequence[int]) -> None:

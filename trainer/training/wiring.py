@@ -32,6 +32,7 @@ from trainer.training.rescue import Rescue
 from trainer.training.state import TrainingState
 from trainer.training.step import ForwardBackward
 from trainer.training.stragglers import StragglerDetector
+from trainer.training.tally import StepCounter
 from trainer.training.throughput import Workload
 from trainer.training.update.ema import EMA
 from trainer.training.update.host_threads import share_cores_for_update
@@ -102,15 +103,16 @@ def build_loop(
     """A loop from the plan's start, to which the parts have been restored, and what saves its work if it fails."""
     order, networks, loader, forward_backward, ema, state, stragglers, workload = parts
     engine, group = state.engine, state.engine.group
+    counter = StepCounter(order, scales_loss=engine.loss_scale.enabled)
+    if marker := plan.resume_from:
+        state.progress.tally = marker.tally or counter.estimate(marker.step)
     if plan.config.timesteps.sampling == "importance" and not loader.density.bands:
         learn_density(plan.steps, order, loader, engine, networks, forward_backward.loss_of)
     saver = Saver(output, group, state, plan.provenance, plan.start)
     context = EvalContext(engine, networks, loader, state, saver, recorder)
     for callback in pending_callbacks(callbacks, plan.start, group.control):
         callback.run(plan.start, context)
-    by_sample = plan.config.report.html or loader.reader.source_numbers is not None
-    options = {"by_sample": by_sample, "scales_loss": engine.loss_scale.enabled}
-    metrics = MetricsBuffer(group, stragglers, order, workload, recorder, steps=plan.steps, **options)
+    metrics = MetricsBuffer(plan, group, loader.reader, counter, state.progress, stragglers, workload, recorder)
     updates = UpdateTracker(state.optimizer, group.control.device)
     profiler = StepProfiler(plan, output, group.control)
     loop = Loop(plan, order, forward_backward, ema, updates, metrics, stragglers, profiler, context, callbacks)

@@ -1,0 +1,89 @@
+"""Counting a run's steps: their samples, their mean loss, and those that changed nothing."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from trainer.checkpoint.progress import Tally
+from trainer.training.data.order import BatchOrder
+
+_FAULTY_IN_A_ROW = 3
+_FAULTY_SHARE = 0.1
+_FEWEST_STEPS_JUDGED = 200  # the share of fewer steps says little about a long run
+_MOST_SUSPECTS = 1000
+# fp16's loss scale halves at each overflow. It starts at 2^16, and doubles every 2,000 steps. An overflow that a scale
+# of 1 does not prevent is not the scale's doing.
+_FIRST_OVERFLOWS = 16
+_STEPS_PER_OVERFLOW = 2000
+
+
+@dataclass(frozen=True)
+class StepCounter:
+    """Its methods are pure, so a rescue can count the last steps on another thread."""
+
+    order: BatchOrder
+    scales_loss: bool
+
+    def estimate(self, step: int) -> Tally:
+        """The tally of a checkpoint that has none."""
+        return Tally(step=step, samples=round(self.order.epochs_in(step) * self.order.samples_per_epoch))
+
+    def add(self, tally: Tally, loss: float, grad_norm: float, samples: int, blamed: Sequence[int] = ()) -> Tally:
+        """The tally after one more step. `blamed` are the samples whose own loss is known not to be finite."""
+        tally = tally.model_copy()
+        tally.step += 1
+        if math.isfinite(loss):
+            tally.loss_sum += loss
+            tally.loss_count += 1
+
+        if math.isfinite(grad_norm):
+            tally.samples += samples
+            tally.faulty_in_a_row = 0
+            if tally.suspects:
+                cleared = set(self.samples_of(tally.step))
+                tally.suspects = {sample: times for sample, times in tally.suspects.items() if sample not in cleared}
+            return tally
+
+        tally.skipped_steps += 1
+        expected_overflows = _FIRST_OVERFLOWS + tally.step // _STEPS_PER_OVERFLOW
+        if self.scales_loss and math.isfinite(loss) and tally.overflows < expected_overflows:
+            tally.overflows += 1
+            return tally
+
+        tally.faulty_steps += 1
+        tally.faulty_in_a_row += 1
+        suspects = Counter(tally.suspects)
+        suspects.update(blamed or self.samples_of(tally.step))
+        tally.suspects = dict(suspects.most_common(_MOST_SUSPECTS))
+        return tally
+
+    def samples_of(self, step: int) -> list[int]:
+        return sorted(set(chain.from_iterable(self.order.global_batch(step))))
+
+
+def mean_loss(tally: Tally) -> float:
+    """The mean since the last line of the log."""
+    return tally.loss_sum / tally.loss_count if tally.loss_count else math.nan
+
+
+def after_line(tally: Tally) -> Tally:
+    return tally.model_copy(update={"loss_sum": 0.0, "loss_count": 0})
+
+
+def forgiving_faults(tally: Tally) -> Tally:
+    """For a run whose data or arithmetic has changed, which may have mended their cause."""
+    return tally.model_copy(update={"overflows": 0, "faulty_steps": 0, "faulty_in_a_row": 0, "suspects": {}})
+
+
+def is_stuck(tally: Tally) -> bool:
+    return tally.faulty_in_a_row >= _FAULTY_IN_A_ROW
+
+
+def skips_too_many(tally: Tally, steps: int) -> bool:
+    """Whether so many steps have changed nothing that the result is not the one that was asked for."""
+    if tally.skipped_steps == steps:
+        return True
+    judged = min(max(tally.step, _FEWEST_STEPS_JUDGED), steps)
+    return tally.faulty_steps > max(_FAULTY_SHARE * judged, 1)
