@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 import trainer
+from tests import simulated
+from tests.faults import AND
 from tests.processes import run_ranks
 from tests.projects import (
     assert_identical_runs,
@@ -149,11 +151,12 @@ def test_fsdp2_shards_a_quantised_base_and_trains_as_one_process_does(family_pro
     assert held(job)["weights"] == pytest.approx(sum(tensor.numel() for tensor in packed + others) / 2, rel=0.02)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_sharding_changes_no_bit_of_weights_that_are_packed_as_16_bit_floats(family_project, precision):
-    """Some of them read as NaN."""
-    project = family_project("flux1-dev").set(*SHORT, "train.steps=1", "train.quantise=nf4")
+@pytest.mark.parametrize(("kind", "precision"), [("int8", "fp16"), rarely("int8", "bf16"), rarely("nf4", "bf16")])
+def test_a_gpus_all_gather_changes_no_bit_of_a_quantised_base(family_project, kind, precision):
+    """Read as 16-bit floats, some of its bytes are NaNs, which CUDA's copies do not keep."""
+    project = family_project("flux1-dev").set(*SHORT, "train.steps=1", f"train.quantise={kind}")
     project.set(f"train.precision={precision}", "train.global_batch_size=2")
-    run_ranks(project.file, *sets("distributed.strategy=fsdp2"), ranks=2)
-    assert metrics(project.output)[0]["loss"] == metrics(project.train(into="alone"))[0]["loss"]
+    plain = project.folder / "plain"
+    then_unsharded = (AND, "run", "--config", project.file, *sets("distributed.strategy=ddp", f"output_dir={plain}"))
+    run_ranks(project.file, *sets("distributed.strategy=fsdp2"), *then_unsharded, ranks=2, env=simulated.environment())
+    assert metrics(project.output)[0]["loss"] == metrics(plain)[0]["loss"]

@@ -46,8 +46,9 @@ def test_a_sound_device_passes_and_leaves_nothing(tmp_path):
 @pytest.mark.exhaustive
 def test_under_a_launcher_the_ranks_try_a_strategy_together_and_print_once():
     launcher = [BIN / "torchrun", "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
-    with Job([*launcher, "--module", "trainer", "selftest", *only("fsdp2"), "--json"]) as job:
-        assert results(job.finish()) == {"cpu": "passed", "fsdp2": "passed"}
+    command = [*launcher, "--module", "trainer", "selftest", *only("fsdp2-quantise"), "--json"]
+    with Job(command, env=simulated.environment()) as job:
+        assert results(job.finish()) == {"cpu": "passed", "fsdp2-quantise": "passed"}
         assert job.log.count("No check failed.") == 1
 
 

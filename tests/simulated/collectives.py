@@ -28,7 +28,6 @@ def install():
     warnings.filterwarnings("ignore", "Warning only once for all operators")  # of the overriding below
     dist.Backend.default_device_backend_map[NAME] = f"{NAME}:gloo"
     dist.ProcessGroupGloo._Options.__deepcopy__ = _copy_options
-    dist.ProcessGroupGloo.perform_nocolor_split = lambda *_: None  # NCCL's, which torch 2.11 calls on other ranks
     dist.Backend.backend_capability["gloo"].append(NAME)  # as it has CUDA
     c10d._new_process_group_helper = partial(_create_group, c10d._new_process_group_helper)
     for name in (*_COLLECTIVES, *_IN_PAIRS):

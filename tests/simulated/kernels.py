@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from tests.simulated import memory, trace
+from tests.simulated import labels, memory, trace
 from tests.simulated.launching import Launch, kernel_for
 from tests.simulated.streams import current_stream
 
@@ -14,6 +14,7 @@ _VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "vie
 _SETTERS = ("set_.source_Tensor", "set_.source_Storage", "set_.source_Storage_storage_offset")
 # The generic forms of these would look for a kernel in C++, or launch many for one.
 _WHOLE = ("convolution", "convolution_backward", "clone", "_foreach_")
+_CANONICAL_NAN = 0x7FFF
 
 _fallbacks, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 
@@ -26,7 +27,7 @@ def operator_named(name):
 def install():
     _fallbacks.fallback(lambda operator, *args, **kwargs: kernel_for(operator)(*args, **kwargs), _KEY)
     own = {name: partial(_describe, name) for name in (*_VIEWS, *_SETTERS)}
-    own |= {"copy_": _copy, "_to_copy": _to_copy, "resize_": _resize}
+    own |= {"copy_": _copy, "_to_copy": _to_copy, "resize_": _resize, "_foreach_copy_": _foreach_copy}
     for name, kernel in ({name: partial(_launch, name) for name in _hidden_from_fallback()} | own).items():
         _aten.impl(name, kernel, _KEY)
     for key in (_KEY, f"Autograd{_KEY}"):  # `tensor.data = other` may cross between the host and CUDA
@@ -72,6 +73,15 @@ def _copy(target, source, non_blocking=False):
     if stream.capture:
         stream.capture.add(partial(to_memory.copy_, from_memory), None)
     return target
+
+
+def _foreach_copy(targets, sources, non_blocking=False):
+    """CUDA's kernel passes 16-bit floats through fp32, from which every NaN comes back as the same bits."""
+    _launch("_foreach_copy_", targets, sources, non_blocking)
+    for target in targets:
+        if target.dtype in (torch.bfloat16, torch.float16):
+            on_host = labels.as_host(target)
+            on_host.view(torch.int16).masked_fill_(on_host.isnan(), _CANONICAL_NAN)
 
 
 def _to_copy(source, *, non_blocking=False, memory_format=None, pin_memory=None, **options):

@@ -4,6 +4,7 @@ The matmul is one operator, whose backward pass restores the weight again. Autog
 keep the restored weight in between, which is all the memory that was to be saved. torchao's own parameters do keep it.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from functools import cache
@@ -44,6 +45,16 @@ def bytes_on_device(weights_by_block: Sequence[int], train: TrainConfig, dtype: 
     return int(staying * bytes_per_weight(train, dtype))
 
 
+def pinned_bytes(layers_by_block: Sequence[Sequence[int]], train: TrainConfig, dtype: torch.dtype) -> int:
+    """The host memory of the layers that `compress_frozen_layers` offloads, given each layer's number of weights."""
+    total = 0
+    for number, layers in enumerate(layers_by_block):
+        if is_among(number, train.offload_blocks):
+            sizes = [weights * bytes_per_weight(train, dtype) for weights in layers]
+            total += sum(2 ** math.ceil(math.log2(size)) for size in sizes)  # torch pins memory in powers of two
+    return total
+
+
 def compress_frozen_layers(
     blocks: Sequence[nn.Module], train: TrainConfig, device: torch.device, dtype: torch.dtype
 ) -> None:
@@ -63,19 +74,41 @@ def compress_block(
         packed = _pack(layer.weight.data.to(device, dtype, copy=True), train.quantise)
         if is_offloaded:
             packed = pinned(packed.cpu(), device)
-        placeholder = torch.zeros((), device=device, dtype=dtype).expand_as(layer.weight)
-        del layer.weight
-        layer.__class__ = StoredLinear
-        vars(layer).update(weight=placeholder, kind=train.quantise)
-        layer.packed = nn.Parameter(packed, requires_grad=False) if shards else packed
-        activity.current().advance(0)
+        if shards:
+            packed = nn.Parameter(packed, requires_grad=False)
+        _replace_weight(layer, packed, train.quantise, device, dtype)
+
+
+def leave_on_host(blocks: Sequence[nn.Module], kind: str, device: torch.device, dtype: torch.dtype) -> None:
+    """Offload a network that runs only now and then, in as little host memory as possible.
+
+    Nothing is pinned. Weights that are not quantised stay in their mapped file, whose pages a host's ranks share.
+    """
+    for block in blocks:
+        for layer in frozen_layers(block):
+            packed = layer.weight.data
+            if kind != "none":
+                packed = _pack(packed.to(device, dtype), kind).cpu()
+            _replace_weight(layer, packed, kind, device, dtype)
+
+
+def _replace_weight(layer: nn.Linear, packed: Tensor, kind: str, device: torch.device, dtype: torch.dtype) -> None:
+    placeholder = torch.zeros((), device=device, dtype=dtype).expand_as(layer.weight)
+    del layer.weight
+    layer.__class__ = StoredLinear
+    vars(layer).update(weight=placeholder, kind=kind)
+    layer.packed = packed
+    activity.current().advance(0)
 
 
 class StoredLinear(nn.Linear):
     """A quantised or offloaded layer. `weight` has only a shape and a dtype."""
 
     packed: Tensor
-    """The quantised values' bytes and then their scales', viewed as the run's dtype so that FSDP2 casts nothing."""
+    """The weight itself, or if it is quantised, its values' bytes and then its scales'.
+
+    Bytes must never be viewed as floats. Some would be NaNs, and the copies of FSDP2's all-gather on CUDA change those.
+    """
     kind: str
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -93,19 +126,20 @@ def _pack(weight: Tensor, kind: str) -> Tensor:
         tensor_class = library.Float8Tensor if kind == "fp8" else library.Int8Tensor
         rows = tensor_class.from_hp(weight.float(), granularity=library.PerRow(), **floor)
         values, scales = rows.qdata, rows.scale
-    return torch.cat([part.flatten().view(torch.uint8) for part in (values, scales.float())]).view(weight.dtype)
+    return torch.cat([part.flatten().view(torch.uint8) for part in (values, scales.float())])
 
 
-def _unpack(packed: Tensor, kind: str, shape: tuple[int, int]) -> Tensor:
+def _unpack(packed: Tensor, kind: str, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
     if kind == "none":
-        return packed
-    data, end = packed.view(torch.uint8), shape[0] * shape[1] // (2 if kind == "nf4" else 1)
-    values, scales = data[:end], data[end:].view(torch.float32)
+        return packed.to(dtype)
+    end = shape[0] * shape[1] // (2 if kind == "nf4" else 1)
+    values = packed[:end]
+    scales = packed[end:].view(torch.float32)
     if kind != "nf4":
-        return values.view(_VALUE_DTYPES[kind]).view(shape).to(packed.dtype).mul_(scales[:, None])
+        return values.view(_VALUE_DTYPES[kind]).view(shape).to(dtype).mul_(scales[:, None])
     # With a row for each group: bitsandbytes' CPU kernel gives wrong values when a group spans two rows.
     library, groups = import_quantiser(kind), (len(scales), _NF4_GROUP)
-    state = library.QuantState(scales, groups, blocksize=_NF4_GROUP, quant_type="nf4", dtype=packed.dtype)
+    state = library.QuantState(scales, groups, blocksize=_NF4_GROUP, quant_type="nf4", dtype=dtype)
     return library.dequantize_4bit(values[:, None], state).view(shape)
 
 
@@ -113,7 +147,8 @@ def _unpack(packed: Tensor, kind: str, shape: tuple[int, int]) -> Tensor:
 def _matmul(inputs: Tensor, packed: Tensor, bias: Tensor | None, kind: str, width: int, is_backward: bool) -> Tensor:
     if packed.device != inputs.device:
         packed = _prefetcher(inputs.device).fetch(packed)
-    weight = _unpack(packed, kind, (inputs.shape[-1], width) if is_backward else (width, inputs.shape[-1]))
+    shape = (inputs.shape[-1], width) if is_backward else (width, inputs.shape[-1])
+    weight = _unpack(packed, kind, shape, inputs.dtype)
     return nn.functional.linear(inputs, weight.t() if is_backward else weight, bias).contiguous()
 
 

@@ -26,9 +26,10 @@ from trainer.families.inputs import DTYPES, Rows, map_tensors
 from trainer.families.inputs.references import Condition
 from trainer.families.lora import Dora, peft_layout
 from trainer.model.lora.lokr import lokr_settings
-from trainer.model.quantisation import compress_frozen_layers
+from trainer.model.quantisation import compress_frozen_layers, leave_on_host
 from trainer.model.sample_size import sample_frames, sample_size
 from trainer.model.trained import Trained
+from trainer.parallel.engines.base import kept_in_fp32
 from trainer.parallel.mesh import Mesh
 from trainer.sampling.jobs import Job
 from trainer.sampling.schedulers import create_scheduler
@@ -155,10 +156,15 @@ class ImageGenerator:
 
     def _load_other_expert(self, name: str) -> Any:
         """Its blocks' weights stay on the host, so that the device need not hold two models."""
-        expert = self._family.components.load(name, self._dtype)
+        family = self._family
+        expert = family.components.load(
+            name, family.files.stored_dtype(name)
+        )  # any other would be a copy for each rank
         self.split(expert)
-        offloaded = self._config.train.model_copy(update={"offload_blocks": 1})
-        compress_frozen_layers(self._family.repeated_blocks(expert), offloaded, self._device, self._dtype)
+        leave_on_host(family.repeated_blocks(expert), self._config.train.quantise, self._device, self._dtype)
+        in_fp32 = kept_in_fp32(expert)
+        for parameter in expert.parameters():
+            parameter.data = parameter.data.to(torch.float32 if parameter in in_fp32 else self._dtype)
         return expert.to(self._device)
 
     @property

@@ -56,6 +56,13 @@ CHECKS = (
         Check(strategy, {"distributed.strategy": strategy, "distributed.probe": strategy == "ddp"}, needs_ranks=True)
         for strategy in ("ddp", "zero1", "zero2", "zero3", "fsdp2")
     ),
+    # In fp16, where a copy that took the quantised bytes for numbers would damage the most of them.
+    Check(
+        "fsdp2-quantise",
+        {"distributed.strategy": "fsdp2", "train.quantise": "int8", "train.precision": "fp16"},
+        0.03,
+        needs_ranks=True,
+    ),
     Check("fsdp2-offload", {"distributed.strategy": "fsdp2", "distributed.offload": "all"}, needs_ranks=True),
     Check("zero3-offload", {"distributed.strategy": "zero3", "distributed.offload": "all"}, needs_ranks=True),
 )

@@ -9,10 +9,13 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, cast
 
+import torch
+
 from trainer.config.schema import ModelConfig
 from trainer.errors import UsageError
 from trainer.families.loading import scaled_fp8
 from trainer.families.loading.headers import Stored, open_header
+from trainer.families.loading.joined_shards import JOINED_NAME
 from trainer.families.loading.repository import Repository, fetch_file, is_single_file
 from trainer.families.loading.single_file import DENOISERS, SingleFile
 from trainer.families.loading.unpacking import is_unpacked, unpack
@@ -105,6 +108,11 @@ class ModelFiles:
         return self._repository.path
 
     @property
+    def commit(self) -> str | None:
+        """The commit of a `model.path` that is a hub id, as a value for `model.revision`."""
+        return None if self.single_file else self._repository.commit
+
+    @property
     def components(self) -> list[str]:
         return [name for name in self.slots if self.index[name][0]]
 
@@ -169,6 +177,11 @@ class ModelFiles:
             del config["quantization_config"]
         return config
 
+    def stored_dtype(self, component: str) -> torch.dtype:
+        """The dtype of most of the weights in the files that `fetch` gives."""
+        self.fetch(component)
+        return self._weights(component).dtype
+
     def variant(self, component: str) -> str | None:
         return None if self._to_unpack(component) else self._folder(component).variant
 
@@ -187,6 +200,14 @@ class ModelFiles:
         if weights := self._to_unpack(component):
             return unpack(weights)
         return self._folder(component).repository.fetch(self._folder(component).needed)
+
+    def identifying_files(self, component: str) -> list[Path]:
+        """The files whose hashes make its fingerprint: those of `fetch`, with a plain single file's shards joined."""
+        files = self.fetch(component)
+        weights = self._to_unpack(component)
+        if weights and not weights.is_quantised and any(".index." in file.name for file in files):
+            return [files[0].with_name("config.json"), files[0].with_name(JOINED_NAME)]
+        return files
 
     def check(self, components: list[str], *, download: bool = False) -> None:
         """Refuse what the configs and headers show to be unusable, and name the tensors that will be left out."""

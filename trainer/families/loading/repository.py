@@ -35,7 +35,8 @@ class Repository:
         """`key` is the config key, for messages. Asking the hub for the file `first` resolves the commit."""
         self.path, self.key = path, key
         self.folder = local_path(path)
-        self._commit: str | None = None
+        self.commit: str | None = None
+        """The hub's commit, or None for a folder."""
         if LocalLocation(self.folder).is_folder():
             self.names = _names_in(self.folder)
             return
@@ -45,9 +46,9 @@ class Repository:
             raise UsageError(f"{key}: {path} is neither a folder nor a hub id like `owner/name`.")
         with self._explaining_hub_errors():
             self.folder = self._snapshot([first], revision)
-            self._commit = self.folder.name  # so that all components come from one commit
+            self.commit = self.folder.name  # so that all components come from one commit
         try:
-            self.names = sorted(file.path for file in huggingface_hub.get_cached_repo_tree(path, revision=self._commit))
+            self.names = sorted(file.path for file in huggingface_hub.get_cached_repo_tree(path, revision=self.commit))
         except CachedRepoTreeNotFoundError:  # offline, with what an older client has downloaded
             self.names = _names_in(self.folder)
 
@@ -55,9 +56,9 @@ class Repository:
         return all((self.folder / name).is_file() for name in names)
 
     def fetch(self, names: list[str]) -> list[Path]:
-        if self._commit and not self.is_downloaded(names):
+        if self.commit and not self.is_downloaded(names):
             with self._explaining_hub_errors():
-                self._snapshot(names, self._commit)
+                self._snapshot(names, self.commit)
         return [self.folder / name for name in names]
 
     def _snapshot(self, names: list[str], revision: str | None) -> Path:

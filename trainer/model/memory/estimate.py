@@ -6,7 +6,7 @@ from trainer.config import Config
 from trainer.families.inputs import DTYPES
 from trainer.model.activation_checkpointing import is_among
 from trainer.model.memory.tracing import Segment, Trace
-from trainer.model.quantisation import bytes_on_device, bytes_per_weight
+from trainer.model.quantisation import bytes_on_device, bytes_per_weight, pinned_bytes
 from trainer.model.stochastic_rounding import CHUNK_WEIGHTS, WORKING_BYTES_PER_WEIGHT
 from trainer.parallel.memory import strategy_overhead
 from trainer.parallel.mesh import Mesh
@@ -30,6 +30,8 @@ class Footprint:
     peak_bytes: int
     sampling_bytes: int
     """The peak while the run generates samples, or 0 if it generates none."""
+    host_bytes: int
+    """Each rank's own host memory for the layers of `train.offload_blocks`, and for a quantised other expert."""
 
     @property
     def run_bytes(self) -> int:
@@ -72,7 +74,24 @@ def _footprint(trace: Trace, config: Config, mesh: Mesh, checkpointing: float) -
     # The VAE's decoder needs far more than the denoiser does without a backward pass.
     keeps_gradients = mesh.size > 1 or train.cuda_graphs
     sampling = trace.decoding_bytes and weights + gradients * keeps_gradients + optimizer + pool + trace.decoding_bytes
-    return Footprint(trace.precision, trained, checkpointing, *parts, peak_bytes=sum(parts), sampling_bytes=sampling)
+    return Footprint(
+        trace.precision,
+        trained,
+        checkpointing,
+        *parts,
+        peak_bytes=sum(parts),
+        sampling_bytes=sampling,
+        host_bytes=_host_bytes(trace, config),
+    )
+
+
+def _host_bytes(trace: Trace, config: Config) -> int:
+    train = config.train
+    dtype = DTYPES[trace.precision]
+    total = pinned_bytes(trace.layers_by_block, train, dtype)
+    if trace.has_other_expert and config.sample.every and train.quantise != "none":  # or it stays in its file
+        total += int(sum(trace.frozen_by_block) * bytes_per_weight(train, dtype))
+    return total
 
 
 def state_bytes_per_weight(config: Config) -> int:

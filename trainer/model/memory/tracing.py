@@ -61,8 +61,8 @@ class Segment:
 class Trace:
     precision: str
     counts: WeightCounts
-    frozen_by_block: list[int]
-    """The number of weights in each block that can be quantised or offloaded."""
+    layers_by_block: list[list[int]]
+    """For each block, the number of weights in each layer that can be quantised or offloaded."""
     text_encoder_bytes: int
     """The bytes of frozen text encoders that stay on the device to encode captions in each step."""
     segments: list[Segment]
@@ -71,6 +71,12 @@ class Trace:
     context_degrees: list[int]
     training_adapter_bytes: int = 0
     """The bytes of `model.training_adapter`, which every rank holds whole."""
+    has_other_expert: bool = False
+    """Whether samples need a second denoiser of the same shapes."""
+
+    @property
+    def frozen_by_block(self) -> list[int]:
+        return [sum(layers) for layers in self.layers_by_block]
 
 
 def trace_for_gpu(config: Config, family: Family, sizes: Sizes) -> Trace:
@@ -109,11 +115,12 @@ def trace_pass(
     return Trace(
         precision,
         counts=WeightCounts.of(networks, networks.blocks),
-        frozen_by_block=[sum(layer.weight.numel() for layer in frozen_layers(block)) for block in blocks],
+        layers_by_block=[[layer.weight.numel() for layer in frozen_layers(block)] for block in blocks],
         text_encoder_bytes=family.text.weight_bytes(config.cache) if family.text and encodes_in_step else 0,
         segments=tracer.segments,
         decoding_bytes=decoding_bytes(config, family, precision) if config.sample.every else 0,
         context_degrees=family.context_degrees,
+        has_other_expert=family.other_expert is not None,
     )
 
 

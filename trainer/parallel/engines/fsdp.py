@@ -44,7 +44,9 @@ class FsdpEngine(Engine):
         offload = CPUOffloadPolicy(is_accelerator(self._control.device)) if is_offloaded else OffloadPolicy()
         for unit in (*blocks, model):
             compress(unit)
-            self._load((parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)), in_fp32)
+            unsharded = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
+            # Quantised weights are bytes, and on the device already.
+            self._load([parameter for parameter in unsharded if parameter.is_floating_point()], in_fp32)
             fully_shard(
                 unit, mesh=self._device_mesh, mp_policy=precision, offload_policy=offload, ignored_params=in_fp32
             )
