@@ -77,6 +77,18 @@ def test_the_compilers_cache_keeps_each_attention_apart(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("name", "attention", "may_use_cudnn"),
+    [("qwen-image", "auto", False), ("qwen-image", "cudnn", True), ("flux1-dev", "auto", True)],
+)
+def test_cudnn_is_not_chosen_for_captions_of_every_length(family_project, name, attention, may_use_cudnn):
+    """It would build a plan for each."""
+    config = family_project(name).config(f"train.attention={attention}")
+    with chosen_kernels(config.train, open_family(config)):
+        assert torch.backends.cuda.cudnn_sdp_enabled() == may_use_cudnn
+        assert torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.mem_efficient_sdp_enabled()
+
+
+@pytest.mark.parametrize(
     "name", ["flux1-dev", "sdxl", *map(rarely, ["wan21", "z-image", "qwen-image", "sd3", "anima"])]
 )
 def test_stacked_projections_take_fewer_matmuls_for_the_same_training(family_project, seams, passes, name):

@@ -57,13 +57,17 @@ def has_attention_kernel(name: str, dtype: torch.dtype, device: torch.device) ->
 
 
 @contextmanager
-def chosen_kernels(train: TrainConfig) -> Iterator[None]:
+def chosen_kernels(train: TrainConfig, family: Family | None = None) -> Iterator[None]:
+    attention = train.attention
+    if attention == "auto" and family and family.text and family.text.is_trimmed:
+        # On an H100 or later torch would take cuDNN, which stops to build a plan for each new length of caption.
+        attention = "flash"
     with ExitStack() as undo:
-        if train.attention != "auto":
-            order = list(_ATTENTION.values())[list(_ATTENTION).index(train.attention) :]
+        if attention != "auto":
+            order = list(_ATTENTION.values())[list(_ATTENTION).index(attention) :]
             undo.enter_context(sdpa_kernel(order, set_priority=True))
             # The compiler's cache does not know of this choice, and would hand back another's code.
-            tag = torch.compiler.config.patch(cache_key_tag=train.attention)  # type: ignore[attr-defined]
+            tag = torch.compiler.config.patch(cache_key_tag=attention)  # type: ignore[attr-defined]
             undo.enter_context(tag)
         if train.deterministic:
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())

@@ -155,9 +155,10 @@ def configure_nccl(limits: DistributedConfig) -> None:
     # After an error or a timeout, 3 ends the process and leaves the collective unfinished. torchrun's 1 aborts it.
     if os.environ.get(_ERROR_HANDLING, "1") == "1":
         os.environ[_ERROR_HANDLING] = "3"
-    # torch first sleeps for four times this long, in which the watchdog names the culprit and saves the last step.
+    # torch first sleeps this long, in which the watchdog names the culprit and saves the last step. Some versions sleep
+    # four times as long, which delays nothing, since the watchdog ends the process itself.
     seconds = limits.heartbeat_timeout + limits.rescue_timeout + 60
-    os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", str(round(seconds * 1000 / 4)))
+    os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", str(round(seconds * 1000)))
 
 
 def _destroy(control: ControlPlane) -> None:
