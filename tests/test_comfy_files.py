@@ -27,9 +27,12 @@ from tests.model_files import (
 )
 from tests.models import stock
 from tests.projects import CAPTIONS, edit_weights, rarely
+from trainer.cache.index import ModelIndex
+from trainer.cache.layout import Cache
 from trainer.devices import CPU
 from trainer.families.inputs.text import Text
 from trainer.families.loading import headers, ldm, scaled_fp8, unpacking
+from trainer.families.loading.fingerprints import fingerprint, has_fingerprint, sampled_fingerprint
 
 
 def embedding(family):
@@ -81,6 +84,36 @@ def test_a_folder_in_scaled_fp8_is_widened_for_training_and_for_the_export(famil
         output = project.train(override, "train.steps=1", "train.global_batch_size=2", "export.merged=true")
         exported = stock(output / "export/pipeline").text_encoder.bfloat16()
         torch.testing.assert_close(exported.state_dict(), values["text_encoder"], rtol=0, atol=0)
+
+
+def test_a_components_fingerprint_is_the_same_in_one_piece_and_in_shards(family_project, monkeypatch):
+    """In one piece it is what release 0.1 recorded. On a host with too little memory, that hashed each shard."""
+    project = family_project("flux2-klein")
+    expected = weights_of(project.model / "vae")
+    assert len({tensor.dtype for tensor in expected.values()}) > 1, "so that their order in a file matters"
+    replaced = f"model.vae={written(project, expected)}"
+    index = ModelIndex(Cache.of(project.config()))
+
+    def fingerprints(family):
+        return sampled_fingerprint(family.files, ["vae"]), fingerprint(family.files, ["vae"], index.digest_of)
+
+    family = family_of(project, replaced)
+    in_one_piece = fingerprints(family)
+    config, _ = family.files.fetch("vae")
+    shutil.rmtree(config.parent)
+
+    monkeypatch.setattr(headers.psutil, "virtual_memory", lambda: type("Memory", (), {"total": 1000}))
+    monkeypatch.setattr(unpacking, "_SHARD_BYTES", 20_000)
+    family = family_of(project, replaced)
+    assert len([file for file in family.files.fetch("vae") if file.suffix == ".safetensors"]) > 2
+    assert_holds(family, "vae", expected)
+    assert fingerprints(family) == in_one_piece
+
+    shard_by_shard = sampled_fingerprint(family_of(project, f"model.vae={config.parent}").files, ["vae"])
+    assert shard_by_shard != in_one_piece[0]
+    assert has_fingerprint(family.files, ["vae"], shard_by_shard)
+    assert has_fingerprint(family.files, ["vae"], in_one_piece[0])
+    assert not has_fingerprint(family.files, ["vae"], sampled_fingerprint(family.files, ["transformer"]))
 
 
 def test_a_component_larger_than_the_hosts_memory_is_converted_shard_by_shard(family_project, monkeypatch):

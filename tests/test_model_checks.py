@@ -110,12 +110,18 @@ def test_a_tensor_under_two_names_and_a_replaced_vae_are_named(project, caplog):
         assert caplog.text.count(words) == 1
 
 
-def test_an_fp8_weight_without_a_scale_among_scaled_ones_is_named(family_project, caplog):
+def test_an_fp8_weight_without_a_scale_among_scaled_ones_is_refused(family_project):
     project = family_project("qwen-image")
     stored = scaled(weights_of(project.model / "transformer"))[0]
     del stored["txt_in.scale_weight"]
-    check(project, *as_single_file(project, stored))
-    assert "without a scale, which are taken as they are: txt_in.weight" in caplog.text
+    with pytest.raises(UsageError, match=r"has no scale for txt_in\.weight"):
+        check(project, *as_single_file(project, stored))
+
+
+def test_a_variants_small_norm_is_not_left_out(project):
+    norm = {f"{PREFIX}middle_block.1.transformer_blocks.0.attn1.q_norm.weight": ONE}
+    with pytest.raises(UsageError, match=r"no place for: .*q_norm\.weight"):
+        check(project, *as_single_file(project, original_unet(project) | norm))
 
 
 def test_a_text_encoder_in_the_wrong_place_is_refused(family_project):

@@ -59,11 +59,11 @@ def read_tensors(tensors: list[Stored], key: str) -> Iterator[tuple[Stored, Tens
             if _is_gguf(file):
                 yield from _read_gguf(file, list(group))
                 continue
-            with safe_open(file, "pt", backend="mmap" if can_be_mapped(file.stat().st_size) else "pread") as opened:
+            with safe_open(file, "pt", backend="mmap" if _can_be_mapped(file.stat().st_size) else "pread") as opened:
                 yield from ((stored, opened.get_tensor(stored.name)) for stored in group)
 
 
-def can_be_mapped(size: int) -> bool:
+def _can_be_mapped(size: int) -> bool:
     """torch maps files copy-on-write, which Linux refuses for one that is larger than the host's memory."""
     return size < psutil.virtual_memory().total
 

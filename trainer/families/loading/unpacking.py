@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from trainer import activity
 from trainer.digests import digest_values
 from trainer.errors import UsageError
-from trainer.families.loading.headers import can_be_mapped
 from trainer.families.loading.host_lock import assets_folder, host_lock
 from trainer.families.loading.weights import Weights
 from trainer.storage import LocalLocation, StorageError
@@ -59,8 +58,7 @@ def _fill(folder: LocalLocation, weights: Weights) -> None:
 def _write(weights: Weights, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(weights.config))
     stem = "diffusion_pytorch_model" if issubclass(weights.model_class, diffusers.ModelMixin) else "model"
-    # Shards need less memory, but released cache keys and checkpoints hold the hash of one file.
-    is_sharded = weights.is_quantised or not can_be_mapped(weights.unpacked_bytes)
+    is_sharded = weights.is_quantised or weights.unpacked_bytes > _SHARD_BYTES
     files: dict[str, str] = {}
     for number, shard in enumerate(weights.shards(_SHARD_BYTES if is_sharded else math.inf), 1):
         file = f"{stem}-{number:05}.safetensors" if is_sharded else f"{stem}.safetensors"

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 USE_THE_ORIGINAL = "Use the original in bf16, fp16 or fp8. To save memory, set train.quantise."
 _STRAY_SHARE = 1e-4  # of a model's weights, which is less than any block of it
+_NUMBERED_BLOCK = re.compile(r"\.\d+\.")
 _PROJECTION = "text_projection.weight"
 
 
@@ -79,6 +81,7 @@ class Weights:
         extra = [name for name in self._found if name not in self._slots]
         if unknown := [name for name in extra if not is_spare(name, self._class_name)]:
             self._judge_unknown(unknown)
+        self._refuse_missing_scales()
         if spare := [name for name in extra if name not in unknown]:
             log.info("%s has tensors that the model never reads: %s", self.origin, name_some(spare, 3))
         if self._absent:
@@ -167,30 +170,37 @@ class Weights:
         }
 
     def _judge_unknown(self, names: list[str]) -> None:
-        """A stray norm, marker or copy is no loss. Beside fp8 weights, it may be a scale."""
-        weights = sum(self._found[name].numel() for name in names if not name.endswith(COPY))
+        """A stray marker or a second copy is no loss. Beside fp8 weights, it may be a scale."""
+        lost = [name for name in names if not name.endswith(COPY)]
+        weights = sum(self._found[name].numel() for name in lost)
         listed = f"{count(len(names), 'tensor')} that the model has no place for: {name_some(names, 3)}"
-        if weights > _STRAY_SHARE * self._numel or any(map(scaled_fp8.is_fp8, self.tensors.values())):
+        has_fp8 = any(map(scaled_fp8.is_fp8, self.tensors.values()))
+        # Even a small norm changes its block's output. In a folder, the model's own config says that there is none.
+        changes_a_block = not self.origin.is_folder and any(_NUMBERED_BLOCK.search(name) for name in lost)
+        if weights > _STRAY_SHARE * self._numel or has_fp8 or changes_a_block:
             raise self._misfit(f"it has {listed}")
-        log.warning("%s has %s. They are left out, so check a sample before a long run.", self.origin, listed)
+        log.warning("%s has %s. They are left out.", self.origin, listed)
+
+    def _refuse_missing_scales(self) -> None:
+        """Taken as it is, a weight that has lost its scale would be hundreds of times too large."""
+        weights, scales = self._weights_and_scales
+        matrices = [name for name, stored in weights.items() if scaled_fp8.is_fp8(stored) and len(stored.shape) > 1]
+        unscaled = [name for name in matrices if name not in scales]
+        has_scales_or_markers = len(weights) < len(self.tensors)
+        if unscaled and has_scales_or_markers:
+            raise UsageError(
+                f"{self.origin} is scaled fp8, but has no scale for {name_some(unscaled, 3)}. "
+                "Use another file of this model, such as the original."
+            )
 
     def _report_quantisation(self) -> None:
-        weights, scales = self._weights_and_scales
+        _, scales = self._weights_and_scales
         if self.is_quantised:
             log.info(
                 "%s is %s, and is widened to %s",
                 self.origin,
                 "scaled fp8" if scales else GGUF,
                 str(self.dtype).removeprefix("torch."),
-            )
-        unscaled = [
-            name for name, t in weights.items() if scaled_fp8.is_fp8(t) and len(t.shape) > 1 and name not in scales
-        ]
-        if unscaled and len(weights) < len(self.tensors):
-            log.warning(
-                "%s has fp8 weights without a scale, which are taken as they are: %s",
-                self.origin,
-                name_some(unscaled, 3),
             )
 
     def _misfit(self, reason: str) -> UsageError:
