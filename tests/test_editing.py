@@ -17,6 +17,7 @@ from tests.test_exports import FILES
 from tests.test_sampling import TRAINED, same
 from trainer import UsageError
 from trainer.cache.reader import CacheReader
+from trainer.devices import CPU
 from trainer.families import detect_base, open_family
 from trainer.families.loading.single_file import SingleFile
 from trainer.inspection.forecast import forecast
@@ -40,6 +41,7 @@ def small_stock(monkeypatch):
             own = getattr(module.calculate_dimensions, "own", module.calculate_dimensions)
             monkeypatch.setattr(module, "calculate_dimensions", lambda _, ratio: own(64 * 64, ratio))
             module.calculate_dimensions.own = own
+            pass_token_types(pipeline)
             return pipeline, {"negative_prompt": " "}
         return pipeline, {}
 
@@ -52,6 +54,16 @@ def small_stock(monkeypatch):
         return call
 
     return shrunk
+
+
+def pass_token_types(pipeline):
+    """Qwen's pipelines drop this output of their processor, which the text encoder needs."""
+
+    def add(_, args, kwargs):
+        types = pipeline.processor.create_mm_token_type_ids(kwargs["input_ids"].tolist())
+        return args, kwargs | {"mm_token_type_ids": torch.tensor(types)}
+
+    pipeline.text_encoder.register_forward_pre_hook(add, with_kwargs=True)
 
 
 def as_argument(images):
@@ -118,15 +130,20 @@ def test_references_are_sized_as_the_pipeline_sizes_them(family_project, name, m
         assert not name.startswith("qwen") or family.text.fit(height, width)[3:5] == seen["text"]
 
 
-def test_the_qwen_pipelines_still_number_a_references_tokens_as_text(family_project):
-    """Once diffusers passes `mm_token_type_ids`, the embeddings change, and QwenEditText.version has to rise."""
-    for name in ("qwen-edit", "qwen-edit-plus"):
-        pipeline, passed = stock(family_project(name).model), {}
-        pipeline.text_encoder.register_forward_pre_hook(
-            lambda _, __, named, seen=passed: seen.update(named), with_kwargs=True
-        )
-        pipeline.encode_prompt("a", image=[photo(0)])
-        assert "pixel_values" in passed and "mm_token_type_ids" not in passed
+@pytest.mark.parametrize("name", ["qwen-edit", "qwen-edit-plus"])
+@torch.no_grad()
+def test_qwens_text_encoder_gives_a_references_tokens_grid_positions(family_project, name):
+    text = open_family(family_project(name).config()).text
+    pipeline, positions = text.load(torch.float32, CPU), []
+    pipeline.text_encoder.model.language_model.register_forward_pre_hook(
+        lambda _, __, kwargs: positions.append(kwargs["position_ids"]), with_kwargs=True
+    )
+    text.encode(pipeline, ["a"], [photo(0, (84, 56))])
+    assert positions[0] is not None, "the tokens are numbered as text"
+    frame, row, column = positions[0][-3:, 0]
+    cells = set(zip((row - frame).tolist(), (column - frame).tolist(), strict=True))
+    assert cells == {(r, c) for r in range(2) for c in range(3)}
+    assert text.version == 2, "so that caches of the wrong positions are encoded again"
 
 
 @every_editor
@@ -270,7 +287,7 @@ def test_an_editing_models_single_file_is_not_taken_for_its_base(tmp_path, file,
     assert detect_base(SingleFile(path, "model.path")).partition("/")[2] == base
 
 
-def test_an_exported_single_file_says_that_it_edits(family_project, caplog):
+def test_an_exported_single_file_says_that_it_edits(family_project):
     project, plain = family_project("qwen-edit-2511"), family_project("qwen-image")
     (file,) = trainer.export_checkpoint(project.config(), checkpoint="base", formats=["single-file"])
     project.train(f"model.path={file}", f"model.base={project.model}", "train.steps=1")
@@ -282,8 +299,10 @@ def test_an_exported_single_file_says_that_it_edits(family_project, caplog):
         open_family(plain.config(f"model.path={file}", f"model.base={plain.model}"))
     del tensors["__index_timestep_zero__"]
     save_file(tensors, file, {"modelspec.architecture": "qwen-image-edit-plus"})
-    open_family(plain.config(f"model.path={file}", f"model.base={plain.model}"))
-    assert "seems to be a model like Qwen/Qwen-Image-Edit-2509" in caplog.text
+    as_plain = (f"model.path={file}", f"model.base={plain.model}")
+    with pytest.raises(UsageError, match=r"like Qwen/Qwen-Image-Edit-2509, .* set model\.family"):
+        open_family(plain.config(*as_plain))
+    assert open_family(plain.config(*as_plain, "model.family=qwen-image")).name == "qwen-image"
 
 
 def test_a_text_encoder_without_its_vision_tower_cannot_edit(family_project):

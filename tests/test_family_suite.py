@@ -1,11 +1,13 @@
 """The suite that plug-in authors get: on the families that use only their surface, and on one that does not."""
 
+import json
+
 import diffusers
 import pytest
 
 from tests.models import save_model
 from tests.processes import run_ranks
-from tests.projects import sets
+from tests.projects import metrics, pixels, sets
 from trainer.testing import FamilySuite
 
 
@@ -59,3 +61,16 @@ class TestAnima(Suite):
     def call_stock(self, pipeline, prompt, *, guided, **options):
         pipeline.update_components(guider=diffusers.ClassifierFreeGuidance(4.0 if guided else 1.0))
         return pipeline(prompt=prompt, output="images", **options)
+
+
+def test_anima_trains_and_samples_past_the_end_of_diffusers_rotary_table(family_project):
+    """The published table ends at 2048 px. This one is cut short, to end below the images' 32."""
+    project = family_project("anima").set("train.steps=1", "train.global_batch_size=2")
+    project.set("sample={every: 1, steps: 1, prompts: [a dog], height: 32, width: 64}")
+    model, override = project.own_model()
+    file = model / "transformer/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_size": [1, 2, 2]}))
+    short, long = project.train(override, into="short"), project.train(into="long")
+    assert metrics(short)[0]["loss"] == metrics(long)[0]["loss"]
+    ours, expected = (pixels(next(output.glob("samples/step-1/*.png"))) for output in (short, long))
+    assert ours.equal(expected)

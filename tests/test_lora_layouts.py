@@ -172,14 +172,17 @@ def test_a_tensor_without_a_place_is_refused_by_name(family_of):
             read(family, good, {"lora_adapter_metadata": settings})
 
 
-def test_pefts_alpha_is_read_from_the_config_beside_the_file(family_project, family_of, caplog):
+def test_pefts_alpha_is_read_from_the_config_beside_the_file(family_project, family_of):
     project, family, layers = family_project("flux1-dev"), family_of("flux1-dev"), ("proj_out", "x_embedder")
     pairs = {layer: matrices(family, [layer], rank=4) for layer in layers}
     tensors = {k: t for layer in layers for k, t in entries(f"base_model.model.{layer}", pairs[layer], PEFT).items()}
     safetensors.torch.save_file(tensors, file := project.folder / "adapter_model.safetensors")
     config = project.config(f"lora.init_from={file}")
-    torch.testing.assert_close(added(initial_lora(config, family, quiet=False)["proj_out"]), added(pairs["proj_out"]))
-    assert "no adapter_config.json" in caplog.text
+    with pytest.raises(trainer.UsageError, match=r"no file .*adapter_config\.json\. That file holds the LoRA's alpha"):
+        initial_lora(config, family)
+    file.with_name("adapter_config.json").write_text('{"r": 4}')
+    with pytest.raises(trainer.UsageError, match="has no lora_alpha"):
+        initial_lora(config, family)
 
     settings = {"r": 4, "lora_alpha": 6, "use_rslora": True, "alpha_pattern": {"x_embedder": 1}}
     file.with_name("adapter_config.json").write_text(json.dumps(settings))

@@ -1,8 +1,10 @@
 """What every family must do as its stock pipeline does, for each variant of Wan."""
 
+import json
 import re
 import shutil
 from functools import reduce
+from pathlib import Path
 
 import av
 import diffusers
@@ -56,7 +58,7 @@ def arguments(name, frames):
 
 @every_variant
 def test_the_denoisers_inputs_equal_the_pipelines(family_project, name, passes):
-    project = family_project(name)
+    project = family_project(name).set("cache.text_encoder_dtype=fp32")
     pipeline = pipeline_of(name, project.model)
     _, frames, caption = wide_clip(project)
     with denoiser_calls() as ours:
@@ -112,13 +114,69 @@ def timesteps_of(project, *settings):
 
 
 def test_an_expert_gets_the_models_timesteps_within_its_range_and_no_others(family_project):
-    whole = timesteps_of(family_project("wan21"))
-    assert whole.median().item() == pytest.approx(0.75, abs=1e-3), "the scheduler's shift of 3"
+    plain = family_project("wan21")
+    assert timesteps_of(plain).median().item() == pytest.approx(0.75, abs=1e-3), "the scheduler's shift of 3"
     quartiles = torch.tensor([0.25, 0.5, 0.75])
-    for name, is_own in (("wan22-high", whole >= 0.875), ("wan22-low", whole < 0.875), ("wan22-i2v-low", whole < 0.9)):
-        own = timesteps_of(family_project(name))
+    for name, makers_shift, lowest, highest in (
+        ("wan22-high", 12, 0.875, 1),
+        ("wan22-low", 12, 0, 0.875),
+        ("wan22-i2v-low", 5, 0, 0.9),
+    ):
+        whole = timesteps_of(plain, f"timesteps.shift={makers_shift}")
+        is_own = (lowest <= whole) & (whole < highest)
+        project = family_project(name)
+        assert open_family(project.config()).components.load_scheduler().config.flow_shift == makers_shift
+        own = timesteps_of(project)
         torch.testing.assert_close(own.quantile(quartiles), whole[is_own].quantile(quartiles), rtol=0, atol=1e-3)
-        assert own.min() >= 0.875 if name.endswith("high") else own.max() < (0.9 if "i2v" in name else 0.875)
+        assert lowest <= own.min() and own.max() < highest
+
+
+def test_a_shift_that_somebody_chose_for_the_experts_is_kept(family_project):
+    project = family_project("wan22-low")
+    model, override = project.own_model()
+    file = model / "scheduler/scheduler_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"flow_shift": 8}))
+    assert torch.equal(timesteps_of(project, override), timesteps_of(project, "timesteps.shift=8"))
+
+
+def test_captions_are_encoded_in_bf16_though_the_encoders_config_says_fp32(family_project):
+    project = family_project("wan21")
+    assert json.loads((project.model / "text_encoder/config.json").read_text())["dtype"] == "float32"
+    sample, _, _ = wide_clip(project)
+    assert sample.inputs["text"]["sequence"].dtype == torch.bfloat16
+
+
+def is_in_a_mapped_file(tensor, folder):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(address, 16) for address in line.split()[0].split("-"))
+        if start <= tensor.data_ptr() < end:
+            return str(folder) in line
+    return False
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_other_experts_blocks_stay_in_their_file(family_project, precision):
+    """A host's ranks then share them, where a copy for each would take 28 GB, and 43 GB if it were pinned."""
+    project = family_project("wan22-low")
+    with denoiser_calls() as calls:
+        trainer.sample(project.config(*SMALL, f"train.precision={precision}"), ["a dog"], checkpoint="base")
+    stored = [layer.packed for layer in calls[0].denoiser.modules() if hasattr(layer, "packed")]
+    assert stored and all(is_in_a_mapped_file(weight, project.model / "transformer") for weight in stored)
+
+
+def test_plan_counts_the_host_memory_of_offloaded_layers_and_of_a_quantised_other_expert(family_project):
+    project = family_project("wan22-low").set("sample={every: 5, prompts: [a dog]}", "train.precision=bf16")
+    weights = load_file(next((project.model / "transformer").glob("*.safetensors")))
+    layers = [tensor.numel() for name, tensor in weights.items() if name.startswith("blocks.") and tensor.ndim == 2]
+    assert {32 * 32, 32 * 64} == set(layers)
+
+    def host_bytes(*settings):
+        return forecast(project.config(*settings), 1).memory.host_bytes
+
+    assert host_bytes() == 0
+    assert host_bytes("train.quantise=int8") == sum(layers)
+    pinned = host_bytes("train.quantise=nf4", "train.offload_blocks=1", "sample.every=null")
+    assert pinned == sum(layers), "9/16 of a byte for each weight, rounded up to a power of two"
 
 
 def test_the_5b_models_given_frame_is_clean_and_is_not_scored(family_project, passes):
@@ -131,7 +189,7 @@ def test_the_5b_models_given_frame_is_clean_and_is_not_scored(family_project, pa
 
 @some_rarely
 def test_a_sample_is_the_stock_pipelines_with_the_export_loaded_as_the_card_says(family_project, name, monkeypatch):
-    project, scope = family_project(name), {}
+    project, scope = family_project(name).set("cache.text_encoder_dtype=fp32"), {}
     export = project.train(*TRAINED) / "export"
     code = (export / "README.md").read_text().split("```python")[1].split("```")[0]
     monkeypatch.chdir(export)
@@ -223,14 +281,18 @@ def test_training_needs_only_one_expert_and_takes_the_clips_from_the_cache(famil
         project.train("data.fps=16", into="other", preprocess=False)
 
 
-def test_the_experts_share_a_cache_and_not_a_run(family_project, caplog):
+def test_the_experts_share_a_cache_and_not_a_run(family_project):
     project = family_project("wan22-low")
     project.train(*TRAINED)
     assert project.encodes("model.expert=high") == (0, 0)
     with pytest.raises(trainer.UsageError, match=r"model\.expert was low, and is now high"):
         project.train(*TRAINED, "model.expert=high")
-    project.train(*TRAINED, "model.expert=high", f"lora.init_from={project.output}/export/{LORA}", into="high")
-    assert "was trained for the low-noise expert, and model.expert is high" in caplog.text
+    lora = project.output / "export" / LORA
+    with pytest.raises(trainer.UsageError, match=r"was trained for the low-noise expert, and model\.expert is high"):
+        project.train(*TRAINED, "model.expert=high", f"lora.init_from={lora}", into="high")
+    save_file(load_file(lora), named := project.folder / "style_low_noise.safetensors")
+    with pytest.raises(trainer.UsageError, match="is named as a LoRA for the low-noise expert"):
+        project.train(*TRAINED, "model.expert=high", f"lora.init_from={named}", into="high")
 
 
 def test_comfyuis_files_train_as_the_folder_does(family_project):

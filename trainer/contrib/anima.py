@@ -20,6 +20,7 @@ vars(transformer_cosmos).setdefault(
     "transforms", SimpleNamespace(functional=_RESIZING, InterpolationMode=SimpleNamespace(NEAREST=None))
 )
 
+_POSITIONS = 4096  # along one side, of 16 px each
 _ORIGINAL_NAMES = {
     "transformer_blocks": "blocks",
     "attn1": "self_attn",
@@ -40,6 +41,11 @@ _ORIGINAL_NAMES = {
 }
 
 
+def _extend_rotary_table(transformer: Any) -> None:
+    """diffusers' positions end at a side of 2048 px. ComfyUI counts on past that, and so does this."""
+    transformer.rope.max_size = [_POSITIONS] * 3
+
+
 class Anima(Family):
     name, pipeline = "anima", AnimaModularPipeline
     lora_targets = (*Family.lora_targets, "ff.net.0.proj", "ff.net.2")
@@ -55,6 +61,7 @@ class Anima(Family):
         return {"sequence": (512, self.config["text_embed_dim"])}  # the conditioner pads to that, and nothing masks it
 
     def predict(self, transformer: Any, batch: Batch) -> Tensor:
+        _extend_rotary_table(transformer)
         (clips,) = transformer(
             hidden_states=batch.noisy[:, :, None],
             timestep=batch.sigmas,
@@ -65,6 +72,7 @@ class Anima(Family):
         return clips[:, :, 0]
 
     def generate(self, pipeline: Any, request: Request) -> NDArray:
+        _extend_rotary_table(pipeline.transformer)
         steps, options = dict(AnimaCoreDenoiseStep().sub_blocks, decode=AnimaDecodeStep()), dict(request.options)
         del steps["text_conditioning"]
         rest = SequentialPipelineBlocks.from_blocks_dict(steps).init_pipeline()

@@ -143,11 +143,11 @@ def _open_files(config: ModelConfig) -> ModelFiles:
     file = SingleFile(fetch_file(config.path, "model.path", config.revision), "model.path")
     files = ModelFiles(config, Repository(config.base or detect_base(file), "model.base", first=f"*{INDEX}"), file)
     if config.base:
-        _check_base_edits(file, files)
+        _check_base_edits(file, files, config)
     return files
 
 
-def _check_base_edits(file: SingleFile, files: ModelFiles) -> None:
+def _check_base_edits(file: SingleFile, files: ModelFiles, config: ModelConfig) -> None:
     """No weight tells an editing model from its base, so the wrong `model.base` would train it as that in silence."""
     kind, signature = next(_matches(file), (None, None))
     if not (kind and signature and signature.named):
@@ -156,8 +156,8 @@ def _check_base_edits(file: SingleFile, files: ModelFiles) -> None:
     message = f"model.path: {file.path} seems to be a model like {signature.base}, but model.base is not."
     if is_marked and not files.config("transformer").get("zero_cond_t"):
         raise UsageError(f"{message} Unset model.base, or name that model.")
-    if files.index.get("_class_name") not in kind.pipeline_classes:
-        log.warning("%s Unless the file's name misleads, unset model.base.", message)
+    if files.index.get("_class_name") not in kind.pipeline_classes and not config.family:
+        raise UsageError(f"{message} Unset model.base. If the file's name misleads, set model.family to the base's.")
 
 
 def _matches(file: SingleFile) -> Iterator[tuple[type[Family], Signature]]:

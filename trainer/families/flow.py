@@ -58,7 +58,7 @@ class FlowFamily(Family):
 
     @cached_property
     def _scheduler(self) -> Any:
-        config = self.files.config("scheduler")
+        config = self.files.config("scheduler") | self.components.scheduler_corrections
         # The multistep solvers keep the shift under another name.
         shift = config.get("flow_shift", 1.0) if config.get("use_flow_sigmas") else config.get("shift", 1.0)
         return FlowMatchEulerDiscreteScheduler.from_config(config | {"shift": shift}).config

@@ -1,6 +1,7 @@
 """A family's LoRA conventions: which layers can have adapters, and how other programs name and load them."""
 
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -55,6 +56,9 @@ class LoraLayout:
     def metadata(self) -> dict[str, str]:
         """The family's own entries for a LoRA file's header."""
         return {}
+
+    def check_file(self, origin: str, metadata: Mapping[str, str]) -> None:
+        """Refuse a LoRA file whose name or header shows that it is for another model with the same layers."""
 
     def locate(self, layer: str) -> tuple[str, str]:
         """A layer's component, and its name in that component."""

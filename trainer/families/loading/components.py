@@ -34,6 +34,8 @@ class Components:
         self.text_encoders = sorted(name for name in files.components if name.startswith("text_"))
         self.tokenizers = sorted(name for name in files.components if "tokenizer" in name)
         self.settings = cache(self._read_settings)
+        self.scheduler_corrections: dict[str, Any] = {}
+        """The scheduler's settings in which the published config disagrees with the model's makers."""
 
     @property
     def denoiser_settings(self) -> dict[str, Any]:
@@ -72,7 +74,8 @@ class Components:
     @property
     def scheduler_config(self) -> dict[str, Any]:
         """The model's scheduler config, changed to match the objective that this config trains."""
-        kind, config = self.config.prediction_type, self.files.config("scheduler")
+        kind = self.config.prediction_type
+        config = self.files.config("scheduler") | self.scheduler_corrections
         config["_class_name"] = self.files.index["scheduler"][1]
         config |= ZERO_TERMINAL_SNR if self.config.zero_terminal_snr else {}
         can_rescale = "rescale_betas_zero_snr" in inspect.signature(self.files.class_of("scheduler")).parameters

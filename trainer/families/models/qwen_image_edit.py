@@ -29,6 +29,15 @@ def _stretched(height: int, width: int, resolution: int) -> ReferenceView:
     return ReferenceView.centred(next(sides), next(sides))
 
 
+def _mark_image_tokens(encoder: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """A forward pre-hook that tells the text encoder which tokens are a reference's, so that they get grid positions.
+
+    The stock pipelines drop the processor's `mm_token_type_ids`, and the encoder then numbers those tokens as text.
+    """
+    is_image = kwargs["input_ids"] == encoder.config.image_token_id
+    return args, kwargs | {"mm_token_type_ids": is_image.int()}
+
+
 class QwenReferences(Reference):
     def fit(self, height: int, width: int) -> ReferenceView:
         return _stretched(height, width, self.resolution)
@@ -46,6 +55,10 @@ class QwenEditText(QwenText):
     label_tokens: ClassVar[int] = -1  # the template has the marks, and one token for the reference to replace
 
     @property
+    def version(self) -> int:
+        return 2  # 1 numbered a reference's tokens as text
+
+    @property
     def encoders(self) -> list[str]:
         return sorted([*super().encoders, "processor"])
 
@@ -61,7 +74,8 @@ class QwenEditText(QwenText):
     def encode(self, pipeline: Any, captions: Sequence[Any], *references: Sequence[Any]) -> Rows:
         rows = []
         for caption, *images in zip(captions, *references, strict=True):  # Plus's processor takes no batch
-            (row,), _ = pipeline.encode_prompt(" " if caption is None else caption, image=images)
+            with pipeline.text_encoder.register_forward_pre_hook(_mark_image_tokens, with_kwargs=True):
+                (row,), _ = pipeline.encode_prompt(" " if caption is None else caption, image=images)
             # The pipeline ignores its max_sequence_length, and a caption of any length would reach the denoiser.
             rows.append(row[: self.max_tokens + sum(self._tokens_of(image.height, image.width) for image in images)])
         return {"sequence": rows}

@@ -1,13 +1,14 @@
 """Wan 2.1 and 2.2: text-to-video and image-to-video, with one denoiser or two experts."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainer.config.schema import Config, TimestepsConfig
+from trainer.config.schema import Config, Precision, TimestepsConfig
 from trainer.errors import UsageError
 from trainer.extras import import_extra
 from trainer.families.base import ByToken, ImageRequest, Models, RouteLayout
@@ -32,7 +33,9 @@ from trainer.families.lora_layout import ATTENTION, LoraLayout
 from trainer.families.objectives import Objective, Truncated
 
 _TIMESTEPS = 1000
-_EXPERT = r"(?<![a-z])(high|low)[-_ ]?noise|(?:2[._]?2|a14b).*(?<![a-z])(high|low)(?![a-z])"
+_CONVERTERS_SHIFT = 3.0  # diffusers' conversion script gives it to Wan 2.1 and to 2.2's experts alike
+_NOISE_LEVEL = r"(?<![a-z])(high|low)[-_ ]?noise"
+_EXPERT = rf"{_NOISE_LEVEL}|(?:2[._]?2|a14b).*(?<![a-z])(high|low)(?![a-z])"
 _OF_14B = ClipFormat(16, (1, 17, 33, 49, 65, 81))
 _OF_5B = ClipFormat(24, (1, 25, 49, 73, 97, 121))
 
@@ -67,6 +70,10 @@ class WanText(Text):
         options = {"do_classifier_free_guidance": False, "max_sequence_length": self.max_tokens}
         return {"sequence": pipeline.encode_prompt(captions, **options)[0]}
 
+    def _published_precision(self) -> Precision:
+        """Wan's makers publish and run the encoder in bf16. Wan 2.1's config says float32 only since its conversion."""
+        return "bf16"
+
 
 class WanLora(LoraLayout):
     targets = (*ATTENTION, "add_k_proj", "add_v_proj", "ffn.net.0.proj", "ffn.net.2")
@@ -75,6 +82,18 @@ class WanLora(LoraLayout):
     @property
     def metadata(self) -> dict[str, str]:
         return {"expert": expert} if (expert := self._components.config.expert) else {}
+
+    def check_file(self, origin: str, metadata: Mapping[str, str]) -> None:
+        """The experts have the same layers, but different weights, so a LoRA of one means nothing to the other."""
+        own = self._components.config.expert
+        in_name = re.search(_NOISE_LEVEL, origin.rpartition("/")[2].lower())  # "low" alone may be that of "low_poly"
+        made_for = metadata.get("expert") or (in_name and in_name[1])
+        if own and made_for and made_for != own:
+            evidence = "was trained" if "expert" in metadata else "is named as a LoRA"
+            raise UsageError(
+                f"{origin} {evidence} for the {made_for}-noise expert, and model.expert is {own}. "
+                f"Use a LoRA of the {own}-noise expert, or set model.expert to {made_for}."
+            )
 
     def for_comfy(self, lora: Lora) -> Tensors:
         return self._with_original_names(lora)
@@ -99,9 +118,16 @@ class Wan(FlowFamily):
         )
     )
     _task: ClassVar[str] = "t2v"
+    _experts_shift: ClassVar[float] = 12.0
+    """The shift at which Wan's makers sample their model with two experts."""
     routing = RouteLayout(("blocks",), (ByToken("rotary_emb", 1), ByToken("temb", 1, ndim=4)))
     _latent_class, _mask_class, _text_class, _lora_class = WanLatent, ClipMask, WanText, WanLora
     _output_name = "frames"
+
+    def __init__(self, files: ModelFiles, config: Config) -> None:
+        super().__init__(files, config)
+        if self._boundary and files.config("scheduler").get("flow_shift") == _CONVERTERS_SHIFT:
+            self.components.scheduler_corrections = {"flow_shift": self._experts_shift}
 
     def objective(self, timesteps: TimestepsConfig) -> Objective:
         flow = super().objective(timesteps)
@@ -183,6 +209,7 @@ class WanImageToVideo(Wan):
         )
     )
     _task = "i2v"
+    _experts_shift = 5.0
 
     def __init__(self, files: ModelFiles, config: Config) -> None:
         super().__init__(files, config)

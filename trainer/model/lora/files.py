@@ -66,7 +66,7 @@ def read_lora(
 ) -> dict[str, Adapter]:
     file = _locate(config, path, key)
     with activity.phase("reading the LoRA"):
-        settings = _peft_settings(config, family, path, key, quiet=quiet) if path.endswith(_PEFT_FILE) else None
+        settings = _peft_settings(config, family, path, key) if path.endswith(_PEFT_FILE) else None
         return parse_lora(family, file.read(), f"{key}: {file}", settings, with_text=with_text, quiet=quiet)
 
 
@@ -94,23 +94,25 @@ def parse_lora(
     metadata = json.loads(read_header(data)).get("__metadata__") or {}
     settings = settings or _mapping(metadata.get(METADATA_KEY, "{}"), f"the {METADATA_KEY} of {origin}")
     adapters, left_out = parse_tensors(family, tensors, settings, origin, with_text=with_text)
-    made_for, own = metadata.get("expert"), family.lora.metadata.get("expert")
-    if made_for and own and made_for != own and not quiet:
-        log.warning("%s was trained for the %s-noise expert, and model.expert is %s.", origin, made_for, own)
+    family.lora.check_file(origin, metadata)
     for reason, names in () if quiet else left_out.items():
         log.warning("%s: left out %s, such as %s: %s.", origin, count(len(names), "tensor"), names[0], reason)
     return adapters
 
 
-def _peft_settings(config: Config, family: Family, path: str, key: str, *, quiet: bool) -> dict[str, Any]:
+def _peft_settings(config: Config, family: Family, path: str, key: str) -> dict[str, Any]:
     """peft keeps alpha in a file beside the weights."""
     try:
         file = _locate_file(config, path.removesuffix(_PEFT_FILE) + _PEFT_CONFIG, key)
-    except UsageError:
-        if not quiet:
-            log.warning("%s: there is no %s beside the file, so alpha is taken to equal the rank.", key, _PEFT_CONFIG)
-        return {}
-    return {f"{family.denoiser}.{name}": value for name, value in _mapping(file.read(), f"{key}: {file}").items()}
+    except UsageError as error:
+        raise UsageError(
+            f"{error} That file holds the LoRA's alpha. Put it beside {_PEFT_FILE}, "
+            'or write one with the alpha that the LoRA was trained with, such as {"lora_alpha": 16}.'
+        ) from None
+    settings = _mapping(file.read(), f"{key}: {file}")
+    if "lora_alpha" not in settings:
+        raise UsageError(f"{key}: {file} has no lora_alpha. Add the one that the LoRA was trained with.")
+    return {f"{family.denoiser}.{name}": value for name, value in settings.items()}
 
 
 def _mapping(text: str | bytes, origin: str) -> dict[str, Any]:
