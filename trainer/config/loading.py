@@ -1,6 +1,5 @@
 """Finding a config file, applying overrides, and writing it back."""
 
-import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -17,9 +16,7 @@ from trainer.config.schema.values import PathText
 from trainer.config.variables import expand_variables
 from trainer.errors import UsageError
 from trainer.storage import DiskError, LocalLocation, explaining, local_path, without_secrets
-from trainer.text import check_nesting, decode, name_with_excerpt
-
-log = logging.getLogger(__name__)
+from trainer.text import check_nesting, decode_text
 
 MAX_BYTES = 1 << 20
 _ALTERNATIVES = {
@@ -153,16 +150,11 @@ def read_config_text(file: Path) -> str:
             data = stream.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError("it may have at most 1 MiB")
-        text, assumed = decode(data)
+        return decode_text(data)
     except DiskError as error:
         raise UsageError(error) from None
     except ValueError as error:
         raise UsageError(f"Cannot read {file}: {error}.") from None
-    if assumed:
-        log.warning(
-            "Assumed %s for %s. If that is wrong, save it as UTF-8.", assumed, name_with_excerpt(str(file), text)
-        )
-    return text
 
 
 def _apply(values: dict[str, Any], override: str) -> None:
