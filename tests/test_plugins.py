@@ -19,6 +19,7 @@ from tests.projects import (
     saved,
     sets,
 )
+from trainer.checkpoint.format import Marker
 from trainer.config import dump_config
 
 SHORT = ("train.steps=2", "checkpoint.every=1", "optimizer={lr: 0.01, eps: 1e-4}", "lora.targets=[to_q, to_v]")
@@ -85,9 +86,41 @@ def test_an_outside_video_family_displaces_ours_only_when_it_is_named(family_pro
     assert_like_ours(theirs, ours)
 
 
-def test_an_option_that_is_a_secret_is_not_stored(project):
-    stored = dump_config(project.config("callbacks.hook={api_key: hunter2, max_tokens: 7}"))
-    assert "hunter2" not in stored and "max_tokens: 7" in stored
+@pytest.mark.parametrize("key", ["callbacks.hook", "loss.options"])
+@pytest.mark.parametrize(
+    "option",
+    [
+        "apiKey: hunter2",
+        "auth: {token: hunter2}",
+        "headers: {Authorization: Bearer hunter2}",
+        "webhook: 'https://chat.example/hooks/hunter2'",
+        "logins: [[me, hunter2]]",
+        "auth: {accessToken: 7654321}",
+    ],
+)
+def test_an_option_that_may_be_a_credential_is_not_stored(project, key, option):
+    stored = dump_config(project.config("loss.plugin=acme", f"{key}={{{option}, max_tokens: 7}}"))
+    assert "hunter2" not in stored and "7654321" not in stored
+    assert "max_tokens: 7" in stored
+
+
+def test_a_run_with_a_credential_stores_none_and_resumes_from_a_checkpoint_that_holds_it(project, installed, caplog):
+    settings = (*SHORT, "loss={plugin: acme, options: {auth: hunter2}}", "callbacks.acme={auth: hunter2}")
+    output = project.train(*settings, "train.steps=1")
+    assert not [file for file in output.rglob("*.*") if file.is_file() and b"hunter2" in file.read_bytes()]
+
+    with pytest.raises(trainer.UsageError, match=r"add --set loss\.options\.auth=VALUE"):
+        trainer.train(trainer.load_config(output / "config.yaml"))
+    with pytest.raises(trainer.UsageError, match=r"add --set callbacks\.acme\.auth=VALUE"):
+        trainer.train(trainer.load_config(output / "config.yaml", ["loss.options.auth=hunter2"]))
+
+    file = output / "checkpoints/step-1/checkpoint.json"
+    marker = Marker.decode(file.read_bytes(), file)
+    marker.provenance.config["loss"]["options"]["auth"] = "hunter2"  # as the first release stored it
+    file.write_bytes(marker.encode())
+    project.train(*settings, "train.steps=2")
+    assert [line["step"] for line in metrics(output, "starts.jsonl")] == [0, 1]
+    assert "hunter2" not in caplog.text + (output / "checkpoints/step-2/checkpoint.json").read_text()
 
 
 def test_options_are_typed_and_a_failed_callback_costs_a_warning_and_is_made_up_for(project, installed, caplog):

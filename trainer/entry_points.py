@@ -4,6 +4,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Literal
 
 from trainer.errors import UsageError
+from trainer.redaction import HIDDEN, hidden_keys
 
 Kind = Literal["families", "losses", "callbacks"]
 
@@ -27,3 +28,12 @@ def load_plugin(kind: Kind, name: str, key: str) -> Any:
         return found[0].load()
     except Exception as error:  # it runs another package's code
         raise UsageError(f"{key}: the plug-in `{name}` ({targets[0]}) cannot be imported: {error!r}") from None
+
+
+def check_options_are_given(options: object, key: str) -> None:
+    """Refuse the options of a run's own config.yaml, in which the plug-in would take the stand-ins for real values."""
+    if hidden := hidden_keys(options, key):
+        raise UsageError(
+            f"{hidden[0]} is {HIDDEN}, since a run stores no text of a plug-in's options. "
+            f"Use the config that the run began with, or add --set {hidden[0]}=VALUE."
+        )

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from trainer.concurrency import Background
+from trainer.redaction import printable
 from trainer.streams import finish_streams
 
 log = logging.getLogger(__name__)
@@ -44,9 +45,10 @@ def limit_clean_up(status: int) -> None:
 def _say_last_words(message: str, log_it: bool) -> None:
     # torchrun ends with a summary of its own, which blames whoever exited first. It quotes this file.
     if file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        details = {"py_callstack": message, "timestamp": str(int(time.time()))}
+        quoted = printable(message)
+        details = {"py_callstack": quoted, "timestamp": str(int(time.time()))}
         with suppress(OSError):
-            Path(file).write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
+            Path(file).write_text(json.dumps({"message": {"message": quoted, "extraInfo": details}}))
     if log_it:
         log.error("%s", message)
     if sys.stderr.isatty():

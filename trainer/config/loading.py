@@ -15,6 +15,7 @@ from trainer.config.schema import Config
 from trainer.config.schema.values import PathText
 from trainer.config.variables import expand_variables
 from trainer.errors import UsageError
+from trainer.redaction import without_plugin_secrets
 from trainer.storage import DiskError, LocalLocation, explaining, local_path, without_secrets
 from trainer.text import check_nesting, decode_text
 
@@ -24,7 +25,6 @@ _ALTERNATIVES = {
     "train.epochs": ("steps", "min_steps", "max_steps"),
 }
 _BOUNDS = ("train.min_steps", "train.max_steps")
-_SECRET_OPTION = re.compile(r"(\b|_)(key|token|secret|password)$", re.IGNORECASE)
 _MOST_PARENTS = 16
 
 
@@ -93,13 +93,13 @@ def with_values(config: Config, values: Mapping[str, object], origin: str) -> Co
 
 
 def plain_config(config: Config) -> dict[str, Any]:
-    """The config as JSON values that are safe to store: without `storage_options` or any credentials."""
+    """The config as JSON values that are safe to store: without `storage_options`, credentials or plug-ins' text."""
     values = config.model_dump(mode="json", exclude={"extends", "storage_options"})
     for source, plain in zip(config.data.sources, values["data"]["sources"], strict=True):
         if "repeats" not in source.model_fields_set:  # an explicit value would override a kohya folder's repeats
             del plain["repeats"]
-    for options in filter(None, [values["loss"]["options"], *values["callbacks"].values()]):
-        options.update(dict.fromkeys(filter(_SECRET_OPTION.search, options), "***"))
+    values["loss"]["options"] = without_plugin_secrets(values["loss"]["options"])
+    values["callbacks"] = without_plugin_secrets(values["callbacks"])
     return _without_credentials(values)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trainer import activity, plugins
 from trainer.checkpoint.output import CALLBACKS_LOG
 from trainer.config import Config
-from trainer.entry_points import load_plugin
+from trainer.entry_points import check_options_are_given, load_plugin
 from trainer.errors import UsageError
 from trainer.report.history import CALLBACKS_FIELDS
 from trainer.storage.json_lines import read_lines
@@ -19,6 +19,7 @@ def create_plugin(config: Config, name: str) -> plugins.Callback:
     kind = load_plugin("callbacks", name, key := f"callbacks.{name}")
     if not (isinstance(kind, type) and issubclass(kind, plugins.Callback)):
         raise UsageError(f"{key} should be a subclass of trainer.plugins.Callback, but is {kind!r}.")
+    check_options_are_given(config.callbacks[name], key)
     try:
         plugin = kind(**config.callbacks[name] or {})
     except (TypeError, ValueError) as error:

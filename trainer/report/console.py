@@ -1,7 +1,7 @@
 """Messages and progress on standard error: bars on a terminal, plain lines anywhere else."""
 
+import copy
 import logging
-import re
 import threading
 import time
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trainer import activity
-from trainer.storage import without_secrets
+from trainer.redaction import printable, printable_line, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +24,6 @@ SHOWN_BY_BAR = {"shown_by_bar": True}
 
 _QUIET_SECONDS = 15  # without a terminal, a line of progress follows this much silence
 _LABELS = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that file names and captions cannot control the terminal."""
-    text = text.encode(errors="backslashreplace").decode()
-    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def describe_time_left(phase: activity.Phase) -> str:
@@ -68,9 +61,22 @@ class _Handler(logging.Handler):
         if self._draws_bars and getattr(record, "shown_by_bar", False):
             return
         label, style = _LABELS.get(record.levelno, ("", ""))
-        message = printable(without_secrets(self.format(record)))
+        message = printable(without_secrets(self.format(_with_one_line_arguments(record))))
         self._console.print(Text.assemble(self._prefix, (label, style), message), soft_wrap=True)
         self.last_output = time.monotonic()
+
+
+def _with_one_line_arguments(record: logging.LogRecord) -> logging.LogRecord:
+    """A copy of the record in which a newline in a `%s`, such as a file's name, shows as `\\n`.
+
+    A record that is nothing but `%s` passes on a finished message, which keeps its lines.
+    """
+    arguments = record.args
+    if record.msg == "%s" or not isinstance(arguments, tuple):
+        return record
+    record = copy.copy(record)  # other handlers get the same record
+    record.args = tuple(printable_line(str(value)) if "\n" in str(value) else value for value in arguments)
+    return record
 
 
 def _describe_count(phase: activity.Phase) -> str:
@@ -87,7 +93,7 @@ def _draw_bar() -> RenderableType:
     phase = activity.current()
     row = Table.grid(padding=(0, 2))
     bar = ProgressBar(total=phase.total or None, completed=phase.done_by_all, width=20)
-    row.add_row(Text(_title(phase)), bar, Text(_describe_count(phase)))
+    row.add_row(Text(printable_line(_title(phase))), bar, Text(printable_line(_describe_count(phase))))
     return row
 
 

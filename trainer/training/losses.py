@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from trainer.config.schema import LossConfig
-from trainer.entry_points import load_plugin
+from trainer.entry_points import check_options_are_given, load_plugin
 from trainer.errors import UsageError
 
 LossFn = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -42,6 +42,7 @@ def _load_plugin(config: LossConfig) -> Callable[..., Tensor] | None:
     if not config.plugin:
         return None
     function = load_plugin("losses", config.plugin, "loss.plugin")
+    check_options_are_given(config.options, "loss.options")
     try:
         inspect.signature(function).bind("prediction", "target", "noise_levels", **config.options)
     except TypeError as error:

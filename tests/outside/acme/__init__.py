@@ -70,7 +70,8 @@ class Video(Family):
         return pipeline(**text, **request.options).frames[0]
 
 
-def scaled_error(prediction, target, noise_levels, factor=1):
+def scaled_error(prediction, target, noise_levels, factor=1, auth=None):
+    assert auth in (None, "hunter2")
     assert ((noise_levels >= 0) & (noise_levels <= 1)).all()
     return factor * (prediction - target).square()
 
@@ -78,7 +79,8 @@ def scaled_error(prediction, target, noise_levels, factor=1):
 class Norm(Callback):
     needs_weights = True
 
-    def __init__(self, every=1, fails_at=None):
+    def __init__(self, every=1, fails_at=None, auth=None):
+        assert auth in (None, "hunter2")
         self.every, self._fails_at = every, fails_at
 
     def on_step(self, step):
