@@ -67,14 +67,30 @@ def test_an_unusable_gpu_is_explained_with_the_install_command_that_fits(seams, 
         claim_device(ALONE, may_use_cpu=False)
 
 
-def test_a_cpu_wheel_on_a_host_with_gpus_is_named_unless_they_are_hidden(seams, nvidia_smi, monkeypatch, caplog):
-    nvidia_smi(A100)
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (A100, "has no CUDA.*A100.*cu126"),
+        ("Failed to initialize NVML: Driver/library version mismatch", "reboot"),
+        ("Unable to do what no table has heard of", "no table has heard of"),
+    ],
+)
+def test_a_broken_driver_stops_a_real_model_unless_the_cpu_is_asked_for(seams, nvidia_smi, monkeypatch, answer, words):
+    nvidia_smi(answer)
     seams.set(torch.version, "cuda", None)
-    assert claim_device(ALONE, may_use_cpu=False).type == "cpu"
-    assert re.search("Running on the CPU.* has no CUDA.*A100.*cu126", caplog.text)
-    caplog.clear()
+    seams.set(torch.accelerator, "current_accelerator", lambda: None)
+    with pytest.raises(UsageError, match=f"cannot be used.*CUDA_VISIBLE_DEVICES=.*{words}"):
+        claim_device(ALONE, may_use_cpu=False)
+    assert claim_device(ALONE, may_use_cpu=True).type == "cpu"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    claim_device(ALONE, may_use_cpu=False)
+    assert claim_device(ALONE, may_use_cpu=False).type == "cpu"
+
+
+def test_a_host_without_a_gpu_uses_the_cpu_unasked(seams, monkeypatch, tmp_path, caplog):
+    seams.set(torch.accelerator, "current_accelerator", lambda: None)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert claim_device(ALONE, may_use_cpu=False).type == "cpu"
     assert not caplog.text
 
 

@@ -174,37 +174,44 @@ def test_a_conflict_with_a_deepspeed_file_names_both_sides(project, values, mess
         ({"fp16": {"enabled": True, "loss_scale": 128, "initial_scale_power": 16}}, ["fp16.loss_scale"]),
         ({"scheduler": {"params": {"cos_min_ratio": 0.1, "warmup_min_ratio": 0}}}, ["scheduler.params.cos_min_ratio"]),
         ({"optimizer": {"params": {"adam_w_mode": False, "eps": 1e-6}}}, ["optimizer.params.adam_w_mode"]),
-        (
-            {"gradient_cliping": 1, "checkpoint": {"load_universal": True}},
-            ["gradient_cliping", "checkpoint.load_universal"],
-        ),
-        ({"zero_force_ds_cpu_optimizer": True}, ["zero_force_ds_cpu_optimizer"]),
-        ({"gradient_accumulation_steps": 1}, ["gradient_accumulation_steps"]),
-        ({"bf16": {"enabled": False}, "torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, ["bf16.enabled"]),
-        (
-            {"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}},
-            ["zero_optimization.offload_param.device"],
-        ),
-        ({"zero_optimization": {"stage": 0, "overlap_comm": True}}, ["zero_optimization.overlap_comm"]),
-        ({"zero_optimization": {"stage": 1, "overlap_comm": True}, "fp16": {"enabled": False, "loss_scale": 8}}, []),
+        ({"gradient_cliping": 1, "amp": {"enabled": True}}, ["gradient_cliping", "amp.enabled"]),
+        ({"gradient_allreduce_op": "sum"}, ["gradient_allreduce_op"]),
+        ({"gradient_accumulation_steps": "4"}, ["gradient_accumulation_steps"]),
+        ({"zero_optimization": {"stage": 0}, "communication_data_type": "fp16"}, ["communication_data_type"]),
     ],
 )
-def test_the_keys_of_a_deepspeed_file_that_are_not_followed_are_named(project, caplog, values, named):
-    with_json(project, {"zero_optimization": {"stage": 2}} | values)
-    assert re.findall(r"(\S+) \(", caplog.text) == named
-    assert ("ds.json" in caplog.text) == bool(named)
+def test_a_deepspeed_key_that_changes_the_arithmetic_and_is_not_followed_stops_the_run(project, values, named):
+    with pytest.raises(UsageError, match=r"cannot follow these keys of .*ds\.json") as refusal:
+        with_json(project, {"zero_optimization": {"stage": 2}} | values)
+    assert re.findall(r"(\S+) \(", str(refusal.value)) == named
 
 
 @pytest.mark.parametrize(
-    ("values", "named"),
-    [({"zero_optimization": {"stage": 2, "overlap_com": True}}, "overlap_com"), ({"amp": {"enabled": True}}, "Apex")],
+    "values",
+    [
+        {"zero_force_ds_cpu_optimizer": True, "gradient_accumulation_steps": 1, "communication_data_type": "fp16"},
+        {"bf16": {"enabled": False}, "torch_autocast": {"enabled": True, "dtype": "bfloat16"}},
+        {"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}},
+        {"zero_optimization": {"stage": 0, "overlap_comm": True}, "steps_per_print": 2000},
+        {"bf16": {"enabled": True}, "fp16": {"enabled": "auto", "loss_scale_window": 1000, "hysteresis": 2}},
+    ],
 )
-def test_what_deepspeed_refuses_is_a_plain_message(project, values, named):
-    config = with_json(project, {"zero_optimization": {"stage": 2}} | values)
+def test_a_deepspeed_key_that_is_followed_or_leaves_the_weights_alone_passes_in_silence(project, caplog, values):
+    with_json(project, {"zero_optimization": {"stage": 2}} | values)
+    assert not caplog.text
+
+
+def test_a_precision_that_a_deepspeed_file_turns_off_is_not_used(project):
+    with pytest.raises(UsageError, match=r"bf16\.enabled \(false\)"):
+        with_json(project, {"bf16": {"enabled": False}}, "train.precision=bf16")
+
+
+def test_what_deepspeed_refuses_is_a_plain_message(project):
+    config = with_json(project, {"zero_optimization": {"stage": 2, "overlap_com": True}})
     job = run_ranks(
         project.file, *sets(f"distributed.deepspeed_config={config.distributed.deepspeed_config}"), status=2
     )
-    assert named in job.log
+    assert "overlap_com" in job.log
 
 
 def test_each_shipped_accelerate_file_chooses_its_strategy(project):
@@ -282,26 +289,23 @@ def test_under_a_launcher_the_others_say_that_rank_0_died(project):
 
 
 def test_the_slurm_script_saves_and_requeues_at_the_time_limit(tmp_path):
-    """Slurm's commands and the launcher are stand-ins that keep a record."""
+    """Slurm's commands and the ranks are stand-ins that keep a record."""
     commands = {
-        "srun": 'SLURM_NODEID=1 exec "$@"',
-        "scontrol": 'if [ "$1" = show ]; then printf "first\\nsecond\\n"; else echo "scontrol $*" >> record; fi',
+        "srun": 'trap "sleep 0.5; echo saved >> record; exit 1" TERM; echo $$ > pid\n'
+        'echo "$*" >> record; while :; do sleep 0.05; done',
+        "scontrol": 'echo "scontrol $*" >> record',
         "scancel": 'kill "-${1#--signal=}" "$(cat pid)"',
-        "accelerate": 'trap "sleep 0.5; echo saved >> record; exit 1" TERM; echo $$ > pid\n'
-        'echo "$TORCH_ELASTIC_SHUTDOWN_TIMEOUT $*" >> record; while :; do sleep 0.05; done',
     }
     for name, body in commands.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    slurm = {"SLURM_JOB_NODELIST": "x", "SLURM_JOB_ID": "7", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "8"}
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_GPUS_ON_NODE": "8"}
     command = ["bash", ROOT / "configs/slurm.sbatch", "--config", "my $(run).yaml"]
     with Job(command, slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}, cwd=tmp_path) as job:
         job.wait_until((tmp_path / "record").exists)
         job.process.send_signal(signal.SIGUSR1)
         job.finish(status=None)
     launched, *afterwards = (tmp_path / "record").read_text().splitlines()
-    assert launched.startswith("570 launch --machine_rank 1 --multi_gpu --num_machines 2 --num_processes 16")
-    assert launched.endswith("--module trainer run --config my $(run).yaml")
-    assert "--main_process_ip first" in launched
+    assert launched == "--ntasks-per-node=8 steadytune run --config my $(run).yaml"
     assert afterwards == ["saved", "scontrol requeue 7"]
     assert "\n#SBATCH --mem=0\n" in command[1].read_text(), "--exclusive does not grant the node's memory"

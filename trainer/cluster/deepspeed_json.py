@@ -1,5 +1,6 @@
-"""A user's DeepSpeed JSON: the keys that map to our settings, those that DeepSpeed gets, and those that do nothing."""
+"""A user's DeepSpeed JSON: the keys that map to our settings, those that DeepSpeed gets, and those that stop a run."""
 
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -40,28 +41,28 @@ _TRANSLATED = {
     "zero_optimization.stage",
     "zero_optimization.offload_optimizer.device",
 }
-_ALWAYS_SO = {  # what a run does anyway
+_ALWAYS_SO = {  # keys that change the arithmetic, each with the one value that a run follows
     "fp16.loss_scale": 0,  # dynamic
     "fp16.initial_scale_power": 16,
     "fp16.loss_scale_window": 2000,
     "fp16.hysteresis": 1,
     "optimizer.params.adam_w_mode": True,
-    "optimizer.params.torch_adam": True,
     "optimizer.params.bias_correction": True,
     "scheduler.params.warmup_type": "linear",
     "scheduler.params.warmup_min_lr": 0,
     "scheduler.params.warmup_min_ratio": 0,
     "scheduler.params.cos_min_ratio": 0,
-    "zero_force_ds_cpu_optimizer": False,
-    "zero_allow_untested_optimizer": True,
-    "wall_clock_breakdown": False,
+    "gradient_allreduce_op": "mean",
+    "managed_gradient_accumulation": True,
     "dataloader_drop_last": False,
 }
-# DeepSpeed skips a key that it does not know. Others are for its own loader, checkpoints and layers, which go unused.
-_ACTED_ON_BY_DEEPSPEED = {
-    *("zero_optimization", "zero_allow_untested_optimizer", "data_types", "compile", "disable_python_gc"),
-    *("communication_data_type", "disable_allgather", "gradient_allreduce_op", "gradient_predivide_factor"),
-    *("prescale_gradients", "managed_gradient_accumulation", "deterministic_mode"),
+# Sections that change the arithmetic, and that DeepSpeed itself follows under ZeRO.
+_FOLLOWED_UNDER_ZERO = {"communication_data_type", "data_types", "deterministic_mode"}
+# Keys and sections about speed, memory and logging, which give the same weights whether they are followed or not.
+_HARMLESS = {
+    *("zero_optimization", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "aio"),
+    *("optimizer.params.torch_adam", "activation_checkpointing", "checkpoint", "compile", "disable_python_gc"),
+    *("disable_allgather", "gradient_predivide_factor", "prescale_gradients", "sparse_gradients"),
     *("log_level", "steps_per_print", "dump_state", "wall_clock_breakdown", "memory_breakdown", "timers"),
     *("flops_profiler", "comms_logger", "tensorboard", "wandb", "comet", "csv_monitor"),
 }
@@ -122,23 +123,41 @@ def deepspeed_settings(values: dict[str, Any], file: str, batch_size: int, ranks
         yield setting("optimizer.schedule", _SCHEDULES.get(scheduler, scheduler), "scheduler.type")
 
 
-def unhonoured_keys(values: dict[str, Any], config: Config, ranks: int) -> dict[str, Any]:
-    """The dotted keys, with their values, that a run does not follow. `config` has its strategy and precision."""
-    train, strategy, flat = config.train, config.distributed.strategy, flatten(values)
+def check_keys_are_followed(values: dict[str, Any], file: str, config: Config) -> None:
+    """Refuse the keys that would change the arithmetic, but that a run does not follow.
 
-    def is_honoured(name: str, value: object) -> bool:
-        section, _, rest = name.partition(".")
-        if section in _PRECISIONS and rest == "enabled":
-            return bool(value) == (train.precision == _PRECISIONS[section])
-        if name == "gradient_accumulation_steps":
-            return isinstance(value, int) and (train.global_batch_size or 0) <= value * train.batch_size * ranks
-        if name.startswith("zero_optimization.offload_param."):
-            return strategy == "zero3" or flat.get("zero_optimization.offload_param.device", "none") == "none"
-        is_off = value is None or flat.get(f"{section}.enabled") is False
-        is_passed_on = strategy.startswith("zero") and section in _ACTED_ON_BY_DEEPSPEED
-        return is_off or is_passed_on or name in _TRANSLATED or _ALWAYS_SO.get(name) == value
+    An unknown key counts as one, since it may be a misspelt `gradient_clipping`. `config` has its strategy and precision.
+    """
+    flat = flatten(values)
+    refused = [f"{name} ({json.dumps(flat[name])})" for name in flat if not _is_followed(name, flat, config)]
+    if refused:
+        raise UsageError(
+            f"The run cannot follow these keys of {file}: {', '.join(refused)}. It trains in {config.train.precision} "
+            f"under {config.distributed.strategy}, with the optimizer and schedule of the config's `optimizer` section. "
+            "Remove the keys from that file."
+        )
 
-    return {name: value for name, value in flat.items() if not is_honoured(name, value)}
+
+def _is_followed(name: str, flat: dict[str, Any], config: Config) -> bool:
+    """Whether the run gives the weights that this dotted key of the flattened JSON asks for."""
+    value = flat[name]
+    section, _, rest = name.partition(".")
+    if value is None or name in _TRANSLATED or name in _HARMLESS or section in _HARMLESS:
+        return True
+    if section in _PRECISIONS:
+        if config.train.precision != _PRECISIONS[section]:  # the section is off, or else it has set the precision
+            return True
+        if rest == "enabled":  # DeepSpeed wants its own mode off under torch's autocast
+            return bool(value or flat.get("torch_autocast.enabled"))
+    if flat.get(f"{section}.enabled") is False:
+        return True
+    if name == "gradient_accumulation_steps":  # 1 counts as unset, and more has set the global batch size
+        return isinstance(value, int)
+    if name == "communication_data_type" and config.distributed.gradient_dtype == "bf16":
+        return value in ("bf16", "bfp16")
+    if section in _FOLLOWED_UNDER_ZERO:
+        return config.distributed.strategy.startswith("zero") or value in (False, "fp32")
+    return bool(_ALWAYS_SO.get(name) == value)
 
 
 def stage_setting(stage: object, name: str) -> Iterator[LauncherSetting]:

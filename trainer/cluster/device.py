@@ -14,11 +14,15 @@ from trainer.text import count
 
 log = logging.getLogger(__name__)
 
+_ASKING_FOR_CPU = "To run on the CPU instead, put CUDA_VISIBLE_DEVICES= before the command."
+
 
 def claim_device(topology: Topology, *, may_use_cpu: bool) -> torch.device:
-    """Start this rank's GPU, or take the CPU if there is none. An unusable GPU is an error, unless `may_use_cpu`."""
+    """Start this rank's GPU, or take the CPU if the host has none. A broken GPU is an error, unless `may_use_cpu`."""
     if not (visible := devices.accelerator_count()):
         problem = why_none_is_seen() if topology.local_rank == 0 else None
+        if problem and not may_use_cpu:
+            raise UsageError(f"The GPUs of {topology.host} cannot be used. {_ASKING_FOR_CPU} {problem}")
     elif (index := topology.gpu_index(visible)) >= visible:
         raise UsageError(
             f"Rank {topology.rank} needs GPU {index} of {topology.host}, which shows only {count(visible, 'GPU')}. "
@@ -27,7 +31,7 @@ def claim_device(topology: Topology, *, may_use_cpu: bool) -> torch.device:
     elif not (problem := why_unusable(device := devices.accelerator(index))):
         return device
     elif not may_use_cpu:
-        raise UsageError(f"GPU {index} of {topology.host} cannot be used. {problem}")
+        raise UsageError(f"GPU {index} of {topology.host} cannot be used. {_ASKING_FOR_CPU} {problem}")
     else:
         devices.hide_accelerators()
     if problem:

@@ -1,6 +1,5 @@
 """The settings from the launcher's flags or config file, and merging them into our config."""
 
-import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,14 +12,13 @@ import torch
 from trainer.cluster.ancestry import accelerate_wanted_several
 from trainer.cluster.deepspeed_json import (
     LauncherSetting,
+    check_keys_are_followed,
     deepspeed_settings,
     offload_setting,
     read_deepspeed_json,
     stage_setting,
-    unhonoured_keys,
 )
 from trainer.cluster.device import precision_on
-from trainer.cluster.topology import Topology
 from trainer.config import Config, with_values
 from trainer.errors import UsageError
 
@@ -81,22 +79,9 @@ def reconcile(config: Config, device: torch.device, ranks: int) -> Config:
     precision = precision_on(config.train, device)
     settled = {"distributed.strategy": strategy, "distributed.offload": offload, "train.precision": precision}
     config = with_values(config, settled, "the config")
-    if file and Topology.from_environment().rank == 0:
-        _warn_of_unhonoured_keys(file, config, ranks)
+    if file:
+        check_keys_are_followed(read_deepspeed_json(file), file, config)
     return config
-
-
-def _warn_of_unhonoured_keys(file: str, config: Config, ranks: int) -> None:
-    if keys := unhonoured_keys(read_deepspeed_json(file), config, ranks):
-        log.warning(
-            "The run does not follow these keys of %s: %s. It has SteadyTune's own optimizer, schedule, precision, "
-            "loader and checkpoints%s. Remove the keys to silence this.",
-            file,
-            ", ".join(f"{name} ({json.dumps(value)})" for name, value in keys.items()),
-            ""
-            if (strategy := config.distributed.strategy).startswith("zero")
-            else f", and {strategy} needs no DeepSpeed",
-        )
 
 
 def _settings_in(chosen: Mapping[str, str]) -> Iterator[LauncherSetting]:

@@ -53,14 +53,17 @@ def why_unusable(device: torch.device) -> str | None:
 
 
 def why_none_is_seen() -> str | None:
-    """The cause and the remedy, if torch counts no GPU on a host that has some and does not hide them."""
+    """The cause and the remedy, if torch counts no GPU on a host that does not hide them.
+
+    A host without `nvidia-smi` has none. One whose `nvidia-smi` fails or hangs has a broken driver.
+    """
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     cards, output = _query()
     if cards:
         hidden = f"CUDA_VISIBLE_DEVICES is {os.environ.get('CUDA_VISIBLE_DEVICES', 'unset')}"
         return _mismatch(cards) or f"{_build()} finds none, though `nvidia-smi` lists {cards[0]}. {hidden}."
-    return _explained(output) if recognise(output) else None
+    return _explained(output) if output.strip() else None
 
 
 def _query() -> tuple[list[Card], str]:
@@ -70,8 +73,8 @@ def _query() -> tuple[list[Card], str]:
     command = [program, "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SMI_SECONDS)
-    except (OSError, subprocess.TimeoutExpired):
-        return [], ""
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return [], f"nvidia-smi gave no answer: {type(error).__name__}"
     rows = re.findall(r"^(.+), (\d+)\.(\d), ([\d.]+)$", done.stdout, re.MULTILINE)
     return [Card(name, int(major + minor), driver) for name, major, minor, driver in rows], done.stdout + done.stderr
 
