@@ -18,6 +18,10 @@ class LossBySource:
             np.add.at(self._totals[0], sources := self._sources[samples[usable]], losses[usable])
             np.add.at(self._totals[1], sources, 1)
 
+    def numbered(self, means: dict[str, float]) -> dict[int, float]:
+        """The result of `take`, by each source's place in `data.sources` instead of its path."""
+        return {self._names.index(name): mean for name, mean in means.items()}
+
     def take(self) -> dict[str, float]:
         """The means since the last call, of the sources that have had a sample."""
         (sums, counts), self._totals = self._totals.tolist(), np.zeros_like(self._totals)

@@ -1,18 +1,22 @@
-"""Experiment trackers, through Accelerate's classes."""
+"""Experiment trackers, through Accelerate's classes.
+
+A tracker is often another company's server. It gets settings, metrics and the samples' pixels, but no caption or path.
+"""
 
 import importlib
 import io
 import logging
-import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from trainer.config import Config, flatten, plain_config
+from trainer.config import Config
+from trainer.config.schema import Section
 from trainer.data.clips import VIDEO_EXTENSIONS
+from trainer.data.clips.mp4 import encode_mp4
 from trainer.data.clips.videos import pictures
 from trainer.data.sources.base import extension, without_extension
 from trainer.export.metadata import title_of
@@ -24,11 +28,39 @@ from trainer.storage.local import scratch_folder
 _EXTRAS = ("tensorboard", "wandb", "mlflow")
 _RUN_TAG = "steadytune_run"
 _FRAMES_SHOWN = 5
+_NAMES_OF_CODE = ("model.family", "lora.targets", "loss.plugin", "sample.scheduler")
+"""The keys whose free text names a layer or a class, and so cannot be a caption or a path."""
 
 
 def import_trackers(config: Config) -> None:
     for name in config.report.trackers:
         import_extra(name, name if name in _EXTRAS else None, f"report.trackers: {name}")
+
+
+def tracked_settings(section: Section, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """The dotted keys and values that a tracker gets: numbers, switches, and words from the schema's fixed choices.
+
+    Free text is left out whatever its key, so that a key which is added later cannot leak a caption or a path.
+    """
+    for name, field in type(section).model_fields.items():
+        key = prefix + name
+        value = getattr(section, name)
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        choices = _choices_in(field.annotation)
+        if isinstance(value, Section):
+            yield from tracked_settings(value, f"{key}.")
+        elif any(isinstance(item, Section) for item in items):
+            for index, item in enumerate(items):
+                yield from tracked_settings(item, f"{key}.{index}.")
+        elif key in _NAMES_OF_CODE or all(isinstance(item, int | float | None) or item in choices for item in items):
+            yield key, value
+
+
+def _choices_in(annotation: Any) -> list[object]:
+    """The values of every `Literal` in a type, such as `auto` in `Literal["auto"] | bool`."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices_in(part)]
 
 
 class Tracker:
@@ -43,12 +75,16 @@ class Tracker:
         self._submit(lambda: self._tracker.log(dict(values), step=step))
 
     def log_images(self, step: int, files: Mapping[str, bytes]) -> None:
+        """Send a step's samples. A file's name and metadata hold its prompt, so it goes by its number instead."""
+        numbered = enumerate(files.items(), start=1)
+        files = {f"{number:04}.{extension(file)}": data for number, (file, data) in numbered}
+
         def send() -> None:
             images = {f"samples/{without_extension(file)}": _pixels(file, data)[None] for file, data in files.items()}
             if (name := self._tracker.name) == "mlflow":  # which takes files, and so plays clips too
                 with scratch_folder() as folder:
                     for file, data in files.items():
-                        (folder / file).write(data)
+                        (folder / file).write(_without_metadata(file, data, self._config.data.fps))
                     self._tracker.log_artifacts(str(folder.path), f"samples/step-{step}")
             elif name in ("aim", "clearml"):
                 self._tracker.log_images({key: batch[0] for key, batch in images.items()}, step=step)
@@ -70,8 +106,7 @@ class Tracker:
         if tracker.name == "mlflow":
             importlib.import_module("mlflow").set_tag(_RUN_TAG, self._run_id)
         if is_new:
-            values = flatten(plain_config(self._config)).items()
-            tracker.store_init_configuration({re.sub(r"[^\w./ -]", "_", key): value for key, value in values})
+            tracker.store_init_configuration(dict(tracked_settings(self._config)))
 
     def _submit(self, call: Callable[[], object]) -> None:
         self.outlet.submit(lambda: self._has_started and call())
@@ -91,6 +126,15 @@ def _pixels(name: str, data: bytes) -> NDArray[np.uint8]:
     return np.hstack([frames[round(at)] for at in np.linspace(0, len(frames) - 1, _FRAMES_SHOWN)])
 
 
+def _without_metadata(name: str, data: bytes, fps: float | None) -> bytes:
+    if extension(name) in VIDEO_EXTENSIONS:
+        assert fps, "a run that samples clips has settled its frame rate"
+        return encode_mp4(list(pictures(io.BytesIO(data))), fps)
+    png = io.BytesIO()
+    Image.fromarray(_pixels(name, data)).save(png, "PNG")
+    return png.getvalue()
+
+
 def _create(name: str, config: Config, root: Location, run_id: str, start: int) -> Any:
     from accelerate import tracking
 
@@ -99,13 +143,15 @@ def _create(name: str, config: Config, root: Location, run_id: str, start: int) 
     if name == "tensorboard":
         tracker = tracking.TensorBoardTracker("tensorboard", folder, purge_step=start and start + 1)
     elif name == "mlflow":
-        tracker = tracking.MLflowTracker(config.report.project, run_name=title_of(config))
+        tags = {"mlflow.source.name": "steadytune"}  # in place of the script's path
+        tracker = tracking.MLflowTracker(config.report.project, run_name=title_of(config), tags=tags)
     elif name != "wandb":
         kind = tracking.LOGGER_TYPE_TO_CLASS[name]
         tracker = kind(config.report.project, *[folder] * kind.requires_logging_directory)
     else:
-        run = {"id": run_id, "resume": "allow", "name": title_of(config), "config": flatten(plain_config(config))}
-        settings = {"console": "off", "x_disable_meta": True}  # the metadata holds the command line and its secrets
+        run = {"id": run_id, "resume": "allow", "name": title_of(config), "config": dict(tracked_settings(config))}
+        # The console's text and the metadata, which holds the command line, are full of paths.
+        settings = {"console": "off", "x_disable_meta": True, "disable_git": True, "save_code": False}
         tracker = tracking.WandBTracker(config.report.project, dir=folder, settings=settings, **run)
     tracker.main_process_only = False  # only rank 0 comes here
     return tracker
