@@ -126,14 +126,15 @@ def deepspeed_settings(values: dict[str, Any], file: str, batch_size: int, ranks
 def check_keys_are_followed(values: dict[str, Any], file: str, config: Config) -> None:
     """Refuse the keys that would change the arithmetic, but that a run does not follow.
 
-    An unknown key counts as one, since it may be a misspelt `gradient_clipping`. `config` has its strategy and precision.
+    An unknown key counts as one, since it may be a misspelt `gradient_clipping`.
+    `config` has its strategy and precision resolved.
     """
     flat = flatten(values)
     refused = [f"{name} ({json.dumps(flat[name])})" for name in flat if not _is_followed(name, flat, config)]
     if refused:
         raise UsageError(
             f"The run cannot follow these keys of {file}: {', '.join(refused)}. It trains in {config.train.precision} "
-            f"under {config.distributed.strategy}, with the optimizer and schedule of the config's `optimizer` section. "
+            f"under {config.distributed.strategy}, with the optimizer and schedule that the config sets. "
             "Remove the keys from that file."
         )
 
