@@ -178,5 +178,6 @@ def test_a_damaged_key_in_any_log_costs_only_its_line(project, caplog):
         (file := project.output / name).write_text(file.read_text().replace(f'"{key}"', f'"{key[:-1]}#"', 1))
     assert trainer.train(project.config(*settings)).resumed_from == 2
     assert_identical_runs(project.output, unbroken, 4)
-    assert [line["step"] for line in metrics(project.output, "validation.jsonl")] == [2, 4]
-    assert caplog.text.count("Dropping the damaged lines") == 3 and "cannot be written" not in caplog.text
+    validations = metrics(project.output, "validation.jsonl")
+    assert [(line["step"], "tes#" in line) for line in validations] == [(0, True), (2, False), (4, False)]
+    assert caplog.text.count("Passing over 1 unreadable line") == 3 and "cannot be written" not in caplog.text

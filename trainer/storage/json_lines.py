@@ -1,4 +1,4 @@
-"""JSON Lines logs, which a resume truncates to its step. Damage to a log costs only the damaged lines."""
+"""JSON Lines logs, which a resume truncates to its step. A line that cannot be read is passed over, but kept."""
 
 import json
 import logging
@@ -9,8 +9,11 @@ from types import UnionType
 from typing import Any
 
 from trainer.storage import LocalLocation, Location, StorageError
+from trainer.text import count
 
 log = logging.getLogger(__name__)
+
+_LINE_START = b'{"step": '
 
 Line = dict[str, Any]
 Fields = Mapping[str, type | UnionType]
@@ -19,7 +22,8 @@ Fields = Mapping[str, type | UnionType]
 
 def read_lines(file: Location, fields: Fields) -> list[Line]:
     try:
-        return _parse(_read(file), fields)
+        parsed = (_parse(text, fields) for text in _read(file).splitlines())
+        return [line for line in parsed if line]
     except StorageError:  # `Lines` reports it
         return []
 
@@ -35,11 +39,19 @@ class Lines:
         except StorageError as error:
             log.warning("This run adds nothing to %s. %s", file, error)
             stored, self._is_readable = b"", False
-        intact = _parse(stored, fields)
-        if len(intact) < stored.count(b"\n"):  # a last line without an end was only cut off by a crash
-            log.warning("Dropping the damaged lines of %s.", file)
-        self.lines = [line for line in intact if line["step"] <= resume_from]
-        self._text = bytearray().join(map(_encode, self.lines))
+        self.lines: list[Line] = []
+        self._text = bytearray()
+        unreadable = 0
+        for text in stored.splitlines(keepends=True):
+            line = _parse(text, fields)
+            if line and line["step"] <= resume_from:
+                self.lines.append(line)
+                self._text += _encode(line)
+            elif not line and not _was_cut_off(text):  # it may be the user's, or another program's
+                unreadable += 1
+                self._text += text.removesuffix(b"\n") + b"\n"
+        if unreadable:
+            log.warning("Passing over %s of %s, but keeping the text.", count(unreadable, "unreadable line"), file)
         self._stored = len(stored) if self._text == stored else None
 
     def add(self, **values: object) -> None:
@@ -72,14 +84,17 @@ def _encode(line: Line) -> bytes:
     return json.dumps(line).encode() + b"\n"
 
 
-def _parse(data: bytes, fields: Fields) -> list[Line]:
+def _was_cut_off(text: bytes) -> bool:
+    """Whether this is the start of one of our own lines, which a crash or a full disk kept from being finished."""
+    is_ours = _LINE_START.startswith(text[: len(_LINE_START)])
+    return is_ours and not text.endswith(b"\n")
+
+
+def _parse(text: bytes, fields: Fields) -> Line | None:
+    """The line's values, or None unless it is a JSON object with all the fields."""
     kinds: Fields = {"step": int, "time": int | float, **fields}
-    lines = []
-    for text in data.splitlines():
-        try:
-            line = json.loads(text)
-            if all(isinstance(line[key], kind) for key, kind in kinds.items()):
-                lines.append(line)
-        except (KeyError, RecursionError, TypeError, ValueError):
-            continue
-    return lines
+    try:
+        line: Line = json.loads(text)
+        return line if all(isinstance(line[key], kind) for key, kind in kinds.items()) else None
+    except (KeyError, RecursionError, TypeError, ValueError):
+        return None
