@@ -14,7 +14,6 @@ cache:
 method: lora
 lora:
   rank: 16
-  alpha: 16
 train:
   epochs: 100                # the length follows the data, within these bounds; `--set train.steps=N` fixes it
   min_steps: 500

@@ -1,11 +1,11 @@
 # A LoRA for FLUX.1-schnell. Its frozen weights take 24 GB.
-# Long training undoes its distillation to four steps, so turn the training adapter on, or train on dev.
+# The training adapter keeps its distillation to four steps from wearing off. Samples and exports leave it out.
 # Put the images in ./data, each with its caption in a .txt file of the same name.
 output_dir: runs/flux1-schnell-lora
 model:
   path: black-forest-labs/FLUX.1-schnell
   max_tokens: 256            # as it was trained; give the pipeline max_sequence_length=256 too
-  # training_adapter: ostris/FLUX.1-schnell-training-adapter
+  training_adapter: ostris/FLUX.1-schnell-training-adapter
 data:
   resolution: 1024
   sources:
@@ -14,7 +14,6 @@ data:
 method: lora
 lora:
   rank: 16
-  alpha: 16
 train:
   epochs: 100                # the length follows the data, within these bounds; `--set train.steps=N` fixes it
   min_steps: 500

@@ -13,7 +13,6 @@ data:
 method: lora
 lora:
   rank: 16
-  alpha: 16
 train:
   epochs: 40                 # the length follows the data, within these bounds; `--set train.steps=N` fixes it
   min_steps: 1000

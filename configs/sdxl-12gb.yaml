@@ -15,7 +15,6 @@ cache:
 method: lora
 lora:
   rank: 16
-  alpha: 16
   targets: [to_q, to_k, to_v, to_out.0, ff.net.0.proj, ff.net.2]
 train:
   epochs: 100                # the length follows the data, within these bounds; `--set train.steps=N` fixes it

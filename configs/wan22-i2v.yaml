@@ -12,7 +12,6 @@ data:
 method: lora
 lora:
   rank: 32
-  alpha: 32
 train:
   epochs: 50                 # the length follows the data, within these bounds; `--set train.steps=N` fixes it
   min_steps: 750

@@ -20,6 +20,7 @@ _REFERENCES = (
     "\n      # references: [before]  # the folder of the images that were edited into these, with the same names"
 )
 _EXPERT = "\n  expert: {:<18} # a run trains one: high lays out the scene and its motion, low adds the detail"
+_ADAPTER = "\n  training_adapter: {}  # keeps the distillation from wearing off"
 _FRAMES = "\n  frames: {}  # a video takes the longest that it fills{}"
 _TEMPLATE = """\
 # A LoRA for {family}. Run it with: steadytune run --config <this file>
@@ -27,7 +28,7 @@ _TEMPLATE = """\
 # Paths are relative to the working folder. Every key is described in SteadyTune's docs/config.md.
 output_dir: {output_dir}
 model:
-  path: {model}{expert}
+  path: {model}{expert}{training_adapter}
 data:
   resolution: {resolution:<14} # buckets have about this many pixels squared{frames}
   sources:                   # found: {found}
@@ -39,7 +40,6 @@ data:
 method: lora                 # or full, with a learning rate near 1.0e-5
 lora:
   rank: 16
-  alpha: 16                  # the adapters are scaled by alpha / rank
 train:
   epochs: 100                # the length follows the data, within these bounds
   min_steps: 500
@@ -81,6 +81,7 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
         log.warning("The credentials in the URL were left out of %s. Put them in the environment.", out)
     hint = "# caption: a photo of sks dog    # for images that have none"
     no_caption = hint if family.text else "# This model is unconditional, and needs no captions."
+    adapter = family.distilled.training_adapter if family.distilled else None
     text = _TEMPLATE.format(
         family=family.name,
         output_dir=as_scalar(output_dir),
@@ -91,6 +92,7 @@ def write_starter(model: str, data: str, caption: str | None, out: Path) -> None
         caption=f"caption: {as_scalar(caption)}" if caption else no_caption,
         references=_REFERENCES if family.reference else "",
         expert=_EXPERT.format(config.model.expert) if config.model.expert else "",
+        training_adapter=_ADAPTER.format(adapter) if adapter else "",
         frames=_FRAMES.format(config.data.frames, ", and 1 takes stills" * (1 in config.data.frames))
         if family.clips
         else "",
