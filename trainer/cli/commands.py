@@ -12,6 +12,7 @@ from trainer.cli.invocation import (
     JsonOption,
     LocalRankOption,
     SetOption,
+    StrictGroup,
     command,
     import_libraries,
     is_distributed,
@@ -21,7 +22,9 @@ from trainer.cluster.topology import separate_tasks
 from trainer.errors import UsageError
 from trainer.streams import never_blocking
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=StrictGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 class Phase(StrEnum):

@@ -7,11 +7,13 @@ import json
 import logging
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from trainer.cluster.topology import Topology
 from trainer.errors import Interrupted, SteadyTuneError, UsageError
@@ -31,6 +33,28 @@ SetOption = Annotated[
 ]
 LocalRankOption = Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=True)]  # from `deepspeed`
 JsonOption = Annotated[bool, typer.Option("--json", help="End standard output with one JSON object.")]
+
+
+class StrictGroup(TyperGroup):
+    """Commands that refuse a second value for a flag that takes one. Typer alone would silently keep the last."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[Any, Any, list[str]]:
+        name, chosen, arguments = super().resolve_command(ctx, args)
+        _refuse_repeats(ctx, chosen, arguments)
+        return name, chosen, arguments
+
+
+def _refuse_repeats(parent: Any, chosen: Any, arguments: list[str]) -> None:
+    if chosen is None:
+        return
+    # Resilient, since the command reports all other mistakes itself, with its own usage line.
+    context = chosen.context_class(chosen, parent=parent, info_name=chosen.name, resilient_parsing=True)
+    _, rest, given = chosen.make_parser(context).parse_args(list(arguments))
+    for option, times in Counter(given).items():
+        if times > 1 and not (option.multiple or option.is_flag):
+            context.fail(f"{option.opts[0]} takes one value, and is given {times} times.")
+    if isinstance(chosen, TyperGroup) and rest:
+        _refuse_repeats(context, chosen.get_command(context, rest[0]), rest[1:])
 
 
 def own_rank() -> int:
