@@ -8,6 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from huggingface_hub import constants
+
 _LARGE_BYTES = 1 << 20
 
 
@@ -16,13 +18,25 @@ class Hub(ThreadingHTTPServer):
         """`repositories` gives the folder of each `owner/name`. The owner `gated` refuses access."""
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories, self.downloads = repositories, []
-        self.created, self.uploaded = [], {}
+        self.created, self.uploaded, self.deleted = [], {}, []
         self.answers = threading.Event()
         self.answers.set()
         self.large_files, self.on_large_file = {}, lambda: None
         """Those sent through LFS, by hash. The hook is called when one is announced, and when it has arrived."""
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(home), "HF_TOKEN": ""}
+
+    def serve_this_process(self, monkeypatch):
+        """Point the client here. It has read the environment already, so its constants are patched."""
+        settings = {
+            "ENDPOINT": self.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": self.environment["HF_HOME"],
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", "dummy")
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -90,6 +104,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._json({"objects": [item | actions for item in json.loads(body)["objects"]]})
         if "/commit/" in self.path:
             for file in (line["value"] for line in map(json.loads, body.splitlines()) if line["key"] != "header"):
+                if not file.keys() & {"oid", "content"}:
+                    self.server.deleted.append(file["path"])
+                    continue
                 data = self.server.large_files[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
                 self.server.uploaded[file["path"]] = data
             return self._json({"commitUrl": f"{self.server.url}/owner/name/commit/0", "commitOid": "0"})

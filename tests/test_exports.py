@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import trainer
 from tests.models import BUILDERS, denoiser_calls, denoiser_of, stock
 from tests.processes import steadytune
-from tests.projects import saved, sets
+from tests.projects import saved
 from tests.seams import Seams
 from trainer.families import open_family
 from trainer.families.loading import ldm
@@ -212,9 +212,9 @@ def test_exports_say_what_they_are(family_project):
 
 def test_any_checkpoint_or_lora_can_be_exported_later(family_project, seams):
     project = family_project("sd1")
-    earlier = project.train("train.steps=2", "optimizer.schedule=constant", "export.merged=true", into="earlier")
+    earlier = project.train("train.steps=2", "optimizer.schedule=constant", "export.merged=true", into="earlier/out")
     project.train("train.steps=4", "optimizer.schedule=constant")
-    job = steadytune("export", "--config", project.file, "--checkpoint", 2, *sets("export.title=earlier"), "--json")
+    job = steadytune("export", "--config", project.file, "--checkpoint", 2, "--json")
     assert job.result["exports"] == [str(project.output / "export/step-2" / file) for file in FILES]
     assert (project.output / "export/step-2" / FILES[1]).read_bytes() == (earlier / "export" / FILES[1]).read_bytes()
 

@@ -55,7 +55,7 @@ def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, 
     project = family_project(name) if has_text else Project(tmp_path, save_tiny(tmp_path / "model"), photos)
     samples = ("sample.every=4", "sample.steps=2", f"sample.prompts={['a photo'] * has_text}")
     settings = (*SHORT, *QUIET, *samples, "validation={split: 0.1, levels: 1}", "cache.path=")
-    later = [("run", "--phase", "train", *sets("train.steps=4")), ("sample",), ("export",)]
+    later = [(*words, *sets("train.steps=4")) for words in (("run", "--phase", "train"), ("sample",), ("export",))]
     job = on_device(project, *settings, then=later, fault="report_step:0:0" + " no_room_for_captions:0:0" * has_text)
     assert "1 x Simulated device" in job.log
     assert ("so they are offloaded" in job.log) == has_text

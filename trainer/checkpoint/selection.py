@@ -1,10 +1,7 @@
 """What `--checkpoint` names: a step, its folder, a LoRA file, an exported model, or the base model."""
 
-import json
-import logging
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 
 import safetensors.torch
@@ -15,6 +12,7 @@ from torch import Tensor
 from trainer.checkpoint.format import MARKER, Checkpoint, Marker, Provenance, Relay, read_here
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.scores import best_of, saved_scores
+from trainer.checkpoint.snapshots import exported_metadata, newest_marker, own_snapshot_steps, public_name
 from trainer.config import Config
 from trainer.config.schema import ControlNetConfig
 from trainer.errors import UsageError
@@ -26,14 +24,13 @@ from trainer.families.lora import Lora, adapter_from
 from trainer.model.lora.files import COMFY_FILE, DIFFUSERS_FILE, is_adapter_file, parse_lora, read_lora, relay_lora
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location, is_url, local_path, without_secrets
-from trainer.storage.safetensors_header import read_header
 from trainer.text import as_file_name
-
-log = logging.getLogger(__name__)
 
 BASE, BEST = "base", "best"
 _MOST_STRENGTH = 10
 _OF_DATA = ("resolution", "frames", "fps")
+_EXPORTED_FOR_DIFFUSERS = re.compile(r"pytorch_lora_weights(-v\d+)?\.safetensors$")
+_ON_ANOTHER_MODEL = f"To use the LoRA on another model, give its file, {DIFFUSERS_FILE}, to --checkpoint."
 
 
 class Selection(BaseModel):
@@ -41,16 +38,20 @@ class Selection(BaseModel):
 
     label: str
     path: str | None = None
-    """A step of this run, or a folder: that of a checkpoint if there is a `marker`, and else of a snapshot."""
+    """A step of this run, or the folder of a checkpoint or a snapshot."""
+    is_snapshot: bool = False
     marker: Marker | None = None
+    """The checkpoint's. For a snapshot, that of its run's newest checkpoint, if there still is one."""
+    metadata: dict[str, str] = {}
+    """That of a snapshot or a LoRA file, if SteadyTune exported it."""
     lora_file: str | None = None
     model: str | None = None
     controlnet: str | None = None
 
     @property
-    def is_own(self) -> bool:
-        """Whether it is a step of the config's own run."""
-        return self.label.startswith("step-")
+    def describes_itself(self) -> bool:
+        """Whether the weights come with their title and trigger words."""
+        return bool(self.marker or self.metadata)
 
     def folder_name(self, strength: float) -> str:
         """Where its samples or exports go. Refuses a strength that cannot be applied."""
@@ -69,6 +70,8 @@ class Selection(BaseModel):
         changes: dict[str, object] = {}
         if self.controlnet:
             changes = {"method": "controlnet", "controlnet": ControlNetConfig(init_from=self.controlnet)}
+        if model.expert and self.metadata.get("expert") in ("high", "low"):
+            model = model.model_copy(update={"expert": self.metadata["expert"]})
         if self.marker:
             then = self.marker.provenance.parsed_config()
             model = model.model_copy(update=then.model.model_dump(include={"expert", "image_to_video", "family"}))
@@ -107,7 +110,7 @@ def select_checkpoint(config: Config, named: str | None) -> Selection:
     label = _label_of(named)
     if is_single_file(named):
         if is_adapter_file(config, named):
-            return Selection(label=label, lora_file=named)
+            return _select_lora_file(config, named, label)
         return Selection(label=label, model=named)
     folder = config.locate(named)
     if (step := re.search(r"step-(\d+)$", folder.address)) and folder.address in (
@@ -118,7 +121,7 @@ def select_checkpoint(config: Config, named: str | None) -> Selection:
     if (folder / MARKER).info():
         return Selection(label=label, path=named, marker=Checkpoint.open(folder).marker)
     if (folder / DIFFUSERS_FILE).info():
-        return Selection(label=label, path=named)
+        return _select_snapshot_folder(config, named, label)
     if isinstance(folder, LocalLocation) and any((folder / name).info() for name in INDEXES):
         return Selection(label=label, model=named)
     if isinstance(folder, LocalLocation) and config.method == "controlnet" and (folder / "config.json").info():
@@ -144,10 +147,30 @@ def _select_step(output: Output, step: int) -> Selection:
     """The step's checkpoint, or else its snapshot, which is never pruned."""
     if step in (saved := output.checkpoints.steps()):
         return Selection(label=f"step-{step}", path=str(step), marker=output.checkpoints.open(step).marker)
-    if step in (snapshots := output.snapshot_steps()):
-        return Selection(label=f"step-{step}", path=str(step))
+    newest = newest_marker(output)
+    if step in (snapshots := own_snapshot_steps(output, newest)):
+        metadata = exported_metadata(output.snapshot(step) / DIFFUSERS_FILE)
+        return Selection(label=f"step-{step}", path=str(step), is_snapshot=True, marker=newest, metadata=metadata)
     steps = ", ".join(map(str, sorted({*saved, *snapshots}))) or "nothing"
     raise UsageError(f"{output.root} has no step {step}, only {steps}.")
+
+
+def _select_lora_file(config: Config, path: str, label: str) -> Selection:
+    file = config.locate(path)
+    is_on_hub = path.startswith("https://huggingface.co/") or not file.info()
+    return Selection(label=label, lora_file=path, metadata={} if is_on_hub else exported_metadata(file))
+
+
+def _select_snapshot_folder(config: Config, path: str, label: str) -> Selection:
+    """A folder with a LoRA. If it is a run's snapshot or final export, that run's checkpoints describe its model."""
+    folder = config.locate(path)
+    selection = Selection(label=label, path=path, is_snapshot=True, metadata=exported_metadata(folder / DIFFUSERS_FILE))
+    if selection.metadata and (found := re.fullmatch(r"(.*/)?export(?:/step-(\d+))?/*", path)):
+        output = Output(config.locate(found[1] or "."))
+        newest = newest_marker(output)
+        if not found[2] or int(found[2]) in own_snapshot_steps(output, newest):
+            selection.marker = newest
+    return selection
 
 
 def _label_of(path: str) -> str:
@@ -165,26 +188,50 @@ def _label_of(path: str) -> str:
 
 
 def load_selection(config: Config, family: Family, selection: Selection, relay: Relay = read_here) -> Trained:
+    """Read the selected weights. Only a LoRA file may be applied to other base weights than it was trained on."""
+    if selection.lora_file and selection.metadata and _EXPORTED_FOR_DIFFUSERS.search(selection.lora_file):
+        return _read_snapshot(config.locate(selection.lora_file), family, relay)
     if selection.lora_file:
         read = partial(read_lora, config, family, selection.lora_file, "--checkpoint", with_text=True)
-        return Trained(lora=relay_lora(read, relay))
+        return Trained(lora=relay_lora(read, relay), metadata=selection.metadata)
     if not (path := selection.path):
         return Trained()
     output = Output.of(config)
-    if not selection.marker:
+    if selection.is_snapshot:
+        if selection.marker:
+            check_base(selection.marker, config, family)
+        elif selection.metadata:
+            _check_base_name(selection.metadata["base_model"], config)
         folder = output.snapshot(int(path)) if path.isdecimal() else config.locate(path)
         return _read_snapshot(folder / DIFFUSERS_FILE, family, relay)
+    assert selection.marker
     folder = output.checkpoints.at(int(path)) if path.isdecimal() else config.locate(path)
-    if selection.marker.provenance.denoiser == sampled_fingerprint(family.files, [family.denoiser]):
-        return trained_in(Checkpoint(folder, selection.marker), family, config, relay)
-    log.warning("%s was trained on other weights than those of %s.", folder, config.model.path)
-    trained = trained_in(Checkpoint(folder, selection.marker), family, config, relay)
-    return replace(trained, config=selection.marker.provenance.parsed_config())
+    return trained_in(Checkpoint(folder, selection.marker), family, config, relay)
+
+
+def check_base(marker: Marker, config: Config, family: Family) -> None:
+    """Refuse other base weights than those that the checkpoint's run trained on."""
+    provenance = marker.provenance
+    if provenance.denoiser == sampled_fingerprint(family.files, [family.denoiser]):
+        return
+    then = provenance.parsed_config()
+    message = (
+        f"The run {then.output_dir} was trained on the weights that were then at {then.model.path}, and those at "
+        f"{without_secrets(config.model.path)} differ. Put that model back, or add --set model.path=WHERE_IT_IS."
+    )
+    raise UsageError(f"{message} {_ON_ANOTHER_MODEL}" if provenance.adapters else message)
+
+
+def _check_base_name(trained_on: str, config: Config) -> None:
+    """Without its run's checkpoints, only the model's name tells what a snapshot was trained on."""
+    if trained_on != (name := public_name(config.model.path)):
+        raise UsageError(f"That LoRA was trained on {trained_on}, and model.path is {name}. {_ON_ANOTHER_MODEL}")
 
 
 def trained_in(checkpoint: Checkpoint, family: Family, config: Config, relay: Relay = read_here) -> Trained:
     """`config` says where the checkpoint's base model is now."""
     marker = checkpoint.marker
+    check_base(marker, config, family)
     group = "averaged" if config.export.averaged and checkpoint.has("averaged") else "weights"
     then = marker.provenance.parsed_config().model_copy(update={"model": config.model})
 
@@ -202,10 +249,10 @@ def trained_in(checkpoint: Checkpoint, family: Family, config: Config, relay: Re
 def _read_snapshot(file: Location, family: Family, relay: Relay) -> Trained:
     data = relay(file.read)
     try:
-        tensors, metadata = safetensors.torch.load(data), json.loads(read_header(data)).get("__metadata__") or {}
+        tensors = safetensors.torch.load(data)
     except SafetensorError as error:
         raise UsageError(f"Cannot read {file}: {error}") from None
-    if metadata.get("modelspec.implementation") != "diffusers" or "base_model" not in metadata:  # another trainer's
+    if not (metadata := exported_metadata(data)):  # another trainer's
         return Trained(lora=parse_lora(family, data, f"--checkpoint: {file}", with_text=True))
     lora = family.lora.from_own_file(tensors)
     family.lora.check_fits(lora, str(file))

@@ -65,7 +65,10 @@ def sample(
         config = trainer.load_config(config_file, overrides or ())
         given = given_prompts(prompt, prompts)
         import_libraries()
-        result = trainer.sample(config, given, references=references, checkpoint=checkpoint, strength=strength, out=out)
+        from trainer import sampling
+
+        config = sampling.with_prompts(config, given, references)
+        result = sampling.sample(config, checkpoint, out, strength, overrides or ())
     if as_json:
         print_json(result)
 
@@ -88,9 +91,9 @@ def export(
         if is_distributed():
             raise UsageError("`export` runs in one process. Run it without a launcher.")
         import_libraries()
-        exports = trainer.export_checkpoint(
-            config, checkpoint=checkpoint, strength=strength, formats=formats or (), out=out
-        )
+        from trainer.exporting import export_checkpoint
+
+        exports = export_checkpoint(config, checkpoint, formats or (), out, strength, overrides or ())
     if as_json:
         print_json({"exports": exports})
 

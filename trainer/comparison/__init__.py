@@ -14,7 +14,8 @@ from PIL import Image
 from trainer import activity
 from trainer.checkpoint.format import MARKER, Marker
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.selection import Selection, check_strength
+from trainer.checkpoint.overrides import READ_BY_COMPARE, check_overrides
+from trainer.checkpoint.selection import Selection, check_base, check_strength
 from trainer.cluster.control_plane import ControlPlane, join_job
 from trainer.cluster.memory import explaining_oom
 from trainer.comparison.grid import generate_grid, share_cells
@@ -32,12 +33,14 @@ from trainer.families.loading.fingerprints import require_same_weights
 from trainer.sampling.generator import WAYS_TO_SAVE
 from trainer.sampling.jobs import plan_jobs, with_prompts
 from trainer.storage import Location, write_beside
+from trainer.storage.placing import write_over
 from trainer.text import as_file_name, count
 
 log = logging.getLogger(__name__)
 
 MAX_PICTURES = 5000
 _PAGE, _DATA = "index.html", "comparison.json"
+_SIGNS = {_PAGE: b'id="advice"', _DATA: b'"recommended":'}  # which every comparison's files hold
 _FEWEST_SCORED = 4  # pictures in a row
 
 
@@ -70,6 +73,8 @@ def compare(request: Request) -> dict[str, Any]:
         control.on_rank0(lambda: _check_out(out))
         runs = control.on_rank0(lambda: open_runs(job, request.folders, request.steps), list[Run])
         configs = [run.config(request.storage_options, request.overrides) for run in runs]
+        for run, run_config in zip(runs, configs, strict=True):
+            check_overrides("compare", run_config, request.overrides, READ_BY_COMPARE, run.marker)
         config, family = _open_model(request, runs, configs)
         comparison = Comparison(runs, configs, rows_of(runs, request.strengths), plan_jobs(config, family))
         if (pictures := len(comparison.rows) * len(comparison.jobs)) > MAX_PICTURES:
@@ -78,6 +83,7 @@ def compare(request: Request) -> dict[str, Any]:
         if path := request.score_model:
             control.on_rank0(lambda: scorers.append((Embedder(path), Subjects(configs, family))))
         require_same_weights(family.files, stored_networks(family), control)
+        check_base(runs[0].marker, config, family)
 
         log.info("Generating %s in %s", count(pictures, "picture"), count(len(comparison.rows), "row"))
         shares = share_cells(comparison.rows, comparison.jobs, _ranks_that_see(runs, configs, control), control.size)
@@ -92,8 +98,9 @@ def compare(request: Request) -> dict[str, Any]:
 
 
 def _check_out(out: Location) -> None:
-    if (out / _PAGE).info() and not (out / _DATA).info():
-        raise UsageError(f"{out / _PAGE} is not an earlier comparison's. Choose another folder with --out.")
+    for name, sign in _SIGNS.items():
+        if (out / name).info() and sign not in (out / name).read():
+            raise UsageError(f"{out / name} is not an earlier comparison's. Choose another folder with --out.")
     Output(out).check_writable()
 
 
@@ -146,8 +153,8 @@ def _add_scores(
 
 def _write(comparison: Comparison, out: Location) -> dict[str, Any]:
     result: dict[str, Any] = {"page": str(out / _PAGE)} | comparison.description
-    (out / _DATA).write(json.dumps(result, indent=2).encode())
-    (out / _PAGE).write(comparison.render().encode(errors="backslashreplace"))
+    write_over(out, _DATA, json.dumps(result, indent=2).encode())
+    write_over(out, _PAGE, comparison.render().encode(errors="backslashreplace"))
     if own := result["recommended"]:
         choice = f"Ship {own['run']}, step {own['step']}, at strength {own['strength']:g}."
         log.info("%s %s\n  %s", choice, result["reason"], own["command"])

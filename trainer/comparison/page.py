@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from trainer.checkpoint.output import METRICS_LOG, Output
+from trainer.checkpoint.overrides import READ_BY_EXPORT
 from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG, comparable
 from trainer.comparison.grid import Cell
 from trainer.comparison.recommendation import Recommendation, by_scores, by_validation
@@ -87,7 +88,7 @@ class Comparison:
         moved = {
             key: own
             for key, own in flatten(plain_config(config)).items()
-            if key.startswith("model.") and own != settings.get(key)
+            if key.startswith("model.") and key.startswith(READ_BY_EXPORT) and own != settings.get(key)
         }
         words = ["steadytune", "export", "--config", "YOUR_CONFIG" if is_url(path) else f"{path}/config.yaml"]
         for key, value in {"output_dir": path, **moved}.items():

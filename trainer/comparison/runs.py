@@ -10,6 +10,7 @@ import numpy as np
 from trainer.checkpoint.format import Marker
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.scores import best_of, saved_scores
+from trainer.checkpoint.snapshots import own_snapshot_steps
 from trainer.config import Config, flatten, plain_config
 from trainer.config.loading import config_from
 from trainer.errors import UsageError
@@ -58,10 +59,11 @@ def open_runs(config: Config, paths: Sequence[str], steps: Sequence[int]) -> lis
         output = Output(config.locate(path))
         if not (saved := output.checkpoints.steps()):
             raise UsageError(f"{output.root} has no checkpoint. Give the output_dir of a run that has saved one.")
-        known = sorted({*saved, *output.snapshot_steps()})
+        newest = output.checkpoints.open(saved[-1]).marker
+        known = sorted({*saved, *own_snapshot_steps(output, newest)})
         if not (shown := [step for step in known if step in steps] if steps else _spread(known, output)):
             raise UsageError(f"{output.root} has none of these steps, only {', '.join(map(str, known))}.")
-        runs.append(Run(name, path, output.checkpoints.open(saved[-1]).marker, shown))
+        runs.append(Run(name, path, newest, shown))
     if missing := sorted(set(steps) - {step for run in runs for step in run.steps}):
         raise UsageError(f"--step: no run has a checkpoint or a snapshot of step {missing[0]}.")
     for run in runs[1:]:

@@ -16,6 +16,7 @@ from trainer.demo.motion import WORDS, build_tiny_wan, fit_clip_vae, generate_mo
 from trainer.demo.shapes import COLOURS, SHAPES, Place, write_edits, write_shapes
 from trainer.errors import UsageError
 from trainer.storage import LocalLocation, is_url, local_path
+from trainer.storage.placing import write_over
 
 __all__ = ["create_inputs", "generate_samples"]
 
@@ -70,7 +71,7 @@ def generate_samples(config: Config, device: torch.device) -> str:
     )
     if not is_full:
         pipeline.load_lora_weights(output.path / "export/pytorch_lora_weights.safetensors")
-    file = output / "samples/grid.png"
     generate = _DEMOS[config.demo_family].generate_grid
-    file.write(generate(pipeline.to(device), None if config.demo_family == "sdxl" else config.model.max_tokens))
-    return str(file)
+    grid = generate(pipeline.to(device), None if config.demo_family == "sdxl" else config.model.max_tokens)
+    write_over(output / "samples", "grid.png", grid)
+    return str(output / "samples/grid.png")

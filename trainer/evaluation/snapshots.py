@@ -2,10 +2,10 @@
 
 from trainer import activity
 from trainer.checkpoint.selection import adapters_in
-from trainer.export.lora import export_lora
+from trainer.export import draft_export
 from trainer.export.metadata import title_of
 from trainer.model.trained import Trained
-from trainer.storage import Location
+from trainer.storage.placing import move_over, write_over
 from trainer.text import as_file_name
 from trainer.training.callbacks import Callback, EvalContext
 
@@ -15,7 +15,7 @@ class SnapshotCallback(Callback):
         return step > 0 and self.plan.is_due(step, self.plan.config.export.every)
 
     def is_done(self, step: int) -> bool:
-        return bool(self._named(step).info())
+        return bool((self.output.named_snapshots / self._copy_name(step)).info())
 
     def run(self, step: int, context: EvalContext) -> None:
         config, state = self.plan.config, context.state
@@ -25,11 +25,15 @@ class SnapshotCallback(Callback):
 
             def write() -> None:
                 trained = Trained(step, adapters_in(weights, self.family, self.plan.provenance), config=config)
-                *_, for_comfy = export_lora(config, self.family, trained, self.output.snapshot(step))
-                self._named(step).write(for_comfy.read())
+                folder = self.output.snapshot(step)
+                with draft_export(config, self.family, trained, folder, ["lora"]) as draft:
+                    for_comfy = (draft.folder / draft.names[-1]).read()
+                    for name in draft.names:
+                        move_over(draft.folder, folder, name)
+                write_over(self.output.named_snapshots, self._copy_name(step), for_comfy)
 
             context.engine.group.control.on_rank0(write)
 
-    def _named(self, step: int) -> Location:
-        """A copy that can lie in one folder with other steps' and other runs'."""
-        return self.output.named_snapshots / f"{as_file_name(title_of(self.plan.config))}-step-{step}.safetensors"
+    def _copy_name(self, step: int) -> str:
+        """The name of a copy that can lie in one folder with other steps' and other runs'."""
+        return f"{as_file_name(title_of(self.plan.config))}-step-{step}.safetensors"

@@ -5,9 +5,11 @@ from pathlib import PurePath
 
 from huggingface_hub import ModelCardData
 
+from trainer.checkpoint.snapshots import public_name
 from trainer.config import Config
+from trainer.digests import digest_bytes
 from trainer.export.lora import lora_file_names
-from trainer.export.metadata import base_model_of, public_name, title_of, trigger_words_of
+from trainer.export.metadata import base_model_of, title_of, trigger_words_of
 from trainer.export.single_file import SINGLE_FILE, packed_encoders
 from trainer.families import Family
 from trainer.families.loading.controlnet import ControlledComponents
@@ -15,14 +17,15 @@ from trainer.families.loading.repository import is_single_file
 from trainer.families.lora import Adapter
 from trainer.model.lora.files import COMFY_FILE, DIFFUSERS_FILE
 from trainer.model.trained import Trained
-from trainer.storage import LocalLocation, Location, local_path, without_secrets
+from trainer.storage import LocalLocation, local_path, without_secrets
 
+CARD = "README.md"
 _KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr", "loha": "LoHa"}
 _KINDS |= {"full": "full fine-tune", "controlnet": "ControlNet"}
 
 
-def write_card(config: Config, family: Family, trained: Trained, samples: int, folder: Location) -> Location:
-    """Write the model card. It gets shared, so it has no path and no caption."""
+def model_card(config: Config, family: Family, trained: Trained, samples: int, best_step: int) -> bytes:
+    """The text of the model card. It gets shared, so it has no path and no caption."""
     assert trained.config and trained.step
     # The checkpoint says how it was trained, and this config only what else is in the folder and where it goes.
     export = trained.config.export.model_copy(update=config.export.model_dump(include={"single_file", "push_to"}))
@@ -45,6 +48,7 @@ def write_card(config: Config, family: Family, trained: Trained, samples: int, f
         "Clips": data.frames and f"{', '.join(map(str, data.frames))} frames, at {data.fps:g} a second",
         "Expert": config.model.expert and f"{config.model.expert} noise",
         "Steps": f"{step:,}, of {train.global_batch_size} {noun} each, in {train.precision}",
+        "Best in validation": best_step not in (0, step) and f"Step {best_step:,}, which is in `step-{best_step}/`",
         "Optimizer": f"{optimizer.name} at {optimizer.lr:g}, {optimizer.schedule}",
         "Rank, alpha": is_lora and _ranks_and_alphas(config, trained),
         "Adapter dropout": lora.dropout,
@@ -67,8 +71,27 @@ def write_card(config: Config, family: Family, trained: Trained, samples: int, f
         *[f"The model is distilled: sample it in {family.distilled}."] * bool(family.distilled),
         "| Training | |\n|---|---|" + "".join(f"\n| {name} | {value} |" for name, value in facts.items() if value),
     ]
-    (folder / "README.md").write("\n\n".join(parts).encode(errors="replace") + b"\n")
-    return folder / "README.md"
+    text = "\n\n".join(parts).encode(errors="replace") + b"\n"
+    return text + _checksum_line(text)
+
+
+def card_step(readme: bytes) -> int | None:
+    """The step that a model card describes, even if it has been edited. None for any other README."""
+    found = re.search(rb"trained with SteadyTune.*\| Steps \| (\d[\d,]{0,20}), of ", readme, re.DOTALL)
+    return int(found[1].replace(b",", b"")) if found else None
+
+
+def is_unedited(readme: bytes, new_card: bytes) -> bool:
+    """Whether a README is a model card just as it was written, so that `new_card` can take its place.
+
+    A card without a checksum counts only if it says the same as the new one.
+    """
+    text, _, _ = readme.rpartition(b"\n<!--")
+    return readme == text + _checksum_line(text) or new_card == readme + _checksum_line(readme)
+
+
+def _checksum_line(text: bytes) -> bytes:
+    return f"\n<!-- SteadyTune tells by this checksum whether the card was edited: {digest_bytes(text)} -->\n".encode()
 
 
 def _ranks_and_alphas(config: Config, trained: Trained) -> str:

@@ -1,23 +1,28 @@
 """Uploading an export to the hub."""
 
 import logging
+import re
+from collections.abc import Mapping, Set
 from contextlib import ExitStack
+from pathlib import Path
 from typing import BinaryIO, cast
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from trainer import activity
 from trainer.config.schema import ExportConfig
 from trainer.errors import RunError, UsageError
-from trainer.storage import LocalLocation, Location, explaining
+from trainer.export.card import CARD, is_unedited
+from trainer.storage import Location
 from trainer.storage.hub_timeouts import hub_timeouts
-from trainer.storage.local import scratch_folder
-from trainer.storage.streams import ProgressReader, copy_stream
+from trainer.storage.placing import on_disk
+from trainer.storage.streams import ProgressReader
 from trainer.text import brief
 
 log = logging.getLogger(__name__)
 
 _COMMIT_SECONDS = 600  # the hub checks large files before it answers
+_SECOND_CARD = "README-steadytune.md"
 
 
 def create_repository(config: ExportConfig) -> None:
@@ -39,37 +44,49 @@ def create_repository(config: ExportConfig) -> None:
         raise UsageError(f"export.push_to: {repository} exists already, and is public. Set export.private to false.")
 
 
-def push(repository: str, folder: Location, names: list[str], step: int) -> None:
-    """Upload the files and folders `names` of `folder`, in one commit."""
-    paths = [path for name in names for path in [f"{name}/{f.path}" for f in _files_below(folder / name)] or [name]]
-    with activity.phase("uploading to the hub", len(paths)) as phase, ExitStack() as held:
+def push(repository: str, files: Mapping[str, Location], step: int) -> None:
+    """Upload the files to these paths, in one commit. Whatever that replaces stays in the repository's history."""
+    hub = HfApi()
+    with activity.phase("uploading to the hub", len(files)) as phase, ExitStack() as held:
         try:
             held.enter_context(hub_timeouts(_COMMIT_SECONDS))
+            before = hub.model_info(repository)
+            present = {file.rfilename for file in before.siblings or ()}
+            if CARD in present and CARD in files and _has_own_readme(hub, repository, files[CARD].read()):
+                log.info("%s keeps the %s that it has. The model card is %s.", repository, CARD, _SECOND_CARD)
+                files = {_SECOND_CARD if path == CARD else path: file for path, file in files.items()}
             additions = []
-            for path in paths:
-                # A stream and not a path, since its reads are the only sign of progress that the client gives.
-                stream = held.enter_context(_on_disk(folder / path, held).open())
+            for path, file in files.items():
+                # A local file, since the client reads it more than once. It gets a stream and not the path, since its
+                # reads are the only sign of progress that it gives.
+                stream = held.enter_context(held.enter_context(on_disk(file)).open())
                 additions.append(CommitOperationAdd(path, cast(BinaryIO, ProgressReader(stream))))
-                HfApi().preupload_lfs_files(repository, additions[-1:])
+                hub.preupload_lfs_files(repository, additions[-1:])
                 phase.advance()
-            HfApi().create_commit(repository, additions, commit_message=f"Step {step}")
+            deletions = [CommitOperationDelete(path) for path in _outdated_shards(present, files.keys())]
+            hub.create_commit(repository, [*additions, *deletions], commit_message=f"Step {step}")
         except Exception as error:
             raise RunError(
-                f"The upload to {repository} failed. The export is in {folder}, and the same command tries again. "
+                f"The upload to {repository} failed. The export is safe, and the same command tries again. "
                 f"{brief(error)}"
             ) from None
-    log.info("Uploaded the export to %s", repository)
+    log.info("Uploaded step %d to %s", step, repository)
+    if present & files.keys():
+        log.info("Its earlier files are in revision %s", before.sha)
 
 
-def _files_below(location: Location) -> list:
-    return [] if location.info() else location.files()
+def _has_own_readme(hub: HfApi, repository: str, card: bytes) -> bool:
+    """Whether somebody has written or edited the repository's README."""
+    readme = Path(hub.hf_hub_download(repository, CARD)).read_bytes()
+    return not is_unedited(readme, card)
 
 
-def _on_disk(file: Location, held: ExitStack) -> LocalLocation:
-    """The file or a local copy, because the client reads it more than once."""
-    if isinstance(file, LocalLocation):
-        return file
-    spare = held.enter_context(scratch_folder()) / "copy"
-    with explaining("write", spare), file.open() as source, spare.path.open("wb") as copy:
-        copy_stream(source, copy)
-    return spare
+def _outdated_shards(present: Set[str], uploaded: Set[str]) -> list[str]:
+    """The weights of an earlier upload that was split into other files. A loader might prefer them to the new ones."""
+
+    def stem(path: str) -> str | None:
+        found = re.fullmatch(r"(.+/diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path)
+        return found[1] if found else None
+
+    replaced = set(map(stem, uploaded)) - {None}
+    return sorted(path for path in present - uploaded if stem(path) in replaced)

@@ -18,7 +18,7 @@ from trainer.families.lora import MAGNITUDE, Adapter, Dora, Lora, adapter_from, 
 from trainer.model.lora.files import COMFY_FILE, DIFFUSERS_FILE
 from trainer.model.lora.lokr import METADATA_KEY, lokr_settings
 from trainer.model.trained import Trained
-from trainer.storage import Location
+from trainer.storage import LocalLocation
 from trainer.storage.safetensors_header import HEADER_START, encode_header, read_header
 
 
@@ -26,7 +26,7 @@ def lora_file_names(family: Family) -> list[str]:
     return [DIFFUSERS_FILE] if family.lora.comfy_prefix is None else [DIFFUSERS_FILE, COMFY_FILE]
 
 
-def export_lora(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
+def export_lora(config: Config, family: Family, trained: Trained, folder: LocalLocation) -> list[str]:
     own = _cast(trained.lora, config)
     lora = _cast(family.lora.without_loha(own), config)
     metadata = describe_export(config, family, trained, is_lora=True) | family.lora.metadata
@@ -44,7 +44,7 @@ def export_lora(config: Config, family: Family, trained: Trained, folder: Locati
         check_in_diffusers(family, folder / DIFFUSERS_FILE, lora, metadata)
     except UsageError as error:
         raise RunError(f"An export does not read back. The checkpoint is safe. {error}") from None
-    return list(layouts)
+    return lora_file_names(family)
 
 
 def _cast(lora: Lora, config: Config) -> Lora:

@@ -1,22 +1,19 @@
 """What an exported file says about itself, mostly in Stability AI's ModelSpec."""
 
-import logging
-from dataclasses import replace
 from pathlib import Path
 
+from trainer.checkpoint.snapshots import public_name
 from trainer.config import Config
 from trainer.families import Family
 from trainer.model.trained import Trained
-from trainer.storage import LocalLocation, is_url, local_path, without_secrets
-
-log = logging.getLogger(__name__)
+from trainer.storage import without_secrets
 
 _OF_THE_RUN = ("steps", "modelspec.title", "modelspec.resolution", "modelspec.trigger_phrase")
 _PREDICTIONS = {"epsilon": "epsilon", "v_prediction": "v"}
 
 
 def describe_export(config: Config, family: Family, trained: Trained, *, is_lora: bool) -> dict[str, str]:
-    """It describes the run that trained the weights. Only a bare LoRA file is described by the command's config."""
+    """It describes the run that trained the weights. The config describes only the base model and others' LoRAs."""
     then = trained.config or config
     resolution = then.data.resolution
     values = {
@@ -34,23 +31,11 @@ def describe_export(config: Config, family: Family, trained: Trained, *, is_lora
         "modelspec.trigger_phrase": ", ".join(trigger_words_of(then)),
     }
     values |= {key: trained.metadata.get(key) for key in _OF_THE_RUN if trained.metadata}
+    if is_lora and trained.metadata:
+        values["base_model"] = trained.metadata["base_model"]
     if (strength := trained.strength * float(trained.metadata.get("strength", 1))) != 1:
         values["strength"] = f"{strength:g}"
     return {key: str(value) for key, value in values.items() if value}
-
-
-def renamed(trained: Trained, config: Config, *, is_own: bool) -> Trained:
-    """The title and trigger words that a config spells out rename its own run's weights, and never another run's."""
-    if not (names := config.export.model_dump(include={"title", "trigger_words"}, exclude_defaults=True)):
-        return trained
-    if not is_own:
-        if trained.config or trained.metadata:
-            log.warning("The export has the title and trigger words of its own run, and not this config's.")
-        return trained
-    if then := trained.config:
-        return replace(trained, config=then.model_copy(update={"export": then.export.model_copy(update=names)}))
-    given = {"modelspec.title": config.export.title, "modelspec.trigger_phrase": ", ".join(config.export.trigger_words)}
-    return replace(trained, metadata={**trained.metadata, **{key: value for key, value in given.items() if value}})
 
 
 def title_of(config: Config) -> str:
@@ -63,10 +48,3 @@ def trigger_words_of(config: Config) -> list[str]:
 
 def base_model_of(config: Config) -> str:
     return public_name(config.model.path)
-
-
-def public_name(path: str) -> str:
-    """A model's name. Files get shared, so a local model is named without its folders."""
-    model = LocalLocation(local_path(path))
-    is_local = model.exists() or (not is_url(path) and path.startswith(("/", "~", ".")))
-    return model.path.resolve().name if is_local else without_secrets(path)

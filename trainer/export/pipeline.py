@@ -1,9 +1,7 @@
 """Folders for diffusers' `from_pretrained`: the base pipeline with the trained denoiser, or a trained ControlNet."""
 
 import json
-import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ from safetensors.torch import save_file
 
 from trainer import activity
 from trainer.config import Config
+from trainer.errors import UsageError
 from trainer.export.casting import cast_for_export
 from trainer.export.metadata import describe_export
 from trainer.families.base import Family
@@ -20,26 +19,36 @@ from trainer.families.loading.controlnet import CONTROLNET
 from trainer.families.loading.files import INDEX, MODULAR_INDEX
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location
-from trainer.storage.local import scratch_folder
+from trainer.storage.safetensors_header import HEADER_START, read_header
 
-log = logging.getLogger(__name__)
-
+PIPELINE = "pipeline"
 _SHARD_BYTES = 5_000_000_000
 _STEM = "diffusion_pytorch_model"
+_DISPENSABLE = ("safety_checker", "feature_extractor")  # copies of Stable Diffusion often come without them
 
 
-def export_pipeline(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
+def check_pipeline(family: Family) -> None:
     files = family.files
-    others = [name for name in files.components if name != family.denoiser]
-    absent = [name for name in others if not files.provides(name)]
-    index_name = MODULAR_INDEX if files.is_modular else INDEX
-    with _staged(folder / "pipeline", index_name) as staged:
+    needed = [name for name in files.components if name not in _DISPENSABLE]
+    if absent := [files.stored_name(name) for name in needed if not files.provides(name)]:
+        raise UsageError(
+            f"A pipeline cannot be exported, since {files.pipeline_path} lacks its {', '.join(absent)} on this host. "
+            "Copy them there. A LoRA can be exported without them, with export.merged set to false."
+        )
+
+
+def export_pipeline(config: Config, family: Family, trained: Trained, folder: LocalLocation) -> list[str]:
+    files = family.files
+    components = [name for name in files.components if files.provides(name)]
+    with (folder / PIPELINE).staged() as staged:
         own_folder = staged.path / files.stored_name(family.denoiser)
         _save_network(config, family, trained, own_folder, files.config(family.denoiser))
-        for component in sorted(set(others) - set(absent)):
+        for component in sorted(set(components) - {family.denoiser}):
             if trained.adapters_of(family, component):
-                merged = trained.merged_into(family.components.load(component, torch.float32), family, component)
-                merged.to(DTYPES[config.export.dtype]).save_pretrained(staged.path / component)
+                encoder, dtype = family.components.load(component, torch.float32), DTYPES[config.export.dtype]
+                trained.merged_into(encoder, family, component, dtype).to(dtype).save_pretrained(
+                    staged.path / component
+                )
                 continue
             for file in files.fetch(component):
                 _copy_as_plain_variant(file, staged / files.stored_name(component), files.variant(component))
@@ -47,39 +56,20 @@ def export_pipeline(config: Config, family: Family, trained: Trained, folder: Lo
         scheduler = family.components.scheduler_config
         (staged / "scheduler/scheduler_config.json").write(json.dumps(scheduler, indent=2).encode())
         index = files.index | {"scheduler": ["diffusers", scheduler["_class_name"]]}
-        for name in files.components if files.is_modular else ():
-            source = {"pretrained_model_name_or_path": "pipeline", "subfolder": name, "type_hint": index[name]}
+        index |= {name: [None, None] for name in files.components if name not in components}
+        for name in components if files.is_modular else ():
+            source = {"pretrained_model_name_or_path": PIPELINE, "subfolder": name, "type_hint": index[name]}
             index[name] = [*index[name], source]
-        (staged / index_name).write(json.dumps(index, indent=2).encode())
-    if absent:
-        log.warning(
-            "%s lacks %s, as this host does. Copy them in, or run the same command on a host that has them.",
-            folder / "pipeline",
-            ", ".join(map(files.stored_name, absent)),
-        )
-    return [folder / "pipeline"]
+        (staged / (MODULAR_INDEX if files.is_modular else INDEX)).write(json.dumps(index, indent=2).encode())
+    return [PIPELINE]
 
 
-def export_controlnet(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
+def export_controlnet(config: Config, family: Family, trained: Trained, folder: LocalLocation) -> list[str]:
     settings = json.loads(family.components.on_meta_device(CONTROLNET).to_json_string())
     settings.pop("_name_or_path", None)
-    with _staged(folder / CONTROLNET, "config.json") as staged:
+    with (folder / CONTROLNET).staged() as staged:
         _save_network(config, family, trained, staged.path, settings)
-    return [folder / CONTROLNET]
-
-
-@contextmanager
-def _staged(target: Location, marker: str) -> Iterator[LocalLocation]:
-    if isinstance(target, LocalLocation):
-        with target.staged() as folder:
-            yield folder
-        return
-    with scratch_folder() as folder:
-        yield folder
-        (target / marker).remove()  # goes first and comes last: without it, nothing loads a half-written folder
-        target.remove()
-        for file in sorted(folder.files(), key=lambda file: file.path == marker):
-            (target / file.path).upload(folder.path / file.path)
+    return [CONTROLNET]
 
 
 def _save_network(config: Config, family: Family, trained: Trained, folder: Path, settings: dict[str, Any]) -> None:
@@ -89,6 +79,7 @@ def _save_network(config: Config, family: Family, trained: Trained, folder: Path
     metadata, contents, size = describe_export(config, family, trained, is_lora=False), [], 0
     for number, shard in enumerate(_shards(config, family, trained)):
         save_file(shard, folder / str(number), metadata)
+        _sort_header(folder / str(number))
         contents.append(list(shard))
         size += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
@@ -103,10 +94,19 @@ def _save_network(config: Config, family: Family, trained: Trained, folder: Path
     (folder / f"{_STEM}.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
+def _sort_header(file: Path) -> None:
+    """The library shuffles the metadata, and an export is recognised as the same again by its bytes."""
+    shuffled = read_header(LocalLocation(file))
+    header = json.dumps(json.loads(shuffled), sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
+    with file.open("r+b") as stream:
+        stream.seek(HEADER_START)
+        stream.write(header.ljust(len(shuffled)))
+
+
 def _shards(config: Config, family: Family, trained: Trained) -> Iterator[Tensors]:
     shard: Tensors = {}
     size = 0
-    for name, tensor in trained.full_state(family, family.networks[0]):
+    for name, tensor in trained.full_state(family, family.networks[0], DTYPES[config.export.dtype]):
         if size >= _SHARD_BYTES:
             yield shard
             shard, size = {}, 0

@@ -13,7 +13,7 @@ from trainer.families import Family
 from trainer.families.inputs import Tensors
 from trainer.families.lora import Adapter, Lora, adapter_from, flat_layout, is_text_layer, stored_name
 from trainer.model.lora.files import parse_lora
-from trainer.storage import Location
+from trainer.storage import LocalLocation
 from trainer.storage.local import scratch_folder
 from trainer.text import brief
 
@@ -21,9 +21,9 @@ from trainer.text import brief
 logging.getLogger("diffusers.loaders.lora_base").addFilter(lambda record: "to NoneType" not in record.getMessage())
 
 
-def check_outputs(family: Family, file: Location, expected: dict[str, Adapter]) -> None:
+def check_outputs(family: Family, file: LocalLocation, expected: dict[str, Adapter]) -> None:
     """Compares what each layer adds to a few random inputs, since a layout may fuse and split the matrices."""
-    found = parse_lora(family, file.read(), str(file), with_text=any(map(is_text_layer, expected)))
+    found = parse_lora(family, file.read(), file.path.name, with_text=any(map(is_text_layer, expected)))
     generator = torch.Generator().manual_seed(0)
     for layer, adapter in sorted((found | expected).items()):
         inputs = torch.randn(adapter.down[0].numel(), 4, generator=generator)
@@ -37,8 +37,8 @@ def check_outputs(family: Family, file: Location, expected: dict[str, Adapter]) 
             raise _misread(file, layer)
 
 
-def check_in_diffusers(family: Family, file: Location, expected: Lora, metadata: dict[str, str]) -> None:
-    found = flat_layout(_as_diffusers_loads(family, safetensors.torch.load(file.read()), metadata, str(file)))
+def check_in_diffusers(family: Family, file: LocalLocation, expected: Lora, metadata: dict[str, str]) -> None:
+    found = flat_layout(_as_diffusers_loads(family, safetensors.torch.load(file.read()), metadata, file.path.name))
     for name, tensor in flat_layout(expected).items():
         if name not in found or not torch.equal(found[name], tensor.float()):
             raise _misread(file, name)
@@ -72,5 +72,7 @@ def _with_dummy_weights(model: Any) -> Any:
     return model
 
 
-def _misread(file: Location, layer: str) -> RunError:
-    return RunError(f"{file} reads back with other weights for {layer} than were trained. The checkpoint is safe.")
+def _misread(file: LocalLocation, layer: str) -> RunError:
+    return RunError(
+        f"{file.path.name} reads back with other weights for {layer} than were trained. The checkpoint is safe."
+    )

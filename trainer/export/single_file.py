@@ -20,8 +20,7 @@ from trainer.families.inputs import DTYPES, Tensors
 from trainer.families.loading import ldm
 from trainer.families.loading.single_file import DENOISER_PREFIX, ZERO_REFERENCE_TIMESTEP
 from trainer.model.trained import Trained
-from trainer.storage import LocalLocation, Location
-from trainer.storage.local import scratch_folder
+from trainer.storage import LocalLocation
 from trainer.storage.safetensors_header import encode_header
 
 SINGLE_FILE = "model.safetensors"
@@ -48,34 +47,27 @@ def packed_encoders(family: Family) -> list[str]:
     return ["vae"] * family.original.with_vae
 
 
-def export_single_file(config: Config, family: Family, trained: Trained, folder: Location) -> list[Location]:
-    check_single_file(family)
+def export_single_file(config: Config, family: Family, trained: Trained, folder: LocalLocation) -> list[str]:
     original, others = family.original, _encoders_and_markers(family, trained, config.export.dtype)
     prefix = DENOISER_PREFIX if others else ""
     if family.components.denoiser_settings.get("zero_cond_t"):
         others[prefix + ZERO_REFERENCE_TIMESTEP] = torch.empty(0)
     shapes = {prefix + name: original.shape_of(stack) for name, stack in original.tensors.items()}
     shapes |= {name: tuple(tensor.shape) for name, tensor in others.items()}
-    rows = chain(_denoiser_rows(family, trained, prefix), ((name, 0, tensor) for name, tensor in others.items()))
+    denoiser_rows = _denoiser_rows(family, trained, prefix, config.export.dtype)
+    rows = chain(denoiser_rows, ((name, 0, tensor) for name, tensor in others.items()))
     metadata = describe_export(config, family, trained, is_lora=False)
     metadata["modelspec.implementation"] = "sgm" if family.single_file.layout else "original"
-    write = partial(_write, shapes, rows, config.export.dtype, metadata)
-
-    file = folder / SINGLE_FILE
-    if isinstance(file, LocalLocation):
-        file.replace_by(write)
-    else:
-        with scratch_folder() as scratch:
-            (scratch / SINGLE_FILE).replace_by(write)
-            file.upload(scratch.path / SINGLE_FILE)
-    return [file]
+    (folder / SINGLE_FILE).replace_by(partial(_write, shapes, rows, config.export.dtype, metadata))
+    return [SINGLE_FILE]
 
 
 def _encoders_and_markers(family: Family, trained: Trained, precision: Precision) -> Tensors:
     layout, settings = family.single_file.layout, family.components.denoiser_settings
     tensors: Tensors = {}
     for component in packed_encoders(family):
-        weights = {name: cast_for_export(name, t, precision) for name, t in trained.full_state(family, component)}
+        state = trained.full_state(family, component, DTYPES[precision])
+        weights = {name: cast_for_export(name, tensor, precision) for name, tensor in state}
         tensors |= layout(component, weights, settings) if layout else ldm.vae_layout(weights)
     scheduler = family.components.scheduler_config
     markers = {
@@ -85,10 +77,10 @@ def _encoders_and_markers(family: Family, trained: Trained, precision: Precision
     return tensors | {name: torch.empty(0) for name, applies in markers.items() if applies}
 
 
-def _denoiser_rows(family: Family, trained: Trained, prefix: str) -> Iterator[_Rows]:
+def _denoiser_rows(family: Family, trained: Trained, prefix: str, precision: Precision) -> Iterator[_Rows]:
     original = family.original
     homes = {part: name for name, stack in original.tensors.items() for part in stack.parts}
-    for part, tensor in trained.full_state(family, family.denoiser):
+    for part, tensor in trained.full_state(family, family.denoiser, DTYPES[precision]):
         stack = original.tensors[homes[part]]
         start = sum(original.shapes[earlier].numel() for earlier in stack.parts[: stack.parts.index(part)])
         yield prefix + homes[part], start, stack.reordered(tensor)

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,9 @@ from trainer.storage import Location
 _OWN_FILE = re.compile(r"images/\d{6,}(-mask|-reference-\d+)?\.(png|mp4)")
 _INDEX, _PAGE = "samples.jsonl", "index.html"
 
+_Files = dict[Crop, list[tuple[Card, str]]]
+"""For each crop, the cards that show it and the names of its files."""
+
 
 @dataclass(frozen=True)
 class Preview:
@@ -38,6 +42,7 @@ class Preview:
 
 def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     folder = config.locate(out)
+    earlier = _read_index(folder)
     _check_is_free(config, folder)
     family = open_family(config)
     survey = Survey(settle_clips(config, family), family)
@@ -45,18 +50,18 @@ def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     shown = min(limit or total, total)
     cards = [Card(survey.plan.images[number * total // shown]) for number in range(shown)]
 
-    (folder / _INDEX).write(b"")  # marks the folder as a preview's
-    _write_images(survey, cards, folder)
+    files = _name_files(survey, cards)
+    planned = [line for card in cards for line in card.lines]
+    _check_none_foreign(folder, _files_of(planned) - _files_of(earlier))
+    _write_index(folder, earlier + planned)  # first, so that a preview that is killed knows its files again
+    _write_images(survey, files, folder)
     usable = set(survey.plan.images)
     cards = [card for card in cards if card.image in usable]
     lines = [line for card in cards for line in card.lines]
-    (folder / _INDEX).write("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode())
-    written = {line[kind] for line in lines for kind in ("image", "mask") if kind in line}
-    written |= set(map(_poster, written))
-    written.update(*(line.get("references", ()) for line in lines))
-    for left_over in {f"images/{file.path}" for file in (folder / "images").files()} - written:
-        if _OWN_FILE.fullmatch(left_over):
+    for left_over in _files_of(earlier + planned) - _files_of(lines):
+        if (folder / left_over).info():
             (folder / left_over).remove()
+    _write_index(folder, lines)
 
     summary = survey.summarise()
     summary.report()
@@ -64,9 +69,9 @@ def write_preview(config: Config, out: str, limit: int | None) -> Preview:
     return Preview(len(lines), str(folder / _INDEX), sorted(survey.plan.skipped), str(folder / _PAGE), summary)
 
 
-def _write_images(survey: Survey, cards: list[Card], folder: Location) -> None:
-    """Write a PNG or an MP4 for each view, mask and reference of the cards' images, and describe them on the cards."""
-    files: dict[Crop, list[tuple[Card, str]]] = {}
+def _name_files(survey: Survey, cards: list[Card]) -> _Files:
+    """Name a PNG or an MP4 for each view, mask and reference of the cards' images, and describe them on the cards."""
+    files: _Files = {}
     for number, (card, view) in enumerate((c, view) for c in cards for views in c.image.views for view in views):
         card.lines.append(line := _describe(survey.config, card.image, view))
         suffix = "mp4" if view.clip and view.clip.frames > 1 else "png"
@@ -76,6 +81,10 @@ def _write_images(survey: Survey, cards: list[Card], folder: Location) -> None:
         for position, crop in enumerate(card.image.reference_crops(survey.reference, view, survey.config), 1):
             line.setdefault("references", []).append(name := f"images/{number:06}-reference-{position}.png")
             files.setdefault(crop, []).append((card, name))
+    return files
+
+
+def _write_images(survey: Survey, files: _Files, folder: Location) -> None:
     with activity.phase("drawing the preview", len(files)):
         for crop, picture in survey.decode(list(files)):
             for card, name in files[crop]:
@@ -102,6 +111,32 @@ def _png(image: Image.Image) -> bytes:
     buffer = io.BytesIO()
     image.save(buffer, "PNG", compress_level=1, icc_profile=None, transparency=None)  # the file's own no longer apply
     return buffer.getvalue()
+
+
+def _read_index(folder: Location) -> list[dict[str, Any]]:
+    """The lines of an earlier preview in the folder. The files that they name are all that a preview may replace."""
+    index = folder / _INDEX
+    with suppress(KeyError, RecursionError, TypeError, ValueError):
+        lines = [json.loads(line) for line in index.read().splitlines()] if index.info() else []
+        if all("source" in line for line in lines) and all(map(_OWN_FILE.fullmatch, _files_of(lines))):
+            return lines
+    raise UsageError(f"--out {folder} has a {_INDEX} that no preview wrote. Choose another.")
+
+
+def _write_index(folder: Location, lines: list[dict[str, Any]]) -> None:
+    (folder / _INDEX).write("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode())
+
+
+def _files_of(lines: list[dict[str, Any]]) -> set[str]:
+    names = {line["image"] for line in lines}
+    names.update(line["mask"] for line in lines if "mask" in line)
+    names.update(name for line in lines for name in line.get("references", ()))
+    return names | {_poster(str(name)) for name in names}
+
+
+def _check_none_foreign(folder: Location, new_files: set[str]) -> None:
+    if taken := new_files & {f"images/{file.path}" for file in (folder / "images").files()}:
+        raise UsageError(f"--out {folder} has {min(taken)}, which no preview wrote. Choose another.")
 
 
 def _check_is_free(config: Config, folder: Location) -> None:

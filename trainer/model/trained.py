@@ -1,10 +1,12 @@
 """What training has changed about a model."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trainer.config import Config
@@ -58,18 +60,37 @@ class Trained:
         places = {family.lora.locate(layer): adapter for layer, adapter in self.lora.items()}
         return {name: adapter for (owner, name), adapter in places.items() if owner == component}
 
-    def full_state(self, family: Family, component: str) -> Iterator[tuple[str, Tensor]]:
-        """A component's full state dict, one tensor at a time, with the LoRA merged in."""
+    def full_state(
+        self, family: Family, component: str, dtype: torch.dtype = torch.float32
+    ) -> Iterator[tuple[str, Tensor]]:
+        """A component's full state dict, one tensor at a time. The LoRA is merged in, and rounded for `dtype`."""
         untouched, adapters = family.components.load(component).state_dict(), self.adapters_of(family, component)
         for name, tensor in self.replacements(untouched) if component == family.networks[0] else ():
             del untouched[name]
             yield name, tensor
         for name, tensor in untouched.items():
-            adapter = adapters.get(name.removesuffix(".weight"))
-            yield name, adapter.added_to(tensor) if adapter else tensor
+            layer = name.removesuffix(".weight")
+            yield name, round_merged(adapters[layer].added_to(tensor), dtype, layer) if layer in adapters else tensor
 
-    def merged_into(self, model: Any, family: Family, component: str) -> Any:
-        for name, adapter in self.adapters_of(family, component).items():
-            weight = model.get_submodule(name).weight
-            weight.data = adapter.added_to(weight.cpu()).to(weight)
+    def merged_into(self, model: Any, family: Family, component: str, dtype: torch.dtype | None = None) -> Any:
+        """Merge the LoRA into a loaded component. `dtype` is what it will be stored in, by default its own."""
+        for layer, adapter in self.adapters_of(family, component).items():
+            weight = model.get_submodule(layer).weight
+            weight.data = round_merged(adapter.added_to(weight.cpu()), dtype or weight.dtype, layer).to(weight)
         return model
+
+
+def round_merged(merged: Tensor, dtype: torch.dtype, layer: str) -> Tensor:
+    """Round a weight with a LoRA merged in to one of its two neighbours in `dtype`, without bias.
+
+    The base weights are often exact in 16 bits, so rounding to the nearest would drop every part of the update that is
+    below half a step. The random numbers are seeded by the layer's name, so that a merge can be repeated exactly.
+    """
+    nearest = merged.to(dtype)
+    if dtype == merged.dtype:
+        return nearest
+    remainder = merged - nearest.float()
+    farther = torch.nextafter(nearest, torch.where(remainder > 0, torch.inf, -torch.inf).to(dtype))
+    chance = remainder / (farther.float() - nearest.float())
+    generator = torch.Generator().manual_seed(zlib.crc32(layer.encode()))
+    return torch.where(torch.rand(merged.shape, generator=generator) < chance, farther, nearest)

@@ -1,8 +1,10 @@
 """`steadytune sample`, on one rank or many."""
 
 import logging
+from collections.abc import Sequence
 
 from trainer.checkpoint.output import Output
+from trainer.checkpoint.overrides import READ_BY_SAMPLE, check_overrides
 from trainer.checkpoint.selection import Selection, load_selection, select_checkpoint
 from trainer.cluster.control_plane import join_job
 from trainer.cluster.health.preflight import check_cluster
@@ -29,8 +31,13 @@ log = logging.getLogger(__name__)
 _WAYS_TO_SAVE = (*WAYS_TO_SAVE, "sample.parallel=ulysses on several GPUs")
 
 
-def sample(config: Config, named: str | None, out: str | None, strength: float) -> SampleResult:
-    """Generate the config's prompts. Only rank 0 needs the checkpoint, and only it writes."""
+def sample(
+    config: Config, named: str | None, out: str | None, strength: float, overrides: Sequence[str] = ()
+) -> SampleResult:
+    """Generate the config's prompts. Only rank 0 needs the checkpoint, and only it writes.
+
+    `overrides` are the `--set` flags that `config` was loaded with.
+    """
     with join_job(config) as control:
         config = reconcile(config, control.device, control.size)
         log.info("%s, %s", describe_members(control.members), config.train.precision)
@@ -38,6 +45,7 @@ def sample(config: Config, named: str | None, out: str | None, strength: float) 
         probe_links(control, config.distributed)
 
         selection = control.on_rank0(lambda: select_checkpoint(config, named), Selection)
+        check_overrides("sample", config, overrides, READ_BY_SAMPLE, selection.marker)
         (config, family), parallel = selection.open_model(config), config.sample.parallel
         config, name = with_examples(config, selection.marker), selection.folder_name(strength)
         jobs = plan_jobs(config, family)

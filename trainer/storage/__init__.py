@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainer.redaction import without_secrets
-from trainer.storage.base import FileInfo, Location, StorageError, write_beside
+from trainer.storage.base import FileInfo, Location, StorageError
 from trainer.storage.disk_errors import DiskError, explaining
 from trainer.storage.local import LocalLocation, local_path
+from trainer.storage.placing import write_beside
 from trainer.storage.urls import is_url
 
 __all__ = [
