@@ -135,6 +135,8 @@ def _say_forecast(run: "Forecast") -> None:
         f"with gradient checkpointing in {memory.checkpointing:.0%} of the blocks",
         *(f"         {size(needed)} {when}" for when, needed in outside_steps.items() if needed),
     )
+    if memory.host_bytes:
+        say(f"Host     {size(memory.host_bytes)} of memory a rank, for the frozen layers that wait there")
 
 
 def _say_advice(run: "Forecast", cards: str, card_bytes: float) -> None:
