@@ -18,7 +18,7 @@ from trainer.config.schema import ControlNetConfig
 from trainer.errors import UsageError
 from trainer.families import Family, open_family
 from trainer.families.loading.files import INDEXES
-from trainer.families.loading.fingerprints import sampled_fingerprint
+from trainer.families.loading.fingerprints import has_fingerprint
 from trainer.families.loading.repository import is_single_file
 from trainer.families.lora import Lora, adapter_from
 from trainer.model.lora.files import COMFY_FILE, DIFFUSERS_FILE, is_adapter_file, parse_lora, read_lora, relay_lora
@@ -212,7 +212,7 @@ def load_selection(config: Config, family: Family, selection: Selection, relay: 
 def check_base(marker: Marker, config: Config, family: Family) -> None:
     """Refuse other base weights than those that the checkpoint's run trained on."""
     provenance = marker.provenance
-    if provenance.denoiser == sampled_fingerprint(family.files, [family.denoiser]):
+    if has_fingerprint(family.files, [family.denoiser], provenance.denoiser):
         return
     then = provenance.parsed_config()
     message = (
