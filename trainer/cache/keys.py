@@ -11,7 +11,7 @@ from trainer.data.images import PIXELS_VERSION
 from trainer.digests import digest_values
 from trainer.families import Family
 from trainer.families.inputs import Field, Input, Precisions
-from trainer.families.loading.fingerprints import digest_config, fingerprint
+from trainer.families.loading.fingerprints import digest_config, fingerprint, known_fingerprints
 
 
 class InputRecipe(BaseModel):
@@ -70,5 +70,14 @@ def reads_each_reference(kind: Input | InputRecipe) -> bool:
 
 
 def fingerprint_input(kind: Input, version: int, family: Family, index: ModelIndex) -> str:
-    weights = fingerprint(family.files, kind.encoders, index.digest_of)
+    return _with_settings(fingerprint(family.files, kind.encoders, index.digest_of), kind, version)
+
+
+def has_input_fingerprint(kind: Input, made: InputRecipe, family: Family, index: ModelIndex) -> bool:
+    """Whether a cache's input was made by this model's encoders, with this config's settings."""
+    known = known_fingerprints(family.files, kind.encoders, index.digest_of)
+    return any(_with_settings(weights, kind, made.version) == made.fingerprint for weights in known)
+
+
+def _with_settings(weights: str, kind: Input, version: int) -> str:
     return digest_values(weights, kind.settings, version) if kind.settings or version > 1 else weights
