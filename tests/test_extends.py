@@ -80,15 +80,14 @@ sample: {pairs: [{prompt: $TEAM, references: [$TEAM], target: a$b}]}
     assert (pair.prompt, pair.target) == ("$TEAM", "a$b")
 
 
-def test_an_unset_variable_is_refused_unless_a_release_wrote_to_that_name(tmp_path, monkeypatch, caplog):
+def test_an_unset_variable_is_refused_and_a_folder_of_its_name_changes_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("SCRATCH", raising=False)
     with pytest.raises(trainer.UsageError, match=r"output_dir has \$SCRATCH, but"):
         load(tmp_path, {"a.yaml": BASE}, "output_dir=$SCRATCH/x")
     (tmp_path / "$SCRATCH/x").mkdir(parents=True)
     monkeypatch.setenv("SCRATCH", "/elsewhere")
-    assert load(tmp_path, {"a.yaml": BASE}, "output_dir=$SCRATCH/x").output_dir == "$SCRATCH/x"
-    assert "exists under that very name" in caplog.text
+    assert load(tmp_path, {"a.yaml": BASE}, "output_dir=$SCRATCH/x").output_dir == "/elsewhere/x"
 
 
 @given(st.text("ab/.{}$_ ", min_size=1))

@@ -1,6 +1,5 @@
 """Environment variables in a config's paths."""
 
-import logging
 import os
 import re
 from typing import Annotated, Any, get_args, get_origin
@@ -8,9 +7,7 @@ from typing import Annotated, Any, get_args, get_origin
 from trainer.config.schema import Section
 from trainer.config.schema.values import IS_PATH
 from trainer.errors import UsageError
-from trainer.storage import is_url, local_path
-
-log = logging.getLogger(__name__)
+from trainer.storage import is_url
 
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
 
@@ -33,13 +30,6 @@ def expand_variables(value: Any, kind: Any, key: str = "") -> Any:
 
 
 def _expand(path: str, key: str) -> str:
-    if not _VARIABLE.search(path):
-        return path
-    # The first release took such a path as it stands, and may have written a run there.
-    if not is_url(path) and os.path.lexists(local_path(path)):
-        log.warning("%s: %s exists under that very name, so no variable in it is expanded.", key, path)
-        return path
-
     def value_of(match: re.Match[str]) -> str:
         if value := os.environ.get(name := match[1] or match[2]):
             return value
