@@ -63,7 +63,7 @@ def test_an_image_is_held_out_with_its_copies_and_sizes_and_never_one_for_regula
     for number in range(8):
         photo(10 + number).save(others / f"class-{number}.png")
     settings = ("train.epochs=1", "data.extra_resolutions=[24]", "captions.trigger=sks", "validation.levels=1")
-    settings += (f"data.sources.1={{path: {others}, regularisation: true, caption: a dog}}",)
+    settings += (f"data.sources.1={{path: {others}, regularisation: true, caption: a dog, share: 0.8}}",)
     project.train(*settings, "validation.split=0.01")
     held, trained = sources(project, validated), sources(project, [batch for _, batch in passes])
     assert held in ({"0-0.png", "0-2.png"}, {"1-1.png", "1-3.png"}) and (len(trained), held & trained) == (10, set())

@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.listings import PNG, Folder
-from tests.projects import write_tar
+from tests.projects import write_files, write_tar
 from trainer import UsageError, load_config
 from trainer.cache.tables import table_from_bytes, tables_to_bytes
 from trainer.config.prompts import read_prompts
 from trainer.data.captions import CaptionReader
-from trainer.text import decode
+from trainer.digests import digest_bytes
+from trainer.text import decode_text
 
 
 @pytest.fixture
@@ -26,53 +27,42 @@ WESTERN = ["a", "dog", "café", "Noël", "„Gruß“", "50€", "l'été", "^_^
 
 
 @given(st.lists(st.sampled_from([*WESTERN, "猫", "кошка", "🐶", "( ͡° ͜ʖ ͡°)"]), max_size=9).map(" ".join))
-def test_unicode_is_read_rightly_and_with_certainty(text):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
-        assert decode(text.encode(encoding)) == decode(text.encode(encoding), "shift_jis") == (text, None)
+def test_a_byte_order_mark_outranks_the_encoding_which_outranks_utf_8(text):
+    assert decode_text(text.encode()) == text
+    assert decode_text(text.encode("gb18030"), "gb18030") == text
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"):
+        marked = f"\ufeff{text}".encode(encoding)
+        assert decode_text(marked) == decode_text(marked, "shift_jis") == text
 
 
-@given(st.lists(st.sampled_from(WESTERN), min_size=1, max_size=9).map(" ".join))
-def test_a_guess_is_right_for_western_text_and_is_marked(text):
-    assert decode(text.encode("cp1252")) == (text, None if text.isascii() else "Windows-1252")
-    for encoding in ("UTF-16-LE", "UTF-16-BE"):
-        assert decode(f"the {text}".encode(encoding)) == (f"the {text}", encoding)
+def test_the_encoding_counts_even_for_bytes_that_are_utf_8_by_chance():
+    data = "女".encode("gbk")
+    assert (decode_text(data), decode_text(data, "gbk")) == ("Ů", "女")
 
 
-def test_lines_in_two_encodings_are_both_read():
-    assert decode("café “noir”\n".encode() + "thé “vert”".encode("cp1252")).text == "café “noir”\nthé “vert”"
-
-
-def test_a_stray_nul_is_never_taken_for_utf_16():
-    assert decode("a café on a table\0\0\0".encode()).text == "a café on a table"
-    with pytest.raises(ValueError, match="NUL byte"):
-        decode("a café\0 on a table!".encode())
-
-
-@pytest.mark.parametrize(("text", "encoding"), [("猫", "shift_jis"), ("кошка", "cp1251"), ("黑色的狗", "gbk")])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("猫", "shift_jis"), ("кошка", "cp1251"), ("黑色的狗", "gbk"), ("un café", "cp1252"), ("a dog", "utf-16-le")],
+)
 @pytest.mark.parametrize("file", ["a.txt", "metadata.csv", "0.tar"])
-def test_a_guess_is_named_on_every_run_until_the_source_gives_the_encoding(folder, caplog, text, encoding, file):
-    data = text.encode(encoding)
+def test_other_text_stops_every_run_until_the_source_gives_the_encoding(folder, text, encoding, file):
     if file == "0.tar":
-        write_tar(folder.path / file, [("a.png", PNG), ("a.txt", data)])
+        write_tar(folder.path / file, [("a.png", PNG), ("a.txt", text.encode(encoding))])
     else:
-        folder.write({"a.png": PNG, file: data if file == "a.txt" else b"file_name,text\na.png," + data})
+        content = text if file == "a.txt" else f"file_name,text\na.png,{text}"
+        folder.write({"a.png": PNG, file: content.encode(encoding)})
     for _ in range(2):
-        caplog.clear()
-        folder.captions()
-        assert f"Assumed Windows-1252 for 1 file, not marked as Unicode: {folder.path / file}" in caplog.text
-        assert repr(data.decode("cp1252")) in caplog.text
-    caplog.clear()
-    assert [*folder.captions(encoding="latin-1").values()] != [text]
+        with pytest.raises(UsageError, match=rf"(?s){file}.*data\.sources\.0\.encoding"):
+            folder.captions()
     assert [*folder.captions(encoding=encoding).values()] == [text]
-    assert not caplog.text
 
 
-def test_utf_8_with_a_stray_byte_is_never_misread_in_silence(folder, caplog):
-    folder.write({"a.png": PNG, "a.txt": "une théière".encode() + b" \xa0", "b.png": PNG, "b.txt": b"\x81"})
-    folder.captions()
-    assert "a.txt ('thÃ©iÃ¨re')" in caplog.text
-    assert "neither Unicode nor Windows-1252" in folder.plan.skipped[0].reason
-    assert folder.captions(encoding="utf-8") == {}
+def test_all_undecodable_captions_are_named_with_their_lines(folder):
+    folder.write({"a.png": PNG, "a.txt": "une\nthéière".encode() + b" \xa0", "b.png": PNG, "b.txt": b"\x81"})
+    with pytest.raises(UsageError, match=r"(?s)2 files.*a\.txt: line 2 is not valid UTF-8.*b\.txt: line 1"):
+        folder.captions()
+    with pytest.raises(UsageError, match=r"(?s)1 file.*b\.txt: line 1 is not valid cp1252"):
+        folder.captions(encoding="cp1252")
 
 
 @pytest.mark.parametrize("name", ["klingon", "base64", ""])
@@ -82,33 +72,24 @@ def test_an_unknown_encoding_is_refused(tmp_path, name):
         load_config(tmp_path / "run.yaml")
 
 
-def test_a_guess_about_a_config_or_prompt_file_is_named(tmp_path, caplog):
-    (file := tmp_path / "prompts.txt").write_bytes("un café".encode("cp1252"))
-    assert read_prompts(file) == ["un café"]
-    assert f"Assumed Windows-1252 for {file}" in caplog.text
+def test_a_config_or_prompt_file_must_be_unicode(tmp_path):
+    (file := tmp_path / "prompts.txt").write_bytes("a dog\nun café".encode("cp1252"))
+    for read in (read_prompts, load_config):
+        with pytest.raises(UsageError, match=r"prompts\.txt: line 2 is not valid UTF-8; save the file as UTF-8"):
+            read(file)
 
 
-def test_captions_that_a_released_index_may_have_misread_are_read_again(folder):
-    folder.write({f"{name}.png": PNG for name in "abc"} | {"a.txt": "théière", "b.txt": "beagle", "c.txt": "now"})
-    folder.captions()
+def test_a_caption_in_an_index_of_the_first_version_is_read_again(folder, caplog):
+    folder.write({"a.png": PNG, "a.txt": "кошка".encode("cp1251")})
+    folder.captions(encoding="cp1251")
     (segment,) = folder.output.glob("cache/index/*/*")
-    table = table_from_bytes(segment.read_bytes()).drop_columns(["assumed_encoding", "seconds", "is_hdr"])
-    released = {"théière": "thÃ©iÃ¨re", "beagle": "1", "now": "remembered"}
-    column = pa.array([released[caption] for caption in table["caption"].to_pylist()], pa.large_string())
+    table = table_from_bytes(segment.read_bytes())
+    guessed = table.set_column(table.column_names.index("caption"), "caption", pa.array(["êîøêà"], pa.large_string()))
+    data = tables_to_bytes([guessed])
     segment.unlink()
-    table = table.set_column(table.column_names.index("caption"), "caption", column)
-    segment.with_name("01798301766723709743-068dba16.parquet").write_bytes(tables_to_bytes([table]))
-    assert folder.captions() == {"a.png": "théière", "b.png": "beagle", "c.png": "remembered"}
-
-
-def test_an_index_without_the_columns_for_video_is_not_damaged(folder, caplog):
-    folder.write({"a.png": PNG, "a.txt": "now"})
-    folder.captions()
-    (segment,) = folder.output.glob("cache/index/*/*")
-    table = table_from_bytes(segment.read_bytes()).drop_columns(["seconds", "is_hdr"])
-    segment.unlink()
-    segment.with_name("01798301766723709743-068dba16.parquet").write_bytes(tables_to_bytes([table]))
-    assert folder.captions() == {"a.png": "now"} and "damaged" not in caplog.text
+    write_files(folder.output, {f"cache/index/images-1/1-{digest_bytes(data)}.parquet": data})
+    assert folder.captions(encoding="cp1251") == {"a.png": "кошка"}
+    assert not caplog.text
 
 
 def test_tags_one_to_a_line_are_separate_once_tags_are_varied(folder):
@@ -118,7 +99,7 @@ def test_tags_one_to_a_line_are_separate_once_tags_are_varied(folder):
     assert folder.captions() == expected
     for varied in ({"shuffle_tags": True}, {"tag_dropout": 0.3}):
         assert folder.captions(captions=varied) == expected | {"a.png": "red fox, snow, pine tree"}
-    assert CaptionReader(several=True, has_tags=True).read(b"a fox\na dog").text == "a fox\na dog"
+    assert CaptionReader(several=True, has_tags=True).read(b"a fox\na dog") == "a fox\na dog"
 
 
 @pytest.mark.parametrize(
@@ -145,7 +126,7 @@ def test_any_one_file_that_lists_the_images_gives_their_captions(folder, caplog,
     folder.write({"images/a.png": PNG, "images/b.v2.png": PNG, name: text} | unrelated)
     expected = {"images/a.png": "a dog, outdoors", "images/b.v2.png": "cat"}
     assert folder.captions() == expected
-    assert "No captions are taken" not in caplog.text
+    assert not folder.listing.by_source[0].unusable_metadata
     assert ("No such image for 1 row" in caplog.text) == ("gone.png" in text)
     assert f"Taking captions from {folder.path / name}" in caplog.text
     assert not folder.plan.skipped
@@ -154,14 +135,16 @@ def test_any_one_file_that_lists_the_images_gives_their_captions(folder, caplog,
     assert folder.captions() == expected | {"images/a.png": "its own"}
 
 
-def test_files_that_disagree_or_cannot_be_used_are_named(folder, caplog):
+def test_files_that_disagree_or_cannot_be_used_are_named(folder):
     folder.write({"a.png": PNG, "labels.csv": "file_name,label\na.png,3"})
     assert folder.captions() == {"a.png": None}
-    assert "labels.csv: it has no column `text`, only `file_name`, `label`" in caplog.text
+    (problem,) = folder.listing.by_source[0].unusable_metadata
+    assert "labels.csv: it has no column `text`, only `file_name`, `label`" in problem
     assert folder.captions(caption_column="label") == {"a.png": "3"}
     folder.write({"meta.json": '{"a": {"caption": "x"},}', "moved.csv": "image,text\nz.png,x"})
     folder.captions()
-    assert "meta.json: it is not JSON" in caplog.text and "moved.csv names no image that exists" in caplog.text
+    problems = " ".join(folder.listing.by_source[0].unusable_metadata)
+    assert "meta.json: it is not JSON" in problems and "moved.csv names no image that exists" in problems
     folder.write({"old.csv": "file_name,text\na.png,old", "new.jsonl": '{"image": "a.png", "text": "new"}'})
     with pytest.raises(UsageError, match=r"(?s)new.jsonl and .*old.csv give a.png different captions.*0\.metadata="):
         folder.captions()

@@ -92,7 +92,7 @@ def test_what_cannot_be_used_is_skipped_with_its_cause(project, caplog):
     more = {"moving.webp": animation(drifting(0, 9), "WEBP", 125), "from-a-site.gif": video(drifting(2, 20))}
     write_files(project.photos, more | {"hdr.mov": hdr, "02.jpg": encoded(photo(2), "JPEG")})
 
-    result = project.preprocess("data.frames=[5, 9]", "data.sources.0.caption=a")
+    result = project.preprocess("data.frames=[5, 9]", "data.sources.0.caption=a", "data.max_skipped=1")
     reasons = {item.source.rpartition("/")[2]: item.reason for item in result.skipped}
     assert reasons.keys() == {*files, "00.png", "01.png"}
     assert all(words in reasons[name] for name, (_, words) in files.items()), reasons

@@ -123,7 +123,8 @@ def test_an_unreadable_single_file_is_not_called_missing(project):
 def test_an_unreadable_image_or_caption_skips_only_that_image(project):
     fail_reads(project.photos / "01.png")
     fail_reads(project.photos / "02.txt")
-    assert [item.reason.count("cannot be read: Input/output error") for item in project.preprocess().skipped] == [1, 1]
+    skipped = project.preprocess("data.max_skipped=0.5").skipped
+    assert [item.reason.count("cannot be read: Input/output error") for item in skipped] == [1, 1]
 
 
 @pytest.mark.parametrize(

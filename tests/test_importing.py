@@ -181,7 +181,7 @@ def test_images_are_counted_for_epochs_and_regularisation():
     images("img/10_dog", 3)
     images("reg/1_dog", 5)
     outcome = kohya(KOHYA | {"reg_data_dir": "reg", "train_batch_size": 4, "save_every_n_epochs": 2})
-    outcome.has({"data.sources.1.repeats": 6, "checkpoint.every": 30, "export.every": 30})
+    outcome.has({"data.sources.1.repeats": 1, "checkpoint.every": 30, "export.every": 30})
 
 
 @pytest.mark.parametrize(

@@ -11,17 +11,19 @@ from hypothesis import strategies as st
 
 from trainer.config.schema import SourceConfig
 from trainer.data.captions import CaptionReader, clean_caption
+from trainer.data.sources.expansion import ExpansionLimit
 from trainer.data.sources.metadata import parse_metadata
 
 ROWS = [("a.png", "café; noir, chaud"), ("b c.png", 'a "teapot"')]
+LIMIT = ExpansionLimit.of_file(0)
 
 
 def parse(text, kind="csv", encoding="utf-8", **keys):
-    entries = parse_metadata(text.encode(encoding), kind, SourceConfig(path="photos", **keys)).entries
-    return [(entry.name.strip(), CaptionReader().read(*entry.captions[0]).text) for entry in entries]
+    entries = parse_metadata(text.encode(encoding), kind, SourceConfig(path="photos", **keys), LIMIT)
+    return [(entry.name.strip(), CaptionReader().read(*entry.captions[0])) for entry in entries]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize(
     ("kind", "text"),
     [
@@ -78,5 +80,5 @@ def test_what_a_writer_wrote_reads_back(texts, delimiter):
 def test_any_bytes_give_rows_of_text_or_a_plain_error(data, start):
     for kind in ("csv", "jsonl", "json"):
         with suppress(ValueError):
-            for entry in parse_metadata(start + data, kind, SourceConfig(path="photos")).entries:
-                assert entry.name.encode() and isinstance(CaptionReader().read(*entry.captions[0]).text, str | None)
+            for entry in parse_metadata(start + data, kind, SourceConfig(path="photos"), LIMIT):
+                assert entry.name.encode() and isinstance(CaptionReader().read(*entry.captions[0]), str | None)

@@ -21,6 +21,7 @@ from tests.projects import (
     resumed_copy,
     sets,
 )
+from trainer.cache.manifest import Recipe
 from trainer.cache.reader import CacheReader
 from trainer.data.mixing import mix
 from trainer.inspection.forecast import forecast
@@ -105,7 +106,7 @@ def test_two_ranks_mix_and_log_as_one_process_does(two):
     assert metrics(two.output)[-1]["loss_by_source"] == pytest.approx(metrics(alone)[-1]["loss_by_source"], rel=1e-3)
 
 
-def test_a_source_for_validation_changes_no_weight_and_is_all_that_is_validated(two, seams, caplog):
+def test_a_source_for_validation_changes_no_weight_and_is_all_that_is_validated(two, seams):
     validated = []
     seams.on_batch(lambda _, batch: validated.extend(batch.plan.samples), during="validating")
     output = two.train("data.sources.1.validation=true", "validation.levels=1")
@@ -115,7 +116,40 @@ def test_a_source_for_validation_changes_no_weight_and_is_all_that_is_validated(
 
     shutil.copy(two.photos / "01.png", two.folder / "extra/copy.png")
     assert forecast(two.config("data.sources.1.validation=true", "validation.split=0.05"), 1).held_out >= 4
-    assert re.search(r"will hide overfitting.*01\.png", caplog.text)
+
+
+def test_an_image_that_a_source_for_validation_has_too_is_not_trained_on(two):
+    shutil.copy(two.photos / "01.png", two.folder / "extra/copy.png")
+    captions = two.set("data.sources.1.validation=true").captions()
+    assert "01.png" not in captions and "extra/copy.png" in captions
+    assert np.count_nonzero(CacheReader(two.manifest()).repeats) == 10
+    assert "01.png" in forecast(two.config(), 1).summary.left_out[0]
+    with pytest.raises(trainer.UsageError, match=r"Every image of data\.sources\.0 is also in a source for validation"):
+        two.preprocess(f"data.sources.1.path={two.photos}")
+
+
+def test_class_images_get_half_the_samples_unless_the_user_sets_shares(two):
+    def class_share_and_epoch(*overrides):
+        two.preprocess(*overrides)
+        reader = CacheReader(two.manifest())
+        order = batch_order(reader, [], two.config(*overrides), 8)
+        seen = [sample for step in range(1, 400) for batch in order.global_batch(step) for sample in batch]
+        return np.mean(reader.source_numbers[seen] == 0), order.samples_per_epoch
+
+    two.set("data.sources.0.regularisation=true")
+    share, epoch = class_share_and_epoch()
+    assert share == pytest.approx(0.5, abs=0.01)
+    assert epoch == 4  # the subject's two images, and as many of the eleven class images
+    assert forecast(two.config(), 1).samples_per_epoch == 4
+    assert class_share_and_epoch("data.sources.1.share=0.25")[0] == pytest.approx(0.75, abs=0.01)
+
+
+def test_a_manifest_that_records_no_default_shares_mixes_by_size(two):
+    two.preprocess("data.sources.0.regularisation=true")
+    recipe = two.manifest().marker.recipe
+    stored = Recipe.model_validate(recipe.model_dump(exclude={"shares"}))
+    assert mix([11, 2], stored.source_shares).factors.tolist() == [1, 1]
+    assert mix([11, 2], recipe.source_shares).factors.tolist() == [2, 11]
 
 
 def test_prompts_from_the_data_need_no_text_encoder_and_serve_the_command_too(project):

@@ -42,10 +42,10 @@ def plans(small, phases):
 
 
 def test_a_run_that_plans_nothing_says_and_returns_all_the_same(small, phases, caplog):
-    files = {"2_dog/b.png": OTHER_PNG, "2_dog/b.txt": "théière".encode("cp1252"), "empty.png": b"", "a_mask.png": PNG}
+    files = {"2_dog/b.png": OTHER_PNG, "2_dog/b.txt": "théière", "empty.png": b"", "a_mask.png": PNG}
     rows = [{"file_name": "c.png", "text": text} for text in ("100%", "berries")]
     write_files(small.photos, files | {"c.png": PNG, "list.json": json.dumps(rows), os.fsdecode(b"\xff.png"): PNG})
-    small.set(f"data.sources.0.mask={small.photos}", "sample.every=1", "sample.from_data=1")
+    small.set(f"data.sources.0.mask={small.photos}", "sample.every=1", "sample.from_data=1", "data.max_skipped=0.5")
 
     def told():
         caplog.clear()
@@ -57,7 +57,7 @@ def test_a_run_that_plans_nothing_says_and_returns_all_the_same(small, phases, c
     caplog.set_level(logging.INFO)
     repeated = told()
     assert "writing the manifest" not in phases
-    for words in ("Training data", "Skipped 2", "Assumed", "Taking repeats", "second caption", "No mask", "exact copy"):
+    for words in ("Training data", "Skipped 2", "Taking repeats", "second caption", "No mask", "exact copy"):
         assert words in caplog.text
     shutil.rmtree(small.cache / "index/receipts-1")
     assert told() == repeated
@@ -125,7 +125,11 @@ def test_a_damaged_receipt_is_reported_and_replaced(small, plans, caplog):
 def test_a_passing_read_error_is_not_kept(small, seams, name, phase):
     write_files(small.photos, {"b.png": OTHER_PNG, "list.json": '{"b.png": "berries"}'})
     fail_once(seams, lambda file: file.name == name and activity.current().name.startswith(phase))
-    assert small.captions().get("b.png") != "berries"
+    if name == "list.json":
+        with pytest.raises(trainer.UsageError, match=r"list\.json: Input/output error"):
+            small.captions()
+    else:
+        assert "b.png" not in small.captions()
     assert small.captions()["b.png"] == "berries"
 
 
@@ -133,7 +137,7 @@ def test_a_zip_that_could_not_be_opened_is_tried_again(small, seams):
     for name in ("a", "b"):
         with zipfile.ZipFile(small.folder / f"{name}.zip", "w") as archive:
             archive.writestr("a.png", PNG)
-    small.set(f"data.sources.0.path={small.folder}/*.zip", "data.sources.0.caption=berries")
+    small.set(f"data.sources.0.path={small.folder}/*.zip", "data.sources.0.caption=berries", "data.max_skipped=0.5")
     fail_once(seams, lambda file: file.name == "b.zip")
     assert [small.preprocess().samples for _ in range(2)] == [1, 2]
 

@@ -121,7 +121,7 @@ def test_names_and_caption_files_as_people_have_them(project):
     files = {
         "a.v1.png": PNG[0], "a.v1.txt": "one".encode("utf-8-sig"),
         "a.v2.png": PNG[1], "a.v2.txt": "two\r\n".encode("utf-16"),
-        "my photo.PNG": PNG[2], "my photo.TXT": "  caf\xe9 \r\n noir ".encode("cp1252"),
+        "my photo.PNG": PNG[2], "my photo.TXT": "  caf\xe9 \r\n noir ".encode("utf-16"),
         f"{decomposed}.png": PNG[3], "été.txt": decomposed,
         "sub/a.v1.png": PNG[4], "sub/a.v1.caption": "in a folder",
         "b.png": PNG[5], "b.webp": encoded(photo(6), "WEBP"), "b.txt": "shared", "b.webp.txt": "its own",
@@ -210,13 +210,13 @@ def test_damaged_shards_and_tables_are_listed_and_what_can_be_read_is_kept(proje
     write_tar(at / "huge.tar.gz", [("0.png", bytes(200_000))])
     write_tar(at / "json.tar", [("0.png", PNG[0]), ("0.json", "{broken"), ("1.png", b"junk")])
     write_tar(at / "twice.tar", [("0.png", PNG[0]), ("0.txt", "whose?"), ("0.png", PNG[1])])
-    result = project.preprocess(source(at))
+    result = project.set("data.max_skipped=1").preprocess(source(at))
     reasons = {item.source.removeprefix(f"{at}/"): item.reason for item in result.skipped}
     assert result.samples == 14
     for name in ("between.tar", "inside.tar", "header.tar"):
         assert "damaged or cut short after 000." in reasons.pop(name)
     assert "at its start" in reasons.pop("not.tar")
-    assert "0.png is over the limit" in reasons.pop("huge.tar.gz")
+    assert "over the limit" in reasons.pop("huge.tar.gz/0.png")
     assert "caption cannot be used: 0.json" in reasons.pop("json.tar/0.png")
     assert "has 0.txt 1 time for 2 images" in reasons.pop("twice.tar/0.png") and reasons.pop("twice.tar/#2/0.png")
     assert reasons == {"json.tar/1.png": "it is not an image in a supported format"}
@@ -242,7 +242,8 @@ def test_broken_images_are_listed_and_too_many_stop_the_run(project, caplog):
     files = {"cut.jpg": cut, "empty.png": b"", "page.jpg": b"<html>", "long.png": PNG[0], "long.txt": "x" * 300_000}
     write_files(project.photos, files | {"wordy.png": PNG[1], "wordy.txt": "word " * 100})
     (project.photos / "dangling.png").symlink_to("nowhere.png")
-    result = project.preprocess()
+    assert "4 of 17 images" in refusal(project, "seed=0")
+    result = project.preprocess("data.max_skipped=0.5")
     assert result.samples == 12
     expected = ["damaged", "cannot be read", "file is empty", "over the limit of 256 KiB", "web page"]
     for item, words in zip(result.skipped, expected, strict=True):
@@ -262,7 +263,7 @@ def test_a_source_that_cannot_work_says_what_was_found(project):
     for override, words in {
         source(at / "bare"): r"No image has a caption. Found .*a.png, and beside them a.cap",
         source(at / "bare.tar"): r"No image has a caption. Found .*bare.tar/a.png, and beside them a.cls",
-        source(at / "cut.tar"): r"No image has a caption",
+        source(at / "cut.tar"): r"cut.tar: the shard is damaged or cut short after a.png",
         source(at / "zipped"): r"no images, tar shards or tables in .*zipped. It holds .*photos.zip \(it is damaged",
         source(at / "train.parquet"): r"no column `text`, only `image`, `words`.*`caption_column`",
         source(at / "*.parquet", split="test"): r"no split `test`. Its files are train.parquet",

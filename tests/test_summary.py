@@ -50,14 +50,11 @@ def test_a_shards_unread_members_are_named_and_notes_beside_captioned_images_are
     assert warning.startswith(str(shard)) and "gave none: a.cap." in warning
 
 
-def test_class_images_that_swamp_the_subject_are_told_with_repeats_that_balance_them(project):
+def test_class_images_have_the_subjects_share(project):
     write_files(project.folder / "class", {f"{n}.png": PNG[n] for n in range(6, 30)})
     others = f"data.sources.1={{path: {project.folder / 'class'}, regularisation: true, caption: a dog}}"
-    (warning,) = summary_of(project, captioned("sks dog"), others).warnings
-    assert "they are 96% of the samples, and it is 4%" in warning
-    assert "24 times as often (data.sources.0.repeats)" in warning
-    balanced = summary_of(project, captioned("sks dog"), others, "data.sources.0.repeats=24")
-    assert ([row.share for row in balanced.sources], balanced.warnings) == ([0.5, 0.5], [])
+    summary = summary_of(project, captioned("sks dog"), others)
+    assert ([row.share for row in summary.sources], summary.warnings) == ([0.5, 0.5], [])
 
 
 def test_each_kohya_folder_has_its_share_and_its_kinds_of_caption(project):
@@ -73,25 +70,16 @@ def test_each_kohya_folder_has_its_share_and_its_kinds_of_caption(project):
     [
         (captioned("0", "1", "2 dogs"), "seed=0", "only a number, a file name or the like for 2 images"),
         (captioned("IMG_1.JPG", "犬"), "seed=0", "only a number, a file name or the like for 1 image"),
-        (captioned("[trigger] on a beach"), "seed=0", "A placeholder"),
         (captioned("red fox snow"), "captions.tag_dropout=0.3", "No caption has a comma"),
         (captioned("a", "b") | {"1.png": PNG[0]}, "seed=0", "Found 2 images with an exact copy"),
         (captioned("a") | {"0.png": encoded(photo(0, (16, 16)))}, "seed=0", "Enlarged 1 image"),
         (captioned("a") | {"0.png": encoded(photo(0, (128, 64)))}, "data.max_aspect_ratio=1", "crop cuts off over 40%"),
-        (captioned("a dog"), "data.sources.0.regularisation=true", "All images are class images"),
         (captioned("a", "b") | {"1.png": b""}, "seed=0", "1.png: the file is empty"),
     ],
 )
 def test_what_an_expert_would_notice_is_warned_of_once(project, files, setting, words):
     (warning,) = summary_of(project, files, setting).warnings
     assert words in warning
-
-
-def test_a_trigger_in_a_class_images_caption_is_warned_of(project):
-    write_files(project.folder / "class", {"a.png": PNG[5], "a.txt": "sks dog", "b.png": PNG[6], "b.txt": "tasks"})
-    others = f"data.sources.1={{path: {project.folder / 'class'}, regularisation: true}}"
-    (warning,) = summary_of(project, captioned("sks dog"), others, "captions.trigger=sks").warnings
-    assert f"caption of 1 image for regularisation: {project.folder}/class/a.png" in warning
 
 
 def test_what_the_listing_leaves_out_is_told(project, monkeypatch):
@@ -110,7 +98,7 @@ def test_the_summary_comes_before_any_encoding_and_later_failures_after_it(proje
     write_files(project.photos, {"cut.jpg": encoded(photo(0, (200, 200)), "JPEG")[:-900], "empty.png": b""})
     before = []
     seams.on_phase("encoding images", lambda: before.append(caplog.text))
-    project.preprocess()
+    project.preprocess("data.max_skipped=0.5")
     assert re.search(r"Training data: 12 images.*\n.*\n.*photos +12 +1 +100% +11 own, 1 missing +\"a cat\"", before[0])
     assert "empty.png" in before[0] and "damaged" not in before[0]
     assert [caplog.text.count(words) for words in ("Training data", "empty.png", "cut.jpg: the image is")] == [1, 1, 1]

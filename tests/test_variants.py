@@ -114,7 +114,7 @@ def test_a_changed_mask_costs_no_image_and_a_bad_one_is_named(project):
     write_files(
         masks, {"a.png": square, "b.png": square, "c.png": b"<html>", "d.png": encoded(Image.new("L", (64, 32)))}
     )
-    settings = (f"data.sources.0.mask={masks}", "data.sources.0.caption=a")
+    settings = (f"data.sources.0.mask={masks}", "data.sources.0.caption=a", "data.max_skipped=0.5")
     reasons = [item.reason for item in project.preprocess(*settings).skipped]
     assert f"{masks}/c.png cannot be used" in reasons[0] and "another shape, 64 x 32" in reasons[1]
     before = project.manifest().marker.dataset

@@ -1,64 +1,49 @@
 """Decoding text files, and formatting counts, sizes and lists for messages."""
 
+import codecs
 import json
-import math
 import re
-from typing import Any, NamedTuple
-
-from charset_normalizer import CharsetMatch, from_bytes
+from typing import Any
 
 MAX_NESTING = 64
 
+# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "UTF-32",
+    codecs.BOM_UTF32_BE: "UTF-32",
+    codecs.BOM_UTF16_LE: "UTF-16",
+    codecs.BOM_UTF16_BE: "UTF-16",
+    codecs.BOM_UTF8: "UTF-8",
+}
 
-class Decoded(NamedTuple):
-    text: str
-    assumed: str | None = None
-    """The encoding that was guessed, which the user should be told. None if it is certain."""
+
+class NotText(ValueError):
+    """The bytes are not text in the encoding that they were read in."""
 
 
-def decode(data: bytes, encoding: str | None = None) -> Decoded:
-    """Decode Unicode, or else `encoding`, or else Windows-1252, with any line ending. Raises ValueError."""
-    if (match := _as_unicode(data)) is not None:
-        is_certain = match.bom or match.encoding == "utf_8" or encoding
-        text, assumed = str(match), None if is_certain else match.encoding.upper().replace("_", "-")
-    else:
-        # By line, since rows that were added in another program have its encoding.
-        lines = (str(_as_unicode(line) or line.decode("cp1252")) for line in data.splitlines(keepends=True))
-        try:
-            text, assumed = (data.decode(encoding), None) if encoding else ("".join(lines), "Windows-1252")
-        except UnicodeError:
-            wanted = f"it is neither Unicode nor {encoding or 'Windows-1252'}"
-            raise ValueError(f"{wanted}; save it as UTF-8, or give its source the right `encoding`") from None
-    if "\0" in (text := text.rstrip("\0")):
-        raise ValueError("it holds a NUL byte, so it is not text, or is cut short; save it as UTF-8")
+def decode_text(data: bytes, encoding: str | None = None) -> str:
+    """Decode by the byte-order mark, or else as `encoding`, or else as UTF-8. Every line ending becomes a newline."""
+    encoding = _choose_encoding(data, encoding)
+    try:
+        text = data.decode(encoding)
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise NotText(f"line {line} is not valid {encoding}; save the file as UTF-8") from None
+    # UTF-16 without a mark would otherwise pass for UTF-8.
+    if "\0" in text:
+        raise NotText(f"it holds a NUL byte, so it is not text in {encoding}; save the file as UTF-8")
     # Joining files with `cat` leaves marks inside, and DOS tools end a file with Ctrl-Z.
-    return Decoded(text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a"), assumed)
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
 
 
-def decode_text(data: bytes) -> str:
-    """`decode`, for files that programs write."""
-    return decode(data).text
+def decode_leniently(data: bytes, encoding: str | None = None) -> str:
+    """Decode with invalid bytes replaced. For a log or the start of a file, which are only searched."""
+    return data.decode(_choose_encoding(data, encoding), errors="replace").removeprefix("\ufeff")
 
 
-def decode_leniently(data: bytes) -> str:
-    """Decode with invalid bytes replaced. For logs, where a few bad bytes are no reason to refuse the rest."""
-    match = _as_unicode(data[:400])
-    return data.decode(match.encoding if match and match.bom else "utf_8", errors="replace").removeprefix("\ufeff")
-
-
-def _as_unicode(data: bytes) -> CharsetMatch | None:
-    # Only Unicode is detected, as other encodings cannot be told apart in a text as short as a caption. Any even
-    # number of bytes passes for UTF-16 without a mark, so that is offered only if they hold NULs.
-    is_wide = data.count(0) > 1 and 0 in data.rstrip(b"\0")
-    candidates = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if is_wide else ["utf_8"])]
-    matches = from_bytes(data, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
-    return min(matches, key=lambda match: len(str(match).encode()), default=None)  # the wrong byte order gives CJK
-
-
-def name_with_excerpt(name: str, text: str) -> str:
-    """A file's name with its first words that are not ASCII, from which a user can tell a wrong encoding."""
-    words = " ".join([word[:20] for word in text[:1_000_000].split() if not word.isascii()][:2])
-    return f"{name} ({words!r})" if words else name
+def _choose_encoding(data: bytes, encoding: str | None) -> str:
+    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
+    return next(marked, encoding or "UTF-8")
 
 
 def parse_json(text: str | bytes, **options: Any) -> Any:

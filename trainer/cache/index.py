@@ -4,7 +4,6 @@ The index is only a shortcut: without it the same keys come out, more slowly.
 """
 
 import logging
-import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,13 +15,12 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trainer.cache.layout import FILE_FORMAT, Cache
+from trainer.cache.layout import Cache
 from trainer.cache.tables import (
     BLOCK_ROWS,
     blocks_of_rows,
     open_parquet,
     rows_of_blocks,
-    table_from_bytes,
     tables_to_bytes,
 )
 from trainer.concurrency import map_ahead
@@ -32,6 +30,8 @@ from trainer.storage import DiskError, LocalLocation, StorageError
 
 log = logging.getLogger(__name__)
 
+_VERSION = 2
+"""Raise it when the same file would give other records. Every file is then read once more, and nothing is encoded."""
 _MAX_SEGMENTS = 32
 _SCHEMA = pa.schema(
     {
@@ -44,15 +44,10 @@ _SCHEMA = pa.schema(
         "transparent": pa.bool_(),
         "caption": pa.large_string(),
         "problem": pa.string(),
-        "assumed_encoding": pa.string(),
         "seconds": pa.float64(),
         "is_hdr": pa.bool_(),
     }
 )
-_KNOWN_SCHEMAS = [
-    _SCHEMA,
-    *(pa.schema(list(_SCHEMA)[: _SCHEMA.get_field_index(added)]) for added in ("assumed_encoding", "seconds")),
-]
 
 
 class Record(NamedTuple):
@@ -65,8 +60,6 @@ class Record(NamedTuple):
     transparent: bool = False
     caption: str | None = None
     problem: str | None = None
-    assumed_encoding: str | None = None
-    """The encoding that was guessed for its caption."""
     seconds: float = 0
     """A video's length, or 0 for a still."""
     is_hdr: bool = False
@@ -84,7 +77,7 @@ class FileIndex:
     """A log of immutable segments, so that any number of jobs can add to it at once. It is streamed, and not held."""
 
     def __init__(self, cache: Cache, kind: str) -> None:
-        self._cache, self._folder = cache, cache.index / f"{kind}-{FILE_FORMAT}"
+        self._cache, self._folder = cache, cache.index / f"{kind}-{_VERSION}"
         self._unsaved: list[Indexed] = []
         self._unusable: set[str] = set()
         self._is_writable = True
@@ -129,12 +122,9 @@ class FileIndex:
     def _read_segments(self, names: list[str]) -> Iterator[Indexed]:
         usable = (name for name in names if name not in self._unusable)
         for file in filter(None, map_ahead(self._open_segment, usable, threads=self._folder.parallel_reads)):
-            notes_encodings = "assumed_encoding" in file.schema_arrow.names
             rows = rows_of_blocks(file.iter_batches(BLOCK_ROWS, use_threads=False))
             for (name, stamp), own in groupby(rows, itemgetter(0, 1)):
-                records = [Record(*row[2:]) for row in own]
-                if notes_encodings or not any(map(_may_be_misread, records)):
-                    yield Indexed(name, stamp, records)
+                yield Indexed(name, stamp, [Record(*row[2:]) for row in own])
 
     def _open_segment(self, name: str) -> pq.ParquetFile | None:
         segment = self._folder / name
@@ -179,17 +169,6 @@ def _once_each(items: Iterable[Indexed]) -> Iterator[Indexed]:
 
 def _verified(name: str, data: bytes) -> pq.ParquetFile:
     """A segment that will decode to its end, so that no file gets only some of its records."""
-    if named := re.search(r"-([0-9a-f]{32})\.parquet$", name):
-        if named[1] != digest_bytes(data):
-            raise ValueError("it fails its checksum")
-    else:  # earlier releases put no hash in the name; Parquet's own checksums cover at least the values
-        table_from_bytes(data).validate(full=True)
-    if (file := open_parquet(data)).schema_arrow not in _KNOWN_SCHEMAS:
-        raise ValueError("it has other columns")
-    return file
-
-
-def _may_be_misread(record: Record) -> bool:
-    """For the records of earlier releases, which noted no guessed encoding and gave a class's number as its name."""
-    is_odd = re.search(r"[^ -~\n]|\A[-\d,\s]+\Z", record.caption or "")
-    return bool(is_odd) or "caption" in (record.problem or "")
+    if not name.endswith(f"-{digest_bytes(data)}.parquet"):
+        raise ValueError("it fails its checksum")
+    return open_parquet(data)

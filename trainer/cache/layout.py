@@ -11,7 +11,7 @@ from trainer.storage import FileInfo, Location
 FORMAT = 2
 """The newest cache format, which manifests carry."""
 FILE_FORMAT = 1
-"""The format of shards, names, claims and the index. Raising it would rename every shard."""
+"""The format of shards, names, claims and receipts. Raising it would rename every shard."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from trainer.cache.shards import Entry
 from trainer.cache.tables import rows_of_table, table_from_bytes
 from trainer.config.schema import PairConfig
 from trainer.data.buckets import GEOMETRY, View
+from trainer.data.mixing import SourceShare
 from trainer.data.near_copies import THUMBNAIL_BYTES
 from trainer.digests import digest_bytes
 from trainer.errors import UsageError
@@ -73,6 +74,8 @@ class Recipe(BaseModel):
     max_aspect_ratio: float
     background: str
     sources: list[dict[str, object]]
+    shares: list[SourceShare] | None = None
+    """Each source's share, with the default for class images filled in. If None, only those in `sources` count."""
     variants: dict[str, object] = {}
     """The settings for flips, crops, clips, further resolutions and captions, where they are not the default."""
     holds_captions: bool = True
@@ -82,6 +85,10 @@ class Recipe(BaseModel):
     def clip_settings(self) -> dict[str, Any]:
         """`data.frames` and `data.fps`, if the samples are clips."""
         return {key: self.variants[key] for key in ("data.frames", "data.fps") if key in self.variants}
+
+    @property
+    def source_shares(self) -> list[Any]:
+        return self.shares or [source.get("share") for source in self.sources]
 
     def is_cached(self, name: str) -> bool:
         return self.holds_captions or reads_pixels(self.inputs[name])

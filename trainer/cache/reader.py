@@ -57,8 +57,8 @@ class CacheReader:
 
     @property
     def shares(self) -> list[Any]:
-        """Each source's `share`, or None."""
-        return [source.get("share") for source in self.manifest.marker.recipe.sources]
+        """Each source's share, as `mix` takes it."""
+        return self.manifest.marker.recipe.source_shares
 
     @cached_property
     def bucket_sizes(self) -> list[Sizes]:

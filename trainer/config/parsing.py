@@ -5,27 +5,48 @@ except under `storage_options` and plug-ins' options, which have no schema.
 """
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
 from trainer.errors import UsageError
 
-MAX_VALUES = 100_000  # aliases can make a small file stand for a huge one
+# Aliases can make a small file stand for a huge one.
+MAX_VALUES = 100_000
+MAX_CHARACTERS = 2 << 20
 _WITHOUT_SCHEMA = (("storage_options",), ("callbacks",), ("loss", "options"))
 _EXPONENT = r"[-+]?\d+\.?\d*[eE][-+]?\d+"
 _CREDENTIALS = ("key", "secret", "token", "username", "password")  # text, even when they are all digits
 _TYPED_OPTIONS = (":bool", ":int", ":float")  # no file system takes a date, and an API version only looks like one
 
 
+@dataclass
+class _Expanded:
+    """What the file has stood for so far, with each alias written out."""
+
+    values: int = 0
+    characters: int = 0
+
+    def add(self, node: yaml.Node) -> None:
+        self.values += 1
+        if isinstance(node, yaml.ScalarNode):
+            self.characters += len(node.value)
+        elif isinstance(node, yaml.MappingNode):
+            self.characters += sum(len(key.value) for key, _ in node.value)
+        if self.values > MAX_VALUES:
+            raise _problem(f"the file holds more than {MAX_VALUES:,} values", node)
+        if self.characters > MAX_CHARACTERS:
+            most = f"{MAX_CHARACTERS >> 20} MiB"
+            raise _problem(f"the file stands for more than {most} of text, once its aliases are written out", node)
+
+
 def parse_yaml(text: str, origin: str, under: tuple[str, ...] = ()) -> Any:
     try:
         loader = yaml.SafeLoader(text)
         root = loader.get_single_node()
-        return None if root is None else _plain(loader, root, under, count())
+        return None if root is None else _plain(loader, root, under, _Expanded())
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = re.sub(r"(alias|anchor|handle) '.*", r"\1", error.problem or "")  # the name may be a password
@@ -36,13 +57,12 @@ def parse_yaml(text: str, origin: str, under: tuple[str, ...] = ()) -> Any:
         raise UsageError(f"{origin} is nested too deeply.") from None
 
 
-def _plain(loader: yaml.SafeLoader, node: yaml.Node, path: tuple[str, ...], visits: Iterator[int]) -> Any:
-    if next(visits) > MAX_VALUES:
-        raise _problem(f"the file holds more than {MAX_VALUES:,} values", node)
+def _plain(loader: yaml.SafeLoader, node: yaml.Node, path: tuple[str, ...], expanded: _Expanded) -> Any:
+    expanded.add(node)
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(loader, item, path, visits) for item in node.value]
+        return [_plain(loader, item, path, expanded) for item in node.value]
     if isinstance(node, yaml.MappingNode):
-        return _mapping(loader, node, path, visits)
+        return _mapping(loader, node, path, expanded)
     is_option = any(path[: len(key)] == key for key in _WITHOUT_SCHEMA) and path[-1] not in _CREDENTIALS
     is_unquoted = isinstance(node, yaml.ScalarNode) and node.style is None
     if is_option and is_unquoted and path[0] != "storage_options" and re.fullmatch(_EXPONENT, node.value):
@@ -54,7 +74,7 @@ def _plain(loader: yaml.SafeLoader, node: yaml.Node, path: tuple[str, ...], visi
 
 
 def _mapping(
-    loader: yaml.SafeLoader, node: yaml.MappingNode, path: tuple[str, ...], visits: Iterator[int]
+    loader: yaml.SafeLoader, node: yaml.MappingNode, path: tuple[str, ...], expanded: _Expanded
 ) -> dict[str, Any]:
     inherited: dict[str, Any] = {}
     own: dict[str, Any] = {}
@@ -67,9 +87,9 @@ def _mapping(
             for parent in child.value if isinstance(child, yaml.SequenceNode) else [child]:
                 if not isinstance(parent, yaml.MappingNode):
                     raise _problem("only a mapping can be merged with <<", key)
-                inherited = _plain(loader, parent, path, visits) | inherited
+                inherited = _plain(loader, parent, path, expanded) | inherited
         else:
-            own[key.value] = _plain(loader, child, (*path, key.value), visits)
+            own[key.value] = _plain(loader, child, (*path, key.value), expanded)
     return inherited | own
 
 

@@ -22,6 +22,7 @@ PIXELS_VERSION = 1
 """Part of every latent's cache key. Increase it when the same file would decode to different pixels."""
 
 MAX_PIXELS = 16384**2
+MAX_SIDE = 65_535
 MAX_IMAGE_BYTES = 1 << 30
 _HUGE_PIXELS = 8192**2
 _one_huge_image = threading.Lock()  # each takes up to 2 GB, and 16 threads may be decoding
@@ -58,6 +59,10 @@ _FAR_EDGE_TO_LEFT, _FAR_EDGE_TO_TOP = (2, 3, 6, 7), (3, 4, 7, 8)
 
 class BadImage(ValueError):
     """The file cannot be used. The message says why."""
+
+
+class MissingDecoder(BadImage):
+    """The file may be sound, but an extra that reads its format is not installed."""
 
 
 class ImageFacts(NamedTuple):
@@ -137,6 +142,11 @@ def check_file_size(size: int) -> None:
         raise BadImage(f"the file is over the limit of {MAX_IMAGE_BYTES >> 30} GiB")
 
 
+def check_sides(height: int, width: int) -> None:
+    if max(height, width) > MAX_SIDE:
+        raise BadImage(f"it is {width:,} x {height:,} pixels, and a side may have at most {MAX_SIDE:,}")
+
+
 @cache
 def decoder_signature() -> str:
     """A signature of the decoders, which changes when an unreadable file might have become readable."""
@@ -165,6 +175,7 @@ def opened(data: bytes) -> Iterator[Image.Image]:
         image = Image.open(io.BytesIO(data), formats=_formats())
         if image.width * image.height > MAX_PIXELS:
             raise BadImage(too_large)
+        check_sides(image.height, image.width)
         if image.format == "PNG" and image.mode == "L":
             _scale_grey_key(image, bits=data[24])
         with _one_huge_image if image.width * image.height > _HUGE_PIXELS else nullcontext(), closing(image):
@@ -176,7 +187,7 @@ def opened(data: bytes) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise BadImage(too_large) from None
     except UnidentifiedImageError:
-        raise BadImage(why_unidentified(data)) from None
+        raise why_unidentified(data) from None
     except Exception as error:  # Pillow's decoders raise every kind of error on a damaged file
         raise BadImage(f"the image is damaged: {error}") from None
 
@@ -187,16 +198,17 @@ def _scale_grey_key(image: Image.Image, bits: int) -> None:
         image.info["transparency"] *= 255 // (2**bits - 1)
 
 
-def why_unidentified(data: bytes, otherwise: str = "it is not an image in a supported format") -> str:
+def why_unidentified(data: bytes, otherwise: str = "it is not an image in a supported format") -> BadImage:
+    """The error for a file that no decoder recognises, from its first bytes."""
     if not data:
-        return "the file is empty"
+        return BadImage("the file is empty")
     if data[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1") and "HEIF" not in _formats():
-        return 'it is HEIC, which needs `pip install pillow-heif` (the extra "heic")'
+        return MissingDecoder('it is HEIC, which needs `pip install pillow-heif` (the extra "heic")')
     if data.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer; run `git lfs pull`"
+        return BadImage("it is a Git LFS pointer; run `git lfs pull`")
     if data.lstrip()[:1] == b"<":
-        return "it is a web page or other markup, not an image"
-    return otherwise
+        return BadImage("it is a web page or other markup, not an image")
+    return BadImage(otherwise)
 
 
 def _orientation(image: Image.Image, data: bytes) -> int:

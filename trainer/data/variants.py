@@ -1,26 +1,56 @@
 """The variants of a caption. They depend on its text alone, so every machine makes the same ones."""
 
 import re
+from functools import partial
 from itertools import chain
 
+from trainer.config.prompts import TRIGGER_PLACEHOLDER
 from trainer.config.schema import CaptionsConfig
-from trainer.data.captions import clean_caption
+from trainer.data.captions import check_caption_size, clean_caption
 from trainer.digests import digest_values
 
 
 def caption_variants(caption: str, config: CaptionsConfig, *, is_regularisation: bool) -> tuple[str, ...]:
-    """A caption's variants, which are sampled uniformly and so may repeat. Each line is a separate caption."""
+    """A caption's variants, which are sampled uniformly and so may repeat. Each line is a separate caption.
+
+    Raises ValueError if the settings make one longer than a caption may be.
+    """
     count = config.variants if config.shuffle_tags or config.tag_dropout else 0
+    trigger = None if is_regularisation else config.trigger
+    fill_in = partial(_fill_in_trigger, config=config, is_regularisation=is_regularisation)
+    prefix, suffix = fill_in(config.prefix or ""), fill_in(config.suffix or "")
+    has_trigger_around = (prefix, suffix) != (config.prefix or "", config.suffix or "")
     texts = []
-    for line in caption.split("\n"):
-        trigger = None if is_regularisation else config.trigger
+    for line in fill_in(caption).split("\n"):
         is_divided = bool(config.keep_separator and config.keep_separator in line)
         for varied in [_vary_tags(line, number, config, trigger) for number in range(count or is_divided)] or [line]:
             varied = _replaced(varied, config.replace)
-            prepended = [trigger] if trigger and not mentions(varied, trigger) else []
-            texts.append(", ".join(filter(None, (config.prefix, *prepended, varied, config.suffix))))
+            prepended = [trigger] if trigger and not (has_trigger_around or mentions(varied, trigger)) else []
+            texts.append(", ".join(filter(None, (prefix, *prepended, varied, suffix))))
+            check_caption_size(len(texts[-1]))
     is_decorated = config.prefix or config.suffix or config.trigger or config.replace
     return tuple(clean_caption(text) or "" for text in texts) if is_decorated else tuple(texts)
+
+
+def _fill_in_trigger(text: str, config: CaptionsConfig, *, is_regularisation: bool) -> str:
+    """Put the trigger in place of `[trigger]`. A class image has no trigger, so its placeholder is removed."""
+    if "[" not in text:
+        return text
+
+    def replacement(placeholder: re.Match[str]) -> str:
+        if is_regularisation:
+            return ""
+        return config.replace.get(placeholder[0], config.trigger or placeholder[0])
+
+    filled = TRIGGER_PLACEHOLDER.sub(replacement, text)
+    if filled == text:
+        return text
+    return "\n".join(map(_tidied, filled.split("\n")))
+
+
+def _tidied(line: str) -> str:
+    """The line without the spaces and commas that a removed word has left."""
+    return ", ".join(filter(None, (" ".join(tag.split()) for tag in re.split(r",(?=\s|$)", line))))
 
 
 def _vary_tags(caption: str, number: int, config: CaptionsConfig, trigger: str | None) -> str:

@@ -1,4 +1,4 @@
-"""Counting images, to convert epochs to steps and to balance regularisation images as the other trainer does."""
+"""Counting images, to convert epochs to steps."""
 
 import os
 from collections.abc import Sequence
@@ -28,23 +28,13 @@ def note_further_images(draft: Draft, folder: object) -> None:
     draft.notes.append(f"Every image below {folder} is used here, including some that {draft.trainer} skips.")
 
 
-def balance(draft: Draft, counts: Sequence[tuple[dict[str, Any], int]]) -> int:
-    """Repeat regularisation sources until they are half of an epoch. Returns its samples, or 0 if a count is 0."""
+def samples_in_epoch(counts: Sequence[tuple[dict[str, Any], int]]) -> int:
+    """The samples of these sources in an epoch, or 0 if a count is 0. Class images add as many as the subject has."""
+    if not all(number for _, number in counts):
+        return 0
     subject = sum(number for source, number in counts if not source.get("regularisation"))
-    others = [(source, number) for source, number in counts if source.get("regularisation")]
-    is_known = subject > 0 and all(number for _, number in counts)
-    prior = sum(number for _, number in others)
-    if others and is_known and prior <= subject:
-        times = round(subject / prior)
-        for source, _ in others:
-            draft.put_in_source(source, "repeats", source.get("repeats", 1) * times)
-        prior *= times
-    elif others:
-        draft.notes.append(
-            f"{draft.trainer} uses as many regularisation samples in an epoch as others. Here every image is used, "
-            "so choose `repeats` to even them out."
-        )
-    return subject + prior if is_known else 0
+    has_class_images = any(source.get("regularisation") for source, _ in counts)
+    return 2 * subject if has_class_images else subject
 
 
 def steps_per_epoch(draft: Draft, samples: int) -> int | None:

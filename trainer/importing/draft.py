@@ -153,7 +153,7 @@ class Draft:
             return
         path = f"{(folder.value or 'runs').rstrip('/')}/{name}"
         if os.path.exists(path):  # noqa: PTH110 (Path raises for a name that is too long)
-            self.notes.append(f"{path} exists already, and a run might overwrite files there. See output_dir.")
+            self.notes.append(f"{path} exists already, so output_dir is a new folder beside it.")
             path += "-steadytune"
         self.put("output_dir", path, folder, *keys)
 

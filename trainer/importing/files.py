@@ -4,14 +4,13 @@ import json
 import os
 import re
 import tomllib
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
-from trainer.config.loading import MAX_BYTES, read_config_text
+from trainer.config.loading import read_config_text
 from trainer.config.parsing import parse_yaml
 from trainer.errors import UsageError
-from trainer.text import check_nesting
+from trainer.text import MAX_NESTING, check_nesting
 
 Document = dict[str, Any] | list[Any]
 Syntax = Literal["JSON", "TOML", "YAML"]
@@ -19,6 +18,9 @@ Syntax = Literal["JSON", "TOML", "YAML"]
 REPEATED = " (the earlier one)"
 _JSON_START = re.compile(r'\s*(\{|\[\s*(\{|\]|"[^"]*"\s*,|"[^"]*"\s*\]\s*$))')  # a TOML section also begins with [
 _YAML_START = re.compile(r"""(?:\s|#.*)*+(---|["']?[\w.-]+["']? *:\s)""")
+# tomllib takes memory by the square of the number of parts in a dotted key.
+_TOML_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_DEEP_TOML_KEY = re.compile(rf"(?:^|[\[{{,])[ \t]*+(?:{_TOML_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_NESTING}}}", re.MULTILINE)
 _MAX_TAIL_PARTS = 4
 
 
@@ -59,12 +61,10 @@ def _parse(text: str, syntax: Syntax, file: Path) -> Any:
     if syntax == "JSON":
         return json.loads(text, object_pairs_hook=_keep_repeated)
     if syntax == "TOML":
+        if _DEEP_TOML_KEY.search(text):
+            raise ValueError("it is nested too deeply")
         return tomllib.loads(text)
-    document = parse_yaml(text, str(file))
-    pieces = json.JSONEncoder(ensure_ascii=False).iterencode(document)
-    if any(size > 2 * MAX_BYTES for size in accumulate(map(len, pieces))):
-        raise UsageError(f"{file} stands for more than 2 MiB of text, once its aliases are written out.")
-    return document
+    return parse_yaml(text, str(file))
 
 
 def _keep_repeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

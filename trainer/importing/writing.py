@@ -1,7 +1,9 @@
 """Rendering the imported config as YAML, and the import report as text."""
 
+import json
 import math
 import textwrap
+from itertools import accumulate
 from typing import Any
 
 import yaml
@@ -34,6 +36,11 @@ _Dumper.add_representer(list, _Dumper.represent_items)
 
 
 def render(values: dict[str, Any], result: Imported) -> bytes:
+    too_large = UsageError(f"{result.files[0]} would give a config of more than 1 MiB, which is the most that is read.")
+    # Measured piece by piece before it is written, since every source repeats the values that it inherits.
+    pieces = json.JSONEncoder(ensure_ascii=False).iterencode(values)
+    if any(size > 2 * MAX_BYTES for size in accumulate(map(len, pieces))):
+        raise too_large
     ordered = {name: values[name] for name in Config.model_fields if name in values}
     body = yaml.dump(ordered, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
     head = [
@@ -42,7 +49,7 @@ def render(values: dict[str, Any], result: Imported) -> bytes:
     ]
     text = f"{_comments(head)}{body}\n{_comments(describe(result, in_full=True))}"
     if len(text.encode()) > MAX_BYTES:
-        raise UsageError(f"{result.files[0]} would give a config of more than 1 MiB, which is the most that is read.")
+        raise too_large
     parse_yaml(text, result.config)  # which limits the number of values
     return text.encode()
 

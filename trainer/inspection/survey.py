@@ -11,6 +11,7 @@ from trainer import activity
 from trainer.cache.index import FileIndex
 from trainer.cache.layout import Cache
 from trainer.cache.plan import planning
+from trainer.cache.plan.data_checks import check_captions, check_usable
 from trainer.cache.plan.pixels import Crop, Picture, reading_threads, render_all
 from trainer.cache.plan.references import check_references
 from trainer.cache.plan.samples import SampleBuilder
@@ -45,8 +46,8 @@ class Survey:
         files, index = self._listing.files, FileIndex.of_images(Cache.of(config))
         records = Scanner(config, self._threads).scan_changed(files, index, workers=None)
         self.plan = planning.plan_images(config, self._shapes, self._listing, records, family)
-        planning.check_skips(config, len(self.plan.images), self.plan.skipped)
-        planning.check_captions(config, family, self.plan, self._listing)
+        check_usable(config, self.plan)
+        check_captions(config, family, self.plan, self._listing)
 
     @cached_property
     def thumbnails(self) -> ThumbnailIndex:
@@ -76,7 +77,7 @@ class Survey:
             else:
                 self.plan.images.append(image)
         if not self.plan.images:
-            planning.check_skips(self.config, 0, self.plan.skipped)
+            check_usable(self.config, self.plan)
 
     def held_out(self) -> HeldOut:
         """The images for validation. This decodes those that have no thumbnail yet, and hashes the VAE's weights."""

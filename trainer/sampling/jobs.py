@@ -8,6 +8,7 @@ from typing import NamedTuple
 from trainer.cache.plan.references import check_count
 from trainer.checkpoint.format import Marker
 from trainer.config import Config
+from trainer.config.prompts import sample_prompts
 from trainer.config.schema import PairConfig
 from trainer.data.clips.videos import import_av
 from trainer.errors import UsageError
@@ -15,6 +16,7 @@ from trainer.families import Family
 from trainer.model.sample_size import sample_frames
 
 MAX_PROMPTS = 1000  # a rank holds all its encoded prompts, at up to 16 MB each
+MAX_SAMPLES = 1_000_000
 
 
 class Job(NamedTuple):
@@ -46,7 +48,7 @@ def with_examples(config: Config, marker: Marker | None) -> Config:
 
 
 def plan_jobs(config: Config, family: Family) -> list[Job]:
-    sample, pairs = config.sample, config.sample.every_prompt
+    sample, pairs = config.sample, sample_prompts(config)
     prompts = [pair.prompt for pair in pairs]
     if not family.text:
         if prompts or sample.negative_prompt is not None or sample.guidance is not None:
@@ -55,6 +57,11 @@ def plan_jobs(config: Config, family: Family) -> list[Job]:
     if not 0 < len(prompts) <= MAX_PROMPTS:
         raise UsageError(
             f"Give 1 to {MAX_PROMPTS:,} prompts by --prompt, --prompts or sample.prompts, not {len(prompts):,}."
+        )
+    if len(prompts) * sample.images > MAX_SAMPLES:
+        raise UsageError(
+            f"{len(prompts):,} prompts with sample.images of {sample.images:,} are over the limit of "
+            f"{MAX_SAMPLES:,} samples."
         )
     if garbled := [prompt for prompt in prompts if re.search("[\ud800-\udfff]", prompt)]:
         raise UsageError(f"The prompt {garbled[0]!a} is not UTF-8. Check the terminal's encoding, or use --prompts.")

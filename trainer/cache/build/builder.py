@@ -24,6 +24,7 @@ from trainer.cache.keys import reads_pixels
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import DamagedManifest, Manifest, Recipe, point_name_at
 from trainer.cache.plan import planning
+from trainer.cache.plan.data_checks import check_captions, check_usable, describe_skips
 from trainer.cache.plan.examples import choose_examples
 from trainer.cache.plan.pixels import reading_threads
 from trainer.cache.plan.planning import Plan, SourceImage
@@ -39,8 +40,9 @@ from trainer.cluster.visibility import ranks_sharing
 from trainer.cluster.worker_pool import ROUND_ITEMS, Task, WorkerPool
 from trainer.concurrency import batched
 from trainer.config import Config
+from trainer.config.prompts import sample_prompts
 from trainer.config.schema import PairConfig
-from trainer.data.sources import Container, Listing, find_files
+from trainer.data.sources import Container, find_files
 from trainer.data.transcript import Message, replay, transcribing
 from trainer.digests import digest_values
 from trainer.families import Family
@@ -163,10 +165,9 @@ class _Builder:
         self._examples = choose_examples(config, self._family, plan.images, self._prompt_references)
         reported = len(plan.skipped)
         filler = self._encode(plan)
-        planning.check_skips(config, len(plan.images), plan.skipped)
-        planning.check_some_train(plan)
+        check_usable(config, plan)
         if failed := plan.skipped[reported:]:
-            log.warning("%s", planning.describe_skips(config, failed))
+            log.warning("%s", describe_skips(config, failed))
         samples, inventory = filler.samples, filler.inventory
         if thumbnails := self._all_thumbnails(plan.images, filler.thumbnails, inventory.manifest):
             samples = samples.append_column("thumbnail", thumbnails.column([len(i.views) for i in plan.images]))
@@ -182,8 +183,8 @@ class _Builder:
         listing = planning.list_sources(config, self._find)
         self._find.cache_clear()
         plan = self._plan(listing)
-        planning.check_skips(config, len(plan.images), plan.skipped)
-        planning.check_captions(config, self._family, plan, listing)
+        check_usable(config, plan)
+        check_captions(config, self._family, plan, listing)
         summarise(config, listing, plan, has_text=bool(self._family.text)).report()
         return plan
 
@@ -205,13 +206,14 @@ class _Builder:
             marker = manifest.marker
             if (
                 (marker.dataset, marker.recipe.holds_captions) == (data_set.identity, self._recipe.holds_captions)
+                and _mixes_alike(marker.recipe, self._recipe)
                 and marker.prompts.keys() >= set(data_set.prompts)
                 and not find_missing_shards(self._cache, manifest.shards())
             ):
                 return manifest
         return None
 
-    def _plan(self, listing: Listing) -> Plan:
+    def _plan(self, listing: planning.Listings) -> Plan:
         if excluded := self._workers.mismatched_ranks(self._scanner.stamps, _some_of_each_source(listing.containers)):
             log.info("These ranks do not see rank 0's files, so they only wait: %s", name_some([*map(str, excluded)]))
             self._workers.exclude(excluded)
@@ -269,7 +271,8 @@ class _Builder:
         if kind is not self._family.text:
             return {}
         sample, entry_of = self._config.sample, partial(self._prompt_references.entry, kind)
-        pairs = sample.every_prompt + self._examples if sample.every and not self._config.lora.text_encoder else []
+        are_cached = sample.every and not self._config.lora.text_encoder
+        pairs = sample_prompts(self._config) + self._examples if are_cached else []
         entries = [] if reads_pixels(kind) else [FieldValues((None,))]
         entries += [entry_of(text, pair.references) for pair in pairs for text in (pair.prompt, sample.negative_prompt)]
         return {self._samples.key(kind, entry): entry for entry in entries}
@@ -281,6 +284,11 @@ class _Builder:
     @cached_property
     def _samples(self) -> SampleBuilder:
         return SampleBuilder(self._config, self._inputs, self._recipe)
+
+
+def _mixes_alike(stored: Recipe, wanted: Recipe) -> bool:
+    """Whether two recipes give their sources the same shares, which a data set's identity does not cover."""
+    return stored.source_shares == wanted.source_shares or not any([*stored.source_shares, *wanted.source_shares])
 
 
 def _some_of_each_source(containers: list[Container]) -> list[Container]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -10,11 +10,9 @@ from trainer.cache.plan.planning import SourceImage
 from trainer.config import Config
 from trainer.data.buckets import View
 from trainer.data.references import is_aligned
-from trainer.data.variants import mentions
 
 _LEAST_KEPT = 0.6  # of an image's area, by its crop
 _NOT_A_DESCRIPTION = re.compile(r"(?i)[\d\W_]+|[\da-f]{32,}|nan|none|null|\S+\.(jpe?g|png|webp)|https?://\S+")
-_PLACEHOLDER = re.compile(r"\[(trigger|name|filewords)\]")
 
 
 class Concern(NamedTuple):
@@ -33,15 +31,6 @@ ODD_CAPTION = Concern(
     "The caption describes nothing",
     "The caption is only a number, a file name or the like for {images}: {names}. "
     "Check the captions, and the source's `caption_column`.",
-)
-PLACEHOLDER = Concern(
-    "The caption has a placeholder",
-    "A placeholder such as [trigger] is trained as plain text for {images}: {names}. "
-    "Remove it, and set captions.trigger.",
-)
-TRIGGER_IN_CLASS = Concern(
-    "A class image with the trigger",
-    "The trigger is in the caption of {images} for regularisation: {names}. Remove it, or it will mean the class too.",
 )
 UNEDITED = Concern(
     "The same file as its reference",
@@ -71,28 +60,15 @@ CROPPED = Concern(
 def find_concerns(config: Config, images: list[SourceImage], *, has_text: bool) -> dict[Concern, list[SourceImage]]:
     """The images that each concern applies to, with the gravest concern first. It needs none of their pixels."""
     found: dict[Concern, list[SourceImage]] = {
-        concern: []
-        for concern in (
-            NO_CAPTION,
-            ODD_CAPTION,
-            PLACEHOLDER,
-            TRIGGER_IN_CLASS,
-            UNEDITED,
-            HDR,
-            CROPPED,
-            COPY,
-            UNALIGNED,
-            ENLARGED,
-        )
+        concern: [] for concern in (NO_CAPTION, ODD_CAPTION, UNEDITED, HDR, CROPPED, COPY, UNALIGNED, ENLARGED)
     }
-    triggers = [config.captions.trigger if source.regularisation else None for source in config.data.sources]
-    of_caption: Callable[..., tuple[Concern, ...]] = lru_cache(1024)(lambda *given: tuple(_of_caption(*given)))
+    of_caption = lru_cache(1024)(_of_caption)
     of_views = cache(lambda views: tuple(_of_views(views)))
     files = Counter(map(_digests, images))
     for image in images:
         concerns = of_views(image.views) + (COPY,) * (files[_digests(image)] > 1) + _of_references(image)
         concerns += (HDR,) * image.record.is_hdr
-        for concern in concerns + (of_caption(image.caption, triggers[image.container.root.source]) * has_text):
+        for concern in concerns + (of_caption(image.caption) * has_text):
             found[concern].append(image)
     return {concern: own for concern, own in found.items() if own}
 
@@ -108,15 +84,10 @@ def _of_references(image: SourceImage) -> tuple[Concern, ...]:
     return (UNEDITED,) * (own in others) + (UNALIGNED,) * (not is_aligned(first.height, first.width, image.views[0][0]))
 
 
-def _of_caption(caption: str | None, unwanted_trigger: str | None) -> Iterator[Concern]:
+def _of_caption(caption: str | None) -> tuple[Concern, ...]:
     if caption is None:
-        yield NO_CAPTION
-    elif _NOT_A_DESCRIPTION.fullmatch(caption):
-        yield ODD_CAPTION
-    elif _PLACEHOLDER.search(caption):
-        yield PLACEHOLDER
-    elif unwanted_trigger and mentions(caption, unwanted_trigger):
-        yield TRIGGER_IN_CLASS
+        return (NO_CAPTION,)
+    return (ODD_CAPTION,) if _NOT_A_DESCRIPTION.fullmatch(caption) else ()
 
 
 def _of_views(views: tuple[tuple[View, ...], ...]) -> Iterator[Concern]:

@@ -1,5 +1,6 @@
-"""Planning a data set: listing the sources, fitting their images into buckets, and checking the result."""
+"""Planning a data set: listing the sources, and fitting their images into buckets."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -19,16 +20,15 @@ from trainer.config import Config
 from trainer.config.schema import SourceConfig
 from trainer.data.buckets import Buckets, Clip, View
 from trainer.data.captions import clean_caption
-from trainer.data.clips.cutting import cut_clips
-from trainer.data.sources import Container, FindFiles, Listing, find_files, list_source, name_neighbours
+from trainer.data.clips.cutting import NotAskedFor, cut_clips
+from trainer.data.mixing import shares_of
+from trainer.data.sources import Container, FindFiles, Listing, find_files, list_source
+from trainer.data.sources.zips import is_zip
 from trainer.data.variants import caption_variants
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.inputs import Input
 from trainer.results import Skipped
-from trainer.text import count, name_some
-
-_SKIPS_SHOWN = 20
 
 
 class SourceImage(NamedTuple):
@@ -56,7 +56,10 @@ class SourceImage(NamedTuple):
 
     def captions(self, config: Config) -> tuple[str, ...]:
         is_regularisation = self.settings(config).regularisation
-        return caption_variants(self.caption or "", config.captions, is_regularisation=is_regularisation)
+        try:
+            return caption_variants(self.caption or "", config.captions, is_regularisation=is_regularisation)
+        except ValueError as error:
+            raise UsageError(f"The `captions` keys make the caption of {self.source} too long: {error}.") from None
 
     def crops(self, view: View, config: Config) -> dict[str, Crop]:
         """The image, and its mask if it has one, by field."""
@@ -92,6 +95,12 @@ class Listings(Listing):
 class Plan:
     images: list[SourceImage] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    held_out_copies: list[SourceImage] = field(default_factory=list)
+    """The images of training sources that are left out, because a source for validation has them too."""
+    found: Counter[int] = field(default_factory=Counter)
+    """The number of images in each source that the config asks for, usable or not."""
+    archives: set[str] = field(default_factory=set)
+    """The names of the files that hold many images: tar shards, tables and zips."""
 
 
 class Shapes(NamedTuple):
@@ -123,6 +132,7 @@ def write_recipe(config: Config, family: Family, shapes: Shapes, kinds: list[Inp
         inputs=inputs,
         background=config.data.background,
         sources=describe_sources(config),
+        shares=shares_of(config.data.sources),
         variants=describe_variants(config),
         holds_captions=config.cache.captions,
         **shapes._asdict(),
@@ -156,7 +166,7 @@ def list_sources(config: Config, find: FindFiles | None = None) -> Listings:
 def plan_images(
     config: Config,
     shapes: Shapes,
-    listing: Listing,
+    listing: Listings,
     records: dict[Container, list[Record]],
     family: Family | None = None,
 ) -> Plan:
@@ -174,8 +184,16 @@ def plan_images(
         return tuple(view.variants(data.crops, flip=data.flip) for view in centred)
 
     defaults = [source.caption and (clean_caption(source.caption) or "") for source in config.data.sources]
+    for index, own in enumerate(listing.by_source):
+        plan.found[index] = len(own.skipped)
+    plan.archives = {item.source for item in listing.skipped if is_zip(item.source)}
     for container in listing.containers:
         index = container.root.source
+        plan.found[index] += len(targets[container])
+        if container.kind != "image":
+            plan.archives.add(container.name())
+        elif container.archive:
+            plan.archives.add(f"{container.root.label}/{container.archive.path}")
         source = config.data.sources[index]
         repeats = 0 if source.validation else source.repeats * container.repeats
         for record in targets[container]:
@@ -188,11 +206,22 @@ def plan_images(
                     _check_references_fit(config, family, partners, fitted)
             except ValueError as problem:
                 plan.skipped.append(Skipped(container.name(record.member), str(problem)))
+                if isinstance(problem, NotAskedFor):
+                    plan.found[index] -= 1
                 continue
             caption = container.caption or record.caption or defaults[index]
             caption = container.fallback_caption if caption is None else caption
             plan.images.append(SourceImage(container, record, fitted, mask, caption, repeats, partners))
+    _hold_out_copies(plan)
     return plan
+
+
+def _hold_out_copies(plan: Plan) -> None:
+    """An image for validation is never trained on, under whatever name another source has it."""
+    held_out = {image.record.digest for image in plan.images if not image.repeats}
+    plan.held_out_copies = [image for image in plan.images if image.repeats and image.record.digest in held_out]
+    if plan.held_out_copies:
+        plan.images = [image for image in plan.images if not (image.repeats and image.record.digest in held_out)]
 
 
 def _check_references_fit(
@@ -205,49 +234,3 @@ def _check_references_fit(
             family.reference.view_of(reference.record.height, reference.record.width, view)
         except ValueError as error:
             raise ValueError(f"its reference {reference.name} cannot be used: {error}") from None
-
-
-def check_some_train(plan: Plan) -> None:
-    if not any(image.repeats for image in plan.images):
-        raise UsageError("All the usable images are for validation, and none is left to train on.")
-
-
-def check_captions(config: Config, family: Family, plan: Plan, listing: Listing) -> None:
-    if not family.text:
-        if config.captions.model_dump(exclude_defaults=True):
-            raise UsageError(f"This {family.name} model is unconditional, so the `captions` keys would do nothing.")
-        return
-    is_decorated = config.captions.trigger or config.captions.prefix or config.captions.suffix  # the summary warns
-    if not is_decorated and all(image.caption is None for image in plan.images):
-        bare = [image.source for image in plan.images]
-        others = name_some(name_neighbours(listing, config))
-        raise UsageError(
-            f"No image has a caption. Found {name_some(bare, 3)}, and beside them {others}.\n"
-            "Put each caption in a .txt file named like its image, or give them all one:\n"
-            "  --set data.sources.0.caption='a photo of sks dog'"
-        )
-
-
-def check_skips(config: Config, usable: int, skipped: list[Skipped]) -> None:
-    total = usable + len(skipped)
-    if usable == 0 or len(skipped) > total * config.data.max_skipped:
-        raise UsageError(
-            f"{len(skipped):,} of {count(total, noun_of(config))} cannot be used, "
-            f"and data.max_skipped allows {config.data.max_skipped:.0%}:{_list_skips(skipped)}"
-        )
-
-
-def describe_skips(config: Config, skipped: list[Skipped]) -> str:
-    return f"Skipped {count(len(skipped), noun_of(config))}:{_list_skips(skipped)}"
-
-
-def noun_of(config: Config) -> str:
-    """What messages call the things that the sources hold."""
-    return "file" if config.data.frames else "image"
-
-
-def _list_skips(skipped: list[Skipped]) -> str:
-    lines = [f"{item.source}: {item.reason}" for item in sorted(skipped)[:_SKIPS_SHOWN]]
-    if len(skipped) > _SKIPS_SHOWN:
-        lines.append(f"and {len(skipped) - _SKIPS_SHOWN:,} more; `--phase preprocess --json` lists all")
-    return "".join(f"\n  {line}" for line in lines)

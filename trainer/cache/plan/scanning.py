@@ -13,18 +13,20 @@ from trainer.cluster.worker_pool import ROUND_ITEMS, WorkerPool
 from trainer.concurrency import map_ahead
 from trainer.config import Config
 from trainer.data import clips
-from trainer.data.captions import CaptionReader, warn_of_encoding
-from trainer.data.images import decoder_signature, measure
+from trainer.data.captions import CaptionReader, encoding_advice
+from trainer.data.images import MissingDecoder, decoder_signature, measure
 from trainer.data.sources import CaptionPart, Container, Part, read_parts
 from trainer.data.sources.endings import bare_entries, is_reference
 from trainer.data.sources.leftovers import find_leftovers, posters_among
 from trainer.data.transcript import TranscribedLogger, mark_unrepeatable
 from trainer.digests import digest_bytes, digest_values
+from trainer.errors import UsageError
 from trainer.storage import DiskError, is_url
-from trainer.text import count, name_some, name_with_excerpt
+from trainer.text import NotText, count, name_some
 
 log = TranscribedLogger(__name__)
 
+_REFUSALS_SHOWN = 20
 _ROUND_BYTES = 4 << 30  # that each rank reads between two saves of the index
 
 
@@ -34,6 +36,8 @@ class Scanned:
     records: list[Record] = field(default_factory=list)
     is_cacheable: bool = True
     """False if the same stamp may give other records next time, as after an I/O error."""
+    refusals: list[tuple[str, str]] = field(default_factory=list)
+    """What stops the run, because the fault is in the settings or the installation: each problem, with its remedy."""
 
 
 class _Reading(NamedTuple):
@@ -41,6 +45,7 @@ class _Reading(NamedTuple):
     is_caption: bool
     record: Record
     is_cacheable: bool = True
+    refusal: tuple[str, str] | None = None
 
 
 class Scanner:
@@ -60,8 +65,10 @@ class Scanner:
         readings = map_ahead(
             partial(_read, takes_clips=bool(self._config.data.frames)), self._parts(containers), threads=self._threads
         )
-        for container, is_caption, record, is_cacheable in readings:
+        for container, is_caption, record, is_cacheable, refusal in readings:
             results[container].is_cacheable &= is_cacheable
+            if refusal:
+                results[container].refusals.append(refusal)
             if is_caption:
                 captions[container, record.member] = record
             else:
@@ -88,7 +95,7 @@ class Scanner:
                     else:
                         mark_unrepeatable()
                 index.save()
-        _warn_of_encodings(records)
+                _raise_refusals([refusal for scanned in chain(*shares) for refusal in scanned.refusals])
         return self._without_leftovers(records)
 
     def changed_bytes(self, containers: list[Container], index: FileIndex) -> int:
@@ -143,11 +150,9 @@ class Scanner:
         columns = (
             () if container.kind == "image" else (source.image_column, source.caption_column, *bare_entries(source))
         )
-        several, encoding, has_tags = CaptionReader.of(self._config, container.root.source)
-        # Defaults add nothing, so that the keys of earlier releases stay.
-        settings = filter(None, (several and "several", encoding, has_tags and "tags"))
-        of_captions = settings if container.kind != "image" or container.sidecars else ()
-        return digest_values(address, *columns, *of_captions, *["clips"] * bool(self._config.data.frames))
+        has_captions = container.kind != "image" or container.sidecars
+        caption_settings = CaptionReader.of(self._config, container.root.source) if has_captions else ()
+        return digest_values(address, *columns, *caption_settings, bool(self._config.data.frames))
 
     def _parts(self, containers: list[Container]) -> Iterator[tuple[Container, Part]]:
         phase = activity.current()
@@ -163,8 +168,7 @@ def _read(item: tuple[Container, Part], *, takes_clips: bool) -> _Reading:
     is_caption, is_covered = isinstance(part, CaptionPart), isinstance(part, CaptionPart) or part.is_covered
     try:
         if isinstance(part, CaptionPart):
-            text, assumed = part.read()
-            record = Record(part.member, caption=text, assumed_encoding=assumed)
+            record = Record(part.member, caption=part.read())
         elif takes_clips:
             with part.open() as file:
                 facts = clips.measure(file)  # first, so that a file past a limit is not hashed
@@ -172,6 +176,15 @@ def _read(item: tuple[Container, Part], *, takes_clips: bool) -> _Reading:
         else:
             data = part.read()
             record = Record(part.member, digest_bytes(data), **measure(data)._asdict())
+    except NotText as error:
+        refusal = (
+            f"{container.name(part.member)}: its caption cannot be read: {error}",
+            encoding_advice(container.root.source),
+        )
+        return _Reading(container, is_caption, Record(part.member), False, refusal)
+    except MissingDecoder as error:
+        refusal = f"{container.name(part.member)}: {error}", "Install that, and run the same command again."
+        return _Reading(container, is_caption, Record(part.member), False, refusal)
     except ValueError as error:
         record = Record(part.member, problem=str(error))
     except (OSError, DiskError) as error:
@@ -185,19 +198,18 @@ def _captioned(image: Record, caption: Record | None) -> Record:
         return image
     if caption.problem:
         return Record(image.member, problem=f"its caption cannot be used: {caption.problem}")
-    return image._replace(caption=caption.caption, assumed_encoding=caption.assumed_encoding)
+    return image._replace(caption=caption.caption)
 
 
-def _warn_of_encodings(records: dict[Container, list[Record]]) -> None:
-    guessed: dict[tuple[int, str], list[str]] = {}
-    for container, members in records.items():
-        for record in members:
-            if record.assumed_encoding:
-                name = f"{container.root.label}/{container.sidecars[0]}" if container.sidecars else None
-                named = name_with_excerpt(name or container.name(record.member), record.caption or "")
-                guessed.setdefault((container.root.source, record.assumed_encoding), []).append(named)
-    for (source, assumed), files in guessed.items():
-        warn_of_encoding(source, assumed, sorted(files))
+def _raise_refusals(refusals: list[tuple[str, str]]) -> None:
+    if not refusals:
+        return
+    problems = sorted(problem for problem, _ in refusals)
+    lines = [f"Cannot use {count(len(problems), 'file')}:", *(f"  {problem}" for problem in problems[:_REFUSALS_SHOWN])]
+    if len(problems) > _REFUSALS_SHOWN:
+        lines.append(f"  and {len(problems) - _REFUSALS_SHOWN:,} more")
+    remedies = sorted({remedy for _, remedy in refusals})
+    raise UsageError("\n".join([*lines, *remedies]))
 
 
 def _mark_of_failure() -> str:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainer.cache.plan.concerns import NO_CAPTION, Concern, find_concerns
-from trainer.cache.plan.planning import Listings, Plan, SourceImage, check_some_train, describe_skips, noun_of
+from trainer.cache.plan.data_checks import describe_skips, noun_of
+from trainer.cache.plan.planning import Listings, Plan, SourceImage
 from trainer.config import Config
-from trainer.data.mixing import mix
+from trainer.data.mixing import mix, shares_of
 from trainer.data.sources import LeftOut, Listing, name_neighbours
 from trainer.data.sources.base import extension
 from trainer.data.transcript import TranscribedLogger
@@ -18,7 +19,6 @@ from trainer.text import count, name_some
 log = TranscribedLogger(__name__)
 
 _MOST_ROWS = 12
-_LEAST_SUBJECT_SHARE = 0.25
 _CAPTION_LISTS = {"json", "jsonl", "ndjson", "csv", "tsv", "parquet", "xlsx"}
 _CAPTION_FILES = {"txt", "text", "cap", "caption", "captions", "tag", "tags", "prompt", "cls", "md", "rtf", "xml"}
 
@@ -97,8 +97,7 @@ def summarise(config: Config, listing: Listings, plan: Plan, *, has_text: bool) 
     sizes = [0] * len(config.data.sources)
     for image in plan.images:
         sizes[image.container.root.source] += image.repeats * len(image.views)
-    check_some_train(plan)
-    factors, passes = mix(sizes, [source.share for source in config.data.sources])
+    factors, passes = mix(sizes, shares_of(config.data.sources))
     total = int((factors * sizes).sum())
     samples, scales = round(total / passes), (factors / total).tolist()
     parts: dict[tuple[int, int, str | None], list[SourceImage]] = {}
@@ -112,14 +111,17 @@ def summarise(config: Config, listing: Listings, plan: Plan, *, has_text: bool) 
         for (source, *_), images in parts.items()
     ]
     warnings = [
-        *_of_balance(config, rows),
         *(_of_unread_captions(config, listing, plan.images) if has_text else ()),
         *(_of_concern(config, *found) for found in find_concerns(config, plan.images, has_text=has_text).items()),
         *_of_tags(config, plan.images),
-        *_of_leaks(plan.images),
         *([describe_skips(config, plan.skipped)] if plan.skipped else ()),
     ]
     left_out = [*map(_of_left_out, listing.left_out)]
+    if copies := [image.source for image in plan.held_out_copies]:
+        left_out.append(
+            f"Left out {count(len(copies), noun_of(config))} that a source for validation has too: "
+            f"{name_some(copies, 3)}."
+        )
     return Summary(len(plan.images), samples, rows, left_out, warnings, _of_clips(config, plan.images))
 
 
@@ -167,35 +169,12 @@ def _of_left_out(files: LeftOut) -> str:
     return f"Left out {count(len(files.names), files.what)}: {name_some(list(files.names), 3)}. {files.advice}"
 
 
-def _of_balance(config: Config, rows: list[SourceSummary]) -> Iterator[str]:
-    for source in sorted(set(range(len(config.data.sources))) - {row.source for row in rows}):
-        yield f"{_path(config, source)} has no usable image, so nothing of data.sources.{source} is trained on."
-    subjects = [row for row in rows if row.repeats and not row.regularisation]
-    if not subjects:
-        yield "All images are class images, so no subject is trained. Unset `regularisation` for the subject."
-    elif (share := sum(row.share for row in subjects)) < _LEAST_SUBJECT_SHARE:
-        keys = name_some([f"data.sources.{source}.repeats" for source in sorted({row.source for row in subjects})])
-        yield (
-            f"Class images swamp the subject: they are {1 - share:.0%} of the samples, and it is {share:.0%}. "
-            f"For equal shares, repeat the subject's images {(1 - share) / share:,.0f} times as often ({keys})."
-        )
-
-
 def _of_concern(config: Config, concern: Concern, images: list[SourceImage]) -> str:
     names = name_some([image.source for image in images[:3]]) + f" and {len(images) - 3:,} more" * (len(images) > 3)
     sources = {image.container.root.source: image for image in images} if concern is NO_CAPTION else {}
     captions = dict.fromkeys(image.captions(config)[0] for image in sources.values())
     instead = " or ".join(f'only "{caption}"' if caption else "an empty one" for caption in captions)
     return concern.warning.format(images=count(len(images), noun_of(config)), names=names, instead=instead)
-
-
-def _of_leaks(images: list[SourceImage]) -> Iterator[str]:
-    held = {image.record.digest for image in images if not image.repeats}
-    if copies := [image.source for image in images if image.repeats and image.record.digest in held]:
-        yield (
-            f"The validation loss will hide overfitting, since {count(len(copies), 'image')} for training "
-            f"{'is' if len(copies) == 1 else 'are'} also in a source for validation: {name_some(copies, 3)}."
-        )
 
 
 def _of_tags(config: Config, images: list[SourceImage]) -> Iterator[str]:

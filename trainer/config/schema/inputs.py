@@ -44,7 +44,7 @@ class SourceConfig(Section):
     weight: PositiveFloat = 1.0
     """A factor on the loss of this source's images."""
     regularisation: bool = False
-    """Treat the source as class images for prior preservation. They get no `captions.trigger`."""
+    """Use the source as class images, for prior preservation. They get no trigger, and by default half the samples."""
     generate: Annotated[int, Field(ge=0, le=100_000)] = 0
     """Fill a regularisation folder up to this many images, which the base model generates from `caption`."""
     mask: PathText | None = None
@@ -68,7 +68,7 @@ class SourceConfig(Section):
     metadata: PathText | None = None
     """The JSON, JSONL, CSV or Parquet file that gives the images' captions. Default: detected among the images."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
-    """The encoding of captions and metadata that are not Unicode, such as `shift_jis`. Default: Windows-1252."""
+    """The encoding of caption and metadata files that have no byte-order mark, such as `gbk`. Default: UTF-8."""
     include_all: bool = False
     """Train on every image, also on other splits and on what looks like masks, control images or samples."""
 
@@ -111,8 +111,8 @@ class DataConfig(Section):
     """The largest aspect ratio of a bucket. More elongated images are cropped to it."""
     background: Colour = "white"
     """The colour that fills transparent pixels."""
-    max_skipped: Share = 0.5
-    """Stop when more than this fraction of the images is unusable."""
+    max_skipped: Share = 0.05
+    """Stop when more than this fraction of a source's images is unusable. Unless it is 0, one image always may be."""
 
     @model_validator(mode="after")
     def _check_shares(self) -> Self:
@@ -129,7 +129,7 @@ class DataConfig(Section):
 
 class CaptionsConfig(Section):
     trigger: Text | None = None
-    """A trigger word, which is prepended to each caption that does not have it and named in the exports' metadata."""
+    """A trigger word. It replaces `[trigger]` in captions and prompts, and is prepended to captions that lack it."""
     prefix: Text | None = None
     """Text that is prepended to every caption, with a comma."""
     suffix: Text | None = None
@@ -143,7 +143,7 @@ class CaptionsConfig(Section):
     keep_separator: Text | None = None
     """A mark, as kohya's three bars, that is removed. Tags before it, and after a second one, always stay in place."""
     replace: dict[Text, Annotated[str, Field(max_length=255)]] = {}
-    """Text to replace in every caption after its tags are shuffled, such as `{"[trigger]": sks}`."""
+    """Text to replace in every caption after its tags are shuffled, such as `{"a woman": ohwx}`."""
     variants: Annotated[int, Field(ge=1, le=256)] = 8
     """The number of variants of a caption under tag shuffling or dropout. Each is cached if `cache.captions` is on."""
     dropout: Share = 0.0

@@ -10,15 +10,19 @@ TOLERANCE_SECONDS = 0.002
 """How late a frame may be stamped and still count as on time. Matroska rounds times to milliseconds."""
 
 
+class NotAskedFor(ValueError):
+    """The file is sound, but `data.frames` asks only for stills, or only for videos."""
+
+
 def cut_clips(seconds: float, data: DataConfig) -> list[Clip]:
     """The clips of a video of this length, or for 0 of a still. Raises ValueError if none of `data.frames` suits."""
     if not seconds:
         if 1 not in data.frames:
-            raise ValueError("it is a still, and data.frames does not list 1")
+            raise NotAskedFor("it is a still, and data.frames does not list 1")
         return [Clip()]
     assert data.fps
     if not (lengths := [length for length in data.frames if length > 1]):
-        raise ValueError("it is a video, and data.frames lists only 1")
+        raise NotAskedFor("it is a video, and data.frames lists only 1")
     available = max(math.ceil((seconds - 2 * TOLERANCE_SECONDS) * data.fps), 1)
     if available < min(lengths):
         raise ValueError(

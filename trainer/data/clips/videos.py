@@ -12,7 +12,7 @@ from PIL import Image
 
 from trainer import activity
 from trainer.data.colour import to_srgb
-from trainer.data.images import BadImage, ImageFacts, why_unidentified
+from trainer.data.images import BadImage, ImageFacts, check_sides, why_unidentified
 from trainer.extras import import_extra
 
 MAX_VIDEO_BYTES = 16 << 30
@@ -36,17 +36,23 @@ def check_file_size(size: int) -> None:
         raise BadImage(f"the file is over the limit of {MAX_VIDEO_BYTES >> 30} GiB; cut it into scenes")
 
 
+def check_frame_size(height: int, width: int) -> None:
+    if height * width > MAX_FRAME_PIXELS:
+        raise BadImage(f"its frames have more than the limit of {MAX_FRAME_PIXELS:,} pixels")
+
+
 def measure(file: IO[bytes]) -> ImageFacts:
     """Decodes only the first frame. The length comes from the packets, since many headers have none or a wrong one."""
     with _opened(file) as (container, stream):
-        _check_length((container.duration or 0) / 1e6)
+        check_length((container.duration or 0) / 1e6)
         first = _first_frame(container, stream)
         aspect = float(stream.sample_aspect_ratio or 1)
         sides = first.height * max(1 / aspect, 1), first.width * max(aspect, 1)
         height, width = map(round, sides[::-1] if _orientation(first)[0] else sides)
+        check_sides(height, width)
     with _opened(file) as (container, stream):
         seconds = _length(container, stream, _time(first))
-    _check_length(seconds)
+    check_length(seconds)
     return ImageFacts(height, width, _has_alpha(first), max(seconds, 1e-3), first.color_trc in _HDR_TRANSFERS)
 
 
@@ -82,8 +88,7 @@ def _opened(file: IO[bytes]) -> Iterator[tuple[Any, Any]]:
                 raise BadImage("it has only audio" if container.streams.audio else "it has no video")
             if stream.codec_context is None:
                 raise BadImage("its codec is not one that PyAV decodes")
-            if stream.width * stream.height > MAX_FRAME_PIXELS:
-                raise BadImage(f"its frames have more than the limit of {MAX_FRAME_PIXELS:,} pixels")
+            check_frame_size(stream.height, stream.width)
             stream.thread_count = _THREADS
             yield container, stream
     except MemoryError:  # not the file's fault, so the next run tries it again
@@ -93,7 +98,7 @@ def _opened(file: IO[bytes]) -> Iterator[tuple[Any, Any]]:
             raise BadImage(f"it is damaged or cut short: {error.strerror}") from None
         file.seek(0)
         otherwise = "it is cut short, or is not a video or an image in a supported format"
-        raise BadImage(why_unidentified(file.read(64), otherwise)) from None
+        raise why_unidentified(file.read(64), otherwise) from None
 
 
 def _first_frame(container: Any, stream: Any) -> Any:
@@ -157,7 +162,7 @@ def _length(container: Any, stream: Any, start: float) -> float:
     return counted or end - start
 
 
-def _check_length(seconds: float) -> None:
+def check_length(seconds: float) -> None:
     if seconds > MAX_HOURS * 3600:
         raise BadImage(f"it is longer than the limit of {MAX_HOURS} hours; cut it into scenes")
 

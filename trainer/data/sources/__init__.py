@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from trainer.config import Config
+from trainer.config.prompts import PLACEHOLDER
 from trainer.config.schema import SourceConfig
 from trainer.data.captions import CaptionReader
 from trainer.data.clips import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS, extensions_read
@@ -18,6 +19,7 @@ from trainer.data.sources.base import (
     bad_part,
     extension,
 )
+from trainer.data.sources.expansion import ExpansionLimit
 from trainer.data.sources.finding import FindFiles, find_files, split_pattern
 from trainer.data.sources.folder import list_images, read_image_file
 from trainer.data.sources.hub import is_hub_id
@@ -26,6 +28,7 @@ from trainer.data.sources.metadata import is_metadata
 from trainer.data.sources.splits import choose_split
 from trainer.data.sources.tars import TAR_SUFFIXES, name_members, read_tar
 from trainer.data.sources.zips import is_zip, with_members
+from trainer.data.variants import mentions
 from trainer.errors import UsageError
 from trainer.storage import DiskError, FileInfo, Location, without_secrets
 from trainer.text import name_some
@@ -54,6 +57,8 @@ def check_sources_exist(config: Config) -> None:
         raise UsageError("data.sources is required, such as --set data.sources.0.path=photos.")
     for index, source in enumerate(config.data.sources):
         folder, pattern = split_pattern(config, source.path)
+        if source.generate:
+            _check_class_prompt(config, index)
         if source.generate or is_hub_id(source.path) or (pattern and "://" in folder):
             continue
         if not (location := config.locate(folder)).exists():
@@ -62,6 +67,16 @@ def check_sources_exist(config: Config) -> None:
                 "Put images there, each with its caption in a .txt file of the same name, or point elsewhere:\n"
                 f"  --set data.sources.{index}.path=/path/to/photos"
             )
+
+
+def _check_class_prompt(config: Config, index: int) -> None:
+    """Class images are generated from the source's caption as it stands, so a mistake in it would be in them all."""
+    prompt, trigger = config.data.sources[index].caption or "", config.captions.trigger
+    if PLACEHOLDER.search(prompt) or (trigger and mentions(prompt, trigger)):
+        raise UsageError(
+            f"data.sources.{index}.caption is the prompt for class images, so it should name only the class, "
+            "such as `a photo of a dog`. Remove the trigger or the placeholder from it."
+        )
 
 
 def list_source(config: Config, index: int, find: FindFiles, *, only_images: bool = False) -> Listing:
@@ -122,11 +137,12 @@ def read_parts(container: Container, config: Config, only: Collection[str] | Non
     try:
         with location.open() as file:
             if container.kind == "tar":
-                yield from read_tar(file, container.name(), source, reader, only, extensions_read(config.data))
+                yield from read_tar(file, container, source, reader, only, extensions_read(config.data))
             else:
                 from trainer.data.sources.tables import read_table
 
-                yield from read_table(file, location, source, reader, only, takes_clips=bool(config.data.frames))
+                limit = ExpansionLimit.of_file(container.size)
+                yield from read_table(file, location, limit, source, reader, only, takes_clips=bool(config.data.frames))
     except (OSError, DiskError) as error:
         yield bad_part("", error)
 
@@ -137,7 +153,7 @@ def name_neighbours(listing: Listing, config: Config) -> list[str]:
     if first.kind != "tar":
         return listing.other_files
     with _locate(first, config).open() as file:
-        return [name for name in name_members(file, 6) if extension(name) not in MEDIA_EXTENSIONS]
+        return [name for name in name_members(file, first.size, 6) if extension(name) not in MEDIA_EXTENSIONS]
 
 
 def _main_kind(by_kind: dict[Kind, list[FileInfo]], source: SourceConfig) -> Kind:

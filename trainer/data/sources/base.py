@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import BinaryIO, Literal, NamedTuple
 
-from trainer.data.captions import Caption
 from trainer.results import Skipped
 from trainer.storage import DiskError, FileInfo, Location
 
@@ -89,7 +88,7 @@ class CaptionPart(NamedTuple):
     """The caption of the image `member`, which may come before or after it."""
 
     member: str
-    read: Callable[[], Caption]
+    read: Callable[[], str | None]
 
 
 Part = ImagePart | CaptionPart
@@ -118,6 +117,8 @@ class Listing:
     """The references that a metadata column names, by their target and that column. Text is a name with no file."""
     other_files: list[str] = field(default_factory=list)
     """The files that are neither images nor their captions. They are shown when no image or no caption is found."""
+    unusable_metadata: list[str] = field(default_factory=list)
+    """A sentence on each file that seems to hold the captions that images lack, but cannot be used."""
 
     @property
     def files(self) -> list[Container]:

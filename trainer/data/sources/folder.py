@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from trainer.config import Config
 from trainer.config.schema import SourceConfig
-from trainer.data.captions import MAX_CAPTION_BYTES, Caption, CaptionReader, clean_caption
+from trainer.data.captions import MAX_CAPTION_BYTES, CaptionReader, clean_caption
 from trainer.data.clips import extensions_read
 from trainer.data.images import check_file_size
 from trainer.data.sources.base import (
@@ -32,7 +32,7 @@ from trainer.data.sources.zips import is_zip, read_file
 from trainer.data.transcript import TranscribedLogger
 from trainer.results import Skipped
 from trainer.storage import Location
-from trainer.text import count, name_some
+from trainer.text import NotText, count, name_some
 
 log = TranscribedLogger(__name__)
 
@@ -64,7 +64,11 @@ def list_images(found: Found, images: list[str], config: Config) -> Listing:
                 "Move them away, or confirm them with data.sources.%d.include_all=true.",
                 *(count(len(doubtful), "image"), name_some(doubtful, 3), found.root.source),
             )
-    listing = Listing(skipped=described.absent, left_out=_report(found, leftovers, config))
+    listing = Listing(
+        skipped=described.absent + described.unused_pairs,
+        left_out=_report(found, leftovers, config),
+        unusable_metadata=described.unusable,
+    )
 
     images = [path for path in images if path not in leftovers]
     if not source.include_all and (posters := posters_among(images)):
@@ -122,9 +126,15 @@ def read_image_file(container: Container, folder: Location, reader: CaptionReade
         check_file_size(container.size)
         return read_file(folder, container.path, container.archive)
 
-    def read_sidecars() -> Caption:
-        files = (read_file(folder, name, container.archive, MAX_CAPTION_BYTES + 1) for name in container.sidecars)
-        return next((caption for caption in map(reader.read, files) if caption.text), Caption(None))
+    def read_sidecars() -> str | None:
+        for name in container.sidecars:
+            try:
+                caption = reader.read(read_file(folder, name, container.archive, MAX_CAPTION_BYTES + 1))
+            except NotText as error:
+                raise NotText(f"{posixpath.basename(name)}: {error}") from None
+            if caption:
+                return caption
+        return None
 
     file = folder / container.path if container.path else folder
     yield ImagePart("", read_image, file=None if container.archive else file)

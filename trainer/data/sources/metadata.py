@@ -11,10 +11,13 @@ from trainer.config.schema import SourceConfig
 from trainer.data.clips import MEDIA_EXTENSIONS
 from trainer.data.sources.base import CAPTION_COLUMNS, extension, find_column
 from trainer.data.sources.endings import bare_entries
-from trainer.text import decode, name_some, parse_json
+from trainer.data.sources.expansion import ROW_BYTES, VALUE_BYTES, ExpansionLimit
+from trainer.text import decode_text, name_some, parse_json
 
 METADATA_EXTENSIONS = ("jsonl", "ndjson", "json", "csv", "tsv")
 """Parquet is not among them, because under any name but `metadata` it is a table of images."""
+TEXT_COPIES = 8
+"""The bytes of memory that each byte of JSON or CSV takes while it is decoded and parsed."""
 
 _VIDEO_COLUMNS = ("video", "video_path", "video_file", "media_path")
 _FILE_COLUMNS = (
@@ -23,6 +26,7 @@ _FILE_COLUMNS = (
     *_VIDEO_COLUMNS,
 )
 _MAX_TITLE_LINES = 10
+_ROWS_IN_A_BATCH = 4096
 _ONE_OBJECT_EACH = "it should hold an object for each image, in a list, on a line of its own or under the image's name"
 
 Row = dict[str, Any]
@@ -39,17 +43,14 @@ class Entry(NamedTuple):
     """Those of them that are in a column that the source's `references` names, by that entry."""
 
 
-class Metadata(NamedTuple):
-    entries: list[Entry]
-    assumed_encoding: str | None = None
-
-
 def is_metadata(path: str) -> bool:
     """Whether the file has the name that Hugging Face `datasets` prescribes."""
     return path.rpartition("/")[2].lower() in ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
 
-def parse_metadata(data: bytes, kind: str, source: SourceConfig, *, for_video: bool = False) -> Metadata:
+def parse_metadata(
+    data: bytes, kind: str, source: SourceConfig, limit: ExpansionLimit, *, for_video: bool = False
+) -> list[Entry]:
     def entries(rows: list[Row]) -> list[Entry]:
         """A list of videos may name their thumbnails too."""
         own = (
@@ -60,22 +61,23 @@ def parse_metadata(data: bytes, kind: str, source: SourceConfig, *, for_video: b
         return _entries(rows, source.model_copy(update={"image_column": own}) if own else source)
 
     if kind == "parquet":
-        return Metadata(entries(_parquet_rows(data)))
-    text, assumed = decode(data, source.encoding)
+        return entries(_parquet_rows(data, limit))
+    limit.check(_estimate_parsed_bytes(data))
+    text = decode_text(data, source.encoding)
     if kind in ("csv", "tsv"):
-        return Metadata(entries(list(_csv_rows(text, source))), assumed)
+        return entries(list(_csv_rows(text, source)))
     try:
         whole = parse_json(text, strict=False)
     except ValueError as error:
         if kind == "json" and getattr(error, "msg", "") != "Extra data":  # which JSON Lines have
             raise ValueError(f"it is not JSON ({error})") from None
-        return Metadata(entries(list(_json_lines(text))), assumed)
+        return entries(list(_json_lines(text)))
     if isinstance(whole, dict) and not find_column(whole, source.image_column, _FILE_COLUMNS):
-        return Metadata(_keyed_entries(whole, source), assumed)
+        return _keyed_entries(whole, source)
     rows = whole if isinstance(whole, list) else [whole]
     if not all(isinstance(row, dict) for row in rows):
         raise ValueError(_ONE_OBJECT_EACH)
-    return Metadata(entries(rows), assumed)
+    return entries(rows)
 
 
 def _keyed_entries(by_name: dict[str, Any], source: SourceConfig) -> list[Entry]:
@@ -157,6 +159,7 @@ def _csv_rows(text: str, source: SourceConfig) -> Iterator[Row]:
     lines = (re.sub(r'" +$', '"', line) for line in io.StringIO(text))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
+    blank_cells: Row = {}
     last_good_line = 0
     try:
         for cells in reader:
@@ -166,9 +169,11 @@ def _csv_rows(text: str, source: SourceConfig) -> Iterator[Row]:
             if not any(map(str.strip, cells)):
                 continue
             if header:
-                yield dict(zip(header, cells, strict=False)) | dict.fromkeys(header[len(cells) :], "")
+                yield blank_cells | dict(zip(header, cells, strict=False))
+                blank_cells = {}  # the first row shows all columns; under a wide header, filling each would be huge
             else:
                 header = [cell.strip() for cell in cells]
+                blank_cells = dict.fromkeys(header, "")
     except csv.Error as error:
         raise ValueError(
             f"line {last_good_line + 1} is not CSV ({error}). Put text that holds `{delimiter}` or a quote "
@@ -180,15 +185,23 @@ def _is_header(cells: list[str], source: SourceConfig) -> bool:
     return sum(map(bool, cells)) > 1 and find_column(cells, source.image_column, _FILE_COLUMNS) is not None
 
 
-def _parquet_rows(data: bytes) -> list[Row]:
+def _estimate_parsed_bytes(data: bytes) -> int:
+    """About the memory that parsing JSON or CSV takes, from the marks that separate its rows and values."""
+    rows = max(data.count(b"\n"), data.count(b"\r"), data.count(b"{"))
+    values = sum(data.count(mark) for mark in b",;\t|[")
+    return len(data) * TEXT_COPIES + rows * ROW_BYTES + values * VALUE_BYTES
+
+
+def _parquet_rows(data: bytes, limit: ExpansionLimit) -> list[Row]:
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
-    from trainer.data.sources.tables import column_values
+    from trainer.data.sources.arrow import column_values, parquet_batches
 
+    rows: list[Row] = []
     try:
-        table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
-        columns = [column_values(table, name) for name in table.column_names]
+        for _, batch in parquet_batches(io.BytesIO(data), limit, lambda schema: schema.names, _ROWS_IN_A_BATCH):
+            columns = [column_values(batch, name) for name in batch.column_names]
+            rows += [dict(zip(batch.column_names, cells, strict=True)) for cells in zip(*columns, strict=True)]
     except (pa.ArrowException, KeyError) as error:
         raise ValueError(f"it is not intact Parquet ({error})") from None
-    return [dict(zip(table.column_names, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    return rows

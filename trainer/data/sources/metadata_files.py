@@ -3,16 +3,17 @@
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from trainer.config import Config
-from trainer.data.captions import CaptionReader, warn_of_encoding
+from trainer.data.captions import CaptionReader, check_caption_size, encoding_advice
 from trainer.data.clips import extensions_read
 from trainer.data.sources.base import CAPTION_COLUMNS, Found, extension, without_extension
-from trainer.data.sources.metadata import METADATA_EXTENSIONS, Entry, is_metadata, parse_metadata
+from trainer.data.sources.expansion import ExpansionLimit
+from trainer.data.sources.metadata import METADATA_EXTENSIONS, TEXT_COPIES, Entry, is_metadata, parse_metadata
 from trainer.data.sources.sidecars import Names
 from trainer.data.sources.splits import outside_split
 from trainer.data.sources.zips import read_file
@@ -20,7 +21,7 @@ from trainer.data.transcript import TranscribedLogger, mark_unrepeatable
 from trainer.errors import UsageError
 from trainer.results import Skipped
 from trainer.storage import DiskError, FileInfo, Location, without_secrets
-from trainer.text import count, decode_leniently, name_some, name_with_excerpt
+from trainer.text import NotText, count, decode_leniently, name_some
 
 log = TranscribedLogger(__name__)
 
@@ -28,6 +29,7 @@ MAX_METADATA_BYTES = 4 << 30
 _EXTENSIONS = (*METADATA_EXTENSIONS, "parquet")
 _MAX_CANDIDATES = 1000
 _HEAD_BYTES = 64 << 10
+_BYTES_FOR_AN_IMAGE = 16 << 10  # a million equal captions compress to almost nothing, and are still a real data set
 # kohya's and SimpleTuner's caches, and the index of a preview, name images too.
 _NOT_METADATA = re.compile(r"(^|/)(metadata_cache\.json$|aspect_ratio_bucket_)|/samples\.jsonl$")
 
@@ -45,7 +47,11 @@ class Described:
     held_out: set[str] = field(default_factory=set)
     """The images that only the file of another split lists."""
     absent: list[Skipped] = field(default_factory=list)
+    unused_pairs: list[Skipped] = field(default_factory=list)
+    """The rows that give other references to an image that an earlier row has paired."""
     files: list[str] = field(default_factory=list)
+    unusable: list[str] = field(default_factory=list)
+    """A sentence on each file that seems to hold the captions that images lack, but cannot be used."""
 
 
 class _File(NamedTuple):
@@ -87,7 +93,8 @@ class MetadataFiles:
 
         # A file that was merely found may hold credits or checksums, so the source's `caption` outranks it.
         wanted = set(images).difference(with_sidecar) if self._source.caption is None else set()
-        listings = list(self._discover(files, log.warning if wanted else log.debug))
+        unusable: list[str] = []
+        listings = list(self._discover(files, unusable))
         others = outside_split([file.path for file in listings], self._source)
         used = [file for file in listings if file.path not in others]
         self._refuse_rivals(used, wanted)
@@ -102,6 +109,7 @@ class MetadataFiles:
         if wanted and (absent := [item.source for item in described.absent]):
             log.warning("No such image for %s of metadata: %s.", count(len(absent), "row"), name_some(absent, 3))
         described.absent, described.files = [], described.files if wanted else []
+        described.unusable = unusable if wanted.difference(described.captions) else []
         return described
 
     def _read_chosen(self, path: str) -> _File:
@@ -120,10 +128,14 @@ class MetadataFiles:
         try:
             parsed = self._parse(file, label, at)
         except (OSError, ValueError) as error:
-            raise UsageError(f"Cannot read {label}: {error}.") from None
+            raise UsageError(self._describe_failure(label, error)) from None
         if mismatch := self._mismatch(parsed):
             raise UsageError(mismatch)
         return parsed
+
+    def _describe_failure(self, label: str, error: Exception) -> str:
+        failure = f"Cannot read {label}: {error.reason if isinstance(error, DiskError) else error}."
+        return f"{failure} {encoding_advice(self._index)}" if isinstance(error, NotText) else failure
 
     def _mismatch(self, file: _File) -> str | None:
         if not file.rows or file.images or self._found.is_selection:
@@ -133,8 +145,8 @@ class MetadataFiles:
             f"which should be relative to its own folder. The images are {name_some(self._images, 3)}."
         )
 
-    def _discover(self, files: list[FileInfo], warn: Callable[..., None]) -> Iterator[_File]:
-        """The files that list images. Those that seem to, but cannot be used, are named through `warn`."""
+    def _discover(self, files: list[FileInfo], unusable: list[str]) -> Iterator[_File]:
+        """The files that list images. Those that seem to, but cannot be used, are described in `unusable`."""
         stems = {*self._images, *map(without_extension, self._images)}  # a.json is about a.jpg alone
         candidates = [
             file
@@ -144,13 +156,13 @@ class MetadataFiles:
             and not _NOT_METADATA.search(file.path)
         ]
         if len(candidates) > _MAX_CANDIDATES:
-            warn("Too many JSON and CSV files to search for captions. Name one in %s.metadata.", self._key)
+            unusable.append(f"{self._found.root.label} has too many JSON and CSV files to search for captions.")
             return
         bases = {posixpath.basename(stem).lower() for stem in stems} if candidates else set()
         for file in candidates:
             label, seems_to_list = self._found.name(file.path), True
             try:  # a look at its start spares parsing a large file about something else
-                head = decode_leniently(self._read(file.path, _HEAD_BYTES)).lower()
+                head = decode_leniently(self._read(file.path, _HEAD_BYTES), self._source.encoding).lower()
                 names = bases.intersection(map(str.strip, re.split(r'[",;|\t\r\n/\\]', head)))
                 has_captions = any(column in head for column in CAPTION_COLUMNS)
                 seems_to_list = any(has_captions or extension(name) in self._extensions for name in names)
@@ -159,12 +171,12 @@ class MetadataFiles:
                 if (parsed := self._parse(file, label)).images:
                     yield parsed
                 elif any(_texts(entry) for entry, _ in parsed.rows) and (mismatch := self._mismatch(parsed)):
-                    warn("%s", mismatch)
+                    unusable.append(mismatch)
             except (OSError, ValueError, DiskError) as error:
                 if not isinstance(error, ValueError):
                     mark_unrepeatable()
-                if seems_to_list:
-                    warn("No captions are taken from %s: %s.", label, getattr(error, "reason", error))
+                if seems_to_list or isinstance(error, NotText):  # whose names may have been misread above
+                    unusable.append(self._describe_failure(label, error))
 
     def _refuse_rivals(self, files: list[_File], wanted: set[str]) -> None:
         first: dict[str, tuple[_File, Entry]] = {}
@@ -184,17 +196,14 @@ class MetadataFiles:
     def _parse(self, file: FileInfo, label: str, at: Location | None = None) -> _File:
         if file.size > MAX_METADATA_BYTES:
             raise ValueError(f"it is over the limit of {MAX_METADATA_BYTES >> 30} GiB")
-        entries, assumed = parse_metadata(
-            at.read() if at else self._read(file.path),
-            extension(file.path),
-            self._source,
-            for_video=bool(self._config.data.frames),
-        )
+        stored = self._found.archives.get(file.path, file)
+        limit = ExpansionLimit.of_file(stored.size, len(self._images) * _BYTES_FOR_AN_IMAGE)
+        limit.check(file.size * TEXT_COPIES)
+        data = at.read() if at else self._read(file.path)
+        for_video = bool(self._config.data.frames)
+        entries = parse_metadata(data, extension(file.path), self._source, limit, for_video=for_video)
         images = self._match({entry.name for entry in entries}, file.path)
         companions = self._match({name for entry in entries for name in entry.companions}, file.path)
-        if assumed and images:
-            text = " ".join(str(cell) for entry in entries for cell, _ in entry.captions)
-            warn_of_encoding(self._index, assumed, [name_with_excerpt(label, text)])
         return _File(file.path, label, [(entry, images.get(entry.name)) for entry in entries], companions)
 
     def _match(self, names: set[str], file: str) -> dict[str, str]:
@@ -216,7 +225,8 @@ class MetadataFiles:
         return None
 
     def _merge(self, files: list[_File], wanted: set[str]) -> Described:
-        described, repeated, paired_again = Described(files=[file.path for file in files]), [], []
+        described = Described(files=[file.path for file in files])
+        repeated = []
         captions = described.captions
         for file in files:
             for entry, image in file.rows:
@@ -224,12 +234,13 @@ class MetadataFiles:
                     name = self._found.name(posixpath.join(posixpath.dirname(file.path), entry.name))
                     described.absent.append(Skipped(name, f"{file.path} names it, but there is no such image"))
                 if image and not _note_references(described, image, entry, file):
-                    paired_again.append(image)
+                    reason = "it is the target of an earlier row too; give each pair a target file of its own"
+                    described.unused_pairs.append(Skipped(f"{self._found.name(image)} in {file.path}", reason))
                     continue
                 if image is None or image not in wanted or not (caption := self._caption(entry, image, described)):
                     continue
                 if self._reader.several:
-                    captions[image] = f"{captions.get(image, '')}\n{caption}".lstrip()
+                    captions[image] = caption
                 elif captions.setdefault(image, caption) != caption:
                     repeated.append(image)
         if repeated:
@@ -237,22 +248,23 @@ class MetadataFiles:
                 "The metadata in %s has a second caption for %s, which is not used without `several_captions`: %s.",
                 *(self._found.root.label, count(len(repeated), "image"), name_some(repeated, 3)),
             )
-        if paired_again:
-            log.warning(
-                "The metadata in %s has a second row with other references for %s, which is not used: %s. "
-                "Give each pair a target file of its own.",
-                *(self._found.root.label, count(len(paired_again), "image"), name_some(paired_again, 3)),
-            )
         companions = {image for file in files for image in file.companions.values()}
         described.companions = companions.difference(*(file.images for file in files))
         return described
 
     def _caption(self, entry: Entry, image: str, described: Described) -> str | None:
+        """The row's caption. With `several_captions`, it follows those of the image's earlier rows."""
         try:
-            return ", ".join(filter(None, (self._reader.read(*cell).text for cell in entry.captions)))
+            caption = ", ".join(filter(None, (self._reader.read(*cell) for cell in entry.captions)))
+            if caption and self._reader.several and image in described.captions:
+                caption = f"{described.captions[image]}\n{caption}"
+            check_caption_size(len(caption))
+        except NotText as error:  # a column of bytes
+            raise UsageError(self._describe_failure(f"the caption of {self._found.name(image)}", error)) from None
         except ValueError as error:
             described.problems[image] = f"its caption cannot be used: {error}"
             return None
+        return caption
 
 
 class _Endings:

@@ -14,17 +14,26 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from trainer.config.schema import SourceConfig
-from trainer.data.captions import MAX_CAPTION_BYTES, Caption, CaptionReader
+from trainer.data.captions import MAX_CAPTION_BYTES, CaptionReader
 from trainer.data.images import MAX_IMAGE_BYTES
-from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, bad_part, extension, find_column
+from trainer.data.sources.base import (
+    CAPTION_COLUMNS,
+    CaptionPart,
+    Container,
+    ImagePart,
+    Part,
+    bad_part,
+    extension,
+    find_column,
+)
 from trainer.data.sources.endings import bare_entries, is_reference
+from trainer.data.sources.expansion import ExpandsTooFar, ExpansionLimit
 from trainer.data.sources.sidecars import TEXT_EXTENSIONS, Sidecars
-from trainer.extras import import_extra
 from trainer.storage.base import is_hidden
-from trainer.text import count, decode, name_some, parse_json
+from trainer.text import NotText, count, decode_text, name_some, parse_json
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +46,23 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 _CORRUPTION_ERRORS = (EOFError, gzip.BadGzipFile, lzma.LZMAError, tarfile.TarError, zlib.error)
 _CAPTION_EXTENSIONS = (*TEXT_EXTENSIONS, "json")
 _MAX_JSON_BYTES = 64 * MAX_CAPTION_BYTES
+_MAX_NAME_LENGTH = 4096
+_IS_LINK = "it is a link; make the shard with `tar --dereference --hard-dereference`"
 
-_Caption = Caption | ValueError | None
+_Caption = str | ValueError | None
+
+
+class _Member(NamedTuple):
+    name: str
+    size: int
+    is_link: bool
+    read: Callable[[], bytes]
+    """Works only until the next member is taken from the stream."""
 
 
 def read_tar(
     file: IO[bytes],
-    label: str,
+    container: Container,
     source: SourceConfig,
     reader: CaptionReader,
     only: Collection[str] | None,
@@ -57,17 +76,22 @@ def read_tar(
         return name in only if only is not None else extension(name) in {*kinds, *_CAPTION_EXTENSIONS}
 
     try:
-        for name, data in _members(file, is_wanted):
-            if extension(name) in kinds:
-                images.append(name)
-                yield ImagePart(name, partial(bytes, data))
+        for member in _members(file, container.size):
+            if not is_wanted(member.name):
+                continue
+            if extension(member.name) in kinds:
+                part = _image_part(member)
+                images.append(member.name)
+                yield part
             else:
-                captions.setdefault(_as_stored(name), []).append(_caption_or_error(name, data, source, reader))
+                captions.setdefault(_as_stored(member.name), []).append(_caption_or_error(member, source, reader))
         if not images:
             yield bad_part("", "it holds no images")
+    except ExpandsTooFar as error:
+        yield bad_part("", f"{error}; unpack it")
     except _CORRUPTION_ERRORS as error:
         place = f"after {images[-1]}" if images else "at its start"
-        yield bad_part("", f"the shard is damaged or cut short {place}: {str(error).partition(' @ ')[0]}")
+        yield bad_part("", f"the shard is damaged or cut short {place}: {error}")
 
     extensions = _CAPTION_EXTENSIONS if source.caption_column in (None, "txt") else ("json",)
     sidecars = Sidecars((name for name, found in captions.items() if any(found)), map(_as_stored, images), extensions)
@@ -81,34 +105,51 @@ def read_tar(
             yield CaptionPart(image, partial(_value_of, caption))
     stems = {_as_stored(image).partition(".")[0] for image in images}
     if orphans := [name for name in captions if extension(name) == "txt" and name.partition(".")[0] not in stems]:
-        log.warning("%s has no image for %s. Members that are links are not followed.", label, name_some(orphans, 3))
+        log.warning("%s has no image for %s.", container.name(), name_some(orphans, 3))
 
 
-def name_members(file: IO[bytes], most: int) -> list[str]:
+def name_members(file: IO[bytes], stored_bytes: int, most: int) -> list[str]:
     names: list[str] = []
-    with suppress(*_CORRUPTION_ERRORS):
-        names.extend(name for name, _ in islice(_members(file, lambda _: True), most))
+    with suppress(*_CORRUPTION_ERRORS, ExpandsTooFar):
+        names.extend(member.name for member in islice(_members(file, stored_bytes), most))
     return names
 
 
-def _members(file: IO[bytes], is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, bytes]]:
-    iterate = import_extra("webdataset.tariterators", "webdataset", "Reading tar shards").tar_file_iterator
-    stream, seen = _Stream(file), Counter[str]()
+def _members(file: IO[bytes], stored_bytes: int) -> Iterator[_Member]:
+    """The files and links that are not hidden, in the order of the stream."""
+    limit = ExpansionLimit.of_file(stored_bytes)
+    stream = _Stream(file, limit)
+    seen = Counter[str]()
+    declared_bytes = 0
 
-    def rename(raw: str) -> str:
-        name = posixpath.normpath(raw.encode(errors="replace").decode()).lstrip("/")
-        seen[name] += 1
-        return name if seen[name] == 1 else f"#{seen[name]}/{name}"  # joined shards repeat their keys
+    def read(info: tarfile.TarInfo) -> bytes:
+        content = tar.extractfile(info)
+        assert content
+        return content.read()
 
-    def select(name: str) -> bool:
-        wanted = is_wanted(name) and not any(map(is_hidden, name.split("/")))
-        stream.limit_member(name if wanted else None)
-        return wanted
-
-    for member in iterate(stream, skip_meta=None, rename_files=rename, select_files=select):
-        stream.limit_member(None)
-        yield member["fname"], member["data"]
+    with tarfile.open(fileobj=stream, mode="r|") as tar:
+        for info in tar:
+            declared_bytes += info.size  # which for a sparse member is more than passes through the stream
+            limit.check(declared_bytes)
+            if len(info.name) > _MAX_NAME_LENGTH:
+                raise tarfile.ReadError(f"a member's name has over {_MAX_NAME_LENGTH} characters")
+            name = posixpath.normpath(info.name.encode(errors="replace").decode()).lstrip("/")
+            is_link = info.issym() or info.islnk()
+            if not (info.isreg() or is_link) or any(map(is_hidden, name.split("/"))):
+                continue
+            seen[name] += 1
+            if seen[name] > 1:  # joined shards repeat their keys
+                name = f"#{seen[name]}/{name}"
+            yield _Member(name, info.size, is_link, partial(read, info))
     stream.check_end()
+
+
+def _image_part(member: _Member) -> ImagePart:
+    if member.is_link:
+        return bad_part(member.name, _IS_LINK)
+    if member.size > MAX_IMAGE_BYTES:
+        return bad_part(member.name, f"it is over the limit of {MAX_IMAGE_BYTES >> 30} GiB")
+    return ImagePart(member.name, partial(bytes, member.read()))
 
 
 def _as_stored(member: str) -> str:
@@ -126,26 +167,21 @@ def _pair_captions(name: str, captions: list[_Caption], images: list[str]) -> li
 
 
 class _Stream(io.RawIOBase):
-    """A tar's decompressed bytes, with two checks that WebDataset's iterator does not make."""
+    """A tar's decompressed bytes, up to a limit. That also bounds the headers, which `tarfile` reads whole."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], limit: ExpansionLimit) -> None:
         start = file.read(16)
         file.seek(0)
         self._file = next((opener(file) for sign, opener in _DECOMPRESSORS.items() if start.startswith(sign)), file)
-        self._member: str | None = None
-        self._member_bytes = 0
+        self._limit = limit
+        self._bytes_read = 0
         self._tail = b""
-
-    def limit_member(self, name: str | None) -> None:
-        """Limit the size of the member `name`, since the iterator reads a member whole, however large it is."""
-        self._member, self._member_bytes = name, 0
 
     def read(self, size: int = -1) -> bytes:
         data = self._file.read(size)
         self._tail = (self._tail + data)[-tarfile.BLOCKSIZE :]
-        self._member_bytes += len(data)
-        if self._member and self._member_bytes > MAX_IMAGE_BYTES:
-            raise tarfile.ReadError(f"{self._member} is over the limit of {MAX_IMAGE_BYTES >> 30} GiB")
+        self._bytes_read += len(data)
+        self._limit.check(self._bytes_read)
         return data
 
     def check_end(self) -> None:
@@ -157,26 +193,32 @@ class _Stream(io.RawIOBase):
             raise tarfile.ReadError("its end is missing")
 
 
-def _caption_or_error(name: str, data: bytes, source: SourceConfig, reader: CaptionReader) -> _Caption:
+def _caption_or_error(member: _Member, source: SourceConfig, reader: CaptionReader) -> _Caption:
+    """An error is kept for later, since it matters only if an image takes its caption from this member."""
+    is_json = extension(member.name) == "json"
+    most_bytes = _MAX_JSON_BYTES if is_json else MAX_CAPTION_BYTES
+    if member.is_link:
+        return ValueError(f"{member.name}: {_IS_LINK}")
+    if member.size > most_bytes:
+        return ValueError(f"{member.name}: it is over the limit of {most_bytes >> 10:,} KiB")
+    data = member.read()
     try:
-        caption = _json_caption(data, source, reader) if extension(name) == "json" else reader.read(data)
+        return _json_caption(data, source, reader) if is_json else reader.read(data)
+    except NotText as error:
+        return NotText(f"{member.name}: {error}")
     except ValueError as error:
-        return ValueError(f"{name}: {error}")
-    return caption if caption.text else None
+        return ValueError(f"{member.name}: {error}")
 
 
-def _json_caption(data: bytes, source: SourceConfig, reader: CaptionReader) -> Caption:
-    if len(data) > _MAX_JSON_BYTES:
-        raise ValueError(f"it is over the limit of {_MAX_JSON_BYTES >> 20} MiB")
-    text, assumed = decode(data, source.encoding)
-    value, key = parse_json(text, strict=False), ""
-    if isinstance(value, dict):
-        key = find_column(value, source.caption_column, CAPTION_COLUMNS) or ""
-        value = value[key] if key else None
-    return Caption(reader.read(value, key).text, assumed)
+def _json_caption(data: bytes, source: SourceConfig, reader: CaptionReader) -> str | None:
+    value = parse_json(decode_text(data, source.encoding), strict=False)
+    if not isinstance(value, dict):
+        return reader.read(value)
+    key = find_column(value, source.caption_column, CAPTION_COLUMNS)
+    return reader.read(value[key], key) if key else None
 
 
-def _value_of(caption: _Caption) -> Caption:
+def _value_of(caption: _Caption) -> str | None:
     if isinstance(caption, ValueError):
         raise caption
-    return caption or Caption(None)
+    return caption

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from trainer.data.sources.base import Found, extension
+from trainer.data.sources.expansion import ExpandsTooFar, ExpansionLimit
 from trainer.data.transcript import mark_unrepeatable
 from trainer.results import Skipped
 from trainer.storage import DiskError, FileInfo, Location
@@ -16,6 +17,7 @@ from trainer.storage.base import is_hidden
 from trainer.storage.streams import RangeReader
 
 _BUFFER_BYTES = 64 << 10
+_SMALL_READ_BYTES = 64
 _UTF8_FLAG = 0x800
 # A password or an unknown compression gives a RuntimeError, and bzip2's damage an OSError.
 _ERRORS = (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError, lzma.LZMAError, zlib.error)
@@ -34,6 +36,9 @@ def with_members(found: Found) -> Found:
             continue
         try:
             _, members = _open(found.location, file)
+        except ExpandsTooFar as error:
+            unreadable.append(Skipped(found.name(file.path).rstrip("/"), f"{error}; unpack it"))
+            continue
         except (*_ERRORS, DiskError) as error:
             if isinstance(error, OSError | DiskError):
                 mark_unrepeatable()
@@ -52,17 +57,30 @@ def read_file(folder: Location, path: str, archive: FileInfo | None, most: int |
         return file.read() if most is None else file.read_range(0, most)
     try:
         opened, members = _open(folder, archive)
-        with opened.open(members[path]) as member:
-            return member.read(most or members[path].file_size + 1)  # bounded, as the header may understate its size
+        return _read_member(opened, members[path], most or members[path].file_size + 1)
     except (*_ERRORS, KeyError) as error:
         reason = "it needs a password" if "password" in str(error) else error
         raise ValueError(f"it cannot be read from the zip: {reason}") from None
+
+
+def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, most: int) -> bytes:
+    """At most `most` bytes, in bounded memory even if the header understates the member's size."""
+    with archive.open(info) as member:
+        if info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            return member.read(most)
+        # For bzip2 and LZMA, zipfile expands all of the compressed bytes that it has read, so it gets few at a time.
+        member.MIN_READ_SIZE = _SMALL_READ_BYTES  # type: ignore[attr-defined]
+        data = bytearray()
+        while len(data) < most and (block := member.read(_SMALL_READ_BYTES)):
+            data += block
+        return bytes(data[:most])
 
 
 @lru_cache(maxsize=8)  # the archive's stamp is part of the key, and a RangeReader keeps no file open
 def _open(folder: Location, archive: FileInfo) -> tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]:
     reader = RangeReader(folder / archive.path if archive.path else folder, archive.size)
     opened = zipfile.ZipFile(io.BufferedReader(reader, _BUFFER_BYTES))
+    ExpansionLimit.of_file(archive.size).check(sum(member.file_size for member in opened.infolist()))
     named = ((_name(member), member) for member in opened.infolist() if member.file_size or not member.is_dir())
     return opened, {
         posixpath.join(archive.path, name): member for name, member in named if not any(map(is_hidden, name.split("/")))

@@ -54,7 +54,7 @@ def convert(draft: Draft, document: Any) -> None:
     put_samples(draft, process, train, trigger.value, per_step)
     put_memory_options(draft, model)
     if "${" in str([draft.values, draft.sources]):
-        draft.notes.append("Environment variables are not expanded here. Replace each ${NAME} with its value.")
+        draft.notes.append("${NAME} is expanded only in paths here. Anywhere else, replace it with its value.")
 
 
 def _process(draft: Draft, config: Table, name: str | None) -> Table:

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from trainer.importing.ai_toolkit.tables import DATASET_REFUSALS, LEFTOVERS
-from trainer.importing.counting import balance, count_images
 from trainer.importing.draft import BLANK, Draft
 from trainer.importing.keys import OVERRULED, Key, Table, clean_path, inherited, number
 from trainer.importing.pairs import put_references
@@ -31,13 +30,12 @@ def put_data(draft: Draft, process: Table, train: Table, trigger: Key) -> list[K
     subjects = [dataset for dataset in datasets if not dataset.get("is_reg").value]
     triggers = [inherited((dataset, process), "trigger_word", str) for dataset in subjects] or [trigger]
     draft.put_shared("captions.trigger", [(key.value, key) for key in triggers])
-    draft.put("captions.replace", {"[trigger]": draft.get("captions.trigger", "")})
+    if not draft.get("captions.trigger"):
+        draft.put("captions.replace", {"[trigger]": ""})  # as ai-toolkit does without a trigger word
     draft.put_for_all(datasets, _FOR_ALL_SOURCES)
     crops = [dataset.get("random_crop", bool) for dataset in datasets]
     draft.put_shared("data.crops", [(RANDOM_CROPS if key.value else None, key) for key in crops])
     draft.put_shared("data.max_aspect_ratio", [_aspect_limit(dataset) for dataset in datasets])
-    counts = [count_images(source["path"], with_subfolders=True) * source.get("repeats", 1) for source in draft.sources]
-    balance(draft, list(zip(draft.sources, counts, strict=True)))
     batches = [inherited((dataset, train), "batch_size", int, 1) for dataset in datasets]
     return batches or [train.get("batch_size", int, 1)]
 
@@ -64,7 +62,10 @@ def _source(draft: Draft, dataset: Table, train: Table, trigger: Key) -> dict[st
     draft.put_in_source(source, "metadata" if is_listing else "path", folder.value or None, folder)
     if (caption := dataset.get("default_caption", str)).value:
         word = dataset.get("trigger_word", str).value or trigger.value or ""
-        draft.put_in_source(source, "caption", caption.value.replace("[trigger]", word).strip(), caption)
+        is_class = dataset.get("is_reg", bool, False).value
+        draft.put_in_source(
+            source, "caption", caption.value.replace("[trigger]", "" if is_class else word).strip(), caption
+        )
     repeats = dataset.get("num_repeats", int)
     draft.put_in_source(source, "repeats", repeats.value, repeats)
     source["folder_repeats"] = False

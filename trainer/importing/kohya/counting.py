@@ -4,15 +4,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trainer.importing.counting import balance, count_images, note_further_images
+from trainer.importing.counting import count_images, note_further_images, samples_in_epoch
 from trainer.importing.draft import Draft
 
 _NUMBERED = re.compile(r"([1-9][0-9]{0,2})_.+")
 
 
 def count_samples(draft: Draft) -> int:
-    """The samples in an epoch, or 0 if a folder is missing. Also raises regularisation repeats as kohya would."""
-    samples = balance(draft, [(source, _count(draft, source)) for source in draft.sources])
+    """The samples in an epoch, or 0 if a folder is missing."""
+    samples = samples_in_epoch([(source, _count(draft, source)) for source in draft.sources])
     return samples * (1 + len(draft.get("data.extra_resolutions", [])))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.loading import read_config_text
-from trainer.importing.counting import count_images, note_further_images
+from trainer.importing.counting import count_images, note_further_images, samples_in_epoch
 from trainer.importing.draft import BLANK, Draft
 from trainer.importing.keys import Key, Table
 from trainer.importing.onetrainer.tables import LEFTOVERS
@@ -34,7 +34,7 @@ def put_concepts(draft: Draft, args: Table | None, listed: list[Table]) -> int:
     _put_tags(draft, concepts, texts)
     if args:
         _put_masks(draft, args)
-    return sum(counts) if all(counts) else 0
+    return samples_in_epoch(list(zip(draft.sources, counts, strict=True)))
 
 
 def _is_trained_on(concept: Table) -> bool:
