@@ -41,8 +41,9 @@ class CaptionReader(NamedTuple):
             items = [self._text(item, "") for item in (value if are_tags or self.several else value[:1])]
             check_caption_size(sum(map(len, items)))
             return (", " if are_tags else "\n").join(" ".join(item.split()) for item in items)
-        if isinstance(value, bytes):
+        if isinstance(value, str | bytes):
             check_caption_size(len(value))
+        if isinstance(value, bytes):
             return decode_text(value, self.encoding)
         if isinstance(value, dict):
             raise ValueError(f"a caption should be text, not an object with the keys {', '.join(map(str, value))[:80]}")

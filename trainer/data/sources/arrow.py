@@ -19,6 +19,7 @@ from trainer.text import parse_json
 
 _BUFFER_BYTES = 1 << 20  # without it, a whole row group is held in memory
 _LARGE_ROW_BYTES = 4 << 20  # as videos are, which are read one at a time
+_COPIES_OF_A_BATCH = 4  # as its buffers grow, and as Python objects
 _FRAME_MARKS = (0xFD2FB528, 0x184D2204)  # with which Zstandard's and LZ4's compressed data begin
 _LARGEST_BUFFER_BYTES = 1 << 40
 
@@ -148,7 +149,7 @@ def _rows_at_once(rows: int, chunks: list[pq.ColumnChunkMetaData], most: int, li
     stored = max(sum(chunk.total_uncompressed_size for chunk in chunks), 1)
     if stored > rows * _LARGE_ROW_BYTES:
         return 1
-    return min(max(limit.most_bytes // stored, 1), most)
+    return min(max(limit.most_bytes // (_COPIES_OF_A_BATCH * stored), 1), most)
 
 
 def _check_lists(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from trainer.text import size
 
-ALWAYS_ALLOWED_BYTES = 256_000_000
+ALWAYS_ALLOWED_BYTES = 100_000_000
 MAX_RATIO = 100
 VALUE_BYTES = 64
 """About what Python takes for one cell of a table, besides its text."""
