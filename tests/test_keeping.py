@@ -141,6 +141,8 @@ def test_compare_keeps_its_earlier_page_and_leaves_out_another_runs_snapshots(pr
     shutil.copytree(other / "export/step-4", output / "export/step-4")
     shutil.copytree(other / "export/step-1", output / "export/step-1", dirs_exist_ok=True)
     os.utime(output / "export/step-1" / LORA, (0, (other / "export/step-1" / LORA).stat().st_mtime - 3600))
+    starts = output / "starts.jsonl"
+    starts.write_text(json.dumps({"step": 0, "time": 1}) + "\n" + starts.read_text())
     page = tmp_path / "page"
     shown = comparison.compare(comparison.Request([str(output)], str(page)))
     assert [row["step"] for row in shown["rows"]] == [0, 2, 3]

@@ -69,6 +69,7 @@ def test_a_base_that_is_replaced_during_the_run_gets_nothing_merged_into_it(proj
     assert not (project.output / "export/pipeline").exists()
 
 
+@pytest.mark.exhaustive
 def test_the_other_experts_weights_go_to_their_own_expert(family_project):
     project = family_project("wan22-low")
     output = project.train(*QUICK, "model.expert=low", "export.every=1", "checkpoint.keep=1")

@@ -77,9 +77,9 @@ def own_snapshot_steps(output: Output, newest: Marker | None) -> list[int]:
 
 def _when_begun(output: Output, newest: Marker) -> float:
     """A time that all the run's files are later than. It is 0 if a copy has made their times useless."""
-    starts = read_lines(output.root / _STARTS_LOG, {})
+    beginnings = [start["time"] for start in read_lines(output.root / _STARTS_LOG, {}) if start["step"] == 0]
     checkpoint = (output.checkpoints.at(newest.step) / MARKER).info()
-    if not (starts and starts[0]["step"] == 0 and checkpoint):
+    if not (beginnings and checkpoint):
         return 0
-    began: float = starts[0]["time"] - _CLOCK_SKEW_SECONDS
+    began: float = beginnings[-1] - _CLOCK_SKEW_SECONDS
     return began if began <= checkpoint.modified else 0

@@ -5,7 +5,7 @@ from trainer.checkpoint.selection import adapters_in
 from trainer.export import draft_export
 from trainer.export.metadata import title_of
 from trainer.model.trained import Trained
-from trainer.storage.placing import move_over, write_over
+from trainer.storage.placing import write_over
 from trainer.text import as_file_name
 from trainer.training.callbacks import Callback, EvalContext
 
@@ -27,9 +27,9 @@ class SnapshotCallback(Callback):
                 trained = Trained(step, adapters_in(weights, self.family, self.plan.provenance), config=config)
                 folder = self.output.snapshot(step)
                 with draft_export(config, self.family, trained, folder, ["lora"]) as draft:
-                    for_comfy = (draft.folder / draft.names[-1]).read()
                     for name in draft.names:
-                        move_over(draft.folder, folder, name)
+                        write_over(folder, name, (draft.folder / name).read())
+                    for_comfy = (draft.folder / draft.names[-1]).read()
                 write_over(self.output.named_snapshots, self._copy_name(step), for_comfy)
 
             context.engine.group.control.on_rank0(write)
