@@ -138,7 +138,8 @@ def test_ulysses_sends_what_the_docs_say(trained):
 )
 def test_a_stage_or_a_link_that_stops_is_named_and_every_rank_ends(trained, tmp_path, fault, culprits, words):
     limits = ("distributed.timeout=5", "distributed.heartbeat_timeout=6", f"output_dir={tmp_path}")
-    arguments = ("--checkpoint", "base", *sets(*PIPEFUSION, *limits))
+    settings = [setting for setting in PIPEFUSION if not setting.startswith("cache.")]
+    arguments = ("--checkpoint", "base", *sets(*settings, *limits))
     with started_ranks(trained.file, *arguments, verb="sample", ranks=3, fault=fault) as jobs:
         assert all(job.finish(status=None, deadline=120).status for job in jobs)
     assert [each["rank"] for each in json.loads((tmp_path / "incident.json").read_text())["culprits"]] == culprits
