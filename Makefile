@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-exhaustive test-long test-gpu lint format
+.PHONY: install demo test test-programs test-exhaustive test-long test-gpu lint format
 
 install: $(INSTALLED)
 
@@ -16,10 +16,13 @@ demo: install
 	$(BIN)/accelerate launch train.py --config demo.yaml
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not exhaustive and not long'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not programs and not exhaustive and not long'
+
+test-programs: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'programs and not long'
 
 test-exhaustive: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m exhaustive
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'exhaustive and not programs'
 
 test-long: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long

@@ -1,4 +1,4 @@
-"""A real S3 server on loopback: SeaweedFS where it is installed, else moto."""
+"""S3 servers on loopback: moto, which `make install` brings, and SeaweedFS, which is a real store."""
 
 import asyncio
 import json
@@ -6,12 +6,14 @@ import os
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 import threading
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import pytest
 import s3fs
 
 from tests.processes import BIN, Job, free_port
@@ -21,14 +23,23 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 KEY, SECRET = "dummy-access-key", "dummy-secret-7f3a9c"
 WEED = shutil.which("weed", path=f"{BIN.parent / 'seaweedfs/bin'}{os.pathsep}{os.environ['PATH']}")
 
+ON_MOTO = pytest.param("moto")
+ON_SEAWEEDFS = pytest.param("seaweedfs", marks=pytest.mark.programs)
+"""Values for `on_servers`. A test that names no server gets moto."""
+
+
+def on_servers(*servers):
+    """Runs a test once on each of these servers, which it reaches through the `bucket` fixture."""
+    return pytest.mark.parametrize("bucket", servers, indirect=True)
+
 
 class S3Server:
+    """moto, which keeps its objects in memory and checks no credentials."""
+
     def __init__(self, host="127.0.0.1"):
         self.host, self.port = host, free_port()
         self._folder = tempfile.TemporaryDirectory()
-        self._command = (
-            self._weed_command(Path(self._folder.name)) if WEED else [BIN / "moto_server", "-H", host, "-p", self.port]
-        )
+        self._command = self._server_command()
         self.client = s3fs.S3FileSystem(**self.options(), use_listings_cache=False, skip_instance_cache=True)
 
     def __enter__(self):
@@ -50,18 +61,8 @@ class S3Server:
         finally:
             self._job.process.send_signal(signal.SIGCONT)
 
-    @contextmanager
-    def stopped(self):
-        """Ended and started again. moto keeps its objects in memory, so it is only frozen."""
-        if not WEED:
-            with self.frozen():
-                yield
-            return
-        self._job.kill()
-        try:
-            yield
-        finally:
-            self._start()
+    def _server_command(self):
+        return [sys.executable, "-P", Path(__file__).with_name("moto_server.py"), "-H", self.host, "-p", self.port]
 
     def _start(self):
         self._job = Job(self._command)
@@ -78,7 +79,23 @@ class S3Server:
             return True
         return False
 
-    def _weed_command(self, folder):
+
+class SeaweedServer(S3Server):
+    """SeaweedFS, which keeps its objects on disk, checks credentials, and creates a missing bucket."""
+
+    @contextmanager
+    def stopped(self):
+        """Ended and started again."""
+        self._job.kill()
+        try:
+            yield
+        finally:
+            self._start()
+
+    def _server_command(self):
+        if not WEED:
+            pytest.skip("needs SeaweedFS, as `weed` on the path or in .venv/seaweedfs/bin")
+        folder = Path(self._folder.name)
         rights = ["Admin", "Read", "Write", "List"]
         user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": rights}
         (folder / "s3.json").write_text(json.dumps({"identities": [user]}))

@@ -12,6 +12,7 @@ UNSHARED = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 SETTINGS = ("train.steps=100000", "train.compile=false", "train.global_batch_size=6", "optimizer.schedule=constant")
 
 
+@pytest.mark.programs
 @pytest.mark.parametrize(("strategy", "lost"), [rarely("ddp", 0), pytest.param("fsdp2", 1, marks=pytest.mark.long)])
 def test_three_nodes_lose_one_and_get_it_back(project, strategy, lost):
     """The node loses its power: it closes no connection. Node 0 has rank 0, and node 2 hosts the rendezvous."""

@@ -57,6 +57,7 @@ def launch_on(nodes, project, launcher_config, *arguments):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.programs
 def test_a_users_deepspeed_file_on_two_nodes_with_private_disks(family_project, nodes):
     """FLUX.1. Only the first node has the photos and a checkpoint."""
     project = family_project("flux1-dev")
@@ -75,6 +76,7 @@ def test_a_users_deepspeed_file_on_two_nodes_with_private_disks(family_project, 
 
 
 @pytest.mark.exhaustive
+@pytest.mark.programs
 def test_two_nodes_train_from_a_bucket_into_a_bucket(project, nodes, bucket):
     full = ("method=full", "train.steps=4")
     remote = (f"cache.path={bucket.url}/cache", f"output_dir={bucket.url}/out", *full)

@@ -14,7 +14,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from tests.processes import free_port, started_ranks, steadytune
 from tests.projects import assert_identical_runs, encoded, pairs, photo, sets, tar_members, write_tar
-from tests.s3 import KEY, SECRET, WEED, Relay
+from tests.s3 import KEY, ON_MOTO, ON_SEAWEEDFS, SECRET, Relay, SeaweedServer, on_servers
 from tests.tables import dataset_of
 from trainer import RunError, UsageError
 from trainer.cache.maintenance import prune_cache, verify_cache
@@ -24,6 +24,7 @@ from trainer.storage.urls import options_for
 
 
 @pytest.mark.exhaustive
+@on_servers(ON_SEAWEEDFS)
 def test_preprocess_into_a_bucket_then_train_through_a_restart_of_the_server(project, bucket):
     remote = (bucket.access(), f"cache.path={bucket.url}/cache", "storage.timeout=3", "train.steps=12")
     photos = f"data.sources.0.path={bucket.upload(project.photos, 'photos')}"
@@ -52,6 +53,7 @@ def test_preprocess_into_a_bucket_then_train_through_a_restart_of_the_server(pro
         assert KEY.encode() not in data
 
 
+@on_servers(ON_MOTO, ON_SEAWEEDFS)
 def test_every_kind_of_source_in_a_bucket_is_exactly_incremental(project, bucket):
     expected, photos = project.identity(), pairs(project.photos)
     write_tar(project.folder / "packed/0.tar", tar_members(photos[:6]))
@@ -138,6 +140,7 @@ def test_a_frozen_server_ends_the_run_in_time_and_skips_no_image(project, bucket
     assert project.preprocess(*settings).skipped == []
 
 
+@on_servers(ON_MOTO, ON_SEAWEEDFS)
 def test_a_wrong_set_up_is_refused_at_once_and_shows_no_secret(project, bucket):
     def refusal(*overrides):
         log = steadytune("run", "--config", project.file, *sets(bucket.access(), *overrides), status=2).log
@@ -147,7 +150,7 @@ def test_a_wrong_set_up_is_refused_at_once_and_shows_no_secret(project, bucket):
 
     assert "does not exist" in refusal(f"data.sources.0.path={bucket.url}/nothing")
     assert "Protocol not known" in refusal("cache.path=s4://me:hunter2@bucket/cache")
-    if WEED:  # moto checks no credentials, and SeaweedFS creates a missing bucket
+    if isinstance(bucket.server, SeaweedServer):
         assert "Check the URL, storage_options and the credentials" in refusal(
             f"cache.path={bucket.url}", "storage_options.secret=hunter2"
         )

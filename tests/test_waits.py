@@ -18,7 +18,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from tests.hub import Hub
 from tests.processes import ForkedJob
 from tests.projects import write_files
-from tests.s3 import Relay
+from tests.s3 import ON_MOTO, ON_SEAWEEDFS, Relay, on_servers
 from trainer import RunError, UsageError, activity
 from trainer.export.hub import push
 from trainer.families.loading.host_lock import host_lock
@@ -53,6 +53,7 @@ def progress(seams):
 
 
 @pytest.mark.parametrize("how", ["write", "upload"])
+@on_servers(ON_MOTO, ON_SEAWEEDFS)
 def test_a_failed_part_of_an_upload_is_sent_again_alone(bucket, seams, tmp_path, how):
     seams.set_internal("upload part bytes", 5 * MIB)
     (file := tmp_path / "file").write_bytes(data := os.urandom(11 * MIB))
@@ -62,6 +63,7 @@ def test_a_failed_part_of_an_upload_is_sent_again_alone(bucket, seams, tmp_path,
     assert bucket.client.cat_file(f"{bucket.url}/large") == data
 
 
+@on_servers(ON_MOTO, ON_SEAWEEDFS)
 def test_an_upload_that_is_given_up_leaves_the_earlier_object_and_no_parts(bucket, seams):
     seams.set_internal("upload part bytes", 5 * MIB)
     bucket.client.pipe_file(f"{bucket.url}/large", b"earlier")
@@ -75,6 +77,7 @@ def test_an_upload_that_is_given_up_leaves_the_earlier_object_and_no_parts(bucke
     assert not [upload for upload in bucket.client.list_multipart_uploads("ready") if prefix in upload["Key"]]
 
 
+@on_servers(ON_MOTO, ON_SEAWEEDFS)
 def test_an_upload_that_the_store_has_forgotten_starts_again(bucket, seams):
     def forget(request):
         if "partNumber=2" in request and not forgotten:
@@ -91,6 +94,7 @@ def test_an_upload_that_the_store_has_forgotten_starts_again(bucket, seams):
 
 
 @pytest.mark.exhaustive
+@on_servers(ON_SEAWEEDFS)
 def test_a_slow_upload_is_progress_and_outlasts_its_timeout(bucket, seams, progress):
     seams.set_internal("upload part bytes", 64 * MIB)
     bucket.client.pipe_file(f"{bucket.url}/first", bytes(9 * MIB))  # a new SeaweedFS takes seconds over that
@@ -115,6 +119,7 @@ def test_patience_starts_at_the_first_failure(bucket):
     assert bucket.client.cat_file(f"{bucket.url}/late") == b"arrived"
 
 
+@on_servers(ON_MOTO, ON_SEAWEEDFS)
 def test_each_page_of_a_listing_is_progress_and_is_retried_alone(bucket, seams, progress):
     seams.set_internal("listing page keys", 2)
     names = [f"{number} é+.png" for number in range(7)]
@@ -131,6 +136,7 @@ def test_each_page_of_a_listing_is_progress_and_is_retried_alone(bucket, seams, 
 
 
 @pytest.mark.parametrize("size", [0, 999, 1000, 4500])
+@on_servers(ON_MOTO, ON_SEAWEEDFS)
 def test_each_block_of_a_download_is_retried_alone(bucket, seams, size):
     seams.set_internal("download block bytes", 1000)
     bucket.client.pipe_file(f"{bucket.url}/file", data := os.urandom(size))

@@ -21,7 +21,7 @@ from torch.utils.data import default_collate
 
 import trainer
 from tests.projects import encoded, photo
-from tests.s3 import Bucket, Relay, S3Server
+from tests.s3 import Bucket, Relay, SeaweedServer
 from tools.benchmark.models import save_small_sdxl
 from trainer.cache.build.commit import DataSet
 from trainer.cache.build.encoding import Encoder, Job, Outcome
@@ -104,7 +104,7 @@ def s3(folder: Path) -> None:
     }
     trainer.preprocess(local := _config(folder, **settings))
     trained_bytes = sum(CacheReader(require_manifest(local)).latent_and_text_bytes())
-    with S3Server() as server, Relay(server, DELAY_SECONDS) as relay:
+    with SeaweedServer() as server, Relay(server, DELAY_SECONDS) as relay:
         caches = {"disk": local.cache_path, "s3": Bucket(server).upload(folder / "cache", "cache")}
         rates: dict[str, list[float]] = {name: [] for name in caches}
         for number in range(ROUNDS):
@@ -122,7 +122,7 @@ def s3(folder: Path) -> None:
 def feed(folder: Path) -> None:
     """Measure one of eight ranks' batch loading from S3, with no training, on entries the size of SDXL's at 1024 px."""
     _write_cache(_config(folder), 1_000, (4, 128, 128), (77, 2048))
-    with S3Server() as server, Relay(server, DELAY_SECONDS) as relay:
+    with SeaweedServer() as server, Relay(server, DELAY_SECONDS) as relay:
         path = Bucket(server).upload(folder / "cache", "cache")
         config = _config(folder, cache={"path": path}, storage_options=server.options(relay.port))
         began = time.perf_counter()
