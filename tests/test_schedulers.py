@@ -228,6 +228,7 @@ def test_shards_and_commands_of_one_process_stay_separate_under_srun(project):
         assert steadytune("export", "--config", project.file, "--json", env=as_text(variables)).result["exports"]
 
 
+@pytest.mark.programs
 @pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="needs Open MPI (Debian's openmpi-bin)")
 @pytest.mark.parametrize("launcher", [(), rarely((BIN / "accelerate", "launch"))], ids=["python", "accelerate"])
 def test_the_real_mpirun_starts_one_job(project, launcher):
@@ -242,7 +243,7 @@ def test_the_real_mpirun_starts_one_job(project, launcher):
 @pytest.mark.exhaustive
 def test_the_command_of_the_kubernetes_job_forms_one_job(project):
     """Two processes on this host stand in for the pods."""
-    _, manifest = yaml.safe_load_all((ROOT / "configs/kubernetes/job.yaml").read_bytes())
+    *_, manifest = yaml.safe_load_all((ROOT / "configs/kubernetes/job.yaml").read_bytes())
     (container,) = manifest["spec"]["template"]["spec"]["containers"]
     local = {"NODES": "2:2", "RANKS_PER_NODE": 1, "RENDEZVOUS": f"127.0.0.1:{free_port()}", "POD_IP": "127.0.0.1"}
     assert set(local) <= {variable["name"] for variable in container["env"]}

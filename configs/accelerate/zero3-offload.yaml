@@ -1,4 +1,5 @@
 # ZeRO-3 with the weights and the optimizer in host memory: the least GPU memory, and the slowest.
+# Start it with ../launch.sh --config_file <this file>, which opens no port to other machines.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 deepspeed_config:

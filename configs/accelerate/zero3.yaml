@@ -1,4 +1,5 @@
 # ZeRO-3: the weights are sharded too.
+# Start it with ../launch.sh --config_file <this file>, which opens no port to other machines.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 deepspeed_config:

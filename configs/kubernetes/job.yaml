@@ -12,6 +12,20 @@ spec:
   selector:
     job-name: steadytune
 ---
+# The job's ports have no authentication, so only its own pods may reach them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: steadytune
+spec:
+  podSelector:
+    matchLabels: {job-name: steadytune}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {job-name: steadytune}
+---
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from torch.distributed import DistError, HashStore, PrefixStore, Store, TCPStore
 
 from trainer.cluster.health.incident import Culprit, PeerFailure, Verdict
-from trainer.cluster.network import address_towards
+from trainer.cluster.network import address_of_master, address_towards, store_address
 from trainer.cluster.topology import Topology
 from trainer.errors import RunError, UsageError
 from trainer.text import count, name_some
@@ -53,12 +53,22 @@ class Rendezvous:
 
     def connect(self, timeout: float) -> Store:
         """A new store client. Threads cannot share one, since a blocking call holds up the others."""
-        client = self.server if len(self.members) == 1 else _connect(is_server=False, timeout=timeout)
+        client = self.server if len(self.members) == 1 else _connect(timeout)
         return PrefixStore(self.attempt_id, client)
 
 
 def master_address() -> str:
     return f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+
+
+def store_host() -> str:
+    """The name or address under which this rank reaches the store."""
+    return address_of_master(os.environ["MASTER_ADDR"], is_one_host=_is_one_host())
+
+
+def _is_one_host() -> bool:
+    """Whether the launcher says that all ranks are on this host."""
+    return os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]
 
 
 def launcher_holds_store() -> bool:
@@ -88,9 +98,10 @@ def meet(me: Member, world_size: int, timeout: float) -> Rendezvous:
     is_server = me.rank == 0 and not launcher_holds_store()
     deadline = time.monotonic() + timeout
     try:
-        if not is_server:
-            _await_server(deadline)
-        server = _serve(master_address(), timeout) if is_server else _connect(is_server=False, timeout=timeout)
+        if is_server:
+            _start_server(deadline)
+        _await_server(deadline)
+        server = _connect(timeout)
         handshake = PrefixStore("steadytune", server)
         attempt_id = f"steadytune/{uuid.uuid4().hex}" if me.rank == 0 else _request_attempt_id(handshake, deadline)
         store = PrefixStore(attempt_id, server)
@@ -103,20 +114,32 @@ def meet(me: Member, world_size: int, timeout: float) -> Rendezvous:
 
 
 @cache
-def _serve(_address: str, timeout: float) -> Store:
-    """Start a store that lasts as long as the process: in a later API call, another rank may arrive before rank 0."""
-    return _connect(is_server=True, timeout=timeout)
+def _serve(host: str, port: int) -> Store:
+    """Start a store that lasts as long as the process: in a later API call, another rank may arrive before rank 0.
+
+    By itself, torch's store listens on every address of the host. So it is given a socket that is bound to one.
+    """
+    address = store_address(host, is_one_host=_is_one_host())
+    listener = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def _connect(*, is_server: bool, timeout: float) -> Store:
-    return TCPStore(
-        os.environ["MASTER_ADDR"],
-        int(os.environ["MASTER_PORT"]),
-        is_master=is_server,
-        timeout=timedelta(seconds=timeout),
-        wait_for_workers=False,
-        multi_tenant=True,
-    )
+def _start_server(deadline: float) -> None:
+    while True:
+        try:
+            _serve(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            return
+        except OSError as error:
+            may_resolve_later = isinstance(error, socket.gaierror)  # as a pod's name does, some seconds after its start
+            if not may_resolve_later or time.monotonic() > deadline:
+                raise RunError(
+                    f"Rank 0 cannot listen at {master_address()}: {error}. Check MASTER_ADDR and MASTER_PORT."
+                ) from None
+            time.sleep(10 * POLL_SECONDS)
+
+
+def _connect(timeout: float) -> Store:
+    return TCPStore(store_host(), int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=timeout))
 
 
 def _append_line(store: Store, key: str, line: str) -> None:
@@ -127,7 +150,7 @@ def _await_server(deadline: float) -> None:
     # The store's own retries cannot be interrupted, and overrun their timeout.
     for attempt in itertools.count(1):
         try:
-            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timeout=5).close()
+            socket.create_connection((store_host(), int(os.environ["MASTER_PORT"])), timeout=5).close()
             return
         except OSError as error:
             if time.monotonic() > deadline:
@@ -194,6 +217,8 @@ def _name_missing(missing: list[int], present: list[Member], world_size: int) ->
 
 def _missing_ranks_error(ranks: list[int], cause: str) -> PeerFailure:
     culprits = [Culprit(rank=rank, host="unknown", phase="starting") for rank in ranks]
-    return PeerFailure(
-        Verdict(culprits=culprits, cause=cause, remedy="Check that every node was started, and its log.")
+    remedy = (
+        "Check that every node was started, and its log. "
+        "If rank 0's host has several addresses, give every rank the same one as MASTER_ADDR."
     )
+    return PeerFailure(Verdict(culprits=culprits, cause=cause, remedy=remedy))

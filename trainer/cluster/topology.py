@@ -55,6 +55,8 @@ class Topology:
         if self.master:
             variables |= {"MASTER_ADDR": self.master[0], "MASTER_PORT": self.master[1]}
             variables |= {"LOCAL_RANK": self.gpu_index(visible_gpus)}
+        # The job chooses its interface later, and must not leave that choice to the process's next job.
+        variables |= {name: os.environ.get(name) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
         return _environment_with(variables)
 
 

@@ -17,6 +17,7 @@ from trainer import activity
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.health.incident import ClusterError, name_ranks
 from trainer.cluster.network import choose_interface
+from trainer.cluster.rendezvous import store_host
 from trainer.config.schema import DistributedConfig
 from trainer.diagnosis.machine import nccl_environment
 from trainer.diagnosis.symptoms import recognise
@@ -58,10 +59,8 @@ class Links(NamedTuple):
 
 def probe_links(control: ControlPlane, limits: DistributedConfig) -> Links | None:
     """Probe the links and export the NCCL settings that work. Call it before the process group is created."""
-    if control.size == 1:
-        return None
     choose_interface(control.me.address, [member.address for member in control.members])
-    if not limits.probe:
+    if control.size == 1 or not limits.probe:
         return None
 
     def attempt(off: Sequence[Switch]) -> list[Outcome]:
@@ -98,6 +97,7 @@ def _run_child(control: ControlPlane, off: Sequence[Switch], seconds: float) -> 
     program = Path(__file__).with_name("probe_child.py")
     command = [sys.executable, "-P", program, control.fresh_prefix(), control.rank, control.size, control.device]
     environment = {"NCCL_DEBUG": "WARN"} | os.environ | {switch.variable: switch.off for switch in off}
+    environment["MASTER_ADDR"] = store_host()
     with tempfile.NamedTemporaryFile() as file:
         child = subprocess.Popen(
             list(map(str, command)), stdin=subprocess.PIPE, stdout=file, stderr=file, env=environment, bufsize=0
