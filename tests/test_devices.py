@@ -133,7 +133,7 @@ def test_with_peers_inductor_keeps_to_the_launcher_that_releases_the_gil(seams, 
 
 def test_the_estimate_asks_this_torch_which_operators_autocast_widens():
     assert [autocast_covers(name) for name in ("layer_norm", "silu")] == [True, False]
-    assert autocast_covers("rms_norm") is not VERSION.startswith("2.11")
+    assert autocast_covers("rms_norm")
 
 
 @pytest.mark.parametrize(("given", "used"), [(None, "3"), ("1", "3"), ("2", "2")], ids=["unset", "torchrun's", "own"])
@@ -142,7 +142,7 @@ def test_nccl_ends_a_rank_only_after_the_watchdog_has_had_its_time(seams, given,
     seams.set(os, "environ", {handling: given} if given else {})
     configure_nccl(DistributedConfig(heartbeat_timeout=100, rescue_timeout=500))
     assert os.environ[handling] == used
-    assert 4 * int(os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"]) > 600_000  # torch sleeps for four times this
+    assert int(os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"]) > 600_000  # some versions of torch sleep it only once
 
 
 def test_deepspeed_gets_small_buckets_and_no_timer_and_the_backend_a_late_timeout(project, seams):

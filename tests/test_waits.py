@@ -276,6 +276,6 @@ def test_an_upload_to_the_hub_is_progress_within_a_file(hub, tmp_path, progress)
     write_files(tmp_path, {"export/pipeline/weights": (data := os.urandom(8 * MIB))})
     seen = []
     hub.on_large_file = lambda: seen.append(len(progress))
-    push("someone/model", LocalLocation(tmp_path / "export"), ["pipeline"], step=1)
+    push("someone/model", {"pipeline/weights": LocalLocation(tmp_path / "export/pipeline/weights")}, step=1)
     assert hub.uploaded == {"pipeline/weights": data}
     assert seen[1] - seen[0] >= 8
