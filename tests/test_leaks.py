@@ -105,6 +105,19 @@ def test_a_name_that_means_loopback_only_on_rank_0s_host_still_joins_two_nodes(p
         assert watch_listeners(*jobs) == set(ADDRESSES[:2])
 
 
+@pytest.mark.programs
+def test_the_store_takes_a_hosts_second_address_and_stands_in_for_a_forwarded_one(tmp_path):
+    script = """
+import json, subprocess
+from trainer.cluster.network import store_address
+
+subprocess.run(["ip", "address", "add", "10.77.0.50/24", "dev", "wire"], check=True)
+print(json.dumps([store_address(master, is_one_host=False) for master in ("10.77.0.50", "10.77.0.99")]))
+"""
+    with Nodes(tmp_path, count=1) as nodes, nodes.started(0, [sys.executable, "-c", script]) as job:
+        assert job.finish().result == ["10.77.0.50", ADDRESSES[0]]
+
+
 @pytest.mark.parametrize("master", ["localhost", "127.0.0.1"])
 def test_loopback_that_was_asked_for_is_never_widened(master):
     assert store_address(master, is_one_host=False) == address_of_master(master, is_one_host=False) == "127.0.0.1"

@@ -142,7 +142,7 @@ def record_event(device: torch.device, *, timed: bool = False) -> torch.Event:
 
 
 class GraphRecorder:
-    """Records CUDA graphs that share one memory pool. `torch.accelerator` has no graphs in torch 2.11."""
+    """Records CUDA graphs that share one memory pool."""
 
     def __init__(self, device: torch.device) -> None:
         self._module = torch.get_device_module(device)

@@ -33,10 +33,11 @@ def store_address(master: str, *, is_one_host: bool) -> str:
     address = _resolve(master)
     if _is_loopback(address):
         # Debian makes a host's own name mean loopback, but only on that host. The others find its main address.
-        is_name = master not in ("localhost", address)
-        return (_main_address() or address) if is_name and not is_one_host else address
-    # That is `address` itself, unless a router or a Kubernetes Service forwards from there.
-    return address_towards(address) or address
+        is_host_name = master != address and "localhost" not in master
+        return (_main_address() or address) if is_host_name and not is_one_host else address
+    if any(own.address == address for addresses in psutil.net_if_addrs().values() for own in addresses):
+        return address
+    return address_towards(address) or address  # a router or a Kubernetes Service forwards from `master` to here
 
 
 @cache
