@@ -154,7 +154,7 @@ def _contents(draft: Draft) -> dict[str, list[str]]:
 
 def _files(contents: dict[str, list[str]], places: list[Location]) -> dict[str, Location]:
     """Where the draft's files are now. Their folders may also hold files of the user's, which are left out."""
-    files = {}
+    files: dict[str, Location] = {}
     for (name, paths), place in zip(contents.items(), places, strict=True):
         files |= {f"{name}/{path}": place / path for path in paths} or {name: place}
     return files
