@@ -19,7 +19,8 @@ from trainer.cluster.topology import Topology
 from trainer.errors import Interrupted, SteadyTuneError, UsageError
 from trainer.exiting import exit_at_once
 from trainer.extras import hide_extras
-from trainer.report.console import printable, reporting_to_console
+from trainer.redaction import printable
+from trainer.report.console import reporting_to_console
 from trainer.storage import without_secrets
 
 log = logging.getLogger(__name__)
@@ -104,7 +105,8 @@ def _exit_message(error: BaseException) -> str:
 
 def say(*lines: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    text = "\n".join(map(printable, lines))
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def print_json(result: Any) -> None:
