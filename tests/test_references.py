@@ -126,14 +126,14 @@ def test_a_zip_holds_both_folders(folder):
     assert paired(folder, references="before") == {"d.zip/set/after/1.png": ("x", "d.zip/set/before/1.png")}
 
 
-def test_a_second_row_with_other_references_lends_the_first_no_caption(folder, caplog):
+def test_a_second_row_with_other_references_lends_the_first_no_caption(folder):
     rows = [
         {"file_name": "edited_image.png", "text": text, "image": name}
         for text, name in (("x", "a.png"), ("y", "b.png"))
     ]
     folder.write({"edited_image.png": PNG, "a.png": A, "b.png": B, "metadata.jsonl": "\n".join(map(json.dumps, rows))})
     assert paired(folder, references="image", several_captions=True) == {"edited_image.png": ("x", "a.png")}
-    assert "a second row with other references for 1 image" in caplog.text
+    assert "it is the target of an earlier row too" in folder.plan.skipped[0].reason
 
 
 def test_a_shard_pairs_only_its_own_members(folder):
