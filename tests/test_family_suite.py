@@ -4,10 +4,12 @@ import json
 
 import diffusers
 import pytest
+from sentencepiece import SentencePieceTrainer
 
 from tests.models import save_model
 from tests.processes import run_ranks
 from tests.projects import metrics, pixels, sets
+from trainer.families import open_family
 from trainer.testing import FamilySuite
 
 
@@ -74,3 +76,23 @@ def test_anima_trains_and_samples_past_the_end_of_diffusers_rotary_table(family_
     assert metrics(short)[0]["loss"] == metrics(long)[0]["loss"]
     ours, expected = (pixels(next(output.glob("samples/step-1/*.png"))) for output in (short, long))
     assert ours.equal(expected)
+
+
+def test_chroma_runs_with_a_tokenizer_and_a_scheduler_like_the_published_ones(family_project):
+    """The tokenizer is only a spiece.model, and the scheduler has beta sigmas. Each needs a library of its own."""
+    project = family_project("chroma").set("train.steps=1", "train.global_batch_size=2")
+    model, override = project.own_model()
+    (model / "tokenizer/tokenizer.json").unlink()
+    (model / "tokenizer/tokenizer_config.json").write_text('{"tokenizer_class": "T5Tokenizer", "extra_ids": 0}')
+    with (model / "tokenizer/spiece.model").open("wb") as stream:
+        special = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+        SentencePieceTrainer.train(sentence_iterator=iter(["a dog"]), model_writer=stream, vocab_size=8, **special)
+    index = json.loads((model / "model_index.json").read_text())
+    (model / "model_index.json").write_text(json.dumps(index | {"tokenizer": ["transformers", "T5Tokenizer"]}))
+    file = model / "scheduler/scheduler_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"use_beta_sigmas": True}))
+
+    output = project.train(override, "sample={every: 1, steps: 2, prompts: [a dog]}")
+    assert list(output.glob("samples/step-1/*.png"))
+    tokenizer = open_family(project.config(override)).components.load("tokenizer")
+    assert tokenizer.decode(tokenizer("a dog").input_ids, skip_special_tokens=True) == "a dog"
