@@ -40,7 +40,7 @@ from hypothesis import settings
 
 from tests.models import PAIRED, VIDEO, save_model, smallest_sdxl
 from tests.projects import CAPTIONS, SIZES, Project, photo
-from tests.s3 import Bucket, S3Server
+from tests.s3 import Bucket, S3Server, SeaweedServer
 from tests.seams import Seams
 from tests.videos import drifting, video
 
@@ -50,6 +50,13 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(os.environ["HF_ASSETS_CACHE"], ignore_errors=True))
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "browser_page" in item.fixturenames:
+            item.add_marker(pytest.mark.programs)
 
 
 def pytest_collection_finish():
@@ -134,14 +141,21 @@ def family_project(tmp_path_factory, photos, references, footage):
 
 
 @pytest.fixture(scope="session")
-def s3():
+def moto():
     with S3Server() as server:
         yield server
 
 
+@pytest.fixture(scope="session")
+def seaweedfs():
+    with SeaweedServer() as server:
+        yield server
+
+
 @pytest.fixture
-def bucket(s3):
-    return Bucket(s3)
+def bucket(request):
+    """A fresh prefix on moto, unless `tests.s3.on_servers` names another server."""
+    return Bucket(request.getfixturevalue(getattr(request, "param", "moto")))
 
 
 @pytest.fixture

@@ -90,6 +90,7 @@ class Project:
                 "log_every": 1,
                 "gradient_checkpointing": False,
             },
+            "timesteps": {"sampling": "random"},  # the default would first spend 16 passes on measuring
             "distributed": {"probe": False},
             "optimizer": {"lr": 1e-3, "schedule": "cosine", "warmup_steps": 2},
             "checkpoint": {"every": 2, "keep": 10},

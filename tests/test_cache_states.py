@@ -70,37 +70,37 @@ def test_an_empty_cache_that_cannot_be_written_is_refused_before_any_model_is_re
     assert not [phase for phase in phases if phase.startswith(("hashing", "loading"))]
 
 
-def test_training_alone_says_when_the_cache_was_built_and_what_has_changed_since(project, seams, caplog):
-    def said():
+def test_training_alone_says_when_the_cache_was_built_and_begins_no_run_on_a_stale_one(project, seams, caplog):
+    def said(*settings, into):
         caplog.clear()
-        project.train("train.steps=1", preprocess=False)
-        (record,) = (record for record in caplog.records if "was built" in record.message)
-        assert "on 2024-03-05 at 12:30" in record.message
-        return record.levelname, record.message
+        project.train("train.steps=1", *settings, into=into, preprocess=False)
+        (message,) = (message for message in caplog.messages if "was built" in message)
+        assert "on 2024-03-05 at 12:30" in message
+        return message
 
     caplog.set_level(logging.INFO)
     project.preprocess()
     (marker,) = project.cache.glob("manifests/*/manifest.json")
     os.utime(marker, (0, time.mktime((2024, 3, 5, 12, 30, 0, 0, 0, -1))))
     (project.photos / "01.png").touch()
-    assert "matches the sources" in said()[1]
+    assert "matches the sources" in said(into="fresh")
 
     (project.photos / "01.txt").write_text("berries")  # another image's caption, so the cache has its embedding
     photo(99).save(project.photos / "02.jpg")
     photo(98).save(project.photos / "new.jpg")
     (project.photos / "04.jpg").unlink()
-    level, message = said()
-    assert level == "WARNING"
-    assert f"out of date for 4 images: {project.photos}/01.png" in message
-    assert "run --phase preprocess" in message
+    changes = r"1 image was added \(\S*new.jpg\); 2 images were edited \(\S*01.png.*02.jpg\); 1 image was removed"
+    with pytest.raises(UsageError, match=f"{changes}.*Run --phase preprocess"):
+        project.train(preprocess=False)
+    assert not (project.output / "checkpoints").exists()
+    said("data.sources=[]", into="as-it-is")
 
     opened = []
     seams.set_internal("compared files", 15)
     seams.on_open(lambda file, _: opened.append(file))
     photo(97).save(project.photos / "05.png")
     opened.clear()
-    level, message = said()
-    assert (level, "--phase preprocess brings it up to date" in message) == ("INFO", True)
+    assert "--phase preprocess brings it up to date" in said(into="too-many")
     assert not [file for file in opened if file.is_relative_to(project.photos)]
 
 
@@ -125,21 +125,18 @@ def test_a_released_name_with_a_flipped_bit_in_its_id_prunes_nothing(tmp_path, m
     assert len(list(folder.glob("cache/shards/*/*"))) == 2
 
 
-@pytest.mark.parametrize("is_released", [False, True])
-def test_a_flipped_bit_in_the_index_never_gives_other_records(tmp_path, caplog, is_released):
+def test_a_flipped_bit_in_the_index_never_gives_other_records(tmp_path, caplog):
     cache = Cache(LocalLocation(tmp_path))
     records = [Record(f"{number}.png", "digest", 64, 32, True, "a cat") for number in range(3)]
     known = [("shard.tar", "stamp", records)]
     (index := FileIndex.of_images(cache)).remember(*known[0])
     index.save()
     (file,) = tmp_path.glob("index/*/*")
-    if is_released:  # with no hash in its name
-        file = file.rename(file.with_name("01798301766723709743-068dba16.parquet"))
     assert list(FileIndex.of_images(cache).read()) == known
     for _ in each_flip(file, every=61):
         caplog.clear()
         found = list(FileIndex.of_images(cache).read())
-        assert (not found and f"{file} is damaged" in caplog.text) or (is_released and found == known)
+        assert not found and f"{file} is damaged" in caplog.text
 
 
 @pytest.mark.parametrize("pattern", ["names/*", "claims/*", "index/models*/*", "manifests/*/keys.*"])

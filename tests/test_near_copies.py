@@ -10,18 +10,16 @@ from PIL import Image, ImageDraw, ImageOps
 
 from tests.processes import run_ranks
 from tests.projects import encoded, metrics, photo, resumed_copy, write_files
-from tests.test_released import RELEASED
 from trainer.cache.manifest import THUMBNAIL_SCHEMA
 from trainer.cache.plan import pixels
 from trainer.cache.reader import CacheReader
-from trainer.checkpoint.format import Marker
 from trainer.config.schema import ValidationConfig
 from trainer.data.buckets import Buckets
 from trainer.data.holdout import hold_out
 from trainer.data.images import measure, render
 from trainer.data.near_copies import THUMBNAIL_BYTES, NearCopies, thumbnail_of
 from trainer.inspection.forecast import forecast
-from trainer.training.plan import choose_held_out
+from trainer.training.held_out import choose_held_out
 
 SPLIT = "validation={split: 0.35, levels: 1}"
 
@@ -53,7 +51,7 @@ def resaved(project):
 def held_out(project, *settings):
     """The names of the files that a run on the newest manifest holds out."""
     manifest = project.manifest(*settings)
-    samples, _ = choose_held_out(project.config(*settings), CacheReader(manifest))
+    samples = choose_held_out(project.config(*settings), CacheReader(manifest)).samples
     return sorted({name.rpartition("/")[2] for name in manifest.table("texts")["source"].take(samples).to_pylist()})
 
 
@@ -125,24 +123,13 @@ def test_each_image_is_decoded_once_and_again_only_if_a_split_lacks_its_thumbnai
     assert (again.manifest, again.images_encoded, len(decoded)) == (first.manifest, 0, 48)
 
 
-def test_a_released_run_keeps_its_rule_and_without_copies_both_rules_agree(resaved, photos):
-    def by_each_rule(*settings):
-        resaved.preprocess(*settings)
-        config, samples = resaved.config(SPLIT, *settings), CacheReader(resaved.manifest())
-        return choose_held_out(config, samples, released), choose_held_out(config, samples)
-
-    file = RELEASED / "format-1/out/checkpoints/step-4/checkpoint.json"
-    released = Marker.decode(file.read_bytes(), file).provenance
-    assert [(len(held), rule) for held, rule in by_each_rule()] == [(9, False), (12, True)]
-    (old, _), (new, _) = by_each_rule(f"data.sources.0.path={photos}", "data.extra_resolutions=[24]")
-    assert old == new
-
-
-def test_plan_downloads_no_vae_to_name_the_held_out_images(project):
+def test_plan_needs_no_vae_to_name_the_held_out_images(project):
     model, setting = project.own_model()
     next(model.glob("vae/*.safetensors")).unlink()
     planned = forecast(project.config(SPLIT, setting), 1)
-    assert (planned.held_out, planned.held_out_images) == (4, [])
+    project.preprocess(SPLIT)
+    names = [name.rpartition("/")[2] for name in planned.held_out_images]
+    assert (planned.held_out, sorted(names)) == (4, held_out(project, SPLIT))
 
 
 def test_a_new_run_keeps_its_split_when_it_resumes(resaved):

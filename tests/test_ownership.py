@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import signal
 import threading
 import time
@@ -12,7 +13,7 @@ import torch
 
 import trainer
 from tests.processes import started_ranks, steadytune
-from tests.projects import sets, state_of
+from tests.projects import saved_steps, sets, state_of, write_files
 from trainer import RunError, UsageError
 from trainer.status import Status
 
@@ -117,3 +118,50 @@ def test_on_a_disk_a_second_run_is_kept_out_but_waits_for_a_lost_hosts_lock(proj
 
 def expire_soon(lock):
     threading.Timer(0.5, lock.close).start()
+
+
+@pytest.mark.parametrize("then", ["nothing", "another run begins", "a copy takes its name"])
+def test_a_run_whose_folder_is_moved_stops_and_writes_nothing_under_the_old_name(project, seams, then):
+    other = project.train("train.steps=1", into="other") if then == "another run begins" else None
+    moved, found = project.folder / "moved", {}
+
+    def files():
+        return {file: file.read_bytes() for file in project.output.rglob("*") if file.is_file()}
+
+    def move(_):
+        time.sleep(0.3)  # for the writes that are under way
+        project.output.rename(moved)
+        if other:
+            other.rename(project.output)
+        elif then != "nothing":
+            shutil.copytree(moved, project.output)
+            (project.output / ".lock").write_text("the id of a run that was started on the copy")
+        found.update(files())
+
+    seams.on_update(3, move)
+    with pytest.raises(RunError, match="was moved or removed"):
+        project.train("cache.path=null")
+    assert files() == found and project.output.exists() == (then != "nothing")
+    assert saved_steps(moved) == [2]
+
+
+def test_two_ranks_whose_folder_is_removed_stop_without_making_it_again(project):
+    with started_ranks(project.file, *sets(*LONG, "checkpoint.every=1000"), ranks=2) as ranks:
+        ranks[0].wait_until(lambda: "Step 2/" in ranks[0].log)
+        with suspended(ranks):
+            shutil.rmtree(project.output)
+        for rank in ranks:
+            assert "was moved or removed" in rank.finish(1).log
+    assert not project.output.exists()
+
+
+def test_a_start_clears_what_a_killed_run_left_half_written_and_nothing_else(project):
+    ours = [
+        f"export/step-2/.{'0' * 32}.partial",
+        "export/step-2/.export.partial/x",
+        f"samples/step-0/.{'a' * 32}.partial",
+    ]
+    theirs = [".download.zip.partial", "export/.mine.safetensors.partial"]
+    write_files(project.output, dict.fromkeys(ours + theirs, "half"))
+    project.train("train.steps=1")
+    assert [name for name in ours + theirs if (project.output / name).exists()] == theirs

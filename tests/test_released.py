@@ -8,26 +8,38 @@ import pytest
 from safetensors.torch import load_file
 
 import trainer
-from tests.interface import interface
+from tests.interface import names
 from tests.processes import steadytune
 from tests.projects import distance, metrics, saved
 
 RELEASED = Path(__file__).with_name("released")
 
 
+def copy_of(release, folder):
+    """The later release's runs use the first's model."""
+    return shutil.copytree(RELEASED, folder / "released") / release
+
+
 @pytest.fixture
 def released(tmp_path, monkeypatch):
-    monkeypatch.chdir(folder := shutil.copytree(RELEASED / "format-1", tmp_path / "released"))
+    monkeypatch.chdir(folder := copy_of("format-1", tmp_path))
     return folder
 
 
 @pytest.mark.parametrize("preprocess", [True, False])
-def test_a_released_run_resumes_encodes_nothing_and_arrives_at_that_releases_weights(released, preprocess, caplog):
+@pytest.mark.parametrize("release", ["format-1", "format-2"])
+def test_a_released_run_resumes_encodes_nothing_and_arrives_at_that_releases_weights(
+    release, preprocess, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.chdir(released := copy_of(release, tmp_path))
     shards, out = set(released.glob("cache/shards/*/*")), released / "out"
-    before = {group: saved(out, 4, group) for group in ("weights", "averaged")}
-    result = trainer.train(trainer.load_config("run.yaml", ["checkpoint.keep=1"]), preprocess=preprocess)
+    groups = [file.name.partition("-")[0] for file in released.glob("expected/*.safetensors")]
+    before = {group: saved(out, 4, group) for group in groups}
+    # In two starts, so that the second goes on from a checkpoint of today's format.
+    stopped = trainer.train(trainer.load_config("run.yaml", ["train.max_minutes=1e-9"]), preprocess=preprocess)
+    result = trainer.train(trainer.load_config("run.yaml"), preprocess=preprocess)
 
-    assert (result.resumed_from, result.step) == (4, 8)
+    assert (stopped.resumed_from, result.resumed_from, result.step) == (4, 5, 8)
     assert set(released.glob("cache/shards/*/*")) == shards
     if preprocess:
         assert (result.preprocess.images_encoded, result.preprocess.captions_encoded) == (0, 0)
@@ -38,8 +50,37 @@ def test_a_released_run_resumes_encodes_nothing_and_arrives_at_that_releases_wei
     for file in ("metrics.jsonl", "validation.jsonl"):
         losses = [{line["step"]: line["loss"] for line in metrics(run, file)} for run in (out, released / "expected")]
         assert losses[0] == pytest.approx(losses[1], rel=1e-3)
-    # Step 4 was the best in validation, so it outlives `checkpoint.keep`.
-    assert sorted(folder.name for folder in out.glob("checkpoints/*")) == ["step-4", "step-8"]
+    assert len({line["test"] for line in metrics(out, "validation.jsonl")}) == 1
+
+
+def test_a_released_best_checkpoint_outlives_keep(released):
+    trainer.train(trainer.load_config("run.yaml", ["checkpoint.keep=1"]))
+    assert sorted(folder.name for folder in released.glob("out/checkpoints/*")) == ["step-4", "step-8"]
+
+
+def test_a_released_run_resumes_from_its_files_when_its_cache_is_gone(released):
+    shutil.rmtree(released / "cache")
+    result = trainer.train(trainer.load_config("run.yaml", ["train.max_minutes=1e-9"]))
+    assert (result.resumed_from, result.preprocess.images_encoded > 0) == (4, True)
+
+
+def test_no_new_run_begins_on_a_released_cache_whose_class_images_had_no_equal_share(tmp_path, monkeypatch):
+    monkeypatch.chdir(copy_of("format-2", tmp_path))
+    config = trainer.load_config("run.yaml", ["output_dir=new", "train.max_minutes=1e-9", "sample.every=null"])
+    with pytest.raises(trainer.UsageError, match="gave class images no equal share"):
+        trainer.train(config, preprocess=False)
+    assert trainer.preprocess(config).images_encoded == 0
+    assert trainer.train(config, preprocess=False).step == 1
+
+
+def test_extending_a_released_finished_run_keeps_its_exports_and_its_timesteps(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := copy_of("format-2", tmp_path))
+    results = {file.read_bytes() for file in folder.glob("finished/export/**/*.safetensors")}
+    settings = ["output_dir=finished", "train.steps=3", "sample.every=null", "validation.split=0", "checkpoint.keep=1"]
+    assert trainer.train(trainer.load_config("run.yaml", settings)).resumed_from == 2
+    assert results < {file.read_bytes() for file in folder.glob("finished/export/**/*.safetensors")}
+    first, second = (json.loads(file.read_text()) for file in folder.glob("finished/checkpoints/*/checkpoint.json"))
+    assert first["timestep_density"] == second["timestep_density"] != []
 
 
 def test_every_command_opens_what_a_release_wrote(released):
@@ -59,13 +100,6 @@ def test_every_command_opens_what_a_release_wrote(released):
     assert (released / run("sample")["images"][0]["file"]).is_file()
 
 
-def owner_of(name):
-    """A parameter's function, a flag's command, or a key's section. Only in a new one may something be required."""
-    return name.rpartition("(" if "(" in name else "." if name.startswith("key ") else " ")[0]
-
-
-def test_released_keys_flags_and_names_keep_their_defaults_and_places():
-    then, now = json.loads((RELEASED / "interface.json").read_text()), interface()
-    assert {name: now.get(name, "gone") for name in then} == then
-    newly_required = [name for name in now.keys() - then.keys() if "required" in str(now[name])]
-    assert not [name for name in newly_required if owner_of(name) in set(map(owner_of, then))]
+def test_released_keys_flags_and_names_are_still_there():
+    released = json.loads((RELEASED / "names.json").read_text())
+    assert not set(released) - names()

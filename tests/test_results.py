@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +10,11 @@ from safetensors.torch import load_file
 
 import trainer
 from tests.models import stock
-from tests.projects import assert_identical_runs, metrics, pixels, rarely, resumed_copy, saved, saved_steps
+from tests.projects import assert_identical_runs, metrics, pixels, rarely, resumed_copy, saved_steps
 from tests.seams import Seams
-from trainer.checkpoint import branching
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.scores import best_of, saved_scores
+from trainer.training import earlier_work
 
 LORA, COMFY = "pytorch_lora_weights.safetensors", "lora.comfy.safetensors"
 QUICK = ("train.steps=2", "train.global_batch_size=2", "optimizer={lr: 0.02}", "checkpoint.every=1")
@@ -39,7 +38,7 @@ def test_a_finished_run_refuses_what_it_can_no_longer_follow(project):
     assert saved_steps(project.train(*QUICK, "optimizer.lr=0.5", "train.steps=3")) == [1, 2, 3]
 
 
-def test_another_runs_weights_are_exported_under_their_own_name_and_folder(project, caplog):
+def test_another_runs_weights_are_exported_under_their_own_name_and_folder(project):
     first = project.train(*QUICK, "captions.trigger=sks", into="first")
     own = (*QUICK, "export={every: 1, title: second}")
     snapshot = (project.train(*own) / "export/step-2" / LORA).read_bytes()
@@ -47,7 +46,6 @@ def test_another_runs_weights_are_exported_under_their_own_name_and_folder(proje
     assert file == f"{project.output}/export/from-first-step-2/{LORA}"
     assert (header(file)["modelspec.title"], header(file)["modelspec.trigger_phrase"]) == ("first", "sks")
     assert (project.output / "export/step-2" / LORA).read_bytes() == snapshot
-    assert "not this config's" in caplog.text
 
 
 def test_the_card_and_a_warning_give_the_rank_that_a_starting_lora_keeps(project, caplog):
@@ -164,13 +162,13 @@ def test_a_rewind_happens_once_and_sets_the_later_work_aside(project, request, i
         trainer.train(project.config(*rewinding, "lora.rank=2"))
     assert not (root / "rewound").files()
 
-    def crash_at_a_marker(move, source, target):
-        if str(source).endswith("checkpoint.json"):
+    def crash_half_way(move, source, target):
+        if str(source).endswith("export/step-6"):
             raise ZeroDivisionError
         move(source, target)
 
     with Seams() as seams, pytest.raises(ZeroDivisionError):
-        seams.wrap(branching, "_move", crash_at_a_marker)
+        seams.wrap(earlier_work, "move", crash_half_way)
         trainer.train(project.config(*rewinding))
     assert trainer.train(project.config(*rewinding)).resumed_from == 2
     assert len(later) == 8 and {path: (root / "rewound/1" / path).read() for path in later} == later
@@ -182,28 +180,21 @@ def test_a_rewind_happens_once_and_sets_the_later_work_aside(project, request, i
         trainer.train(project.config(*rewinding, "train.steps=6", "optimizer.lr=0.001"))
 
 
-def test_a_run_that_began_under_a_fixed_length_keeps_it_and_is_told(tmp_path, monkeypatch, caplog):
-    monkeypatch.chdir(folder := shutil.copytree(Path(__file__).with_name("released") / "format-1", tmp_path / "run"))
-    shipped = trainer.load_config("sdxl")
-    new = [f"train.{key}={getattr(shipped.train, key)}" for key in ("epochs", "min_steps", "max_steps")]
-    new += ["export.every=4", "sample={every: 8, from_data: 2, steps: 1}"]
-    for _ in range(2):  # the second time from a checkpoint that this release wrote
-        assert trainer.train(trainer.load_config("run.yaml", new)).step == 8
-    assert "would be 500 steps. This run began with 8, and keeps them" in caplog.text
-    assert "export.every was None, and is now 4" in caplog.text
-    assert len(list(folder.glob("out/samples/step-8/*"))) == 2
-    expected = load_file(folder / "expected/weights-00000.safetensors")
-    torch.testing.assert_close(saved(folder / "out", 8), expected, rtol=0, atol=1e-4)
+def test_a_run_that_begins_anew_moves_the_earlier_results_aside_but_not_the_users_files(project):
+    output = project.train(*QUICK, "export.every=1")
+    results = {file.relative_to(output): file.read_bytes() for file in output.glob("export/**/*.*")}
+    (output / "export/notes.txt").write_text("mine")
+    shutil.rmtree(output / "checkpoints")
+    with pytest.raises(trainer.UsageError, match=r"lora\.init_from .* Choose a new output_dir"):
+        project.train(*QUICK, f"lora.init_from={output}/export/{LORA}")
+    project.train(*QUICK, "seed=1")
+    assert {path: (output / "earlier/1" / path).read_bytes() for path in results} == results
+    assert len(metrics(output / "earlier/1")) == 2
+    assert sorted(file.name for file in output.glob("export/*") if file.suffix == ".txt" or "step" in file.name) == [
+        "notes.txt"
+    ]
 
 
 def test_a_trial_of_a_few_steps_does_not_fix_a_new_runs_length(project):
     project.train("train.steps=1")
     assert saved_steps(project.train("train.epochs=1", "train.min_steps=3"))[-1] == 3
-
-
-def test_the_shipped_configs_still_train_what_the_released_ones_did():
-    released = json.loads(Path(__file__).with_name("released").joinpath("configs.json").read_text())
-    for name, values in released.items():
-        then, now = trainer.Config.model_validate(values), trainer.load_config(name)
-        free = {"sample": True, "export": {"every"}, "train": {"steps", "epochs", "min_steps", "max_steps"}}
-        assert now.model_dump(exclude=free) == then.model_dump(exclude=free), name

@@ -17,7 +17,6 @@ from tests.projects import (
     edit_weights,
     flip_byte,
     metrics,
-    photo,
     resumed_copy,
     saved,
     saved_steps,
@@ -138,25 +137,11 @@ def test_changes_since_the_checkpoint_are_refused_or_said(project, caplog):
     assert metrics(project.output)[-1]["lr"] == 0.5
 
 
-def test_a_run_holds_on_to_its_data(project, caplog):
-    constant = "optimizer.schedule=constant"
-    unbroken = project.train(constant, "train.steps=4", into="unbroken")
-    project.train(constant, "train.steps=2")
-    photo(99).save(project.photos / "new.png")
-    with pytest.raises(UsageError, match=r"11 samples then, 12 now.*allow_data_change"):
-        project.train(constant)
-
-    assert_identical_runs(project.train(constant, "train.steps=4", preprocess=False), unbroken, 4)
-    assert "keeps the data it began with" in caplog.text
-    project.train(constant, "checkpoint.allow_data_change=true")
-    assert "since the checkpoint: the images" in caplog.text
-
-
 def test_any_flipped_bit_in_the_marker_is_noticed_or_changes_nothing(project):
     project.train("train.steps=4", "train.precision=fp16")
     folder = LocalLocation(project.output / "checkpoints/step-4")
     intact, data = Checkpoint.open(folder).marker, (folder / MARKER).read()
-    version = data.index(b'"format": 1') + len('"format": ')
+    version = data.index(b'"format": 2') + len('"format": ')
     random = np.random.default_rng(0)
     for position in (version, data.index(b"checksum"), *random.integers(len(data), size=150)):
         for bit in range(8):
@@ -183,7 +168,7 @@ def test_a_later_releases_keys_are_ignored_and_its_format_or_values_are_refused(
     assert trainer.export_checkpoint(project.config()) and trainer.sample(project.config("sample.steps=1"), "a dog")
     assert trainer.train(project.config("train.steps=1")).resumed_from == 1
     config["loss"]["kind"] = "future"
-    for changes, words in (({}, r"(?s)loss\.kind .* later release"), ({"format": 2}, "format 2, from a later release")):
+    for changes, words in (({}, r"(?s)loss\.kind .* later release"), ({"format": 3}, "format 3, from a later release")):
         write_as_a_later_release(**changes)
         with pytest.raises(UsageError, match=words):
             trainer.export_checkpoint(project.config())

@@ -1,4 +1,7 @@
-"""Writes docs/config.md and docs/config.schema.json from the schema: `python -m tools.config_reference`."""
+"""Writes docs/config.md and docs/config.schema.json from the schema, and the shipped configs' checksums.
+
+Run it as `python -m tools.config_reference`.
+"""
 
 import json
 import re
@@ -10,6 +13,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import yaml
 
 from trainer.config.combinations import FEATURES, KINDS, STRATEGIES, excluded_by
+from trainer.config.origins import CHECKSUMS, checksum_line, shipped_configs
 from trainer.config.schema import Config, Section
 
 PAGE = Path(__file__).parents[1] / "docs/config.md"
@@ -45,6 +49,10 @@ def render_schema() -> str:
     for name, section in schema["$defs"].items():
         section["type"] = ["object", "string" if name == "SourceConfig" else "null"]
     return json.dumps(schema, indent=1, ensure_ascii=False) + "\n"
+
+
+def render_checksums() -> str:
+    return "".join(f"{checksum_line(file)}\n" for file in sorted(shipped_configs().glob("*.yaml")))
 
 
 def _tables(section: type[Section], prefix: str) -> Iterator[str]:
@@ -96,3 +104,4 @@ def _literal(value: object) -> str:
 if __name__ == "__main__":
     PAGE.write_text(render())
     SCHEMA.write_text(render_schema())
+    (shipped_configs() / CHECKSUMS).write_text(render_checksums())

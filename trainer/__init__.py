@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 
 from trainer.config import Config, load_config
 from trainer.errors import Interrupted, RunError, SteadyTuneError, UsageError
+from trainer.extras import import_installed_extras
 from trainer.results import PreprocessResult, SampledImage, SampleResult, Skipped, TrainResult
 
 __version__ = "0.1.0"
@@ -33,6 +34,7 @@ __all__ = [
 
 def preprocess(config: Config, *, shard: str | None = None) -> PreprocessResult:
     """Encode what is missing from the cache, as `--phase preprocess` does. `shard` is as `--shard`, such as `"3/8"`."""
+    import_installed_extras()
     from trainer import run
 
     return run.preprocess(config, shard)
@@ -40,6 +42,7 @@ def preprocess(config: Config, *, shard: str | None = None) -> PreprocessResult:
 
 def train(config: Config, *, preprocess: bool = True) -> TrainResult:
     """Fill the cache, train or resume, and export. With `preprocess=False` this is `--phase train`."""
+    import_installed_extras()
     from trainer import run
 
     return run.train(config, preprocess=preprocess)
@@ -58,6 +61,7 @@ def sample(
 
     `references` are the image files that every prompt edits, or a ControlNet's condition.
     """
+    import_installed_extras()
     from trainer import sampling
 
     config = sampling.with_prompts(config, prompts, references)
@@ -73,6 +77,7 @@ def export_checkpoint(
     strength: float = 1,
 ) -> list[str]:
     """Write `lora`, `pipeline`, `single-file` or `controlnet`, as `steadytune export` does. Returns the paths."""
+    import_installed_extras()
     from trainer import exporting
 
     return exporting.export_checkpoint(

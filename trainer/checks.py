@@ -21,8 +21,8 @@ from trainer.data.sources import check_sources_exist
 from trainer.devices import is_accelerator
 from trainer.errors import UsageError
 from trainer.evaluation.plugged import create_plugin
+from trainer.export import check_exportable
 from trainer.export.hub import create_repository
-from trainer.export.single_file import check_single_file
 from trainer.families import Family, check_model, open_family
 from trainer.model.kernels import check_kernels
 from trainer.model.lora.files import check_lora_files
@@ -85,8 +85,7 @@ def check_features(config: Config, family: Family, control: ControlPlane) -> Non
         config, family, is_resuming=bool(config.checkpoint.start_from or Output.of(config).checkpoints.steps())
     )
     announce_distillation(config, family, trains=True)
-    if config.export.single_file:
-        check_single_file(family)
+    check_exportable(config, family)
     if config.sample.every:
         jobs = [] if config.sample.needs_examples else plan_jobs(config, family)
         ImageGenerator(config, family, control.device).read_references(jobs)

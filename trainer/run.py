@@ -13,10 +13,12 @@ from trainer.cache.mirror import Mirror
 from trainer.cache.plan.references import check_references
 from trainer.cache.reader import CacheReader
 from trainer.cache.replicas import check_caches, obtain_manifest
-from trainer.checkpoint.branching import start_from
+from trainer.checkpoint.branching import branch, is_rewind, recorded_start
 from trainer.checkpoint.disk_space import check_disk_space
+from trainer.checkpoint.format import Provenance
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.ownership import Ownership
+from trainer.checkpoint.settings import Start, choices_in
 from trainer.checks import check_features, check_job, check_memory, find_inputs
 from trainer.cluster.control_plane import ControlPlane, join_job
 from trainer.cluster.health.incident import archive_incident
@@ -24,7 +26,8 @@ from trainer.cluster.health.preflight import check_cluster
 from trainer.cluster.memory import explaining_oom
 from trainer.cluster.signals import signals_deferred
 from trainer.cluster.topology import separate_tasks
-from trainer.config import Config
+from trainer.config import Config, with_values
+from trainer.config.schema import PairConfig
 from trainer.devices import release_memory
 from trainer.errors import Interrupted
 from trainer.evaluation import create_callbacks
@@ -43,6 +46,8 @@ from trainer.sampling.jobs import plan_jobs
 from trainer.sampling.regularisation import check_none_missing, generate_missing
 from trainer.storage import is_url
 from trainer.training.callbacks import Callback, pending_callbacks
+from trainer.training.data_set import describe_kept_data, needs_preprocessing
+from trainer.training.earlier_work import rewind, set_earlier_run_aside
 from trainer.training.loop import Stop
 from trainer.training.plan import RunPlan, catch_up, plan_run
 from trainer.training.requests import Requests
@@ -95,7 +100,9 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
         step = stop.step if stop else plan.steps
         result = TrainResult(step, plan.start or None, str(run.output.checkpoints.at(step)), [], run.preprocessed)
         if stop is None:
-            result = replace(result, exports=control.on_rank0(lambda: export_run(plan, run.family, run.output, control.device)))
+            result = replace(
+                result, exports=control.on_rank0(lambda: export_run(plan, run.family, run.output, control.device))
+            )
             with activity.phase("writing the report"):
                 run.status.end("done")
             return result
@@ -113,32 +120,44 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
 def prepare(config: Config, control: ControlPlane, *, preprocess: bool) -> Iterator[PreparedRun]:
     """Check the job, lock the output folder for the length of the block, fill the cache and resolve the plan."""
     began = time.monotonic()
+    shipped = config.shipped
     config, mesh, _ = check_job(config, control)
-    if preprocess:
+    start = Start(choices_in(config, shipped), control.on_rank0(lambda: recorded_start(config), Provenance | None))
+    config = start.keep_settings(config)
+    encodes = preprocess and control.on_rank0(lambda: needs_preprocessing(config, start), bool)
+    if encodes or (preprocess and config.demo):
         control.on_rank0(lambda: find_inputs(config))
-    else:
+    elif not start.begun or config.checkpoint.allow_data_change:
         check_caches(config, control)
     family, output = open_family(config), Output.of(config)
     config = settle_clips(config, family)
     control.on_rank0(lambda: check_features(config, family, control))
-    check_memory(config, family, control, mesh, output, encodes=preprocess)
-    control.on_rank0(lambda: check_model(family, config, encodes=preprocess, download=True))
+    check_memory(config, family, control, mesh, output, encodes=encodes)
+    control.on_rank0(lambda: check_model(family, config, encodes=encodes, download=True))
     ownership = Ownership(output.root, control.job)
     status = StatusWriter(ownership.root, control.job, config.distributed.heartbeat_timeout)
     with ExitStack() as held, control.on_failure(status.fail):
         control.on_rank0(lambda: held.enter_context(ownership.locked()))
         if control.is_rank0 or (control.me.local_rank == 0 and is_url(config.output_dir)):
             check_disk_space(config, family, output, share=control.ranks_on_this_host / control.size)
-        output, filled = replace(output.with_writers(control), root=ownership.root), None
+        output = replace(output.with_writers(control), root=ownership.root)
         control.on_rank0(lambda: _claim(ownership, status) if ownership.is_vacant() else None)
-        if preprocess:
-            generate_missing(config, family, control)
-            filled = fill_cache(config, family, control)
-        plan = plan_run(config, family, control, mesh, output.checkpoints, filled.manifest if filled else None)
+        filled = _fill_cache(config, family, control, start) if encodes else None
+        built = filled.manifest if filled else None
+        plan = plan_run(config, family, control, mesh, output.checkpoints, start, built, reads_files=preprocess)
+        if preprocess and not encodes:
+            filled = control.on_rank0(lambda: describe_kept_data(config, plan.provenance), PreprocessResult)
         status.update(step=plan.start, steps=plan.steps)
         yield PreparedRun(
             plan, family, output, ownership, status, create_callbacks(plan, family, output), filled, began
         )
+
+
+def _fill_cache(config: Config, family: Family, control: ControlPlane, start: Start) -> PreprocessResult:
+    generate_missing(config, family, control)
+    if examples := control.on_rank0(lambda: start.examples(config), list[PairConfig]):  # so that they are encoded
+        config = with_values(config, {"sample.pairs": [pair.model_dump() for pair in examples]}, "the config")
+    return fill_cache(config, family, control)
 
 
 def attempt(run: PreparedRun, control: ControlPlane) -> tuple[RunPlan, Stop | None]:
@@ -146,7 +165,11 @@ def attempt(run: PreparedRun, control: ControlPlane) -> tuple[RunPlan, Stop | No
     plan, config, family = run.plan, run.plan.config, run.family
     require_same_weights(family.files, stored_networks(family), control)
     remedies = list(ways_to_save(config))
-    with explaining_oom(remedies), chosen_kernels(config.train), start_engine(control, config, plan.mesh) as engine:
+    with (
+        explaining_oom(remedies),
+        chosen_kernels(config.train, family),
+        start_engine(control, config, plan.mesh) as engine,
+    ):
         manifest = obtain_manifest(config, engine.group, plan.provenance.manifest, plan.provenance.dataset)
         if family.text and (config.lora.text_encoder or not manifest.marker.recipe.holds_captions):
             require_same_weights(family.files, family.text.encoders, control)
@@ -180,9 +203,23 @@ def _take_over(run: PreparedRun, control: ControlPlane) -> RunPlan:
         control.on_rank0(lambda: _claim(run.ownership, run.status))
         plan = catch_up(plan, control, run.output.checkpoints)
         run.status.update(step=plan.start, steps=plan.steps)
-    if plan.is_branching:
-        control.on_rank0(lambda: start_from(plan.config, run.output, plan.start))
+    control.on_rank0(run.ownership.sign)
+    if control.rank in run.output.writers:
+        control.write_incidents_to(run.output.root)
+    control.on_rank0(lambda: _make_way(plan, run.output))
     return plan
+
+
+def _make_way(plan: RunPlan, output: Output) -> None:
+    """Make the plan's starting point the newest work in the output, and lose nothing that is there."""
+    if plan.is_branching and is_rewind(plan.config, plan.start):
+        rewind(output, plan.start)
+        return
+    if plan.is_branching or not plan.start:
+        set_earlier_run_aside(plan.config, output)
+    if plan.is_branching:
+        with activity.phase("starting from the checkpoint"):
+            branch(plan.config, output)
 
 
 def _start_recording(run: PreparedRun, plan: RunPlan, reader: CacheReader, ranks: int) -> Recorder:

@@ -31,10 +31,14 @@ class ClaimFile(NamedTuple):
 
 
 def record_claim(config: Config, use: Use, manifest_id: str) -> None:
-    """Replace this run's earlier claim. A run is identified by its `output_dir`."""
+    """A claim for preprocessing replaces that of the same `output_dir`. One for training replaces nothing.
+
+    The run that trained on an earlier manifest may have been renamed, or have checkpoints from before it changed data.
+    """
     output_dir = config.locate(config.output_dir).address
     claim = Claim(output_dir=output_dir, name=config.cache.name, use=use, manifest=manifest_id)
-    write_unless_equal(_file(config, use), claim.to_bytes())
+    name = digest_values(output_dir) if use == "preprocess" else digest_values(output_dir, manifest_id)
+    write_unless_equal(Cache.of(config).claims / f"{name}-{use}.json", claim.to_bytes())
 
 
 def own_claim(config: Config, use: Use) -> str | None:

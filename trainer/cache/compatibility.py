@@ -3,13 +3,17 @@
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+
+import pyarrow.compute as pc
 
 from trainer.cache.claims import claimed_under
 from trainer.cache.index import ModelIndex
-from trainer.cache.keys import fingerprint_input
+from trainer.cache.keys import has_input_fingerprint
 from trainer.cache.layout import Cache, id_in
 from trainer.cache.manifest import Manifest, ShardInfo, list_shards, newest_manifest, open_manifest
 from trainer.config import Config, flatten
+from trainer.config.prompts import PLACEHOLDER
 from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.loading.fingerprints import digest_config
@@ -63,10 +67,48 @@ def check_compatible(manifest: Manifest, config: Config, family: Family) -> None
             f"The cache {manifest.cache} is incomplete: {count(len(missing), 'shard')} missing or cut short, "
             f"such as {manifest.cache.shard(missing[0])}. Finish copying it, or run --phase preprocess."
         )
+
+
+def check_up_to_date(manifest: Manifest, family: Family) -> None:
+    """Refuse what an earlier release is known to have planned or encoded wrongly."""
+    if fault := _planning_fault(manifest):
+        raise UsageError(
+            f"The cache {manifest.cache} is from a release that {fault}. "
+            "Run --phase preprocess, which encodes only what that changes."
+        )
     for kind in (family.latent, *family.conditions):
         made = manifest.marker.recipe.inputs.get(kind.name)
-        if made and all(map(family.files.is_on_disk, kind.encoders)) and made.version < kind.version:
-            log.warning("This release encodes the %s more correctly. --phase preprocess updates the cache.", kind.name)
+        version = None
+        with suppress(UsageError):  # it may depend on a tokenizer, which a host that only trains need not have
+            version = kind.version
+        if made and version and made.version < version:
+            raise UsageError(
+                f"The cache {manifest.cache} is from a release that encoded the {kind.name} wrongly. "
+                "Run --phase preprocess, which encodes that again and nothing else."
+            )
+
+
+def _planning_fault(manifest: Manifest) -> str | None:
+    recipe = manifest.marker.recipe
+    if recipe.shares is not None:  # recorded by every release without these faults
+        return None
+    if any(source.get("regularisation") for source in recipe.sources) and not any(recipe.source_shares):
+        return "gave class images no equal share"
+    captions = pc.list_flatten(manifest.table("texts")["captions"])
+    if pc.any(pc.match_substring_regex(captions, PLACEHOLDER.pattern)).as_py():
+        return "left placeholders such as [trigger] in the captions"
+    return None
+
+
+def check_text_encoders(manifest: Manifest, config: Config, family: Family) -> None:
+    """For a run that encodes its captions in each step: refuse other encoders than those of its manifest."""
+    if text := family.text:
+        made = manifest.marker.recipe.inputs[text.name]
+        if not has_input_fingerprint(text, made, family, ModelIndex(manifest.cache)):
+            raise UsageError(
+                f"Cannot resume the run in {config.output_dir}: it encodes its captions in each step, and the "
+                f"{text.encoder_name} is not the one that it began with. Use that one, or choose a new output_dir."
+            )
 
 
 def find_missing_shards(cache: Cache, shards: list[ShardInfo]) -> list[str]:
@@ -109,9 +151,7 @@ def _differences(manifest: Manifest, config: Config, family: Family) -> Iterator
             files.has_config(name) and digest_config(files.config(name)) != made.configs[name] for name in made.configs
         ):
             yield f"another config of the {kind.encoder_name} than that of {path}"
-        elif all(map(files.is_on_disk, kind.encoders)) and (
-            fingerprint_input(kind, made.version, family, index) != made.fingerprint
-        ):
+        elif all(map(files.is_on_disk, kind.encoders)) and not has_input_fingerprint(kind, made, family, index):
             yield f"other weights of the {kind.encoder_name} than those of {path}"
 
 

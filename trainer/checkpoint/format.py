@@ -6,11 +6,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from trainer import activity
+from trainer.checkpoint import format1
 from trainer.checkpoint.progress import Health, Tally
 from trainer.config import Config
 from trainer.config.mistakes import describe_mistakes
@@ -24,7 +25,7 @@ if TYPE_CHECKING:  # `steadytune status` lists checkpoints, and should not wait 
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "checkpoint.json"
 GROUPS = ("weights", "optimizer", "averaged")
 DIVERGED = "diverged"
@@ -42,25 +43,58 @@ class DamagedCheckpoint(RunError):
     pass
 
 
+class Choices(BaseModel):
+    """Who set which key when the run was last started. The next start can then tell what the user has changed."""
+
+    own_keys: list[str]
+    shipped_keys: list[str]
+    shipped_configs: list[str]
+    """The names of the shipped configs that the config was, or extended."""
+    length: dict[str, int]
+    """The keys that gave the run's length, such as `train.epochs`, before they were turned into steps."""
+
+
+class Format1Split(BaseModel):
+    """Format 1 did not list the held-out images. They are the first in the manifest's order."""
+
+    with_near_copies: bool
+
+
+class Validation(BaseModel):
+    """What a run validates on."""
+
+    split: list[str] = []
+    """The samples that `validation.split` holds out, each by the cache key of its first latent."""
+    content: str = ""
+    """A hash of the images and captions of all held-out samples, with those of the sources for validation."""
+    test: str = ""
+    """An id that stays the same for as long as the validation losses can be compared."""
+
+
 class Provenance(BaseModel):
     """What a run trains, and on what."""
 
     family: str
     denoiser: str
     """A fingerprint of the base weights."""
+    commit: str | None = None
+    """The base model's commit, if it is from the hub."""
     adapters: dict[str, int]
     """Each adapted layer's LoRA rank."""
     manifest: str
     dataset: str
     samples: int
     order_version: int
-    holds_near_copies: bool = False
-    """Whether the validation split keeps near-copies together. That of the first release kept only exact copies."""
-    keeps_length: bool = True
-    """Whether the run began before `train.min_steps` and `max_steps` existed, and so under a fixed length."""
+    validation: Annotated[Format1Split | Validation, Field(union_mode="left_to_right")]
     config: dict[str, Any]
     training_adapter: str | None = None
     """A hash of the file `model.training_adapter`."""
+    shares: list[float | str | None] | None = None
+    """Each source's share of the samples. None where a marker of format 1 names no sources."""
+    scheduler: str | None = None
+    """A hash of the scheduler's config, which sets the noise schedule. None in format 1."""
+    choices: Choices | None = None
+    """None in format 1."""
 
     def parsed_config(self) -> Config:
         """The run's config, without the keys that a later release has added."""
@@ -93,17 +127,18 @@ class Marker(BaseModel):
     def decode(cls, data: bytes, file: Location) -> Self:
         content = dict(json.loads(data))
         checksum = content.pop("checksum", None)
+        version = content["format"]
+        signed = [own for own in range(1, FORMAT + 1) if checksum == digest_values(content | {"format": own})]
         # A marker that is intact but for its version is damaged, and not from a later release.
-        is_intact = checksum == digest_values(content | {"format": FORMAT})
-        if content["format"] > FORMAT and not is_intact:
-            raise UsageError(f"{file} has format {content['format']}, from a later release. Upgrade SteadyTune.")
-        if checksum is None:  # the first release wrote none, but all its keys are known
-            marker = cls.model_validate(content, extra="forbid")
+        if version > FORMAT and not signed:
+            raise UsageError(f"{file} has format {version}, from a later release. Upgrade SteadyTune.")
+        if checksum is None and version == 1:  # the first release wrote none, but all its keys are known
+            marker = cls.model_validate(format1.upgrade_marker(content), extra="forbid")
             ResolvedConfig.model_validate(marker.provenance.config, extra="ignore")
             return marker
-        if not is_intact or content["format"] != FORMAT:
+        if version not in signed:
             raise DamagedCheckpoint(f"{file} fails its checksum")
-        return cls.model_validate(content)
+        return cls.model_validate(format1.upgrade_marker(content) if version == 1 else content)
 
 
 @dataclass(frozen=True)

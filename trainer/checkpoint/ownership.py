@@ -2,20 +2,25 @@
 
 On a disk, a lock keeps a second run out. An object store has no lock that ends with its holder, so there the later run
 takes over once it has passed its checks, and the earlier one writes nothing more.
+
+In both, the file `.lock` holds the owner's id, and every write checks it first. So a run whose folder is moved or
+removed stops. It neither makes the folder again, nor writes into another run that has been given its name.
 """
 
 import errno
 import fcntl
+import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import BinaryIO, Self
 
 from trainer.errors import RunError, UsageError
 from trainer.status import read_status
-from trainer.storage import LocalLocation, Location
+from trainer.storage import LocalLocation, Location, explaining
 from trainer.storage.remote import RemoteLocation
 
 _PATIENCE_SECONDS = 10  # the ranks of a killed job take a moment to go
@@ -23,16 +28,23 @@ _LEASE_SECONDS = 150  # a file server keeps a lost host's locks until its lease 
 
 
 class TakenOver(RunError):
-    """Another run now owns the output."""
+    """The output is no longer this run's: another run owns it, or it was moved or removed."""
 
 
 class Ownership:
     def __init__(self, root: Location, job: str) -> None:
         """`job` is the same on all ranks."""
-        self._root, self._lock, self._token = root, root / ".lock", job.encode()
+        self._root = root
+        self._lock = root / ".lock"
+        self._job = job.encode()
+        self._expected = self._job
+        """What `.lock` holds while the folder is this job's. On a disk, that is the last owner's id until `sign`."""
+        self._open_lock: BinaryIO | None = None
+        self._signing = threading.Lock()
         self._loss: TakenOver | None = None
         self.is_claimed = False
-        self.root = _Guarded(**vars(root), check=self._check) if isinstance(root, RemoteLocation) else root
+        guarded = _GuardedRemote if isinstance(root, RemoteLocation) else _GuardedLocal
+        self.root: Location = guarded(**vars(root), check=self._check)
         """The folder, through which nothing can be written unless this job owns it."""
 
     @contextmanager
@@ -43,14 +55,32 @@ class Ownership:
             return
         try:
             root.path.mkdir(parents=True, exist_ok=True)
-            lock = (root.path / ".lock").open("a")
+            lock = (root.path / ".lock").open("a+b", buffering=0)
         except OSError as error:
             raise UsageError(f"output_dir: cannot write to {root}: {error.strerror}.") from None
         with lock:
             self._acquire(lock)
-            for folder in (root, root / "checkpoints", root / "export"):
-                folder.remove_unfinished()
-            yield
+            self._open_lock = lock
+            self._expected = self._lock.read()
+            if not self._expected:
+                self.sign()
+            root.remove_unfinished()
+            for name in ("checkpoints", "export", "samples"):
+                (root / name).remove_unfinished(recursive=True)
+            try:
+                yield
+            except Exception:
+                self._check()  # a folder that has gone is the cause, and a file that is missing only its effect
+                raise
+
+    def sign(self) -> None:
+        """On a disk, put this job's id into `.lock`. It follows the checks, so a refused start changes nothing."""
+        if lock := self._open_lock:
+            with self._signing, explaining("write", self._lock):
+                lock.truncate(0)
+                lock.write(self._job)
+                os.fsync(lock.fileno())
+                self._expected = self._job
 
     def is_vacant(self) -> bool:
         """Whether a claim would disturb no other run."""
@@ -61,25 +91,37 @@ class Ownership:
 
     def claim(self) -> None:
         if not isinstance(self._root, LocalLocation):
-            self._lock.write(self._token)
+            self._lock.write(self._job)
         self.is_claimed = True
 
     def raise_if_lost(self) -> None:
-        """Raise if any write has found another owner. It asks the store nothing."""
+        """Raise if the folder is no longer this job's. A store is not asked: there, only a write finds that out."""
         if self._loss:
             raise self._loss
+        if self._open_lock:
+            self._check()
 
     def _check(self) -> None:
-        self.raise_if_lost()
-        try:
-            what = "A later run has taken over" if self._lock.read() != self._token else None
-        except FileNotFoundError:
-            what = "Something has removed this run's .lock from"
-        if what:
-            self._loss = TakenOver(f"{what} {self._root}, so this run stops without saving.")
+        if self._loss:
             raise self._loss
+        with self._signing:
+            try:
+                owner = self._lock.read()
+            except FileNotFoundError:
+                owner = None
+            if owner == self._expected:
+                return
+        if isinstance(self._root, LocalLocation):
+            self._loss = TakenOver(
+                f"{self._root} was moved or removed while this run wrote to it, so the run stops without saving. "
+                "To resume from its last checkpoint, set output_dir to where the folder is now."
+            )
+        else:
+            what = "A later run has taken over" if owner else "Something has removed this run's .lock from"
+            self._loss = TakenOver(f"{what} {self._root}, so this run stops without saving.")
+        raise self._loss
 
-    def _acquire(self, lock: IO[str]) -> None:
+    def _acquire(self, lock: BinaryIO) -> None:
         began = time.monotonic()
         while True:
             try:
@@ -95,7 +137,32 @@ class Ownership:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Guarded(RemoteLocation):
+class _GuardedLocal(LocalLocation):
+    check: Callable[[], None]
+
+    def write(self, data: bytes) -> None:
+        self.check()
+        super().write(data)
+
+    def upload(self, file: Path) -> None:
+        self.check()
+        super().upload(file)
+
+    def append(self, data: bytes) -> None:
+        self.check()
+        super().append(data)
+
+    def remove(self) -> None:
+        """Making a draft and publishing one both begin with this."""
+        self.check()
+        super().remove()
+
+    def _at(self, path: Path) -> Self:
+        return replace(self, path=path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _GuardedRemote(RemoteLocation):
     check: Callable[[], None]
 
     def write(self, data: bytes) -> None:

@@ -46,6 +46,10 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
             f"it was trained on the weights then at {before['model.path']}, and those at {after['model.path']} differ",
             "Use that model",
         )
+    if then.scheduler not in (None, now.scheduler):
+        raise refuse(f"the scheduler's config at {after['model.path']} is not the one that it was trained with")
+    if then.order_version != now.order_version:
+        raise refuse("it is from a release that orders the batches in another way", "Use that release")
     if then.training_adapter != now.training_adapter:
         was = before.get("model.training_adapter")
         raise refuse(f"model.training_adapter has changed from {f'the file then at {was}' if was else 'none'}")
@@ -79,8 +83,6 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
         )
     if "optimizer.warmup_steps" in changes and _is_warm_up_over(step, before, after):
         raise refuse(f"{changes['optimizer.warmup_steps']}, but the warm-up is over either way")
-    if then.order_version != now.order_version:
-        log.warning("This release orders batches differently from the checkpoint's, so the resume is not exact.")
     told = (
         change for key, change in changes.items() if _CHANGES_THE_ARITHMETIC.fullmatch(key) or key in _WORTH_TELLING
     )
@@ -91,4 +93,7 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
 def _is_warm_up_over(step: int, before: dict[str, Any], after: dict[str, Any]) -> bool:
     """A decaying schedule still depends on the warm-up's length."""
     longest = max(before["optimizer.warmup_steps"], after["optimizer.warmup_steps"])
-    return bool(step >= longest and after["optimizer.schedule"] == before["optimizer.schedule"] == "constant")
+    return bool(
+        step - after["optimizer.schedule_start"] >= longest
+        and after["optimizer.schedule"] == before["optimizer.schedule"] == "constant"
+    )

@@ -124,6 +124,10 @@ class ControlPlane:
         """Count these groups' collectives in the heartbeats, to tell a stuck rank from those that wait for it."""
         self._watchdog.groups = groups
 
+    def write_incidents_to(self, output: Location) -> None:
+        """Use this in place of `output_dir` itself: a folder that takes no write once the run has lost it."""
+        self._watchdog.output = output
+
     def watch_transfers(self) -> Transfers:
         """Counts for the caller to keep, by which the heartbeats tell a dead link from a stuck rank."""
         self._watchdog.transfers = Transfers()

@@ -10,6 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from trainer.config.mistakes import describe_mistakes
+from trainer.config.origins import is_shipped, keys_in, note_shipped_values, shipped_configs
 from trainer.config.parsing import parse_yaml
 from trainer.config.schema import Config
 from trainer.config.schema.values import PathText
@@ -31,8 +32,12 @@ _MOST_PARENTS = 16
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     """Read a YAML file, or a shipped config by its bare name. Overrides look like `"train.steps=20"`."""
     file = _find(local_path(path))
-    values, files = _read_with_parents([file])
-    return config_from(values, overrides, ", which extends ".join(map(str, files)) + "," * (len(files) > 1))
+    overrides = list(overrides)
+    own_keys = {override.partition("=")[0].strip() for override in overrides}
+    values, files = _read_with_parents([file], own_keys)
+    config = config_from(values, overrides, ", which extends ".join(map(str, files)) + "," * (len(files) > 1))
+    note_shipped_values(config, [file.name for file in files if is_shipped(file)], own_keys)
+    return config
 
 
 def config_from(values: dict[str, Any], overrides: Iterable[str], origin: str) -> Config:
@@ -47,11 +52,16 @@ def config_from(values: dict[str, Any], overrides: Iterable[str], origin: str) -
         raise UsageError(f"{origin} is not a valid config: {error}.") from None
 
 
-def _read_with_parents(chain: list[Path]) -> tuple[dict[str, Any], list[Path]]:
-    """The last file's values on top of those that it extends, and the chain with those files."""
+def _read_with_parents(chain: list[Path], own_keys: set[str]) -> tuple[dict[str, Any], list[Path]]:
+    """The last file's values on top of those that it extends, and the chain with those files.
+
+    `own_keys` gains the keys that the user's own files set.
+    """
     values = parse_yaml(read_config_text(file := chain[-1]), str(file)) or {}
     if not isinstance(values, dict):
         raise UsageError(f"{file} should hold lines of `key: value`.")
+    if not is_shipped(file):
+        own_keys.update(keys_in(values))
     if (name := values.pop("extends", None)) is None:
         return values, chain
     if not (name and isinstance(name, str)):
@@ -60,7 +70,7 @@ def _read_with_parents(chain: list[Path]) -> tuple[dict[str, Any], list[Path]]:
     if parent.resolve() in map(Path.resolve, chain) or len(chain) > _MOST_PARENTS:
         files = " extends ".join(map(str, [*chain, parent]))
         raise UsageError(f"These configs extend each other in a circle, or over {_MOST_PARENTS} deep: {files}.")
-    inherited, chain = _read_with_parents([*chain, parent])
+    inherited, chain = _read_with_parents([*chain, parent], own_keys)
     return _merged(inherited, values), chain
 
 
@@ -84,8 +94,11 @@ def _drop_alternatives(section: dict[str, Any], key: str) -> None:
 def with_values(config: Config, values: Mapping[str, object], origin: str) -> Config:
     plain = config.model_dump(exclude_unset=True)
     for key, value in values.items():
-        section, name = key.split(".")
-        plain.setdefault(section, {})[name] = value
+        *sections, name = key.split(".")
+        holder: Any = plain
+        for section in sections:
+            holder = holder[int(section)] if isinstance(holder, list) else holder.setdefault(section, {})
+        holder[name] = value
     try:
         return Config.model_validate(plain)
     except ValidationError as error:
@@ -124,12 +137,6 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def dump_config(config: Config) -> str:
     return yaml.safe_dump(plain_config(config), sort_keys=False, allow_unicode=True)
-
-
-def shipped_configs() -> Path:
-    package = Path(__file__).parents[1]
-    in_wheel = package / "configs"
-    return in_wheel if in_wheel.is_dir() else package.parent / "configs"
 
 
 def _find(path: Path, child: Path | None = None) -> Path:

@@ -19,15 +19,15 @@ _LARGEST_GROUP = 128  # more near-copies than this, as from a video, stay in tra
 _SPARE_TRIES = 64
 
 
-def hold_out(origins: pa.Table, config: ValidationConfig) -> list[int]:
-    """The samples of the first images in the manifest's order of content hashes, so most stay as images are added.
+def hold_out(origins: pa.Table, config: ValidationConfig, wanted: int | None = None) -> list[int]:
+    """The rows of the first images in `origins`: `wanted` of them, or else as many as the config asks for.
 
     `origins` has each sample's `source`, `content`, which is equal for exact copies, and `regularisation`, which is
     true for all that is never chosen. With `digest` and `thumbnail` too, near-copies stay together.
     """
     is_subject = pc.invert(origins["regularisation"])
     images = pc.unique(origins["source"].filter(is_subject))
-    wanted = min(math.ceil(round(len(images) * config.split, 9)), config.max_images)
+    wanted = wanted or min(math.ceil(round(len(images) * config.split, 9)), config.max_images)
     if "thumbnail" in origins.column_names:
         is_held = _with_near_copies(origins, wanted)
     else:

@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,16 +11,12 @@ from trainer import activity
 from trainer.cache.reader import VariantDraw
 from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG
 from trainer.config import Config
-from trainer.digests import digest_values
 from trainer.parallel.mesh import Mesh
 from trainer.storage.json_lines import read_lines
 from trainer.training.callbacks import Callback, EvalContext
 from trainer.training.data.batches import Batch, compute_loss
 from trainer.training.data.order import MicroBatch, share_of
 from trainer.training.losses import make_loss_fn
-
-_AFFECTS_THE_LOSS: Any = {"seed": True, "loss": True, "timesteps": True, "validation": {"levels"}}
-_LATER_KEYS: Any = {"loss": {"plugin", "options"}, "validation": {"averaged"}}
 
 
 class ValidationCallback(Callback):
@@ -45,18 +40,10 @@ class ValidationCallback(Callback):
                 total += (context.infer(partial(losses_of, batch)) * batch.weights).sum()
                 phase.advance()
             loss = group.sum_over_samples(total).item()
-        test = digest_values(plan.provenance.dataset, plan.held_out, *_what_affects_the_loss(config))
-        score = {"step": step, "loss": loss if math.isfinite(loss) else None, "test": test}
+        score = {"step": step, "loss": loss if math.isfinite(loss) else None, "test": plan.validation_test}
         context.saver.add_score(score)
         if context.recorder:
             context.recorder.validation(score)
-
-
-def _what_affects_the_loss(config: Config) -> list[object]:
-    """Keys that came after the first release count only where they are set, so that its scores stay comparable."""
-    first = config.model_dump(include=_AFFECTS_THE_LOSS, exclude=_LATER_KEYS | {"timesteps": {"sampling"}})
-    later = config.model_dump(include=_LATER_KEYS, exclude_defaults=True)
-    return [first, *filter(None, later.values())]
 
 
 class FixedOrder:

@@ -12,6 +12,7 @@ from trainer.cache.plan.samples import entries_of, stored_bytes
 from trainer.cache.plan.summary import Summary
 from trainer.cache.reader import CacheReader
 from trainer.config import Config, with_values
+from trainer.data.mixing import shares_of
 from trainer.families import Family, check_model, open_family, settle_clips
 from trainer.families.inputs import frames_of, reference_sizes, total_pixels
 from trainer.inspection.survey import Survey
@@ -24,7 +25,7 @@ from trainer.parallel.mesh import Mesh
 from trainer.results import Skipped
 from trainer.sampling.distilled import announce_distillation
 from trainer.training.data.schedule import batch_order, choose_global_batch_size, count_steps
-from trainer.training.plan import choose_held_out
+from trainer.training.held_out import choose_held_out
 
 _GPUS_IN_A_NODE = 8
 
@@ -83,7 +84,7 @@ class _Sources:
         self.buckets = np.array(buckets, np.int32)
         self.repeats = np.array([image.repeats for image, _ in self._samples], np.int32)
         self.source_numbers = np.array([image.container.root.source for image, _ in self._samples], np.int32)
-        self.shares = [source.share for source in config.data.sources]
+        self.shares = shares_of(config.data.sources)
         self.held_out = [number for number, (image, _) in enumerate(self._samples) if image in held_out]
         self.held_out_names = [image.source for image in held_out if is_exact]
 
@@ -114,7 +115,8 @@ def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes:
     else:
         data = CacheReader(manifest := find_compatible_manifest(config, family))
         config = with_values(config, manifest.marker.recipe.clip_settings, "the cache")
-        (held_out, _), skipped, summary = choose_held_out(config, data), manifest.skipped(), None
+        held_out = choose_held_out(config, data).samples
+        skipped, summary = manifest.skipped(), None
         names = manifest.table("texts")["source"].take(held_out).to_pylist() if held_out else []
     global_batch_size = choose_global_batch_size(config.train, mesh)
     order = batch_order(data, held_out, config, global_batch_size)

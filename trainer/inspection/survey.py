@@ -14,7 +14,6 @@ from trainer.cache.plan import planning
 from trainer.cache.plan.data_checks import check_captions, check_usable
 from trainer.cache.plan.pixels import Crop, Picture, reading_threads, render_all
 from trainer.cache.plan.references import check_references
-from trainer.cache.plan.samples import SampleBuilder
 from trainer.cache.plan.scanning import Scanner
 from trainer.cache.plan.summary import Summary, summarise
 from trainer.cache.plan.thumbnails import Taken, ThumbnailIndex, take_thumbnail
@@ -80,27 +79,23 @@ class Survey:
             check_usable(self.config, self.plan)
 
     def held_out(self) -> HeldOut:
-        """The images for validation. This decodes those that have no thumbnail yet, and hashes the VAE's weights."""
+        """The images for validation. This decodes those that have no thumbnail yet."""
         images, is_exact = self._split() if self.config.validation.split else (set(), True)
         return HeldOut(images | {image for image in self.plan.images if not image.repeats}, is_exact)
 
     def _split(self) -> HeldOut:
-        config, latent = self.config, self._family.latent
-        missing = self.thumbnails.of(self.plan.images).missing(config)
-        if len(missing) > _MOST_DECODED or not all(map(self._family.files.is_on_disk, latent.encoders)):
+        missing = self.thumbnails.of(self.plan.images).missing(self.config)
+        is_exact = len(missing) <= _MOST_DECODED
+        if is_exact:
+            with activity.phase("looking for near-copies", len(missing)):
+                for _ in self.decode(missing):
+                    pass
+        else:
             log.info("Which images are held out for validation is not known until they are preprocessed.")
-            return HeldOut(self._hold_out(sorted(self.plan.images, key=lambda i: i.record.digest)), is_exact=False)
-        with activity.phase("looking for near-copies", len(missing)):
-            for _ in self.decode(missing):
-                pass
-        # In the manifest's order, an image comes where the first of its samples does.
-        builder = SampleBuilder(config, [latent], planning.write_recipe(config, self._family, self._shapes, [latent]))
-        images = sorted(self.plan.images, key=lambda i: min(s.keys[latent.name] for s in builder.samples_of(i)))
-        return HeldOut(self._hold_out(images, with_thumbnails=True), is_exact=True)
+        images = sorted(self.plan.images, key=lambda image: image.record.digest)
+        return HeldOut(self._hold_out(images, with_thumbnails=is_exact), is_exact)
 
-    def _hold_out(
-        self, images: list[planning.SourceImage], *, with_thumbnails: bool = False
-    ) -> set[planning.SourceImage]:
+    def _hold_out(self, images: list[planning.SourceImage], *, with_thumbnails: bool) -> set[planning.SourceImage]:
         rows = [(i.source, i.settings(self.config).regularisation or not i.repeats, i.record.digest) for i in images]
         columns = dict(zip(("source", "regularisation", "content"), zip(*rows, strict=True), strict=True))
         if with_thumbnails:

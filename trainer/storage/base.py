@@ -1,5 +1,4 @@
 from abc import ABC, abstractmethod
-from itertools import count
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
@@ -83,16 +82,3 @@ class Location(ABC):
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
-
-
-def write_beside(folder: Location, name: str, data: bytes) -> str:
-    """Write a file under a numbered name if another has its own. Returns the name that holds the data."""
-    stem, _, suffix = name.rpartition(".")
-    for number in count(2):
-        if not (info := (file := folder / name).info()):
-            file.write(data)
-            break
-        if info.size == len(data) and file.read() == data:
-            break
-        name = f"{stem}-v{number}.{suffix}"
-    return name

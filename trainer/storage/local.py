@@ -2,6 +2,7 @@ import errno
 import io
 import math
 import os
+import re
 import shutil
 import stat
 import sys
@@ -21,6 +22,7 @@ from trainer.storage.disk_errors import DiskError, explained, explaining
 from trainer.storage.streams import copy_stream
 
 _UNFINISHED = ".partial"
+_TEMPORARY_NAME = re.compile(rf"\.[0-9a-f]{{32}}{_UNFINISHED}")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -45,7 +47,7 @@ class LocalLocation(Location):
         return str(self.path)
 
     def __truediv__(self, relative: str) -> Self:
-        return type(self)(self.path / relative)
+        return self._at(self.path / relative)
 
     @property
     def address(self) -> str:
@@ -115,7 +117,7 @@ class LocalLocation(Location):
                 self.path.unlink()
 
     def draft(self) -> Self:
-        return type(self)(self.path.with_name(f".{self.path.name}{_UNFINISHED}"))
+        return self._at(self.path.with_name(f".{self.path.name}{_UNFINISHED}"))
 
     def publish(self, draft: Self) -> None:
         with explaining("write", self):
@@ -140,12 +142,14 @@ class LocalLocation(Location):
             written.replace(self.path)
             _sync(self.path.parent)
 
-    def remove_unfinished(self, before: float = math.inf) -> None:
-        """Remove the partial files that killed writers left directly in this folder. No writer may still be active."""
-        for leftover in self.path.glob(f".*{_UNFINISHED}"):
+    def remove_unfinished(self, before: float = math.inf, *, recursive: bool = False) -> None:
+        """Remove the temporary files and the drafts that killed writers left in this folder. None may be active."""
+        pattern = f".*{_UNFINISHED}"
+        for leftover in list(self.path.rglob(pattern) if recursive else self.path.glob(pattern)):
             with explaining("remove", leftover), suppress(FileNotFoundError):
-                if leftover.stat().st_mtime < before:
-                    type(self)(leftover).remove()
+                is_ours = _TEMPORARY_NAME.fullmatch(leftover.name) or leftover.is_dir()  # other programs use the ending
+                if is_ours and leftover.stat().st_mtime < before:
+                    self._at(leftover).remove()
 
     @contextmanager
     def drafting(self) -> Iterator[Self]:
@@ -172,6 +176,9 @@ class LocalLocation(Location):
             finally:
                 unfinished.unlink(missing_ok=True)
             _sync(self.path.parent)
+
+    def _at(self, path: Path) -> Self:
+        return type(self)(path)
 
     def _temporary_sibling(self) -> Path:
         return self.path.with_name(f".{uuid.uuid4().hex}{_UNFINISHED}")

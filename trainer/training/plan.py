@@ -6,30 +6,30 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from trainer.cache.compatibility import check_compatible, find_compatible_manifest
-from trainer.cache.layout import Cache
-from trainer.cache.manifest import Manifest, open_manifest
-from trainer.cache.plan.freshness import report_freshness
+from trainer.cache.manifest import Manifest
 from trainer.cache.reader import CacheReader
+from trainer.checkpoint import format1
 from trainer.checkpoint.branching import starting_point
 from trainer.checkpoint.folder import Checkpoints, pass_over
-from trainer.checkpoint.format import Checkpoint, DamagedCheckpoint, Marker, Provenance
+from trainer.checkpoint.format import Checkpoint, DamagedCheckpoint, Marker, Provenance, Validation
 from trainer.checkpoint.resuming import check_resumable
+from trainer.checkpoint.settings import Start
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config import Config, plain_config, with_values
-from trainer.config.schema import ResolvedConfig
-from trainer.data.holdout import hold_out
+from trainer.config.schema import OptimizerConfig, ResolvedConfig
+from trainer.errors import UsageError
 from trainer.families import Family
-from trainer.families.loading.fingerprints import sampled_fingerprint
+from trainer.families.loading.fingerprints import digest_config, has_fingerprint, sampled_fingerprint
 from trainer.model.compile import should_compile
 from trainer.model.lora.adapters import choose_adapters
 from trainer.model.lora.files import initial_lora, training_lora_digest
 from trainer.parallel.mesh import Mesh
 from trainer.training.data.order import ORDER_VERSION
 from trainer.training.data.schedule import batch_order, choose_global_batch_size, count_steps
+from trainer.training.data_set import choose_manifest
+from trainer.training.held_out import choose_held_out
+from trainer.training.update.optimizer import learning_rate
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,11 @@ class RunPlan:
     def steps(self) -> int:
         return self.config.train.steps
 
+    @property
+    def validation_test(self) -> str:
+        assert isinstance(self.provenance.validation, Validation)  # only a stored marker has format 1's
+        return self.provenance.validation.test
+
     def is_due(self, step: int, every: int | None) -> bool:
         """Whether something that happens every so many steps, and after the last, happens at this step."""
         return every is not None and (step % every == 0 or step == self.steps)
@@ -72,10 +77,27 @@ class _Decisions(NamedTuple):
 
 
 def plan_run(
-    config: Config, family: Family, control: ControlPlane, mesh: Mesh, checkpoints: Checkpoints, built: str | None
+    config: Config,
+    family: Family,
+    control: ControlPlane,
+    mesh: Mesh,
+    checkpoints: Checkpoints,
+    start: Start,
+    built: str | None,
+    *,
+    reads_files: bool,
 ) -> RunPlan:
-    """Resolve the plan. Every rank calls this. `built` is the id of a manifest that this run has just committed."""
-    decided = control.on_rank0(lambda: _decide(config, family, mesh, checkpoints, built), _Decisions)
+    """Resolve the plan. Every rank calls this. `built` is the id of a manifest that this start has just committed."""
+
+    def decide() -> _Decisions:
+        newest = checkpoints.newest_intact(will_load=partial(_has_steps_left, config))
+        checkpoint = starting_point(config, newest) or newest
+        # It may be another than `start` has seen, which came before the output's lock and any check for damage.
+        actual = start._replace(begun=checkpoint.marker.provenance if checkpoint else None)
+        manifest = choose_manifest(config, family, actual, built, reads_files=reads_files)
+        return _decide(config, family, mesh, actual, manifest, checkpoint, is_branching=checkpoint is not newest)
+
+    decided = control.on_rank0(decide, _Decisions)
     resolved = with_values(config, decided.resolved, "the config")
     if config.sample.every and config.sample.needs_examples and family.text:
         resolved = _with_usable_examples(resolved, control)
@@ -128,93 +150,108 @@ def _has_steps_left(config: Config, marker: Marker) -> bool:
     return bool(marker.step < (config.train.steps or marker.provenance.config["train"]["steps"]))
 
 
-def choose_held_out(config: Config, samples: CacheReader, saved: Provenance | None = None) -> tuple[list[int], bool]:
-    """The samples for validation, and whether near-copies are kept together. A run keeps the rule it began with."""
-    own = np.flatnonzero(samples.repeats == 0).tolist()  # a source for validation has no repeats
-    if not config.validation.split:
-        return own, False
-    has_begun = saved and saved.parsed_config().validation.split
-    near_copies = saved.holds_near_copies if saved and has_begun else True
-    if near_copies and not samples.manifest.has_thumbnails:
-        near_copies = False
-        log.warning(
-            "The cache has no thumbnails, so %s. --phase preprocess with validation.split adds them.",
-            "this run holds out other images from now on" if has_begun else "the validation split may part near-copies",
-        )
-    return sorted({*own, *hold_out(samples.origins(with_thumbnails=near_copies), config.validation)}), near_copies
-
-
-def _decide(config: Config, family: Family, mesh: Mesh, checkpoints: Checkpoints, built: str | None) -> _Decisions:
+def _decide(
+    config: Config,
+    family: Family,
+    mesh: Mesh,
+    start: Start,
+    manifest: Manifest,
+    checkpoint: Checkpoint | None,
+    *,
+    is_branching: bool,
+) -> _Decisions:
     launcher = LauncherChoices.from_environment()
-    newest = checkpoints.newest_intact(will_load=partial(_has_steps_left, config))
-    checkpoint = starting_point(config, newest) or newest
-    manifest, train, lora = _choose_manifest(config, family, checkpoint, built), config.train, config.lora
+    train, lora, begun = config.train, config.lora, start.begun
+    recipe = manifest.marker.recipe
+    scheduler = family.files.config("scheduler")
+    if begun and not begun.scheduler:
+        shift = begun.config["timesteps"]["shift"] = format1.timestep_shift(begun.config, scheduler)
+        config = with_values(config, {"timesteps.shift": config.timesteps.shift or shift}, "the config")
+
+    samples = CacheReader(manifest)
+    held_out = choose_held_out(config, samples, begun)
     global_batch_size = choose_global_batch_size(train, mesh, launcher.accumulation_steps, checkpoint)
-    saved, samples = checkpoint.marker.provenance if checkpoint else None, CacheReader(manifest)
-    held_out, holds_near_copies = choose_held_out(config, samples, saved)
-    steps = count_steps(train, batch_order(samples, held_out, config, global_batch_size))
-    keeps_length = bool(saved and saved.keeps_length and train.bounds_epochs)
-    if saved and keeps_length:
-        steps = _kept_length(saved, steps)
+    steps = count_steps(train, batch_order(samples, held_out.samples, config, global_batch_size))
+    if begun and not start.asks_for_another_length:
+        # Further images may lengthen a run that counts in epochs. Nothing but the user shortens it.
+        grows = train.epochs and manifest.marker.dataset != begun.dataset
+        steps = max(begun.config["train"]["steps"], steps if grows else 0)
     micro_batches = steps * mesh.accumulation_steps(global_batch_size, train.batch_size)
-    data = manifest.marker.recipe.model_dump(include={"resolution", "bucket_step", "max_aspect_ratio", "background"})
+    objective = family.objective(config.timesteps).name
+
+    data = recipe.model_dump(include={"resolution", "bucket_step", "max_aspect_ratio", "background"})
     resolved = {f"data.{key}": value for key, value in data.items()} | {
-        **manifest.marker.recipe.clip_settings,
-        "model.prediction_type": family.objective(config.timesteps).name,
+        **recipe.clip_settings,
+        "model.prediction_type": objective,
         "lora.alpha": float(lora.alpha or lora.rank),
         "lora.targets": sorted(lora.targets or (() if lora.init_from else family.lora.targets)) or None,
+        "timesteps.shift": config.timesteps.shift,
         "train.steps": steps,
         **dict.fromkeys(["train.epochs", "train.min_steps", "train.max_steps"]),
         "train.global_batch_size": global_batch_size,
         "train.compile": should_compile(config, family, launcher, micro_batches),
     }
+    if config.timesteps.sampling == "auto":  # docs/performance.md has the measurements
+        resolved["timesteps.sampling"] = "stratified" if objective == "flow" else "importance"
     if config.sample.needs_examples:
-        resolved["sample.pairs"] = [pair.model_dump() for pair in manifest.marker.examples]
+        resolved["sample.pairs"] = [pair.model_dump() for pair in start.examples(config) or manifest.marker.examples]
+
     provenance = Provenance(
         family=family.name,
-        denoiser=sampled_fingerprint(family.files, [family.denoiser]),
-        adapters=saved.adapters if saved else choose_adapters(config, family, initial_lora(config, family)),
+        denoiser=_denoiser_fingerprint(family, begun),
+        commit=family.files.commit,
+        adapters=begun.adapters if begun else choose_adapters(config, family, initial_lora(config, family)),
         manifest=manifest.id,
         dataset=manifest.marker.dataset,
         samples=manifest.marker.samples,
         order_version=ORDER_VERSION,
-        holds_near_copies=holds_near_copies,
-        keeps_length=keeps_length,
+        validation=held_out.record,
         config=plain_config(with_values(config, resolved, "the config")),
         training_adapter=training_lora_digest(config),
+        shares=samples.shares,
+        scheduler=digest_config(scheduler),
+        choices=start.choices,
     )
+    marker = checkpoint.marker if checkpoint else None
     if checkpoint:
         check_resumable(checkpoint, provenance, allow_data_change=config.checkpoint.allow_data_change)
-    return _Decisions(
-        resolved, provenance, checkpoint.marker if checkpoint else None, held_out, checkpoint is not newest
-    )
+    _check_schedule(config.optimizer, steps, marker)
+    return _Decisions(resolved, provenance, marker, held_out.samples, is_branching)
 
 
-def _kept_length(saved: Provenance, by_data: int) -> int:
-    """The shipped configs once had fixed lengths. Another would change the schedule of a run that began with one."""
-    steps: int = saved.config["train"]["steps"]
-    if steps != by_data:
-        log.warning(
-            "The config's length now follows the data, and would be %d steps. This run began with %d, and keeps them. "
-            "To change that, set train.steps.",
-            *(by_data, steps),
+def _denoiser_fingerprint(family: Family, begun: Provenance | None) -> str:
+    """The same weights can have more than one fingerprint, and a run keeps the one that it began with."""
+    if begun and has_fingerprint(family.files, [family.denoiser], begun.denoiser):
+        return begun.denoiser
+    return sampled_fingerprint(family.files, [family.denoiser])
+
+
+def _check_schedule(optimizer: OptimizerConfig, steps: int, resumed: Marker | None) -> None:
+    """Refuse a schedule that begins later than the run does. If a resume changes the schedule, give its real rates."""
+    done = resumed.step if resumed else 0
+    if optimizer.schedule_start > done:
+        raise UsageError(
+            f"optimizer.schedule_start is {optimizer.schedule_start}, but the run goes on from step {done}, "
+            f"and would have no rate until then. Set it to {done}."
         )
-    return steps
-
-
-def _choose_manifest(config: Config, family: Family, checkpoint: Checkpoint | None, built: str | None) -> Manifest:
-    cache = Cache.of(config)
-    if built and (manifest := open_manifest(cache, built)):
-        return manifest
-    manifest = find_compatible_manifest(config, family)
-    then = checkpoint.marker.provenance if checkpoint and not config.checkpoint.allow_data_change else None
-    if then and then.dataset != manifest.marker.dataset and (own := open_manifest(cache, then.manifest)):
+    if not resumed or done == steps:
+        return
+    then = resumed.provenance.parsed_config()
+    if (then.optimizer, then.train.steps) == (optimizer, steps):
+        return
+    first = learning_rate(optimizer, done + 1, steps)
+    last = learning_rate(optimizer, steps, steps)
+    if optimizer.schedule == "constant" and first == last:
+        log.info("Steps %d to %d train at the rate %.3g.", done + 1, steps, first)
+        return
+    rates = f"Steps {done + 1} to {steps} train at rates from {first:.3g} to {last:.3g}"
+    if optimizer.restarts or done + 1 < optimizer.schedule_start + optimizer.warmup_steps:
+        rates += f", on a schedule that peaks at {optimizer.lr:.3g}"
+    if optimizer.schedule_start == done:
+        log.info("%s.", rates)
+    else:
         log.warning(
-            "The cache has newer data, but this run keeps the data it began with. "
-            "To switch, add --set checkpoint.allow_data_change=true."
+            "%s: the rest of a %s schedule over all the steps since %d. To begin a new schedule at optimizer.lr "
+            "(%.3g) instead, add --set optimizer.schedule_start=%d.",
+            *(rates, optimizer.schedule, optimizer.schedule_start, optimizer.lr, done),
         )
-        check_compatible(own, config, family)
-        return own
-    check_compatible(manifest, config, family)
-    report_freshness(config, family, manifest)
-    return manifest

@@ -1,10 +1,11 @@
-"""For `--phase train`: when the cache was built, and whether the sources have changed since."""
+"""When a manifest was built, and how the sources have changed since."""
 
-import logging
 import os
 import time
-from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
+
+import pyarrow.compute as pc
 
 from trainer.cache.index import FileIndex
 from trainer.cache.keys import reads_pixels
@@ -22,51 +23,70 @@ from trainer.families import Family
 from trainer.storage import is_url, local_path
 from trainer.text import count, name_some
 
-log = logging.getLogger(__name__)
-
 # Beyond any of these, a comparison would hold up the start.
 _MAX_FILES = 20_000
 _MAX_INDEX_BYTES = 8 << 20
 _MAX_CHANGED_BYTES = 256 << 20
 
 
-def report_freshness(config: Config, family: Family, manifest: Manifest) -> None:
-    marker = (manifest.cache.manifests / manifest.id / MARKER).info()
-    built = f"The cache {manifest.cache} was built or copied here {_when(marker.modified if marker else 0)}"
-    edited = None
-    with suppress(SteadyTuneError):  # training needs no sources, so nothing about them may stop it
-        edited = _edited_images(config, family, manifest)
-    if edited:
-        log.warning(
-            "%s, and is out of date for %s: %s. This run trains on the cache as it is. "
-            "To bring it up to date, run --phase preprocess, or leave out --phase.",
-            *(built, count(len(edited), "image"), name_some(edited, 3)),
+class FileChanges(NamedTuple):
+    """How the sources differ from a manifest, as lists of images. A file that was only moved is no change."""
+
+    added: list[str]
+    edited: list[str]
+    """Those that were replaced, or that have another caption, mask or reference."""
+    removed: list[str]
+    kept: int
+    """The number of the manifest's images that are still in the sources."""
+
+    @property
+    def has_changed(self) -> bool:
+        return bool(self.added or self.edited or self.removed)
+
+    def __str__(self) -> str:
+        groups = {"added": self.added, "edited": self.edited, "removed": self.removed}
+        return "; ".join(
+            f"{count(len(images), 'image was', 'images were')} {verb} ({name_some(images, 3)})"
+            for verb, images in groups.items()
+            if images
         )
-    elif edited is None:
-        log.info("%s. If images or captions have changed since, --phase preprocess brings it up to date.", built)
-    else:
-        log.info("%s, and matches the sources.", built)
 
 
-def _when(seconds: float) -> str:
-    is_known = 0 < seconds < float("inf")
-    return time.strftime("on %Y-%m-%d at %H:%M %Z", time.localtime(seconds)) if is_known else "at an unknown time"
+def describe_age(manifest: Manifest) -> str:
+    marker = (manifest.cache.manifests / manifest.id / MARKER).info()
+    when = "at an unknown time"
+    if marker and 0 < marker.modified < float("inf"):
+        when = time.strftime("on %Y-%m-%d at %H:%M %Z", time.localtime(marker.modified))
+    return f"The cache {manifest.cache} was built or copied here {when}"
 
 
-def _edited_images(config: Config, family: Family, manifest: Manifest) -> list[str] | None:
-    """The images that were added, removed, replaced or captioned anew. None if that is not quick to tell."""
+def compare_with_sources(config: Config, family: Family, manifest: Manifest) -> FileChanges | None:
+    """None if the sources are not on this host, or if a comparison would not be quick."""
     if (plan := _quick_plan(config, family, manifest)) is None:
         return None
-    recipe, keys = manifest.marker.recipe, {"", *manifest.table("keys")["key"].to_pylist()}
-    cached = {row["source"]: tuple(row["captions"]) for row in manifest.table("texts").to_pylist()}
-    inputs = list(filter(reads_pixels, family.inputs))
-    samples, skipped = SampleBuilder(config, inputs, recipe), {item.source for item in manifest.skipped()}
-    edited = set(cached) - {image.source for image in plan.images}
-    for sample in (sample for image in plan.images for sample in samples.samples_of(image)):
-        is_cached = cached.get(sample.source) == sample.captions and all(map(keys.issuperset, sample.keys.values()))
-        if not is_cached and sample.source not in skipped:  # which may be for what only the encoding finds
+    keys = manifest.table("keys")["key"]
+    known_keys = {"", *keys.to_pylist()}
+    texts = manifest.table("texts").to_pylist()
+    latents = keys.take(pc.list_element(manifest.table("samples")["inputs/latent"], 0)).to_pylist()
+    cached = {(latent, tuple(text["captions"])) for latent, text in zip(latents, texts, strict=True)}
+    cached_names = {text["source"] for text in texts}
+    cached_latents = set(latents)
+    skipped = {item.source for item in manifest.skipped()}  # which may be for what only the encoding finds
+
+    builder = SampleBuilder(config, list(filter(reads_pixels, family.inputs)), manifest.marker.recipe)
+    added, edited, present = set(), set(), set()
+    for sample in (sample for image in plan.images for sample in builder.samples_of(image)):
+        latent = sample.keys["latent"][0]
+        present.add(latent)
+        is_cached = (latent, sample.captions) in cached and all(map(known_keys.issuperset, sample.keys.values()))
+        if is_cached or sample.source in skipped:
+            continue
+        if sample.source in cached_names or latent in cached_latents:
             edited.add(sample.source)
-    return sorted(edited)
+        else:
+            added.add(sample.source)
+    kept = {text["source"] for latent, text in zip(latents, texts, strict=True) if latent in present}
+    return FileChanges(sorted(added), sorted(edited), sorted(cached_names - kept - edited), len(kept))
 
 
 def _quick_plan(config: Config, family: Family, manifest: Manifest) -> planning.Plan | None:
@@ -75,7 +95,11 @@ def _quick_plan(config: Config, family: Family, manifest: Manifest) -> planning.
         return None
     if sum(file.size for file in cache.index.files()) > _MAX_INDEX_BYTES:
         return None
-    listing, index = planning.list_sources(config), FileIndex.of_images(cache)
+    try:
+        listing = planning.list_sources(config)
+    except SteadyTuneError:  # as for the empty mount point of a disk that this host does not have
+        return None
+    index = FileIndex.of_images(cache)
     scanner, containers = Scanner(config, reading_threads(config, ranks_on_host=1)), listing.files
     if scanner.changed_bytes(containers, index) > _MAX_CHANGED_BYTES:
         return None

@@ -48,7 +48,7 @@ class Watchdog:
         self.last_actions: list[Callable[[Verdict], None]] = []
         """What this rank still does once the job has failed, the last one first. Each keeps a deadline of its own."""
         self._began = time.time()
-        self._rendezvous, self._me, self._limits, self._output = rendezvous, me, limits, output
+        self._rendezvous, self._me, self._limits, self.output = rendezvous, me, limits, output
         self._store = rendezvous.connect(limits.heartbeat_timeout)
         self._heartbeats = HeartbeatStore(self._store, me.rank, len(rendezvous.members))
         self.detector = FailureDetector(rendezvous.members, limits, self._heartbeats.latest)
@@ -212,7 +212,7 @@ class Watchdog:
         self._gathered.wait(0 if verdict.is_guess else _GRACE_SECONDS + 0.5)
         if own:
             about = (self._rendezvous.attempt_id, self._began, own | self._evidence)
-            wait([Background().submit(write_incident, self._output, verdict, *about)], _INCIDENT_SECONDS)
+            wait([Background().submit(write_incident, self.output, verdict, *about)], _INCIDENT_SECONDS)
         while True:
             self._keep_alive()
             if wait([acting], self._interval).done:

@@ -1,8 +1,9 @@
 """Every key, with its type, default and meaning."""
 
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, NonNegativeInt, ValidationInfo, field_validator, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from trainer.config.combinations import check_combinations
 from trainer.config.schema.inputs import (
@@ -56,12 +57,22 @@ __all__ = [
     "ResolvedConfig",
     "SampleConfig",
     "Section",
+    "ShippedValues",
     "SourceConfig",
     "StorageConfig",
     "TimestepsConfig",
     "TrainConfig",
     "ValidationConfig",
 ]
+
+
+@dataclass
+class ShippedValues:
+    """What a config has taken from shipped configs, and not from its user."""
+
+    names: list[str] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)
+    """By keys such as `optimizer.lr`."""
 
 
 class Config(Section):
@@ -99,6 +110,8 @@ class Config(Section):
     sample: SampleConfig = SampleConfig()
     report: ReportConfig = ReportConfig()
     distributed: DistributedConfig = DistributedConfig()
+
+    _shipped: ShippedValues = PrivateAttr(default_factory=ShippedValues)
 
     @field_validator("*", mode="before")
     @classmethod
@@ -148,6 +161,10 @@ class Config(Section):
             raise ValueError("model.zero_terminal_snr needs model.prediction_type v_prediction")
         check_combinations(self)
         return self
+
+    @property
+    def shipped(self) -> ShippedValues:
+        return self._shipped
 
     @property
     def trained_kind(self) -> str:

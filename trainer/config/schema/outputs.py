@@ -72,7 +72,7 @@ class ExportConfig(Section):
     trigger_words: list[Text] = []
     """The trigger words in the exports' metadata. Default: `captions.trigger`."""
     push_to: Annotated[str, matching(r"\w[\w.-]*/\w[\w.-]*", "owner/name")] | None = None
-    """Upload the final export and its model card to this `owner/name` on the hub."""
+    """Upload the final export, or the best validated step's, and its model card to this `owner/name` on the hub."""
     private: bool = True
     """Create the `push_to` repository as private, and refuse to upload to a public one."""
 

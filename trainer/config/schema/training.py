@@ -149,8 +149,8 @@ class ResolvedTrainConfig(TrainConfig):
 class TimestepsConfig(Section):
     distribution: Literal["auto", "uniform", "logit_normal", "mode", "cosmap"] = "auto"
     """The distribution of training timesteps. `auto` is uniform for SD and SDXL, and logit-normal for flow matching."""
-    sampling: Literal["random", "stratified", "importance"] = "random"
-    """`stratified` spreads each step's timesteps evenly. `importance` also draws more where the gradient is large."""
+    sampling: Literal["auto", "random", "stratified", "importance"] = "auto"
+    """How a step draws its timesteps. `auto` is `stratified` for flow matching, and otherwise `importance`."""
     logit_mean: float = 0.0
     """The location (mean) of `logit_normal`. Higher values mean more noise."""
     logit_std: PositiveFloat = 1.0
@@ -202,6 +202,8 @@ class OptimizerConfig(Section):
     """How the learning rate decays after the warm-up."""
     warmup_steps: NonNegativeInt = 0
     """The number of optimizer steps over which the learning rate rises to `lr`."""
+    schedule_start: NonNegativeInt = 0
+    """The step after which the warm-up and the schedule begin. It gives an extended run a new schedule."""
     min_lr: NonNegativeFloat = 0.0
     """The floor that the schedule decays to."""
     restarts: Annotated[int, Field(ge=0, le=1000)] = 0

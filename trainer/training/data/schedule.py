@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from trainer.checkpoint.format import Checkpoint
 from trainer.config import Config
 from trainer.config.schema import DEFAULT_STEPS, TrainConfig
-from trainer.data.mixing import mix
+from trainer.data.mixing import SourceShare, mix
 from trainer.errors import UsageError
 from trainer.parallel.mesh import Mesh
 from trainer.training.data.order import BatchOrder
@@ -24,7 +24,7 @@ class SampleTable(Protocol):
     def source_numbers(self) -> NDArray[np.int32] | None: ...
 
     @property
-    def shares(self) -> list[float | None]: ...
+    def shares(self) -> list[SourceShare]: ...
 
 
 def choose_global_batch_size(

@@ -74,6 +74,8 @@ def restore_running_values(optimizer: torch.optim.Optimizer, values: list[dict[s
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     """The learning rate of a step, counted from 1. Neither the first step nor the last is wasted on a rate of zero."""
+    step -= config.schedule_start
+    steps -= config.schedule_start
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
     decaying = steps - config.warmup_steps
