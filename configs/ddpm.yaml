@@ -9,17 +9,18 @@ data:
     - path: data
 method: lora
 lora:
-  rank: 4
+  rank: 8
 train:
   epochs: 100                # the length follows the data, within these bounds; `--set train.steps=N` fixes it
-  min_steps: 200
+  min_steps: 300
   max_steps: 2000
   batch_size: 4
   global_batch_size: 4
-timesteps:
-  sampling: importance       # the same objective, in fewer steps
+  log_every: 20              # a mean over fewer samples shows mostly which timesteps they drew
 optimizer:
-  lr: 1.0e-3
+  lr: 5.0e-3
+  schedule: cosine
+  warmup_steps: 10
 checkpoint:
   every: 100
 export:
