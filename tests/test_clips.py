@@ -74,7 +74,7 @@ def test_only_what_has_changed_is_encoded_again(project):
     (project.photos / "03.mp4").write_bytes(video(drifting(9, 20)))
     assert project.encodes() == (1, 0)
     assert project.encodes("data.max_clips=2") == (0, 0), "the long video's first clip and its last"
-    assert project.encodes("data.frames=[1, 9]") == (0, 0)
+    assert project.encodes("data.frames=[1, 9]", "data.max_skipped=0.5") == (0, 0)
     assert project.encodes("data.fps=7")[0] == len(project.manifest().table("texts")) - 2, "all but the stills"
 
 
@@ -163,11 +163,16 @@ def test_preview_writes_each_clip_as_the_vae_gets_it(project):
 
 
 def test_plan_and_init_know_clips(family_project, project):
-    plan = steadytune("plan", "--config", project.file, *sets("data.frames=[]"), *sets("data.fps=30")).log
+    plan = steadytune(
+        "plan", "--config", project.file, *sets("data.frames=[]", "data.fps=30", "data.max_skipped=0.5")
+    ).log
     assert "clips   frames" in plan and "81" in plan
     made = project.folder / "made.yaml"
     steadytune("init", "--model", family_project("wan22-low").model, "--data", project.photos, "--out", made)
     assert "expert: low" in made.read_text()
     assert (
-        steadytune("plan", "--config", made, *sets("data.resolution=64"), "--json").result["buckets"][0]["frames"] == 17
+        steadytune("plan", "--config", made, *sets("data.resolution=64", "data.max_skipped=0.5"), "--json").result[
+            "buckets"
+        ][0]["frames"]
+        == 17
     )

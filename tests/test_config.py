@@ -81,7 +81,7 @@ def test_a_mistake_names_its_key_and_what_is_right(load, override, message):
         ("a: &a [*a]", "nested too deeply"),
         ("a: &0 [x, x]\n" + "".join(f"k{n}: &{n + 1} [*{n}, *{n}]\n" for n in range(40)), "more than 100,000 values"),
         ("#" * (2 << 20), "at most 1 MiB"),
-        (b"\x89PNG\0\0\0\0\x81\x81", "not text"),
+        (b"\x89PNG\0\0\0\0\x81\x81", "not valid UTF-8"),
     ],
     ids=lambda value: value[-20:],
 )

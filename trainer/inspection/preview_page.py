@@ -47,7 +47,7 @@ class Card:
 
 def render_page(survey: Survey, summary: Summary, cards: list[Card]) -> str:
     config, is_whole = survey.config, len(cards) == len(survey.plan.images)
-    concerns = find_concerns(config, survey.plan.images, has_text=survey.has_text)
+    concerns = find_concerns(survey.plan.images, has_text=survey.has_text)
     if len(cards) <= _MOST_COMPARED and not any(card.image.references for card in cards):  # edits are meant to be alike
         _note_copies(survey, cards)
         concerns.pop(COPY, None)

@@ -7,7 +7,6 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from trainer.cache.plan.planning import SourceImage
-from trainer.config import Config
 from trainer.data.buckets import View
 from trainer.data.references import is_aligned
 
@@ -57,7 +56,7 @@ CROPPED = Concern(
 )
 
 
-def find_concerns(config: Config, images: list[SourceImage], *, has_text: bool) -> dict[Concern, list[SourceImage]]:
+def find_concerns(images: list[SourceImage], *, has_text: bool) -> dict[Concern, list[SourceImage]]:
     """The images that each concern applies to, with the gravest concern first. It needs none of their pixels."""
     found: dict[Concern, list[SourceImage]] = {
         concern: [] for concern in (NO_CAPTION, ODD_CAPTION, UNEDITED, HDR, CROPPED, COPY, UNALIGNED, ENLARGED)

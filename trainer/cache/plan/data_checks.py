@@ -9,6 +9,7 @@ from trainer.data.sources import name_neighbours
 from trainer.data.variants import mentions
 from trainer.errors import UsageError
 from trainer.families import Family
+from trainer.redaction import printable_line
 from trainer.results import Skipped
 from trainer.storage import without_secrets
 from trainer.text import count, name_some
@@ -93,7 +94,7 @@ def _check_metadata_was_read(listing: Listings) -> None:
     for index, source in enumerate(listing.by_source):
         if source.unusable_metadata:
             key = f"data.sources.{index}"
-            problems = "".join(f"\n  {problem}" for problem in source.unusable_metadata[:_SKIPS_SHOWN])
+            problems = "".join(f"\n  {printable_line(problem)}" for problem in source.unusable_metadata[:_SKIPS_SHOWN])
             raise UsageError(
                 f"Some images of {key} have no caption, and a file that seems to hold them cannot be used:{problems}\n"
                 f"Mend it, or name the right file in {key}.metadata. If it holds no captions, move it away, "
@@ -140,4 +141,4 @@ def _list_skips(skipped: list[Skipped]) -> str:
     lines = [f"{item.source}: {item.reason}" for item in sorted(skipped)[:_SKIPS_SHOWN]]
     if len(skipped) > _SKIPS_SHOWN:
         lines.append(f"and {len(skipped) - _SKIPS_SHOWN:,} more; `plan --json --set data.max_skipped=1` lists all")
-    return "".join(f"\n  {line}" for line in lines)
+    return "".join(f"\n  {printable_line(line)}" for line in lines)

@@ -21,6 +21,7 @@ from trainer.data.sources.leftovers import find_leftovers, posters_among
 from trainer.data.transcript import TranscribedLogger, mark_unrepeatable
 from trainer.digests import digest_bytes, digest_values
 from trainer.errors import UsageError
+from trainer.redaction import printable_line
 from trainer.storage import DiskError, is_url
 from trainer.text import NotText, count, name_some
 
@@ -204,7 +205,7 @@ def _captioned(image: Record, caption: Record | None) -> Record:
 def _raise_refusals(refusals: list[tuple[str, str]]) -> None:
     if not refusals:
         return
-    problems = sorted(problem for problem, _ in refusals)
+    problems = sorted(printable_line(problem) for problem, _ in refusals)
     lines = [f"Cannot use {count(len(problems), 'file')}:", *(f"  {problem}" for problem in problems[:_REFUSALS_SHOWN])]
     if len(problems) > _REFUSALS_SHOWN:
         lines.append(f"  and {len(problems) - _REFUSALS_SHOWN:,} more")

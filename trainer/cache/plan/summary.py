@@ -13,6 +13,7 @@ from trainer.data.mixing import mix, shares_of
 from trainer.data.sources import LeftOut, Listing, name_neighbours
 from trainer.data.sources.base import extension
 from trainer.data.transcript import TranscribedLogger
+from trainer.redaction import printable_line
 from trainer.storage import without_secrets
 from trainer.text import count, name_some
 
@@ -88,7 +89,8 @@ class Summary:
         if rest := self.sources[_MOST_ROWS:]:
             lines.append(f"and {len(rest):,} more, with {sum(row.share for row in rest):.0%}; `plan --json` lists all")
         title = f"Training data: {count(self.images, noun)}, {count(self.samples, 'sample')} with repeats"
-        log.info("%s", "\n  ".join([title, *lines, *filter(None, [self.clips]), *self.left_out]))
+        lines = [title, *lines, *filter(None, [self.clips]), *self.left_out]
+        log.info("%s", "\n  ".join(map(printable_line, lines)))
         for warning in self.warnings:
             log.warning("%s", warning)
 
@@ -112,7 +114,7 @@ def summarise(config: Config, listing: Listings, plan: Plan, *, has_text: bool) 
     ]
     warnings = [
         *(_of_unread_captions(config, listing, plan.images) if has_text else ()),
-        *(_of_concern(config, *found) for found in find_concerns(config, plan.images, has_text=has_text).items()),
+        *(_of_concern(config, *found) for found in find_concerns(plan.images, has_text=has_text).items()),
         *_of_tags(config, plan.images),
         *([describe_skips(config, plan.skipped)] if plan.skipped else ()),
     ]
