@@ -17,6 +17,7 @@ from tests.nodes import ADDRESSES, Nodes
 from tests.processes import BIN, ROOT, Job, started_ranks, steadytune
 from tests.projects import photo, sets
 from trainer.cluster.network import address_of_master, store_address
+from trainer.data.clips.videos import pictures
 from trainer.report.console import reporting_to_console
 from trainer.report.trackers import tracked_settings
 from trainer.storage import LocalLocation
@@ -200,6 +201,19 @@ def test_no_tracker_receives_a_caption_or_a_path(project):
     received["MLflow's run"] = str(run.data.to_dictionary()).encode()
     for private in ("grandmother", "holiday", str(project.folder), str(ROOT)):
         assert [name for name, data in received.items() if private.encode() in data] == [], private
+
+
+@pytest.mark.exhaustive
+def test_mlflow_gets_a_clip_without_its_prompt(family_project):
+    project = family_project("wan21")
+    settings = ("report.trackers=[mlflow]", "train.steps=1", "sample={prompts: [grandmother], every: 1, steps: 1}")
+    store = {"MLFLOW_TRACKING_URI": (project.folder / "mlruns").as_uri()}
+    steadytune("run", "--config", project.file, *sets(*settings, "sample.height=32", "sample.width=32"), env=store)
+    (own,) = project.output.glob("samples/step-1/*.mp4")
+    (sent,) = project.folder.glob("mlruns/*/*/artifacts/samples/step-1/0001.mp4")
+    assert b"grandmother" in own.read_bytes()
+    assert b"grandmother" not in sent.read_bytes()
+    assert len(list(pictures(io.BytesIO(sent.read_bytes())))) == 9
 
 
 @pytest.mark.parametrize("separator", ["\n", "\r", "\x0b", "\x85", "\u2028", "\x1b[1G"])
