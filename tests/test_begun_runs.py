@@ -9,7 +9,7 @@ import yaml
 
 import trainer
 from tests.hub import Hub
-from tests.processes import launch
+from tests.processes import BIN, Job, launch
 from tests.projects import assert_identical_runs, edit_weights, metrics, photo, saved_steps, sets
 from tools import config_reference
 from trainer import UsageError
@@ -187,6 +187,8 @@ def test_a_run_stays_on_its_commit_when_the_hubs_model_changes(project):
         launch(*command, launcher="python", env=hub.environment)
         edit_weights(model / "unet", lambda tensors: [tensor.mul_(1.01) for tensor in tensors.values()])
         launch(*command, launcher="python", env=hub.environment)
+        with Job([BIN / "steadytune", "export", "--config", *command[:3]], hub.environment) as export:
+            export.finish()
     assert recorded(project.output, 2)["denoiser"] == recorded(project.output, 1)["denoiser"]
 
 

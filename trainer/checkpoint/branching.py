@@ -86,6 +86,8 @@ def branch(config: Config, output: Output) -> None:
     path = config.checkpoint.start_from or ""
     start = Checkpoint.open(_named_folder(config))
     marker, step = start.marker.model_copy(deep=True), start.marker.step
+    # Through `plain_config`, since an earlier release may have stored secrets that it did not recognise.
+    marker.provenance.config = plain_config(marker.provenance.parsed_config())
     marker.provenance.config["checkpoint"]["start_from"] = _as_stored(config)
     if match := re.fullmatch(r"(.*)checkpoints/step-\d+/*", path):  # so that the curves begin at step 0
         for name in _CURVES:

@@ -15,7 +15,7 @@ from trainer.checkpoint import format1
 from trainer.checkpoint.progress import Health, Tally
 from trainer.config import Config
 from trainer.config.mistakes import describe_mistakes
-from trainer.config.schema import ResolvedConfig
+from trainer.config.schema import ModelConfig, ResolvedConfig
 from trainer.digests import digest_values
 from trainer.errors import RunError, UsageError
 from trainer.storage import Location
@@ -95,6 +95,11 @@ class Provenance(BaseModel):
     """A hash of the scheduler's config, which sets the noise schedule. None in format 1."""
     choices: Choices | None = None
     """None in format 1."""
+
+    def revision_of(self, model: ModelConfig) -> str | None:
+        """The config's own revision, or else the commit that the run began on, which the hub may have left behind."""
+        is_same_model = self.config["model"]["path"] == model.path
+        return model.revision or (self.commit if is_same_model else None)
 
     def parsed_config(self) -> Config:
         """The run's config, without the keys that a later release has added."""

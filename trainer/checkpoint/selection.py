@@ -75,6 +75,7 @@ class Selection(BaseModel):
         if self.marker:
             then = self.marker.provenance.parsed_config()
             model = model.model_copy(update=then.model.model_dump(include={"expert", "image_to_video", "family"}))
+            model = model.model_copy(update={"revision": self.marker.provenance.revision_of(model)})
             named = open_family(config.model_copy(update={"model": model})).name
             if (trained := self.marker.provenance.family) != named:
                 raise UsageError(f"The checkpoint is of the family {trained}, but model.path is {named}.")

@@ -102,9 +102,8 @@ class Start(NamedTuple):
         told = [f"{key} {value} (not {now[key]})" for key, value in kept.items() if now[key] not in _OPEN]
         if told:
             log.info("This run keeps the settings that it began with: %s. --set changes them.", ", ".join(told))
-        begun = self.begun
-        if begun and begun.commit and not config.model.revision and begun.config["model"]["path"] == config.model.path:
-            kept["model.revision"] = begun.commit  # the hub's main branch may have moved on
+        if self.begun:
+            kept["model.revision"] = self.begun.revision_of(config.model)
         return with_values(config, kept, "With the settings that its run began with, the config")
 
     def examples(self, config: Config) -> list[PairConfig]:
