@@ -44,7 +44,7 @@ def _owner(file: Path, document: dict[str, Any], syntax: Syntax) -> str | None:
     if "process" in _names(document.get("config")):
         return "ai-toolkit"
     if syntax != "TOML" and _is_ours(document):
-        raise UsageError(f"{file} is a SteadyTune config already. Pass it to `steadytune train --config`.")
+        raise UsageError(f"{file} is a SteadyTune config already. Pass it to `steadytune run --config`.")
     if syntax == "YAML":
         return None
     if syntax == "JSON" and (_has(_ONETRAINER, document) or len(_ONETRAINER_COMMON & set(document)) > 1):
