@@ -79,7 +79,7 @@ def test_an_outside_editor_with_its_own_classes_loss_and_callback_trains_on_two_
 
 
 def test_an_outside_video_family_displaces_ours_only_when_it_is_named(family_project, installed):
-    project = with_one_sample(family_project("wan21").set(*SAMPLED), "02.mp4")
+    project = with_one_sample(family_project("wan21").set(*SAMPLED, "cache.text_encoder_dtype=fp32"), "02.mp4")
     ours, theirs = project.train(into="ours"), project.train("model.family=acme-video")
     markers = (json.loads((run / "checkpoints/step-2/checkpoint.json").read_text()) for run in (ours, theirs))
     assert [marker["provenance"]["family"] for marker in markers] == ["wan", "acme-video"]
