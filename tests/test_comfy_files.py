@@ -10,6 +10,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save, save_file
 
 import trainer
 from tests.model_files import (
@@ -33,6 +34,7 @@ from trainer.devices import CPU
 from trainer.families.inputs.text import Text
 from trainer.families.loading import headers, ldm, scaled_fp8, unpacking
 from trainer.families.loading.fingerprints import fingerprint, has_fingerprint, sampled_fingerprint
+from trainer.families.loading.joined_shards import JoinedShards
 
 
 def embedding(family):
@@ -86,11 +88,19 @@ def test_a_folder_in_scaled_fp8_is_widened_for_training_and_for_the_export(famil
         torch.testing.assert_close(exported.state_dict(), values["text_encoder"], rtol=0, atol=0)
 
 
+def test_joined_shards_are_byte_for_byte_the_file_that_safetensors_would_write(tmp_path):
+    dtypes = (torch.bool, torch.bfloat16, torch.int32, torch.float16, torch.int64, torch.float32, torch.uint8)
+    tensors = {f"layer.{3 * number}": torch.arange(number).to(dtype) for number, dtype in enumerate(dtypes * 2)}
+    for number in range(3):
+        shard = dict(list(tensors.items())[number::3])
+        save_file(shard, tmp_path / f"{number}.safetensors", {"format": "pt"})
+    assert JoinedShards(tmp_path).readall() == save(tensors, {"format": "pt"})
+
+
 def test_a_components_fingerprint_is_the_same_in_one_piece_and_in_shards(family_project, monkeypatch):
     """In one piece it is what release 0.1 recorded. On a host with too little memory, that hashed each shard."""
     project = family_project("flux2-klein")
     expected = weights_of(project.model / "vae")
-    assert len({tensor.dtype for tensor in expected.values()}) > 1, "so that their order in a file matters"
     replaced = f"model.vae={written(project, expected)}"
     index = ModelIndex(Cache.of(project.config()))
 
