@@ -138,6 +138,7 @@ def test_the_launchers_summary_names_a_frozen_rank_and_no_process_outlives_it(pr
     assert len(list(project.output.glob("incidents/*.json"))) == 1
 
 
+@pytest.mark.programs
 @pytest.mark.parametrize(
     ("fault", "strategy", "launcher"),
     [("cut", "zero2", None), rarely("cut", "ddp", "torchrun"), rarely("kill_in_training:1:3", "zero2", None)],

@@ -78,7 +78,7 @@ def test_clips_play_in_the_report_and_reach_the_tracker(family_project, browser_
         [32, 9 / 8, "data:image"]
     ] * 2
     assert "32 \N{MULTIPLICATION SIGN} 32, 9 frames" in browser_page.text_content("#buckets")
-    assert b"samples/0001-a-dog-0" in next(output.glob("tensorboard/events*")).read_bytes()
+    assert b"samples/0001" in next(output.glob("tensorboard/events*")).read_bytes()
 
 
 def test_the_image_with_the_highest_loss_is_found_on_any_rank(project):
@@ -143,7 +143,7 @@ def test_tensorboard_and_wandb_get_each_step_once_across_a_resume(project):
     for tag, file in (("loss", "metrics.jsonl"), ("validation_loss", "validation.jsonl")):
         expected = [(line["step"], pytest.approx(line["loss"])) for line in metrics(project.output, file)]
         assert [(event.step, event.value) for event in board.Scalars(tag)] == expected
-    assert [event.step for event in board.Images("samples/0001-a-dog-0")] == [0, 2, 3]
+    assert [event.step for event in board.Images("samples/0001")] == [0, 2, 3]
 
     first, second = sorted(project.output.glob("wandb/offline-run-*/*.wandb"))
     assert first.name == second.name  # the run's id
@@ -169,7 +169,7 @@ def test_mlflow_gets_one_run_with_its_config_metrics_and_samples_across_a_resume
         history = [(metric.step, metric.value) for metric in client.get_metric_history(run.info.run_id, key)]
         assert history == [(line["step"], line[key]) for line in metrics(project.output)]
     assert [file.path for file in client.list_artifacts(run.info.run_id, "samples/step-3")] == [
-        "samples/step-3/0001-a-dog-0.png"
+        "samples/step-3/0001.png"
     ]
 
 

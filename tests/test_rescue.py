@@ -62,6 +62,7 @@ def test_the_launchers_sigterm_does_not_cut_the_save_short(project, bucket):
     assert_identical_runs(bucket.download("out", project.output), unbroken(project), 6)
 
 
+@pytest.mark.programs
 def test_without_a_survivor_that_sees_the_output_nothing_is_saved_and_the_log_says_so(project):
     with Nodes(project.folder) as nodes:
         arguments = (*FAST, *sets("output_dir=out"))
