@@ -21,8 +21,14 @@ class EMA:
     def _update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         # The decay starts low, or a short run's average would mostly be its start.
         decay = min(self._decay, (1 + self.step) / (10 + self.step))
-        # A fused optimizer is also called on a gradient that is not finite, and decides on the device to skip it.
-        share = (1 - decay) * (1 - getattr(optimizer, "found_inf", torch.zeros(())))
+        share = torch.tensor(1 - decay)
+        if optimizer.defaults.get("fused"):
+            # It is also called on a gradient that is not finite, and decides on the device to skip it. The average
+            # must begin with the first step that is applied, as it does where a skipped step never comes here.
+            applied_steps = next(state["step"] for state in optimizer.state.values() if state)
+            share = torch.where(applied_steps == 1, 1.0, 1 - decay)
+            if (found_inf := getattr(optimizer, "found_inf", None)) is not None:
+                share = share * (1 - found_inf)
         share = share.cpu() if self._on_cpu else share
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             if state := optimizer.state.get(parameter):
