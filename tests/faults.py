@@ -4,6 +4,7 @@ Each fault calls its `strike` when it takes effect, and tests/processes.py fails
 """
 
 import ctypes
+import errno
 import itertools
 import json
 import math
@@ -344,6 +345,17 @@ def kill_in_save(strike, number):
                 send(signal.SIGKILL)
 
     seams.on_open(count)
+
+
+def full_disk(strike, _):
+    """While the file $FULL exists, this rank cannot write to a checkpoint."""
+
+    def refuse(file, mode):
+        if "w" in mode and "checkpoints" in file.parts and Path(os.environ["FULL"]).exists():
+            strike()
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    seams.on_open(refuse)
 
 
 def straggle(strike, milliseconds):

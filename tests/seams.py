@@ -35,6 +35,7 @@ INTERNALS = {
     "saver clock": "trainer.checkpoint.saving:time",
     # Limits that a test would otherwise need gigabytes or minutes to reach.
     "checkpoint part bytes": "trainer.checkpoint.files:FILE_BYTES",
+    "checkpoint undivided bytes": "trainer.checkpoint.files:_UNDIVIDED_BYTES",
     "export shard bytes": "trainer.export.pipeline:_SHARD_BYTES",
     "tar image bytes": "trainer.data.sources.tars:MAX_IMAGE_BYTES",
     "rounding chunk weights": "trainer.model.stochastic_rounding:CHUNK_WEIGHTS",

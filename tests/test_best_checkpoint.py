@@ -28,7 +28,7 @@ def test_the_best_checkpoint_is_found_and_kept_without_the_log(config):
     assert best_export(config) == "step-4"
     longer = ["sample.every=null", "checkpoint.keep=1", "train.steps=9", "optimizer.lr=1e-9"]
     trainer.train(trainer.load_config("run.yaml", longer))
-    assert sorted(folder.name for folder in Path("out/checkpoints").iterdir()) == ["step-4", "step-9"]
+    assert sorted(folder.name for folder in Path("out/checkpoints").iterdir()) == ["step-4", "step-8", "step-9"]
 
 
 def test_a_damaged_score_is_not_believed(config):

@@ -11,9 +11,9 @@ from diffusers import UNet2DConditionModel
 from torch.overrides import TorchFunctionMode
 
 import trainer
-from tests.projects import distance, edit_weights, metrics, saved
+from tests.projects import distance, metrics, saved
 from tests.seams import Seams
-from trainer import RunError, UsageError, activity
+from trainer import UsageError, activity
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config.schema import OptimizerConfig
 from trainer.families import open_family
@@ -93,15 +93,6 @@ def test_a_step_whose_loss_is_not_finite_changes_nothing(project, seams, caplog,
         assert 0 < distance(saved(output, 3, group), saved(output, 4, group)) < math.inf
     assert [line["loss"] is None for line in metrics(output)] == [False, False, True, False]
     assert "Step 3 changed nothing: its loss is not finite" in caplog.text
-
-
-def test_a_run_that_has_diverged_stops_and_exports_nothing(project):
-    model, override = project.own_model()
-    edit_weights(model / "unet", lambda tensors: tensors["conv_out.bias"].fill_(math.inf))
-    with pytest.raises(RunError, match="not finite in 3 steps in a row"):
-        project.train(override)
-    assert not (project.output / "export").exists()
-    assert all(tensor.isfinite().all() for tensor in saved(project.output, 2).values())
 
 
 def test_nothing_is_read_back_from_the_device_between_log_steps(project):

@@ -149,7 +149,7 @@ def test_lack_of_disk_space_is_found_before_the_work(project, monkeypatch, caplo
         project.preprocess()
     leave(500_000)
     project.train("train.steps=1")
-    assert "and the run may need 1.29 MB" in caplog.text
+    assert "and the run may need 1.4 MB" in caplog.text
     written = [tensor for group in ("weights", "optimizer") for tensor in saved(project.output, 1, group).values()]
     assert sum(tensor.nbytes for tensor in written) == pytest.approx(111_000, rel=0.02)
 

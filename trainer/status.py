@@ -15,6 +15,8 @@ from trainer.storage import DiskError, Location
 
 STATUS, INCIDENT = "status.json", "incident.json"
 
+WAITING_FOR_SPACE = "waiting for disk space"
+
 State = Literal["running", "stopped", "failed", "lost", "done"]
 
 
@@ -23,10 +25,11 @@ class Status(BaseModel):
     step: int = 0
     steps: int | None = None
     """None until the run has counted its samples."""
+    skipped_steps: int = 0
     phase: str | None = None
     seconds_left: float | None = None
     message: str = ""
-    """Why the run has stopped or failed."""
+    """Why the run has stopped or failed, or what it is waiting for."""
     updated: float = 0
     lost_after: float = 0
     """The seconds without an update after which the run counts as lost."""

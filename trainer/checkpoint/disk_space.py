@@ -33,11 +33,20 @@ def check_disk_space(config: Config, family: Family, output: Output, share: floa
     if isinstance(output.root, LocalLocation):
         disk, remedy = output.root, "Free some space, or choose another output_dir."
         held = sum(file.size for file in output.checkpoints.folder.files())
-        at_most = (config.checkpoint.keep + 1 + config.validates) * checkpoint + export - held
+        # Besides those that are kept: the one that is being written, one saved by the clock, and the best.
+        at_once = config.checkpoint.keep + 1 + bool(config.checkpoint.every_minutes) + config.validates
+        exports = 2 * export if config.validates else export  # the best step is exported beside the last
+        at_most = at_once * checkpoint + exports - held
     else:  # each checkpoint passes through this folder on its way to the store
         disk, remedy = LocalLocation(Path(tempfile.gettempdir())), "Free some space, or set TMPDIR."
         at_most = checkpoint = int(checkpoint * share)
     if (free := disk.free_bytes()) < checkpoint:
         raise UsageError(f"{disk} has {size(free)} free, and a checkpoint takes {size(checkpoint)}. {remedy}")
     if free < at_most:
-        log.warning("%s has %s free, and the run may need %s. Lower checkpoint.keep.", disk, size(free), size(at_most))
+        log.warning(
+            "%s has %s free, and the run may need %s. If the disk fills, the run waits at its next save. "
+            "Free some space, or lower checkpoint.keep.",
+            disk,
+            size(free),
+            size(at_most),
+        )

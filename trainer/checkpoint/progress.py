@@ -37,8 +37,10 @@ class Health(BaseModel):
     lowest_loss: float = 0
     """The lowest mean of any test."""
 
-    sound_step: int = 0
+    passed_step: int = 0
     """The newest checkpoint whose weights have passed."""
+    sound_step: int = 0
+    """The newest of those from which a later step got a finite gradient, or after which no step was due."""
     before_blow_up: int = 0
     """The newest checkpoint from before the loss blew up, if it has. It is not pruned."""
     has_recovered: bool = True

@@ -3,9 +3,10 @@
 import logging
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,10 +14,14 @@ from torch import Tensor
 
 from trainer import activity
 from trainer.checkpoint.files import in_rounds, split_into_files, write_tensors
+from trainer.checkpoint.folder import FINISHED, SOUND
 from trainer.checkpoint.format import Marker, Provenance
+from trainer.checkpoint.full_disk import SpaceWait
 from trainer.checkpoint.output import Output
+from trainer.checkpoint.progress import Health
 from trainer.checkpoint.retention import Retention
 from trainer.checkpoint.scores import Score, best_of, write_score
+from trainer.cluster.signals import StopRequest
 from trainer.concurrency import Background
 from trainer.digests import digest_values
 from trainer.parallel.group import Group
@@ -55,7 +60,10 @@ class Saver:
         self._writers, self._state, self._provenance = output.writers, state, provenance
         self._writer, self._uploader = Background(), Background()
         self._unfinished: _Save | None = None
-        self._latest = self.committed = start
+        self.latest = self.committed = start
+        self.signals = StopRequest()
+        """Those that may end a wait for disk space."""
+        self._unsettled: Health | None = None
         self.last_saved = time.monotonic()
         keep = provenance.config["checkpoint"]["keep"]
         self._retention = Retention(output, keep, start) if self._control.is_rank0 else None
@@ -68,22 +76,13 @@ class Saver:
 
     def save(self, step: int) -> None:
         """Returns once the tensors are on a disk. `poll` or `finish` commits a save that still has to be uploaded."""
-        if step <= self._latest:
+        if step <= self.latest:
             return
         self.finish()
-        self._latest = step
-        save = _Save(Marker(step=step, provenance=self._provenance, files={}, **self._state.values()))
-        draft = self._checkpoints.at(step).draft()
+        self.latest = step
         with activity.phase(SAVING):
             self._control.on_rank0(lambda: self._checkpoints.clear_draft(step))
-            for name, tensors in self._own_files():
-                self._wait(save.checksums.values())  # so that at most two files are in memory
-                save.checksums[name] = self._writer.submit(write_tensors, (self._spool or draft) / name, tensors)
-                if self._spool:
-                    spooled = self._spool / name
-                    save.uploads.append(self._uploader.submit(_upload, save.checksums[name], spooled, draft / name))
-            self._wait(save.checksums.values())
-        self._unfinished = save
+            self._until_written(partial(self._write, step), self._bytes_needed(), partial(self._discard, step))
         if not self._spool:
             self.finish()
         self.last_saved = time.monotonic()
@@ -95,18 +94,24 @@ class Saver:
         scores.append(score)
         if self._control.on_rank0(lambda: best_of(scores) is score, bool):
             self.save(score["step"])
-        if self._control.is_rank0 and self._latest == score["step"] > 0:
-            write_score(self._checkpoints, score, scores)
+        if self.latest == score["step"] > 0:
+            self._write_on_rank0(partial(write_score, self._checkpoints, score, scores))
 
-    def confirm(self, finite_step: int) -> None:
-        """Record the latest step whose gradient was finite."""
-        if self._retention:
-            self._retention.confirm(finite_step)
+    def settle(self, health: Health) -> None:
+        """Record whether the latest checkpoint is sound, and prune those that it replaces, once it is committed."""
+        self._unsettled = health
+        if not self._unfinished:
+            self._settle()
 
-    def mark_diverged(self, since: int) -> None:
+    def mark_finished(self, step: int) -> None:
+        self.finish()
+        self._write_on_rank0(partial(self._checkpoints.mark, step, FINISHED))
+
+    def mark_diverged(self, since: int, reason: str) -> int:
+        """Returns the step from which the run will resume."""
         self.finish()
         with activity.phase(SAVING):
-            self._control.on_rank0(lambda: self._checkpoints.mark_diverged(since))
+            return self._control.on_rank0(lambda: self._checkpoints.mark_diverged(since, reason), int)
 
     def poll(self) -> None:
         if self._unfinished and not self._group.largest(not all(u.done() for u in self._unfinished.uploads)):
@@ -121,16 +126,67 @@ class Saver:
             shares = self._control.all_gather(own, dict[str, int])
             files = dict(sorted(item for share in shares for item in share.items()))
             marker = save.marker.model_copy(update={"files": files})
-            self._control.on_rank0(lambda: self._commit(marker))
-        self._unfinished, self.committed = None, marker.step
+            self._write_on_rank0(partial(self._commit, marker))
+        self._unfinished = None
+        self.committed = marker.step
         if self._spool:
             self._spool.remove()
+        self._settle()
+
+    def _write(self, step: int) -> None:
+        """Write this rank's files. It takes part in every exchange even if one cannot be written, and raises after."""
+        save = _Save(Marker(step=step, provenance=self._provenance, files={}, **self._state.values()))
+        self._unfinished = save
+        draft = self._checkpoints.at(step).draft()
+        for name, tensors in self._own_files():
+            wait(save.checksums.values())  # so that at most two files are in memory
+            if any(written.exception() for written in save.checksums.values()):
+                continue
+            save.checksums[name] = self._writer.submit(write_tensors, (self._spool or draft) / name, tensors)
+            if self._spool:
+                spooled = self._spool / name
+                save.uploads.append(self._uploader.submit(_upload, save.checksums[name], spooled, draft / name))
+        self._wait(save.checksums.values())
+
+    def _discard(self, step: int) -> None:
+        """Give back the space of a save that did not fit. Meanwhile the logs and the other programs may need it."""
+        save, self._unfinished = self._unfinished, None
+        if save and self._spool:
+            wait(save.uploads)
+            self._spool.remove()
+        elif self._control.is_rank0:
+            self._checkpoints.clear_draft(step)
+
+    def _bytes_needed(self) -> int:
+        """The space that a save takes on this rank's disk."""
+        total = sum(shard.layout.nbytes for shards in self._state.shards().values() for shard in shards.values())
+        return total // len(self._writers) if self._spool else total
 
     def _commit(self, marker: Marker) -> None:
         self._checkpoints.commit(marker, self._checkpoints.at(marker.step).draft())
         if self._retention:
-            self._retention.add(marker.step)
+            self._retention.add(marker)
         log.info("Saved %s", self._checkpoints.at(marker.step))
+
+    def _settle(self) -> None:
+        health, self._unsettled = self._unsettled, None
+        if health:
+            self._write_on_rank0(partial(self._mark_and_prune, health))
+
+    def _mark_and_prune(self, health: Health) -> None:
+        if health.sound_step == self.committed > 0:
+            self._checkpoints.mark(self.committed, SOUND)
+        if self._retention:
+            self._retention.prune(health)
+
+    def _write_on_rank0(self, write: Callable[[], None]) -> None:
+        """For the small files, which may be the ones that a disk has no room for."""
+        with activity.phase(SAVING):
+            self._until_written(write if self._control.is_rank0 else lambda: None)
+
+    def _until_written(self, write: Callable[[], None], size: int = 0, undo: Callable[[], None] = lambda: None) -> None:
+        disk = self._spool or self._checkpoints.folder
+        SpaceWait(self._control, self.signals, disk, size, self.latest, self.committed).until_written(write, undo)
 
     def _own_files(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """The files that this rank writes. Meanwhile it sends its shards of the others' files."""

@@ -10,6 +10,7 @@ import trainer
 from trainer.cli.invocation import JsonOption, SetOption, command, print_json, say
 from trainer.errors import UsageError
 from trainer.storage import locate
+from trainer.text import count
 
 if TYPE_CHECKING:
     from trainer.inspection.status import RunStatus
@@ -49,6 +50,7 @@ def _say_status(run: "RunStatus") -> None:
     rows = {
         "State": f"{run.state} ({run.phase})" if run.phase else run.state,
         "Step": run.steps and f"{run.step:,} of {run.steps:,}",
+        "Skipped": run.skipped_steps and f"{count(run.skipped_steps, 'step')}, which changed nothing",
         "Time left": run.seconds_left is not None and str(timedelta(seconds=round(run.seconds_left))),
         "Checkpoint": f"step {run.saved_step:,}" if run.saved_step else "none",
         "Updated": run.updated and f"{timedelta(seconds=round(max(time.time() - run.updated, 0)))} ago",

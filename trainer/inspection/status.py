@@ -17,6 +17,8 @@ class RunStatus:
     steps: int | None
     saved_step: int | None
     """The step of the newest checkpoint."""
+    skipped_steps: int
+    """How many steps have changed nothing, because their gradient was not finite."""
     phase: str | None
     seconds_left: float | None
     message: str
@@ -31,14 +33,20 @@ def status_of(root: Location) -> RunStatus:
         raise UsageError(f"{root} has neither a readable {STATUS} nor a checkpoint. Give a run's output_dir.")
     newest = max(saved, default=None)
     step = max(status.step, newest or 0)
-    told = status.model_dump(include={"state", "steps", "phase", "seconds_left", "message"})
+    told = status.model_dump(include={"state", "steps", "skipped_steps", "phase", "seconds_left", "message"})
     return RunStatus(step=step, saved_step=newest, updated=status.updated or None, **told)
 
 
 def _from_checkpoints(checkpoints: Checkpoints, saved: list[int]) -> Status | None:
     for step in reversed(saved):
         with suppress(DamagedCheckpoint):
-            steps = checkpoints.open(step).marker.provenance.config["train"]["steps"]
+            marker = checkpoints.open(step).marker
+            steps = marker.provenance.config["train"]["steps"]
+            # Only a run that tests its weights marks its last checkpoint as finished.
+            is_done = step in checkpoints.finished_steps() if marker.health else step == steps
+            skipped = marker.tally.skipped_steps if marker.tally else 0
             message = f"This is judged from the checkpoints alone, since there is no readable {STATUS}."
-            return Status(state="done" if step == steps else "stopped", step=step, steps=steps, message=message)
+            return Status(
+                state="done" if is_done else "stopped", step=step, steps=steps, skipped_steps=skipped, message=message
+            )
     return None

@@ -1,17 +1,23 @@
 """Recording a run's events on rank 0, for the log files, the trackers and the report."""
 
+import json
 import logging
 import math
 import uuid
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import chain, count
 from typing import NamedTuple
 
 import numpy as np
+import yaml
 from numpy.typing import NDArray
 
 from trainer import activity
 from trainer.cache.reader import CacheReader
+from trainer.checkpoint.format import MARKER
+from trainer.checkpoint.output import Output
 from trainer.checkpoint.scores import Score, best_of
 from trainer.config import Config, dump_config
 from trainer.report.console import SHOWN_BY_BAR, describe_time_left
@@ -23,8 +29,7 @@ from trainer.report.sources import LossBySource
 from trainer.report.status import EXIT_SECONDS, StatusWriter
 from trainer.report.trackers import Tracker
 from trainer.storage import StorageError, write_beside
-from trainer.storage.json_lines import Lines
-from trainer.text import as_file_name
+from trainer.storage.json_lines import Line, Lines
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +66,20 @@ class Recorder:
 
         starts = self.history.starts
         run_id = starts.lines[-1]["run"] if run.start and starts.lines else uuid.uuid4().hex
-        starts.add(step=run.start, run=run_id, ranks=run.ranks, strategy=config.distributed.strategy)
+        resolved = dump_config(config).encode()
+        name = _name_for_config(run, starts.lines)
+        starts.add(
+            step=run.start,
+            run=run_id,
+            ranks=run.ranks,
+            strategy=config.distributed.strategy,
+            config_file=name,
+            config_checksum=zlib.crc32(resolved),
+        )
         self._store_logs()
-        self._outlets.append(config_file := Outlet(str(run.root / "config.yaml")))
-        config_file.submit(partial((run.root / "config.yaml").write, dump_config(config).encode()))
+        config_outlet = Outlet(str(run.root / name))
+        config_outlet.submit(partial((run.root / name).write, resolved))
+        self._outlets.append(config_outlet)
         self._trackers = [Tracker(name, config, run.root, run_id, run.start) for name in set(config.report.trackers)]
         self._outlets += [tracker.outlet for tracker in self._trackers]
 
@@ -87,6 +102,9 @@ class Recorder:
         self._hardest.add(samples, losses, times)
         self._by_source.add(samples, losses)
 
+    def skipped_steps(self, so_far: int) -> None:
+        self._status.update(skipped_steps=so_far)
+
     def _track(self, step: int, values: Mapping[str, float]) -> None:
         for tracker in self._trackers:
             tracker.log(step, values)
@@ -101,7 +119,8 @@ class Recorder:
         values, by_source = metrics._asdict(), self._by_source.take()
         self._add(self.history.metrics, **values, **{"loss_by_source": by_source} if by_source else {})
         del values["step"]
-        self._track(metrics.step, values | {f"loss_by_source/{as_file_name(n)}": v for n, v in by_source.items()})
+        numbered = self._by_source.numbered(by_source)  # a tracker gets no path
+        self._track(metrics.step, values | {f"loss_by_source/{number}": mean for number, mean in numbered.items()})
         phase = activity.current()
         is_first = not phase.note
         phase.note = f"loss {metrics.loss:.4f}  {metrics.images_per_second:.1f} {self._noun}/s"
@@ -152,3 +171,30 @@ class Recorder:
         self._is_page_stale = False
         page = self._page.render(self._status.current(), activity.seconds_spent())
         (self._root / "report.html").write(page.encode(errors="backslashreplace"))
+
+
+def _name_for_config(run: Run, starts: Sequence[Line]) -> str:
+    """config.yaml, unless the user has a file of that name, or has edited the one that an earlier start wrote."""
+    names = chain(["config.yaml", "config.resolved.yaml"], (f"config.resolved-{number}.yaml" for number in count(2)))
+    name = next(name for name in names if _may_replace(run, name, starts))
+    if name != "config.yaml":
+        log.info("%s is yours, so the resolved config is written to %s.", run.root / "config.yaml", name)
+    return name
+
+
+def _may_replace(run: Run, name: str, starts: Sequence[Line]) -> bool:
+    file = run.root / name
+    if not file.info():
+        return True
+    try:
+        content = file.read()
+    except StorageError:
+        return False
+    if (name, zlib.crc32(content)) in ((line.get("config_file"), line.get("config_checksum")) for line in starts):
+        return True
+    if run.start and starts and "config_file" not in starts[-1]:
+        # Earlier releases recorded no checksum. Their file is the checkpoint's config, unless it has been edited.
+        marker = Output(run.root).checkpoints.at(run.start) / MARKER
+        stored = json.loads(marker.read())["provenance"]["config"]  # as it was written, before any upgrade
+        return content == yaml.safe_dump(stored, sort_keys=False, allow_unicode=True).encode()
+    return False

@@ -8,8 +8,8 @@ from contextlib import suppress
 from trainer import activity
 from trainer.cluster.health.incident import Verdict
 from trainer.report.outlet import Outlet
-from trainer.status import STATUS, State, Status, read_status, this_machine
-from trainer.storage import Location, StorageError
+from trainer.status import STATUS, WAITING_FOR_SPACE, State, Status, read_status, this_machine
+from trainer.storage import DiskError, LocalLocation, Location, StorageError
 
 _MAX_INTERVAL_SECONDS = 5
 _MIN_LOST_SECONDS = 10
@@ -35,7 +35,7 @@ class StatusWriter:
         with suppress(StorageError):
             self._earlier = read_status(self._root)
         self._outlet = Outlet(STATUS, self._write, min(self._lost_after / 5, _MAX_INTERVAL_SECONDS))
-        self.update(**self._earlier.model_dump(include={"step", "steps"}) if self._earlier else {})
+        self.update(**self._earlier.model_dump(include={"step", "steps", "skipped_steps"}) if self._earlier else {})
 
     def update(self, **values: object) -> None:
         self._status = self._status.model_copy(update=values)
@@ -46,7 +46,10 @@ class StatusWriter:
         status, training = self._status, self.training
         now: dict[str, object] = {"updated": round(time.time(), 3)} | ({"step": training.done} if training else {})
         if status.state == "running":
-            now |= {"phase": activity.current().name, "seconds_left": training and training.seconds_left()}
+            phase = activity.current()
+            now |= {"phase": phase.name, "seconds_left": training and training.seconds_left()}
+            if phase.name == WAITING_FOR_SPACE:
+                now |= {"message": phase.note, "seconds_left": None}
         return status.model_copy(update=now)
 
     def end(self, state: State, message: str = "") -> None:
@@ -61,7 +64,17 @@ class StatusWriter:
             self.end("stopped" if verdict.exit_status > 128 else "failed", verdict.message)
 
     def _write(self, status: Status | None = None) -> None:
-        (self._root / STATUS).write((status or self.current()).encode())
+        file = self._root / STATUS
+        data = (status or self.current()).encode()
+        try:
+            file.write(data)
+        except DiskError as error:
+            if not (error.is_full and isinstance(file, LocalLocation) and file.info()):
+                raise
+            # A full disk has no room for a new file, but this one fits into the block that it has. JSON allows the
+            # padding, and the checksum shows a reader that has come in the middle of the write.
+            with file.path.open("r+b") as existing:
+                existing.write(data.ljust(file.path.stat().st_size))
 
     def _close(self, last: Status) -> None:
         outlet, self._outlet = self._outlet, None

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from trainer.storage.base import StorageError
 
-_FULL = "the disk is full", "Everything finished so far is kept; free some space and run the same command again."
+_FULL = "the disk is full", "To go on, free some space and run the same command again."
 _DENIED = "permission is denied", "Check its owner and mode, and those of the folders above it."
 _NOT_A_FOLDER = "a file stands where a folder should be", "Move that file away, or choose another path."
 _EXPLANATIONS = {
@@ -38,6 +38,10 @@ class DiskError(StorageError):
         super().__init__(message)
         self.reason = reason
         """The cause alone, without the file and the remedy."""
+
+    @property
+    def is_full(self) -> bool:
+        return self.reason == _FULL[0]
 
 
 def explained(action: str, place: object, error: OSError) -> DiskError:

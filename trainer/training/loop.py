@@ -11,12 +11,14 @@ from trainer import activity
 from trainer.training.callbacks import Callback, EvalContext, StopRequested
 from trainer.training.data.batches import Batch
 from trainer.training.data.order import BatchOrder
-from trainer.training.metrics import Diverged, MetricsBuffer, MicroBatchResult, StepResult
+from trainer.training.health import HealthCheck
+from trainer.training.metrics import MetricsBuffer, MicroBatchResult, Reading, StepResult
 from trainer.training.plan import RunPlan
 from trainer.training.profiling import StepProfiler
 from trainer.training.requests import Requests
 from trainer.training.step import ForwardBackward
 from trainer.training.stragglers import StragglerDetector
+from trainer.training.tally import points_at_weights, skips_too_many
 from trainer.training.update.ema import EMA
 from trainer.training.update.optimizer import learning_rate
 from trainer.training.update.tracking import UpdateTracker
@@ -38,6 +40,7 @@ class Loop:
     ema: EMA
     updates: UpdateTracker
     metrics: MetricsBuffer
+    health: HealthCheck
     stragglers: StragglerDetector
     profiler: StepProfiler
     context: EvalContext
@@ -46,11 +49,13 @@ class Loop:
     def run(self, requests: Requests) -> Stop | None:
         """Train from the plan's start to its last step, or until asked to stop. The phase must be `TRAINING`."""
         plan, config, engine, saver = self.plan, self.plan.config, self.context.engine, self.context.saver
+        saver.signals = requests.signals
         steps = range(plan.start + 1, plan.steps + 1)
         batches = self.context.loader.stream(batch for step in steps for batch in self.order.share(step, plan.mesh))
 
         for step in steps:
-            lr, self.ema.step = learning_rate(config.optimizer, step, plan.steps), step
+            lr = learning_rate(config.optimizer, step, plan.steps)
+            self.ema.step = step
             with self.profiler.around(step):
                 results = self._accumulate(batches)
                 loss = self.metrics.sum_loss(results)
@@ -64,19 +69,47 @@ class Loop:
             saves = plan.is_due(step, config.checkpoint.every) or request.saves
             due = [] if request.stops else [callback for callback in self.callbacks if callback.is_due(step)]
             if logs or saves or due:
-                self._read_metrics()
-            if saves:  # before any callback, which may run out of memory
-                saver.save(step)
+                reading = self.metrics.flush()
+                self.health.confirm(reading.last_applied_step)
+                if saves:  # before a test or a callback, which may run out of memory
+                    saver.save(step)
+                if not request.stops:
+                    self._check(step, reading)
             if due:
                 self._run_callbacks(due, step, requests)
                 request = requests.agree(step)
-            if request.stops:
+            if request.stops:  # there may be no time for a test, so the next start makes it
                 saver.save(step)
+                saver.settle(self.context.state.progress.health)
                 saver.finish()
                 return Stop(request.signal_number, step)
+            if saver.latest > self.health.tested_step:  # a callback has saved the best step so far
+                self._test_weights(step)
             saver.poll()
-        saver.finish()
+
+        self.metrics.stop_if_skipping()
+        saver.mark_finished(plan.steps)
         return None
+
+    def _check(self, step: int, reading: Reading) -> None:
+        """Stop the run if its weights have diverged, or if too many of its steps change nothing."""
+        saver = self.context.saver
+        tally = self.context.state.progress.tally
+        # A run that has stopped for its faults may be started again, and then goes on until the next one or its end.
+        must_stop = (reading.has_faulty_steps or step == self.plan.steps) and skips_too_many(tally, self.plan.steps)
+        if must_stop and points_at_weights(tally):
+            self.health.blame_weights(step, tally.faulty_in_a_row)
+        if must_stop:
+            saver.save(step)
+        if saver.latest == step or reading.has_faulty_steps or self.health.is_alarming(reading.mean_loss):
+            self._test_weights(step)
+        if must_stop:
+            saver.finish()
+            self.metrics.stop_if_skipping()
+
+    def _test_weights(self, step: int) -> None:
+        with self.metrics.paused():
+            self.health.check(step)
 
     def _accumulate(self, batches: Iterator[Batch]) -> list[MicroBatchResult]:
         """Run this rank's micro-batches of one step."""
@@ -90,15 +123,6 @@ class Loop:
             activity.current().advance(0)
             if batch.plan.is_last:
                 return results
-
-    def _read_metrics(self) -> None:
-        try:
-            self.metrics.flush()
-        except Diverged as error:
-            self.context.saver.mark_diverged(error.since)
-            raise
-        finite = self.metrics.last_finite_step
-        self.context.saver.confirm(finite + (finite == self.plan.steps))  # no later step will test the last weights
 
     def _run_callbacks(self, due: Sequence[Callback], step: int, requests: Requests) -> None:
         context = replace(self.context, must_stop=lambda: requests.agree(step).stops)

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -19,26 +20,15 @@ from trainer.devices import peak_bytes
 from trainer.errors import RunError
 from trainer.parallel.group import Group
 from trainer.report.recorder import Recorder, StepMetrics
-from trainer.text import name_some
+from trainer.text import count, name_some
 from trainer.training.data.order import MicroBatch
 from trainer.training.losses import noise_levels
 from trainer.training.plan import RunPlan
 from trainer.training.stragglers import StragglerDetector
-from trainer.training.tally import StepCounter, after_line, is_stuck, mean_loss
+from trainer.training.tally import StepCounter, after_line, mean_loss, skips_too_many
 from trainer.training.throughput import Workload
 
 log = logging.getLogger(__name__)
-
-
-class Diverged(RunError):
-    def __init__(self, step: int, bad_steps: int) -> None:
-        super().__init__(
-            f"Training stopped at step {step}: the loss or gradient was not finite in {bad_steps} steps in a row. "
-            "None of them was applied. Lower optimizer.lr, use bf16 or fp32 for train.precision, or check the model's "
-            "weights. The run then resumes from before these weights."
-        )
-        self.since = step - bad_steps
-        """The step that left the weights as they are."""
 
 
 class MicroBatchResult(NamedTuple):
@@ -61,6 +51,15 @@ class StepResult(NamedTuple):
     @property
     def samples(self) -> int:
         return self.micro_batches[0].plan.step_samples
+
+
+class Reading(NamedTuple):
+    """What the steps since the last flush have shown."""
+
+    mean_loss: float
+    has_faulty_steps: bool
+    last_applied_step: int
+    """0 if all were skipped."""
 
 
 class _SampleLosses(NamedTuple):
@@ -95,7 +94,6 @@ class MetricsBuffer:
         self._recorder = recorder
         self._records_samples = plan.config.report.html or reader.source_numbers is not None
         self._unread: list[StepResult] = []
-        self.last_finite_step, self.has_diverged = 0, False
         self._restart_speed()
 
     def sum_loss(self, micro_batches: Sequence[MicroBatchResult]) -> Tensor:
@@ -115,7 +113,7 @@ class MetricsBuffer:
         yield
         self._since += time.perf_counter() - began
 
-    def flush(self) -> None:
+    def flush(self) -> Reading:
         """Wait for the device, count the steps since the last call, and log a line if one is due. All ranks call it."""
         steps = self._unread
         losses = torch.stack([step.loss for step in steps]).tolist()
@@ -137,17 +135,17 @@ class MetricsBuffer:
             tally = self._counter.add(tally, loss, norm, step.samples, blamed)
             if self._recorder and not math.isfinite(norm):
                 self._tell_skipped(before, tally, loss, blamed)
-            if math.isfinite(norm):
-                self.last_finite_step = step.number
-            if is_stuck(tally):
-                self.has_diverged = True
-                raise Diverged(step.number, tally.faulty_in_a_row)
 
+        if self._recorder and tally.skipped_steps > self._progress.tally.skipped_steps:
+            self._recorder.skipped_steps(tally.skipped_steps)
         if self._plan.is_due(tally.step, self._plan.config.train.log_every):
             self._log(tally, steps[-1].lr, norms[-1])
             tally = after_line(tally)
+        has_faulty_steps = tally.faulty_steps > self._progress.tally.faulty_steps
         self._progress.tally = tally
         self._unread = []
+        applied = [step.number for step, norm in zip(steps, norms, strict=True) if math.isfinite(norm)]
+        return Reading(sum(losses) / len(losses), has_faulty_steps, max(applied, default=0))
 
     def tally_at(self, number: int) -> Tally:
         """The tally after a step that the device has finished. It uses no collective, and may run on any thread."""
@@ -158,7 +156,28 @@ class MetricsBuffer:
                 tally = self._counter.add(tally, step.loss.item(), step.grad_norm.item(), step.samples)
         return after_line(tally) if self._plan.is_due(number, self._plan.config.train.log_every) else tally
 
-    def files_of(self, samples: Sequence[int]) -> list[str]:
+    def stop_if_skipping(self) -> None:
+        """Raise if so many steps have changed nothing that the run must not go on as if all were well."""
+        tally = self._progress.tally
+        if not skips_too_many(tally, self._plan.steps):
+            return
+        counts = f"{tally.skipped_steps:,} of {count(tally.step, 'step')} changed nothing"
+        if not tally.suspects:
+            raise RunError(
+                f"Nothing is exported: {counts}, since fp16's loss scale had yet to settle. "
+                "Raise train.steps, or use bf16 or fp32 for train.precision."
+            )
+        samples, times = zip(*Counter(tally.suspects).most_common(), strict=True)
+        suspects = [f"{file} (in {number})" for file, number in zip(self._files_of(samples), times, strict=True)]
+        raise RunError(
+            f"Training stopped at step {tally.step}, which is saved: {counts}, since their gradient was not finite. "
+            f"These files were in such steps, and in no good one since: {name_some(suspects)}. "
+            "Mend or remove the one at fault, and start again in a new output_dir, or go on with more train.steps and "
+            "checkpoint.allow_data_change=true. If the files are fine, use bf16 or fp32 for train.precision, or go "
+            "back to an earlier step with checkpoint.start_from and a lower optimizer.lr."
+        )
+
+    def _files_of(self, samples: Sequence[int]) -> list[str]:
         return self._sources.take(np.array(samples, int)).to_pylist()
 
     @cached_property
@@ -178,7 +197,7 @@ class MetricsBuffer:
             tally.step,
             "gradient" if math.isfinite(loss) else "loss",
             "for" if blamed else "in a batch of",
-            name_some(list(dict.fromkeys(self.files_of(likeliest_first)))),
+            name_some(list(dict.fromkeys(self._files_of(likeliest_first)))),
         )
 
     def _log(self, tally: Tally, lr: float, grad_norm: float) -> None:

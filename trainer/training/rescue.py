@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from trainer import activity
 from trainer.checkpoint.files import split_into_files, write_tensors
+from trainer.checkpoint.folder import FINISHED, SOUND
 from trainer.checkpoint.format import DIVERGED, Marker
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.ownership import TakenOver
@@ -17,8 +18,10 @@ from trainer.cluster.health.incident import Verdict
 from trainer.concurrency import Background
 from trainer.devices import is_accelerator
 from trainer.parallel.group import aborts_collectives
+from trainer.status import WAITING_FOR_SPACE
 from trainer.storage import LocalLocation
 from trainer.text import brief
+from trainer.training.health import HealthCheck
 from trainer.training.metrics import MetricsBuffer
 from trainer.training.plan import RunPlan
 from trainer.training.state import TrainingState
@@ -42,11 +45,12 @@ class Rescue:
     updates: UpdateTracker
     saver: Saver
     metrics: MetricsBuffer
+    health: HealthCheck
 
     def __call__(self, verdict: Verdict) -> None:
         """Runs on any thread, while the main one may be stuck, failed or still working."""
         seconds = self.plan.config.distributed.rescue_timeout
-        if not (seconds and self.state.engine.is_replicated and self._is_chosen(verdict)) or self.metrics.has_diverged:
+        if not (seconds and self.state.engine.is_replicated and self._is_chosen(verdict)) or self.health.has_diverged:
             return
         try:
             Background().submit(self._save, verdict).result(seconds)
@@ -79,6 +83,8 @@ class Rescue:
         control = self.control
         if control.rank not in self.output.writers:
             raise _NotSaved(f"No surviving rank sees rank 0's {self.output.root}.")
+        if verdict.culprits and verdict.culprits[0].phase == WAITING_FOR_SPACE:
+            raise _NotSaved("The disk is full.")
         if verdict.raised_by == control.rank and verdict.culprits[0].phase == SAVING:
             raise _NotSaved("Saving is what has failed.")
         if is_accelerator(control.device) and control.size > 1 and aborts_collectives():
@@ -106,11 +112,11 @@ class Rescue:
                 if self.updates.latest() is not update:
                     return False
                 files[name] = write_tensors(draft / name, tensors)
-        (draft / DIVERGED).remove()
+        for mark in (DIVERGED, SOUND, FINISHED):  # in a store, those of an earlier checkpoint of this step
+            (draft / mark).remove()
         marker = Marker(step=update.step, provenance=self.plan.provenance, files=dict(sorted(files.items())), **values)
         checkpoints.commit(marker, draft)
         log.warning("Rank %s has saved the last finished step as %s.", self.control.me, final)
         retention = Retention(self.output, self.plan.config.checkpoint.keep, update.step)
-        retention.confirm(self.metrics.last_finite_step)
-        retention.add(update.step)
+        retention.prune(self.state.progress.health)
         return True

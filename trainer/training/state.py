@@ -56,8 +56,15 @@ class TrainingState:
 
     def using_average(self, is_wanted: bool) -> AbstractContextManager[None]:
         """Inside the block, forward passes use the averaged weights, once there are any. Every rank calls this."""
-        averaged = ((p, shard.read()) for p in self.parameters.values() if (shard := self._average(p)))
-        return self.engine.substituting(averaged) if is_wanted else nullcontext()
+        return self.engine.substituting(self._averages()) if is_wanted else nullcontext()
+
+    def replacing_by_average(self) -> AbstractContextManager[None]:
+        """Like `using_average`, but in no more of the device's memory. Only for a step that is saved already."""
+        return self.engine.replacing(self._averages())
+
+    @property
+    def has_average(self) -> bool:
+        return any(map(self._average, self.parameters.values()))
 
     def values(self) -> dict[str, Any]:
         return {
@@ -65,6 +72,7 @@ class TrainingState:
             "optimizer_groups": running_values(self.optimizer),
             "timestep_density": self.density.bands,
             "tally": self.progress.tally,
+            "health": self.progress.health,
         }
 
     def restore(self, checkpoint: Checkpoint, readers: Sequence[int]) -> None:
@@ -94,6 +102,11 @@ class TrainingState:
         restore_running_values(self.optimizer, checkpoint.marker.optimizer_groups)
         if self.config.timesteps.sampling == "importance":
             self.density.bands = checkpoint.marker.timestep_density
+
+    def _averages(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        for parameter in self.parameters.values():
+            if shard := self._average(parameter):
+                yield parameter, shard.read()
 
     def _average(self, parameter: nn.Parameter) -> Shard | None:
         states = self.engine.state_names(parameter)

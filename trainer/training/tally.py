@@ -9,7 +9,7 @@ from itertools import chain
 from trainer.checkpoint.progress import Tally
 from trainer.training.data.order import BatchOrder
 
-_FAULTY_IN_A_ROW = 3
+_FAULTY_IN_A_ROW = 10
 _FAULTY_SHARE = 0.1
 _FEWEST_STEPS_JUDGED = 200  # the share of fewer steps says little about a long run
 _MOST_SUSPECTS = 1000
@@ -77,13 +77,18 @@ def forgiving_faults(tally: Tally) -> Tally:
     return tally.model_copy(update={"overflows": 0, "faulty_steps": 0, "faulty_in_a_row": 0, "suspects": {}})
 
 
-def is_stuck(tally: Tally) -> bool:
-    return tally.faulty_in_a_row >= _FAULTY_IN_A_ROW
-
-
 def skips_too_many(tally: Tally, steps: int) -> bool:
     """Whether so many steps have changed nothing that the result is not the one that was asked for."""
     if tally.skipped_steps == steps:
         return True
+    if tally.faulty_in_a_row >= _FAULTY_IN_A_ROW:
+        return True
     judged = min(max(tally.step, _FEWEST_STEPS_JUDGED), steps)
     return tally.faulty_steps > max(_FAULTY_SHARE * judged, 1)
+
+
+def points_at_weights(tally: Tally) -> bool:
+    """Whether the faults are those of weights that have diverged: no step works any more, and no one file is in all."""
+    in_a_row = tally.faulty_in_a_row
+    is_unbroken = in_a_row >= _FAULTY_IN_A_ROW or in_a_row == tally.faulty_steps
+    return is_unbroken and 0 < max(tally.suspects.values(), default=0) < in_a_row

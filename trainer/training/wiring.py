@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from trainer.cache.reader import CacheReader
-from trainer.checkpoint.format import Checkpoint, DamagedCheckpoint
+from trainer.checkpoint.format import Checkpoint, DamagedCheckpoint, Marker
 from trainer.checkpoint.output import Output
+from trainer.checkpoint.progress import Health
 from trainer.checkpoint.saving import Saver
 from trainer.devices import is_accelerator
 from trainer.families import Family
@@ -16,6 +17,7 @@ from trainer.model.build import choose_checkpointing, load_networks, place_model
 from trainer.model.memory.tracing import trace_pass
 from trainer.model.networks import Networks
 from trainer.parallel.engines import Engine
+from trainer.parallel.engines.loss_scale import LossScale
 from trainer.report.recorder import Recorder
 from trainer.text import count
 from trainer.training.callbacks import Callback, EvalContext, pending_callbacks
@@ -23,6 +25,7 @@ from trainer.training.data.batches import BatchLoader
 from trainer.training.data.captions import LiveCaptions, TrainedCaptions
 from trainer.training.data.order import BatchOrder
 from trainer.training.data.schedule import batch_order
+from trainer.training.health import HealthCheck, WeightTest, changed_arithmetic
 from trainer.training.importance import learn_density
 from trainer.training.loop import Loop
 from trainer.training.metrics import MetricsBuffer
@@ -32,7 +35,7 @@ from trainer.training.rescue import Rescue
 from trainer.training.state import TrainingState
 from trainer.training.step import ForwardBackward
 from trainer.training.stragglers import StragglerDetector
-from trainer.training.tally import StepCounter
+from trainer.training.tally import StepCounter, forgiving_faults
 from trainer.training.throughput import Workload
 from trainer.training.update.ema import EMA
 from trainer.training.update.host_threads import share_cores_for_update
@@ -45,6 +48,7 @@ log = logging.getLogger(__name__)
 class Parts(NamedTuple):
     """The parts of a loop that do not depend on the step at which it starts."""
 
+    family: Family
     order: BatchOrder
     networks: Networks
     loader: BatchLoader
@@ -83,7 +87,8 @@ def build_parts(plan: RunPlan, family: Family, engine: Engine, reader: CacheRead
         _describe(plan, order, trained_weights, padded=loader.pad)
 
     with forward_backward.prepared(optimizer, trained_weights):
-        yield Parts(order, networks, loader, forward_backward, ema, state, stragglers, Workload(trace, sizes, reader))
+        workload = Workload(trace, sizes, reader)
+        yield Parts(family, order, networks, loader, forward_backward, ema, state, stragglers, workload)
 
 
 def restore(plan: RunPlan, state: TrainingState, output: Output) -> RunPlan:
@@ -101,22 +106,39 @@ def build_loop(
     plan: RunPlan, parts: Parts, output: Output, recorder: Recorder | None, callbacks: Sequence[Callback]
 ) -> tuple[Loop, Rescue]:
     """A loop from the plan's start, to which the parts have been restored, and what saves its work if it fails."""
-    order, networks, loader, forward_backward, ema, state, stragglers, workload = parts
+    family, order, networks, loader, forward_backward, ema, state, stragglers, workload = parts
     engine, group = state.engine, state.engine.group
     counter = StepCounter(order, scales_loss=engine.loss_scale.enabled)
-    if marker := plan.resume_from:
-        state.progress.tally = marker.tally or counter.estimate(marker.step)
-    if plan.config.timesteps.sampling == "importance" and not loader.density.bands:
-        learn_density(plan.steps, order, loader, engine, networks, forward_backward.loss_of)
+    if plan.resume_from:
+        _resume_progress(plan, plan.resume_from, counter, state)
+    if recorder:
+        recorder.skipped_steps(state.progress.tally.skipped_steps)
     saver = Saver(output, group, state, plan.provenance, plan.start)
     context = EvalContext(engine, networks, loader, state, saver, recorder)
+    health = HealthCheck(plan, WeightTest(plan, family, order, context), context, output.checkpoints)
+    health.check_start()
+    if plan.config.timesteps.sampling == "importance" and not loader.density.bands:
+        learn_density(plan.steps, order, loader, engine, networks, forward_backward.loss_of)
     for callback in pending_callbacks(callbacks, plan.start, group.control):
         callback.run(plan.start, context)
     metrics = MetricsBuffer(plan, group, loader.reader, counter, state.progress, stragglers, workload, recorder)
     updates = UpdateTracker(state.optimizer, group.control.device)
     profiler = StepProfiler(plan, output, group.control)
-    loop = Loop(plan, order, forward_backward, ema, updates, metrics, stragglers, profiler, context, callbacks)
-    return loop, Rescue(plan, group.control, output, state, updates, saver, metrics)
+    loop = Loop(plan, order, forward_backward, ema, updates, metrics, health, stragglers, profiler, context, callbacks)
+    return loop, Rescue(plan, group.control, output, state, updates, saver, metrics, health)
+
+
+def _resume_progress(plan: RunPlan, marker: Marker, counter: StepCounter, state: TrainingState) -> None:
+    tally = marker.tally or counter.estimate(marker.step)
+    then, now = marker.provenance, plan.provenance
+    may_be_mended = then.dataset != now.dataset or changed_arithmetic(then, now)
+    if may_be_mended and marker.step < plan.steps:
+        if tally.faulty_steps:  # each has halved fp16's loss scale, which would take thousands of steps to recover
+            engine = state.engine
+            engine.loss_scale.restore(LossScale(engine.group.control.device, enabled=True).state())
+        tally = forgiving_faults(tally)
+    state.progress.tally = tally
+    state.progress.health = marker.health or Health()
 
 
 def _build_loader(

@@ -137,6 +137,12 @@ class Engine(ABC):
         """Inside the block, forward passes use these weights. The live ones stay as they are."""
         return self._pointing_at(weights)
 
+    def replacing(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> AbstractContextManager[None]:
+        """`substituting` that takes no memory on the device. The live weights wait on the host, unseen by a rescue."""
+        if self.gathers_weights:  # it overwrites the shards anyway
+            return self.substituting(weights)
+        return overwriting(((p.data, weight) for p, weight in weights), lambda: None, self._control.device)
+
     @contextmanager
     def _pointing_at(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> Iterator[None]:
         try:

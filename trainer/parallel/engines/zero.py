@@ -113,6 +113,11 @@ class ZeroEngine(Engine):
         shards = ((parameter.ds_tensor.data[: len(shard)], shard) for parameter, shard in weights)
         return overwriting(shards, self._engine.empty_partition_cache, self._control.device)
 
+    def replacing(self, weights: Iterable[tuple[Any, Tensor]]) -> AbstractContextManager[None]:
+        if self._stage < 3:
+            weights = ((parameter, self._whole(parameter, shard)) for parameter, shard in weights)
+        return super().replacing(weights)
+
     def restore(
         self, weights: Iterable[tuple[nn.Parameter, Tensor]], states: Iterable[tuple[nn.Parameter, str, Tensor]]
     ) -> None:
@@ -122,8 +127,12 @@ class ZeroEngine(Engine):
         with self.micro_batch(last=True):
             self.backward(self._warm_up_pass())
         if not self._apply(lr=0).isfinite():
-            raise RunError("The model's output is not finite, even before the first step. Check its weights.")
+            raise RunError(
+                "The base model's output is not finite. Use bf16 or fp32 for train.precision, or check its files."
+            )
         shards = list(self._optimizer.state.values())
+        for shard in shards:  # a checkpoint has no count if all its steps were skipped
+            shard["step"].zero_()
         for parameter, name, value in states:
             if name != "step":
                 self._write(parameter, name, value)
