@@ -249,11 +249,12 @@ def test_qwen_images_original_vae_is_read(family_project):
     assert_holds(family_of(project, f"model.path={base}", f"model.vae={file}"), "vae", dict(vae.state_dict()))
 
 
-def test_a_cache_of_an_earlier_encoding_still_trains_and_preprocessing_updates_it(project, seams, caplog):
-    project.preprocess()
+def test_a_cache_of_an_earlier_encoding_serves_only_the_run_that_began_on_it(project, seams):
+    project.train("train.steps=1")
     seams.set(Text, "version", 2)
-    trainer.train(project.config("train.steps=1"), preprocess=False)
-    assert "encodes the text more correctly" in caplog.text
+    assert trainer.train(project.config("train.steps=2"), preprocess=False).resumed_from == 1
+    with pytest.raises(trainer.UsageError, match="encoded the text wrongly"):
+        project.train("train.steps=1", into="new", preprocess=False)
     assert project.encodes() == (0, len(CAPTIONS))
 
 

@@ -59,7 +59,7 @@ class Input(ABC):
 
     @property
     def version(self) -> int:
-        """Raise it when `encode` would give other tensors. Caches of earlier versions still train."""
+        """Raise it when `encode` would give other tensors. Only a run that has begun keeps an earlier version."""
         return 1
 
     @property
