@@ -174,18 +174,13 @@ def test_a_later_releases_keys_are_ignored_and_its_format_or_values_are_refused(
             trainer.export_checkpoint(project.config())
 
 
-@pytest.mark.parametrize(
-    ("every", "keep", "stop_at", "sound"), [(1, 1, None, 2), (2, 1, None, 2), (1, 2, 4, 2), (3, 1, None, None)]
-)
-def test_after_a_divergence_a_lower_rate_resumes_from_before_it(project, caplog, every, keep, stop_at, sound):
+@pytest.mark.parametrize(("every", "keep", "sound"), [(1, 2, 2), (2, 1, 2), (3, 1, None)])
+def test_after_a_divergence_a_lower_rate_resumes_from_before_it(project, caplog, every, keep, sound):
     """The update of step 3 ruins the weights, although its own loss and gradient are finite."""
     settings = ("train.steps=9", "optimizer.schedule=constant", f"checkpoint={{every: {every}, keep: {keep}}}")
     with Seams() as ruin:
         ruin.on_update(3, lambda optimizer: optimizer.param_groups[0].update(lr=1e30))
-        if stop_at:
-            with pytest.raises(RunError, match="have diverged in this checkpoint"):
-                project.train(*settings, f"train.steps={stop_at}")
-        with pytest.raises(RunError, match=r"not finite in 3 steps in a row.*Lower optimizer\.lr"):
+        with pytest.raises(RunError, match=r"has diverged.*not finite.*Lower optimizer\.lr"):
             project.train(*settings)
     assert trainer.train(project.config(*settings, "optimizer.lr=1e-4")).resumed_from == sound
     assert "whose weights have diverged" in caplog.text

@@ -32,6 +32,8 @@ class TrainResult:
     preprocess: PreprocessResult | None
     state: Literal["done", "stopped"] = "done"
     """`stopped` if `train.max_minutes` has ended the run before its last step, and so before any export."""
+    skipped_steps: int = 0
+    """How many of the run's steps have changed nothing, because their gradient was not finite."""
 
 
 @dataclass(frozen=True)

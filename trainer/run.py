@@ -18,6 +18,7 @@ from trainer.checkpoint.disk_space import check_disk_space
 from trainer.checkpoint.format import Provenance
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.ownership import Ownership
+from trainer.checkpoint.progress import Tally
 from trainer.checkpoint.settings import Start, choices_in
 from trainer.checks import check_features, check_job, check_memory, find_inputs
 from trainer.cluster.control_plane import ControlPlane, join_job
@@ -91,7 +92,10 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
     activity.seconds_spent(reset=True)
     with join_job(config) as control, prepare(config, control, preprocess=preprocess) as run:
         plan, stop = run.plan, None
-        if plan.start == plan.steps and not pending_callbacks(run.callbacks, plan.start, control):
+        # Only a checkpoint that is marked as finished is known to be fit for export. Any other is tested first.
+        finished_steps = control.on_rank0(run.output.checkpoints.finished_steps, set[int])
+        is_finished = plan.start == plan.steps and plan.start in finished_steps
+        if is_finished and not pending_callbacks(run.callbacks, plan.start, control):
             log.info("Step %d is already done. Raise train.steps to go on.", plan.steps)
             _take_over(run, control)
         else:
@@ -99,6 +103,8 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
             release_memory()
         step = stop.step if stop else plan.steps
         result = TrainResult(step, plan.start or None, str(run.output.checkpoints.at(step)), [], run.preprocessed)
+        tally = control.on_rank0(lambda: run.output.checkpoints.open(step).marker.tally, Tally | None)
+        result = replace(result, skipped_steps=tally.skipped_steps if tally else 0)
         if stop is None:
             result = replace(
                 result, exports=control.on_rank0(lambda: export_run(plan, run.family, run.output, control.device))

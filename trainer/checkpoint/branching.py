@@ -21,7 +21,7 @@ _CURVES = (METRICS_LOG, VALIDATION_LOG, CALLBACKS_LOG)
 def recorded_start(config: Config) -> Provenance | None:
     """The record of the checkpoint that the run will go on from. It reads only markers, and reports no damage."""
     checkpoints = Output.of(config).checkpoints
-    folders = [checkpoints.at(step) for step in reversed(checkpoints.steps())]
+    folders = [checkpoints.at(step) for step in checkpoints.resumable_steps()]
     newest = _first_readable(folders)
     if not config.checkpoint.start_from or (newest and _has_gone_on(newest, config)):
         return newest

@@ -113,7 +113,7 @@ class Caller:
         if now > deadline:
             raise StorageError(
                 f"Cannot {what}: {reason}. Gave up after {patience:g} s (storage.patience). "
-                "Everything finished so far is kept, and the same command continues."
+                "What was already stored is kept, and the same command continues from there."
             ) from None
         if now > self._last_warning + _SECONDS_BETWEEN_WARNINGS:
             self._last_warning = now
