@@ -160,3 +160,10 @@ def test_a_gpus_all_gather_changes_no_bit_of_a_quantised_base(family_project, ki
     then_unsharded = (AND, "run", "--config", project.file, *sets("distributed.strategy=ddp", f"output_dir={plain}"))
     run_ranks(project.file, *sets("distributed.strategy=fsdp2"), *then_unsharded, ranks=2, env=simulated.environment())
     assert metrics(project.output)[0]["loss"] == metrics(plain)[0]["loss"]
+
+
+def test_a_torch_that_cannot_shard_bytes_is_refused_before_any_work(project, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0+cu130"))
+    with pytest.raises(UsageError, match=r"under fsdp2 needs torch 2\.13"):
+        project.train("train.quantise=int8", "distributed.strategy=fsdp2")
+    assert not project.cache.exists()

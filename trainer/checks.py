@@ -24,7 +24,7 @@ from trainer.evaluation.plugged import create_plugin
 from trainer.export import check_exportable
 from trainer.export.hub import create_repository
 from trainer.families import Family, check_model, open_family
-from trainer.model.kernels import check_kernels
+from trainer.model.kernels import check_kernels, check_sharded_quantisation
 from trainer.model.lora.files import check_lora_files
 from trainer.model.memory.fitting import check_encoding_fits, check_training_fits
 from trainer.model.token_routing import check_token_routing
@@ -80,6 +80,7 @@ def check_features(config: Config, family: Family, control: ControlPlane) -> Non
     """Refuse now what would otherwise fail only after the preprocessing or the training."""
     check_references(config, family)
     check_kernels(config.train, family, control.device)
+    check_sharded_quantisation(config)
     check_token_routing(config.train, family)
     check_lora_files(
         config, family, is_resuming=bool(config.checkpoint.start_from or Output.of(config).checkpoints.steps())

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trainer.config.schema import TrainConfig
+from trainer.config.schema import Config, TrainConfig
 from trainer.devices import has_fp8, has_graphs, is_accelerator, name_of
 from trainer.errors import UsageError
 from trainer.extras import import_extra
@@ -41,6 +41,15 @@ def check_kernels(train: TrainConfig, family: Family, device: torch.device) -> N
         raise UsageError("train.cuda_graphs needs a GPU with CUDA, and this rank has none.")
     if train.attention in ("cudnn", "efficient") and not is_accelerator(device):
         raise UsageError(f"train.attention {train.attention} needs a GPU, and this rank has none.")
+
+
+def check_sharded_quantisation(config: Config) -> None:
+    """A quantised base is sharded as bytes, and FSDP2 takes integer parameters only in newer versions of torch."""
+    if config.distributed.strategy == "fsdp2" and config.train.quantise != "none" and torch.__version__ < "2.13":
+        raise UsageError(
+            f"train.quantise under fsdp2 needs torch 2.13 or later, and this is {torch.__version__}. "
+            "Upgrade torch, or use the strategy ddp."
+        )
 
 
 def has_attention_kernel(name: str, dtype: torch.dtype, device: torch.device) -> bool:

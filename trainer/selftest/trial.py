@@ -16,7 +16,7 @@ from trainer.diagnosis.gpus import why_none_is_seen
 from trainer.errors import UsageError
 from trainer.families import open_family
 from trainer.families.inputs import DTYPES
-from trainer.model.kernels import check_kernels, has_attention_kernel
+from trainer.model.kernels import check_kernels, check_sharded_quantisation, has_attention_kernel
 from trainer.selftest import runs
 from trainer.selftest.checks import DEVICE, REFERENCE, Check, Outcome
 from trainer.selftest.timing import speedup
@@ -63,6 +63,7 @@ def _why_skipped(config: Config, device: torch.device) -> str | None:
     train = config.train
     try:
         check_kernels(train, open_family(config), device)
+        check_sharded_quantisation(config)
     except UsageError as error:
         return str(error)
     if config.distributed.strategy.startswith("zero") and not find_spec("deepspeed"):
