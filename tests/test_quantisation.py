@@ -164,6 +164,6 @@ def test_a_gpus_all_gather_changes_no_bit_of_a_quantised_base(family_project, ki
 
 def test_a_torch_that_cannot_shard_bytes_is_refused_before_any_work(project, monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0+cu130"))
-    with pytest.raises(UsageError, match=r"under fsdp2 needs torch 2\.13"):
+    with pytest.raises(trainer.UsageError, match=r"under fsdp2 needs torch 2\.13"):
         project.train("train.quantise=int8", "distributed.strategy=fsdp2")
     assert not project.cache.exists()

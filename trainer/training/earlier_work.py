@@ -17,7 +17,15 @@ from trainer.storage.placing import move
 log = logging.getLogger(__name__)
 
 _UNFINISHED = "unfinished"
-_RECORDS = (METRICS_LOG, VALIDATION_LOG, CALLBACKS_LOG, SAMPLES_LOG, "config.yaml", "config.resolved.yaml", "report.html")
+_RECORDS = (
+    METRICS_LOG,
+    VALIDATION_LOG,
+    CALLBACKS_LOG,
+    SAMPLES_LOG,
+    "config.yaml",
+    "config.resolved.yaml",
+    "report.html",
+)
 _OF_A_STEP = re.compile(
     r"(?:checkpoints|export|samples)/step-(\d+)(?:-strength-[^/]+)?(?=/)|export/snapshots/.*-step-(\d+)\.safetensors"
 )
