@@ -12,7 +12,7 @@ from trainer.errors import Interrupted, RunError, SteadyTuneError, UsageError
 from trainer.extras import import_installed_extras
 from trainer.results import PreprocessResult, SampledImage, SampleResult, Skipped, TrainResult
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "Interrupted",

@@ -31,7 +31,7 @@ _MODELS = {
     "small-sdxl": _Model(models.save_small_sdxl, 256, 4),
     "small-flux1": _Model(models.save_small_flux1, 192, 4, 72),  # two image tokens to one of text, as at 512 px
     "small-wan": _Model(models.save_small_wan, 64, 2, 64, frames=17),
-    "ddpm": _Model(models.save_ddpm, 32, 4, lora=Lora(4, DDPMLora.targets)),  # as in ddpm.yaml
+    "ddpm": _Model(models.save_ddpm, 32, 4, lora=Lora(4, DDPMLora.targets)),
     "sdxl": _Model(models.save_sdxl, 1024, 1),
     "flux1": _Model(models.save_flux1, 512, 1, 512),
 }

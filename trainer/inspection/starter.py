@@ -24,7 +24,7 @@ _ADAPTER = "\n  training_adapter: {}  # keeps the distillation from wearing off"
 _FRAMES = "\n  frames: {}  # a video takes the longest that it fills{}"
 _TEMPLATE = """\
 # A LoRA for {family}. Run it with: steadytune run --config <this file>
-# On every GPU of this machine: accelerate launch --module trainer run --config <this file>
+# On every GPU of this machine: "$(steadytune configs)/launch.sh" --module trainer run --config <this file>
 # Paths are relative to the working folder. Every key is described in SteadyTune's docs/config.md.
 output_dir: {output_dir}
 model:
