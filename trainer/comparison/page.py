@@ -130,7 +130,8 @@ class Comparison:
             title: {run.name: charts.series_of(own, key) for run, own in zip(self.runs, lines, strict=True)}
             for title, (lines, key) in logs.items()
         }
-        return list(filter(None, (charts.chart_of(title, own, steps) for title, own in series.items())))
+        drawn = [charts.chart_of(title, own, steps, smooth=title == "Loss") for title, own in series.items()]
+        return list(filter(None, drawn))
 
     def _differences(self) -> dict[str, list[str]]:
         settings = [run.settings for run in self.runs]
