@@ -13,6 +13,7 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
+from tests.seams import is_testing_weights
 from trainer.demo.model import (
     build_clip_tokenizer,
     build_t5,
@@ -409,6 +410,8 @@ def denoiser_calls(kinds=("Transformer2DModel", "Transformer3DModel", "UNet2DCon
     calls = []
 
     def record(module, args, kwargs, _output):
+        if is_testing_weights():
+            return
         if type(module).__name__.endswith(kinds) and hasattr(module, "add_adapter") and module.device.type != "meta":
             calls.append(Call(module, args, kwargs))
 

@@ -71,6 +71,10 @@ def is_denoiser(module):
     return isinstance(module, ModelMixin) and not (is_a_part or hasattr(module, "decode"))
 
 
+def is_testing_weights():
+    return activity.current().name == "testing the weights"
+
+
 def _rebind(old, new):
     """In each module of the product that has imported `old` by name."""
     for module in [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == "trainer"]:
@@ -131,11 +135,13 @@ class Seams(ExitStack):
 
         self.wrap(activity.Phase, "advance", advance)
 
-    def around_loss(self, wrapper):
+    def around_loss(self, wrapper, *, in_weight_tests=False):
         """`wrapper(compute, denoiser, batch)` returns each sample's loss, in training, warm-up and validation."""
         kind = internal("batch")
 
         def compute_loss(original, *args, **kwargs):
+            if is_testing_weights() and not in_weight_tests:
+                return original(*args, **kwargs)
             given = [*args, *kwargs.values()]
             (batch,) = (value for value in given if isinstance(value, kind))
             modules = (module for value in given if isinstance(value, dict) for module in value.values())

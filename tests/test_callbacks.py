@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import trainer
 from tests.models import stock
 from tests.processes import run_ranks
-from tests.projects import assert_identical_runs, metrics, photo, pixels, rarely, saved, sets
+from tests.projects import assert_identical_runs, metrics, photo, pixels, rarely, saved, saved_steps, sets
 from trainer import activity
 
 CALLBACKS = (
@@ -82,16 +82,16 @@ def test_the_best_checkpoint_is_kept_through_a_resume_and_can_be_exported(family
     seams.on_phase("validating", lambda: now.append(activity.step() or 0))
     seams.around_loss(planted_loss)
     settings = (*SHORT, "validation={split: 0.01, levels: 1, every: 1}", "checkpoint={every: 2, keep: 1}")
-    for steps in (4, 6):
+    for steps, kept in ((4, [3, 4]), (6, [3, 4, 6])):  # each finished run's last checkpoint stays too
         project.train(*settings, f"train.steps={steps}")
-        assert sorted(path.name for path in project.output.glob("checkpoints/*")) == ["step-3", f"step-{steps}"]
+        assert saved_steps(project.output) == kept
     assert now == list(range(7))
     file, _ = trainer.export_checkpoint(project.config(), checkpoint="best")
     down = {name: tensor for name, tensor in saved(project.output, 3).items() if "lora_A" in name}
     torch.testing.assert_close({name: load_file(file)[name] for name in down}, down, rtol=0, atol=0)
 
     project.train(*settings, "train.steps=8", "validation.levels=2")  # another test, with a best of its own
-    assert sorted(path.name for path in project.output.glob("checkpoints/*")) == ["step-7", "step-8"]
+    assert saved_steps(project.output) == [4, 6, 7, 8]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_a_single_file_has_the_originals_names_and_loads_in_diffusers(family_pro
 @pytest.mark.parametrize(("name", "method"), [("z-image", "full"), rarely("flux2-klein", "lora")])
 def test_a_runs_single_file_holds_what_was_trained(family_project, name, method):
     project, exports = family_project(name), "export={single_file: true, merged: true, dtype: bf16}"
-    export = project.train(f"method={method}", "train.steps=1", "optimizer={lr: 0.05}", exports) / "export"
+    export = project.train(f"method={method}", "train.steps=1", "optimizer={lr: 0.002}", exports) / "export"
     assert {tensor.dtype for tensor in load_file(export / "model.safetensors").values()} == {torch.bfloat16}
     assert_loads_as(export / "model.safetensors", stock(export / "pipeline").transformer.float(), project.model)
     assert "`model.safetensors`, in `models/diffusion_models`" in (export / "README.md").read_text()

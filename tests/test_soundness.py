@@ -14,6 +14,7 @@ from tests.processes import run_ranks
 from tests.projects import distance, edit_weights, metrics, rarely, saved, saved_steps, sets, state_of
 from tests.seams import Seams
 from trainer import RunError, activity
+from trainer.checkpoint.output import Output
 from trainer.inspection.status import status_of
 from trainer.storage import LocalLocation
 
@@ -74,7 +75,7 @@ def test_a_new_run_whose_base_overflows_stops_before_its_first_step(project, pas
 @pytest.mark.exhaustive
 def test_restarts_on_a_broken_machine_mark_no_checkpoint_that_later_steps_have_proved(project, seams):
     as_an_earlier_release_left_it(project.train("checkpoint.every=1"))
-    seams.around_loss(lambda compute, *_: compute() * math.nan)
+    seams.around_loss(lambda compute, *_: compute() * math.nan, in_weight_tests=True)
     for words in ("Training has diverged", "have worked before"):
         with pytest.raises(RunError, match=words):
             project.train("train.steps=6")
@@ -154,7 +155,7 @@ def test_a_blow_up_between_checkpoints_is_told_and_its_checkpoint_outlives_a_rec
     def spike(compute, *_):
         return compute() * (20 if activity.step() == 3 else 1)
 
-    seams.around_loss(spike)
+    seams.around_loss(spike, in_weight_tests=True)
     output = project.train("train.steps=6", "checkpoint={every: 2, keep: 1}")
     assert caplog.text.count("the loss has blown up") == 1
     assert saved_steps(output) == [2, 6] and state_of(output) == "done"
@@ -171,6 +172,10 @@ def test_a_file_that_spoils_many_steps_is_named_and_the_run_is_not_done(project,
     status = status_of(LocalLocation(project.output))
     assert (status.state, status.skipped_steps, status.saved_step) == ("failed", 2, status.step)
     assert not marked(project.output, "diverged") and not (project.output / "export").exists()
+
+    seams.close()
+    Path(spoiler).unlink()
+    assert state_of(project.train("train.steps=15", "checkpoint.allow_data_change=true")) == "done"
 
 
 def test_weights_whose_loss_is_finite_but_that_give_no_gradient_have_diverged(project, seams):
@@ -241,3 +246,13 @@ def test_the_config_that_an_earlier_release_wrote_is_known_for_its_own(tmp_path,
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("released"), tmp_path / "released") / stored)
     trainer.train(trainer.load_config("run.yaml", ["sample.every=null"]))
     assert trainer.load_config("out/config.yaml").sample.every is None
+
+
+@pytest.mark.exhaustive
+def test_in_a_store_the_marks_and_the_pruning_follow_the_upload(project):
+    project.set(f"output_dir=memory://{project.folder.name}", "checkpoint={every: 1, keep: 1}")
+    trainer.train(project.config("train.steps=3"))
+    with pytest.raises(RunError, match="resumes from step 3"):
+        trainer.train(project.config("train.steps=4", "optimizer.lr=1e6"))
+    files = [file.path for file in Output.of(project.config()).checkpoints.folder.files() if "." not in file.path]
+    assert files == ["step-3/finished", "step-3/sound", "step-4/diverged"]

@@ -12,6 +12,7 @@ from PIL import Image
 from tests.models import stock
 from tests.processes import run_ranks
 from tests.projects import photo, saved
+from tests.seams import is_testing_weights
 from trainer import UsageError
 from trainer.cache.reader import CacheReader
 from trainer.config.schema import TimestepsConfig
@@ -24,7 +25,7 @@ def unet_calls():
     calls = []
 
     def record(module, args, kwargs, _output):
-        if isinstance(module, UNet2DConditionModel):
+        if isinstance(module, UNet2DConditionModel) and not is_testing_weights():
             calls.append((module, args, kwargs))
 
     with torch.nn.modules.module.register_module_forward_hook(record, with_kwargs=True):
