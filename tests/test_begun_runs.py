@@ -69,18 +69,22 @@ def test_changed_files_are_named_and_change_nothing(project, caplog):
     for words in ("1 image was added", "new99.png", "01.png", "02.jpg", ALLOW):
         assert words in caplog.text
     shutil.rmtree(project.photos)
-    assert_identical_runs(project.train(), unbroken, 3)
+    assert_identical_runs(project.train("sample={prompts: [a dog], every: 3, steps: 1}"), unbroken, 3)
+    assert list(project.output.glob("samples/step-3/*.png"))
 
 
 def test_a_moved_folder_is_no_change_but_other_images_or_settings_are_refused(project):
     project.train(ONE_STEP)
     began = recorded(project.output, 1)["dataset"]
     project.photos = project.photos.rename(project.folder / "moved")
-    add_photo(project, 99)
     project.set(f"data.sources.0.path={project.photos}").train(ONE_STEP)
     assert recorded(project.output, 2)["dataset"] == began
-    with pytest.raises(UsageError, match=r"data\.flip was False, and is now True.*allow_data_change"):
-        project.train("data.flip=true")
+    model, _ = project.own_model()
+    edit_weights(model / "vae", lambda tensors: [tensor.mul_(1.01) for tensor in tensors.values()])
+    masks = shutil.copytree(project.photos, project.folder / "masks", ignore=shutil.ignore_patterns("*.txt"))
+    for key, value in {"data.flip": "true", "model.vae": model / "vae", "data.sources.0.mask": masks}.items():
+        with pytest.raises(UsageError, match=f"{key} was .* which gives other samples.*allow_data_change"):
+            project.train(f"{key}={value}")
 
     project.empty_photos()
     add_photo(project, 98)

@@ -64,13 +64,24 @@ def test_a_released_run_resumes_from_its_files_when_its_cache_is_gone(released):
     assert (result.resumed_from, result.preprocess.images_encoded > 0) == (4, True)
 
 
-def test_no_new_run_begins_on_a_released_cache_whose_class_images_had_no_equal_share(tmp_path, monkeypatch):
-    monkeypatch.chdir(copy_of("format-2", tmp_path))
+@pytest.mark.parametrize(
+    ("release", "fault"), [("format-1", "has no thumbnails"), ("format-2", "gave class images no equal share")]
+)
+def test_no_new_run_begins_on_a_released_cache_that_would_mislead_it(release, fault, tmp_path, monkeypatch):
+    monkeypatch.chdir(copy_of(release, tmp_path))
     config = trainer.load_config("run.yaml", ["output_dir=new", "train.max_minutes=1e-9", "sample.every=null"])
-    with pytest.raises(trainer.UsageError, match="gave class images no equal share"):
+    with pytest.raises(trainer.UsageError, match=fault):
         trainer.train(config, preprocess=False)
     assert trainer.preprocess(config).images_encoded == 0
     assert trainer.train(config, preprocess=False).step == 1
+
+
+def test_a_released_run_that_takes_in_fewer_images_keeps_its_length_and_its_validation(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := copy_of("format-2", tmp_path))
+    (folder.parent / "format-1/plain/3.png").unlink()
+    settings = ["train.min_steps=1", "checkpoint.allow_data_change=true", "sample.every=null"]
+    assert trainer.train(trainer.load_config("run.yaml", settings)).step == 8
+    assert len({line["test"] for line in metrics(folder / "out", "validation.jsonl")}) == 1
 
 
 def test_extending_a_released_finished_run_keeps_its_exports_and_its_timesteps(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 
 import trainer
 from tests.models import stock
-from tests.projects import assert_identical_runs, metrics, pixels, rarely, resumed_copy, saved_steps
+from tests.projects import assert_identical_runs, metrics, pixels, rarely, resumed_copy, saved, saved_steps
 from tests.seams import Seams
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.scores import best_of, saved_scores
@@ -178,6 +179,7 @@ def test_a_rewind_happens_once_and_sets_the_later_work_aside(project, request, i
     assert trainer.train(project.config(*rewinding, "train.steps=5")).resumed_from == 4
     with pytest.raises(trainer.UsageError, match="To start again, branch"):
         trainer.train(project.config(*rewinding, "train.steps=6", "optimizer.lr=0.001"))
+    assert trainer.train(project.config(*rewinding, "train.steps=6", "optimizer.schedule_start=5")).resumed_from == 5
 
 
 def test_a_run_that_begins_anew_moves_the_earlier_results_aside_but_not_the_users_files(project):
@@ -193,6 +195,22 @@ def test_a_run_that_begins_anew_moves_the_earlier_results_aside_but_not_the_user
     assert sorted(file.name for file in output.glob("export/*") if file.suffix == ".txt" or "step" in file.name) == [
         "notes.txt"
     ]
+
+
+def test_an_ended_runs_curves_are_kept_even_if_its_exports_were_taken_away(project):
+    lines = metrics(output := project.train(*QUICK))
+    for name in ("checkpoints", "export"):
+        shutil.rmtree(output / name)
+    assert metrics(project.train(*QUICK, "seed=1") / "earlier/1") == lines
+
+
+def test_a_rewind_moves_checkpoints_that_lie_on_another_disk(project):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as other_disk:
+        project.output.mkdir()
+        (project.output / "checkpoints").symlink_to(other_disk)
+        last = saved(project.train(*QUICK), 2)
+        project.train(*QUICK, "checkpoint.start_from=1", "seed=1")
+        torch.testing.assert_close(saved(project.output / "rewound/1", 2), last, rtol=0, atol=0)
 
 
 def test_a_trial_of_a_few_steps_does_not_fix_a_new_runs_length(project):

@@ -137,7 +137,8 @@ def test_the_last_weights_and_their_average_are_tested_under_every_strategy(proj
     assert marked(project.output, "finished") == [2] and marked(project.output, "diverged") == [3]
 
 
-def test_a_finite_blow_up_is_told_and_keeps_a_checkpoint_from_before_it_across_a_stop(project, seams, caplog):
+@pytest.mark.parametrize("change", ["seed=0", "train.batch_size=1"])
+def test_a_finite_blow_up_is_told_and_keeps_a_checkpoint_from_before_it_across_a_stop(project, seams, caplog, change):
     project.set("method=full", "train.steps=6", "checkpoint={every: 1, keep: 1}")
     seams.on_update(3, lambda optimizer: optimizer.param_groups[0].update(lr=1))
     seams.on_update(4, lambda _: signal.raise_signal(signal.SIGTERM))
@@ -145,7 +146,7 @@ def test_a_finite_blow_up_is_told_and_keeps_a_checkpoint_from_before_it_across_a
         project.train()
     assert "By step 3 the loss has blown up" in caplog.text and "checkpoint.start_from=2" in caplog.text
     with pytest.raises(RunError, match=r"give a loss of .*, where it began at .*resumes from step 2"):
-        project.train()
+        project.train(change)
     assert all(math.isfinite(line["loss"]) for line in metrics(project.output))
     assert trainer.train(project.config("train.steps=3")).resumed_from == 2
 

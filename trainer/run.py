@@ -212,17 +212,17 @@ def _take_over(run: PreparedRun, control: ControlPlane) -> RunPlan:
     control.on_rank0(run.ownership.sign)
     if control.rank in run.output.writers:
         control.write_incidents_to(run.output.root)
-    control.on_rank0(lambda: _make_way(plan, run.output))
+    control.on_rank0(lambda: _make_way(plan, run.output, run.status))
     return plan
 
 
-def _make_way(plan: RunPlan, output: Output) -> None:
+def _make_way(plan: RunPlan, output: Output, status: StatusWriter) -> None:
     """Make the plan's starting point the newest work in the output, and lose nothing that is there."""
     if plan.is_branching and is_rewind(plan.config, plan.start):
         rewind(output, plan.start)
         return
     if plan.is_branching or not plan.start:
-        set_earlier_run_aside(plan.config, output)
+        set_earlier_run_aside(plan.config, output, has_ended=status.has_replaced_a_run)
     if plan.is_branching:
         with activity.phase("starting from the checkpoint"):
             branch(plan.config, output)

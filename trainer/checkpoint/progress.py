@@ -36,6 +36,8 @@ class Health(BaseModel):
     """Each sample's loss in the first test, which is usually before training. None if it was not finite."""
     lowest_loss: float = 0
     """The lowest mean of any test."""
+    latest_loss: float = 0
+    """The mean of the latest test."""
 
     passed_step: int = 0
     """The newest checkpoint whose weights have passed."""

@@ -76,7 +76,9 @@ def check_resumable(checkpoint: Checkpoint, now: Provenance, *, allow_data_chang
             * ("checkpoint.start_from" not in changes)
         )
     start = after["checkpoint.start_from"] if "checkpoint.start_from" not in changes else None
-    if defining and start and not re.search(rf"(^|-){step}/*$", start):
+    # Other settings may be meant for another try from that checkpoint. New data or a new schedule are meant for here.
+    is_meant_for_here = then.dataset != now.dataset or after["optimizer.schedule_start"] == step
+    if defining and start and not is_meant_for_here and not re.search(rf"(^|-){step}/*$", start):
         raise UsageError(
             f"The run has gone on from checkpoint.start_from to step {step}, and now {'; '.join(defining)}. To go on "
             "from there, unset checkpoint.start_from. To start again, branch into a new output_dir."

@@ -19,14 +19,12 @@ _LENGTH = ("train.steps", "train.epochs", "train.min_steps", "train.max_steps")
 _OPEN: tuple[object, ...] = (None, "auto", [])  # values that a run fills in, so that keeping its own is no news
 
 _DEFINES_THE_DATA = re.compile(
-    r"data\.(?!max_skipped$|sources$|sources\.\d+\.(path|mask|metadata|references)$).*"
+    r"data\.(?!max_skipped$|sources$).*"
     r"|captions\.(?!dropout$).*"
     r"|cache\.(dtype|vae_dtype|text_encoder_dtype|vae_tile)"
-    r"|model\.(clip_skip|max_tokens|reference_resolution|image_to_video)"
+    r"|model\.(vae|text_encoders|clip_skip|max_tokens|reference_resolution|image_to_video)"
 )
 """The keys that decide which samples the files give."""
-
-_LOCATES_THE_DATA = re.compile(r"data\.sources\.\d+\.(path|mask|metadata|references)|model\.(vae|text_encoders)")
 
 _ADDS_TO_THE_CACHE = re.compile(
     r"sample\.(prompts|references|pairs|from_data|negative_prompt|every)|cache\.captions|validation\.split"
@@ -74,11 +72,18 @@ class Start(NamedTuple):
             keys |= {*now.shipped_keys, *then.shipped_keys}
         return keys
 
-    @property
-    def asks_for_another_length(self) -> bool:
-        then = self.begun.choices if self.begun else None
-        is_as_before = then is not None and then.length == self.choices.length
-        return not is_as_before and not self.asked_keys.isdisjoint(_LENGTH)
+    def length(self, steps_by_config: int, *, has_other_data: bool) -> int:
+        """The run's last step. Further images may lengthen a run that counts in epochs. Only the user shortens it."""
+        if not self.begun:
+            return steps_by_config
+        recorded: int = self.begun.config["train"]["steps"]
+        follows_the_data = has_other_data and "train.epochs" in self.choices.length
+        then = self.begun.choices
+        # Format 1 did not record the epochs. There, other data is taken to be the cause of another length.
+        is_asked = then.length != self.choices.length if then else not follows_the_data
+        if is_asked and not self.asked_keys.isdisjoint(_LENGTH):
+            return steps_by_config
+        return max(recorded, steps_by_config) if follows_the_data else recorded
 
     def kept_settings(self, config: Config) -> dict[str, Any]:
         """The checkpoint's values, by key, where the config has others that the user has not asked for."""
@@ -117,15 +122,15 @@ class Start(NamedTuple):
 
     def changes_to_the_data(self, config: Config) -> list[str]:
         """The user's changes that may give other samples, such as `data.flip was False, and is now True`."""
-        return self._changes(config, _DEFINES_THE_DATA)
+        changes = self._changes(config, _DEFINES_THE_DATA)
+        before = len(self.begun.config["data"]["sources"]) if self.begun else 0
+        after = len(config.data.sources)
+        if before and after and before != after:
+            changes.insert(0, f"data.sources had {before} entries, and now has {after}")
+        return changes
 
-    def moves_the_data(self, config: Config) -> bool:
-        return bool(self._changes(config, _LOCATES_THE_DATA))
-
-    def needs_another_manifest(self, config: Config) -> bool:
-        """Whether the user has changed anything that a manifest holds."""
-        patterns = (_DEFINES_THE_DATA, _LOCATES_THE_DATA, _ADDS_TO_THE_CACHE)
-        return any(self._changes(config, pattern) for pattern in patterns)
+    def adds_to_the_cache(self, config: Config) -> bool:
+        return bool(self._changes(config, _ADDS_TO_THE_CACHE))
 
     def _changes(self, config: Config, pattern: re.Pattern[str]) -> list[str]:
         if not self.begun:
@@ -136,12 +141,8 @@ class Start(NamedTuple):
         keys = sorted(filter(pattern.fullmatch, self.asked_keys))
         if not (then.data.sources and config.data.sources):  # a host that only trains need not name the sources
             keys = [key for key in keys if not key.startswith("data.sources")]
-        changes = [
+        return [
             f"{key} was {before.get(key)}, and is now {after.get(key)}"
             for key in keys
             if before.get(key) != after.get(key)
         ]
-        counts = len(then.data.sources), len(config.data.sources)
-        if pattern is _DEFINES_THE_DATA and all(counts) and counts[0] != counts[1]:
-            changes.insert(0, f"data.sources had {counts[0]} entries, and now has {counts[1]}")
-        return changes

@@ -31,6 +31,11 @@ class StatusWriter:
         self.on_end: Callable[[], None] = lambda: None
         """Runs before the final state is written."""
 
+    @property
+    def has_replaced_a_run(self) -> bool:
+        """Whether the status before this one was that of a run that had trained, and had ended in order."""
+        return bool(self._earlier and self._earlier.step and self._earlier.state in ("done", "stopped"))
+
     def start(self) -> None:
         with suppress(StorageError):
             self._earlier = read_status(self._root)

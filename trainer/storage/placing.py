@@ -111,8 +111,10 @@ def move(result: Location, target: Location) -> None:
     if isinstance(result, LocalLocation) and isinstance(target, LocalLocation) and not target.exists():
         with explaining("write", target):
             target.path.parent.mkdir(parents=True, exist_ok=True)
-        target.publish(result)
-        return
+            is_one_disk = result.path.parent.stat().st_dev == target.path.parent.stat().st_dev
+        if is_one_disk:  # not so if, say, `checkpoints` is a link to another
+            target.publish(result)
+            return
     if result.info():
         _copy_if_absent(result, target)
         result.remove()

@@ -18,6 +18,7 @@ from trainer.cache.plan.freshness import FileChanges, compare_with_sources, desc
 from trainer.checkpoint.format import Provenance
 from trainer.checkpoint.settings import Start
 from trainer.config import Config
+from trainer.data.sources import check_sources_exist
 from trainer.errors import SteadyTuneError, UsageError
 from trainer.families import Family
 from trainer.results import PreprocessResult
@@ -30,9 +31,17 @@ _TAKE_IT_IN = "--set checkpoint.allow_data_change=true"
 
 def needs_preprocessing(config: Config, start: Start) -> bool:
     """False if the run can go on from its own manifest, whatever has become of the files."""
-    if not start.begun or config.checkpoint.allow_data_change or start.needs_another_manifest(config):
+    if not start.begun or config.checkpoint.allow_data_change or start.changes_to_the_data(config):
         return True
-    return _own_manifest(config, start.begun) is None
+    if _own_manifest(config, start.begun) is None:
+        return True
+    if not start.adds_to_the_cache(config):
+        return False
+    try:
+        check_sources_exist(config)
+    except UsageError:  # new sample prompts can also be encoded without the files, at each start
+        return False
+    return True
 
 
 def choose_manifest(config: Config, family: Family, start: Start, built: str | None, *, reads_files: bool) -> Manifest:
@@ -44,7 +53,7 @@ def choose_manifest(config: Config, family: Family, start: Start, built: str | N
 
     own = _own_manifest(config, begun)
     changes = start.changes_to_the_data(config)
-    if not newest and (not own or start.needs_another_manifest(config)):
+    if not newest and (not own or changes or start.adds_to_the_cache(config)):
         newest = find_compatible_manifest(config, family)
         if not own or changes:
             check_compatible(newest, config, family)
@@ -68,8 +77,7 @@ def choose_manifest(config: Config, family: Family, start: Start, built: str | N
     files = None
     with suppress(SteadyTuneError):  # the run needs no files, so no fault in them may stop it
         files = compare_with_sources(config, family, own)
-    is_other_data = not files.kept if files else start.moves_the_data(config)
-    if is_other_data and reads_files:
+    if files and not files.kept and reads_files:
         raise _refusal(config, "data.sources now holds other images", "Add --phase train to go on with its own")
     _report_kept_data(own, files)
     return own
@@ -88,6 +96,11 @@ def _current_manifest(config: Config, family: Family) -> Manifest:
     manifest = find_compatible_manifest(config, family)
     check_compatible(manifest, config, family)
     check_up_to_date(manifest, family)
+    if config.validation.split and not manifest.has_thumbnails:
+        raise UsageError(
+            f"The cache {manifest.cache} has no thumbnails, so validation.split could hold out near-copies of "
+            "training images. Run --phase preprocess with this config, which adds them and encodes nothing."
+        )
     files = compare_with_sources(config, family, manifest)
     if files is None:
         log.info(
@@ -122,9 +135,10 @@ def _report_kept_data(manifest: Manifest, files: FileChanges | None) -> None:
         log.info("This run keeps the data it began with. To take in any changes since, add %s.", _TAKE_IT_IN)
     elif files.has_changed:
         log.warning(
-            "This run keeps the data it began with. Since then, %s. To take that in, run the same command with %s.",
+            "This run keeps the data it began with. Since then, %s. To take that in, run the same command with %s, "
+            "without --phase train, and with a higher train.steps if the run has ended.",
             files,
-            f"{_TAKE_IT_IN} and without --phase train",
+            _TAKE_IT_IN,
         )
     else:
         log.info("%s, and matches the sources.", describe_age(manifest))

@@ -40,11 +40,14 @@ def rewind(output: Output, step: int) -> None:
         log.info("Rewound to step %d. What came after it is now in %s.", step, aside)
 
 
-def set_earlier_run_aside(config: Config, output: Output) -> None:
-    """For a run that begins in a folder without checkpoints: move the results that are there to `earlier/<N>/`."""
+def set_earlier_run_aside(config: Config, output: Output, *, has_ended: bool) -> None:
+    """For a run that begins in a folder without checkpoints: move the results that are there to `earlier/<N>/`.
+
+    `has_ended` says that the folder's status was that of an ended run, whose logs count even if its exports are gone.
+    """
     earlier = _work_after(output, -1)
     aside = _folder_for(output, "earlier")
-    if not ((aside / _UNFINISHED).info() or any(path.startswith("export/") for path in earlier)):
+    if not (has_ended or (aside / _UNFINISHED).info() or any(path.startswith("export/") for path in earlier)):
         return  # at most a start that ended before its first checkpoint
     needed = {
         "model.path": config.model.path,

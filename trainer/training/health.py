@@ -146,10 +146,17 @@ class HealthCheck:
         return False
 
     def _begin_comparing(self, losses: Losses) -> None:
-        health = self._progress.health.model_copy()
+        """Take these losses as the first of a new test, as after a change of the seed, the batch size or the data."""
+        earlier = self._progress.health
+        health = earlier.model_copy()
         health.test = self._test.digest
         health.first_losses = list(losses)
-        health.lowest_loss = _mean(losses, health)
+        health.lowest_loss = loss = _mean(losses, health)
+        if not earlier.has_recovered:
+            # Weights that have blown up must not become the standard. They stay as far above it as they were.
+            to_first = _mean(earlier.first_losses, earlier) / earlier.latest_loss
+            health.first_losses = [None if own is None else own * to_first for own in losses]
+            health.lowest_loss = loss * earlier.lowest_loss / earlier.latest_loss
         self._progress.health = health
 
     def _fault_in(self, step: int, losses: Losses) -> str | None:
@@ -173,7 +180,7 @@ class HealthCheck:
 
     def _record(self, step: int, losses: Losses) -> None:
         health = self._progress.health.model_copy()
-        loss = _mean(losses, health)
+        health.latest_loss = loss = _mean(losses, health)
         if loss < health.lowest_loss:
             health.lowest_loss = loss
             health.has_recovered = True

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainer.cache.manifest import open_manifest
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint import format1
 from trainer.checkpoint.format import Format1Split, Provenance, Validation
@@ -76,11 +77,13 @@ def _described(split: list[int], samples: CacheReader) -> HeldOut:
 
 
 def _recorded(begun: Provenance, samples: CacheReader) -> Validation | None:
-    """What the run has validated on. Format 1 gives only the rule, which needs the very same data."""
+    """What the run has validated on. Format 1 gives only the rule, which needs the data that it began with."""
     if not isinstance(begun.validation, Format1Split):
         return begun.validation
     if begun.dataset != samples.manifest.marker.dataset:
-        return None
+        if not (manifest := open_manifest(samples.manifest.cache, begun.manifest)):
+            return None
+        samples = CacheReader(manifest)
     settings = begun.parsed_config().validation
     with_thumbnails = begun.validation.with_near_copies and samples.manifest.has_thumbnails
     split = hold_out(samples.origins(with_thumbnails=with_thumbnails), settings) if settings.split else []

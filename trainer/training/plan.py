@@ -172,10 +172,7 @@ def _decide(
     held_out = choose_held_out(config, samples, begun)
     global_batch_size = choose_global_batch_size(train, mesh, launcher.accumulation_steps, checkpoint)
     steps = count_steps(train, batch_order(samples, held_out.samples, config, global_batch_size))
-    if begun and not start.asks_for_another_length:
-        # Further images may lengthen a run that counts in epochs. Nothing but the user shortens it.
-        grows = train.epochs and manifest.marker.dataset != begun.dataset
-        steps = max(begun.config["train"]["steps"], steps if grows else 0)
+    steps = start.length(steps, has_other_data=begun is not None and begun.dataset != manifest.marker.dataset)
     micro_batches = steps * mesh.accumulation_steps(global_batch_size, train.batch_size)
     objective = family.objective(config.timesteps).name
 
