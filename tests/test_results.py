@@ -83,7 +83,7 @@ def test_a_pruned_step_is_found_as_its_snapshot_and_no_picture_is_overwritten(pr
 
 
 def test_no_step_is_the_best_if_the_untrained_model_was_better(project, caplog):
-    settings = (*QUICK, "optimizer.lr=3", "method=full", "validation={split: 0.2, levels: 1}")
+    settings = (*QUICK, "optimizer.lr=0.1", "method=full", "validation={split: 0.2, levels: 1}")
     output = project.train(*settings)
     first, *later = (line["loss"] for line in metrics(output, "validation.jsonl"))
     assert first < min(later)

@@ -16,7 +16,7 @@ class CheckpointConfig(Section):
     every_minutes: PositiveFloat | None = 15
     """Also save once this many minutes have passed since the last checkpoint. Without a value, only `every` counts."""
     keep: PositiveInt = 3
-    """The number of most recent checkpoints to keep."""
+    """The number of recent checkpoints to keep. Saves by the clock and finished results do not push them out."""
     allow_data_change: bool = False
     """Let a run that has begun take in its data as it is now. Otherwise it keeps the data that it began with."""
     start_from: PathText | None = None
