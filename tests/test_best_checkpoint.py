@@ -7,14 +7,19 @@ import pytest
 
 import trainer
 from tests.projects import flip_byte, metrics
+from tests.seams import Seams
 
-RUN = Path(__file__).with_name("released") / "format-1"  # its validation loss is lowest at step 4 of 8
+RUN = Path(__file__).with_name("released") / "format-1"
 
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RUN, tmp_path / "run", ignore=shutil.ignore_patterns("out")))
-    trainer.train(config := trainer.load_config("run.yaml", ["sample.every=null", "checkpoint.keep=1"]))
+    config = trainer.load_config("run.yaml", ["sample.every=null", "checkpoint.keep=1"])
+    with Seams() as uphill:
+        for step in range(5, 9):
+            uphill.on_update(step, lambda optimizer: optimizer.param_groups[0].update(lr=-0.05))
+        trainer.train(config)
     assert min(metrics(Path("out"), "validation.jsonl"), key=lambda line: line["loss"])["step"] == 4
     return config
 
