@@ -338,7 +338,8 @@ def kill_in_save(strike, number):
     drafts = set()
 
     def count(file, mode):
-        if "r" not in mode and "checkpoints" in file.parts and any(file.parent.glob("weights-*")):
+        is_in_a_draft = "checkpoints" in file.parts and file.parent.name.startswith(".")
+        if "r" not in mode and is_in_a_draft and any(file.parent.glob("weights-*")):
             drafts.add(file.parent)
             if len(drafts) == number:
                 strike()

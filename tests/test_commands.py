@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import uuid
 
 import numpy as np
 import pytest
@@ -117,7 +118,7 @@ def test_prune_spares_a_preprocess_in_progress_and_refuses_to_guess(project):
         prune(project, min_age_hours=0)
     pointer.write_bytes(intact)
 
-    leftover = next(project.cache.glob("shards/*")) / ".killed.partial"
+    leftover = next(project.cache.glob("shards/*")) / f".{uuid.uuid4().hex}.partial"
     leftover.touch()
     users_own = {"shards/data/0000.tar": "x", "manifests/mine/notes.json": "x"}
     write_files(project.cache, users_own)

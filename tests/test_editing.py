@@ -202,7 +202,8 @@ def test_a_dropped_caption_keeps_its_references_and_a_long_one_is_cut(family_pro
     source = (f"data.sources.0={{path: {project.folder}/after, references: before}}", "cache.name=long")
     project.train(*source, "captions.dropout=0.5", "train.steps=2", "train.batch_size=1")
     lengths = {len(row): row for _, batch in passes for row in batch.inputs["text"]["sequence"]}
-    (dropped,), _ = stock(project.model).encode_prompt(" ", image=[photo(1)])
+    pass_token_types(pipeline := stock(project.model))
+    (dropped,), _ = pipeline.encode_prompt(" ", image=[photo(1)])
     assert sorted(lengths) == [len(dropped), 512 + 4 + 7]
     torch.testing.assert_close(lengths[len(dropped)], dropped.detach())
     assert "reads only the start of 1 over-long caption" in caplog.text

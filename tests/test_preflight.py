@@ -56,7 +56,7 @@ def test_a_probe_that_hangs_until_one_variable_is_set_makes_all_ranks_set_just_t
     with started_ranks(project.file, *PROBE, *sets("train.steps=1"), **options) as ranks:
         for job in ranks:
             in_training = json.loads(job.finish().log.partition("variables ")[2].splitlines()[0])
-            assert in_training == users | {"NCCL_SHM_DISABLE": "1"}
+            assert in_training == users | {"NCCL_SHM_DISABLE": "1", "NCCL_SOCKET_IFNAME": "=lo"}
             job.assert_nothing_is_left()
     assert "The probe hung in send and receive" in ranks[0].log
     assert "All ranks use NCCL_SHM_DISABLE=1, so GPUs without a direct link talk over" in ranks[0].log

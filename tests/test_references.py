@@ -221,13 +221,14 @@ def test_a_replaced_reference_encodes_itself_and_the_captions_that_saw_it(family
     project = own_pairs(family_project, name)
     assert (project.encodes(), project.encodes()) == ((8, captions), (0, 0))
     before = project.manifest()
-    photo(99, (80, 80)).save(project.folder / "before/1.png")
     project.train("train.steps=1", preprocess=False)
-    assert "is out of date for 1 image" in caplog.text
+    photo(99, (80, 80)).save(project.folder / "before/1.png")
+    with pytest.raises(UsageError, match="is out of date: 1 image was edited"):
+        project.train(into="new", preprocess=False)
     assert project.encodes() == (1, seen)
     assert len(project.manifest().entries().keys() - before.entries().keys()) == 1 + 2 * seen  # one for dropout
-    with pytest.raises(UsageError, match="have changed"):
-        project.train("train.steps=2")
+    project.train("train.steps=2")
+    assert "keeps the data it began with. Since then, 1 image was edited" in caplog.text
     photo(98).save(project.folder / "after/2.png")
     assert project.encodes() == (1, 0)
 

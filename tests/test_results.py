@@ -172,7 +172,7 @@ def test_a_rewind_happens_once_and_sets_the_later_work_aside(project, request, i
         seams.wrap(earlier_work, "move", crash_half_way)
         trainer.train(project.config(*rewinding))
     assert trainer.train(project.config(*rewinding)).resumed_from == 2
-    assert len(later) == 8 and {path: (root / "rewound/1" / path).read() for path in later} == later
+    assert len(later) == 10 and {path: (root / "rewound/1" / path).read() for path in later} == later
     assert not [file for file in root.files() if "step-6" in file.path and not file.path.startswith("rewound")]
     rates = [json.loads(line)["lr"] for line in (root / "metrics.jsonl").read().splitlines()]
     assert rates == pytest.approx([5e-4, 1e-3, 1e-2, 5e-3])

@@ -27,7 +27,7 @@ _READ_TO_GENERATE = (
 )
 READ_BY_EXPORT = (*_READ_BY_ALL, "output_dir", "export.dtype", "export.merged", "export.single_file")
 READ_BY_SAMPLE = (*_READ_BY_ALL, *_READ_TO_GENERATE, "output_dir")
-READ_BY_COMPARE = (*_READ_BY_ALL, *_READ_TO_GENERATE, "data")
+READ_BY_COMPARE = (*_READ_BY_ALL, *_READ_TO_GENERATE, "data", "cache.path")
 READ_FOR_BARE_WEIGHTS = ("export.title", "export.trigger_words", "captions.trigger", "data.resolution")
 """What describes an export of the base model, or of another trainer's LoRA."""
 
