@@ -35,7 +35,9 @@ def choose_adapters(config: Config, family: Family, initial: Mapping[str, Adapte
     if lora.text_encoder and not family.lora.text_layers:
         raise UsageError(f"lora.text_encoder is for SD and SDXL, and this model is {family.name}.")
     for_text = [name for name in family.lora.text_layers if not family.is_unused(name)] if lora.text_encoder else []
-    for key, endings, among in (("targets", lora.targets or (), layers), ("ranks", lora.ranks, layers + for_text)):
+    # The family's own list, which checkpoints and config.yaml record, may name layers that only some models have.
+    named = () if set(targets) == set(family.lora.targets) else targets
+    for key, endings, among in (("targets", named, layers), ("ranks", lora.ranks, layers + for_text)):
         for ending in endings:
             if not any(_ends_like(name, ending) for name in among):
                 raise UsageError(f"lora.{key}: `{ending}` does not name linear or convolutional layers of this model.")
