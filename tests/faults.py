@@ -461,10 +461,18 @@ def watch(place, reach):
         case "training":
             seams.on_batch(lambda _, batch: reach(batch.plan.step))
         case "saving":
-            once_a_step = cache(lambda _: reach_next())
-            seams.on_progress(
-                lambda phase: phase.name == "saving a checkpoint" and not phase.waiting and once_a_step(activity.step())
-            )
+            once_a_step, saved_steps = cache(lambda _: reach_next()), set()
+
+            def save(original, saver, step):
+                saved_steps.add(step)  # the phase comes again a step later, only to mark the checkpoint as sound
+                original(saver, step)
+
+            def progress(phase):
+                if phase.name == "saving a checkpoint" and not phase.waiting and activity.step() in saved_steps:
+                    once_a_step(activity.step())
+
+            seams.wrap_internal("save", save)
+            seams.on_progress(progress)
         case "stage":  # a pass of PipeFusion's
             seams.on_progress(lambda phase: "PipeFusion" in phase.name and not phase.waiting and reach(phase.done))
         case "sampling":

@@ -32,6 +32,7 @@ INTERNALS = {
     "ownership check": "trainer.checkpoint.ownership:Ownership._check",
     "update tracker": "trainer.training.update.tracking:UpdateTracker",
     "loop clock": "trainer.training.requests:time",
+    "save": "trainer.checkpoint.saving:Saver.save",
     "saver clock": "trainer.checkpoint.saving:time",
     # Limits that a test would otherwise need gigabytes or minutes to reach.
     "checkpoint part bytes": "trainer.checkpoint.files:FILE_BYTES",

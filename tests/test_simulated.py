@@ -61,7 +61,8 @@ def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, 
     assert ("so they are offloaded" in job.log) == has_text
 
     asked = asked_in_step(job)
-    by_diffusers = name in ("qwen-image", "chroma")  # they upload padded captions' length, and a guidance of zero
+    # They upload padded captions' length, and a guidance of zero.
+    by_diffusers = name in ("qwen-image", "qwen-edit-plus", "chroma")
     assert asked["upload"].count("pinned") > 0
     assert asked["upload"].count("pageable") == len(asked.get("host wait", ())) == by_diffusers
     assert "aten::_fused_adamw_" in asked["kernel"]
