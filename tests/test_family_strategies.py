@@ -98,6 +98,7 @@ def test_blocks_compile_whole_and_before_the_first_step(family_project, name, mo
         "train.global_batch_size=4",
         "train.gradient_checkpointing=true",
         "data.max_aspect_ratio=1",
+        "data.max_skipped=0.5",  # beside a square, two references are too small for FLUX.2
         "cache.name=square",
     )
 

@@ -177,7 +177,10 @@ class FamilySuite:
     def test_two_ranks_end_with_one_processs_weights(self, folder: Path, method: str, strategy: str) -> None:
         if torch.accelerator.device_count() == 1:
             pytest.skip("it needs two GPUs or none")
-        self._train(folder, method, *(settings := (f"method={method}",)))
+        settings = [f"method={method}"]
+        if method == "full":  # the LoRA's rate would ruin the weights
+            settings.append("optimizer.lr=1e-3")
+        self._train(folder, method, *settings)
         self.run_two_ranks(
             folder / "run.yaml", *settings, f"distributed.strategy={strategy}", f"output_dir={folder / strategy}"
         )
