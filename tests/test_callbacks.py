@@ -151,6 +151,7 @@ def test_samples_that_run_out_of_memory_lose_nothing_even_at_the_last_step(famil
     assert [line["step"] for line in metrics(project.output, "samples/index.jsonl")] == [0, 2, 3]
 
 
+@pytest.mark.exhaustive
 def test_a_signal_cuts_a_callback_short_and_the_resume_makes_up_for_it(project):
     settings = sets(*SHORT, *CALLBACKS, "checkpoint.every=9", "validation.split=0", "sample.steps=3")
     run_ranks(project.file, *settings, ranks=2, fault="terminate_in_sampling:1:4", status=128 + signal.SIGTERM)

@@ -188,6 +188,7 @@ def test_slow_is_never_fatal(project):
     assert len(list(project.folder.glob("ddp/cache/shards/*/*"))) == 2, "rank 0 alone has encoded"
 
 
+@pytest.mark.exhaustive
 def test_busy_cores_and_a_suspended_job_raise_no_alarm(project):
     limits = sets("distributed.heartbeat_timeout=3", "distributed.timeout=10", "distributed.strategy=zero2")
     with started_ranks(project.file, *limits, *sets("train.steps=8"), ranks=2, fault="straggle:1:150") as ranks:

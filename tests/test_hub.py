@@ -50,6 +50,7 @@ def hub(project):
         yield server
 
 
+@pytest.mark.exhaustive
 def test_a_model_and_a_data_set_from_the_hub_train_as_local_ones_do(project, hub):
     both = "model.path=someone/model model.variant=fp16 data.sources.0.path=someone/photos"
     lines = attempts(

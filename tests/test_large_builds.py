@@ -76,6 +76,7 @@ def note_progress(file):
     seams.on_progress(note)
 
 
+@pytest.mark.exhaustive
 def test_another_rank_counts_on_through_the_rounds(project):
     file, other = project.folder / "progress", f"cache.path={project.folder}/other"
     run_ranks(project.file, "--phase", "preprocess", *sets(other), ranks=2, prepare=partial(note_progress, file))

@@ -78,6 +78,7 @@ def test_the_launchers_defaults_are_not_choices():
         rarely(["--num_processes", 1], True, 0),
     ],
 )
+@pytest.mark.exhaustive
 def test_accelerate_may_not_start_one_process_in_place_of_several(project, asked, inherits_master, status):
     inherited = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} if inherits_master else {}
     two = "compute_environment: LOCAL_MACHINE\ndistributed_type: MULTI_CPU\nnum_processes: 2"
@@ -206,6 +207,7 @@ def test_a_precision_that_a_deepspeed_file_turns_off_is_not_used(project):
         with_json(project, {"bf16": {"enabled": False}}, "train.precision=bf16")
 
 
+@pytest.mark.exhaustive
 def test_what_deepspeed_refuses_is_a_plain_message(project):
     config = with_json(project, {"zero_optimization": {"stage": 2, "overlap_com": True}})
     job = run_ranks(

@@ -167,6 +167,7 @@ def test_what_cannot_work_is_refused_with_host_and_path(project, folders):
     assert not (project.output / "checkpoints").exists()
 
 
+@pytest.mark.exhaustive
 def test_output_in_a_bucket_is_uploaded_while_training_goes_on_and_survives_kills(project, bucket):
     remote = (bucket.access(), f"output_dir={bucket.url}/out", "checkpoint.keep=2")
     with started_ranks(project.file, *sets(*remote, "checkpoint.every=4"), ranks=2, fault="hold_uploads:1:0") as (

@@ -88,6 +88,7 @@ def test_every_kind_of_source_in_a_bucket_is_exactly_incremental(project, bucket
         assert not verify_cache(project.config(*settings)).damaged
 
 
+@pytest.mark.exhaustive
 def test_training_fetches_only_its_samples_and_a_mirror_keeps_what_fits(project, bucket):
     cache = f"cache.path={bucket.url}/cache"
     project.preprocess(bucket.access(), cache)
