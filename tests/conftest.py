@@ -27,7 +27,7 @@ os.environ |= {
 if not os.environ.get("TEST_ON_GPU"):
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
-from trainer.extras import hide_extras
+from trainer.base.extras import hide_extras
 
 hide_extras()  # as every command does
 

@@ -4,7 +4,7 @@ import json
 from contextlib import contextmanager
 
 from tests.simulated import trace
-from trainer import activity
+from trainer.base import activity
 
 
 def old_driver(seams, strike):

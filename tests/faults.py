@@ -28,7 +28,7 @@ import psutil
 import trainer
 from tests import device_faults, simulated
 from tests.seams import Seams, internal, is_denoiser
-from trainer import activity
+from trainer.base import activity
 from trainer.cli import main
 from trainer.storage import LocalLocation
 

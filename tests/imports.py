@@ -7,9 +7,9 @@ from pathlib import Path
 
 import yaml
 
+from trainer.base.errors import UsageError
+from trainer.commands.importing import import_config
 from trainer.config import flatten, load_config
-from trainer.errors import UsageError
-from trainer.importing import import_config
 
 KOHYA = {"pretrained_model_name_or_path": "m.safetensors", "train_data_dir": "img", "network_module": "networks.lora"}
 TUNER = {"model_family": "flux", "model_flavour": "dev", "model_type": "lora", "data_backend_config": "data.json"}

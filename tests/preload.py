@@ -5,7 +5,7 @@ import importlib
 
 from PIL import Image
 
-from trainer.extras import hide_extras
+from trainer.base.extras import hide_extras
 
 hide_extras()
 gc.disable()

@@ -14,16 +14,16 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import reduce, wraps
 from pathlib import Path
 
-from trainer import activity
+from trainer.base import activity
 
 INTERNALS = {
     "batch": "trainer.training.data.batches:Batch",
     "loss": "trainer.training.data.batches:compute_loss",
     "ddp engine": "trainer.parallel.engines.ddp:DdpEngine",
     "cuda graph engine": "trainer.parallel.engines.flat:FlatEngine",
-    "free memory": "trainer.devices:free_bytes",
-    "start device": "trainer.devices:start",
-    "memory trace": "trainer.model.memory.tracing:trace_pass",
+    "free memory": "trainer.base.devices:free_bytes",
+    "start device": "trainer.base.devices:start",
+    "memory trace": "trainer.memory.tracing:trace_pass",
     "flux1 comfy layout": "trainer.families.models.flux1:Flux1Lora.for_comfy",
     "planning and encoding": "trainer.cache.build.builder:_Builder._gather",
     "file info": "trainer.storage:FileInfo",

@@ -12,7 +12,7 @@ import trainer
 from tests.models import stock
 from tests.processes import run_ranks
 from tests.projects import assert_identical_runs, metrics, photo, pixels, rarely, saved, saved_steps, sets
-from trainer import activity
+from trainer.base import activity
 
 CALLBACKS = (
     "validation={split: 0.2, every: 1}",

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from tests.listings import PNG, Folder
 from tests.projects import write_files, write_tar
 from trainer import UsageError, load_config
+from trainer.base.digests import digest_bytes
+from trainer.base.text import decode_text
 from trainer.cache.tables import table_from_bytes, tables_to_bytes
 from trainer.config.prompts import read_prompts
 from trainer.data.captions import CaptionReader
-from trainer.digests import digest_bytes
-from trainer.text import decode_text
 
 
 @pytest.fixture

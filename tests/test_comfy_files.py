@@ -28,9 +28,9 @@ from tests.model_files import (
 )
 from tests.models import stock
 from tests.projects import CAPTIONS, edit_weights, rarely
+from trainer.base.devices import CPU
 from trainer.cache.index import ModelIndex
 from trainer.cache.layout import Cache
-from trainer.devices import CPU
 from trainer.families.inputs.text import Text
 from trainer.families.loading import headers, ldm, scaled_fp8, unpacking
 from trainer.families.loading.fingerprints import fingerprint, has_fingerprint, sampled_fingerprint

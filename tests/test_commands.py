@@ -14,8 +14,8 @@ import trainer
 from tests.processes import steadytune
 from tests.projects import encoded, metrics, photo, sets, write_files
 from trainer.cache.maintenance import describe_cache, prune_cache, verify_cache
-from trainer.inspection.forecast import forecast
-from trainer.inspection.preview import write_preview
+from trainer.commands.inspection.forecast import forecast
+from trainer.commands.inspection.preview import write_preview
 
 
 def prune(project, forget=(), min_age_hours=24):

@@ -11,10 +11,10 @@ from PIL import Image
 import trainer
 from tests.processes import started_ranks, steadytune
 from tests.projects import Project, assert_same_sample, metrics, pixels, rarely
-from trainer import comparison
-from trainer.comparison.recommendation import by_scores
-from trainer.comparison.runs import Row
-from trainer.comparison.scores import Scores
+from trainer.commands import compare as comparison
+from trainer.commands.compare.recommendation import by_scores
+from trainer.commands.compare.runs import Row
+from trainer.commands.compare.scores import Scores
 
 PROMPT = '<script>alert("a")</script> dog'
 QUICK = (
@@ -132,7 +132,7 @@ def test_a_copy_of_a_training_image_is_flagged(project, tmp_path, dino, monkeypa
     (image,) = trainer.sample(project.runs["text"], ["a"], out=tmp_path / "data").images
     Image.new("RGB", (32, 32), "red").save(tmp_path / "data/red.png")
     moved = [f"data.sources=[{{path: {tmp_path}/data, caption: a}}]", "sample.images=1", f"cache.path={tmp_path}/cache"]
-    monkeypatch.setattr("trainer.comparison.page.NEAR_COPY", 0.99999)  # a random network tells little apart
+    monkeypatch.setattr("trainer.commands.compare.page.NEAR_COPY", 0.99999)  # a random network tells little apart
     rows = compare(project, tmp_path, ["text"], prompts=["a"], steps=[2], score_model=dino, overrides=moved)["rows"]
     assert [row["images"][0]["near_copy_of"] for row in rows] == [None, image.file]
 

@@ -13,8 +13,8 @@ from tests.models import CONTROLLED, denoiser_calls, denoiser_of, stock
 from tests.projects import assert_identical_runs, photo, resumed_copy, saved, write_files
 from tests.test_sampling import TRAINED, same
 from trainer import UsageError
+from trainer.commands.inspection.forecast import forecast
 from trainer.families import open_family
-from trainer.inspection.forecast import forecast
 from trainer.model.networks import Networks
 
 every_model = pytest.mark.parametrize("name", CONTROLLED)

@@ -4,13 +4,13 @@ import pytest
 
 import trainer
 from tests.projects import encoded, photo, write_files, write_tar
+from trainer.commands.inspection.survey import Survey
 from trainer.config.prompts import sample_prompts
 from trainer.config.schema import CaptionsConfig
 from trainer.data import images
 from trainer.data.sources import check_sources_exist
 from trainer.data.variants import caption_variants
 from trainer.families import open_family
-from trainer.inspection.survey import Survey
 from trainer.sampling.jobs import plan_jobs
 
 PNG = [encoded(photo(number, (16, 16))) for number in range(60)]

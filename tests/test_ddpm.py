@@ -15,8 +15,8 @@ from tests.faults import AND
 from tests.models import stock
 from tests.processes import run_ranks
 from tests.projects import Project, assert_same_training, metrics, photo, pixels, sets
-from trainer import activity
-from trainer.inspection.forecast import forecast
+from trainer.base import activity
+from trainer.commands.inspection.forecast import forecast
 
 SHORT = ("data.resolution=null", "data.max_aspect_ratio=1", "train.steps=2", "optimizer={lr: 0.01, eps: 1.0e-4}")
 SAMPLES = "sample={every: 2, images: 2, steps: 3}"

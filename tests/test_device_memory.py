@@ -13,10 +13,10 @@ from tests import simulated
 from tests.models import WORDS
 from tests.processes import run_ranks
 from tests.projects import Project, rarely, sets
+from trainer.base.devices import CPU
+from trainer.commands.inspection.forecast import forecast
 from trainer.demo.model import build_tiny_flux1
-from trainer.devices import CPU
 from trainer.families.inputs.text import execution_device
-from trainer.inspection.forecast import forecast
 
 STEPS = ("train.steps=2", "train.batch_size=1", "train.global_batch_size=4", "checkpoint.every=10", "report.html=false")
 

@@ -12,11 +12,11 @@ from tests import device_faults
 from tests.processes import ROOT, started_ranks, steadytune
 from tests.projects import metrics, sets
 from trainer import UsageError
+from trainer.base.devices import autocast_covers
 from trainer.cluster.device import claim_device
 from trainer.cluster.network import choose_interface
 from trainer.cluster.topology import Topology
 from trainer.config.schema import DistributedConfig
-from trainer.devices import autocast_covers
 from trainer.diagnosis.machine import nccl_environment
 from trainer.model.compile import compile_lazily
 from trainer.parallel.engines.base import kept_in_fp32
@@ -46,7 +46,7 @@ def test_only_one_module_tells_kinds_of_device_apart():
     files = {
         file.relative_to(ROOT).as_posix() for file in ROOT.glob("trainer/**/*.py") if kinds.search(file.read_text())
     }
-    assert files == {"trainer/devices.py"}
+    assert files == {"trainer/base/devices.py"}
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ from tests.projects import (
     resumed_copy,
     sets,
 )
+from trainer.commands.inspection.forecast import forecast
 from trainer.families import open_family
-from trainer.inspection.forecast import forecast
 
 SCHEDULER, INDEX = "scheduler/scheduler_config.json", "model_index.json"
 SHORT = ("train.steps=2", "train.global_batch_size=4", "optimizer={lr: 0.01, eps: 1.0e-4}", "checkpoint.every=1")

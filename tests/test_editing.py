@@ -16,11 +16,11 @@ from tests.projects import assert_identical_runs, photo, pixels, rarely, resumed
 from tests.test_exports import FILES
 from tests.test_sampling import TRAINED, same
 from trainer import UsageError
+from trainer.base.devices import CPU
 from trainer.cache.reader import CacheReader
-from trainer.devices import CPU
+from trainer.commands.inspection.forecast import forecast
 from trainer.families import detect_base, open_family
 from trainer.families.loading.single_file import SingleFile
-from trainer.inspection.forecast import forecast
 
 ONE_OF_EACH = ["kontext", "klein-edit", "qwen-edit-2511"]
 every_editor = pytest.mark.parametrize("name", [name if name in ONE_OF_EACH else rarely(name) for name in EDITORS])

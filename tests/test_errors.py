@@ -19,9 +19,9 @@ from tests.projects import encoded, pairs, photo, rarely, sets, tar_members, wri
 from tests.seams import Seams
 from trainer import RunError, SteadyTuneError, UsageError
 from trainer.cache.maintenance import verify_cache
+from trainer.commands.importing import import_config
+from trainer.commands.inspection.status import status_of
 from trainer.config import dump_config, plain_config
-from trainer.importing import import_config
-from trainer.inspection.status import status_of
 from trainer.storage import LocalLocation, StorageError
 
 DEEP = "[" * 700 + '"a dog"' + "]" * 700

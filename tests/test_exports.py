@@ -13,7 +13,7 @@ from tests.projects import saved
 from tests.seams import Seams
 from trainer.families import open_family
 from trainer.families.loading import ldm
-from trainer.model.lora.files import parse_lora
+from trainer.methods.lora.files import parse_lora
 
 FILES = ("pytorch_lora_weights.safetensors", "lora.comfy.safetensors")
 MIXED = (

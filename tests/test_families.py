@@ -14,12 +14,12 @@ import trainer
 from tests.models import BUILDERS, EDITORS, VIDEO, denoiser_calls, denoiser_of, stock
 from tests.projects import CAPTIONS, assert_same_training, photo, write_files
 from trainer.cache.reader import CacheReader
+from trainer.commands.inspection.forecast import forecast
+from trainer.commands.inspection.preview import write_preview
 from trainer.config.schema import TimestepsConfig
 from trainer.families import FAMILIES, open_family
 from trainer.families.models.ddpm import DDPM
 from trainer.families.objectives import draw_times
-from trainer.inspection.forecast import forecast
-from trainer.inspection.preview import write_preview
 
 every_model = pytest.mark.parametrize("name", BUILDERS)
 LATENTS, TIMES = {"sample", "hidden_states", "x"}, {"timestep", "t"}

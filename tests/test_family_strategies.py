@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tests.faults import AND
 from tests.processes import run_ranks
 from tests.projects import assert_same_training, metrics, pixels, rarely, sets
-from trainer import activity
+from trainer.base import activity
 
 # Each family meets each way of sharding and each method, and zero3 and fsdp2 meet both methods.
 RUNS = (

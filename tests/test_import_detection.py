@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.imports import KOHYA, LOCAL, ONE, PROCESS, TUNER, Outcome, job, kohya, lines, onetrainer, toolkit, tuner
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 
 @pytest.fixture(autouse=True)

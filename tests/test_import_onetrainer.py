@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.imports import check_fates, images, onetrainer
-from trainer.errors import UsageError
-from trainer.importing import describe
+from trainer.base.errors import UsageError
+from trainer.commands.importing import describe
 
 
 @pytest.fixture(autouse=True)

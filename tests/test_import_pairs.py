@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.imports import LOCAL, TUNER, Outcome, kohya, toolkit, tuner
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 
 @pytest.fixture(autouse=True)

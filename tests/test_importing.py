@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from tests.imports import KOHYA, LOCAL, TUNER, Outcome, images, kohya, lines, tuner
+from trainer.base.errors import UsageError
 from trainer.cli.commands import app
 from trainer.config import load_config
 from trainer.data.variants import caption_variants
-from trainer.errors import UsageError
 
 FLUX = KOHYA | {"network_module": "networks.lora_flux"}
 DATASETS = """

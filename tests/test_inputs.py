@@ -8,9 +8,9 @@ from PIL import Image
 from tests.projects import CAPTIONS, pairs, photo
 from trainer import families
 from trainer.cache.reader import CacheReader
+from trainer.commands.inspection.forecast import forecast
 from trainer.families.inputs import Input
 from trainer.families.models.sdxl import SDXL
-from trainer.inspection.forecast import forecast
 
 
 class Joint(Input):

@@ -11,10 +11,10 @@ import trainer
 from tests.hub import Hub
 from tests.projects import rarely, write_files
 from tests.seams import Seams
-from trainer import comparison
 from trainer.checkpoint.output import Output
+from trainer.commands import compare
+from trainer.commands.inspection.preview import write_preview
 from trainer.export.hub import push
-from trainer.inspection.preview import write_preview
 from trainer.storage import LocalLocation, placing
 from trainer.storage.remote import RemoteLocation
 
@@ -144,18 +144,18 @@ def test_compare_keeps_its_earlier_page_and_leaves_out_another_runs_snapshots(pr
     starts = output / "starts.jsonl"
     starts.write_text(json.dumps({"step": 0, "time": 1}) + "\n" + starts.read_text())
     page = tmp_path / "page"
-    shown = comparison.compare(comparison.Request([str(output)], str(page)))
+    shown = compare.compare(compare.Request([str(output)], str(page)))
     assert [row["step"] for row in shown["rows"]] == [0, 2, 3]
     with pytest.raises(trainer.UsageError, match="no step 4, only 2, 3"):
         trainer.export_checkpoint(project.config(), checkpoint=4)
 
     first = (page / "index.html").read_bytes()
     for _ in range(2):
-        comparison.compare(comparison.Request([str(output)], str(page), steps=[3]))
+        compare.compare(compare.Request([str(output)], str(page), steps=[3]))
     assert [file.read_bytes() for file in page.glob("earlier-index*")] == [first]
     write_files(tmp_path, {"site/comparison.json": "{}"})
     with pytest.raises(trainer.UsageError, match="not an earlier comparison"):
-        comparison.compare(comparison.Request([str(output)], str(tmp_path / "site")))
+        compare.compare(compare.Request([str(output)], str(tmp_path / "site")))
 
 
 def test_a_preview_replaces_only_the_files_that_an_earlier_one_listed(project):

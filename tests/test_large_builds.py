@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tests.processes import run_ranks
 from tests.projects import encoded, photo, sets, write_files
 from tests.seams import Seams
+from trainer.base.digests import digest_list, digest_values
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.keys import InputRecipe
 from trainer.cache.layout import Cache
@@ -19,7 +20,6 @@ from trainer.cache.manifest import Recipe
 from trainer.cache.plan.key_set import KeySet, as_keys
 from trainer.cache.plan.sample_table import Sample, identify, tabulate
 from trainer.data.buckets import View
-from trainer.digests import digest_list, digest_values
 from trainer.families.inputs.latents import VaeLatent
 from trainer.storage import LocalLocation
 

@@ -14,10 +14,10 @@ from tests import bombs
 from tests.listings import PNG, Folder
 from tests.projects import write_tar
 from trainer import UsageError, load_config
+from trainer.commands.importing import import_config
 from trainer.data import clips
 from trainer.data.images import BadImage
 from trainer.data.sources import expansion
-from trainer.importing import import_config
 
 
 @pytest.fixture

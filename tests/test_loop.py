@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 import trainer
 from tests.projects import distance, metrics, saved
 from tests.seams import Seams
-from trainer import UsageError, activity
+from trainer import UsageError
+from trainer.base import activity
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config.schema import OptimizerConfig
 from trainer.families import open_family

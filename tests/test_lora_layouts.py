@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import trainer
 from tests.projects import rarely, saved
 from trainer.families import open_family
-from trainer.model.lora.files import initial_lora, parse_lora
+from trainer.methods.lora.files import initial_lora, parse_lora
 
 PEFT, KOHYA = (".lora_A.weight", ".lora_B.weight"), (".lora_down.weight", ".lora_up.weight")
 NAMED, OLD = (".lora_A.default.weight", ".lora_B.default.weight"), (".down.weight", ".up.weight")

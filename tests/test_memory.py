@@ -11,9 +11,10 @@ from diffusers.models.attention import BasicTransformerBlock
 from tests.processes import steadytune
 from tests.projects import assert_identical_runs, rarely, sets
 from tests.seams import Seams
-from trainer import RunError, activity
-from trainer.inspection import forecast as forecasting
-from trainer.model.memory.remedies import ways_to_save
+from trainer import RunError
+from trainer.base import activity
+from trainer.commands.inspection import forecast as forecasting
+from trainer.memory.remedies import ways_to_save
 
 ONE_STEP = ("train.steps=1", "train.precision=fp32", "report.html=false")
 

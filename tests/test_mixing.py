@@ -23,8 +23,8 @@ from tests.projects import (
 )
 from trainer.cache.manifest import Recipe
 from trainer.cache.reader import CacheReader
+from trainer.commands.inspection.forecast import forecast
 from trainer.data.mixing import mix
-from trainer.inspection.forecast import forecast
 from trainer.training.data.schedule import batch_order
 
 

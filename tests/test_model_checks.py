@@ -18,10 +18,10 @@ from tests.model_files import (
 )
 from tests.projects import edit_weights
 from trainer import UsageError
+from trainer.commands.inspection.forecast import forecast
 from trainer.families import check_model, detect_base
 from trainer.families.loading import ldm
 from trainer.families.loading.single_file import SingleFile
-from trainer.inspection.forecast import forecast
 
 ONE = torch.ones(1)
 FLUX = {"vector_in.in_layer.weight": (1, 768), "guidance_in.in_layer.weight": (1, 256), "img_in.weight": (1, 64)}

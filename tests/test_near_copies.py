@@ -13,12 +13,12 @@ from tests.projects import encoded, metrics, photo, resumed_copy, write_files
 from trainer.cache.manifest import THUMBNAIL_SCHEMA
 from trainer.cache.plan import pixels
 from trainer.cache.reader import CacheReader
+from trainer.commands.inspection.forecast import forecast
 from trainer.config.schema import ValidationConfig
 from trainer.data.buckets import Buckets
 from trainer.data.holdout import hold_out
 from trainer.data.images import measure, render
 from trainer.data.near_copies import THUMBNAIL_BYTES, NearCopies, thumbnail_of
-from trainer.inspection.forecast import forecast
 from trainer.training.held_out import choose_held_out
 
 SPLIT = "validation={split: 0.35, levels: 1}"

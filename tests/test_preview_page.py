@@ -8,9 +8,9 @@ from PIL import Image
 
 from tests.projects import encoded, photo, write_files
 from trainer import UsageError
-from trainer.inspection import preview_page
-from trainer.inspection.forecast import forecast
-from trainer.inspection.preview import write_preview
+from trainer.commands.inspection import preview_page
+from trainer.commands.inspection.forecast import forecast
+from trainer.commands.inspection.preview import write_preview
 
 HOSTILE = "\"'><script>alert(1)</script> {{ 7 * 7 }} &amp;"
 

@@ -13,11 +13,11 @@ from tests.projects import rarely
 from tools.benchmark.models import SDXL_UNET
 from trainer.config import with_values
 from trainer.families import open_family
-from trainer.model.lora.adapters import choose_adapters
-from trainer.model.memory.advice import advise, memory_budget, ranks_needed
-from trainer.model.memory.autoencoder import encoding_bytes
-from trainer.model.memory.estimate import estimate_footprint
-from trainer.model.memory.tracing import dummy_inputs, trace_for_gpu, trace_pass
+from trainer.memory.advice import advise, memory_budget, ranks_needed
+from trainer.memory.autoencoder import encoding_bytes
+from trainer.memory.estimate import estimate_footprint
+from trainer.memory.tracing import dummy_inputs, trace_for_gpu, trace_pass
+from trainer.methods.lora.adapters import choose_adapters
 from trainer.model.networks import Networks
 from trainer.parallel.mesh import Mesh
 from trainer.training.data.batches import Batch, compute_loss

@@ -15,7 +15,7 @@ import trainer
 from tests.listings import PNG
 from tests.projects import edit_weights, encoded, flip_byte, photo, write_files
 from tests.seams import Seams
-from trainer import activity
+from trainer.base import activity
 from trainer.cache.build import receipts
 from trainer.cache.build.garbage import without_full_collections
 from trainer.config.schema.values import Section

@@ -23,8 +23,8 @@ from tests.projects import (
     saved,
     sets,
 )
+from trainer.base.extras import import_extra
 from trainer.cache.reader import CacheReader
-from trainer.extras import import_extra
 from trainer.families import open_family
 
 ONE_STEP = ("train.steps=1", "optimizer.warmup_steps=0")

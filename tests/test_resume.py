@@ -24,8 +24,8 @@ from tests.projects import (
 )
 from tests.seams import Seams
 from trainer import RunError, UsageError
+from trainer.base.digests import digest_values
 from trainer.checkpoint.format import MARKER, Checkpoint, DamagedCheckpoint
-from trainer.digests import digest_values
 from trainer.storage import LocalLocation
 
 

@@ -14,12 +14,13 @@ from typer.testing import CliRunner
 import trainer.run
 from tests.hub import Hub
 from tests.projects import edit_weights, flip_byte, rarely
-from trainer import comparison, exporting, sampling
+from trainer import exporting, sampling
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.scores import saved_scores, write_score
 from trainer.cli.commands import app
+from trainer.commands import compare as comparison
+from trainer.commands.inspection.starter import write_starter
 from trainer.config.loading import shipped_configs
-from trainer.inspection.starter import write_starter
 
 LORA = "pytorch_lora_weights.safetensors"
 QUICK = ("train.steps=2", "train.global_batch_size=2", "optimizer={lr: 0.02}", "checkpoint.every=1")

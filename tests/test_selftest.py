@@ -6,8 +6,8 @@ from tests import simulated
 from tests.processes import BIN, Job, free_port, steadytune
 from trainer.cli.selftest import faster_settings
 from trainer.cluster.topology import Topology
-from trainer.selftest.checks import CHECKS, REFERENCE, Outcome
-from trainer.selftest.runner import _environment_for
+from trainer.commands.selftest.checks import CHECKS, REFERENCE, Outcome
+from trainer.commands.selftest.runner import _environment_for
 
 
 def only(*names):

@@ -13,9 +13,10 @@ import trainer
 from tests.processes import run_ranks
 from tests.projects import distance, edit_weights, metrics, rarely, saved, saved_steps, sets, state_of
 from tests.seams import Seams
-from trainer import RunError, activity
+from trainer import RunError
+from trainer.base import activity
 from trainer.checkpoint.output import Output
-from trainer.inspection.status import status_of
+from trainer.commands.inspection.status import status_of
 from trainer.storage import LocalLocation
 
 EXPORT = "export/lora.comfy.safetensors"

@@ -12,8 +12,8 @@ from tests.processes import launch, run_ranks
 from tests.projects import assert_identical_runs, assert_same_training, metrics, resumed_copy, sets
 from tools.benchmark.counting import count_events
 from trainer import UsageError
-from trainer.model.lora.adapters import ADAPTER
-from trainer.model.lora.projections import fuse_projections
+from trainer.methods.lora.adapters import ADAPTER
+from trainer.methods.lora.projections import fuse_projections
 
 SHORT = ("train.steps=2", "train.global_batch_size=4", "checkpoint.every=1", "optimizer.eps=1e-4")
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from tests.faults import AND
 from tests.processes import run_ranks, started_ranks
 from tests.projects import Project, assert_identical_runs, assert_same_training, distance, metrics, rarely, saved, sets
-from trainer import activity
+from trainer.base import activity
 
 SHARDED = ["zero1", "zero2", "zero3", "fsdp2"]
 SHORT = ("train.steps=3", "checkpoint.every=1")

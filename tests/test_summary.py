@@ -8,9 +8,9 @@ import pytest
 from tests.processes import run_ranks, steadytune
 from tests.projects import encoded, photo, write_files, write_tar
 from trainer.cache.plan import planning
+from trainer.commands.inspection.survey import Survey
 from trainer.data.sources import LeftOut
 from trainer.families import open_family
-from trainer.inspection.survey import Survey
 
 PNG = [encoded(photo(number)) for number in range(30)]
 TWO = {"a.png": PNG[0], "b.png": PNG[1]}

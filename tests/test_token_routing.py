@@ -9,8 +9,8 @@ import torch
 from tests.processes import run_ranks
 from tests.projects import assert_identical_runs, assert_same_training, metrics, rarely, resumed_copy, sets
 from trainer import UsageError
+from trainer.commands.inspection.forecast import forecast
 from trainer.families import open_family
-from trainer.inspection.forecast import forecast
 from trainer.model.token_routing import TokenRouter, draw_route
 
 SHORT = ("train.steps=3", "train.global_batch_size=4", "checkpoint.every=1", "optimizer.eps=1e-4")

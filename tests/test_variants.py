@@ -17,11 +17,11 @@ from tests.processes import run_ranks
 from tests.projects import encoded, metrics, photo, sets, write_files, write_tar
 from tests.tables import dataset_of
 from trainer.cache.reader import CacheReader, VariantDraw
+from trainer.commands.inspection.forecast import forecast
+from trainer.commands.inspection.preview import write_preview
 from trainer.config.schema import CaptionsConfig
 from trainer.data.variants import caption_variants
 from trainer.families import open_family
-from trainer.inspection.forecast import forecast
-from trainer.inspection.preview import write_preview
 from trainer.training.losses import make_loss_fn
 
 TAGS = "sks, dog, red, ball, grass, sun"

@@ -19,7 +19,8 @@ from tests.hub import Hub
 from tests.processes import ForkedJob
 from tests.projects import write_files
 from tests.s3 import ON_MOTO, ON_SEAWEEDFS, Relay, on_servers
-from trainer import RunError, UsageError, activity
+from trainer import RunError, UsageError
+from trainer.base import activity
 from trainer.export.hub import push
 from trainer.families.loading.host_lock import host_lock
 from trainer.families.loading.repository import Repository

@@ -17,12 +17,12 @@ import trainer
 from tests.models import VIDEO, denoiser_calls, stock
 from tests.projects import assert_identical_runs, pixels, rarely, resumed_copy, saved
 from trainer.cache.reader import CacheReader
+from trainer.commands.inspection.forecast import forecast
 from trainer.config.schema import TimestepsConfig
 from trainer.data import clips
 from trainer.data.buckets import Clip
 from trainer.data.clips.mp4 import encode_mp4
 from trainer.families import open_family
-from trainer.inspection.forecast import forecast
 
 every_variant = pytest.mark.parametrize("name", VIDEO)
 some_rarely = pytest.mark.parametrize("name", [n if n in ("wan21-i2v", "wan22-low") else rarely(n) for n in VIDEO])

@@ -15,11 +15,11 @@ from pathlib import Path
 import torch
 
 import trainer
+from trainer.base.devices import CPU
 from trainer.cache.compatibility import require_manifest
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.selection import trained_in
-from trainer.devices import CPU
 from trainer.evaluation.validation import FixedOrder
 from trainer.families import open_family
 from trainer.parallel.mesh import Mesh

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
-from trainer.comparison.scores import DEFAULT_MODEL, NEAR_COPY, Embedder, score
-from trainer.devices import CPU
+from trainer.base.devices import CPU
+from trainer.commands.compare.scores import DEFAULT_MODEL, NEAR_COPY, Embedder, score
 
 
 def _recompressed(photo: Image.Image) -> Image.Image:

@@ -7,10 +7,10 @@ print(trainer.train(config).exports)
 
 from collections.abc import Collection, Sequence
 
+from trainer.base.errors import Interrupted, RunError, SteadyTuneError, UsageError
+from trainer.base.extras import import_installed_extras
+from trainer.base.results import PreprocessResult, SampledImage, SampleResult, Skipped, TrainResult
 from trainer.config import Config, load_config
-from trainer.errors import Interrupted, RunError, SteadyTuneError, UsageError
-from trainer.extras import import_installed_extras
-from trainer.results import PreprocessResult, SampledImage, SampleResult, Skipped, TrainResult
 
 __version__ = "0.2.0"
 __all__ = [

@@ -4,6 +4,8 @@ import logging
 from typing import Any
 
 from trainer import demo
+from trainer.base.devices import is_accelerator
+from trainer.base.errors import UsageError
 from trainer.cache.compatibility import require_manifest
 from trainer.cache.plan.references import check_references
 from trainer.cache.replicas import check_caches
@@ -18,15 +20,13 @@ from trainer.cluster.launcher import reconcile
 from trainer.cluster.rendezvous import describe_members, launcher_holds_store
 from trainer.config import Config, with_values
 from trainer.data.sources import check_sources_exist
-from trainer.devices import is_accelerator
-from trainer.errors import UsageError
 from trainer.evaluation.plugged import create_plugin
 from trainer.export import check_exportable
 from trainer.export.hub import create_repository
 from trainer.families import Family, check_model, open_family
+from trainer.memory.fitting import check_encoding_fits, check_training_fits
+from trainer.methods.lora.files import check_lora_files
 from trainer.model.kernels import check_kernels, check_sharded_quantisation
-from trainer.model.lora.files import check_lora_files
-from trainer.model.memory.fitting import check_encoding_fits, check_training_fits
 from trainer.model.token_routing import check_token_routing
 from trainer.parallel.mesh import Mesh
 from trainer.report.trackers import import_trackers

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from trainer import activity, demo
+from trainer import demo
+from trainer.base import activity
 from trainer.checkpoint.folder import pass_over
 from trainer.checkpoint.format import DamagedCheckpoint
 from trainer.checkpoint.output import Output

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.devices import release_memory
+from trainer.base.errors import Interrupted
+from trainer.base.results import PreprocessResult, TrainResult
 from trainer.cache.build.builder import fill_cache
 from trainer.cache.build.parts import JobPart
 from trainer.cache.mirror import Mirror
@@ -29,20 +32,17 @@ from trainer.cluster.signals import signals_deferred
 from trainer.cluster.topology import separate_tasks
 from trainer.config import Config, with_values
 from trainer.config.schema import PairConfig
-from trainer.devices import release_memory
-from trainer.errors import Interrupted
 from trainer.evaluation import create_callbacks
 from trainer.exporting import export_run
 from trainer.families import Family, check_model, open_family, settle_clips, stored_networks
 from trainer.families.loading.fingerprints import require_same_weights
+from trainer.memory.fitting import check_encoding_fits
+from trainer.memory.remedies import ways_to_save
 from trainer.model.kernels import chosen_kernels
-from trainer.model.memory.fitting import check_encoding_fits
-from trainer.model.memory.remedies import ways_to_save
 from trainer.parallel.engines import start_engine
 from trainer.report.page import Run
 from trainer.report.recorder import Recorder
 from trainer.report.status import StatusWriter
-from trainer.results import PreprocessResult, TrainResult
 from trainer.sampling.jobs import plan_jobs
 from trainer.sampling.regularisation import check_none_missing, generate_missing
 from trainer.storage import is_url

@@ -10,7 +10,7 @@ from typing import Literal
 import psutil
 from pydantic import BaseModel
 
-from trainer.digests import digest_values
+from trainer.base.digests import digest_values
 from trainer.storage import DiskError, Location
 
 STATUS, INCIDENT = "status.json", "incident.json"

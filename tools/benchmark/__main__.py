@@ -14,7 +14,7 @@ import torch
 from tools.benchmark import models, photos
 from tools.benchmark.parts import PARTS
 from tools.benchmark.workload import Lora, Workload
-from trainer.devices import release_memory
+from trainer.base.devices import release_memory
 from trainer.families.models.ddpm import DDPMLora
 
 

@@ -13,9 +13,9 @@ import trainer
 from tools.benchmark import photos, plain_loop
 from tools.benchmark.table import Results, print_table
 from tools.benchmark.workload import Candidate, Run, Unfinished, Workload
+from trainer.commands.inspection.forecast import forecast
 from trainer.data.buckets import Buckets
 from trainer.families.inputs import DTYPES
-from trainer.inspection.forecast import forecast
 
 _COMPILED, _ROUTED = "train.compile=true", "train.token_routing=0.5"
 _PREPROCESS = ("--phase", "preprocess")

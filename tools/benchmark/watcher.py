@@ -106,7 +106,7 @@ def _now() -> float:
 
 def _seconds_in(*phases: str) -> float:
     """The seconds spent in these phases, or 0 for a baseline, which has none."""
-    spent: dict[str, float] = getattr(sys.modules.get("trainer.activity"), "seconds_spent", dict)()
+    spent: dict[str, float] = getattr(sys.modules.get("trainer.base.activity"), "seconds_spent", dict)()
     return sum(seconds for phase, seconds in spent.items() if phase.startswith(phases))
 
 

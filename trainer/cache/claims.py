@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from trainer.base.digests import digest_values
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import DamagedManifest, write_unless_equal
 from trainer.cache.pointers import Pointer, read_pointer
 from trainer.config import Config
-from trainer.digests import digest_values
 from trainer.storage import DiskError, Location
 
 log = logging.getLogger(__name__)

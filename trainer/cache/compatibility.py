@@ -7,6 +7,8 @@ from contextlib import suppress
 
 import pyarrow.compute as pc
 
+from trainer.base.errors import UsageError
+from trainer.base.text import count
 from trainer.cache.claims import claimed_under
 from trainer.cache.index import ModelIndex
 from trainer.cache.keys import has_input_fingerprint
@@ -14,11 +16,9 @@ from trainer.cache.layout import Cache, id_in
 from trainer.cache.manifest import Manifest, ShardInfo, list_shards, newest_manifest, open_manifest
 from trainer.config import Config, flatten
 from trainer.config.prompts import PLACEHOLDER
-from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.loading.fingerprints import digest_config
 from trainer.storage import is_url, without_secrets
-from trainer.text import count
 
 log = logging.getLogger(__name__)
 

@@ -15,6 +15,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from trainer.base.concurrency import map_ahead
+from trainer.base.digests import digest_bytes, digest_values
 from trainer.cache.layout import Cache
 from trainer.cache.tables import (
     BLOCK_ROWS,
@@ -23,8 +25,6 @@ from trainer.cache.tables import (
     rows_of_blocks,
     tables_to_bytes,
 )
-from trainer.concurrency import map_ahead
-from trainer.digests import digest_bytes, digest_values
 from trainer.families.loading.fingerprints import digest_whole_file
 from trainer.storage import DiskError, LocalLocation, StorageError
 

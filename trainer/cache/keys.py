@@ -5,10 +5,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from trainer.base.digests import digest_values
 from trainer.cache.index import ModelIndex
 from trainer.config.schema import CacheConfig
 from trainer.data.images import PIXELS_VERSION
-from trainer.digests import digest_values
 from trainer.families import Family
 from trainer.families.inputs import Field, Input, Precisions
 from trainer.families.loading.fingerprints import digest_config, fingerprint, known_fingerprints

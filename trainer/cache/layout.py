@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+from trainer.base.errors import UsageError
 from trainer.config import Config
-from trainer.errors import UsageError
 from trainer.storage import FileInfo, Location
 
 FORMAT = 2

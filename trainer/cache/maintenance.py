@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.concurrency import map_ahead
+from trainer.base.errors import UsageError
+from trainer.base.text import count, name_some
 from trainer.cache.claims import claim_files, own_claim
 from trainer.cache.compatibility import require_manifest
 from trainer.cache.layout import Cache, id_in
 from trainer.cache.manifest import MARKER, Manifest, newest_manifest, open_manifest
 from trainer.cache.shards import DamagedShard, Entry, find_damage, mark_suspect, read_entries
-from trainer.concurrency import map_ahead
 from trainer.config import Config
-from trainer.errors import UsageError
 from trainer.storage import DiskError, LocalLocation, Location
-from trainer.text import count, name_some
 
 _SHARDS_IN_MEMORY = 4
 

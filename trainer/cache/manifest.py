@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from pydantic import BaseModel
 
+from trainer.base.digests import digest_bytes
+from trainer.base.errors import UsageError
+from trainer.base.results import Skipped
 from trainer.cache import format1
 from trainer.cache.keys import InputRecipe, reads_pixels
 from trainer.cache.layout import Cache, check_format, id_in
@@ -19,10 +22,7 @@ from trainer.config.schema import PairConfig
 from trainer.data.buckets import GEOMETRY, View
 from trainer.data.mixing import SourceShare
 from trainer.data.near_copies import THUMBNAIL_BYTES
-from trainer.digests import digest_bytes
-from trainer.errors import UsageError
 from trainer.families.inputs import Sizes, sizes_of_references, sizes_of_view
-from trainer.results import Skipped
 from trainer.storage import DiskError, Location
 
 MARKER = "manifest.json"

@@ -15,11 +15,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import UsageError
 from trainer.cache.manifest import Manifest
 from trainer.cache.shards import Entry
 from trainer.config.schema import CacheConfig
-from trainer.errors import UsageError
 from trainer.families.loading.host_lock import host_lock
 from trainer.storage import DiskError, LocalLocation, is_url, local_path
 

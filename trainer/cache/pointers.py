@@ -5,10 +5,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from trainer.base.digests import digest_values
+from trainer.base.text import parse_json
 from trainer.cache.layout import FILE_FORMAT, check_format
-from trainer.digests import digest_values
 from trainer.storage import Location
-from trainer.text import parse_json
 
 
 class Pointer(BaseModel):

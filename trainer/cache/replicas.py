@@ -3,7 +3,9 @@
 import logging
 from contextlib import suppress
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import UsageError
+from trainer.base.text import count, name_some, size
 from trainer.cache.claims import claimed_under, record_claim
 from trainer.cache.compatibility import find_missing_shards
 from trainer.cache.layout import Cache
@@ -20,10 +22,8 @@ from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.health.preflight import require_agreement
 from trainer.cluster.visibility import ranks_sharing
 from trainer.config import Config
-from trainer.errors import UsageError
 from trainer.parallel.group import Group
 from trainer.storage import LocalLocation, Location, StorageError
-from trainer.text import count, name_some, size
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import safetensors.torch
 import torch
 
+from trainer.base.digests import digest_bytes
+from trainer.base.errors import RunError
 from trainer.cache.layout import FILE_FORMAT, Cache, check_format
-from trainer.digests import digest_bytes
-from trainer.errors import RunError
 from trainer.families.inputs import Tensors
 from trainer.storage import StorageError
 from trainer.storage.safetensors_header import HEADER_START, read_header

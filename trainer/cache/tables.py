@@ -7,8 +7,8 @@ from itertools import chain
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trainer import activity
-from trainer.concurrency import batched
+from trainer.base import activity
+from trainer.base.concurrency import batched
 
 BLOCK_ROWS = 1 << 13
 ROW_GROUP_ROWS = 1 << 17

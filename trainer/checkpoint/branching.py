@@ -4,12 +4,12 @@ import logging
 import re
 from contextlib import suppress
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import UsageError
 from trainer.checkpoint.format import DIVERGED, MARKER, Checkpoint, DamagedCheckpoint, Provenance
 from trainer.checkpoint.output import CALLBACKS_LOG, METRICS_LOG, Output
 from trainer.checkpoint.scores import VALIDATION_LOG
 from trainer.config import Config, plain_config
-from trainer.errors import UsageError
 from trainer.storage import Location
 from trainer.storage.json_lines import Lines
 

@@ -4,16 +4,16 @@ import logging
 import tempfile
 from pathlib import Path
 
+from trainer.base.errors import UsageError
+from trainer.base.text import size
 from trainer.checkpoint.output import Output
 from trainer.config import Config
-from trainer.errors import UsageError
 from trainer.families.base import Family
 from trainer.families.inputs import DTYPES
-from trainer.model.lora.adapters import choose_adapters
-from trainer.model.memory.estimate import state_bytes_per_weight
+from trainer.memory.estimate import state_bytes_per_weight
+from trainer.methods.lora.adapters import choose_adapters
 from trainer.model.meta_model import build_meta_model, count_weights
 from trainer.storage import LocalLocation
-from trainer.text import size
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.concurrency import map_ahead
+from trainer.base.errors import RunError, UsageError
 from trainer.checkpoint.format import DIVERGED, GROUPS, MARKER, Checkpoint, DamagedCheckpoint, Marker
-from trainer.concurrency import map_ahead
-from trainer.errors import RunError, UsageError
 from trainer.storage import LocalLocation, Location
 from trainer.storage.disk_errors import explaining
 

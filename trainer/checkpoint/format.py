@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.digests import digest_values
+from trainer.base.errors import RunError, UsageError
 from trainer.checkpoint import format1
 from trainer.checkpoint.progress import Health, Tally
 from trainer.config import Config
 from trainer.config.mistakes import describe_mistakes
 from trainer.config.schema import ModelConfig, ResolvedConfig
-from trainer.digests import digest_values
-from trainer.errors import RunError, UsageError
 from trainer.storage import Location
 
 if TYPE_CHECKING:  # `steadytune status` lists checkpoints, and should not wait for torch

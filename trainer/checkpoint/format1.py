@@ -5,7 +5,7 @@ What they leave out followed from rules and defaults that have changed since. Th
 
 from typing import Any
 
-from trainer.digests import digest_values
+from trainer.base.digests import digest_values
 
 
 def upgrade_marker(content: dict[str, Any]) -> dict[str, Any]:

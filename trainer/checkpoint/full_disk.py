@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import Interrupted
+from trainer.base.text import size
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.signals import StopRequest
-from trainer.errors import Interrupted
 from trainer.status import WAITING_FOR_SPACE
 from trainer.storage import DiskError, LocalLocation, Location
-from trainer.text import size
 
 log = logging.getLogger(__name__)
 

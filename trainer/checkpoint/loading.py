@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.concurrency import map_ahead
+from trainer.base.errors import RunError
 from trainer.checkpoint.files import in_rounds
 from trainer.checkpoint.format import Checkpoint, DamagedCheckpoint
 from trainer.cluster.control_plane import ControlPlane
-from trainer.concurrency import map_ahead
-from trainer.errors import RunError
 from trainer.parallel.shards import Layout, ShardExchange
 
 _Header = dict[str, tuple[tuple[int, ...], str]]

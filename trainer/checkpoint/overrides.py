@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from trainer.base.errors import UsageError
 from trainer.checkpoint.format import Marker
 from trainer.config import Config, flatten, plain_config
-from trainer.errors import UsageError
 
 _FIXED_BY_TRAINING = tuple(
     f"model.{name}"

@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from trainer.errors import RunError, UsageError
+from trainer.base.errors import RunError, UsageError
 from trainer.status import read_status
 from trainer.storage import LocalLocation, Location, explaining
 from trainer.storage.remote import RemoteLocation

@@ -4,10 +4,10 @@ import logging
 import re
 from typing import Any
 
+from trainer.base.errors import UsageError
 from trainer.checkpoint.format import Checkpoint, Provenance
 from trainer.config import flatten, plain_config
 from trainer.config.schema import ControlNetConfig, LoraConfig
-from trainer.errors import UsageError
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.concurrency import Background
+from trainer.base.digests import digest_values
 from trainer.checkpoint.files import in_rounds, split_into_files, write_tensors
 from trainer.checkpoint.folder import FINISHED, SOUND
 from trainer.checkpoint.format import Marker, Provenance
@@ -22,8 +24,6 @@ from trainer.checkpoint.progress import Health
 from trainer.checkpoint.retention import Retention
 from trainer.checkpoint.scores import Score, best_of, write_score
 from trainer.cluster.signals import StopRequest
-from trainer.concurrency import Background
-from trainer.digests import digest_values
 from trainer.parallel.group import Group
 from trainer.parallel.shards import Shard, ShardExchange
 from trainer.storage import LocalLocation, Location

@@ -6,10 +6,10 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
+from trainer.base.digests import digest_values
 from trainer.checkpoint.folder import Checkpoints
 from trainer.checkpoint.format import FORMAT
 from trainer.checkpoint.output import Output
-from trainer.digests import digest_values
 from trainer.storage.json_lines import Fields, read_lines
 
 VALIDATION_LOG = "validation.jsonl"

@@ -9,22 +9,22 @@ from pydantic import BaseModel
 from safetensors import SafetensorError
 from torch import Tensor
 
+from trainer.base.errors import UsageError
+from trainer.base.text import as_file_name
 from trainer.checkpoint.format import MARKER, Checkpoint, Marker, Provenance, Relay, read_here
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.scores import best_of, saved_scores
 from trainer.checkpoint.snapshots import exported_metadata, newest_marker, own_snapshot_steps, public_name
 from trainer.config import Config
 from trainer.config.schema import ControlNetConfig
-from trainer.errors import UsageError
 from trainer.families import Family, open_family
 from trainer.families.loading.files import INDEXES
 from trainer.families.loading.fingerprints import has_fingerprint
 from trainer.families.loading.repository import is_single_file
 from trainer.families.lora import Lora, adapter_from
-from trainer.model.lora.files import COMFY_FILE, DIFFUSERS_FILE, is_adapter_file, parse_lora, read_lora, relay_lora
+from trainer.methods.lora.files import COMFY_FILE, DIFFUSERS_FILE, is_adapter_file, parse_lora, read_lora, relay_lora
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location, is_url, local_path, without_secrets
-from trainer.text import as_file_name
 
 BASE, BEST = "base", "best"
 _MOST_STRENGTH = 10

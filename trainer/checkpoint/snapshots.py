@@ -4,14 +4,14 @@ import json
 import logging
 from contextlib import suppress
 
+from trainer.base.text import name_some
 from trainer.checkpoint.format import MARKER, DamagedCheckpoint, Marker
 from trainer.checkpoint.output import Output
-from trainer.model.lora.files import DIFFUSERS_FILE
+from trainer.methods.lora.files import DIFFUSERS_FILE
 from trainer.status import read_status
 from trainer.storage import LocalLocation, Location, is_url, local_path, without_secrets
 from trainer.storage.json_lines import read_lines
 from trainer.storage.safetensors_header import read_header
-from trainer.text import name_some
 
 log = logging.getLogger(__name__)
 

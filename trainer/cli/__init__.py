@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 
+from trainer.base.exiting import limit_clean_up
+from trainer.base.streams import never_blocking
 from trainer.cli.commands import app
-from trainer.exiting import limit_clean_up
-from trainer.streams import never_blocking
 
 # The libraries' own progress bars and notices would interrupt ours, once for each rank.
 _QUIET_LIBRARIES = {

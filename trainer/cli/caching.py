@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 import trainer
+from trainer.base.text import count, size
 from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command, print_json, say
-from trainer.text import count, size
 
 app = typer.Typer(no_args_is_help=True, help="Inspect, verify and prune the cache.")
 

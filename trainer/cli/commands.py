@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 import trainer
+from trainer.base.errors import UsageError
+from trainer.base.streams import never_blocking
 from trainer.cli import caching, comparing, doctor, importing, inspecting, sample_export, selftest, status
 from trainer.cli.invocation import (
     ConfigOption,
@@ -19,8 +21,6 @@ from trainer.cli.invocation import (
     print_json,
 )
 from trainer.cluster.topology import separate_tasks
-from trainer.errors import UsageError
-from trainer.streams import never_blocking
 
 app = typer.Typer(
     cls=StrictGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None

@@ -40,7 +40,7 @@ def compare(
         options = trainer.load_config(config_file).storage_options if config_file else {}
         given = given_prompts(prompt, prompts)
         import_libraries()
-        from trainer import comparison
+        from trainer.commands import compare as comparison
 
         model = score_model or (comparison.scores.DEFAULT_MODEL if scores else None)
         choices = strengths or (), steps or (), model, overrides or (), options

@@ -11,12 +11,12 @@ from typing import IO, Annotated
 import psutil
 import typer
 
+from trainer.base.errors import UsageError
+from trainer.base.text import decode_leniently, size
 from trainer.cli.invocation import JsonOption, command, print_json, say
 from trainer.diagnosis.hazards import hazards_of
 from trainer.diagnosis.machine import Machine, describe_machine
 from trainer.diagnosis.symptoms import recognise
-from trainer.errors import UsageError
-from trainer.text import decode_leniently, size
 
 app = typer.Typer()
 

@@ -20,7 +20,7 @@ def import_(
 ) -> None:
     """Convert a config of kohya, SimpleTuner, ai-toolkit or OneTrainer, and list what is not carried over."""
     with command(as_json=as_json):
-        from trainer.importing import describe, import_config
+        from trainer.commands.importing import describe, import_config
 
         result = import_config(file, out)
     say(*describe(result), "", f"Wrote {out}. `steadytune plan` shows its steps and memory.")

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import trainer
+from trainer.base.text import count, name_some, size
 from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command, print_json, say
 from trainer.config.loading import shipped_configs
-from trainer.text import count, name_some, size
 
 if TYPE_CHECKING:
-    from trainer.inspection.forecast import Forecast
+    from trainer.commands.inspection.forecast import Forecast
 
 app = typer.Typer()
 
@@ -29,7 +29,7 @@ def init(
 ) -> None:
     """Write a commented config for a model and its data."""
     with command(as_json=as_json):
-        from trainer.inspection.starter import write_starter
+        from trainer.commands.inspection.starter import write_starter
 
         write_starter(model, data, caption, out)
     say(f"Wrote {out}. `steadytune plan` shows its steps and memory, and `steadytune run` trains it.")
@@ -61,7 +61,7 @@ def plan(
         config = trainer.load_config(config_file, overrides or ())
         if config.data.sources:
             _check_sources_exist(config)
-        from trainer.inspection.forecast import forecast
+        from trainer.commands.inspection.forecast import forecast
 
         result = forecast(config, ranks, gpu_memory and gpu_memory * _GPU_GB, nodes)
     _say_forecast(result)
@@ -85,7 +85,7 @@ def preview(
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
         _check_sources_exist(config)
-        from trainer.inspection.preview import write_preview
+        from trainer.commands.inspection.preview import write_preview
 
         result = write_preview(config, out, limit)
     say(f"Wrote {count(result.samples, 'sample')} to {result.index}. Open {result.page} to look at them.")
@@ -140,8 +140,8 @@ def _say_forecast(run: "Forecast") -> None:
 
 
 def _say_advice(run: "Forecast", cards: str, card_bytes: float) -> None:
-    from trainer.model.memory.advice import memory_budget
-    from trainer.model.memory.fitting import SMALLER_ENCODING, SMALLER_SAMPLES
+    from trainer.memory.advice import memory_budget
+    from trainer.memory.fitting import SMALLER_ENCODING, SMALLER_SAMPLES
 
     if run.advice:
         say(f"Advice   for {cards}, in about {size(run.advice.peak_bytes)} each:")

@@ -15,11 +15,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from trainer.base.errors import Interrupted, SteadyTuneError, UsageError
+from trainer.base.exiting import exit_at_once
+from trainer.base.extras import hide_extras
+from trainer.base.redaction import printable
 from trainer.cluster.topology import Topology
-from trainer.errors import Interrupted, SteadyTuneError, UsageError
-from trainer.exiting import exit_at_once
-from trainer.extras import hide_extras
-from trainer.redaction import printable
 from trainer.report.console import reporting_to_console
 from trainer.storage import without_secrets
 

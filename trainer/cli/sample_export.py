@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import trainer
+from trainer.base.errors import UsageError
 from trainer.cli.invocation import (
     ConfigOption,
     JsonOption,
@@ -18,7 +19,6 @@ from trainer.cli.invocation import (
     print_json,
 )
 from trainer.config.prompts import read_prompts
-from trainer.errors import UsageError
 
 app = typer.Typer()
 

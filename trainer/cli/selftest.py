@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from trainer.base.errors import UsageError
 from trainer.cli.doctor import describe_gpus, describe_versions
 from trainer.cli.invocation import JsonOption, LocalRankOption, command, own_rank, print_json, say
+from trainer.commands.selftest.checks import CHECKS, Check, Outcome
 from trainer.diagnosis.machine import describe_machine
-from trainer.errors import UsageError
-from trainer.selftest.checks import CHECKS, Check, Outcome
 
 app = typer.Typer()
 
@@ -30,7 +30,7 @@ def selftest(
         names = [check.name for check in CHECKS]
         if unknown := [name for name in only or () if name not in names]:
             raise UsageError(f"There is no check `{unknown[0]}`. There are: {', '.join(names)}.")
-        from trainer.selftest.runner import run_checks
+        from trainer.commands.selftest.runner import run_checks
 
         outcomes = run_checks(only or (), timeout)
     if own_rank():  # a launcher would end rank 0 before it has printed, if another rank failed first

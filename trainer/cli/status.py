@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import trainer
+from trainer.base.errors import UsageError
+from trainer.base.text import count
 from trainer.cli.invocation import JsonOption, SetOption, command, print_json, say
-from trainer.errors import UsageError
 from trainer.storage import locate
-from trainer.text import count
 
 if TYPE_CHECKING:
-    from trainer.inspection.status import RunStatus
+    from trainer.commands.inspection.status import RunStatus
 
 app = typer.Typer()
 
@@ -32,7 +32,7 @@ def status(
 ) -> None:
     """Show whether a run is running, stopped, failed, lost or done, and how far it is."""
     with command(as_json=as_json):
-        from trainer.inspection.status import status_of
+        from trainer.commands.inspection.status import status_of
 
         if overrides and not config_file:
             raise UsageError("--set changes a config, so it needs --config.")

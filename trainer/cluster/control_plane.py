@@ -16,7 +16,9 @@ import torch
 from pydantic import TypeAdapter
 from torch.distributed import DistError, PrefixStore, ProcessGroup, Store
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.devices import CPU, accelerator_count, name_of
+from trainer.base.errors import Interrupted, SteadyTuneError, UsageError
 from trainer.cluster.device import claim_device
 from trainer.cluster.health.failure_detection import Transfers, is_lost_connection, verdict_on
 from trainer.cluster.health.incident import ClusterError, PeerFailure, Verdict, write_incident
@@ -26,8 +28,6 @@ from trainer.cluster.rendezvous import POLL_SECONDS, Member, Rendezvous, describ
 from trainer.cluster.signals import signals_deferred, signals_raise
 from trainer.cluster.topology import Topology
 from trainer.config.schema import Config, DistributedConfig
-from trainer.devices import CPU, accelerator_count, name_of
-from trainer.errors import Interrupted, SteadyTuneError, UsageError
 from trainer.storage import Location
 
 log = logging.getLogger(__name__)

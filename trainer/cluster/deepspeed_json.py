@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from trainer.base.errors import UsageError
+from trainer.base.text import parse_json
 from trainer.config import Config, flatten
 from trainer.config.loading import read_config_text
-from trainer.errors import UsageError
 from trainer.storage import local_path
-from trainer.text import parse_json
 
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw"}  # DeepSpeed's Adam decouples its weight decay too
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}

@@ -4,13 +4,13 @@ import logging
 
 import torch
 
-from trainer import devices
+from trainer.base import devices
+from trainer.base.errors import UsageError
+from trainer.base.text import count
 from trainer.cluster.topology import Topology
 from trainer.config.schema import TrainConfig
 from trainer.config.schema.values import Precision
 from trainer.diagnosis.gpus import why_none_is_seen, why_unusable
-from trainer.errors import UsageError
-from trainer.text import count
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from typing import Self
 
 import torch
 
+from trainer.base.errors import UsageError
 from trainer.cluster.ancestry import accelerate_wanted_several
 from trainer.cluster.deepspeed_json import (
     LauncherSetting,
@@ -20,7 +21,6 @@ from trainer.cluster.deepspeed_json import (
 )
 from trainer.cluster.device import precision_on
 from trainer.config import Config, with_values
-from trainer.errors import UsageError
 
 log = logging.getLogger(__name__)
 

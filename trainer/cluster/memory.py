@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from trainer.errors import RunError
+from trainer.base.errors import RunError
 
 
 def is_out_of_memory(error: BaseException) -> bool:

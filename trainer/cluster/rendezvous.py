@@ -15,11 +15,11 @@ import psutil
 from pydantic import BaseModel
 from torch.distributed import DistError, HashStore, PrefixStore, Store, TCPStore
 
+from trainer.base.errors import RunError, UsageError
+from trainer.base.text import count, name_some
 from trainer.cluster.health.incident import Culprit, PeerFailure, Verdict
 from trainer.cluster.network import address_of_master, address_towards, store_address
 from trainer.cluster.topology import Topology
-from trainer.errors import RunError, UsageError
-from trainer.text import count, name_some
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import psutil
 
+from trainer.base.errors import UsageError
 from trainer.cluster.ancestry import is_in_batch_script, launcher_environment
-from trainer.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
 _TORCH_PORT = 29500

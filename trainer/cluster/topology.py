@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Self
 
+from trainer.base.errors import UsageError
 from trainer.cluster.ancestry import is_elastic
 from trainer.cluster.schedulers import LOOPBACK, MPI_VARIABLES, Task, find_task, whole_number
-from trainer.errors import UsageError
 
 SEPARATE_TASKS = "STEADYTUNE_SEPARATE_TASKS"
 _TORCHRUN = "`torchrun --module trainer run …`"

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter
 
-from trainer import activity
+from trainer.base import activity
 from trainer.cluster.control_plane import ControlPlane, codec_of
 from trainer.cluster.rendezvous import Member
 

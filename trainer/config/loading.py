@@ -9,16 +9,16 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from trainer.base.errors import UsageError
+from trainer.base.redaction import without_plugin_secrets
+from trainer.base.text import check_nesting, decode_text
 from trainer.config.mistakes import describe_mistakes
 from trainer.config.origins import is_shipped, keys_in, note_shipped_values, shipped_configs
 from trainer.config.parsing import parse_yaml
 from trainer.config.schema import Config
 from trainer.config.schema.values import PathText
 from trainer.config.variables import expand_variables
-from trainer.errors import UsageError
-from trainer.redaction import without_plugin_secrets
 from trainer.storage import DiskError, LocalLocation, explaining, local_path, without_secrets
-from trainer.text import check_nesting, decode_text
 
 MAX_BYTES = 1 << 20
 _ALTERNATIVES = {

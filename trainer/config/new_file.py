@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 from trainer.storage import LocalLocation
 
 

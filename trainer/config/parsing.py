@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 # Aliases can make a small file stand for a huge one.
 MAX_VALUES = 100_000

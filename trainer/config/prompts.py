@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
+from trainer.base.errors import UsageError
 from trainer.config.loading import read_config_text
 from trainer.config.schema import Config, PairConfig
-from trainer.errors import UsageError
 
 TRIGGER_PLACEHOLDER = re.compile(r"\[(trigger|name)\]")
 """What ai-toolkit and A1111 replace by the trigger word."""

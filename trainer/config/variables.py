@@ -4,9 +4,9 @@ import os
 import re
 from typing import Annotated, Any, get_args, get_origin
 
+from trainer.base.errors import UsageError
 from trainer.config.schema import Section
 from trainer.config.schema.values import IS_PATH
-from trainer.errors import UsageError
 from trainer.storage import is_url
 
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from typing import NamedTuple, Self
 
+from trainer.base.text import decode_text
 from trainer.config import Config
-from trainer.text import decode_text
 
 MAX_CAPTION_BYTES = 256 << 10
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")  # a captioner's redirected output may hold colours

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from trainer.base.errors import UsageError
 from trainer.config.schema import ValidationConfig
 from trainer.data.near_copies import NearCopies
-from trainer.errors import UsageError
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from typing import IO, NamedTuple
 import PIL
 from PIL import ExifTags, Image, ImageChops, UnidentifiedImageError
 
+from trainer.base.errors import SteadyTuneError
 from trainer.data.buckets import View
 from trainer.data.colour import to_srgb
 from trainer.data.references import ReferenceView
-from trainer.errors import SteadyTuneError
 
 PIXELS_VERSION = 1
 """Part of every latent's cache key. Increase it when the same file would decode to different pixels."""

@@ -4,10 +4,10 @@ import re
 from functools import partial
 from itertools import chain
 
+from trainer.base.digests import digest_values
 from trainer.config.prompts import TRIGGER_PLACEHOLDER
 from trainer.config.schema import CaptionsConfig
 from trainer.data.captions import check_caption_size, clean_caption
-from trainer.digests import digest_values
 
 
 def caption_variants(caption: str, config: CaptionsConfig, *, is_regularisation: bool) -> tuple[str, ...]:

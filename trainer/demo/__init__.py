@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import diffusers
 import torch
 
+from trainer.base.errors import UsageError
 from trainer.config import Config
 from trainer.demo.grid import generate_edit_grid, generate_grid
 from trainer.demo.model import build_tiny_flux1, build_tiny_kontext, build_tiny_sdxl, fit_vae
 from trainer.demo.motion import WORDS, build_tiny_wan, fit_clip_vae, generate_motion_grid, write_clips
 from trainer.demo.shapes import COLOURS, SHAPES, Place, write_edits, write_shapes
-from trainer.errors import UsageError
 from trainer.storage import LocalLocation, is_url, local_path
 from trainer.storage.placing import write_over
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from PIL import Image, ImageDraw
 
-from trainer import activity
+from trainer.base import activity
 from trainer.demo.shapes import COLOURS, SHAPES, SIZE, Edit, prompt
 
 _SEEDS = 2

@@ -11,7 +11,7 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from trainer import activity
+from trainer.base import activity
 from trainer.demo.shapes import COLOURS, SHAPES, SIZE, Place, draw_shape
 
 _TEXT_WIDTH = 32

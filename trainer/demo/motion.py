@@ -11,7 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
-from trainer import activity
+from trainer.base import activity
 from trainer.data.clips.mp4 import encode_mp4
 from trainer.demo.grid import as_grid
 from trainer.demo.model import build_t5, train_vae

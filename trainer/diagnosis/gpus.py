@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from trainer import devices
+from trainer.base import devices
 from trainer.diagnosis.symptoms import recognise
 
 _SMI_SECONDS = 20

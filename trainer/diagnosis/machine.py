@@ -29,7 +29,7 @@ class Machine(BaseModel):
 
 
 def describe_machine() -> Machine:
-    from trainer import devices  # imports torch, which reading a log does not need
+    from trainer.base import devices  # imports torch, which reading a log does not need
 
     versions = {"python": ".".join(platform.python_version_tuple()[:2])}
     for name in _LIBRARIES:

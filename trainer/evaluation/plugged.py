@@ -3,11 +3,12 @@
 import logging
 from dataclasses import dataclass
 
-from trainer import activity, plugins
+from trainer import plugins
+from trainer.base import activity
+from trainer.base.entry_points import check_options_are_given, load_plugin
+from trainer.base.errors import UsageError
 from trainer.checkpoint.output import CALLBACKS_LOG
 from trainer.config import Config
-from trainer.entry_points import check_options_are_given, load_plugin
-from trainer.errors import UsageError
 from trainer.report.history import CALLBACKS_FIELDS
 from trainer.storage.json_lines import read_lines
 from trainer.training.callbacks import Callback, EvalContext

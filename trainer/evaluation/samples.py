@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.devices import release_memory
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.output import SAMPLES_LOG
 from trainer.cluster.memory import explaining_oom
-from trainer.devices import release_memory
 from trainer.parallel.context import split_tokens
 from trainer.report.history import SAMPLES_FIELDS, LoggedSample
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, NotFinite

@@ -1,12 +1,12 @@
 """Exporting the LoRA during training."""
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.text import as_file_name
 from trainer.checkpoint.selection import adapters_in
 from trainer.export import draft_export
 from trainer.export.metadata import title_of
 from trainer.model.trained import Trained
 from trainer.storage.placing import write_over
-from trainer.text import as_file_name
 from trainer.training.callbacks import Callback, EvalContext
 
 

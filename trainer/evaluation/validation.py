@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainer import activity
+from trainer.base import activity
 from trainer.cache.reader import VariantDraw
 from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG
 from trainer.config import Config

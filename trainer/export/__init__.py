@@ -4,17 +4,17 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.digests import digest_values
+from trainer.base.errors import UsageError
 from trainer.config import Config
-from trainer.digests import digest_values
-from trainer.errors import UsageError
 from trainer.export.lora import export_lora
 from trainer.export.metadata import describe_export
 from trainer.export.pipeline import PIPELINE, check_pipeline, export_controlnet, export_pipeline
 from trainer.export.single_file import SINGLE_FILE, check_single_file, export_single_file
 from trainer.families import Family
 from trainer.families.loading.controlnet import CONTROLNET
-from trainer.model.lora.files import COMFY_FILE, DIFFUSERS_FILE
+from trainer.methods.lora.files import COMFY_FILE, DIFFUSERS_FILE
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, Location
 from trainer.storage.placing import drafts_for

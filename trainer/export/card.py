@@ -5,9 +5,9 @@ from pathlib import PurePath
 
 from huggingface_hub import ModelCardData
 
+from trainer.base.digests import digest_bytes
 from trainer.checkpoint.snapshots import public_name
 from trainer.config import Config
-from trainer.digests import digest_bytes
 from trainer.export.lora import lora_file_names
 from trainer.export.metadata import base_model_of, title_of, trigger_words_of
 from trainer.export.single_file import SINGLE_FILE, packed_encoders
@@ -15,7 +15,7 @@ from trainer.families import Family
 from trainer.families.loading.controlnet import ControlledComponents
 from trainer.families.loading.repository import is_single_file
 from trainer.families.lora import Adapter
-from trainer.model.lora.files import COMFY_FILE, DIFFUSERS_FILE
+from trainer.methods.lora.files import COMFY_FILE, DIFFUSERS_FILE
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation, local_path, without_secrets
 

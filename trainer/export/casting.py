@@ -1,7 +1,7 @@
 from torch import Tensor
 
+from trainer.base.errors import RunError
 from trainer.config.schema import Precision
-from trainer.errors import RunError
 from trainer.families.inputs import DTYPES
 
 

@@ -9,15 +9,15 @@ from typing import BinaryIO, cast
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import RunError, UsageError
+from trainer.base.text import brief
 from trainer.config.schema import ExportConfig
-from trainer.errors import RunError, UsageError
 from trainer.export.card import CARD, is_unedited
 from trainer.storage import Location
 from trainer.storage.hub_timeouts import hub_timeouts
 from trainer.storage.placing import on_disk
 from trainer.storage.streams import ProgressReader
-from trainer.text import brief
 
 log = logging.getLogger(__name__)
 

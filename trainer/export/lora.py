@@ -6,17 +6,17 @@ from functools import cache
 import safetensors.torch
 import torch
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import RunError, UsageError
 from trainer.config import Config
-from trainer.errors import RunError, UsageError
 from trainer.export.casting import cast_for_export
 from trainer.export.metadata import describe_export
 from trainer.export.read_back import check_in_diffusers, check_outputs
 from trainer.families.base import Family
 from trainer.families.inputs import Tensors
 from trainer.families.lora import MAGNITUDE, Adapter, Dora, Lora, adapter_from, flat_layout, peft_layout
-from trainer.model.lora.files import COMFY_FILE, DIFFUSERS_FILE
-from trainer.model.lora.lokr import METADATA_KEY, lokr_settings
+from trainer.methods.lora.files import COMFY_FILE, DIFFUSERS_FILE
+from trainer.methods.lora.lokr import METADATA_KEY, lokr_settings
 from trainer.model.trained import Trained
 from trainer.storage import LocalLocation
 from trainer.storage.safetensors_header import HEADER_START, encode_header, read_header

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import UsageError
 from trainer.config import Config
-from trainer.errors import UsageError
 from trainer.export.casting import cast_for_export
 from trainer.export.metadata import describe_export
 from trainer.families.base import Family

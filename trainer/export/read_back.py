@@ -8,14 +8,14 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from trainer.errors import RunError, UsageError
+from trainer.base.errors import RunError, UsageError
+from trainer.base.text import brief
 from trainer.families import Family
 from trainer.families.inputs import Tensors
 from trainer.families.lora import Adapter, Lora, adapter_from, flat_layout, is_text_layer, stored_name
-from trainer.model.lora.files import parse_lora
+from trainer.methods.lora.files import parse_lora
 from trainer.storage import LocalLocation
 from trainer.storage.local import scratch_folder
-from trainer.text import brief
 
 # diffusers warns that a LoRA has nothing for the text encoders even of a pipeline that has none.
 logging.getLogger("diffusers.loaders.lora_base").addFilter(lambda record: "to NoneType" not in record.getMessage())

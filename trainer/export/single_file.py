@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import UsageError
 from trainer.config import Config
 from trainer.config.schema import Precision
-from trainer.errors import UsageError
 from trainer.export.casting import cast_for_export
 from trainer.export.metadata import describe_export
 from trainer.families import Family

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterator
 
+from trainer.base.entry_points import plugin_names
+from trainer.base.errors import UsageError
 from trainer.config.schema import Config, ModelConfig
-from trainer.entry_points import plugin_names
-from trainer.errors import UsageError
 from trainer.families.base import Family
 from trainer.families.clip_settings import settle_clips
 from trainer.families.loading.files import INDEX, ModelFiles

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import UsageError
 from trainer.config.schema import Config, TimestepsConfig
-from trainer.errors import UsageError
 from trainer.families.distilled import FewSteps, sign_of_distillation
 from trainer.families.inputs import Input, Inputs, Rows
 from trainer.families.inputs.clips import ClipFormat

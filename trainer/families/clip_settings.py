@@ -1,7 +1,7 @@
 """The config's clip lengths and frame rate, checked against the model and completed from it."""
 
+from trainer.base.errors import UsageError
 from trainer.config import Config, with_values
-from trainer.errors import UsageError
 from trainer.families.base import Family
 from trainer.families.inputs.clips import FRAMES_IN_A_LATENT
 

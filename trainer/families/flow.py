@@ -9,8 +9,8 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 
+from trainer.base.errors import UsageError
 from trainer.config.schema import TimestepsConfig
-from trainer.errors import UsageError
 from trainer.families.base import Family
 from trainer.families.distilled import FewSteps
 from trainer.families.inputs import Inputs

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 from trainer.families.inputs import Tensors
 from trainer.families.loading.components import Components
 from trainer.families.loading.original import OriginalLayout

@@ -8,8 +8,8 @@ import torch
 from diffusers import DDPMScheduler
 from torch import Tensor
 
+from trainer.base.errors import UsageError
 from trainer.config.schema import TimestepsConfig
-from trainer.errors import UsageError
 
 _QUANTILES = 1 << 18
 

@@ -6,11 +6,12 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainer import activity, plugins
+from trainer import plugins
+from trainer.base import activity
+from trainer.base.entry_points import load_plugin
+from trainer.base.errors import UsageError
 from trainer.config.schema import Config
 from trainer.data.references import ReferenceView
-from trainer.entry_points import load_plugin
-from trainer.errors import UsageError
 from trainer.families.base import Family, ImageRequest, Models
 from trainer.families.distilled import FewSteps
 from trainer.families.flow import FlowFamily, PatchedLatent, with_references

@@ -4,25 +4,25 @@ import logging
 
 from torch import nn
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.devices import USABLE_SHARE
+from trainer.base.text import size
 from trainer.config import Config
-from trainer.devices import USABLE_SHARE
 from trainer.families import Family
 from trainer.families.inputs import DTYPES
+from trainer.memory.estimate import estimate_footprint
+from trainer.memory.fitting import least_free_bytes
+from trainer.memory.tracing import Trace
+from trainer.methods.lora.adapters import AdapterRanks
+from trainer.methods.lora.files import initial_lora, relay_lora, training_lora
+from trainer.methods.lora.projections import fuse_projections
+from trainer.methods.lora.training_adapter import TrainingAdapter
 from trainer.model.kernels import multiply_in_fp8
-from trainer.model.lora.adapters import AdapterRanks
-from trainer.model.lora.files import initial_lora, relay_lora, training_lora
-from trainer.model.lora.projections import fuse_projections
-from trainer.model.lora.training_adapter import TrainingAdapter
-from trainer.model.memory.estimate import estimate_footprint
-from trainer.model.memory.fitting import least_free_bytes
-from trainer.model.memory.tracing import Trace
 from trainer.model.networks import Networks
 from trainer.model.quantisation import compress_block
 from trainer.parallel.context import split_tokens
 from trainer.parallel.engines import Engine
 from trainer.parallel.group import Group
-from trainer.text import size
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from trainer.base.devices import has_fp8, has_graphs, is_accelerator, name_of
+from trainer.base.errors import UsageError
+from trainer.base.extras import import_extra
 from trainer.config.schema import Config, TrainConfig
-from trainer.devices import has_fp8, has_graphs, is_accelerator, name_of
-from trainer.errors import UsageError
-from trainer.extras import import_extra
 from trainer.families import Family
 from trainer.model.quantisation import import_quantiser
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from trainer.config import Config
 from trainer.families import Family
-from trainer.model.lora.adapters import AdapterRanks
+from trainer.methods.lora.adapters import AdapterRanks
 from trainer.model.networks import Networks
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.base.devices import CPU
 from trainer.config import Config
-from trainer.devices import CPU
 from trainer.families import Family
 from trainer.families.lora import Adapter, stored_name
-from trainer.model.lora.adapters import ADAPTER, AdapterRanks, add_adapters, start_from
-from trainer.model.lora.training_adapter import TrainingAdapter
+from trainer.methods.lora.adapters import ADAPTER, AdapterRanks, add_adapters, start_from
+from trainer.methods.lora.training_adapter import TrainingAdapter
 
 
 class Networks(nn.Module):

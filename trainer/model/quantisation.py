@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.devices import pinned, record_event
+from trainer.base.extras import import_extra
 from trainer.config.schema import TrainConfig
-from trainer.devices import pinned, record_event
-from trainer.extras import import_extra
 from trainer.model.activation_checkpointing import is_among
 
 _NF4_GROUP = 64  # weights that share a scale

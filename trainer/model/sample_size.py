@@ -1,7 +1,7 @@
 """The size of generated images and clips, which sampling and its memory estimate share."""
 
+from trainer.base.errors import UsageError
 from trainer.config import Config
-from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.clip_settings import check_length
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.base.errors import UsageError
 from trainer.config.schema import TrainConfig
-from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.base import ByToken
 from trainer.families.flow import token_count, with_references

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.base.errors import UsageError
 from trainer.config import Config
-from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.inputs import Tensors
 from trainer.families.lora import AnyAdapter, Dora, Lora

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 from trainer.parallel.attention import attention, replace_attention, self_attention_layers
 
 _IMAGE, _TEXT, _TEXT_MASK = "hidden_states", "encoder_hidden_states", "encoder_hidden_states_mask"

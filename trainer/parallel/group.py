@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.devices import collective_backend, is_accelerator
+from trainer.base.errors import RunError
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config.schema import DistributedConfig
-from trainer.devices import collective_backend, is_accelerator
-from trainer.errors import RunError
 from trainer.parallel.mesh import Mesh
 
 # The watchdog keeps the deadlines. The backends' own cannot tell a slow rank from a stuck one, and blame the waiting,

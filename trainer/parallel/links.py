@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer import activity
-from trainer.devices import is_accelerator, record_event
-from trainer.errors import RunError
+from trainer.base import activity
+from trainer.base.devices import is_accelerator, record_event
+from trainer.base.errors import RunError
 from trainer.parallel.group import Group, connecting
 
 _PROBE_VALUES = 1 << 20

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from trainer.base.errors import UsageError
+from trainer.base.text import count
 from trainer.config.schema import DistributedConfig
-from trainer.errors import UsageError
-from trainer.text import count
 
 
 class Shares(NamedTuple):

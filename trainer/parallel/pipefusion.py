@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainer import activity
+from trainer.base import activity
 from trainer.parallel.attention import attention, replace_attention, self_attention_layers
 from trainer.parallel.links import Links, Transfer
 

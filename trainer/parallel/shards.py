@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer import activity
+from trainer.base import activity
 
 
 class Layout(NamedTuple):

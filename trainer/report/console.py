@@ -14,8 +14,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from trainer import activity
-from trainer.redaction import printable, printable_line, without_secrets
+from trainer.base import activity
+from trainer.base.redaction import printable, printable_line, without_secrets
 
 log = logging.getLogger(__name__)
 

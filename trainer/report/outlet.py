@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import SteadyTuneError
 from trainer.checkpoint.ownership import TakenOver
-from trainer.errors import SteadyTuneError
 
 log = logging.getLogger(__name__)
 

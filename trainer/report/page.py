@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
+from trainer.base.errors import SteadyTuneError
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.scores import best_of, comparable
 from trainer.config import Config, dump_config
@@ -21,7 +22,6 @@ from trainer.data.clips import VIDEO_EXTENSIONS
 from trainer.data.clips.videos import pictures
 from trainer.data.images import measure, render
 from trainer.data.sources.base import extension
-from trainer.errors import SteadyTuneError
 from trainer.export.metadata import title_of
 from trainer.families.inputs import frames_of, reference_sizes
 from trainer.report import charts

@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from trainer import activity
+from trainer.base import activity
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.format import MARKER
 from trainer.checkpoint.output import Output

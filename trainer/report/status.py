@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from trainer import activity
+from trainer.base import activity
 from trainer.cluster.health.incident import Verdict
 from trainer.report.outlet import Outlet
 from trainer.status import STATUS, WAITING_FOR_SPACE, State, Status, read_status, this_machine

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from trainer.base.extras import import_extra
 from trainer.config import Config
 from trainer.config.schema import Section
 from trainer.data.clips import VIDEO_EXTENSIONS
@@ -20,7 +21,6 @@ from trainer.data.clips.mp4 import encode_mp4
 from trainer.data.clips.videos import pictures
 from trainer.data.sources.base import extension, without_extension
 from trainer.export.metadata import title_of
-from trainer.extras import import_extra
 from trainer.report.outlet import Outlet
 from trainer.storage import LocalLocation, Location
 from trainer.storage.local import scratch_folder

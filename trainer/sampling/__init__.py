@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Sequence
 
+from trainer.base.results import SampledImage, SampleResult
+from trainer.base.text import count
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.overrides import READ_BY_SAMPLE, check_overrides
 from trainer.checkpoint.selection import Selection, load_selection, select_checkpoint
@@ -17,12 +19,10 @@ from trainer.families import stored_networks
 from trainer.families.loading.fingerprints import require_same_weights
 from trainer.parallel.group import process_group
 from trainer.parallel.mesh import Mesh
-from trainer.results import SampledImage, SampleResult
 from trainer.sampling.distilled import announce_distillation
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, generate_all
 from trainer.sampling.jobs import plan_jobs, with_examples, with_prompts
 from trainer.sampling.splitting import check_splitting, splitting
-from trainer.text import count
 
 __all__ = ["sample", "with_prompts"]
 

@@ -13,19 +13,20 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import nn
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.devices import CPU, release_memory
+from trainer.base.errors import RunError, UsageError
+from trainer.base.text import count
 from trainer.cache.plan.prompts import PromptReferences
 from trainer.cache.plan.samples import FieldValues
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
 from trainer.data.clips.mp4 import encode_mp4
-from trainer.devices import CPU, release_memory
-from trainer.errors import RunError, UsageError
 from trainer.families.base import Family, ImageRequest
 from trainer.families.inputs import DTYPES, Rows, map_tensors
 from trainer.families.inputs.references import Condition
 from trainer.families.lora import Dora, peft_layout
-from trainer.model.lora.lokr import lokr_settings
+from trainer.methods.lora.lokr import lokr_settings
 from trainer.model.quantisation import compress_frozen_layers, leave_on_host
 from trainer.model.sample_size import sample_frames, sample_size
 from trainer.model.trained import Trained
@@ -34,7 +35,6 @@ from trainer.parallel.mesh import Mesh
 from trainer.sampling.jobs import Job
 from trainer.sampling.schedulers import create_scheduler
 from trainer.storage import Location, write_beside
-from trainer.text import count
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import NamedTuple
 
+from trainer.base.errors import UsageError
 from trainer.cache.plan.references import check_count
 from trainer.checkpoint.format import Marker
 from trainer.config import Config
 from trainer.config.prompts import sample_prompts
 from trainer.config.schema import PairConfig
 from trainer.data.clips.videos import import_av
-from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.model.sample_size import sample_frames
 

@@ -3,20 +3,20 @@
 import logging
 from functools import partial
 
+from trainer.base.devices import release_memory
+from trainer.base.errors import UsageError
+from trainer.base.text import count
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.memory import explaining_oom
 from trainer.config import Config
 from trainer.config.schema import SampleConfig, SourceConfig
 from trainer.data.images import IMAGE_EXTENSIONS
 from trainer.data.sources.base import extension
-from trainer.devices import release_memory
-from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.model.trained import Trained
 from trainer.parallel.mesh import Mesh
 from trainer.sampling.generator import ImageGenerator, generate_all
 from trainer.sampling.jobs import Job, file_name
-from trainer.text import count
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import diffusers
 
+from trainer.base.errors import UsageError
 from trainer.config.schema import SampleConfig
-from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.flow import FlowFamily
 

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from trainer.base.devices import is_accelerator
+from trainer.base.errors import UsageError
+from trainer.base.text import size
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
-from trainer.devices import is_accelerator
-from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.parallel.context import can_split, split_tokens
 from trainer.parallel.group import Group
@@ -19,7 +20,6 @@ from trainer.parallel.ring import split_in_ring
 from trainer.sampling.generator import ImageGenerator
 from trainer.sampling.jobs import Job
 from trainer.sampling.schedulers import create_scheduler
-from trainer.text import size
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.redaction import without_secrets
+from trainer.base.redaction import without_secrets
 from trainer.storage.base import FileInfo, Location, StorageError
 from trainer.storage.disk_errors import DiskError, explaining
 from trainer.storage.local import LocalLocation, local_path

@@ -2,7 +2,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
-from trainer.errors import RunError
+from trainer.base.errors import RunError
 
 
 class StorageError(RunError):

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import fsspec
 
-from trainer import activity
-from trainer.concurrency import Background
-from trainer.errors import UsageError
-from trainer.redaction import without_secrets
+from trainer.base import activity
+from trainer.base.concurrency import Background
+from trainer.base.errors import UsageError
+from trainer.base.redaction import without_secrets
 from trainer.storage.base import StorageError, StorageRefusal
 from trainer.storage.urls import options_for
 

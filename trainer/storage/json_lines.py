@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from types import UnionType
 from typing import Any
 
+from trainer.base.text import count
 from trainer.storage import LocalLocation, Location, StorageError
-from trainer.text import count
 
 log = logging.getLogger(__name__)
 

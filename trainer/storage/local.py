@@ -15,8 +15,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from trainer import activity
-from trainer.errors import UsageError
+from trainer.base import activity
+from trainer.base.errors import UsageError
 from trainer.storage.base import FileInfo, Location, is_hidden
 from trainer.storage.disk_errors import DiskError, explained, explaining
 from trainer.storage.streams import copy_stream

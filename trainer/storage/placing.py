@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import PurePosixPath
 
-from trainer import activity
+from trainer.base import activity
 from trainer.storage.base import Location
 from trainer.storage.disk_errors import DiskError, explaining
 from trainer.storage.local import LocalLocation, scratch_folder

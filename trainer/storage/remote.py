@@ -10,8 +10,8 @@ from typing import Any, BinaryIO, Self
 
 from fsspec import Callback
 
-from trainer import activity
-from trainer.concurrency import map_ahead
+from trainer.base import activity
+from trainer.base.concurrency import map_ahead
 from trainer.storage import s3
 from trainer.storage.base import FileInfo, Location, StorageRefusal, is_hidden
 from trainer.storage.calls import PARALLEL_READS, Caller, seconds_to_transfer

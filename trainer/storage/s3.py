@@ -15,8 +15,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, BinaryIO
 
-from trainer import activity
-from trainer.concurrency import Background
+from trainer.base import activity
+from trainer.base.concurrency import Background
 from trainer.storage.calls import Caller
 
 PART_BYTES = 16 << 20

@@ -4,7 +4,7 @@ import io
 import shutil
 from typing import IO, Any, BinaryIO
 
-from trainer import activity
+from trainer.base import activity
 from trainer.storage.base import Location
 
 _BLOCK_BYTES = 1 << 20

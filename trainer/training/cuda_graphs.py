@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer import activity
-from trainer.devices import GraphRecorder, release_memory, synchronize
+from trainer.base import activity
+from trainer.base.devices import GraphRecorder, release_memory, synchronize
 from trainer.training.data.batches import Batch
 
 Losses = tuple[Tensor, Tensor]

@@ -5,6 +5,8 @@ from contextlib import suppress
 
 import pyarrow.compute as pc
 
+from trainer.base.errors import SteadyTuneError, UsageError
+from trainer.base.results import PreprocessResult
 from trainer.cache.compatibility import (
     check_compatible,
     check_text_encoders,
@@ -19,9 +21,7 @@ from trainer.checkpoint.format import Provenance
 from trainer.checkpoint.settings import Start
 from trainer.config import Config
 from trainer.data.sources import check_sources_exist
-from trainer.errors import SteadyTuneError, UsageError
 from trainer.families import Family
-from trainer.results import PreprocessResult
 from trainer.storage import DiskError
 
 log = logging.getLogger(__name__)

@@ -4,11 +4,11 @@ import logging
 import re
 from itertools import count
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import UsageError
 from trainer.checkpoint.output import CALLBACKS_LOG, METRICS_LOG, SAMPLES_LOG, Output
 from trainer.checkpoint.scores import VALIDATION_LOG
 from trainer.config import Config
-from trainer.errors import UsageError
 from trainer.export import EXPORT_NAMES
 from trainer.export.card import CARD, card_step
 from trainer.storage import Location

@@ -16,14 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.digests import digest_values
+from trainer.base.errors import RunError
 from trainer.cache.reader import VariantDraw
 from trainer.checkpoint.folder import Checkpoints
 from trainer.checkpoint.format import Provenance
 from trainer.checkpoint.progress import Health
 from trainer.config import flatten
-from trainer.digests import digest_values
-from trainer.errors import RunError
 from trainer.families import Family
 from trainer.training.callbacks import EvalContext
 from trainer.training.data.batches import Batch, compute_loss

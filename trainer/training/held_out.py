@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainer.base.digests import digest_values
 from trainer.cache.manifest import open_manifest
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint import format1
 from trainer.checkpoint.format import Format1Split, Provenance, Validation
 from trainer.config import Config, plain_config
 from trainer.data.holdout import hold_out
-from trainer.digests import digest_values
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainer import activity
+from trainer.base import activity
 from trainer.cache.reader import VariantDraw
 from trainer.model.networks import Networks
 from trainer.parallel.engines import Engine

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from trainer import activity
+from trainer.base import activity
 from trainer.training.callbacks import Callback, EvalContext, StopRequested
 from trainer.training.data.batches import Batch
 from trainer.training.data.order import BatchOrder

@@ -6,9 +6,9 @@ from functools import partial
 
 from torch import Tensor
 
+from trainer.base.entry_points import check_options_are_given, load_plugin
+from trainer.base.errors import UsageError
 from trainer.config.schema import LossConfig
-from trainer.entry_points import check_options_are_given, load_plugin
-from trainer.errors import UsageError
 
 LossFn = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """Maps a prediction and its target, (B, channels, *grid), masks, (B, 1, *grid), and timesteps to each loss, (B,)."""

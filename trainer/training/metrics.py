@@ -14,13 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trainer.base.devices import peak_bytes
+from trainer.base.errors import RunError
+from trainer.base.text import count, name_some
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.progress import Progress, Tally
-from trainer.devices import peak_bytes
-from trainer.errors import RunError
 from trainer.parallel.group import Group
 from trainer.report.recorder import Recorder, StepMetrics
-from trainer.text import count, name_some
 from trainer.training.data.order import MicroBatch
 from trainer.training.losses import noise_levels
 from trainer.training.plan import RunPlan

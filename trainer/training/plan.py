@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from trainer.base.errors import UsageError
 from trainer.cache.manifest import Manifest
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint import format1
@@ -18,12 +19,11 @@ from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config import Config, plain_config, with_values
 from trainer.config.schema import OptimizerConfig, ResolvedConfig
-from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.loading.fingerprints import digest_config, has_fingerprint, sampled_fingerprint
+from trainer.methods.lora.adapters import choose_adapters
+from trainer.methods.lora.files import initial_lora, training_lora_digest
 from trainer.model.compile import should_compile
-from trainer.model.lora.adapters import choose_adapters
-from trainer.model.lora.files import initial_lora, training_lora_digest
 from trainer.parallel.mesh import Mesh
 from trainer.training.data.order import ORDER_VERSION
 from trainer.training.data.schedule import batch_order, choose_global_batch_size, count_steps

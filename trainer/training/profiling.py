@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.devices import synchronize
+from trainer.base.text import brief
 from trainer.checkpoint.output import Output
 from trainer.cluster.control_plane import ControlPlane
-from trainer.devices import synchronize
 from trainer.storage import StorageError
 from trainer.storage.local import scratch_folder
-from trainer.text import brief
 from trainer.training.plan import RunPlan
 
 log = logging.getLogger(__name__)

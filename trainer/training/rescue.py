@@ -5,7 +5,10 @@ import time
 import uuid
 from dataclasses import dataclass
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.concurrency import Background
+from trainer.base.devices import is_accelerator
+from trainer.base.text import brief
 from trainer.checkpoint.files import split_into_files, write_tensors
 from trainer.checkpoint.folder import FINISHED, SOUND
 from trainer.checkpoint.format import DIVERGED, Marker
@@ -15,12 +18,9 @@ from trainer.checkpoint.retention import Retention
 from trainer.checkpoint.saving import SAVING, Saver
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.health.incident import Verdict
-from trainer.concurrency import Background
-from trainer.devices import is_accelerator
 from trainer.parallel.group import aborts_collectives
 from trainer.status import WAITING_FOR_SPACE
 from trainer.storage import LocalLocation
-from trainer.text import brief
 from trainer.training.health import HealthCheck
 from trainer.training.metrics import MetricsBuffer
 from trainer.training.plan import RunPlan

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer import activity
+from trainer.base import activity
 from trainer.checkpoint.files import split_into_files
 from trainer.checkpoint.format import Checkpoint
 from trainer.checkpoint.loading import Loader

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trainer import activity
+from trainer.base import activity
 from trainer.families.base import Family
+from trainer.memory.estimate import state_bytes_on_device
 from trainer.model.compile import MAX_STATIC_SHAPES, compile_lazily, warm_up_inputs, warmed_up, with_text_lengths
-from trainer.model.memory.estimate import state_bytes_on_device
 from trainer.model.networks import Networks
 from trainer.model.token_routing import TokenRouter
 from trainer.parallel.engines import Engine

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 
 import torch
 
+from trainer.base.devices import is_accelerator, record_event
 from trainer.cluster.control_plane import ControlPlane
-from trainer.devices import is_accelerator, record_event
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from trainer.cache.reader import CacheReader
 from trainer.families.inputs import Sizes, total_pixels
-from trainer.model.memory.tracing import Trace
+from trainer.memory.tracing import Trace
 
 
 class Workload:

@@ -5,21 +5,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from trainer.base.devices import is_accelerator
+from trainer.base.text import count
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.format import Checkpoint, DamagedCheckpoint, Marker
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.progress import Health
 from trainer.checkpoint.saving import Saver
-from trainer.devices import is_accelerator
 from trainer.families import Family
+from trainer.memory.tracing import trace_pass
 from trainer.model.activation_checkpointing import enable_activation_checkpointing
 from trainer.model.build import choose_checkpointing, load_networks, place_model
-from trainer.model.memory.tracing import trace_pass
 from trainer.model.networks import Networks
 from trainer.parallel.engines import Engine
 from trainer.parallel.engines.loss_scale import LossScale
 from trainer.report.recorder import Recorder
-from trainer.text import count
 from trainer.training.callbacks import Callback, EvalContext, pending_callbacks
 from trainer.training.data.batches import BatchLoader
 from trainer.training.data.captions import LiveCaptions, TrainedCaptions

@@ -9,7 +9,11 @@ from functools import cache, cached_property, partial
 from itertools import chain, compress, groupby
 from typing import NamedTuple
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.concurrency import batched
+from trainer.base.digests import digest_values
+from trainer.base.results import PreprocessResult, Skipped
+from trainer.base.text import count, name_some
 from trainer.cache.build.commit import DataSet
 from trainer.cache.build.encoding import Encoder
 from trainer.cache.build.filling import Filler
@@ -38,18 +42,14 @@ from trainer.cache.tables import rows_of_table
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.visibility import ranks_sharing
 from trainer.cluster.worker_pool import ROUND_ITEMS, Task, WorkerPool
-from trainer.concurrency import batched
 from trainer.config import Config
 from trainer.config.prompts import sample_prompts
 from trainer.config.schema import PairConfig
 from trainer.data.sources import Container, find_files
 from trainer.data.transcript import Message, replay, transcribing
-from trainer.digests import digest_values
 from trainer.families import Family
 from trainer.families.inputs import Input
-from trainer.results import PreprocessResult, Skipped
 from trainer.storage import DiskError, StorageError
-from trainer.text import count, name_some
 
 log = logging.getLogger(__name__)
 

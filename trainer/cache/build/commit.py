@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
+from trainer.base.digests import digest_bytes
+from trainer.base.results import Skipped
 from trainer.cache.build.inventory import Inventory
 from trainer.cache.layout import FORMAT, Cache
 from trainer.cache.manifest import (
@@ -28,9 +30,7 @@ from trainer.cache.plan.key_set import KeySet, as_keys
 from trainer.cache.plan.sample_table import identify, in_order, keys_of_input, needed_keys
 from trainer.cache.tables import ROW_GROUP_ROWS, table_of_rows, tables_to_bytes
 from trainer.config.schema import PairConfig
-from trainer.digests import digest_bytes
 from trainer.families.inputs import Sizes
-from trainer.results import Skipped
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.devices import is_accelerator, release_memory
+from trainer.base.errors import RunError
 from trainer.cache.keys import reads_pixels
 from trainer.cache.layout import Cache
 from trainer.cache.plan.pixels import Crop, render_all
@@ -16,8 +18,6 @@ from trainer.cache.plan.thumbnails import Taken, take_thumbnail
 from trainer.cache.shards import ShardWriter
 from trainer.cluster.memory import is_out_of_memory
 from trainer.config import Config
-from trainer.devices import is_accelerator, release_memory
-from trainer.errors import RunError
 from trainer.families import Family
 from trainer.families.inputs import DTYPES, Input, Rows
 from trainer.families.loading.fingerprints import sampled_fingerprint

@@ -9,7 +9,11 @@ from operator import attrgetter
 import numpy as np
 import pyarrow as pa
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.concurrency import batched
+from trainer.base.errors import UsageError
+from trainer.base.results import Skipped
+from trainer.base.text import count, size
 from trainer.cache.build.encoding import Encoder, Job, Outcome
 from trainer.cache.build.inventory import Inventory
 from trainer.cache.build.needs import Need, Needs
@@ -19,15 +23,11 @@ from trainer.cache.plan.planning import Plan
 from trainer.cache.plan.samples import FieldValues, stored_bytes
 from trainer.cache.plan.thumbnails import ThumbnailIndex
 from trainer.cluster.worker_pool import ROUND_ITEMS, WorkerPool
-from trainer.concurrency import batched
 from trainer.config import Config
 from trainer.data.sources import Container
-from trainer.errors import UsageError
 from trainer.families.inputs import Input
 from trainer.families.loading.fingerprints import refuse_other_weights
-from trainer.results import Skipped
 from trainer.storage import LocalLocation
-from trainer.text import count, size
 
 log = logging.getLogger(__name__)
 

@@ -10,18 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.concurrency import map_ahead
+from trainer.base.errors import RunError
+from trainer.base.text import count
 from trainer.cache.claims import own_claim
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import SCHEMAS, DamagedManifest, Manifest, list_shards, newest_manifest, open_manifest
 from trainer.cache.plan.key_set import Keys, KeySet, as_keys, keys_of_column
 from trainer.cache.shards import DamagedShard, Entry, find_damage, mark_suspect, read_entries
 from trainer.cache.tables import table_of_rows
-from trainer.concurrency import map_ahead
 from trainer.config import Config
-from trainer.errors import RunError
 from trainer.storage import DiskError, StorageError
-from trainer.text import count
 
 log = logging.getLogger(__name__)
 

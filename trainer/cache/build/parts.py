@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 from trainer.storage import Location
 
 Item = TypeVar("Item")

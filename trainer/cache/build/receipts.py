@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from trainer.base.digests import digest_stream, digest_values
 from trainer.cache.claims import own_claim
 from trainer.cache.layout import FILE_FORMAT, Cache
 from trainer.cache.manifest import DamagedManifest, Manifest, list_shards, newest_manifest, open_manifest
@@ -20,7 +21,6 @@ from trainer.data.sources import FindFiles
 from trainer.data.sources.base import Found
 from trainer.data.sources.endings import bare_entries
 from trainer.data.transcript import Message
-from trainer.digests import digest_stream, digest_values
 from trainer.storage import DiskError, Location, StorageError
 
 log = logging.getLogger(__name__)

@@ -2,17 +2,17 @@
 
 from collections import Counter
 
+from trainer.base.errors import UsageError
+from trainer.base.redaction import printable_line
+from trainer.base.results import Skipped
+from trainer.base.text import count, name_some
 from trainer.cache.plan.planning import Listings, Plan, SourceImage
 from trainer.config import Config
 from trainer.config.prompts import PLACEHOLDER, TRIGGER_PLACEHOLDER
 from trainer.data.sources import name_neighbours
 from trainer.data.variants import mentions
-from trainer.errors import UsageError
 from trainer.families import Family
-from trainer.redaction import printable_line
-from trainer.results import Skipped
 from trainer.storage import without_secrets
-from trainer.text import count, name_some
 
 _SKIPS_SHOWN = 20
 

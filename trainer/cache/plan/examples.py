@@ -3,11 +3,11 @@
 import heapq
 from contextlib import suppress
 
+from trainer.base.errors import UsageError
 from trainer.cache.plan.planning import SourceImage
 from trainer.cache.plan.prompts import PromptReferences
 from trainer.config import Config
 from trainer.config.schema import PairConfig
-from trainer.errors import UsageError
 from trainer.families import Family
 
 _TRIES = 256

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
+from trainer.base.errors import SteadyTuneError
+from trainer.base.text import count, name_some
 from trainer.cache.index import FileIndex
 from trainer.cache.keys import reads_pixels
 from trainer.cache.manifest import MARKER, Manifest
@@ -18,10 +20,8 @@ from trainer.cache.plan.scanning import Scanner
 from trainer.config import Config
 from trainer.data.sources.endings import bare_entries
 from trainer.data.sources.finding import split_pattern
-from trainer.errors import SteadyTuneError
 from trainer.families import Family
 from trainer.storage import is_url, local_path
-from trainer.text import count, name_some
 
 # Beyond any of these, a comparison would hold up the start.
 _MAX_FILES = 20_000

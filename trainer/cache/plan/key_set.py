@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from trainer.base.digests import LENGTH
 from trainer.cache.tables import BLOCK_ROWS
-from trainer.digests import LENGTH
 
 Keys = NDArray[np.bytes_]
 

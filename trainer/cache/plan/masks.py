@@ -3,6 +3,8 @@
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from trainer.base.errors import UsageError
+from trainer.base.text import count, name_some
 from trainer.cache.index import Record
 from trainer.cache.plan.partners import ByStem, is_own_folder, list_partners, stem_of
 from trainer.config import Config
@@ -10,8 +12,6 @@ from trainer.data.sources import Container, FindFiles
 from trainer.data.sources.endings import owner_names
 from trainer.data.sources.leftovers import masked_by
 from trainer.data.transcript import TranscribedLogger
-from trainer.errors import UsageError
-from trainer.text import count, name_some
 
 log = TranscribedLogger(__name__)
 

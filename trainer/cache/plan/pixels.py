@@ -7,9 +7,10 @@ from typing import IO, Literal, NamedTuple
 
 from PIL import Image, ImageColor
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.concurrency import map_ahead, usable_cores
+from trainer.base.digests import digest_bytes, digest_stream
 from trainer.cache.index import Record
-from trainer.concurrency import map_ahead, usable_cores
 from trainer.config import Config
 from trainer.data import clips
 from trainer.data.buckets import View
@@ -18,7 +19,6 @@ from trainer.data.images import render, render_mask
 from trainer.data.references import ReferenceView
 from trainer.data.sources import Container, ImagePart, read_parts
 from trainer.data.sources.hub import is_hub_id
-from trainer.digests import digest_bytes, digest_stream
 from trainer.storage import DiskError, is_url
 from trainer.storage.streams import ProgressReader
 

@@ -7,7 +7,9 @@ from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import UsageError
+from trainer.base.results import Skipped
 from trainer.cache.compatibility import describe_sources, describe_variants
 from trainer.cache.index import ModelIndex, Record
 from trainer.cache.keys import InputRecipe
@@ -25,10 +27,8 @@ from trainer.data.mixing import shares_of
 from trainer.data.sources import Container, FindFiles, Listing, find_files, list_source
 from trainer.data.sources.zips import is_zip
 from trainer.data.variants import caption_variants
-from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.inputs import Input
-from trainer.results import Skipped
 
 
 class SourceImage(NamedTuple):

@@ -6,6 +6,8 @@ from functools import cache
 
 from PIL import Image
 
+from trainer.base.digests import digest_bytes
+from trainer.base.errors import UsageError
 from trainer.cache.index import Record
 from trainer.cache.plan.pixels import Crop, ScannedImage
 from trainer.cache.plan.references import image_file
@@ -15,8 +17,6 @@ from trainer.data.clips import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS, videos
 from trainer.data.images import check_file_size, measure, render
 from trainer.data.references import ReferenceView
 from trainer.data.sources.base import extension
-from trainer.digests import digest_bytes
-from trainer.errors import UsageError
 from trainer.families.inputs import Input
 from trainer.storage import without_secrets
 

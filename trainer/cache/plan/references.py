@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+from trainer.base.errors import UsageError
+from trainer.base.text import count, name_some
 from trainer.cache.index import Record
 from trainer.cache.plan.partners import ByStem, is_own_folder, list_partners
 from trainer.cache.plan.pixels import ScannedImage
@@ -11,11 +13,9 @@ from trainer.data.sources import Container, FindFiles, Listing
 from trainer.data.sources.base import Root, extension, without_extension
 from trainer.data.sources.endings import bare_entries, is_reference, owner_names, owner_of
 from trainer.data.sources.leftovers import controlled_by
-from trainer.errors import UsageError
 from trainer.families import Family
 from trainer.families.loading.repository import is_single_file
 from trainer.storage import without_secrets
-from trainer.text import count, name_some
 
 _Find = Callable[[Container, Record], list[ScannedImage]]
 

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from trainer.base.digests import digest_list
 from trainer.cache.keys import reads_caption, reads_each_reference
 from trainer.cache.manifest import SCHEMAS, Recipe, sizes_of
 from trainer.cache.plan.key_set import Keys, KeySet, as_keys, keys_of_column
 from trainer.cache.tables import ROW_GROUP_ROWS, rows_of_table, table_of_rows
 from trainer.data.buckets import View
-from trainer.digests import digest_list
 
 _SCHEMA = pa.schema(
     [

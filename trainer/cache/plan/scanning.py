@@ -6,11 +6,15 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.concurrency import map_ahead
+from trainer.base.digests import digest_bytes, digest_values
+from trainer.base.errors import UsageError
+from trainer.base.redaction import printable_line
+from trainer.base.text import NotText, count, name_some
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.plan.pixels import digest_file
 from trainer.cluster.worker_pool import ROUND_ITEMS, WorkerPool
-from trainer.concurrency import map_ahead
 from trainer.config import Config
 from trainer.data import clips
 from trainer.data.captions import CaptionReader, encoding_advice
@@ -19,11 +23,7 @@ from trainer.data.sources import CaptionPart, Container, Part, read_parts
 from trainer.data.sources.endings import bare_entries, is_reference
 from trainer.data.sources.leftovers import find_leftovers, posters_among
 from trainer.data.transcript import TranscribedLogger, mark_unrepeatable
-from trainer.digests import digest_bytes, digest_values
-from trainer.errors import UsageError
-from trainer.redaction import printable_line
 from trainer.storage import DiskError, is_url
-from trainer.text import NotText, count, name_some
 
 log = TranscribedLogger(__name__)
 

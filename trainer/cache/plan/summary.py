@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from trainer.base.redaction import printable_line
+from trainer.base.text import count, name_some
 from trainer.cache.plan.concerns import NO_CAPTION, Concern, find_concerns
 from trainer.cache.plan.data_checks import describe_skips, noun_of
 from trainer.cache.plan.planning import Listings, Plan, SourceImage
@@ -13,9 +15,7 @@ from trainer.data.mixing import mix, shares_of
 from trainer.data.sources import LeftOut, Listing, name_neighbours
 from trainer.data.sources.base import extension
 from trainer.data.transcript import TranscribedLogger
-from trainer.redaction import printable_line
 from trainer.storage import without_secrets
-from trainer.text import count, name_some
 
 log = TranscribedLogger(__name__)
 

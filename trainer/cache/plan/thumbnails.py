@@ -5,17 +5,17 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pyarrow as pa
 
+from trainer.base.concurrency import batched
+from trainer.base.digests import digest_values
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.layout import Cache
 from trainer.cache.plan.key_set import KeySet, as_keys
 from trainer.cache.plan.pixels import Crop, Picture
 from trainer.cache.plan.planning import SourceImage
 from trainer.cache.tables import BLOCK_ROWS
-from trainer.concurrency import batched
 from trainer.config import Config
 from trainer.data.images import PIXELS_VERSION
 from trainer.data.near_copies import THUMBNAIL_BYTES, THUMBNAIL_SIDE, thumbnail_of
-from trainer.digests import digest_values
 
 _STAMP = f"{PIXELS_VERSION} {THUMBNAIL_SIDE}"
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from pydantic import BaseModel
 from torch.distributed import DistError
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import Interrupted, SteadyTuneError
 from trainer.cluster.health.incident import ClusterError, Culprit, Verdict, name_ranks
 from trainer.cluster.rendezvous import Member
 from trainer.config.schema import DistributedConfig
-from trainer.errors import Interrupted, SteadyTuneError
 from trainer.storage import without_secrets
 
 _MAX_ERROR_CHARACTERS = 20_000

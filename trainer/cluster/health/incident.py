@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
-from trainer.errors import RunError, UsageError
+from trainer.base.errors import RunError, UsageError
+from trainer.base.text import name_some
 from trainer.status import INCIDENT, read_status
 from trainer.storage import Location, StorageError
-from trainer.text import name_some
 
 _COLLECTIVES_SHOWN = 8
 _RECORD_FIELDS = ("profiling_name", "collective_seq_id", "process_group", "input_sizes", "state", "retired")

@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.devices import uuid_of
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.deepspeed_json import read_deepspeed_json
 from trainer.cluster.health.incident import ClusterError, name_ranks
 from trainer.cluster.rendezvous import Member
 from trainer.config import Config, flatten, plain_config
-from trainer.devices import uuid_of
 from trainer.diagnosis.hazards import hazards_of
 from trainer.diagnosis.machine import Machine, describe_machine
 from trainer.storage import is_url

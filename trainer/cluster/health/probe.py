@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from trainer import activity
+from trainer.base import activity
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.health.incident import ClusterError, name_ranks
 from trainer.cluster.network import choose_interface

@@ -11,7 +11,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from trainer.devices import collective_backend, is_accelerator
+from trainer.base.devices import collective_backend, is_accelerator
 
 _ROUNDS = 3
 

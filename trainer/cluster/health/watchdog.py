@@ -15,7 +15,9 @@ from contextlib import suppress
 import psutil
 import torch.distributed as dist
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.concurrency import Background
+from trainer.base.exiting import exit_at_once
 from trainer.cluster.health.failure_detection import (
     LOST_CONNECTION_TIMEOUT_SECONDS,
     FailureDetector,
@@ -26,9 +28,7 @@ from trainer.cluster.health.guardian import Guardian
 from trainer.cluster.health.heartbeats import HeartbeatStore, beat_interval
 from trainer.cluster.health.incident import Evidence, Verdict, collect_evidence, write_incident
 from trainer.cluster.rendezvous import Member, Rendezvous, master_address
-from trainer.concurrency import Background
 from trainer.config.schema import DistributedConfig
-from trainer.exiting import exit_at_once
 from trainer.status import has_ended
 from trainer.storage import Location
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from PIL import Image, ImageSequence
 
-from trainer import activity
+from trainer.base import activity
 from trainer.data.clips.videos import check_frame_size, check_length
 from trainer.data.colour import to_srgb
 from trainer.data.images import BadImage, ImageFacts, opened

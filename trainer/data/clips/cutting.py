@@ -2,9 +2,9 @@
 
 import math
 
+from trainer.base.text import count
 from trainer.config.schema import DataConfig
 from trainer.data.buckets import Clip
-from trainer.text import count
 
 TOLERANCE_SECONDS = 0.002
 """How late a frame may be stamped and still count as on time. Matroska rounds times to milliseconds."""

@@ -10,10 +10,10 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.extras import import_extra
 from trainer.data.colour import to_srgb
 from trainer.data.images import BadImage, ImageFacts, check_sides, why_unidentified
-from trainer.extras import import_extra
 
 MAX_VIDEO_BYTES = 16 << 30
 MAX_HOURS = 4

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterator
 
+from trainer.base.errors import UsageError
+from trainer.base.text import name_some
 from trainer.config import Config
 from trainer.config.prompts import PLACEHOLDER
 from trainer.config.schema import SourceConfig
@@ -29,9 +31,7 @@ from trainer.data.sources.splits import choose_split
 from trainer.data.sources.tars import TAR_SUFFIXES, name_members, read_tar
 from trainer.data.sources.zips import is_zip, with_members
 from trainer.data.variants import mentions
-from trainer.errors import UsageError
 from trainer.storage import DiskError, FileInfo, Location, without_secrets
-from trainer.text import name_some
 
 __all__ = [
     "CaptionPart",

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from trainer.base.text import parse_json
 from trainer.data.sources.expansion import ROW_BYTES, VALUE_BYTES, ExpansionLimit
-from trainer.text import parse_json
 
 _BUFFER_BYTES = 1 << 20  # without it, a whole row group is held in memory
 _LARGE_ROW_BYTES = 4 << 20  # as videos are, which are read one at a time

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import BinaryIO, Literal, NamedTuple
 
-from trainer.results import Skipped
+from trainer.base.results import Skipped
 from trainer.storage import DiskError, FileInfo, Location
 
 Kind = Literal["image", "tar", "table"]

@@ -6,7 +6,7 @@ its file expands to, and checks that before it takes the memory.
 
 from typing import NamedTuple
 
-from trainer.text import size
+from trainer.base.text import size
 
 ALWAYS_ALLOWED_BYTES = 100_000_000
 MAX_RATIO = 100

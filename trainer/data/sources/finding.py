@@ -8,18 +8,18 @@ from itertools import islice
 
 from braceexpand import braceexpand
 
-from trainer.concurrency import map_ahead
+from trainer.base.concurrency import map_ahead
+from trainer.base.errors import UsageError
+from trainer.base.results import Skipped
+from trainer.base.text import count, name_some, parse_json
 from trainer.config import Config
 from trainer.data.clips import MEDIA_EXTENSIONS
 from trainer.data.sources.base import Found, Root, extension
 from trainer.data.sources.hub import is_hub_id, resolve_hub_id
 from trainer.data.sources.metadata import METADATA_EXTENSIONS, is_metadata
 from trainer.data.sources.sidecars import TEXT_EXTENSIONS
-from trainer.errors import UsageError
-from trainer.results import Skipped
 from trainer.storage import DiskError, FileInfo, LocalLocation, Location, is_url, without_secrets
 from trainer.storage.local import is_loop
-from trainer.text import count, name_some, parse_json
 
 MAX_EXPANDED_NAMES = 1_000_000
 

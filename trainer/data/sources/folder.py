@@ -7,6 +7,8 @@ from functools import partial
 from itertools import chain
 from pathlib import PurePosixPath
 
+from trainer.base.results import Skipped
+from trainer.base.text import NotText, count, name_some
 from trainer.config import Config
 from trainer.config.schema import SourceConfig
 from trainer.data.captions import MAX_CAPTION_BYTES, CaptionReader, clean_caption
@@ -30,9 +32,7 @@ from trainer.data.sources.metadata_files import Described, MetadataFiles
 from trainer.data.sources.sidecars import Sidecars
 from trainer.data.sources.zips import is_zip, read_file
 from trainer.data.transcript import TranscribedLogger
-from trainer.results import Skipped
 from trainer.storage import Location
-from trainer.text import NotText, count, name_some
 
 log = TranscribedLogger(__name__)
 

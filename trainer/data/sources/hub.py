@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
+from trainer.base.errors import UsageError
+from trainer.base.extras import import_extra
+from trainer.base.text import name_some
 from trainer.config.schema import SourceConfig
-from trainer.errors import UsageError
-from trainer.extras import import_extra
 from trainer.storage import LocalLocation
-from trainer.text import name_some
 
 
 def is_hub_id(path: str) -> bool:

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from trainer.base.text import decode_text, name_some, parse_json
 from trainer.config.schema import SourceConfig
 from trainer.data.clips import MEDIA_EXTENSIONS
 from trainer.data.sources.base import CAPTION_COLUMNS, extension, find_column
 from trainer.data.sources.endings import bare_entries
 from trainer.data.sources.expansion import ROW_BYTES, VALUE_BYTES, ExpansionLimit
-from trainer.text import decode_text, name_some, parse_json
 
 METADATA_EXTENSIONS = ("jsonl", "ndjson", "json", "csv", "tsv")
 """Parquet is not among them, because under any name but `metadata` it is a table of images."""

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from trainer.base.errors import UsageError
+from trainer.base.results import Skipped
+from trainer.base.text import NotText, count, decode_leniently, name_some
 from trainer.config import Config
 from trainer.data.captions import CaptionReader, check_caption_size, encoding_advice
 from trainer.data.clips import extensions_read
@@ -18,10 +21,7 @@ from trainer.data.sources.sidecars import Names
 from trainer.data.sources.splits import outside_split
 from trainer.data.sources.zips import read_file
 from trainer.data.transcript import TranscribedLogger, mark_unrepeatable
-from trainer.errors import UsageError
-from trainer.results import Skipped
 from trainer.storage import DiskError, FileInfo, Location, without_secrets
-from trainer.text import NotText, count, decode_leniently, name_some
 
 log = TranscribedLogger(__name__)
 

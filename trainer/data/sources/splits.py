@@ -2,14 +2,14 @@
 
 import re
 
+from trainer.base.errors import UsageError
+from trainer.base.text import name_some
 from trainer.config.schema import SourceConfig
 from trainer.data.clips import MEDIA_EXTENSIONS
 from trainer.data.sources.base import Found, extension
 from trainer.data.sources.hub import is_hub_id
 from trainer.data.sources.metadata import METADATA_EXTENSIONS
-from trainer.errors import UsageError
 from trainer.storage import FileInfo
-from trainer.text import name_some
 
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?)(?![a-z])"

@@ -6,6 +6,8 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from trainer.base.errors import UsageError
+from trainer.base.text import name_some
 from trainer.config.schema import SourceConfig
 from trainer.data.captions import CaptionReader
 from trainer.data.images import check_file_size
@@ -13,9 +15,7 @@ from trainer.data.sources.arrow import arrow_batches, class_names, column_values
 from trainer.data.sources.base import CAPTION_COLUMNS, CaptionPart, ImagePart, Part, bad_part, extension, find_column
 from trainer.data.sources.endings import bare_entries
 from trainer.data.sources.expansion import ExpandsTooFar, ExpansionLimit
-from trainer.errors import UsageError
 from trainer.storage import LocalLocation, Location
-from trainer.text import name_some
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png", "webp", "image_bytes", "photo", "picture")
 _VIDEO_COLUMNS = ("video", "mp4", "video_bytes", "clip")

@@ -16,6 +16,7 @@ from functools import partial
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
+from trainer.base.text import NotText, count, decode_text, name_some, parse_json
 from trainer.config.schema import SourceConfig
 from trainer.data.captions import MAX_CAPTION_BYTES, CaptionReader
 from trainer.data.images import MAX_IMAGE_BYTES
@@ -33,7 +34,6 @@ from trainer.data.sources.endings import bare_entries, is_reference
 from trainer.data.sources.expansion import ExpandsTooFar, ExpansionLimit
 from trainer.data.sources.sidecars import TEXT_EXTENSIONS, Sidecars
 from trainer.storage.base import is_hidden
-from trainer.text import NotText, count, decode_text, name_some, parse_json
 
 log = logging.getLogger(__name__)
 

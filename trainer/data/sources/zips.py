@@ -8,10 +8,10 @@ import zlib
 from contextlib import suppress
 from functools import lru_cache
 
+from trainer.base.results import Skipped
 from trainer.data.sources.base import Found, extension
 from trainer.data.sources.expansion import ExpandsTooFar, ExpansionLimit
 from trainer.data.transcript import mark_unrepeatable
-from trainer.results import Skipped
 from trainer.storage import DiskError, FileInfo, Location
 from trainer.storage.base import is_hidden
 from trainer.storage.streams import RangeReader

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import torch
 from accelerate import cpu_offload
 
+from trainer.base.devices import USABLE_SHARE, free_bytes, is_accelerator
+from trainer.base.text import size
 from trainer.config.schema import CacheConfig, Precision
-from trainer.devices import USABLE_SHARE, free_bytes, is_accelerator
 from trainer.families.inputs import DTYPES, Field, Input, Precisions, Rows, Sizes, Tensors
 from trainer.families.loading.components import Components
-from trainer.text import size
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ import diffusers
 import torch
 from torch import nn
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.errors import SteadyTuneError, UsageError
 from trainer.cluster.memory import is_out_of_memory
 from trainer.config.schema import ModelConfig
-from trainer.errors import SteadyTuneError, UsageError
 from trainer.families.loading.architecture import build_on_meta_device
 from trainer.families.loading.files import ModelFiles
 from trainer.families.loading.headers import open_header

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import diffusers
 import torch
 
+from trainer.base.errors import UsageError
 from trainer.config.schema import Config
-from trainer.errors import UsageError
 from trainer.families.loading.architecture import build_on_meta_device
 from trainer.families.loading.components import Components
 from trainer.families.loading.files import ModelFiles

@@ -11,8 +11,9 @@ from typing import Any, cast
 
 import torch
 
+from trainer.base.errors import UsageError
+from trainer.base.text import decode_text, parse_json
 from trainer.config.schema import ModelConfig
-from trainer.errors import UsageError
 from trainer.families.loading import scaled_fp8
 from trainer.families.loading.headers import Stored, open_header
 from trainer.families.loading.joined_shards import JOINED_NAME
@@ -21,7 +22,6 @@ from trainer.families.loading.single_file import DENOISERS, SingleFile
 from trainer.families.loading.unpacking import is_unpacked, unpack
 from trainer.families.loading.weights import USE_THE_ORIGINAL, Origin, Weights
 from trainer.storage import explaining
-from trainer.text import decode_text, parse_json
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.digests import LENGTH, digest_values
+from trainer.base.errors import UsageError
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.rendezvous import Member
-from trainer.digests import LENGTH, digest_values
-from trainer.errors import UsageError
 from trainer.families.loading.files import ModelFiles, read_json
 from trainer.families.loading.joined_shards import JOINED_NAME, JoinedShards
 from trainer.storage import explaining

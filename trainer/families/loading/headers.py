@@ -12,10 +12,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from trainer.errors import UsageError
-from trainer.extras import import_extra
+from trainer.base.errors import UsageError
+from trainer.base.extras import import_extra
+from trainer.base.text import brief
 from trainer.storage import LocalLocation, explaining
-from trainer.text import brief
 
 GGUF = "GGUF"
 """The dtype of the tensors that GGUF stores in quantised blocks."""

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 from huggingface_hub import constants
 
-from trainer import activity
-from trainer.digests import digest_values
-from trainer.errors import RunError
+from trainer.base import activity
+from trainer.base.digests import digest_values
+from trainer.base.errors import RunError
 
 log = logging.getLogger(__name__)
 

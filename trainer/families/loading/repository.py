@@ -17,13 +17,13 @@ from huggingface_hub.errors import (
 )
 from tqdm import tqdm
 
-from trainer import activity
-from trainer.errors import RunError, SteadyTuneError, UsageError
+from trainer.base import activity
+from trainer.base.errors import RunError, SteadyTuneError, UsageError
+from trainer.base.text import brief
 from trainer.families.loading.host_lock import host_lock
 from trainer.storage import LocalLocation, explaining, local_path
 from trainer.storage.base import is_hidden
 from trainer.storage.hub_timeouts import hub_timeouts
-from trainer.text import brief
 
 _HUB_ID = r"\w[\w.-]*/[\w.-]+"
 _HUB_FILE = re.compile(rf"({_HUB_ID})/()(.+)")

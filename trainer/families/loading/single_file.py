@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
+from trainer.base.text import count, name_some
 from trainer.families.loading import scaled_fp8
 from trainer.families.loading.headers import Stored, open_header
-from trainer.text import count, name_some
 
 log = logging.getLogger(__name__)
 

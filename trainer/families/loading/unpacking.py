@@ -10,9 +10,9 @@ import diffusers
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from trainer import activity
-from trainer.digests import digest_values
-from trainer.errors import UsageError
+from trainer.base import activity
+from trainer.base.digests import digest_values
+from trainer.base.errors import UsageError
 from trainer.families.loading.host_lock import assets_folder, host_lock
 from trainer.families.loading.weights import Weights
 from trainer.storage import LocalLocation, StorageError

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainer import activity
-from trainer.errors import UsageError
+from trainer.base import activity
+from trainer.base.errors import UsageError
+from trainer.base.text import brief, count, name_some
 from trainer.families.loading import scaled_fp8
 from trainer.families.loading.architecture import Slot, is_spare, is_unread, slots_of
 from trainer.families.loading.conversion import COPY, State, convert, plainly_named
 from trainer.families.loading.headers import GGUF, Stored, read_tensors
-from trainer.text import brief, count, name_some
 
 log = logging.getLogger(__name__)
 

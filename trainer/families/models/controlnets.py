@@ -11,8 +11,8 @@ import torch
 from diffusers import ControlNetModel, FluxControlNetModel
 from torch import Tensor
 
+from trainer.base.errors import UsageError
 from trainer.config.schema import Config
-from trainer.errors import UsageError
 from trainer.families.base import Family, Models
 from trainer.families.inputs import Inputs
 from trainer.families.inputs.references import Condition, PixelCondition

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
-from trainer import activity
-from trainer.errors import UsageError
+from trainer.base import activity
+from trainer.base.errors import UsageError
 from trainer.families.base import Family, ImageRequest, Models, modules_of
 from trainer.families.inputs import Inputs, Rows, Sizes, Tensors
 from trainer.families.inputs.latents import Latent, to_pixels

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from trainer.base.errors import UsageError
 from trainer.config.schema import Precision
-from trainer.errors import UsageError
 from trainer.families.base import Family, Models
 from trainer.families.distilled import FewSteps, distillation_in_scheduler
 from trainer.families.inputs import Inputs, Rows, Sizes, Tensors

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trainer.base.errors import UsageError
+from trainer.base.extras import import_extra
 from trainer.config.schema import Config, Precision, TimestepsConfig
-from trainer.errors import UsageError
-from trainer.extras import import_extra
 from trainer.families.base import ByToken, ImageRequest, Models, RouteLayout
 from trainer.families.flow import FlowFamily
 from trainer.families.inputs import Input, Inputs, Rows, Tensors

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from diffusers import ModelMixin
 from torch import Tensor, nn
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.devices import synchronize
 from trainer.config.schema import ResolvedConfig
-from trainer.devices import synchronize
 from trainer.parallel.engines.loss_scale import LossScale
 from trainer.parallel.group import Group
 from trainer.parallel.shards import Layout, Shard, ShardExchange

@@ -10,8 +10,8 @@ from accelerate.utils import GradientAccumulationPlugin, patch_environment
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer.devices import is_accelerator
-from trainer.errors import RunError
+from trainer.base.devices import is_accelerator
+from trainer.base.errors import RunError
 from trainer.parallel.engines.base import ReplicatedEngine
 
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from trainer.base.devices import is_accelerator
+from trainer.base.text import count
 from trainer.config.schema import ResolvedConfig
-from trainer.devices import is_accelerator
 from trainer.parallel.engines.base import Compress, Engine, kept_in_fp32, overwriting
 from trainer.parallel.group import Group
-from trainer.text import count
 
 log = logging.getLogger(__name__)
 

@@ -16,12 +16,12 @@ import torch
 from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
-from trainer import activity
+from trainer.base import activity
+from trainer.base.devices import is_accelerator
+from trainer.base.errors import RunError, UsageError
+from trainer.base.extras import import_extra
 from trainer.cluster.deepspeed_json import passthrough_keys, read_deepspeed_json
 from trainer.config.schema import ResolvedConfig
-from trainer.devices import is_accelerator
-from trainer.errors import RunError, UsageError
-from trainer.extras import import_extra
 from trainer.parallel.engines.base import Compress, Engine, WarmUpPass, kept_in_fp32, overwriting
 from trainer.parallel.group import Group
 from trainer.parallel.memory import WeightCounts, ZeroBuckets

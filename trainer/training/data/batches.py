@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.base.concurrency import map_ahead
+from trainer.base.devices import pinned
 from trainer.cache.reader import CacheReader
-from trainer.concurrency import map_ahead
 from trainer.config import Config
-from trainer.devices import pinned
 from trainer.families.base import Family, Models
 from trainer.families.inputs import Input, Inputs, map_tensors
 from trainer.families.objectives import Objective

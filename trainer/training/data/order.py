@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.base.errors import UsageError
 from trainer.cache.reader import VariantDraw
-from trainer.errors import UsageError
 from trainer.families.inputs import Sizes, total_pixels
 from trainer.parallel.mesh import Mesh
 

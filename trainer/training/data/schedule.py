@@ -5,11 +5,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from trainer.base.errors import UsageError
 from trainer.checkpoint.format import Checkpoint
 from trainer.config import Config
 from trainer.config.schema import DEFAULT_STEPS, TrainConfig
 from trainer.data.mixing import SourceShare, mix
-from trainer.errors import UsageError
 from trainer.parallel.mesh import Mesh
 from trainer.training.data.order import BatchOrder
 

@@ -4,9 +4,9 @@ import os
 
 import torch
 
+from trainer.base.devices import is_accelerator
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
-from trainer.devices import is_accelerator
 
 
 def share_cores_for_update(optimizer: torch.optim.Optimizer, config: Config, control: ControlPlane) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.base.extras import import_extra
 from trainer.config.schema import OptimizerConfig
-from trainer.extras import import_extra
 from trainer.families.lora import UP, is_text_layer
 from trainer.model.stochastic_rounding import RoundingAdamW
 

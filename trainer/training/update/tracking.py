@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from trainer.devices import is_accelerator, record_event, side_stream
+from trainer.base.devices import is_accelerator, record_event, side_stream
 from trainer.training.update.optimizer import running_values
 
 

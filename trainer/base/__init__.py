@@ -1,0 +1,1 @@
+"""Errors, devices, text files and the other small things that every other package uses."""

@@ -1,0 +1,1 @@
+"""What a run trains: a LoRA, the whole denoiser, or a ControlNet."""
