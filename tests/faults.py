@@ -126,7 +126,7 @@ def skip_code_generation(strike, _):
 
 
 def poison_step(strike, step):
-    seams.on_batch(lambda _, batch: batch.plan.step == step and (strike(), batch.noisy.fill_(math.nan)))
+    seams.on_batch(lambda _, batch: batch.micro_batch.step == step and (strike(), batch.clean.fill_(math.nan)))
 
 
 def small_parts(strike, _):
@@ -201,7 +201,7 @@ def report_held(strike, step):
 
     def count_gradients(denoiser, batch):
         """Between two passes of a step."""
-        if batch.plan.is_last:
+        if batch.micro_batch.is_last:
             whole = (p.grad for p in denoiser.parameters() if p.grad is not None)
             seen.update(denoiser=denoiser, gradients=sum(g.numel() for g in whole if not hasattr(g, "to_local")))
 
@@ -459,7 +459,7 @@ def watch(place, reach):
         case "compiling" | "exporting":
             seams.on_phase(place, reach_next)
         case "training":
-            seams.on_batch(lambda _, batch: reach(batch.plan.step))
+            seams.on_batch(lambda _, batch: reach(batch.micro_batch.step))
         case "saving":
             once_a_step, saved_steps = cache(lambda _: reach_next()), set()
 

@@ -11,14 +11,14 @@ import os
 import sys
 import threading
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from trainer.base import activity
 
 INTERNALS = {
-    "batch": "trainer.training.data.batches:Batch",
-    "loss": "trainer.training.data.batches:compute_loss",
+    "loss": "trainer.objectives.denoising:Denoising.loss",
     "ddp engine": "trainer.parallel.engines.ddp:DdpEngine",
     "cuda graph engine": "trainer.parallel.engines.flat:FlatEngine",
     "free memory": "trainer.base.devices:free_bytes",
@@ -30,7 +30,7 @@ INTERNALS = {
     "upload": "trainer.storage.remote:RemoteLocation.upload",
     "remote write": "trainer.storage.remote:RemoteLocation.write",
     "ownership check": "trainer.checkpoint.ownership:Ownership._check",
-    "update tracker": "trainer.training.update.tracking:UpdateTracker",
+    "update tracker": "trainer.training.rescue:UpdateTracker",
     "loop clock": "trainer.training.requests:time",
     "save": "trainer.checkpoint.saving:Saver.save",
     "saver clock": "trainer.checkpoint.saving:time",
@@ -80,6 +80,40 @@ def _rebind(old, new):
     """In each module of the product that has imported `old` by name."""
     for module in [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == "trainer"]:
         vars(module).update({name: new for name, value in vars(module).items() if value is old})
+
+
+class SeenBatch:
+    """A batch of a run, with its one latent unwrapped, and the noisy latent and target that follow from it."""
+
+    def __init__(self, batch, process):
+        self.micro_batch = batch.micro_batch
+        self.clean = batch.clean["latent"]
+        self.noise = batch.noise["latent"]
+        self.mask = batch.masks["latent"]
+        self.timesteps = batch.timesteps
+        self.weights = batch.weights
+        self.inputs = batch.inputs
+        self._process = process
+
+    @property
+    def noisy(self):
+        return self._process.add_noise(self.clean, self.noise, self.timesteps).noisy
+
+    @property
+    def target(self):
+        return self._process.add_noise(self.clean, self.noise, self.timesteps).target
+
+
+class Noising(NamedTuple):
+    noisy: Any
+    timesteps: Any
+    target: Any
+
+
+def noised(process, clean, noise, quantiles):
+    timesteps = process.timesteps(quantiles, clean.shape[2:])
+    noisy, target = process.add_noise(clean, noise, timesteps)
+    return Noising(noisy, timesteps, target)
 
 
 class Seams(ExitStack):
@@ -138,17 +172,16 @@ class Seams(ExitStack):
 
     def around_loss(self, wrapper, *, in_weight_tests=False):
         """`wrapper(compute, denoiser, batch)` returns each sample's loss, in training, warm-up and validation."""
-        kind = internal("batch")
 
-        def compute_loss(original, *args, **kwargs):
+        def loss(original, objective, model, batch):
+            compute = partial(original, objective, model, batch)
+            if not hasattr(batch, "micro_batch"):  # the memory estimate's
+                return compute()
             if is_testing_weights() and not in_weight_tests:
-                return original(*args, **kwargs)
-            given = [*args, *kwargs.values()]
-            (batch,) = (value for value in given if isinstance(value, kind))
-            modules = (module for value in given if isinstance(value, dict) for module in value.values())
-            return wrapper(lambda: original(*args, **kwargs), next(filter(is_denoiser, modules)), batch)
+                return compute()
+            return wrapper(compute, next(filter(is_denoiser, model.children())), SeenBatch(batch, objective.process))
 
-        self.wrap_internal("loss", compute_loss)
+        self.wrap_internal("loss", loss)
 
     def on_batch(self, action, during=activity.TRAINING):
         """`action(denoiser, batch)` before each forward pass of that phase."""

@@ -32,7 +32,7 @@ def validated(seams):
 
 def sources(project, batches):
     names = project.manifest().table("texts")["source"].to_pylist()
-    return {names[sample].rpartition("/")[2] for batch in batches for sample in batch.plan.samples}
+    return {names[sample].rpartition("/")[2] for batch in batches for sample in batch.micro_batch.samples}
 
 
 def test_the_validation_loss_is_that_of_held_out_images_at_fixed_timesteps(family_project, passes, validated):
@@ -50,7 +50,9 @@ def test_the_validation_loss_is_that_of_held_out_images_at_fixed_timesteps(famil
             pipeline.load_lora_weights(project.output / "export", weight_name=LORA)
         errors = []
         for batch in batches:
-            text, _ = pipeline.encode_prompt([captions[sample][0] for sample in batch.plan.samples], "cpu", 1, False)
+            text, _ = pipeline.encode_prompt(
+                [captions[sample][0] for sample in batch.micro_batch.samples], "cpu", 1, False
+            )
             errors += (pipeline.unet(batch.noisy, batch.timesteps, text).sample - batch.target).square().mean((1, 2, 3))
         assert line["loss"] == pytest.approx(torch.stack(errors).mean().item(), rel=1e-5)
 

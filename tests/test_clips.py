@@ -128,7 +128,7 @@ def test_the_clips_of_one_video_are_held_out_together(project, passes):
     (project.photos / "06.mp4").write_bytes(video(drifting(6, 36), 8))
     project.train("validation={split: 0.5, levels: 1}", "train.steps=2")
     sources = project.manifest().table("texts")["source"].to_pylist()
-    assert len(sources) == 8 and len({sources[n] for _, batch in passes for n in batch.plan.samples}) == 1
+    assert len(sources) == 8 and len({sources[n] for _, batch in passes for n in batch.micro_batch.samples}) == 1
 
 
 def test_a_mask_may_be_a_still_or_a_video(project):

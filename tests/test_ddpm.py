@@ -73,7 +73,7 @@ def test_the_loss_is_stock_diffusers_on_the_images_own_pixels(make, passes, pred
     output, pipeline = project.train(*SHORT, *settings), stock(project.model)
     ((_, batch),) = passes
     sources = project.manifest().table("texts")["source"].to_pylist()
-    images = torch.stack([pixels(sources[number]).permute(2, 0, 1) * 2 - 1 for number in batch.plan.samples])
+    images = torch.stack([pixels(sources[number]).permute(2, 0, 1) * 2 - 1 for number in batch.micro_batch.samples])
     scheduler, zeros = pipeline.scheduler, torch.zeros_like(images)
     signal, sigma = (scheduler.add_noise(*parts, batch.timesteps) for parts in ((images, zeros), (zeros, zeros + 1)))
     noise = (batch.noisy - signal) / sigma

@@ -13,13 +13,14 @@ from PIL import Image
 import trainer
 from tests.models import BUILDERS, EDITORS, VIDEO, denoiser_calls, denoiser_of, stock
 from tests.projects import CAPTIONS, assert_same_training, photo, write_files
+from tests.seams import noised
 from trainer.cache.reader import CacheReader
 from trainer.commands.inspection.forecast import forecast
 from trainer.commands.inspection.preview import write_preview
 from trainer.config.schema import TimestepsConfig
 from trainer.families import FAMILIES, open_family
 from trainer.families.models.ddpm import DDPM
-from trainer.families.objectives import draw_times
+from trainer.families.noise import draw_times
 
 every_model = pytest.mark.parametrize("name", BUILDERS)
 LATENTS, TIMES = {"sample", "hidden_states", "x"}, {"timestep", "t"}
@@ -80,7 +81,7 @@ def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_image(fami
     project = family_project(name)
     project.preprocess()
     family, pipeline, sample = open_family(project.config()), stock(project.model), project.samples()["05.png"][1]
-    clean, objective = sample.inputs["latent"]["mean"][None], family.objective(UNSHIFTED)
+    clean, process = sample.inputs["latent"]["mean"][None], family.noise_process(UNSHIFTED)
     numbers = torch.arange(1.0, clean.numel() + 1).view_as(clean)
 
     def probe(time):
@@ -104,10 +105,10 @@ def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_image(fami
         latents, time = (args[0], args[1]) if args else (kwargs["hidden_states"], kwargs["timestep"])
         noisy = torch.empty(clean.numel()).index_put((places,), stacked(latents)).view_as(clean)
         time = ((time - at_zero) / (at_one - at_zero)).view(1)
-        quantile = time if objective.name == "flow" else (time + 0.5) / 1000
-        signal = objective(clean, 0 * clean, quantile).noisy
-        noise = (noisy - signal) / objective(0 * clean, 1 + 0 * clean, quantile).noisy
-        answer = (objective(clean, noise, quantile).target * sign).flatten()[places]
+        quantile = time if process.prediction_type == "flow" else (time + 0.5) / 1000
+        signal = noised(process, clean, 0 * clean, quantile).noisy
+        noise = (noisy - signal) / noised(process, 0 * clean, 1 + 0 * clean, quantile).noisy
+        answer = (noised(process, clean, noise, quantile).target * sign).flatten()[places]
         return (list(answer) if isinstance(latents, list) else answer,)
 
     decoded, decode = [], pipeline.vae.decode
@@ -136,12 +137,12 @@ def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_image(fami
 def test_timesteps_are_shifted_as_the_pipeline_shifts_them(family_project, name):
     project, levels = family_project(name), [0.9, 0.5, 0.1]
     pipeline = stock(project.model)
-    objective = open_family(project.config()).objective(TimestepsConfig(distribution="uniform"))
+    process = open_family(project.config()).noise_process(TimestepsConfig(distribution="uniform"))
     for height, width in ((32, 32), (64, 128)):
         pipeline(prompt="a", height=height, width=width, sigmas=levels, max_sequence_length=8, **unguided(name))
         latents = torch.zeros(3, 4, height // 4, width // 4)
         torch.testing.assert_close(
-            objective(latents, latents, torch.tensor(levels)).timesteps, pipeline.scheduler.sigmas[:3]
+            noised(process, latents, latents, torch.tensor(levels)).timesteps, pipeline.scheduler.sigmas[:3]
         )
 
 

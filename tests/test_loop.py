@@ -19,7 +19,7 @@ from trainer.cluster.launcher import LauncherChoices
 from trainer.config.schema import OptimizerConfig
 from trainer.families import open_family
 from trainer.model.compile import should_compile
-from trainer.training.update.optimizer import learning_rate
+from trainer.training.optimizer import learning_rate
 
 
 def test_a_run_equals_a_plain_loop_over_the_same_samples(project, passes):
@@ -31,7 +31,7 @@ def test_a_run_equals_a_plain_loop_over_the_same_samples(project, passes):
     optimizer = torch.optim.AdamW(unet.parameters())
     for line, lr in zip(metrics(project.output), (5e-4, 1e-3, 1e-3), strict=True):
         errors = []
-        for batch in (batch for _, batch in passes if batch.plan.step == line["step"]):
+        for batch in (batch for _, batch in passes if batch.micro_batch.step == line["step"]):
             conditions = {
                 "text_embeds": batch.inputs["text"]["pooled"],
                 "time_ids": batch.inputs["view"]["geometry"][:, :6].float(),
@@ -52,7 +52,7 @@ def test_a_run_equals_a_plain_loop_over_the_same_samples(project, passes):
 
 def test_each_epoch_uses_every_image_with_fresh_noise(project, passes):
     project.train("train.epochs=2", "train.batch_size=4", "train.global_batch_size=4", "data.sources.0.repeats=2")
-    uses = Counter(sample for _, batch in passes for sample in batch.plan.samples)
+    uses = Counter(sample for _, batch in passes for sample in batch.micro_batch.samples)
     assert uses == dict.fromkeys(range(11), 4)
     noises = [noise for _, batch in passes for noise in batch.target]
     assert len({noise.sum().item() for noise in noises}) == 44
@@ -87,7 +87,9 @@ def test_mixed_precision_keeps_trained_weights_in_fp32(project, passes, method, 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_step_whose_loss_is_not_finite_changes_nothing(project, seams, caplog, precision):
-    seams.around_loss(lambda loss, _, batch: loss() * (math.nan if batch.plan.step == 3 and batch.plan.is_last else 1))
+    seams.around_loss(
+        lambda loss, _, batch: loss() * (math.nan if batch.micro_batch.step == 3 and batch.micro_batch.is_last else 1)
+    )
     output = project.train("checkpoint.every=1", "train.steps=4", f"train.precision={precision}")
     for group in ("weights", "optimizer"):
         assert distance(saved(output, 2, group), saved(output, 3, group)) == 0
@@ -115,10 +117,10 @@ def test_nothing_is_read_back_from_the_device_between_log_steps(project):
 def test_the_logged_loss_is_the_mean_since_the_last_line_also_across_a_stop_and_a_crash(project, seams, passes):
     project.set("train.global_batch_size=2", "checkpoint.every=100")
     each = [line["loss"] for line in metrics(project.train(into="each"))]
-    sizes = [len(batch.plan.samples) for _, batch in passes]
+    sizes = [len(batch.micro_batch.samples) for _, batch in passes]
 
     def crash(_, batch):
-        if batch.plan.step == 4:
+        if batch.micro_batch.step == 4:
             raise ZeroDivisionError
 
     seams.on_update(2, lambda _: signal.raise_signal(signal.SIGTERM))

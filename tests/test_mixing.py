@@ -25,7 +25,7 @@ from trainer.cache.manifest import Recipe
 from trainer.cache.reader import CacheReader
 from trainer.commands.inspection.forecast import forecast
 from trainer.data.mixing import mix
-from trainer.training.data.schedule import batch_order
+from trainer.training.schedule import batch_order
 
 
 @pytest.fixture
@@ -82,7 +82,8 @@ def test_each_sources_loss_is_logged_and_a_mixed_run_resumes_exactly(two, seams)
     def record(compute, _, batch):
         losses = compute()
         seen.extend(
-            (batch.plan.step, sources[n], loss) for n, loss in zip(batch.plan.samples, losses.tolist(), strict=True)
+            (batch.micro_batch.step, sources[n], loss)
+            for n, loss in zip(batch.micro_batch.samples, losses.tolist(), strict=True)
         )
         return losses
 
@@ -108,7 +109,7 @@ def test_two_ranks_mix_and_log_as_one_process_does(two):
 
 def test_a_source_for_validation_changes_no_weight_and_is_all_that_is_validated(two, seams):
     validated = []
-    seams.on_batch(lambda _, batch: validated.extend(batch.plan.samples), during="validating")
+    seams.on_batch(lambda _, batch: validated.extend(batch.micro_batch.samples), during="validating")
     output = two.train("data.sources.1.validation=true", "validation.levels=1")
     texts = two.manifest().table("texts").to_pylist()
     assert {texts[sample]["captions"][0] for sample in validated} == {"extra"} and len(validated) == 2 * 4

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from trainer.cache.manifest import number_buckets
 from trainer.parallel.mesh import Mesh
-from trainer.training.data.order import BatchOrder
+from trainer.training.order import BatchOrder
 
 SHAPES = [(64, 64), (48, 80), (80, 48), (32, 128)]
 

@@ -16,12 +16,11 @@ from trainer.families import open_family
 from trainer.memory.advice import advise, memory_budget, ranks_needed
 from trainer.memory.autoencoder import encoding_bytes
 from trainer.memory.estimate import estimate_footprint
-from trainer.memory.tracing import dummy_inputs, trace_for_gpu, trace_pass
+from trainer.memory.tracing import dummy_batch, trace_for_gpu, trace_pass
 from trainer.methods.lora.adapters import choose_adapters
 from trainer.model.networks import Networks
+from trainer.objectives import create_objective
 from trainer.parallel.mesh import Mesh
-from trainer.training.data.batches import Batch, compute_loss
-from trainer.training.losses import make_loss_fn
 
 KLEIN = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
 SD35 = {"num_layers": 24, "num_attention_heads": 24, "caption_projection_dim": 1536, "pos_embed_max_size": 384}
@@ -165,12 +164,11 @@ def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_pro
     with torch.device("meta"):
         denoiser = family.components.on_meta_device(family.denoiser)
         assert denoiser.num_parameters() == pytest.approx((REAL | PLUGGED)[name][2], rel=0.005)
-        Networks(family, config, choose_adapters(config, family, {}), lambda _: denoiser)
-        side = config.data.resolution // 8
-        latents = torch.empty(2, LATENT_CHANNELS.get(name, 16), side * 3 // 4, side * 5 // 4)
-        inputs = dummy_inputs(family, {}, torch.float32, batch_size=2) | {"mask": {"mask": latents}}
-        batch = Batch(None, latents, torch.zeros(2), latents, torch.ones(2), inputs)
-    compute_loss(family, {family.denoiser: denoiser}, batch, make_loss_fn(config.loss)).sum().backward()
+        networks = Networks(family, config, choose_adapters(config, family, {}), lambda _: denoiser)
+    side = config.data.resolution // 8
+    latents = (2, LATENT_CHANNELS.get(name, 16), side * 3 // 4, side * 5 // 4)
+    objective = create_objective(config, family)
+    objective.loss(networks, dummy_batch(objective, family, latents, {}, torch.float32)).sum().backward()
 
     assert [name for name, p in denoiser.named_parameters() if p.requires_grad and p.grad is None] == []
     blocks = family.repeated_blocks(denoiser)

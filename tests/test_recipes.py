@@ -23,6 +23,7 @@ from tests.projects import (
     saved,
     sets,
 )
+from tests.seams import noised
 from trainer.base.extras import import_extra
 from trainer.cache.reader import CacheReader
 from trainer.families import open_family
@@ -45,7 +46,7 @@ def test_huber_is_the_square_of_small_errors_and_a_line_for_large_ones(project, 
     model, override = project.own_model()
     edit_weights(model / "unet", lambda tensors: [t.zero_() for name, t in tensors.items() if "conv_out" in name])
     errors = {1: 0.1, 2: -4, 3: 1000, 4: 1001}  # of a prediction that is always zero
-    seams.on_batch(lambda _, batch: batch.target.fill_(errors[batch.plan.step]))
+    seams.on_batch(lambda _, batch: batch.noise.fill_(errors[batch.micro_batch.step]))
     project.train(override, "train.steps=4", "train.global_batch_size=2", "loss={kind: huber, huber_delta: 3}")
     small, corner, large, larger = (line["loss"] for line in metrics(project.output))
     assert (small, corner, larger - large) == pytest.approx((0.01, 12, 6), rel=2e-3)
@@ -86,7 +87,7 @@ def test_zero_terminal_snr_ends_in_pure_noise_in_training_and_in_the_export(fami
     index.write_text(index.read_text().replace("DDIMScheduler", "PNDMScheduler"))
     config = project.config(override, *settings)
     clean, noise = torch.randn(2, 1, 4, 2, 2)
-    noisy, _, target = open_family(config).objective(config.timesteps)(clean, noise, torch.tensor([0.9999]))
+    noisy, _, target = noised(open_family(config).noise_process(config.timesteps), clean, noise, torch.tensor([0.9999]))
     torch.testing.assert_close((noisy, target), (noise, -clean))
 
     export = project.train(override, *ONE_STEP, *settings, "export={merged: true, single_file: true}") / "export"
@@ -169,8 +170,8 @@ def test_an_optimizer_steps_as_in_its_library_and_resumes_bit_for_bit(family_pro
     getattr(optimizer, "train", int)()
     for _, batch in passes:
         errors = unet(batch.noisy, batch.timesteps, batch.inputs["text"]["sequence"]).sample - batch.target
-        (errors.square().mean((1, 2, 3)).sum() / batch.plan.step_samples).backward()
-        if batch.plan.is_last:
+        (errors.square().mean((1, 2, 3)).sum() / batch.micro_batch.step_samples).backward()
+        if batch.micro_batch.is_last:
             torch.nn.utils.clip_grad_norm_(unet.parameters(), 0.5)
             optimizer.step()
             optimizer.zero_grad()

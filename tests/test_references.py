@@ -305,8 +305,8 @@ def test_each_batch_has_the_condition_and_the_mask_of_its_own_view(family_projec
     variants = ("data.flip=true", "data.crops=2", "data.max_aspect_ratio=1", "data.sources.0.repeats=8")
     project.train(*variants, f"data.sources.0.mask={project.folder}/masks", "train.steps=3", "captions.dropout=0.5")
     seen = set()
-    for inputs in (batch.inputs for _, batch in passes):
-        rows = inputs["view"]["geometry"].tolist(), inputs["condition_pixels"]["levels_1"], inputs["mask"]["mask"]
+    for _, batch in passes:
+        rows = batch.inputs["view"]["geometry"].tolist(), batch.inputs["condition_pixels"]["levels_1"], batch.mask
         for (*_, left, _, _, flipped), levels, mask in zip(*rows, strict=True):
             whole = picture.resize((48, 32), Image.Resampling.LANCZOS)
             shown = (whole.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flipped else whole).crop(

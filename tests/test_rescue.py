@@ -145,7 +145,7 @@ def test_on_a_device_that_runs_behind_the_host_the_devices_step_is_saved(
     device, pending = LateDevice(seams), [meanwhile]
     seams.set_internal("checkpoint part bytes", 2000)
     seams.set_internal("update seconds", 0.1)
-    seams.on_batch(lambda _, batch: batch.plan.step == 5 and (device.advance(before), 1 / 0))
+    seams.on_batch(lambda _, batch: batch.micro_batch.step == 5 and (device.advance(before), 1 / 0))
     seams.on_open(lambda file, _: "checkpoints" in file.parts and pending and device.advance(pending.pop()))
     with pytest.raises(ZeroDivisionError):
         project.train("train.log_every=1000", "train.global_batch_size=2")

@@ -49,7 +49,7 @@ def poison_gradient(seams, sample):
 
     def loss(compute, _, batch):
         losses = compute()
-        if sample in batch.plan.samples and activity.current().name == activity.TRAINING:
+        if sample in batch.micro_batch.samples and activity.current().name == activity.TRAINING:
             losses.register_hook(lambda gradient: gradient * math.nan)
         return losses
 
@@ -86,7 +86,7 @@ def test_restarts_on_a_broken_machine_mark_no_checkpoint_that_later_steps_have_p
 def test_checkpoints_that_an_earlier_release_marked_are_tested_again(project):
     output = project.train("checkpoint.every=1")
     with Seams() as seams, pytest.raises(KeyboardInterrupt):  # a third checkpoint with the weights of the second
-        seams.on_batch(lambda _, batch: (batch.noisy.fill_(math.nan), signal.raise_signal(signal.SIGTERM)))
+        seams.on_batch(lambda _, batch: (batch.clean.fill_(math.nan), signal.raise_signal(signal.SIGTERM)))
         project.train("train.steps=6")
     as_an_earlier_release_left_it(output)
     for step in (1, 2, 3):
@@ -189,9 +189,9 @@ def test_weights_whose_loss_is_finite_but_that_give_no_gradient_have_diverged(pr
 
 
 def test_one_skipped_step_is_counted_and_its_file_named(project, seams, passes, caplog):
-    seams.on_batch(lambda _, batch: batch.plan.step == 2 and batch.noisy[0].fill_(math.nan))
+    seams.on_batch(lambda _, batch: batch.micro_batch.step == 2 and batch.clean[0].fill_(math.nan))
     output = project.train("train.steps=3")
-    spoiler = project.manifest().table("texts")["source"][passes[1][1].plan.samples[0]].as_py()
+    spoiler = project.manifest().table("texts")["source"][passes[1][1].micro_batch.samples[0]].as_py()
     assert f"Step 2 changed nothing: its loss is not finite for {spoiler}." in caplog.text
     assert [line["skipped_steps"] for line in metrics(output)] == [0, 1, 1]
     assert metrics(output)[0]["samples"] == metrics(output)[1]["samples"]
@@ -202,7 +202,7 @@ def test_one_skipped_step_is_counted_and_its_file_named(project, seams, passes, 
 def test_the_search_for_fp16s_loss_scale_is_no_fault_unless_it_takes_the_whole_run(project, seams, caplog):
     def overflow(compute, _, batch):
         losses = compute()
-        if batch.plan.step in (1, 2, 3):
+        if batch.micro_batch.step in (1, 2, 3):
             losses.register_hook(lambda gradient: gradient * math.inf)
         return losses
 
@@ -218,7 +218,7 @@ def test_the_search_for_fp16s_loss_scale_is_no_fault_unless_it_takes_the_whole_r
 @pytest.mark.parametrize("strategy", ["ddp", rarely("zero1")])
 def test_the_average_begins_with_the_first_step_that_is_applied(project, seams, strategy):
     project.set(f"distributed.strategy={strategy}", "ema.decay=0.9", "train.steps=3", "checkpoint.every=1")
-    seams.on_batch(lambda _, batch: batch.plan.step == 1 and batch.noisy.fill_(math.nan))
+    seams.on_batch(lambda _, batch: batch.micro_batch.step == 1 and batch.clean.fill_(math.nan))
     output = project.train()
     assert distance(saved(output, 2, "averaged"), saved(output, 2)) == 0 < distance(saved(output, 2), saved(output, 1))
 

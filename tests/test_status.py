@@ -89,7 +89,7 @@ def test_the_time_limit_saves_and_succeeds_and_the_same_command_goes_on(project)
 def test_the_limits_count_minutes(project, seams):
     """Each step takes a minute and a little."""
     late = [0]
-    seams.on_batch(lambda _, batch: late.__setitem__(0, 61 * batch.plan.step))
+    seams.on_batch(lambda _, batch: late.__setitem__(0, 61 * batch.micro_batch.step))
     seams.set_internal("loop clock", SimpleNamespace(monotonic=lambda: time.monotonic() + late[0]))
     seams.set_internal("saver clock", SimpleNamespace(monotonic=lambda: time.monotonic() + late[0]))
     limits = ("train.steps=20", "checkpoint={every: 5, every_minutes: 3, keep: 10}", "train.max_minutes=9.1")

@@ -12,12 +12,12 @@ from PIL import Image
 from tests.models import stock
 from tests.processes import run_ranks
 from tests.projects import photo, saved
-from tests.seams import is_testing_weights
+from tests.seams import is_testing_weights, noised
 from trainer import UsageError
 from trainer.cache.reader import CacheReader
 from trainer.config.schema import TimestepsConfig
 from trainer.families import open_family
-from trainer.families.objectives import Diffusion
+from trainer.families.noise import Diffusion
 
 
 @contextmanager
@@ -89,10 +89,10 @@ def test_latents_are_what_the_pipeline_decodes(project, statistics, monkeypatch)
 
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
 def test_noising_and_targets_equal_the_schedulers(project, prediction):
-    objective = open_family(project.config(f"model.prediction_type={prediction}")).objective(TimestepsConfig())
+    process = open_family(project.config(f"model.prediction_type={prediction}")).noise_process(TimestepsConfig())
     scheduler = DDPMScheduler.from_pretrained(project.model / "scheduler")
     clean, noise = torch.randn(2, 3, 4, 5, 6, generator=torch.Generator().manual_seed(0))
-    noisy, timesteps, target = objective(clean, noise, torch.tensor([0, 0.5, 1 - 2**-23]))
+    noisy, timesteps, target = noised(process, clean, noise, torch.tensor([0, 0.5, 1 - 2**-23]))
     assert timesteps.tolist() == [0, 500, 999]
     torch.testing.assert_close(noisy, scheduler.add_noise(clean, noise, timesteps))
     velocity = scheduler.get_velocity(clean, noise, timesteps)

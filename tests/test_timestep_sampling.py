@@ -13,10 +13,10 @@ from tests.processes import run_ranks
 from tests.projects import assert_identical_runs, assert_same_training, metrics, rarely, resumed_copy, sets
 from trainer.cache.reader import CacheReader
 from trainer.families import open_family
-from trainer.training.data.batches import BatchLoader, compute_loss
-from trainer.training.data.density import MOST_WEIGHT, TimestepDensity
-from trainer.training.data.order import BatchOrder, MicroBatch
-from trainer.training.losses import make_loss_fn
+from trainer.model.networks import Networks
+from trainer.objectives import create_objective
+from trainer.training.batches import MAX_IMPORTANCE_WEIGHT, BatchLoader, TimestepDensity
+from trainer.training.order import BatchOrder, MicroBatch
 
 IMPORTANCE = ("timesteps.sampling=importance", "train.steps=3", "checkpoint.every=1", "optimizer.eps=1e-4")
 
@@ -48,7 +48,10 @@ def test_each_slot_gets_every_stratum_equally_often():
 def test_weights_are_bounded_and_leave_every_expectation_as_it_is(norms):
     (density := TimestepDensity()).fit(np.array(norms))
     quantiles, weights = np.array([density.draw(at) for at in (np.arange(2000) + 0.5) / 2000]).T
-    assert 0.999 / MOST_WEIGHT <= weights.min() <= weights.max() <= 1.001 * MOST_WEIGHT and quantiles.max() < 1
+    assert (
+        0.999 / MAX_IMPORTANCE_WEIGHT <= weights.min() <= weights.max() <= 1.001 * MAX_IMPORTANCE_WEIGHT
+        and quantiles.max() < 1
+    )
     for power in range(3):
         assert np.mean(weights * quantiles**power) == pytest.approx(1 / (power + 1), abs=0.01)
 
@@ -59,6 +62,11 @@ def test_the_expected_gradient_is_the_plain_one(project, passes):
     family, config, (denoiser, _) = open_family(project.config()), project.config(), passes[0]
     reader, weights = CacheReader(project.manifest()), [own for own in denoiser.parameters() if own.requires_grad]
 
+    objective = create_objective(config, family)
+    networks = Networks(family, config, {}, lambda _: denoiser)
+    for weight in weights:
+        weight.requires_grad_()
+
     class Evenly:
         batch_size, variant_draws = 2000, staticmethod(lambda _: [])
 
@@ -66,11 +74,11 @@ def test_the_expected_gradient_is_the_plain_one(project, passes):
             return (slot + 0.5) / self.batch_size, np.random.default_rng(0)
 
     def gradient(bands, *, weighted=True):
-        parts = (family.objective(config.timesteps), family.inputs[1:], torch.device("cpu"), torch.float32)
+        parts = (objective, family.mask, family.conditions, torch.device("cpu"), torch.float32)
         batch = BatchLoader(reader, Evenly(), config, *parts, density=TimestepDensity(bands)).load(
             MicroBatch(1, [0] * 2000, 0, 2000)
         )
-        losses = compute_loss(family, {"unet": denoiser}, batch, make_loss_fn(config.loss))
+        losses = objective.loss(networks, batch)
         loss = (losses * batch.weights).sum() if weighted else losses.mean()
         return torch.cat([own.flatten() for own in torch.autograd.grad(loss, weights)])
 

@@ -22,7 +22,7 @@ from trainer.commands.inspection.preview import write_preview
 from trainer.config.schema import CaptionsConfig
 from trainer.data.variants import caption_variants
 from trainer.families import open_family
-from trainer.training.losses import make_loss_fn
+from trainer.objectives.denoising import error_function
 
 TAGS = "sks, dog, red, ball, grass, sun"
 
@@ -97,9 +97,7 @@ def test_a_masked_pixel_gives_no_gradient(project, passes, kind):
     expected, seen = torch.from_numpy(grey[2::4, 2::4] / 255).float(), Counter()
     for _, batch in passes:
         errors = torch.ones_like(batch.target, requires_grad=True)
-        make_loss_fn(project.config().loss)(
-            errors, torch.zeros(()), batch.inputs["mask"]["mask"], batch.timesteps
-        ).sum().backward()
+        error_function(project.config().loss)(errors, torch.zeros(()), batch.mask, batch.timesteps).sum().backward()
         for gradient, view in zip(errors.grad * errors[0].numel() / 2, batch.inputs["view"]["geometry"], strict=True):
             is_whole = bool((gradient == 1).all())
             seen[is_whole, bool(view[6])] += 1

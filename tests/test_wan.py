@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 import trainer
 from tests.models import VIDEO, denoiser_calls, stock
 from tests.projects import assert_identical_runs, pixels, rarely, resumed_copy, saved
+from tests.seams import noised
 from trainer.cache.reader import CacheReader
 from trainer.commands.inspection.forecast import forecast
 from trainer.config.schema import TimestepsConfig
@@ -87,14 +88,14 @@ def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_clip(famil
     pipeline = pipeline_of(name, project.model)
     sample, frames, _ = wide_clip(project)
     clean = sample.inputs["latent"]["mean"][None]
-    objective = open_family(family_project("wan21").config()).objective(
+    process = open_family(family_project("wan21").config()).noise_process(
         TimestepsConfig(distribution="uniform", shift=1)
     )
 
     def oracle(hidden_states, timestep, **_):
         sigma = timestep.max().view(1) / 1000
-        noise = (hidden_states[:, :4] - objective(clean, 0 * clean, sigma).noisy) / sigma
-        return (objective(clean, noise, sigma).target,)
+        noise = (hidden_states[:, :4] - noised(process, clean, 0 * clean, sigma).noisy) / sigma
+        return (noised(process, clean, noise, sigma).target,)
 
     decoded, decode = [], pipeline.vae.decode
     for denoiser in filter(None, (pipeline.transformer, pipeline.transformer_2)):
@@ -110,7 +111,9 @@ def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_clip(famil
 
 def timesteps_of(project, *settings):
     config, nothing = project.config(*settings), torch.zeros(100_000, 1)
-    return open_family(config).objective(config.timesteps)(nothing, nothing, torch.arange(100_000) / 100_000).timesteps
+    return noised(
+        open_family(config).noise_process(config.timesteps), nothing, nothing, torch.arange(100_000) / 100_000
+    ).timesteps
 
 
 def test_an_expert_gets_the_models_timesteps_within_its_range_and_no_others(family_project):
@@ -182,7 +185,7 @@ def test_plan_counts_the_host_memory_of_offloaded_layers_and_of_a_quantised_othe
 def test_the_5b_models_given_frame_is_clean_and_is_not_scored(family_project, passes):
     family_project("wan5b-i2v").train("train.steps=1")
     for _, batch in passes:
-        mask = batch.inputs["mask"]["mask"]
+        mask = batch.mask
         assert not mask[:, :, 0].any() and mask[:, :, 1:].all() and mask.mean().item() == pytest.approx(1)
     assert passes
 

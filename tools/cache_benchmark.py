@@ -38,10 +38,11 @@ from trainer.config.schema import TimestepsConfig
 from trainer.data.buckets import Buckets
 from trainer.demo.model import build_tiny_sdxl
 from trainer.families.inputs import Precisions
-from trainer.families.objectives import Diffusion
+from trainer.families.noise import Diffusion
+from trainer.objectives.denoising import Denoising
 from trainer.parallel.mesh import Mesh
-from trainer.training.data.batches import Batch, BatchLoader
-from trainer.training.data.order import BatchOrder
+from trainer.training.batches import BatchLoader, LoadedBatch
+from trainer.training.order import BatchOrder
 
 DELAY_SECONDS = 0.03
 ROUNDS = 3
@@ -126,7 +127,7 @@ def feed(folder: Path) -> None:
         path = Bucket(server).upload(folder / "cache", "cache")
         config = _config(folder, cache={"path": path}, storage_options=server.options(relay.port))
         began = time.perf_counter()
-        images = sum(len(batch.noisy) for batch in _batches(config, range(1, 201)))
+        images = sum(len(batch.timesteps) for batch in _batches(config, range(1, 201)))
         seconds, trained_bytes = time.perf_counter() - began, images * 4 * (2 * 4 * 128 * 128 + 77 * 2048)
     print(f"feed from S3: {images / seconds:.0f} images/s, {relay.downloaded / trained_bytes:.2f} x the bytes")
 
@@ -205,13 +206,14 @@ def _write_cache(config: trainer.Config, samples: int, latent: tuple[int, ...], 
     DataSet(recipe, table, inventory).commit(cache, config.cache.name)
 
 
-def _batches(config: trainer.Config, steps: Iterable[int]) -> Iterator[Batch]:
+def _batches(config: trainer.Config, steps: Iterable[int]) -> Iterator[LoadedBatch]:
     reader = CacheReader(require_manifest(config))
     order = BatchOrder(reader.buckets, reader.repeats, seed=0, batch_size=4, global_batch_size=32)
-    objective = Diffusion({"beta_schedule": "linear"}, "epsilon", TimestepsConfig())
+    objective = Denoising(Diffusion({"beta_schedule": "linear"}, "epsilon", TimestepsConfig()), config.loss)
     plans = (plan for step in steps for plan in order.share(step, Mesh(replicate=8)))
     text: Any = SimpleNamespace(name="text", collate=default_collate, keeps_fp32=False)
-    loader = BatchLoader(reader, order, config, objective, [text], torch.device("cpu"), torch.float32)
+    mask: Any = SimpleNamespace(name="mask", collate=default_collate, default=lambda latent: {"mask": latent[:1]})
+    loader = BatchLoader(reader, order, config, objective, mask, [text], torch.device("cpu"), torch.float32)
     return loader.stream(plans)
 
 

@@ -20,11 +20,12 @@ from trainer.cache.compatibility import require_manifest
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.selection import trained_in
-from trainer.evaluation.validation import FixedOrder
+from trainer.evaluation.validation import ValidationOrder
 from trainer.families import open_family
+from trainer.model.networks import Networks
+from trainer.objectives import create_objective
 from trainer.parallel.mesh import Mesh
-from trainer.training.data.batches import BatchLoader, compute_loss
-from trainer.training.losses import make_loss_fn
+from trainer.training.batches import BatchLoader
 
 SAMPLINGS = ("random", "importance")
 _POINTS, _TRIALS = 5, 48
@@ -39,21 +40,20 @@ def fixed_losses(config: trainer.Config, step: int) -> dict[str, float]:
         trained_in(Output.of(config).checkpoints.open(step), family, config),
     )
     denoiser.load_state_dict(dict(trained.full_state(family, family.denoiser)))
+    networks = Networks(family, config, {}, lambda _: denoiser).eval()
+    objective = create_objective(config, family)
     losses = {}
     for name, chosen in (("training", reader.repeats > 0), ("held out", reader.repeats == 0)):
         if samples := chosen.nonzero()[0][: _TRIALS // 8].tolist():
             levels = config.validation.model_copy(
                 update={"levels": _TRIALS // len(samples) // (1 + (name != "training"))}
             )
-            order = FixedOrder(samples, reader.buckets, config.model_copy(update={"seed": 0, "validation": levels}))
-            loader = BatchLoader(
-                reader, order, config, family.objective(config.timesteps), family.inputs[1:], CPU, torch.float32
+            order = ValidationOrder(
+                samples, reader.buckets, config.model_copy(update={"seed": 0, "validation": levels})
             )
-            models, loss_fn = {family.denoiser: denoiser}, make_loss_fn(config.loss)
+            loader = BatchLoader(reader, order, config, objective, family.mask, family.conditions, CPU, torch.float32)
             batches = loader.stream(order.share(Mesh()))
-            losses[name] = sum(
-                (compute_loss(family, models, own, loss_fn) * own.weights).sum().item() for own in batches
-            )
+            losses[name] = sum((objective.loss(networks, batch) * batch.weights).sum().item() for batch in batches)
     return losses
 
 

@@ -20,7 +20,6 @@ from trainer.cluster.launcher import reconcile
 from trainer.cluster.rendezvous import describe_members, launcher_holds_store
 from trainer.config import Config, with_values
 from trainer.data.sources import check_sources_exist
-from trainer.evaluation.plugged import create_plugin
 from trainer.export import check_exportable
 from trainer.export.hub import create_repository
 from trainer.families import Family, check_model, open_family
@@ -28,13 +27,14 @@ from trainer.memory.fitting import check_encoding_fits, check_training_fits
 from trainer.methods.lora.files import check_lora_files
 from trainer.model.kernels import check_kernels, check_sharded_quantisation
 from trainer.model.token_routing import check_token_routing
+from trainer.objectives import create_objective
 from trainer.parallel.mesh import Mesh
 from trainer.report.trackers import import_trackers
 from trainer.sampling.distilled import announce_distillation
 from trainer.sampling.generator import ImageGenerator
 from trainer.sampling.jobs import plan_jobs
-from trainer.training.losses import make_loss_fn
-from trainer.training.update.optimizer import import_library
+from trainer.training.callbacks import create_plugin_callback
+from trainer.training.optimizer import import_optimizer_library
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def check_job(config: Config, control: ControlPlane) -> tuple[Config, Mesh, Link
     strategy, offload = config.distributed.strategy, config.distributed.offload
     offloading = "" if offload == "none" else f" offloading {offload}"
     log.info("%s, strategy %s%s, %s", describe_members(control.members), strategy, offloading, config.train.precision)
-    import_library(config.optimizer)  # so that a missing one is reported before the preprocessing
+    import_optimizer_library(config.optimizer)  # so that a missing one is reported before the preprocessing
     check_cluster(control, config, trains=True)
     if control.is_rank0 and is_elastic() and launcher_holds_store():
         log.warning(
@@ -94,9 +94,9 @@ def check_features(config: Config, family: Family, control: ControlPlane) -> Non
         log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
     if config.export.every and config.method != "lora":
         log.warning("export.every writes nothing, since it is for a LoRA. checkpoint.keep holds on to more steps.")
-    make_loss_fn(config.loss)
+    create_objective(config, family)
     for name in config.callbacks:
-        create_plugin(config, name)
+        create_plugin_callback(config, name)
     import_trackers(config)
     create_repository(config.export)
 

@@ -18,7 +18,7 @@ from trainer.cache.reader import CacheReader
 from trainer.cache.replicas import check_caches, obtain_manifest
 from trainer.checkpoint.branching import branch, is_rewind, recorded_start
 from trainer.checkpoint.disk_space import check_disk_space
-from trainer.checkpoint.format import Provenance
+from trainer.checkpoint.format import Checkpoint, DamagedCheckpoint, Provenance
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.ownership import Ownership
 from trainer.checkpoint.progress import Tally
@@ -46,13 +46,13 @@ from trainer.report.status import StatusWriter
 from trainer.sampling.jobs import plan_jobs
 from trainer.sampling.regularisation import check_none_missing, generate_missing
 from trainer.storage import is_url
-from trainer.training.callbacks import Callback, pending_callbacks
+from trainer.training.callbacks import Callbacks
 from trainer.training.data_set import describe_kept_data, needs_preprocessing
 from trainer.training.earlier_work import rewind, set_earlier_run_aside
-from trainer.training.loop import Stop
-from trainer.training.plan import RunPlan, catch_up, plan_run
+from trainer.training.plan import RunPlan, catch_up, fall_back, plan_run
 from trainer.training.requests import Requests
-from trainer.training.wiring import build_loop, build_parts, restore
+from trainer.training.state import TrainingState
+from trainer.training.trainer import EarlyStop, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class PreparedRun:
     output: Output
     ownership: Ownership
     status: StatusWriter
-    callbacks: list[Callback]
+    callbacks: Callbacks
     preprocessed: PreprocessResult | None
     began: float
     """When the run began, by `time.monotonic`."""
@@ -95,7 +95,7 @@ def train(config: Config, *, preprocess: bool) -> TrainResult:
         # Only a checkpoint that is marked as finished is known to be fit for export. Any other is tested first.
         finished_steps = control.on_rank0(run.output.checkpoints.finished_steps, set[int])
         is_finished = plan.start == plan.steps and plan.start in finished_steps
-        if is_finished and not pending_callbacks(run.callbacks, plan.start, control):
+        if is_finished and not run.callbacks.pending_at(plan.start, control):
             log.info("Step %d is already done. Raise train.steps to go on.", plan.steps)
             _take_over(run, control)
         else:
@@ -166,7 +166,7 @@ def _fill_cache(config: Config, family: Family, control: ControlPlane, start: St
     return fill_cache(config, family, control)
 
 
-def attempt(run: PreparedRun, control: ControlPlane) -> tuple[RunPlan, Stop | None]:
+def attempt(run: PreparedRun, control: ControlPlane) -> tuple[RunPlan, EarlyStop | None]:
     """Form the process group and train from the newest checkpoint. After a failure, a fresh process tries again."""
     plan, config, family = run.plan, run.plan.config, run.family
     require_same_weights(family.files, stored_networks(family), control)
@@ -180,19 +180,34 @@ def attempt(run: PreparedRun, control: ControlPlane) -> tuple[RunPlan, Stop | No
         if family.text and (config.lora.text_encoder or not manifest.marker.recipe.holds_captions):
             require_same_weights(family.files, family.text.encoders, control)
         reader = CacheReader(manifest, Mirror.of(config.cache, manifest))
-        for callback in run.callbacks:
-            callback.prepare(reader, control.device)
-        with build_parts(plan, family, engine, reader) as parts:
-            plan = restore(_take_over(run, control), parts.state, run.output)
+        run.callbacks.before_loading(reader, control.device)
+        trainer = Trainer(plan, family, engine, reader)
+        with trainer.warmed_up():
+            plan = _restore(_take_over(run, control), trainer.state, run.output)
             run.status.update(step=plan.start, steps=plan.steps)
             recorder = _start_recording(run, plan, reader, control.size) if control.is_rank0 else None
-            loop, rescue = build_loop(plan, parts, run.output, recorder, run.callbacks)
+            trainer.begin(plan, run.output, recorder, run.callbacks)
             training = activity.phase(activity.TRAINING, plan.steps, done=plan.start, uses_step_timeout=True)
-            with signals_deferred() as signals, control.on_failure(rescue), explaining_oom(remedies), training as phase:
+            with (
+                signals_deferred() as signals,
+                control.on_failure(trainer.rescue),
+                explaining_oom(remedies),
+                training as phase,
+            ):
                 run.status.training = phase
-                requests = Requests(plan, engine.group, loop.context.saver, run.ownership, signals, run.began)
-                with loop.profiler:
-                    return plan, loop.run(requests)
+                requests = Requests(plan, engine.group, trainer.saver, run.ownership, signals, run.began)
+                return plan, trainer.train(requests)
+
+
+def _restore(plan: RunPlan, state: TrainingState, output: Output) -> RunPlan:
+    """Load the plan's checkpoint, or else the newest that is not damaged. Returns the plan from that step."""
+    while plan.resume_from:
+        try:
+            state.restore(Checkpoint(output.checkpoints.at(plan.start), plan.resume_from), output.writers)
+            break
+        except DamagedCheckpoint as damage:
+            plan = fall_back(plan, state.engine.group.control, output.checkpoints, damage)
+    return plan
 
 
 def _claim(ownership: Ownership, status: StatusWriter) -> None:

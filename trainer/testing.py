@@ -134,8 +134,10 @@ class FamilySuite:
             pytest.skip("the pipeline takes no sigmas")
         self._stock_image(pipeline, "a", guided=False, sigmas=levels)
         latents = torch.zeros(2, *family.latent.shapes({"image": (_HEIGHT, _WIDTH)})["mean"])
-        noised = family.objective(TimestepsConfig(distribution="uniform"))(latents, latents, torch.tensor(levels))
-        torch.testing.assert_close(noised.timesteps, pipeline.scheduler.sigmas[:2])
+        process = family.noise_process(TimestepsConfig(distribution="uniform"))
+        torch.testing.assert_close(
+            process.timesteps(torch.tensor(levels), latents.shape[2:]), pipeline.scheduler.sigmas[:2]
+        )
 
     def test_samples_and_exports_are_the_stock_pipelines(self, folder: Path) -> None:
         pipeline = self.load_stock(folder / "model")

@@ -1,22 +1,25 @@
-"""The loop's callbacks: validation, snapshots, samples, and those of plug-ins."""
+"""The built-in callbacks: validation, snapshots and samples."""
 
 from trainer.checkpoint.output import Output
-from trainer.evaluation.plugged import PluggedCallback, create_plugin
 from trainer.evaluation.samples import SampleCallback
 from trainer.evaluation.snapshots import SnapshotCallback
 from trainer.evaluation.validation import ValidationCallback
 from trainer.families import Family
-from trainer.training.callbacks import Callback
+from trainer.training.callbacks import Callbacks, NamedCallback, create_plugin_callback
 from trainer.training.plan import RunPlan
 
 
-def create_callbacks(plan: RunPlan, family: Family, output: Output) -> list[Callback]:
-    """The callbacks that the config asks for, in the order in which they run."""
+def create_callbacks(plan: RunPlan, family: Family, output: Output) -> Callbacks:
+    """The callbacks that the config asks for: the built-in ones, and then those of plug-ins."""
     config = plan.config
-    wanted: dict[type[Callback], object] = {
-        ValidationCallback: plan.held_out,
-        SnapshotCallback: config.export.every and config.method == "lora",
-        SampleCallback: config.sample.every,
-    }
-    own = [kind(plan, family, output) for kind, is_wanted in wanted.items() if is_wanted]
-    return own + [PluggedCallback(plan, family, output, name, create_plugin(config, name)) for name in config.callbacks]
+    callbacks: list[NamedCallback] = []
+    if plan.held_out:
+        every = config.validation.every or config.checkpoint.every
+        callbacks.append(("validation", ValidationCallback(every, output)))
+    if config.export.every and config.method == "lora":
+        callbacks.append(("snapshots", SnapshotCallback(config.export.every, config, output)))
+    if config.sample.every:
+        callbacks.append(("samples", SampleCallback(config.sample.every, plan, family, output)))
+    for name in config.callbacks:
+        callbacks.append((name, create_plugin_callback(config, name)))
+    return Callbacks(plan, output, callbacks)

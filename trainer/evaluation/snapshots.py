@@ -2,38 +2,50 @@
 
 from trainer.base import activity
 from trainer.base.text import as_file_name
+from trainer.checkpoint.output import Output
 from trainer.checkpoint.selection import adapters_in
+from trainer.config import Config
 from trainer.export import draft_export
 from trainer.export.metadata import title_of
+from trainer.families import Family
 from trainer.model.trained import Trained
+from trainer.plugins import Callback, Step
 from trainer.storage.placing import write_over
-from trainer.training.callbacks import Callback, EvalContext
+from trainer.training.trainer import Trainer
 
 
 class SnapshotCallback(Callback):
-    def is_due(self, step: int) -> bool:
-        return step > 0 and self.plan.is_due(step, self.plan.config.export.every)
+    runs_on_every_rank = True
 
-    def is_done(self, step: int) -> bool:
-        return bool((self.output.named_snapshots / self._copy_name(step)).info())
+    def __init__(self, every: int, config: Config, output: Output) -> None:
+        self.every = every
+        self._config = config
+        self._output = output
 
-    def run(self, step: int, context: EvalContext) -> None:
-        config, state = self.plan.config, context.state
+    def on_step(self, step: Step) -> None:
+        trainer: Trainer = step.trainer
         with activity.phase("exporting"):
-            is_averaged = config.export.averaged and state.shards()["averaged"]
-            weights = state.on_rank0("averaged" if is_averaged else "weights").items()
+            is_averaged = self._config.export.averaged and trainer.state.has_average
+            weights = trainer.state.on_rank0("averaged" if is_averaged else "weights")
 
             def write() -> None:
-                trained = Trained(step, adapters_in(weights, self.family, self.plan.provenance), config=config)
-                folder = self.output.snapshot(step)
-                with draft_export(config, self.family, trained, folder, ["lora"]) as draft:
-                    for name in draft.names:
-                        write_over(folder, name, (draft.folder / name).read())
-                    for_comfy = (draft.folder / draft.names[-1]).read()
-                write_over(self.output.named_snapshots, self._copy_name(step), for_comfy)
+                lora = adapters_in(weights.items(), trainer.family, trainer.plan.provenance)
+                self._write(step.number, Trained(step.number, lora, config=self._config), trainer.family)
 
-            context.engine.group.control.on_rank0(write)
+            trainer.control.on_rank0(write)
+
+    def has_results_for(self, step: int) -> bool:
+        copy = self._output.named_snapshots / self._copy_name(step)
+        return copy.info() is not None
+
+    def _write(self, step: int, trained: Trained, family: Family) -> None:
+        folder = self._output.snapshot(step)
+        with draft_export(self._config, family, trained, folder, ["lora"]) as draft:
+            for name in draft.names:
+                write_over(folder, name, (draft.folder / name).read())
+            for_comfy = (draft.folder / draft.names[-1]).read()
+        write_over(self._output.named_snapshots, self._copy_name(step), for_comfy)
 
     def _copy_name(self, step: int) -> str:
-        """The name of a copy that can lie in one folder with other steps' and other runs'."""
-        return f"{as_file_name(title_of(self.plan.config))}-step-{step}.safetensors"
+        """The name of a second copy, which can lie in one folder with those of other steps and runs."""
+        return f"{as_file_name(title_of(self._config))}-step-{step}.safetensors"

@@ -27,7 +27,7 @@ def describe_export(config: Config, family: Family, trained: Trained, *, is_lora
         "modelspec.implementation": "diffusers",
         "modelspec.title": title_of(then),
         "modelspec.resolution": resolution and f"{resolution}x{resolution}",
-        "modelspec.prediction_type": _PREDICTIONS.get(family.objective(config.timesteps).name),
+        "modelspec.prediction_type": _PREDICTIONS.get(family.noise_process(config.timesteps).prediction_type),
         "modelspec.trigger_phrase": ", ".join(trigger_words_of(then)),
     }
     values |= {key: trained.metadata.get(key) for key in _OF_THE_RUN if trained.metadata}

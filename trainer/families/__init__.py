@@ -53,7 +53,7 @@ def open_family(config: Config) -> Family:
 
 def check_model(family: Family, config: Config, *, encodes: bool, download: bool = False) -> None:
     """Refuse what the model's configs and headers show to be unusable. `download` fetches the denoiser for that."""
-    family.objective(config.timesteps)
+    family.noise_process(config.timesteps)
     if not config.cache.captions and family.text and "references" in family.text.fields:
         raise UsageError(f"cache.captions cannot be off: {family.name} encodes each caption with its references.")
     encoders = {name for kind in family.inputs for name in kind.encoders} if encodes else ()

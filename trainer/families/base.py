@@ -23,7 +23,7 @@ from trainer.families.loading.files import ModelFiles
 from trainer.families.loading.original import OriginalLayout
 from trainer.families.loading.single_file import SingleFileFormat
 from trainer.families.lora_layout import LoraLayout
-from trainer.families.objectives import Diffusion, Objective
+from trainer.families.noise import Diffusion, NoiseProcess
 from trainer.parallel.context import can_split
 from trainer.parallel.pipefusion import StageLayout
 
@@ -69,7 +69,7 @@ class RouteLayout(NamedTuple):
 
 
 class Family(ABC):
-    """A family's core is `inputs`, `objective`, `predict` and `generate`. The rest lives in its parts."""
+    """A family's core is `inputs`, `noise_process`, `predict` and `generate`. The rest lives in its parts."""
 
     name: ClassVar[str]
     pipeline_classes: ClassVar[tuple[str, ...]]
@@ -126,14 +126,14 @@ class Family(ABC):
         """All the inputs of a sample. The order is part of a data set's identity."""
         return [self.latent, self.mask, *self.conditions]
 
-    def objective(self, timesteps: TimestepsConfig) -> Objective:
+    def noise_process(self, timesteps: TimestepsConfig) -> NoiseProcess:
         return Diffusion(self.components.scheduler_config, self._config.prediction_type, timesteps)
 
     @abstractmethod
     def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        """Call the denoiser as the stock pipeline does, and return its estimate of the objective's target.
+        """Call the denoiser as the stock pipeline does, and return its estimate of the process's target.
 
-        `noisy` and the result are (batch, channels, *grid). `timesteps` is (batch,), in the objective's units: int64
+        `noisy` and the result are (batch, channels, *grid). `timesteps` is (batch,), in the process's units: int64
         indices for diffusion, and fp32 sigmas in [0, 1] for flow matching. `inputs` has the `conditions` in the run's
         precision, and `inputs["view"]["geometry"]`, which is (batch, 7): the fields of `View`, in pixels.
         """

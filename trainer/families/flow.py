@@ -15,7 +15,7 @@ from trainer.families.base import Family
 from trainer.families.distilled import FewSteps
 from trainer.families.inputs import Inputs
 from trainer.families.inputs.latents import Latent, VaeLatent
-from trainer.families.objectives import Flow, Objective
+from trainer.families.noise import Flow, NoiseProcess
 
 # Training has no unconditional pass. At 1 a distilled model is closest to a plain one, and so changes least.
 _TRAINING_GUIDANCE = 1.0
@@ -41,7 +41,7 @@ class FlowFamily(Family):
         if self._config.zero_terminal_snr:
             raise UsageError(f"model.zero_terminal_snr is not for {self.name}, which ends in pure noise already.")
 
-    def objective(self, timesteps: TimestepsConfig) -> Objective:
+    def noise_process(self, timesteps: TimestepsConfig) -> NoiseProcess:
         scheduler = self._scheduler
 
         def shift_at(grid: Sequence[int]) -> float:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainer.base.devices import autocast_covers
 from trainer.config import Config
+from trainer.config.schema import LossConfig
 from trainer.data.buckets import GEOMETRY
 from trainer.families.base import Family
 from trainer.families.inputs import DTYPES, Inputs, Sizes, map_tensors
@@ -24,6 +25,7 @@ from trainer.model.flops import count_flops
 from trainer.model.meta_model import build_meta_model, count_weights
 from trainer.model.quantisation import frozen_layers
 from trainer.model.token_routing import TokenRouter, draw_route
+from trainer.objectives import Batch, Objective, create_objective
 from trainer.parallel.memory import WeightCounts
 
 _AUTOCAST_OPS = (
@@ -93,8 +95,9 @@ def trace_pass(
     """Trace one sample of a bucket of these `sizes`, whose latent has the shape `latent`."""
     precision = config.train.precision_on(gpu=on_gpu)
     dtype, networks = DTYPES[precision], build_meta_model(config, family, adapter_ranks)
-    with torch.device("meta"):
-        noisy, timesteps, inputs = torch.empty(1, *latent), torch.zeros(1), dummy_inputs(family, sizes, dtype)
+    # A plug-in's loss may branch on values, which meta tensors do not have.
+    objective = create_objective(config.model_copy(update={"loss": LossConfig()}), family)
+    batch = dummy_batch(objective, family, (1, *latent), sizes, dtype)
     for parameter in networks.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
@@ -104,13 +107,13 @@ def trace_pass(
     blocks = [block for _, block in denoiser.named_modules(remove_duplicate=False) if block in kinds][::-1]
     if share := config.train.token_routing:  # by number, since the blocks of a meta model share their modules
         router, route = TokenRouter(config.train, family, denoiser), draw_route(latent, share, np.random.default_rng(0))
-        router.follow(noisy, inputs | {"route": map_tensors(route, lambda kept: kept.to("meta"))})
+        router.follow(batch.clean["latent"], batch.inputs | {"route": map_tensors(route, lambda kept: kept.to("meta"))})
         tracer.routes = {len(blocks) + number: router.around for number in router.routed}
     for network in networks.backbones:
         network.enable_gradient_checkpointing(tracer.run_block)
     with tracer, torch.autograd.graph.saved_tensors_hooks(tracer.keep, lambda _: torch.empty(0)):
         tracer.weights |= {parameter.untyped_storage() for parameter in networks.parameters()}
-        family.predict(networks.models, noisy, timesteps, inputs)
+        objective.loss(networks, batch)
     encodes_in_step = not (config.cache.captions or networks.text_encoders)
     return Trace(
         precision,
@@ -122,6 +125,22 @@ def trace_pass(
         context_degrees=family.context_degrees,
         has_other_expert=family.other_expert is not None,
     )
+
+
+def dummy_batch(
+    objective: Objective, family: Family, latents: tuple[int, ...], sizes: Sizes, dtype: torch.dtype
+) -> Batch:
+    """A batch on the meta device, whose latents have the shape `latents`."""
+    batch_size, _, *grid = latents
+    timesteps = objective.timesteps(torch.full((batch_size,), 0.5), grid)
+    with torch.device("meta"):
+        return Batch(
+            clean={"latent": torch.empty(latents)},
+            noise={"latent": torch.empty(latents)},
+            masks={"latent": torch.empty(batch_size, 1, *grid)},
+            timesteps=timesteps.to("meta"),
+            inputs=dummy_inputs(family, sizes, dtype, batch_size),
+        )
 
 
 def dummy_inputs(family: Family, sizes: Sizes, dtype: torch.dtype, batch_size: int = 1) -> Inputs:

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.base.devices import CPU
 from trainer.config import Config
 from trainer.families import Family
+from trainer.families.inputs import Inputs
 from trainer.families.lora import Adapter, stored_name
 from trainer.methods.lora.adapters import ADAPTER, AdapterRanks, add_adapters, start_from
 from trainer.methods.lora.training_adapter import TrainingAdapter
@@ -40,6 +41,11 @@ class Networks(nn.Module):
 
     def forward(self, work: Callable[[], Any]) -> Any:
         return work()
+
+    def predict(self, noisy: Mapping[str, Tensor], timesteps: Tensor, inputs: Inputs) -> dict[str, Tensor]:
+        """One forward pass: the denoiser's estimate of the target of each noisy latent, by the latent's name."""
+        name = self._family.latent.name
+        return {name: self._family.predict(self.models, noisy[name], timesteps, inputs)}
 
     @property
     def denoiser(self) -> Any:

@@ -1,1 +1,1 @@
-"""From a complete cache to checkpoints."""
+"""From a complete cache to checkpoints. Start reading at `trainer.py`."""

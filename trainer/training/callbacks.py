@@ -1,26 +1,30 @@
-"""What the loop knows of the work between two steps. No callback changes the model, and every rank runs each."""
+"""Running the callbacks between two steps. The built-in ones and those of plug-ins are all `plugins.Callback`s."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING
 
 import torch
 
+from trainer.base import activity
+from trainer.base.entry_points import check_options_are_given, load_plugin
+from trainer.base.errors import UsageError
 from trainer.cache.reader import CacheReader
-from trainer.checkpoint.output import Output
-from trainer.checkpoint.saving import Saver
+from trainer.checkpoint.output import CALLBACKS_LOG, Output
 from trainer.cluster.control_plane import ControlPlane
-from trainer.families import Family
-from trainer.model.networks import Networks
-from trainer.parallel.engines import Engine
-from trainer.report.recorder import Recorder
-from trainer.training.data.batches import BatchLoader
+from trainer.config import Config
+from trainer.plugins import Callback, Step
+from trainer.report.history import CALLBACKS_FIELDS
+from trainer.storage.json_lines import read_lines
 from trainer.training.plan import RunPlan
-from trainer.training.state import TrainingState
 
-Result = TypeVar("Result")
+if TYPE_CHECKING:
+    from trainer.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+NamedCallback = tuple[str, Callback]
 
 
 class StopRequested(Exception):
@@ -28,52 +32,80 @@ class StopRequested(Exception):
 
 
 @dataclass(frozen=True)
-class EvalContext:
-    """The running loop's parts, for a callback to use."""
+class Callbacks:
+    """A run's callbacks. Every rank makes every call."""
 
-    engine: Engine
-    networks: Networks
-    loader: BatchLoader
-    state: TrainingState
-    saver: Saver
-    recorder: Recorder | None
-    """Only rank 0 has one."""
-    must_stop: Callable[[], bool] = bool
-    """Whether the run has been asked to stop. It is a collective."""
-
-    def infer(self, forward: Callable[[], Result]) -> Result:
-        """Run a forward pass through the strategy, without gradients. Sharded ranks must all run the same layers."""
-        if self.must_stop():
-            raise StopRequested
-        # Compiling again for so few forward passes would not pay.
-        stance = torch.compiler.set_stance("force_eager") if self.loader.config.train.compile else nullcontext()
-        with torch.no_grad(), stance, self.networks.without_dropout(), self.engine.autocast():
-            return self.engine.model(forward)
-
-
-@dataclass
-class Callback(ABC):
     plan: RunPlan
-    family: Family
     output: Output
+    in_order: Sequence[NamedCallback]
 
-    def prepare(self, reader: CacheReader, device: torch.device) -> None:  # noqa: B027
-        """Do what needs the device to itself, before the denoiser is loaded."""
+    def before_loading(self, reader: CacheReader, device: torch.device) -> None:
+        for _, callback in self.in_order:
+            callback.before_model_loads(reader, device)
 
-    @abstractmethod
-    def is_due(self, step: int) -> bool:
-        """Whether it runs after this step. Step 0 is before the first."""
+    def due_at(self, step: int) -> list[NamedCallback]:
+        """The callbacks that run after this step. Step 0 is before the first."""
+        if step == 0:
+            return [(name, callback) for name, callback in self.in_order if callback.runs_before_training]
+        return [(name, callback) for name, callback in self.in_order if self.plan.is_due(step, callback.every)]
 
-    @abstractmethod
-    def is_done(self, step: int) -> bool:
-        """Whether an earlier attempt has finished it for this step. Only rank 0 asks."""
+    def pending_at(self, start: int, control: ControlPlane) -> list[NamedCallback]:
+        """The callbacks to run before training goes on: those due at step 0, or those that a stop has cut off."""
+        due = self.due_at(start)
 
-    @abstractmethod
-    def run(self, step: int, context: EvalContext) -> None: ...
+        def which_have_run() -> list[bool]:
+            return [start > 0 and self._has_run(name, callback, start) for name, callback in due]
+
+        have_run = control.on_rank0(which_have_run, list[bool])
+        return [named for named, has_run in zip(due, have_run, strict=True) if not has_run]
+
+    def run(self, due: Sequence[NamedCallback], step: int, trainer: "Trainer") -> None:
+        for name, callback in due:
+            if callback.runs_on_every_rank:
+                callback.on_step(self._step(callback, step, trainer))
+            else:
+                self._run_on_rank0(name, callback, step, trainer)
+
+    def _run_on_rank0(self, name: str, callback: Callback, step: int, trainer: "Trainer") -> None:
+        """No other rank depends on such a callback, so its failure costs only a warning, as a tracker's does."""
+
+        def call_and_record(event: Step) -> None:
+            assert trainer.recorder
+            try:
+                numbers: Mapping[str, float] = callback.on_step(event) or {}
+                values = {f"{name}/{key}": float(value) for key, value in numbers.items()}
+            except Exception as error:
+                log.warning("The callback %s has failed at step %d, and the run goes on: %r", name, step, error)
+            else:
+                trainer.recorder.callback(step, name, values)
+
+        with activity.phase(f"running the callback {name}"):
+            event = self._step(callback, step, trainer)
+            trainer.control.on_rank0(lambda: call_and_record(event))
+
+    def _step(self, callback: Callback, step: int, trainer: "Trainer") -> Step:
+        weights = trainer.state.on_rank0("weights") if callback.needs_weights else {}
+        return Step(number=step, steps=self.plan.steps, config=self.plan.config, weights=weights, trainer=trainer)
+
+    def _has_run(self, name: str, callback: Callback, step: int) -> bool:
+        if callback.runs_on_every_rank:
+            return callback.has_results_for(step)
+        lines = read_lines(self.output.root / CALLBACKS_LOG, CALLBACKS_FIELDS)
+        return any(line["step"] == step and line["name"] == name for line in lines)
 
 
-def pending_callbacks(callbacks: Sequence[Callback], start: int, control: ControlPlane) -> list[Callback]:
-    """The callbacks to run before training goes on: all that are due at step 0, or those that a stop has cut off."""
-    due = [callback for callback in callbacks if callback.is_due(start)]
-    is_done = control.on_rank0(lambda: [bool(start) and callback.is_done(start) for callback in due], list[bool])
-    return [callback for callback, done in zip(due, is_done, strict=True) if not done]
+def create_plugin_callback(config: Config, name: str) -> Callback:
+    """Build the callback that the config lists under `callbacks.<name>`."""
+    key = f"callbacks.{name}"
+    callback_class = load_plugin("callbacks", name, key)
+    if not (isinstance(callback_class, type) and issubclass(callback_class, Callback)):
+        raise UsageError(f"{key} should be a subclass of trainer.plugins.Callback, but is {callback_class!r}.")
+    check_options_are_given(config.callbacks[name], key)
+    options = config.callbacks[name] or {}
+    try:
+        callback = callback_class(**options)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{key}: the plug-in cannot be built with these options: {error}") from None
+    if not (isinstance(callback.every, int) and callback.every > 0):
+        raise UsageError(f"{key}: the plug-in's `every` should be a number of steps, but is {callback.every!r}.")
+    return callback

@@ -6,30 +6,25 @@ forward pass on the same few samples with the same noise, whose loss changes onl
 
 import logging
 import math
-import re
 from collections.abc import Sequence
-from functools import partial
 from statistics import fmean
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from trainer.base import activity
 from trainer.base.digests import digest_values
 from trainer.base.errors import RunError
-from trainer.cache.reader import VariantDraw
 from trainer.checkpoint.folder import Checkpoints
-from trainer.checkpoint.format import Provenance
 from trainer.checkpoint.progress import Health
-from trainer.config import flatten
-from trainer.families import Family
-from trainer.training.callbacks import EvalContext
-from trainer.training.data.batches import Batch, compute_loss
-from trainer.training.data.order import BatchOrder, MicroBatch, share_of
-from trainer.training.losses import make_loss_fn
-from trainer.training.plan import RunPlan
+from trainer.training.metrics import RecentSteps
+from trainer.training.order import Order, share_of
+from trainer.training.state import changed_arithmetic
+from trainer.training.tally import points_at_weights, skips_too_many
+
+if TYPE_CHECKING:
+    from trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -38,70 +33,64 @@ _BLOW_UP = 3
 """A loss of this many times the lowest has blown up."""
 _RUIN = 1.5
 """While the loss after a blow-up is this many times the first, the weights are far worse than no training."""
-_ARITHMETIC = re.compile(r"train\.(precision|quantise|attention|.*_products|stochastic_rounding)|loss\..*")
 
 Losses = Sequence[float | None]
 """Each test sample's loss, or None if it is not finite."""
 
 
-class WeightTest:
-    """The run's first micro-batches, at evenly spaced timesteps and with fixed noise. It is their `Order`, too."""
+class WeightTest(Order):
+    """The loss on the run's first micro-batches, at evenly spaced timesteps and with fixed noise."""
 
-    def __init__(self, plan: RunPlan, family: Family, order: BatchOrder, context: EvalContext) -> None:
-        config = plan.config
-        self._family = family
-        self._context = context
-        self._seed = config.seed
-        self._loss_fn = make_loss_fn(config.loss)
-        self._loader = context.loader.in_order(self, pad=False)
-        self.batch_size = order.batch_size
+    def __init__(self, trainer: "Trainer") -> None:
+        self.batch_size = trainer.order.batch_size
+        self._trainer = trainer
+        self._loader = trainer.loader.in_order(self, pad=False)
 
-        batches = [order.micro_batch(number) for number in range(_MICRO_BATCHES)]
-        self._share = share_of(batches, 0, self.batch_size, plan.mesh)
+        batches = [trainer.order.micro_batch(number) for number in range(_MICRO_BATCHES)]
+        self._share = share_of(batches, 0, self.batch_size, trainer.plan.mesh)
         slots = [number * self.batch_size + row for number, batch in enumerate(batches) for row in range(len(batch))]
         self._quantiles = {slot: (place + 0.5) / len(slots) for place, slot in enumerate(slots)}
-        settings = config.model_dump(mode="json", include={"seed", "loss", "timesteps"})
-        self.digest = digest_values(plan.provenance.dataset, batches, settings)
+        settings = trainer.config.model_dump(mode="json", include={"seed", "loss", "timesteps"})
+        self.digest = digest_values(trainer.plan.provenance.dataset, batches, settings)
+        """The losses of two tests can be compared only if their digests are equal."""
 
     def losses(self) -> Losses:
-        """Every rank calls this, and gets the same."""
-        group = self._context.engine.group
-        losses = torch.zeros(_MICRO_BATCHES * self.batch_size, device=group.control.device)
+        """Run the test. Every rank calls this, and gets the same losses."""
+        trainer = self._trainer
+        losses = torch.zeros(_MICRO_BATCHES * self.batch_size, device=trainer.control.device)
         with activity.phase("testing the weights", len(self._share)) as phase:
-            for plan in self._share:
-                own = self._context.infer(partial(self._losses_of, self._loader.load(plan)))
-                if not plan.is_filler:
-                    losses[plan.first_slot : plan.first_slot + len(plan.samples)] = own
+            for micro_batch in self._share:
+                sample_losses = trainer.evaluate(self._loader.load(micro_batch))
+                if not micro_batch.is_filler:
+                    losses[micro_batch.slots.start : micro_batch.slots.stop] = sample_losses
                 phase.advance()
-            by_slot = group.sum_over_samples(losses).tolist()
+            by_slot = trainer.engine.group.sum_over_samples(losses).tolist()
         return [by_slot[slot] if math.isfinite(by_slot[slot]) else None for slot in self._quantiles]
 
     def randomness(self, step: int, slot: int) -> tuple[float, np.random.Generator]:
         quantile = self._quantiles.get(slot, 0.5)  # a filler's slot is past the end
-        return quantile, np.random.Generator(np.random.PCG64([self._seed, slot]))
-
-    def variant_draws(self, plan: MicroBatch) -> list[VariantDraw]:
-        return [VariantDraw(dropout=1)] * len(plan.samples)
-
-    def _losses_of(self, batch: Batch) -> Tensor:
-        models = self._context.networks.models
-        return compute_loss(self._family, models, self._loader.with_trained_text(batch), self._loss_fn)
+        return quantile, np.random.Generator(np.random.PCG64([self._trainer.config.seed, slot]))
 
 
 class HealthCheck:
-    """Judges the tests, and has the checkpoints marked and pruned accordingly. Every rank makes every call."""
+    """Stops a run that has diverged, and marks its checkpoints as sound or not. Every rank makes every call.
 
-    def __init__(self, plan: RunPlan, test: WeightTest, context: EvalContext, checkpoints: Checkpoints) -> None:
-        self._plan = plan
-        self._test = test
-        self._state = context.state
-        self._progress = context.state.progress
-        self._saver = context.saver
-        self._control = context.engine.group.control
+    A checkpoint has *passed* if its weights gave a good loss in the test. It is *sound* once a later step has also had
+    a finite gradient. Older checkpoints are pruned only for a sound one.
+    """
+
+    def __init__(self, trainer: "Trainer", checkpoints: Checkpoints) -> None:
+        self._trainer = trainer
+        self._plan = trainer.plan
+        self._test = WeightTest(trainer)
+        self._state = trainer.state
+        self._progress = trainer.state.progress
+        self._saver = trainer.saver
+        self._control = trainer.control
         self._checkpoints = checkpoints
         self._samples_at_start = self._progress.tally.samples
         self._highest_alarm = 0.0
-        self.tested_step = plan.start
+        self.tested_step = trainer.plan.start
         self.has_diverged = False
 
     def check_start(self) -> None:
@@ -116,29 +105,46 @@ class HealthCheck:
             self._control.on_rank0(lambda: self._checkpoints.clear_doubts(start))
         self._record(start, losses)
 
+    def review(self, step: int, recent: RecentSteps) -> None:
+        """Test the weights if this step is saved or gives cause, and stop a run whose steps change nothing."""
+        tally = self._progress.tally
+        # A run that has stopped for its faults may be started again, and then goes on until the next one or its end.
+        is_judged = recent.has_faulty_steps or step == self._plan.steps
+        must_stop = is_judged and skips_too_many(tally, self._plan.steps)
+        if must_stop and points_at_weights(tally):
+            self._blame_weights(step, tally.faulty_in_a_row)
+        if must_stop:
+            self._saver.save(step)
+        if self._saver.latest == step or recent.has_faulty_steps or self._is_alarming(recent.mean_loss):
+            self.check(step)
+        if must_stop:
+            self._saver.finish()
+            self._trainer.metrics.stop_if_skipping()
+
     def check(self, step: int) -> None:
         """Test the weights after this step, and raise if training cannot go on from them, or end with them."""
         self.tested_step = step
-        losses = self._test.losses()
-        if fault := self._fault_in(step, losses):
-            self._give_up(step, fault)
-        self._record(step, losses)
+        with self._trainer.metrics.paused():
+            losses = self._test.losses()
+            if fault := self._fault_in(step, losses):
+                self._give_up(step, fault)
+            self._record(step, losses)
 
     def confirm(self, applied_step: int) -> None:
-        """A step with a finite gradient proves what no forward pass can: that training can go on from the weights."""
+        """Mark the checkpoint that has passed as sound, if `applied_step` came after it and had a finite gradient."""
         health = self._progress.health
         if health.sound_step < health.passed_step < applied_step:
             self._progress.health = health.model_copy(update={"sound_step": health.passed_step})
             self._saver.settle(self._progress.health)
 
-    def blame_weights(self, step: int, steps_in_a_row: int) -> NoReturn:
+    def _blame_weights(self, step: int, steps_in_a_row: int) -> NoReturn:
         """Stop a run whose last steps have all been faulty, whichever files they held."""
         fault = f"the loss or gradient was not finite in {steps_in_a_row} steps in a row"
         if self._progress.tally.samples == self._samples_at_start:
             self._refuse_start(fault)
         self._give_up(step, fault)
 
-    def is_alarming(self, training_loss: float) -> bool:
+    def _is_alarming(self, training_loss: float) -> bool:
         """Whether the loss calls for a test. Each alarm raises the bar, so that a noisy loss costs only a few."""
         if training_loss > max(_BLOW_UP * self._progress.health.lowest_loss, self._highest_alarm):
             self._highest_alarm = training_loss
@@ -151,16 +157,17 @@ class HealthCheck:
         health = earlier.model_copy()
         health.test = self._test.digest
         health.first_losses = list(losses)
-        health.lowest_loss = loss = _mean(losses, health)
+        loss = _mean(losses, health)
+        health.lowest_loss = loss
         if not earlier.has_recovered:
             # Weights that have blown up must not become the standard. They stay as far above it as they were.
             to_first = _mean(earlier.first_losses, earlier) / earlier.latest_loss
-            health.first_losses = [None if own is None else own * to_first for own in losses]
+            health.first_losses = [None if each is None else each * to_first for each in losses]
             health.lowest_loss = loss * earlier.lowest_loss / earlier.latest_loss
         self._progress.health = health
 
     def _fault_in(self, step: int, losses: Losses) -> str | None:
-        """A loss that has blown up but is finite may recover, so it is a fault only after the last step."""
+        """What is wrong with the weights, if anything. A high loss may recover, so it counts only at the end."""
         is_last = step == self._plan.steps
         fault = self._describe_fault("the weights", losses, is_last=is_last)
         if is_last and not fault and self._state.has_average:
@@ -180,7 +187,8 @@ class HealthCheck:
 
     def _record(self, step: int, losses: Losses) -> None:
         health = self._progress.health.model_copy()
-        health.latest_loss = loss = _mean(losses, health)
+        loss = _mean(losses, health)
+        health.latest_loss = loss
         if loss < health.lowest_loss:
             health.lowest_loss = loss
             health.has_recovered = True
@@ -189,7 +197,7 @@ class HealthCheck:
             health.before_blow_up = health.sound_step
             self._tell_blow_up(step, loss, health)
 
-        has_checkpoint = self._saver.latest == step > 0
+        has_checkpoint = step > 0 and self._saver.latest == step
         is_ruined = _is_ruined(loss, health)
         if has_checkpoint and not is_ruined:
             health.passed_step = step
@@ -219,12 +227,12 @@ class HealthCheck:
         )
 
     def _refuse_start(self, fault: str) -> NoReturn:
-        """The checkpoint is to blame only if it was never found sound, and nothing else has changed."""
+        """Stop before the first step. The checkpoint is blamed only if it was never sound and nothing has changed."""
         self.has_diverged = True
-        marker, config = self._plan.resume_from, self._plan.config
+        marker = self._plan.resume_from
         if marker is None:
             remedy = "Check the model's files."
-            if config.train.precision == "fp16":
+            if self._plan.config.train.precision == "fp16":
                 remedy = "Use bf16 or fp32 for train.precision, or check the model's files."
             raise RunError(f"Training cannot begin: {fault}. {remedy}")
 
@@ -252,18 +260,8 @@ class HealthCheck:
         raise RunError(f"Training has diverged, and nothing is exported. {finding} {remedy}. The run then {start}.")
 
 
-def changed_arithmetic(then: Provenance, now: Provenance) -> list[str]:
-    """The changes to the settings that can make the same weights overflow, or stop overflowing."""
-    before, after = flatten(then.config), flatten(now.config)
-    return [
-        f"{key} has changed from {value} to {after[key]}"
-        for key, value in before.items()
-        if _ARITHMETIC.fullmatch(key) and key in after and after[key] != value
-    ]
-
-
 def _mean(losses: Losses, health: Health) -> float:
-    """NaN if half of the losses are not finite. A sample that failed the first test too says nothing of the weights."""
+    """The mean loss, or NaN if half are not finite. Samples that already failed the first test are left out."""
     counted = [loss for loss, first in zip(losses, health.first_losses, strict=True) if first is not None]
     finite = [loss for loss in counted if loss is not None]
     return fmean(finite) if len(finite) > len(counted) / 2 else math.nan

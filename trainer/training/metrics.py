@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,22 +17,20 @@ from torch import Tensor
 from trainer.base.devices import peak_bytes
 from trainer.base.errors import RunError
 from trainer.base.text import count, name_some
-from trainer.cache.reader import CacheReader
-from trainer.checkpoint.progress import Progress, Tally
-from trainer.parallel.group import Group
-from trainer.report.recorder import Recorder, StepMetrics
-from trainer.training.data.order import MicroBatch
-from trainer.training.losses import noise_levels
-from trainer.training.plan import RunPlan
-from trainer.training.stragglers import StragglerDetector
-from trainer.training.tally import StepCounter, after_line, mean_loss, skips_too_many
-from trainer.training.throughput import Workload
+from trainer.checkpoint.progress import Tally
+from trainer.families.noise import noise_levels
+from trainer.report.recorder import StepMetrics
+from trainer.training.order import MicroBatch
+from trainer.training.tally import StepCounter, after_logging, mean_loss, skips_too_many
+
+if TYPE_CHECKING:
+    from trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
 class MicroBatchResult(NamedTuple):
-    plan: MicroBatch
+    micro_batch: MicroBatch
     loss: Tensor
     """The micro-batch's share of the step's loss, a scalar."""
     sample_losses: Tensor
@@ -42,24 +40,24 @@ class MicroBatchResult(NamedTuple):
 class StepResult(NamedTuple):
     number: int
     micro_batches: list[MicroBatchResult]
-    """This rank's."""
+    """The results of this rank's micro-batches."""
     loss: Tensor
-    """That of all ranks, a scalar."""
+    """The step's loss, summed over all ranks, as a scalar."""
     grad_norm: Tensor
     lr: float
 
     @property
     def samples(self) -> int:
-        return self.micro_batches[0].plan.step_samples
+        return self.micro_batches[0].micro_batch.step_samples
 
 
-class Reading(NamedTuple):
+class RecentSteps(NamedTuple):
     """What the steps since the last flush have shown."""
 
     mean_loss: float
     has_faulty_steps: bool
     last_applied_step: int
-    """0 if all were skipped."""
+    """The last step that changed the weights, or 0 if all were skipped."""
 
 
 class _SampleLosses(NamedTuple):
@@ -71,28 +69,19 @@ class _SampleLosses(NamedTuple):
 
 
 class MetricsBuffer:
-    def __init__(
-        self,
-        plan: RunPlan,
-        group: Group,
-        reader: CacheReader,
-        counter: StepCounter,
-        progress: Progress,
-        stragglers: StragglerDetector,
-        workload: Workload,
-        recorder: Recorder | None,
-    ) -> None:
-        """Only rank 0 has a `recorder`."""
-        self._plan = plan
-        self._group = group
-        self._reader = reader
-        self._counter = counter
-        self._order = counter.order
-        self._progress = progress
-        self._stragglers = stragglers
-        self._workload = workload
-        self._recorder = recorder
-        self._records_samples = plan.config.report.html or reader.source_numbers is not None
+    """Collects the steps' results without waiting for the device, and reads them all at once in `flush`."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._plan = trainer.plan
+        self._group = trainer.engine.group
+        self._reader = trainer.loader.reader
+        self._order = trainer.order
+        self._counter = StepCounter(trainer.order, scales_loss=trainer.engine.loss_scale.enabled)
+        self._progress = trainer.state.progress
+        self._stragglers = trainer.stragglers
+        self._flop_counter = trainer.flops
+        self._recorder = trainer.recorder
+        self._records_samples = trainer.config.report.html or self._reader.source_numbers is not None
         self._unread: list[StepResult] = []
         self._restart_speed()
 
@@ -104,7 +93,7 @@ class MetricsBuffer:
         self._unread.append(step)
         self._images += step.samples
         if self._recorder:
-            self._flops += self._workload.flops_of(self._order.global_batch(step.number))
+            self._flops += self._flop_counter.flops_of(self._order.global_batch(step.number))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -113,24 +102,24 @@ class MetricsBuffer:
         yield
         self._since += time.perf_counter() - began
 
-    def flush(self) -> Reading:
+    def flush(self) -> RecentSteps:
         """Wait for the device, count the steps since the last call, and log a line if one is due. All ranks call it."""
         steps = self._unread
         losses = torch.stack([step.loss for step in steps]).tolist()
         norms = torch.stack([step.grad_norm for step in steps]).tolist()
         by_sample = self._gather_samples(steps) if self._records_samples or not all(map(math.isfinite, losses)) else {}
         if self._group.control.size > 1:
-            timings = self._group.sum(self._stragglers.take().to(self._group.control.device)).cpu()
+            timings = self._group.sum(self._stragglers.take_timings().to(self._group.control.device)).cpu()
             if self._recorder:
                 self._stragglers.compare(timings, len(steps))
 
         tally = self._progress.tally
         for step, loss, norm in zip(steps, losses, norms, strict=True):
             blamed = []
-            if own := by_sample.get(step.number):
-                blamed = np.unique(own.samples[~np.isfinite(own.losses)]).tolist()
+            if batch := by_sample.get(step.number):
+                blamed = np.unique(batch.samples[~np.isfinite(batch.losses)]).tolist()
                 if self._recorder:
-                    self._recorder.sample_losses(*own)
+                    self._recorder.sample_losses(batch.samples, batch.losses, batch.noise_levels)
             before = tally
             tally = self._counter.add(tally, loss, norm, step.samples, blamed)
             if self._recorder and not math.isfinite(norm):
@@ -140,12 +129,12 @@ class MetricsBuffer:
             self._recorder.skipped_steps(tally.skipped_steps)
         if self._plan.is_due(tally.step, self._plan.config.train.log_every):
             self._log(tally, steps[-1].lr, norms[-1])
-            tally = after_line(tally)
+            tally = after_logging(tally)
         has_faulty_steps = tally.faulty_steps > self._progress.tally.faulty_steps
         self._progress.tally = tally
         self._unread = []
         applied = [step.number for step, norm in zip(steps, norms, strict=True) if math.isfinite(norm)]
-        return Reading(sum(losses) / len(losses), has_faulty_steps, max(applied, default=0))
+        return RecentSteps(sum(losses) / len(losses), has_faulty_steps, max(applied, default=0))
 
     def tally_at(self, number: int) -> Tally:
         """The tally after a step that the device has finished. It uses no collective, and may run on any thread."""
@@ -154,7 +143,7 @@ class MetricsBuffer:
         for step in unread:
             if tally.step < step.number <= number:
                 tally = self._counter.add(tally, step.loss.item(), step.grad_norm.item(), step.samples)
-        return after_line(tally) if self._plan.is_due(number, self._plan.config.train.log_every) else tally
+        return after_logging(tally) if self._plan.is_due(number, self._plan.config.train.log_every) else tally
 
     def stop_if_skipping(self) -> None:
         """Raise if so many steps have changed nothing that the run must not go on as if all were well."""
@@ -231,11 +220,11 @@ class MetricsBuffer:
         global_batch_size = order.micro_batches_per_step * order.batch_size
         slots = torch.zeros(len(steps), 2, global_batch_size, device=self._group.control.device)
         for row, step in zip(slots, steps, strict=True):
-            for plan, _, losses, timesteps in step.micro_batches:
-                if not plan.is_filler:
-                    real = len(plan.samples)
+            for micro_batch, _, losses, timesteps in step.micro_batches:
+                if not micro_batch.is_filler:
                     values = torch.stack([losses, noise_levels(timesteps)])
-                    row[:, plan.first_slot : plan.first_slot + real] = values[:, :real]
+                    without_padding = values[:, : len(micro_batch.samples)]
+                    row[:, micro_batch.slots.start : micro_batch.slots.stop] = without_padding
 
         gathered = {}
         for (losses, levels), step in zip(self._group.sum_over_samples(slots).cpu().numpy(), steps, strict=True):

@@ -25,11 +25,11 @@ from trainer.methods.lora.adapters import choose_adapters
 from trainer.methods.lora.files import initial_lora, training_lora_digest
 from trainer.model.compile import should_compile
 from trainer.parallel.mesh import Mesh
-from trainer.training.data.order import ORDER_VERSION
-from trainer.training.data.schedule import batch_order, choose_global_batch_size, count_steps
 from trainer.training.data_set import choose_manifest
 from trainer.training.held_out import choose_held_out
-from trainer.training.update.optimizer import learning_rate
+from trainer.training.optimizer import learning_rate
+from trainer.training.order import ORDER_VERSION
+from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps
 
 log = logging.getLogger(__name__)
 
@@ -174,12 +174,12 @@ def _decide(
     steps = count_steps(train, batch_order(samples, held_out.samples, config, global_batch_size))
     steps = start.length(steps, has_other_data=begun is not None and begun.dataset != manifest.marker.dataset)
     micro_batches = steps * mesh.accumulation_steps(global_batch_size, train.batch_size)
-    objective = family.objective(config.timesteps).name
+    prediction_type = family.noise_process(config.timesteps).prediction_type
 
     data = recipe.model_dump(include={"resolution", "bucket_step", "max_aspect_ratio", "background"})
     resolved = {f"data.{key}": value for key, value in data.items()} | {
         **recipe.clip_settings,
-        "model.prediction_type": objective,
+        "model.prediction_type": prediction_type,
         "lora.alpha": float(lora.alpha or lora.rank),
         "lora.targets": sorted(lora.targets or (() if lora.init_from else family.lora.targets)) or None,
         "timesteps.shift": config.timesteps.shift,
@@ -189,7 +189,7 @@ def _decide(
         "train.compile": should_compile(config, family, launcher, micro_batches),
     }
     if config.timesteps.sampling == "auto":  # docs/performance.md has the measurements
-        resolved["timesteps.sampling"] = "stratified" if objective == "flow" else "importance"
+        resolved["timesteps.sampling"] = "stratified" if prediction_type == "flow" else "importance"
     if config.sample.needs_examples:
         resolved["sample.pairs"] = [pair.model_dump() for pair in start.examples(config) or manifest.marker.examples]
 

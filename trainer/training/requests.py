@@ -1,6 +1,5 @@
-"""What signals and clocks ask of the loop. They differ between ranks, so all ranks act on the most urgent request."""
+"""Signals and clocks that ask the trainer to save or stop. Each rank has its own, so all act on the most urgent."""
 
-import math
 import time
 from dataclasses import dataclass
 
@@ -10,24 +9,21 @@ from trainer.cluster.signals import StopRequest
 from trainer.parallel.group import Group
 from trainer.training.plan import RunPlan
 
-_NOTHING, _SAVE, _OUT_OF_TIME, _SIGNAL = range(4)
+# Urgencies, as integers so that one all-reduce finds the highest. A signal's number is added to `_SIGNAL`.
+_NOTHING = 0
+_SAVE = 1
+_OUT_OF_TIME = 2
+_SIGNAL = 3
 
 
-class Request(int):
-    """A code that is larger the more urgent it is."""
+@dataclass(frozen=True)
+class Decision:
+    """What all ranks do after a step."""
 
-    @property
-    def saves(self) -> bool:
-        return self >= _SAVE
-
-    @property
-    def stops(self) -> bool:
-        return self >= _OUT_OF_TIME
-
-    @property
-    def signal_number(self) -> int:
-        """0 if no signal has come."""
-        return max(self - _SIGNAL, 0)
+    saves: bool
+    stops: bool
+    signal_number: int
+    """The signal that stops the run, or 0 if none has come."""
 
 
 @dataclass(frozen=True)
@@ -40,15 +36,24 @@ class Requests:
     began: float
     """When the run began, by `time.monotonic`."""
 
-    def agree(self, step: int) -> Request:
-        """The request after this step. Every rank calls this."""
+    def agree(self, step: int) -> Decision:
+        """Decide whether to save or stop after this step. Every rank calls this, and gets the same answer."""
         self.ownership.raise_if_lost()
-        return Request(self.group.largest(self._own(step)))
+        urgency = self.group.largest(self._urgency_on_this_rank(step))
+        return Decision(saves=urgency >= _SAVE, stops=urgency >= _OUT_OF_TIME, signal_number=max(urgency - _SIGNAL, 0))
 
-    def _own(self, step: int) -> int:
-        config, now = self.plan.config, time.monotonic()
+    def _urgency_on_this_rank(self, step: int) -> int:
         if self.signals.signal_number:
             return _SIGNAL + self.signals.signal_number
-        if step < self.plan.steps and now > self.began + 60 * (config.train.max_minutes or math.inf):
+        config = self.plan.config
+        if step < self.plan.steps and _have_passed(config.train.max_minutes, since=self.began):
             return _OUT_OF_TIME
-        return _SAVE if now > self.saver.last_saved + 60 * (config.checkpoint.every_minutes or math.inf) else _NOTHING
+        if _have_passed(config.checkpoint.every_minutes, since=self.saver.last_saved):
+            return _SAVE
+        return _NOTHING
+
+
+def _have_passed(minutes: float | None, since: float) -> bool:
+    if not minutes:
+        return False
+    return time.monotonic() > since + 60 * minutes

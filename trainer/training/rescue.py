@@ -3,11 +3,16 @@
 import logging
 import time
 import uuid
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+
+import torch
 
 from trainer.base import activity
 from trainer.base.concurrency import Background
-from trainer.base.devices import is_accelerator
+from trainer.base.devices import is_accelerator, record_event, side_stream
 from trainer.base.text import brief
 from trainer.checkpoint.files import split_into_files, write_tensors
 from trainer.checkpoint.folder import FINISHED, SOUND
@@ -23,13 +28,65 @@ from trainer.status import WAITING_FOR_SPACE
 from trainer.storage import LocalLocation
 from trainer.training.health import HealthCheck
 from trainer.training.metrics import MetricsBuffer
+from trainer.training.optimizer import running_values
 from trainer.training.plan import RunPlan
 from trainer.training.state import TrainingState
-from trainer.training.update.tracking import Update, UpdateTracker
 
 log = logging.getLogger(__name__)
 
 _UPDATE_SECONDS = 10  # for an update that is under way to end
+
+
+@dataclass(eq=False)
+class Update:
+    """One step's change of the weights. The device may run behind the host, so events tell how far it has come."""
+
+    step: int
+    has_begun: Callable[[], bool]
+    has_ended: Callable[[], bool] = lambda: False
+    has_failed: bool = False
+    optimizer_groups: list[dict[str, int | float]] = field(default_factory=list)
+    """The optimizer's values on the host as this update left them. The host may be ahead by now."""
+
+
+class UpdateTracker:
+    """Tells another thread which step the weights hold.
+
+    It works as a sequence lock. The reader waits for the latest update to end, copies the weights, and asks again for
+    the latest update. If that is still the same one, the copy holds exactly that step.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+        self._optimizer = optimizer
+        self._device = device
+        self._updates: deque[Update] = deque()
+
+    @contextmanager
+    def updating(self, step: int) -> Iterator[None]:
+        """Wraps all that changes the weights or the optimizer's state."""
+        while len(self._updates) > 1 and self._updates[1].has_begun():
+            self._updates.popleft()
+        update = Update(step, has_begun=self._record_event())
+        self._updates.append(update)
+        try:
+            yield
+        except BaseException:
+            update.has_failed = True
+            raise
+        update.optimizer_groups = running_values(self._optimizer)
+        update.has_ended = self._record_event()
+
+    def latest(self) -> Update | None:
+        """The last update that the device has begun."""
+        return next((update for update in reversed(self._updates.copy()) if update.has_begun()), None)
+
+    def reading(self) -> AbstractContextManager[object]:
+        """A stream for copies, since the main one may be stuck behind a collective."""
+        return side_stream(self._device)
+
+    def _record_event(self) -> Callable[[], bool]:
+        """A function that tells, without waiting, whether the device has done all that is queued now."""
+        return record_event(self._device).query if is_accelerator(self._device) else lambda: True
 
 
 class _NotSaved(Exception):

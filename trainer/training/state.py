@@ -1,6 +1,7 @@
 """The training state that a checkpoint holds: listing it for a save, and restoring it."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -11,16 +12,22 @@ from torch import Tensor, nn
 
 from trainer.base import activity
 from trainer.checkpoint.files import split_into_files
-from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.format import Checkpoint, Provenance
 from trainer.checkpoint.loading import Loader
-from trainer.checkpoint.progress import Progress
-from trainer.config import Config
+from trainer.checkpoint.progress import Health, Progress
+from trainer.config import Config, flatten
 from trainer.parallel.engines.base import EMA_STATE, Engine
+from trainer.parallel.engines.loss_scale import LossScale
 from trainer.parallel.shards import Shard, ShardExchange
-from trainer.training.data.density import TimestepDensity
-from trainer.training.update.optimizer import restore_running_values, running_values
+from trainer.training.batches import TimestepDensity
+from trainer.training.optimizer import restore_running_values, running_values
+from trainer.training.order import BatchOrder
+from trainer.training.plan import RunPlan
+from trainer.training.tally import estimate_tally, forgiving_faults
 
 log = logging.getLogger(__name__)
+
+_ARITHMETIC = re.compile(r"train\.(precision|quantise|attention|.*_products|stochastic_rounding)|loss\..*")
 
 
 @dataclass(frozen=True)
@@ -103,6 +110,21 @@ class TrainingState:
         if self.config.timesteps.sampling == "importance":
             self.density.bands = checkpoint.marker.timestep_density
 
+    def resume_progress(self, plan: RunPlan, order: BatchOrder) -> None:
+        """Take over the counts of the checkpoint that the plan resumes from, and what its weights' tests showed."""
+        marker = plan.resume_from
+        if marker is None:
+            return
+        tally = marker.tally or estimate_tally(order, marker.step)
+        has_other_data = marker.provenance.dataset != plan.provenance.dataset
+        may_be_mended = has_other_data or changed_arithmetic(marker.provenance, plan.provenance)
+        if may_be_mended and marker.step < plan.steps:
+            if tally.faulty_steps:  # each has halved fp16's loss scale, which would take thousands of steps to recover
+                self.engine.loss_scale.restore(LossScale(self.engine.group.control.device, enabled=True).state())
+            tally = forgiving_faults(tally)
+        self.progress.tally = tally
+        self.progress.health = marker.health or Health()
+
     def _averages(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
         for parameter in self.parameters.values():
             if shard := self._average(parameter):
@@ -114,3 +136,13 @@ class TrainingState:
             weight, z = self.engine.shard(parameter), self.engine.shard(parameter, "z")
             return Shard(weight.layout, lambda: weight.read().lerp(z.read(), 1 - 1 / self.config.optimizer.betas[0]))
         return self.engine.shard(parameter, EMA_STATE) if EMA_STATE in states else None
+
+
+def changed_arithmetic(then: Provenance, now: Provenance) -> list[str]:
+    """The changes to the settings that can make the same weights overflow, or stop overflowing."""
+    before, after = flatten(then.config), flatten(now.config)
+    return [
+        f"{key} has changed from {value} to {after[key]}"
+        for key, value in before.items()
+        if _ARITHMETIC.fullmatch(key) and key in after and after[key] != value
+    ]

@@ -1,4 +1,8 @@
-"""Counting a run's steps: their samples, their mean loss, and those that changed nothing."""
+"""Counting a run's steps: their samples, their mean loss, and those that changed nothing.
+
+A step is *skipped* if its gradient is not finite. In fp16, some skipped steps are expected *overflows*, by which the
+loss scale finds its level. The others are *faulty*, and their samples are *suspects* until they are in a good step.
+"""
 
 import math
 from collections import Counter
@@ -7,7 +11,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from trainer.checkpoint.progress import Tally
-from trainer.training.data.order import BatchOrder
+from trainer.training.order import BatchOrder
 
 _FAULTY_IN_A_ROW = 10
 _FAULTY_SHARE = 0.1
@@ -21,14 +25,10 @@ _STEPS_PER_OVERFLOW = 2000
 
 @dataclass(frozen=True)
 class StepCounter:
-    """Its methods are pure, so a rescue can count the last steps on another thread."""
+    """Adds steps to a tally. It changes nothing in place, so a rescue can count the last steps on another thread."""
 
     order: BatchOrder
     scales_loss: bool
-
-    def estimate(self, step: int) -> Tally:
-        """The tally of a checkpoint that has none."""
-        return Tally(step=step, samples=round(self.order.epochs_in(step) * self.order.samples_per_epoch))
 
     def add(self, tally: Tally, loss: float, grad_norm: float, samples: int, blamed: Sequence[int] = ()) -> Tally:
         """The tally after one more step. `blamed` are the samples whose own loss is known not to be finite."""
@@ -63,17 +63,23 @@ class StepCounter:
         return sorted(set(chain.from_iterable(self.order.global_batch(step))))
 
 
+def estimate_tally(order: BatchOrder, step: int) -> Tally:
+    """The tally for a checkpoint of format 1, which stored none."""
+    return Tally(step=step, samples=round(order.epochs_in(step) * order.samples_per_epoch))
+
+
 def mean_loss(tally: Tally) -> float:
     """The mean since the last line of the log."""
     return tally.loss_sum / tally.loss_count if tally.loss_count else math.nan
 
 
-def after_line(tally: Tally) -> Tally:
+def after_logging(tally: Tally) -> Tally:
+    """The tally with a new mean loss begun, once the old one is in the log."""
     return tally.model_copy(update={"loss_sum": 0.0, "loss_count": 0})
 
 
 def forgiving_faults(tally: Tally) -> Tally:
-    """For a run whose data or arithmetic has changed, which may have mended their cause."""
+    """The tally without its faulty steps, for a resume with other data or arithmetic, which may have mended them."""
     return tally.model_copy(update={"overflows": 0, "faulty_steps": 0, "faulty_in_a_row": 0, "suspects": {}})
 
 

@@ -24,8 +24,8 @@ from trainer.memory.tracing import trace_for_gpu
 from trainer.methods.lora.files import check_lora_files
 from trainer.parallel.mesh import Mesh
 from trainer.sampling.distilled import announce_distillation
-from trainer.training.data.schedule import batch_order, choose_global_batch_size, count_steps
 from trainer.training.held_out import choose_held_out
+from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps
 
 _GPUS_IN_A_NODE = 8
 

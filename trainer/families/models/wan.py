@@ -30,7 +30,7 @@ from trainer.families.loading.files import OTHER_EXPERT, ModelFiles
 from trainer.families.loading.single_file import Signature, SingleFileFormat
 from trainer.families.lora import Lora
 from trainer.families.lora_layout import ATTENTION, LoraLayout
-from trainer.families.objectives import Objective, Truncated
+from trainer.families.noise import NoiseProcess, Truncated
 
 _TIMESTEPS = 1000
 _CONVERTERS_SHIFT = 3.0  # diffusers' conversion script gives it to Wan 2.1 and to 2.2's experts alike
@@ -129,8 +129,8 @@ class Wan(FlowFamily):
         if self._boundary and files.config("scheduler").get("flow_shift") == _CONVERTERS_SHIFT:
             self.components.scheduler_corrections = {"flow_shift": self._experts_shift}
 
-    def objective(self, timesteps: TimestepsConfig) -> Objective:
-        flow = super().objective(timesteps)
+    def noise_process(self, timesteps: TimestepsConfig) -> NoiseProcess:
+        flow = super().noise_process(timesteps)
         if (boundary := self._boundary) is None:
             return flow
         lowest, highest = (boundary, 1.0) if self._config.expert == "high" else (0.0, boundary)

@@ -1,4 +1,4 @@
-"""A run's length and global batch. Training and `steadytune plan` both ask here."""
+"""A run's global batch size, order and length. Training and `steadytune plan` both ask here."""
 
 from typing import Protocol
 
@@ -11,7 +11,7 @@ from trainer.config import Config
 from trainer.config.schema import DEFAULT_STEPS, TrainConfig
 from trainer.data.mixing import SourceShare, mix
 from trainer.parallel.mesh import Mesh
-from trainer.training.data.order import BatchOrder
+from trainer.training.order import BatchOrder
 
 
 class SampleTable(Protocol):
@@ -30,7 +30,9 @@ class SampleTable(Protocol):
 def choose_global_batch_size(
     train: TrainConfig, mesh: Mesh, launcher_accumulation: int | None = None, checkpoint: Checkpoint | None = None
 ) -> int:
-    batch_size, asked = train.batch_size, train.global_batch_size
+    """The config's, or else the checkpoint's, or else one micro-batch for each rank and step of accumulation."""
+    batch_size = train.batch_size
+    asked = train.global_batch_size
     launched = batch_size * mesh.dp_size * (launcher_accumulation or 1)
     if asked and launcher_accumulation and asked != launched:
         raise UsageError(
@@ -49,14 +51,24 @@ def choose_global_batch_size(
 
 
 def batch_order(samples: SampleTable, held_out: list[int], config: Config, global_batch_size: int) -> BatchOrder:
-    repeats, passes = samples.repeats.astype(np.int64), 1
+    """The order of the training samples, with their repeats and their sources' shares."""
+    repeats = samples.repeats.astype(np.int64)
     repeats[held_out] = 0
-    if (sources := samples.source_numbers) is not None:
-        factors, passes = mix(np.bincount(sources, repeats, len(samples.shares)), samples.shares)
+    passes = 1
+    sources = samples.source_numbers
+    if sources is not None:
+        samples_by_source = np.bincount(sources, repeats, len(samples.shares))
+        factors, passes = mix(samples_by_source, samples.shares)
         repeats *= factors[sources]
-    sizes = {"batch_size": config.train.batch_size, "global_batch_size": global_batch_size}
-    is_stratified = config.timesteps.sampling != "random"
-    return BatchOrder(samples.buckets, repeats, seed=config.seed, passes=passes, is_stratified=is_stratified, **sizes)
+    return BatchOrder(
+        samples.buckets,
+        repeats,
+        seed=config.seed,
+        batch_size=config.train.batch_size,
+        global_batch_size=global_batch_size,
+        passes=passes,
+        is_stratified=config.timesteps.sampling != "random",
+    )
 
 
 def count_steps(train: TrainConfig, order: BatchOrder) -> int:

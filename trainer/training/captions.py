@@ -1,4 +1,4 @@
-"""Encoding captions in each step."""
+"""Encoding captions during training: when the cache holds only their text, or the text encoders are trained."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -14,41 +14,51 @@ from trainer.families.inputs.text import Text
 log = logging.getLogger(__name__)
 
 
-class LiveCaptions:
+class FrozenCaptionEncoder:
     """Encodes captions for a cache that holds only their text, into the embeddings that it would have held."""
 
     def __init__(self, text: Text, reader: CacheReader, device: torch.device) -> None:
         log.info("The cache holds no encoded captions (cache.captions), so each step encodes its own")
         precisions = reader.manifest.marker.recipe.inputs[text.name].precisions
-        self._text, self._stored = text, DTYPES[precisions.stored]
+        self._text = text
+        self._stored_dtype = DTYPES[precisions.stored]
         self._pipeline = text.load(DTYPES[precisions.encoder], device)
         self._unconditional = map_tensors(reader.prompt(None), lambda tensor: tensor.to(device))
 
     @torch.no_grad()
     def encode(self, captions: Sequence[str], dropped: Sequence[bool]) -> Rows:
+        """`dropped` marks the captions to replace by the unconditional embedding."""
         encoded = self._text.encode(self._pipeline, captions)
-        entries = [{name: rows[row].to(self._stored) for name, rows in encoded.items()} for row in range(len(captions))]
-        kept = [self._unconditional if drop else entry for entry, drop in zip(entries, dropped, strict=True)]
-        return self._text.collate(kept)
+        entries = []
+        for row, is_dropped in enumerate(dropped):
+            entry = {name: rows[row].to(self._stored_dtype) for name, rows in encoded.items()}
+            entries.append(self._unconditional if is_dropped else entry)
+        return self._text.collate(entries)
 
 
-class TrainedCaptions:
+class TrainedCaptionEncoder:
     """Encodes captions with text encoders that are being trained. Call it only inside the strategy's forward pass."""
 
     def __init__(self, family: Family, text: Text, encoders: Mapping[str, nn.Module], *, drops: bool) -> None:
+        """`drops` says whether the run ever drops a caption."""
         tokenizers = {name: family.components.load(name) for name in text.encoders if name not in encoders}
-        self._text, self._pipeline, self._drops = text, family.components.assemble({**tokenizers, **encoders}), drops
+        self._text = text
+        self._pipeline = family.components.assemble({**tokenizers, **encoders})
+        self._drops = drops
 
     def encode(self, captions: Sequence[str], dropped: Sequence[bool]) -> Rows:
-        text = self._text.encode(self._pipeline, ["" if drop else c for c, drop in zip(captions, dropped, strict=True)])
+        """`dropped` marks the captions to replace by the unconditional embedding."""
+        kept = ["" if is_dropped else caption for caption, is_dropped in zip(captions, dropped, strict=True)]
+        encoded = self._text.encode(self._pipeline, kept)
         if not self._drops:
-            return text
-        # Whether or not this micro-batch has any: every rank must run the same layers, and give each a gradient.
-        mask, unconditional = torch.tensor(dropped), self.encode_prompt(None)
-        return {
-            name: torch.where(mask.to(rows.device).view(-1, *[1] * (rows.ndim - 1)), unconditional[name], rows)
-            for name, rows in text.items()
-        }
+            return encoded
+        # Even if this micro-batch drops none: every rank must run the same layers, and give each a gradient.
+        unconditional = self.encode_prompt(None)
+        mixed = {}
+        for name, rows in encoded.items():
+            is_dropped_row = torch.tensor(dropped).to(rows.device).view(-1, *[1] * (rows.ndim - 1))
+            mixed[name] = torch.where(is_dropped_row, unconditional[name], rows)
+        return mixed
 
     def encode_prompt(self, prompt: str | None) -> Rows:
         """Encode one prompt. None gives the unconditional embedding."""

@@ -1,0 +1,60 @@
+"""The interface of an objective, and the batch and the model that it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from trainer.families.inputs import Inputs
+from trainer.families.noise import NoiseProcess
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """B samples of one size, with their random numbers already drawn.
+
+    Latents go by name, so that a sample may have several. The latent of its image or clip is called `latent`.
+    """
+
+    clean: dict[str, Tensor]
+    """The latents, each (B, channels, *grid) in fp32."""
+    noise: dict[str, Tensor]
+    """The noise for each latent, in the same shape."""
+    masks: dict[str, Tensor]
+    """How much each position of each latent counts in the loss, (B, 1, *grid)."""
+    timesteps: Tensor
+    """(B,): int64 indices of the schedule for diffusion, or fp32 sigmas in [0, 1] for flow matching."""
+    inputs: Inputs
+    """What the denoiser is conditioned on, such as the encoded captions. See `Family.predict`."""
+
+
+class Model(Protocol):
+    """The networks that are being trained, as an objective sees them."""
+
+    def predict(self, noisy: Mapping[str, Tensor], timesteps: Tensor, inputs: Inputs) -> dict[str, Tensor]:
+        """One forward pass: the denoiser's estimate of the target of each noisy latent."""
+
+
+class Objective(ABC):
+    """A loss. Training, validation, the test of the weights and the memory estimate all call `loss`."""
+
+    def __init__(self, process: NoiseProcess) -> None:
+        self.process = process
+
+    @abstractmethod
+    def loss(self, model: Model, batch: Batch) -> Tensor:
+        """Each sample's loss, (B,). Every rank must make the same forward passes, whatever its batch holds."""
+
+    @abstractmethod
+    def loss_weights(self, timesteps: Tensor) -> Tensor:
+        """The weight of each sample in the step's loss. The report shows a sample's loss without it."""
+
+    @abstractmethod
+    def compile(self, compiler: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        """Replace the arithmetic after the forward passes by what `compiler` makes of it."""
+
+    def timesteps(self, quantiles: Tensor, grid: Sequence[int]) -> Tensor:
+        """The timesteps to train at, given a random quantile for each sample."""
+        return self.process.timesteps(quantiles, grid)

@@ -1,0 +1,209 @@
+"""Micro-batches as tensors. Threads read them from the cache and draw their noise, ahead of the trainer."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trainer.base.concurrency import map_ahead
+from trainer.base.devices import pinned
+from trainer.cache.reader import CacheReader
+from trainer.config import Config
+from trainer.families.inputs import Input, Tensors, map_tensors
+from trainer.model.token_routing import draw_route
+from trainer.objectives import Batch, Objective
+from trainer.training.captions import FrozenCaptionEncoder, TrainedCaptionEncoder
+from trainer.training.order import QUANTILES, MicroBatch, Order
+
+MAX_IMPORTANCE_WEIGHT = 4
+"""Importance sampling weights no sample's loss by more than this, or by less than its inverse."""
+_DENSITY_BANDS = 32
+_MIN_BATCHES_AHEAD = 4
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedBatch(Batch):
+    """An objective's batch, with its place in the step."""
+
+    micro_batch: MicroBatch
+    weights: Tensor
+    """(B,), fp32: each sample's share of the step's loss, which is 0 for padding."""
+    captions: Sequence[str] = ()
+    """The captions as text, if they are encoded during training."""
+    dropped_captions: Sequence[bool] = ()
+    """Which of them `captions.dropout` replaces by the unconditional embedding."""
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "LoadedBatch":
+        """The batch with `change` applied to every tensor."""
+        tensors = {name: getattr(self, name) for name in ("clean", "noise", "masks", "timesteps", "inputs", "weights")}
+        return replace(self, **map_tensors(tensors, change))
+
+
+@dataclass
+class TimestepDensity:
+    """How often importance sampling draws each band of the timesteps' quantiles."""
+
+    bands: list[float] = field(default_factory=list)
+    """The density in bands of equal width, with a mean of 1. An empty list is the uniform density."""
+
+    def fit(self, norms: NDArray[np.float64]) -> None:
+        """Follow the gradient's RMS in each band, which minimises the variance (Katharopoulos and Fleuret 2018)."""
+        usable = np.isfinite(norms) & (norms > 0)
+        if not usable.any():
+            self.bands = [1.0]
+            return
+        logs = np.pad(np.log(norms[usable]), 1, "reflect", reflect_type="odd")
+        smooth = np.convolve(logs, [0.25, 0.5, 0.25], "valid")
+        measured_at = _centres(len(norms))[usable]
+        density = np.exp(np.interp(_centres(_DENSITY_BANDS), measured_at, smooth) - smooth.max())
+        for _ in range(100):  # clipping moves the mean, and normalising undoes some of the clipping
+            density = np.clip(density / density.mean(), 1 / MAX_IMPORTANCE_WEIGHT, MAX_IMPORTANCE_WEIGHT)
+        self.bands = (density / density.mean()).tolist()
+
+    def draw(self, uniform: float) -> tuple[float, float]:
+        """The quantile for a uniform number, and the weight that leaves the expected loss as it is."""
+        if not self.bands:
+            return uniform, 1.0
+        count = len(self.bands)
+        cumulative = np.cumsum([0, *self.bands]) / count
+        quantile = np.interp(uniform, cumulative, np.linspace(0, 1, count + 1))
+        index = min(int(quantile * QUANTILES), QUANTILES - 1)
+        band = index * count // QUANTILES
+        return index / QUANTILES, 1 / self.bands[band]
+
+
+def _centres(bands: int) -> NDArray[np.float64]:
+    return (np.arange(bands) + 0.5) / bands
+
+
+class _Draws(NamedTuple):
+    """One sample's random numbers."""
+
+    clean: Tensor
+    """Its latent, drawn from the distribution that the VAE gave."""
+    noise: Tensor
+    quantile: float
+    importance_weight: float
+    random: np.random.Generator
+    """The generator, for whatever else is drawn."""
+
+
+@dataclass(frozen=True)
+class BatchLoader:
+    reader: CacheReader
+    order: Order
+    config: Config
+    objective: Objective
+    mask: Input
+    conditions: Sequence[Input]
+    """The denoiser's inputs that are read from the cache."""
+    device: torch.device
+    dtype: torch.dtype
+    pad: bool = False
+    """Fill short micro-batches with zero-weight copies, so that compiled code and all ranks see one batch size."""
+    caption_encoder: FrozenCaptionEncoder | TrainedCaptionEncoder | None = None
+    density: TimestepDensity = field(default_factory=TimestepDensity)
+
+    def stream(self, micro_batches: Iterable[MicroBatch]) -> Iterator[LoadedBatch]:
+        ahead = max(self.reader.parallel_reads // self.order.batch_size, _MIN_BATCHES_AHEAD)
+        on_host = map_ahead(self._assemble, micro_batches, threads=ahead // 2, ahead=ahead)
+        return map(self._to_device, on_host)
+
+    def load(self, micro_batch: MicroBatch) -> LoadedBatch:
+        return self._to_device(self._assemble(micro_batch))
+
+    def in_order(self, order: Order, *, pad: bool) -> "BatchLoader":
+        """A loader for a measurement: it takes its random numbers from `order`, without importance sampling."""
+        return replace(self, order=order, pad=pad, density=TimestepDensity())
+
+    def with_trained_text(self, batch: LoadedBatch) -> LoadedBatch:
+        """Encode the captions, if the text encoders are being trained. Call it inside the forward pass."""
+        if isinstance(self.caption_encoder, TrainedCaptionEncoder):
+            return self._with_text(batch, self.caption_encoder)
+        return batch
+
+    def _assemble(self, micro_batch: MicroBatch) -> LoadedBatch:
+        """Build the batch on the host. This runs on the loader's threads."""
+        variants = self.order.variant_draws(micro_batch)
+        real_samples = self.reader.read(micro_batch.samples, variants, self.config.captions.dropout)
+        samples = self._padded(real_samples)
+        draws = [
+            self._draw(sample.inputs["latent"], micro_batch.step, slot)
+            for slot, sample in enumerate(samples, micro_batch.first_slot)
+        ]
+        first_latent = draws[0].clean
+        quantiles = torch.tensor([draw.quantile for draw in draws])
+        timesteps = self.objective.timesteps(quantiles, grid=first_latent.shape[1:])
+
+        weights = [0.0] * len(samples)
+        if not micro_batch.is_filler:
+            for row, sample in enumerate(real_samples):
+                weights[row] = sample.weight / micro_batch.step_samples * draws[row].importance_weight
+
+        def collate(cached: Input) -> Any:
+            entries = [sample.inputs.get(cached.name) or cached.default(first_latent) for sample in samples]
+            return cached.collate(entries)
+
+        inputs = {"view": {"geometry": torch.tensor([sample.view.as_seen.geometry for sample in samples])}}
+        for condition in self.conditions:
+            inputs[condition.name] = collate(condition)
+        if routed_share := self.config.train.token_routing:
+            inputs["route"] = draw_route(first_latent.shape, routed_share, draws[0].random)
+
+        batch = LoadedBatch(
+            micro_batch=micro_batch,
+            clean={"latent": torch.stack([draw.clean for draw in draws])},
+            noise={"latent": torch.stack([draw.noise for draw in draws])},
+            masks={"latent": collate(self.mask)["mask"].float()},
+            timesteps=timesteps,
+            inputs=inputs,
+            weights=torch.tensor(weights) * self.objective.loss_weights(timesteps),
+        )
+        return batch.map(lambda tensor: pinned(tensor, self.device))
+
+    def _draw(self, latent: Tensors, step: int, slot: int) -> _Draws:
+        uniform, random = self.order.randomness(step, slot)
+        quantile, importance_weight = self.density.draw(uniform)
+        clean = latent["mean"].float()
+        deviation, noise = torch.from_numpy(random.standard_normal((2, *clean.shape), dtype=np.float32))
+        if "std" in latent:
+            clean = clean + latent["std"].float() * deviation
+        if noise_offset := self.config.loss.noise_offset:
+            one_for_each_channel = (len(clean), *[1] * (clean.ndim - 1))
+            noise += noise_offset * torch.from_numpy(random.standard_normal(one_for_each_channel, np.float32))
+        return _Draws(clean, noise, quantile, importance_weight, random)
+
+    def _padded(self, rows: list[Row]) -> list[Row]:
+        if not self.pad:
+            return rows
+        return rows + [rows[0]] * (self.order.batch_size - len(rows))
+
+    def _to_device(self, batch: LoadedBatch) -> LoadedBatch:
+        batch = batch.map(lambda tensor: tensor.to(self.device, non_blocking=True))
+        for condition in self.conditions:
+            cast = Tensor.float if condition.keeps_fp32 else self._in_precision
+            batch.inputs[condition.name] = map_tensors(batch.inputs[condition.name], cast)
+        if self.caption_encoder:
+            batch = self._with_captions(batch)
+        if isinstance(self.caption_encoder, FrozenCaptionEncoder):
+            batch = self._with_text(batch, self.caption_encoder)
+        return batch
+
+    def _with_captions(self, batch: LoadedBatch) -> LoadedBatch:
+        variants = self.order.variant_draws(batch.micro_batch)
+        captions = self.reader.captions(batch.micro_batch.samples, variants)
+        dropped = [variant.dropout < self.config.captions.dropout for variant in variants]
+        return replace(batch, captions=self._padded(captions), dropped_captions=self._padded(dropped))
+
+    def _with_text(self, batch: LoadedBatch, encoder: FrozenCaptionEncoder | TrainedCaptionEncoder) -> LoadedBatch:
+        text = encoder.encode(batch.captions, batch.dropped_captions)
+        return replace(batch, inputs=batch.inputs | {"text": map_tensors(text, self._in_precision)})
+
+    def _in_precision(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype)

@@ -1,1 +1,0 @@
-"""Which samples each step trains on, and loading them as tensors."""
