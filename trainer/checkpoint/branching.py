@@ -11,7 +11,7 @@ from trainer.checkpoint.output import CALLBACKS_LOG, METRICS_LOG, Output
 from trainer.checkpoint.scores import VALIDATION_LOG
 from trainer.config import Config, plain_config
 from trainer.storage import Location
-from trainer.storage.json_lines import Lines
+from trainer.storage.json_files import Lines
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from trainer.base.digests import digest_values
 from trainer.checkpoint.folder import Checkpoints
 from trainer.checkpoint.format import FORMAT
 from trainer.checkpoint.output import Output
-from trainer.storage.json_lines import Fields, read_lines
+from trainer.storage.json_files import Fields, read_lines
 
 VALIDATION_LOG = "validation.jsonl"
 _FILE = "validation.json"
