@@ -10,7 +10,7 @@ from trainer.checkpoint.output import Output
 from trainer.methods.lora.files import DIFFUSERS_FILE
 from trainer.status import read_status
 from trainer.storage import LocalLocation, Location, is_url, local_path, without_secrets
-from trainer.storage.json_lines import read_lines
+from trainer.storage.json_files import read_lines
 from trainer.storage.safetensors_header import read_header
 
 log = logging.getLogger(__name__)

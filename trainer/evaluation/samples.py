@@ -19,7 +19,7 @@ from trainer.report.history import SAMPLES_FIELDS, LoggedSample
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, NotFinite
 from trainer.sampling.jobs import Job, plan_jobs
 from trainer.storage import without_secrets
-from trainer.storage.json_lines import read_lines
+from trainer.storage.json_files import read_lines
 from trainer.training.captions import TrainedCaptionEncoder
 from trainer.training.plan import RunPlan
 from trainer.training.trainer import Trainer

@@ -13,7 +13,7 @@ from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG
 from trainer.config import Config
 from trainer.parallel.mesh import Mesh
 from trainer.plugins import Callback, Step
-from trainer.storage.json_lines import read_lines
+from trainer.storage.json_files import read_lines
 from trainer.training.order import MicroBatch, Order, share_of
 from trainer.training.trainer import Trainer
 
