@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
@@ -22,6 +22,7 @@ from trainer.families.lora import (
     adapter_from,
     fuse,
     is_text_layer,
+    kohya_layout,
     peft_layout,
     peft_name,
 )
@@ -37,6 +38,8 @@ class LoraLayout:
     """The layers that get an adapter only from `lora.init_from`."""
     comfy_prefix: str | None = "transformer."
     """The prefix under which ComfyUI knows diffusers' layer names, or None if ComfyUI lacks the family."""
+    comfy_naming: Literal["diffusers", "original", "kohya"] = "diffusers"
+    """Whose names for the layers ComfyUI's file has."""
 
     def __init__(self, components: Components, original: OriginalLayout) -> None:
         self._components, self._original = components, original
@@ -87,12 +90,21 @@ class LoraLayout:
 
     def for_comfy(self, lora: Lora) -> Tensors:
         """The tensors of ComfyUI's file. It patches its fused layers slice by slice."""
+        if self.comfy_naming == "kohya":
+            return kohya_layout(lora)
+        if self.comfy_naming == "original":
+            return self._with_original_names(lora)
         adapters = dict(lora)
         for stack in self._original.layers.values():
             # Where the original's halves are swapped, ComfyUI swaps what an adapter adds, but not a DoRA's scale.
             if isinstance(dora := adapters.get(stack.parts[0]), Dora):
                 adapters[stack.parts[0]] = dora._replace(magnitude=stack.reordered(dora.magnitude))
-        return peft_layout(adapters, self.comfy_prefix or "")
+        renamed = {self.comfy_name(layer): adapter for layer, adapter in adapters.items()}
+        return peft_layout(renamed, self.comfy_prefix or "")
+
+    def comfy_name(self, layer: str) -> str:
+        """The name by which ComfyUI knows one of diffusers' layers."""
+        return layer
 
     def load_into(self, models: dict[str, Any], source: str | Tensors, *, is_lokr: bool, **options: Any) -> None:
         """Load a folder into these components, or a state dict into the denoiser, with diffusers' own loader."""
