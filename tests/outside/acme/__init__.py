@@ -3,7 +3,8 @@
 import diffusers
 import torch
 
-from trainer.plugins import Callback, Family, pack, unpack
+from trainer.callback import Callback
+from trainer.plugins import Family, pack, unpack
 
 
 class AcmePipeline(diffusers.FluxKontextPipeline):
