@@ -138,6 +138,54 @@ class Family(ABC):
         precision, and `inputs["view"]["geometry"]`, which is (batch, 7): the fields of `View`, in pixels.
         """
 
+    def predict_latents(
+        self, networks: Models, noisy: Mapping[str, Tensor], timesteps: Tensor, inputs: Inputs
+    ) -> dict[str, Tensor]:
+        """One forward pass: the denoiser's estimate of the target of each noisy latent, by the latent's name."""
+        return {self.latent.name: self.denoise(networks, noisy[self.latent.name], timesteps, inputs)}
+
+    def denoise(self, networks: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        """Call `predict` on a batch's cached inputs."""
+        return self.predict(networks, noisy, timesteps, inputs)
+
+    def sample(
+        self, pipeline: Any, text: Rows, negative: Rows, references: Sequence[Image.Image], **options: Any
+    ) -> NDArray:
+        """Call `generate` for one image or clip. `options` are the pipeline's arguments, with None for a default."""
+        names = ("height", "width", "num_inference_steps", "guidance_scale", "generator")
+        height, width, steps, guidance, generator = (options.pop(name) for name in names)
+        frames = options.pop("num_frames")
+        request = ImageRequest(text, negative, height, width, steps, guidance, generator, references, frames)
+        return self.generate(pipeline, request, **options)
+
+    has_controlnet: ClassVar[bool] = False
+    is_flow: ClassVar[bool] = False
+    comfy_naming: ClassVar[str] = "diffusers"
+    trains_text_encoders: ClassVar[bool] = False
+    has_lora_loader: ClassVar[bool] = True
+
+    @property
+    def lora_targets(self) -> tuple[str, ...]:
+        return self.lora.targets
+
+    @property
+    def never_targeted(self) -> tuple[str, ...]:
+        return self.lora.never_targeted
+
+    @property
+    def comfy_prefix(self) -> str | None:
+        return self.lora.comfy_prefix
+
+    @property
+    def lora_metadata(self) -> dict[str, str]:
+        return self.lora.metadata
+
+    def check_lora_file(self, origin: str, metadata: Mapping[str, str]) -> None:
+        self.lora.check_file(origin, metadata)
+
+    def original_name(self, name: str) -> str:
+        return name
+
     def generate(self, pipeline: Any, request: ImageRequest, **options: Any) -> NDArray:
         """Run the stock pipeline with `options`, and return (frames, height, width, channels) in [0, 1]."""
         names = {"sequence": "prompt_embeds", "pooled": "pooled_prompt_embeds"}

@@ -27,6 +27,7 @@ class PatchedLatent(VaeLatent):
 
 class FlowFamily(Family):
     denoiser = "transformer"
+    is_flow = True
     schedulers: ClassVar[tuple[str, ...]] = (
         "FlowMatchEulerDiscreteScheduler",
         "FlowMatchLCMScheduler",

@@ -23,7 +23,6 @@ from trainer.families.inputs.text import Text
 from trainer.families.loading.components import Components
 from trainer.families.loading.files import ModelFiles
 from trainer.families.loading.original import OriginalLayout, Stack
-from trainer.families.lora import Lora, peft_layout
 from trainer.families.lora_layout import LoraLayout
 from trainer.families.models.qwen_image import QwenLatent
 
@@ -82,6 +81,9 @@ class Plugged(FlowFamily):
     @property
     def architecture(self) -> str:
         return self.name
+
+    def original_name(self, name: str) -> str:
+        return self._plugin.original_name(name)
 
     @property
     def clips(self) -> ClipFormat | None:
@@ -152,6 +154,5 @@ class _Lora(LoraLayout):
         super().__init__(components, original)
         self._plugin, self.targets, self.comfy_prefix = plugin, plugin.lora_targets, plugin.comfy_prefix
 
-    def for_comfy(self, lora: Lora) -> Tensors:
-        renamed = {self._plugin.original_name(layer): adapter for layer, adapter in lora.items()}
-        return peft_layout(renamed, self.comfy_prefix or "")
+    def comfy_name(self, layer: str) -> str:
+        return self._plugin.original_name(layer)

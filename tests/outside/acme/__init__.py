@@ -3,8 +3,7 @@
 import diffusers
 import torch
 
-from trainer.callback import Callback
-from trainer.plugins import Family, pack, unpack
+from trainer.plugins import Callback, Family, pack, unpack
 
 
 class AcmePipeline(diffusers.FluxKontextPipeline):

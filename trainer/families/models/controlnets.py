@@ -49,6 +49,7 @@ def _for_flux1(components: Components, config: Config) -> dict[str, Any]:
 
 class _Controlled(Family):
     _kind: ClassVar[ControlNetKind]
+    has_controlnet = True
 
     @property
     def networks(self) -> list[str]:

@@ -70,6 +70,7 @@ class DDPMLora(LoraLayout):
 
 class DDPM(Family):
     name = "ddpm"
+    has_lora_loader = False
     pipeline_classes = ("DDPMPipeline", "DDIMPipeline")
     denoiser = "unet"
     architecture = "ddpm"

@@ -21,7 +21,6 @@ from trainer.families.inputs import Inputs, Rows, Tensors
 from trainer.families.inputs.references import Reference
 from trainer.families.inputs.text import Text, count_chat_tokens
 from trainer.families.loading.single_file import Signature, SingleFileFormat
-from trainer.families.lora import Lora
 from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
 from trainer.plugins import pack, unpack
 
@@ -90,12 +89,12 @@ class Flux2Lora(LoraLayout):
     # so the ComfyUI file cannot be right both there and in diffusers.
     never_targeted = ("norm_out.linear",)
 
-    def for_comfy(self, lora: Lora) -> Tensors:
-        return self._with_original_names(lora)  # ComfyUI knows only some of diffusers'
+    comfy_naming = "original"
 
 
 class Flux2(FlowFamily):
     name = "flux2"
+    comfy_naming = "original"
     pipeline_classes = ("Flux2Pipeline",)
     single_file = SingleFileFormat((Signature({"txt_in.weight": 15360}, "black-forest-labs/FLUX.2-dev"),))
     architecture = "flux-2-dev"

@@ -11,11 +11,10 @@ from trainer.base.errors import UsageError
 from trainer.config.schema import Precision
 from trainer.families.base import Family, Models
 from trainer.families.distilled import FewSteps, distillation_in_scheduler
-from trainer.families.inputs import Inputs, Rows, Sizes, Tensors
+from trainer.families.inputs import Inputs, Rows, Sizes
 from trainer.families.inputs.text import Text, execution_device
 from trainer.families.loading import ldm
 from trainer.families.loading.single_file import Signature, SingleFileFormat
-from trainer.families.lora import Lora, kohya_layout
 from trainer.families.lora_layout import LoraLayout
 
 _CHUNKS = {77: 1, 150: 2, 225: 3, 300: 4}
@@ -92,12 +91,13 @@ class SDLora(LoraLayout):
         """A1111 takes a LoRA that has metadata but none of kohya's keys for SD 1's, and hides it from other models."""
         return {"ss_v2": str(ldm.is_sd2(self._components.denoiser_settings))}
 
-    def for_comfy(self, lora: Lora) -> Tensors:
-        return kohya_layout(lora)
+    comfy_naming = "kohya"
 
 
 class SD(Family):
     name = "sd"
+    comfy_naming = "kohya"
+    trains_text_encoders = True
     pipeline_classes = ("StableDiffusionPipeline",)
     denoiser = "unet"
     single_file = SingleFileFormat(_SIGNATURES, ldm.sd_layout)

@@ -13,7 +13,7 @@ from trainer.base.extras import import_extra
 from trainer.config.schema import Config, Precision, TimestepsConfig
 from trainer.families.base import ByToken, ImageRequest, Models, RouteLayout
 from trainer.families.flow import FlowFamily
-from trainer.families.inputs import Input, Inputs, Rows, Tensors
+from trainer.families.inputs import Input, Inputs, Rows
 from trainer.families.inputs.clips import (
     FRAMES_IN_A_LATENT,
     ClipFormat,
@@ -28,7 +28,6 @@ from trainer.families.inputs.references import Condition
 from trainer.families.inputs.text import Text
 from trainer.families.loading.files import OTHER_EXPERT, ModelFiles
 from trainer.families.loading.single_file import Signature, SingleFileFormat
-from trainer.families.lora import Lora
 from trainer.families.lora_layout import ATTENTION, LoraLayout
 from trainer.families.noise import NoiseProcess, Truncated
 
@@ -95,8 +94,7 @@ class WanLora(LoraLayout):
                 f"Use a LoRA of the {own}-noise expert, or set model.expert to {made_for}."
             )
 
-    def for_comfy(self, lora: Lora) -> Tensors:
-        return self._with_original_names(lora)
+    comfy_naming = "original"
 
     def usage(self, arguments: str, *, is_lokr: bool) -> list[str]:
         if self._components.config.expert != "low":
@@ -108,6 +106,7 @@ class WanLora(LoraLayout):
 
 class Wan(FlowFamily):
     name = "wan"
+    comfy_naming = "original"
     pipeline_classes = ("WanPipeline",)
     single_file = SingleFileFormat(
         (
