@@ -21,7 +21,7 @@ from trainer.data.clips.videos import pictures
 from trainer.report.console import reporting_to_console
 from trainer.report.trackers import tracked_settings
 from trainer.storage import LocalLocation
-from trainer.storage.json_lines import Lines
+from trainer.storage.json_files import Lines
 
 ENDLESS = sets("train.steps=100000", "train.compile=false", "distributed.probe=true")
 IN_A_FILE = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]

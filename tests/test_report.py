@@ -22,7 +22,7 @@ import trainer
 from tests.hub import Hub
 from tests.processes import run_ranks, steadytune
 from tests.projects import metrics, pixels, sets
-from trainer.config.schema.outputs import Tracker
+from trainer.config.schema.outputs import TrackerName
 from trainer.families import open_family
 from trainer.report import charts
 from trainer.report.hardest import Hardest
@@ -174,7 +174,7 @@ def test_mlflow_gets_one_run_with_its_config_metrics_and_samples_across_a_resume
 
 
 def test_every_tracker_of_accelerate_can_be_named_and_a_missing_one_is_refused(project):
-    assert set(get_args(Tracker)) == set(LOGGER_TYPE_TO_CLASS)
+    assert set(get_args(TrackerName)) == set(LOGGER_TYPE_TO_CLASS)
     with pytest.raises(trainer.UsageError, match=r"Run `pip install aim`\."):
         project.train("report.trackers=[aim]")
 
@@ -196,7 +196,7 @@ def test_the_flops_of_an_image_are_those_that_torch_counts(family_project, passe
     # torch has no formula for the CPU's fused attention, nor for the in-place product of our LoRA layers.
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter, sdpa_kernel(SDPBackend.MATH):
-        family.predict({family.denoiser: denoiser}, batch.noisy, batch.timesteps, batch.inputs).sum().backward()
+        family.denoise({family.denoiser: denoiser}, batch.noisy, batch.timesteps, batch.inputs).sum().backward()
     expected = counter.get_total_flops() / len(batch.noisy)
     assert line["tflops"] * 1e12 / line["images_per_second"] == pytest.approx(expected, rel=0.01)
 

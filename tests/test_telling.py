@@ -60,7 +60,7 @@ def test_a_stuck_step_ends_the_job_behind_a_reader_that_has_stalled(project):
 def test_a_reader_that_comes_back_gets_every_line_and_native_writes_never_wait():
     script = (
         "import os, sys, time\n"
-        "from trainer.base.streams import never_blocking\n"
+        "from trainer.base.process import never_blocking\n"
         "with never_blocking('stdout'):\n"
         "    for number in range(50_000): print(number)\n"
         "    while os.fstat(1).st_rdev != os.stat(os.devnull).st_rdev: time.sleep(0.05)\n"
@@ -160,8 +160,8 @@ def test_a_tracker_that_cannot_start_is_one_warning(project, caplog):
 
 def test_an_exit_handler_that_waits_for_ever_does_not_keep_the_process():
     script = (
-        "import atexit, time, trainer.cli, trainer.base.exiting\n"
-        "trainer.base.exiting._CLEAN_UP_SECONDS = 0.1\n"
+        "import atexit, time, trainer.cli, trainer.base.process\n"
+        "trainer.base.process._CLEAN_UP_SECONDS = 0.1\n"
         "atexit.register(time.sleep, 1e6)\n"
         "trainer.cli.main(['status', 'nowhere'])\n"
     )

@@ -13,8 +13,9 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import yaml
 
 from trainer.config.combinations import FEATURES, KINDS, STRATEGIES, excluded_by
-from trainer.config.origins import CHECKSUMS, checksum_line, shipped_configs
 from trainer.config.schema import Config, Section
+from trainer.config.schema.values import is_section
+from trainer.config.shipped import CHECKSUMS, checksum_line, shipped_configs
 
 PAGE = Path(__file__).parents[1] / "docs/config.md"
 SCHEMA = PAGE.with_suffix(".schema.json")
@@ -24,11 +25,14 @@ _INTRODUCTION = """\
 
 <!-- Written by `python -m tools.config_reference`. Edit trainer/config/ instead. -->
 
+This page lists every key of a config. [Training](training.md) shows how to write and extend one.
+
 A config is one YAML file of at most 1 MiB. Only `output_dir`, `model.path` and `data.sources` are required, and
 `data.sources` not with `--phase train`.
 
 - `--config` takes a path, or a bare name that is looked up in the working folder and then in the shipped `configs/`.
-- `--set train.steps=20` or `--set data.sources.0.path=photos` overrides a key. It repeats, and its value is YAML.
+- `--set train.steps=20` or `--set data.sources.0.path=photos` overrides a key. The option may be given several times,
+  and its value is YAML.
 - Relative paths are relative to the working folder.
 - The key decides a value's type, so `lr: 1e-4` is a number and `caption: no` is text.
 - [Some settings exclude others](#what-combines-with-what).
@@ -45,7 +49,7 @@ def render() -> str:
 
 def render_schema() -> str:
     schema = Config.model_json_schema()
-    # What the validators accept besides: an empty section, and a source as a bare path.
+    # The validators also accept an empty section, and a source that is only its path.
     for name, section in schema["$defs"].items():
         section["type"] = ["object", "string" if name == "SourceConfig" else "null"]
     return json.dumps(schema, indent=1, ensure_ascii=False) + "\n"
@@ -56,42 +60,51 @@ def render_checksums() -> str:
 
 
 def _tables(section: type[Section], prefix: str) -> Iterator[str]:
-    rows, inner = [], []
+    """The heading and table of the section's keys, followed by those of the sections inside it."""
+    rows = []
+    subsections = []
     for name, field in section.model_fields.items():
-        kinds = (field.annotation, *get_args(field.annotation))
-        if child := next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None):
-            inner.append((child, f"{prefix}{name}." + ("" if child is field.annotation else "N.")))
-            continue
-        default = "required" if field.is_required() else _literal(field.default)
-        rows.append(f"| `{prefix}{name}` | {', '.join(_allowed(field.annotation))} | {default} | {field.description} |")
+        key = prefix + name
+        if is_section(field.annotation):
+            subsections.append((field.annotation, f"{key}."))
+        elif item_type := next(filter(is_section, get_args(field.annotation)), None):
+            subsections.append((item_type, f"{key}.N."))
+        else:
+            default = "required" if field.is_required() else _literal(field.default)
+            rows.append(f"| `{key}` | {', '.join(_allowed(field.annotation))} | {default} | {field.description} |")
     yield f"## {prefix.removesuffix('.').removesuffix('.N') or 'Top level'}\n"
     yield "\n".join(["| Key | Values | Default | Meaning |", "|---|---|---|---|", *rows, ""])
-    for child, child_prefix in inner:
-        yield from _tables(child, child_prefix)
+    for subsection, its_prefix in subsections:
+        yield from _tables(subsection, its_prefix)
 
 
 def _combinations() -> str:
-    rows = [["Setting", *(f"`{strategy}`" for strategy in STRATEGIES), "Trains", "Not with"], ["---"] * 8]
+    heading = ["Setting", *(f"`{strategy}`" for strategy in STRATEGIES), "Trains", "Not with"]
+    rows = [heading, ["---"] * len(heading)]
     for name, feature in FEATURES.items():
-        strategies = ("Yes" if strategy in feature.strategies else "No" for strategy in STRATEGIES)
-        kinds = "Anything" if feature.kinds == KINDS else ", ".join(feature.kinds)
-        rows.append([_as_code(name), *strategies, kinds, ", ".join(map(_as_code, excluded_by(name)))])
-    return "\n".join(["## What combines with what\n", *(f"| {' | '.join(row)} |" for row in rows), ""])
+        strategies = ["Yes" if strategy in feature.strategies else "No" for strategy in STRATEGIES]
+        trains = "Anything" if feature.kinds == KINDS else ", ".join(feature.kinds)
+        not_with = ", ".join(map(_as_code, excluded_by(name)))
+        rows.append([_as_code(name), *strategies, trains, not_with])
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join(["## What combines with what\n", *lines, ""])
 
 
 def _as_code(feature: str) -> str:
     return re.sub(r"\S+\.\S+", r"`\g<0>`", feature)
 
 
-def _allowed(kind: Any) -> list[str]:
-    origin, arguments = get_origin(kind), get_args(kind)
+def _allowed(annotation: Any) -> list[str]:
+    """The values or types that a key of this type takes, as the table names them."""
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Literal:
         return list(map(_literal, arguments))
     if origin is Annotated:
         return _allowed(arguments[0])
     if origin in (list, tuple):
         return ["list"]
-    if name := _TYPE_NAMES.get(origin or kind):
+    if name := _TYPE_NAMES.get(origin or annotation):
         return [name]
     return [name for argument in arguments if argument is not NoneType for name in _allowed(argument)]
 

@@ -1,7 +1,7 @@
 # Two nodes with ZeRO-1. On each, run:
 #   accelerate launch --config_file <this file> --machine_rank <0 or 1> --module trainer run --config sdxl.yaml
 # On several nodes, Accelerate's store listens on every address of machine 0, and no setting changes that.
-# Keep main_process_port behind a firewall, or see "Open ports" in docs/launchers.md.
+# Keep main_process_port behind a firewall, or see "Open ports" in docs/clusters.md.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 deepspeed_config:

@@ -15,26 +15,28 @@ CPU = torch.device("cpu")
 USABLE_SHARE = 0.9
 """The share of free memory that tensors can use. The rest goes to fragmentation and the libraries' workspaces."""
 SHOWING_NONE = {"CUDA_VISIBLE_DEVICES": ""}
-"""The variables with which a process sees no accelerator."""
-_FIRST_WITH_FP8 = (8, 9)
+"""The environment variables with which a process sees no accelerator."""
+_FIRST_WITH_FP8 = (8, 9)  # CUDA's compute capability
 
 Result = TypeVar("Result")
 
 
 def accelerator_count() -> int:
-    """The accelerators that torch counts. For CUDA, that includes cards that it will fail to start."""
-    kind = torch.accelerator.current_accelerator()
-    return torch.accelerator.device_count() if kind and kind.type != "mps" else 0  # MPS has no collectives
+    """The number of accelerators that torch sees. For CUDA, that includes cards that it will fail to start."""
+    device = torch.accelerator.current_accelerator()
+    if device is None or device.type == "mps":  # MPS has no collectives
+        return 0
+    return torch.accelerator.device_count()
 
 
 def accelerator(index: int) -> torch.device:
-    kind = torch.accelerator.current_accelerator()
-    assert kind is not None
-    return torch.device(kind.type, index)
+    device = torch.accelerator.current_accelerator()
+    assert device is not None
+    return torch.device(device.type, index)
 
 
 def showing_only(index: int) -> dict[str, str]:
-    """The variables with which a child process sees only this one of our accelerators."""
+    """The environment variables with which a child process sees only this one of our accelerators."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
 
@@ -49,7 +51,7 @@ def is_accelerator(device: torch.device) -> bool:
 
 
 def start(device: torch.device) -> None:
-    """Make the accelerator this process's own, and run a kernel, since only that shows that torch has any for it."""
+    """Select the accelerator for this process, and run a kernel on it, which fails if torch was not built for it."""
     torch.accelerator.set_device_index(device.index)
     torch.ones(1, device=device).item()
 
@@ -77,7 +79,7 @@ def has_graphs(device: torch.device) -> bool:
 
 
 def autocast_covers(operator: str) -> bool:
-    """Whether a GPU's autocast has a rule for this operator, which varies with torch. It has no public way to ask."""
+    """Whether CUDA's autocast has a rule for this operator. That varies with torch, which has no public way to ask."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", "AutocastCUDA")
 
 
@@ -90,7 +92,7 @@ def nccl_version() -> str | None:
 
 
 def cuda_architectures() -> list[str]:
-    """What this torch has kernels for, such as `sm_80`. It is empty if CUDA cannot start."""
+    """The GPU architectures that this torch has kernels for, such as `sm_80`. Empty if CUDA cannot start."""
     return torch.cuda.get_arch_list()
 
 
@@ -103,7 +105,7 @@ def free_bytes(device: torch.device, ranks_on_host: int) -> int:
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The most that tensors have taken on an accelerator, or the most that this process has taken on the host."""
+    """The peak memory of the tensors on an accelerator, or for the CPU that of the whole process."""
     if is_accelerator(device):
         return torch.accelerator.max_memory_allocated(device.index)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -116,7 +118,7 @@ def release_memory() -> None:
 
 
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:
-    """A host tensor in the memory from which `device` copies without holding up the host."""
+    """The host tensor in pinned memory, from which an accelerator copies asynchronously. Unchanged for the CPU."""
     if not is_accelerator(device):
         return tensor
     # A new thread starts on the first GPU, and pinning would open a context there.
@@ -130,12 +132,12 @@ def synchronize(device: torch.device) -> None:
 
 
 def side_stream(device: torch.device) -> AbstractContextManager[object]:
-    """Within the block, work does not queue behind that of the main stream."""
+    """A context in which the device's work runs on a new stream, and does not queue behind the main stream's."""
     return torch.Stream(device) if is_accelerator(device) else nullcontext()
 
 
 def record_event(device: torch.device, *, timed: bool = False) -> torch.Event:
-    """An event behind all that is queued on the accelerator's current stream."""
+    """Record an event that completes once the work now queued on the accelerator's current stream has."""
     event = torch.Event(device, enable_timing=timed)
     event.record()
     return event
@@ -146,13 +148,14 @@ class GraphRecorder:
 
     def __init__(self, device: torch.device) -> None:
         self._module = torch.get_device_module(device)
-        self._pool, self._stream = self._module.graph_pool_handle(), self._module.Stream()
+        self._pool = self._module.graph_pool_handle()
+        self._stream = self._module.Stream()
 
     def on_stream(self) -> AbstractContextManager[object]:
         return self._module.stream(self._stream)
 
     def record(self, work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
-        """A function that replays the work's kernels, and the result into which each replay writes."""
+        """Record `work`. Returns a function that replays its kernels, and its result, which each replay overwrites."""
         graph = self._module.CUDAGraph()
         with self._module.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             result = work()

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
 
 LENGTH = 32  # hex digits of SHA-256 that are kept
 _as_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
@@ -14,7 +13,7 @@ def digest_bytes(data: bytes) -> str:
 
 
 def digest_stream(blocks: Iterable[bytes]) -> str:
-    """The `digest_bytes` of the blocks joined."""
+    """The same hash as `digest_bytes` gives for the blocks joined, without holding them all in memory."""
     digest = hashlib.sha256()
     for block in blocks:
         digest.update(block)
@@ -27,6 +26,14 @@ def digest_values(*values: object) -> str:
 
 
 def digest_list(items: Iterable[object]) -> str:
-    """The `digest_values` of a list, without building it."""
-    texts = (f"{',' * bool(number)}{_as_json(item)}" for number, item in enumerate(items))
-    return digest_stream(map(str.encode, chain(["[["], texts, ["]]"])))
+    """The same hash as `digest_values(list(items))`, without holding all the items in memory."""
+
+    def json_blocks() -> Iterator[bytes]:
+        yield b"[["
+        separator = ""
+        for item in items:
+            yield (separator + _as_json(item)).encode()
+            separator = ","
+        yield b"]]"
+
+    return digest_stream(json_blocks())

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 HIDDEN = "***"
-"""What stands in for a credential."""
+"""The text that is printed or stored in place of a credential."""
 
 _SCHEME = r"(\w\w://?+)"  # a URL that was taken for a `Path` has lost a slash
 _USER = re.compile(rf"{_SCHEME}(?:[^/\s:]+:(?!\d+/)[^\s@]*@(?:[^/\s]*@)?|[^/\s]*@)")  # a password may hold a slash
@@ -19,7 +19,8 @@ _INDENT = "  "
 
 def without_secrets(text: str, options: Mapping[str, Any] | None = None) -> str:
     """`text` without the users, passwords and signed queries of its URLs, and without any value of `options`."""
-    text = _QUERY.sub(r"\1", _USER.sub(r"\1", text))
+    text = _USER.sub(r"\1", text)
+    text = _QUERY.sub(r"\1", text)
     for secret in sorted(_texts_in(options or {}), key=len, reverse=True):
         text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
     return text
@@ -51,10 +52,13 @@ def without_plugin_secrets(option: Any, name: str = "") -> Any:
 
 def hidden_keys(option: Any, key: str) -> list[str]:
     """The dotted keys, at or below `key`, whose values `without_plugin_secrets` has replaced."""
-    if isinstance(option, dict | list):
-        items = option.items() if isinstance(option, dict) else enumerate(option)
-        return [found for name, value in items for found in hidden_keys(value, f"{key}.{name}")]
-    return [key] if option == HIDDEN else []
+    if not isinstance(option, dict | list):
+        return [key] if option == HIDDEN else []
+    items = option.items() if isinstance(option, dict) else enumerate(option)
+    keys = []
+    for name, value in items:
+        keys += hidden_keys(value, f"{key}.{name}")
+    return keys
 
 
 def printable_line(text: str) -> str:
@@ -64,7 +68,10 @@ def printable_line(text: str) -> str:
 
 
 def printable(message: str) -> str:
-    """A message that may have several lines. All but the first are indented, so that none can pass for a message."""
+    """The message with its control characters escaped, and with every line but the first indented.
+
+    The indent keeps a file's name that holds a line break from passing for a message of its own.
+    """
     first, *others = map(printable_line, message.split("\n"))
     indented = (line if line.startswith(_INDENT) else _INDENT + line for line in others)
     return "\n".join([first, *indented])

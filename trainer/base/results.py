@@ -1,4 +1,4 @@
-"""What the phases return. `--json` prints these fields."""
+"""The results of preprocessing, training and sampling. The Python API returns them, and `--json` prints them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True, order=True)
 class Skipped:
-    """An input that is not trained on."""
+    """A file, or an image inside one, that cannot be trained on."""
 
     source: str
     reason: str
@@ -20,7 +20,7 @@ class PreprocessResult:
     captions_encoded: int
     skipped: list[Skipped]
     manifest: str | None
-    """The committed manifest's id. None for a job of `--shard` that was not the last."""
+    """The id of the committed manifest. None for a job of a `--shard` array that was not the last to finish."""
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def _choose_encoding(data: bytes, encoding: str | None) -> str:
 
 
 def parse_json(text: str | bytes, **options: Any) -> Any:
-    """`json.loads`, which raises ValueError also for nesting that would overflow the stack of whatever walks it."""
+    """Parse JSON. Nesting so deep that recursive code would overflow its stack raises ValueError too."""
     try:
         value = json.loads(text, **options)
     except RecursionError:
@@ -57,19 +57,30 @@ def parse_json(text: str | bytes, **options: Any) -> Any:
 
 
 def check_nesting(value: object) -> None:
+    """Raise ValueError if lists and dicts are nested `MAX_NESTING` deep or more."""
     level = [value]
     for _ in range(MAX_NESTING):
-        holders = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [item for holder in holders for item in holder]):
+        next_level: list[object] = []
+        for item in level:
+            if isinstance(item, dict):
+                next_level += item.values()
+            elif isinstance(item, list):
+                next_level += item
+        if not next_level:
             return
+        level = next_level
     raise ValueError("it is nested too deeply")
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    """A number with its noun, such as `1 image` or `1,200 images`."""
+    if number != 1:
+        noun = plural or f"{noun}s"
+    return f"{number:,} {noun}"
 
 
 def size(number_of_bytes: float) -> str:
+    """A number of bytes in decimal units, such as `4.2 MB`."""
     for unit in ("bytes", "kB", "MB", "GB"):
         if number_of_bytes < 999.5:
             return f"{number_of_bytes:.3g} {unit}"
@@ -78,8 +89,11 @@ def size(number_of_bytes: float) -> str:
 
 
 def name_some(names: list[str], most: int = 6) -> str:
+    """The first few names for a message, such as `a.jpg, b.jpg and 12 more`."""
+    if not names:
+        return "nothing else"
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest if names else "nothing else"
+    return ", ".join(names[:most]) + rest
 
 
 def brief(error: Exception) -> str:
@@ -88,4 +102,5 @@ def brief(error: Exception) -> str:
 
 
 def as_file_name(text: str) -> str:
+    """The text as a short, safe name for a file: `a dog / v2` gives `a-dog-v2`."""
     return re.sub(r"[^\w.-]+", "-", text)[:60].strip(".-") or "untitled"

@@ -1,4 +1,7 @@
-"""What combines with what. The refusals, the advice on memory and the table in the docs all come from here."""
+"""Which features work with which strategies, with which kinds of training, and with each other.
+
+The config's validation, the advice on memory and the table in docs/config.md all come from `FEATURES`.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,7 +11,7 @@ if TYPE_CHECKING:
 
 STRATEGIES = ("ddp", "zero1", "zero2", "zero3", "fsdp2")
 KINDS = ("lora", "dora", "lokr", "loha", "full", "controlnet")
-"""The kinds of adapter, and the other methods."""
+"""What can be trained: the values of `lora.kind`, and the methods other than `lora`."""
 
 _DDP = ("ddp",)
 _ON_A_FROZEN_BASE = ("lora", "lokr", "loha", "controlnet")  # DoRA reads the frozen weights in every forward pass
@@ -17,11 +20,13 @@ _OTHER_OPTIMIZER = "an optimizer.name other than adamw"
 
 
 class Feature(NamedTuple):
+    """A setting that works only with the listed strategies and kinds of training."""
+
     is_used: Callable[["Config"], object]
     strategies: tuple[str, ...] = STRATEGIES
     kinds: tuple[str, ...] = KINDS
     excludes: tuple[str, ...] = ()
-    """Other features. Each pair is listed once."""
+    """The features that it cannot be used with. Only one feature of each such pair lists the other."""
 
 
 FEATURES: Mapping[str, Feature] = {
@@ -64,14 +69,15 @@ FEATURES: Mapping[str, Feature] = {
 
 
 def excluded_by(name: str) -> list[str]:
-    return [
-        other for other, feature in FEATURES.items() if name in feature.excludes or other in FEATURES[name].excludes
-    ]
+    """The features that cannot be used together with the named one."""
+    excluded = FEATURES[name].excludes
+    return [other for other, feature in FEATURES.items() if other in excluded or name in feature.excludes]
 
 
 def obstacles_to(name: str, config: "Config") -> Iterator[str]:
-    """Why this config cannot have that feature. The strategy `auto` rules nothing out."""
-    feature, strategy = FEATURES[name], config.distributed.strategy
+    """Each reason why the config cannot use the named feature. The strategy `auto` rules nothing out."""
+    feature = FEATURES[name]
+    strategy = config.distributed.strategy
     if strategy not in ("auto", *feature.strategies):
         yield f"{name} needs the strategy {' or '.join(feature.strategies)}, not {strategy}"
     if config.trained_kind not in feature.kinds:
@@ -82,6 +88,9 @@ def obstacles_to(name: str, config: "Config") -> Iterator[str]:
 
 
 def check_combinations(config: "Config") -> None:
+    """Raise ValueError with the first obstacle to a feature that the config uses."""
     for name, feature in FEATURES.items():
-        if feature.is_used(config) and (obstacle := next(obstacles_to(name, config), None)):
+        if not feature.is_used(config):
+            continue
+        if obstacle := next(obstacles_to(name, config), None):
             raise ValueError(obstacle)

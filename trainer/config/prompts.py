@@ -8,7 +8,7 @@ from trainer.config.loading import read_config_text
 from trainer.config.schema import Config, PairConfig
 
 TRIGGER_PLACEHOLDER = re.compile(r"\[(trigger|name)\]")
-"""What ai-toolkit and A1111 replace by the trigger word."""
+"""The placeholders that ai-toolkit and A1111 replace by the trigger word."""
 PLACEHOLDER = re.compile(r"\[(trigger|name|filewords)\]")
 
 # The options that kohya and ai-toolkit take from the end of a prompt, with our key for each that has one.
@@ -39,18 +39,23 @@ _OPTION = re.compile(rf"(?<!\S)--({'|'.join(_OPTION_KEYS)})\s", re.IGNORECASE)
 def read_prompts(file: Path) -> list[str]:
     """Read one prompt per line, skipping lines that are blank or begin with #."""
     lines = (line.strip() for line in read_config_text(file).split("\n"))
-    if not (prompts := [line for line in lines if line and not line.startswith("#")]):
+    prompts = [line for line in lines if line and not line.startswith("#")]
+    if not prompts:
         raise UsageError(f"{file} holds no prompt.")
     return prompts
 
 
 def sample_prompts(config: Config) -> list[PairConfig]:
-    """Every sample prompt, as the text encoder gets it. Raises for what would be taken as words by mistake."""
+    """Every sample prompt, with the trigger word in place of `[trigger]`.
+
+    Raises UsageError for what the text encoder would take as words by mistake, such as kohya's `--w 768`.
+    """
     sample = config.sample
     negative = sample.negative_prompt or ""
     # With `from_data`, the pairs may be captions of the data set, which are sampled just as they were trained.
     pairs = [] if sample.from_data else sample.pairs
-    for prompt in (*sample.prompts, *(pair.prompt for pair in pairs), negative):
+    pair_prompts = [pair.prompt for pair in pairs]
+    for prompt in [*sample.prompts, *pair_prompts, negative]:
         _refuse_options(prompt)
     if placeholder := PLACEHOLDER.search(negative):
         raise UsageError(f"sample.negative_prompt has {placeholder[0]}, which is not replaced there. Write it out.")
@@ -75,9 +80,10 @@ def _filled_in(prompt: str, config: Config) -> str:
 
 
 def _refuse_options(prompt: str) -> None:
-    if not (flags := _OPTION.findall(prompt)):
+    flags = dict.fromkeys(_OPTION.findall(prompt))
+    if not flags:
         return
-    keys = [f"{key} for --{flag}" for flag in dict.fromkeys(flags) if (key := _OPTION_KEYS[flag.lower()])]
+    keys = [f"{_OPTION_KEYS[flag.lower()]} for --{flag}" for flag in flags if _OPTION_KEYS[flag.lower()]]
     instead = f", and set {', '.join(keys)}" if keys else ""
     raise UsageError(
         f"The prompt `{prompt}` has another trainer's options, which would be read as words. Remove them{instead}."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.storage.json_lines import Line
+from trainer.storage.json_files import Line
 
 WIDTH, HEIGHT = 400, 150
 _MAX_POINTS = 200

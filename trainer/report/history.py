@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trainer.checkpoint.output import CALLBACKS_LOG, METRICS_LOG, SAMPLES_LOG
 from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG
 from trainer.storage import Location
-from trainer.storage.json_lines import Fields, Lines
+from trainer.storage.json_files import Fields, Lines
 
 SAMPLES_FIELDS: Fields = {"images": list}
 CALLBACKS_FIELDS: Fields = {"name": str, "values": dict}

@@ -29,7 +29,7 @@ from trainer.report.hardest import Hardest
 from trainer.report.history import History
 from trainer.status import Status
 from trainer.storage import LocalLocation, Location
-from trainer.storage.json_lines import Line
+from trainer.storage.json_files import Line
 
 _STEPS_SHOWN, _IMAGES_SHOWN, _HARDEST_SHOWN, _ROWS_SHOWN = 12, 24, 12, 200
 _SERIES_SHOWN, _THUMBNAIL_SIDE = 12, 256

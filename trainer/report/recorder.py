@@ -29,7 +29,7 @@ from trainer.report.sources import LossBySource
 from trainer.report.status import EXIT_SECONDS, StatusWriter
 from trainer.report.trackers import Tracker
 from trainer.storage import StorageError, write_beside
-from trainer.storage.json_lines import Line, Lines
+from trainer.storage.json_files import Line, Lines
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +89,7 @@ class Recorder:
             self._page_outlet = Outlet("report.html", self._write_page, REFRESH_SECONDS)
             self._outlets.append(self._page_outlet)
         self._refresh()
+        status.on_end = self.close
 
     def close(self) -> None:
         """Write the last of everything, with the run's final state."""

@@ -42,6 +42,10 @@ class StatusWriter:
         self._outlet = Outlet(STATUS, self._write, min(self._lost_after / 5, _MAX_INTERVAL_SECONDS))
         self.update(**self._earlier.model_dump(include={"step", "steps", "skipped_steps"}) if self._earlier else {})
 
+    def follow_training(self, phase: activity.Phase) -> None:
+        """From now on, take the step and the time left from this phase."""
+        self.training = phase
+
     def update(self, **values: object) -> None:
         self._status = self._status.model_copy(update=values)
         if outlet := self._outlet:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from trainer.base.extras import import_extra
+from trainer.base.optional_imports import import_extra
 from trainer.config import Config
 from trainer.config.schema import Section
 from trainer.data.clips import VIDEO_EXTENSIONS

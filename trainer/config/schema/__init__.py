@@ -1,4 +1,4 @@
-"""Every key, with its type, default and meaning."""
+"""Every key of a config, with its type, default and meaning. The keys' docstrings become docs/config.md."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
@@ -10,10 +10,10 @@ from trainer.config.schema.inputs import (
     CacheConfig,
     CaptionsConfig,
     DataConfig,
+    ModelConfig,
     SourceConfig,
     StorageConfig,
 )
-from trainer.config.schema.model import ControlNetConfig, ModelConfig
 from trainer.config.schema.outputs import (
     CheckpointConfig,
     ExportConfig,
@@ -24,6 +24,7 @@ from trainer.config.schema.outputs import (
 )
 from trainer.config.schema.training import (
     DEFAULT_STEPS,
+    ControlNetConfig,
     DistributedConfig,
     EmaConfig,
     LoraConfig,
@@ -33,7 +34,7 @@ from trainer.config.schema.training import (
     TimestepsConfig,
     TrainConfig,
 )
-from trainer.config.schema.values import PathText, Precision, Section, Text
+from trainer.config.schema.values import PathText, Precision, Section, Text, is_section
 from trainer.storage import Location, locate
 
 __all__ = [
@@ -68,24 +69,24 @@ __all__ = [
 
 @dataclass
 class ShippedValues:
-    """What a config has taken from shipped configs, and not from its user."""
+    """The values that a config has taken from shipped configs and not from its user, and those configs' names."""
 
     names: list[str] = field(default_factory=list)
     values: dict[str, Any] = field(default_factory=dict)
-    """By keys such as `optimizer.lr`."""
+    """The values by their dotted keys, such as `optimizer.lr`."""
 
 
 class Config(Section):
     extends: Text | None = None
-    """A config whose keys this file overrides: a path from this file's folder, or a shipped config's name."""
+    """The config that this file builds on: a path relative to this file's folder, or a shipped config's name."""
     output_dir: PathText
     """The folder or URL that the run writes to."""
     seed: NonNegativeInt = 0
     """The seed for the adapters' initialisation, the batch order and the noise."""
     method: Literal["lora", "full", "controlnet"] = "lora"
-    """What is trained: adapters (`lora`), the whole denoiser (`full`), or a ControlNet beside the frozen one."""
+    """What is trained: adapters (`lora`), the whole denoiser (`full`), or a ControlNet beside a frozen denoiser."""
     demo: bool = False
-    """Create a tiny model at `model.path` and toy images in the first source, if missing, and sample at the end."""
+    """Run the demo: create a tiny model and toy images where they are missing, and sample at the end."""
     demo_family: Literal["sdxl", "flux1", "flux1-kontext", "wan"] = "sdxl"
     """The architecture of the demo's tiny model."""
     storage_options: Annotated[dict[str, Any], Field(repr=False)] = {}
@@ -116,9 +117,9 @@ class Config(Section):
     @field_validator("*", mode="before")
     @classmethod
     def _accept_an_empty_section(cls, value: object, info: ValidationInfo) -> object:
-        kind = cls.model_fields[info.field_name or ""].annotation
-        is_section = isinstance(kind, type) and issubclass(kind, Section)
-        return {} if value is None and (is_section or info.field_name == "storage_options") else value
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        holds_keys = is_section(annotation) or info.field_name == "storage_options"
+        return {} if value is None and holds_keys else value
 
     @field_validator("extends")
     @classmethod
@@ -168,8 +169,13 @@ class Config(Section):
 
     @property
     def trained_kind(self) -> str:
-        """The kind of adapter, or else the method."""
+        """What is trained: the value of `lora.kind`, such as `dora`, or else the method, `full` or `controlnet`."""
         return self.lora.kind if self.method == "lora" else self.method
+
+    @property
+    def has_controlnet(self) -> bool:
+        """Whether the model has a ControlNet beside its denoiser."""
+        return self.method == "controlnet"
 
     @property
     def validates(self) -> bool:
@@ -177,6 +183,7 @@ class Config(Section):
 
     @property
     def has_average(self) -> bool:
+        """Whether the run keeps averaged weights beside the live ones."""
         return self.ema.decay is not None or self.optimizer.name == "schedulefree"
 
     @property
@@ -184,6 +191,7 @@ class Config(Section):
         return self.cache.path or f"{self.output_dir.rstrip('/')}/cache"
 
     def locate(self, path: str) -> Location:
+        """The file or folder at a path or URL, with this config's storage options and time limits."""
         return locate(path, self.storage_options, timeout=self.storage.timeout, patience=self.storage.patience)
 
 

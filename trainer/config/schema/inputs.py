@@ -1,9 +1,18 @@
-"""The data, and the cache between it and training."""
+"""What a run reads: the model, the data, and the cache between the data and training."""
 
 import codecs
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from trainer.config.schema.values import (
     Colour,
@@ -14,6 +23,7 @@ from trainer.config.schema.values import (
     Section,
     Share,
     Side,
+    Switch,
     Text,
     as_list,
     matching,
@@ -28,6 +38,43 @@ def _encoding(name: str) -> str:
     except (LookupError, ValueError):
         raise ValueError("should be an encoding such as cp1252, cp1251, shift_jis or gbk") from None
     return codecs.lookup(name).name
+
+
+class ModelConfig(Section):
+    path: PathText
+    """The model to train: a hub id, a diffusers folder, or a .safetensors or .gguf file."""
+    family: Text | None = None
+    """The family, such as a plug-in's. Default: detected from the model's pipeline."""
+    base: PathText | None = None
+    """The hub id or folder that supplies a single-file model's configs and missing components. Default: detected."""
+    vae: PathText | None = None
+    """A VAE to use instead of the model's own: a hub id, a folder or a .safetensors file."""
+    text_encoders: dict[Text, PathText] = {}
+    """Text encoders to use instead of the model's own, by their names in its pipeline, such as `text_encoder_2`."""
+    revision: Text | None = None
+    """The model's branch, tag or commit on the hub."""
+    variant: Text | None = None
+    """The variant of the weight files to prefer, such as `fp16`."""
+    prediction_type: Literal["auto", "epsilon", "v_prediction", "flow"] = "auto"
+    """What the denoiser predicts. `auto` follows the model's scheduler."""
+    zero_terminal_snr: bool = False
+    """Rescale SD's or SDXL's noise schedule to end in pure noise, in training and the export. Needs `v_prediction`."""
+    guidance: NonNegativeFloat | None = None
+    """The embedded guidance scale that FLUX.1-dev and FLUX.2-dev are given in training. Default: 1."""
+    clip_skip: Annotated[int, Field(ge=1, le=12)] = 1
+    """The text encoder layer whose output SD uses, counted from the last, which is 1. Anime models mostly use 2."""
+    max_tokens: Annotated[int, Field(ge=8, le=512)] | None = None
+    """The number of tokens that captions are cut to, and mostly padded to. SD and SDXL take 77, 150, 225 or 300."""
+    reference_resolution: Annotated[int, Field(ge=32, le=1024)] | None = None
+    """An editing model's references are scaled to about this resolution squared. Default: 1024, as in its pipeline."""
+    expert: Literal["high", "low"] | None = None
+    """Which denoiser to train in a model that has two: that for high noise levels, or that for low ones."""
+    image_to_video: bool = False
+    """Train Wan 2.2's 5B model to continue each clip's first frame, instead of for text-to-video."""
+    distilled: Switch = "auto"
+    """Whether the model was distilled to sample in a few steps. `auto` goes by its configs and its name."""
+    training_adapter: PathText | None = None
+    """A frozen LoRA that undoes the distillation during training. Samples and exports leave it out."""
 
 
 class SourceConfig(Section):
@@ -48,9 +95,9 @@ class SourceConfig(Section):
     generate: Annotated[int, Field(ge=0, le=100_000)] = 0
     """Fill a regularisation folder up to this many images, which the base model generates from `caption`."""
     mask: PathText | None = None
-    """The loss mask: `alpha`, or the folder of the masks, which may be the source's own (white is trained)."""
+    """The loss masks, whose white parts are trained: `alpha`, or their folder, which may be the source's own."""
     references: References = []
-    """What each image is edited from, or a ControlNet's condition: folders, columns, name endings or a shared file."""
+    """The inputs of an edit, or a ControlNet's condition: [folders, files, columns or words in names](pairs.md)."""
     several_captions: bool = False
     """Treat each line of a caption, item of a list, or row for the same file as a separate caption."""
     folder_repeats: bool = True
@@ -70,7 +117,7 @@ class SourceConfig(Section):
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """The encoding of caption and metadata files that have no byte-order mark, such as `gbk`. Default: UTF-8."""
     include_all: bool = False
-    """Train on every image, also on other splits and on what looks like masks, control images or samples."""
+    """Train on every image, including other splits and files that look like masks, control images or samples."""
 
     @model_validator(mode="before")
     @classmethod
@@ -96,7 +143,7 @@ class DataConfig(Section):
     extra_resolutions: Annotated[list[Side], Field(max_length=8)] = []
     """Further resolutions. Each epoch also uses every image at each of them."""
     frames: Annotated[list[Length], Field(max_length=16), BeforeValidator(as_list)] = []
-    """The clip lengths. A video takes the longest that it fills, and 1 takes stills. Default: the model's."""
+    """The clip lengths in frames. A video gets the longest that it can fill. 1 admits stills. Default: the model's."""
     fps: Annotated[float, Field(ge=1, le=120)] | None = None
     """The frames taken from each second of a video. Default: the model's own rate."""
     max_clips: Annotated[int, Field(ge=1, le=1000)] = 4
@@ -112,7 +159,7 @@ class DataConfig(Section):
     background: Colour = "white"
     """The colour that fills transparent pixels."""
     max_skipped: Share = 0.05
-    """Stop when more than this fraction of a source's images is unusable. Unless it is 0, one image always may be."""
+    """Stop if more than this fraction of a source's images is unusable. One bad image is allowed unless this is 0."""
 
     @model_validator(mode="after")
     def _check_shares(self) -> Self:
@@ -141,7 +188,7 @@ class CaptionsConfig(Section):
     keep_tags: NonNegativeInt = 0
     """The number of leading tags that are never shuffled or dropped."""
     keep_separator: Text | None = None
-    """A mark, as kohya's three bars, that is removed. Tags before it, and after a second one, always stay in place."""
+    """A mark in captions, which is removed. Tags before it, and after a second one, are never shuffled or dropped."""
     replace: dict[Text, Annotated[str, Field(max_length=255)]] = {}
     """Text to replace in every caption after its tags are shuffled, such as `{"a woman": ohwx}`."""
     variants: Annotated[int, Field(ge=1, le=256)] = 8
@@ -181,6 +228,6 @@ class CacheConfig(Section):
 
 class StorageConfig(Section):
     timeout: PositiveFloat = 30
-    """The seconds that a request to a URL may take, plus one for each MB, or that an upload to S3 may pause."""
+    """The seconds that a request to a URL may take, plus one for each MB. An upload to S3 may pause for this long."""
     patience: PositiveFloat = 300
     """The seconds for which a request is retried, from its first failure, before the run stops."""

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 
 from trainer.config.schema.values import Length, PathText, Precision, References, Section, Side, Text, matching
 
-Tracker = Literal["tensorboard", "wandb", "mlflow", "aim", "clearml", "comet_ml", "dvclive", "swanlab", "trackio"]
+TrackerName = Literal["tensorboard", "wandb", "mlflow", "aim", "clearml", "comet_ml", "dvclive", "swanlab", "trackio"]
 _MOST_PROFILED = 20  # the profiler holds its trace in memory
 
 
@@ -18,9 +18,9 @@ class CheckpointConfig(Section):
     keep: PositiveInt = 3
     """The number of recent checkpoints to keep. Saves by the clock and finished results do not push them out."""
     allow_data_change: bool = False
-    """Let a run that has begun take in its data as it is now. Otherwise it keeps the data that it began with."""
+    """Let a resumed run train on its sources as they are now. Otherwise it keeps the data that it began with."""
     start_from: PathText | None = None
-    """A checkpoint's folder to go on from, with its optimizer's state: another run's, or an earlier one of this."""
+    """The folder of a checkpoint to continue from, with its optimizer's state. It may be of this run or of another."""
 
 
 class ValidationConfig(Section):
@@ -39,14 +39,14 @@ class ValidationConfig(Section):
 class ReportConfig(Section):
     html: bool = True
     """Write `report.html`, and keep it up to date during the run."""
-    trackers: list[Tracker] = []
+    trackers: list[TrackerName] = []
     """Accelerate's experiment trackers that also get the metrics and samples."""
     project: Annotated[str, matching(r"[^/\\#?%:]{1,128}", "at most 128 characters, and none of / \\ # ? % :")] = (
         "steadytune"
     )
     """The trackers' project, or MLflow's experiment."""
     profile: tuple[PositiveInt, PositiveInt] | None = None
-    """The first and last step of which torch's profiler writes a trace into `profile/`. At most 20 steps."""
+    """The first and last of up to 20 steps that torch's profiler traces. The trace is written into `profile/`."""
 
     @field_validator("profile")
     @classmethod
@@ -81,7 +81,7 @@ class PairConfig(Section):
     prompt: str
     """The prompt."""
     references: References
-    """The image files that it edits, a ControlNet's condition, or a clip's first frame."""
+    """The image files that the prompt edits, a ControlNet's condition, or a clip's first frame."""
     target: PathText | None = None
     """An image file of the wanted result, which the report shows beside the samples."""
 
@@ -94,7 +94,7 @@ class SampleConfig(Section):
     pairs: list[PairConfig] = []
     """Further prompts, each with references of its own."""
     from_data: Annotated[int, Field(ge=0, le=64)] = 0
-    """If there are no prompts, take those of this many samples of the data set, with their references."""
+    """If no prompt is given, sample the captions of this many images of the data set, with their references."""
     every: PositiveInt | None = None
     """The number of steps between samples. If set, a run also samples before the first step and after the last."""
     negative_prompt: str | None = None
@@ -131,6 +131,6 @@ class SampleConfig(Section):
 
     @property
     def every_prompt(self) -> list[PairConfig]:
-        """`prompts` with their `references`, then `pairs`."""
+        """Each of `prompts` as a pair with the shared `references`, followed by `pairs`."""
         plain = (PairConfig.model_construct(prompt=text, references=self.references) for text in self.prompts)
         return [*plain, *self.pairs]

@@ -62,7 +62,18 @@ class LoraConfig(Section):
 
     @property
     def scale(self) -> float:
-        return (self.alpha or self.rank) / (math.sqrt(self.rank) if self.rank_stabilised else self.rank)
+        """The factor on an adapter's output."""
+        alpha = self.alpha or self.rank
+        return alpha / (math.sqrt(self.rank) if self.rank_stabilised else self.rank)
+
+
+class ControlNetConfig(Section):
+    init_from: PathText | None = None
+    """A ControlNet to continue training: a hub id or a diffusers folder. Default: a new one, from the denoiser."""
+    layers: Annotated[int, Field(ge=1, le=64)] = 4
+    """The double-stream blocks that a new FLUX.1 ControlNet copies."""
+    single_layers: Annotated[int, Field(ge=0, le=64)] = 10
+    """The single-stream blocks that a new FLUX.1 ControlNet copies."""
 
 
 class TrainConfig(Section):
@@ -71,19 +82,19 @@ class TrainConfig(Section):
     epochs: PositiveInt | None = None
     """The number of epochs, as an alternative to `steps`."""
     min_steps: PositiveInt | None = None
-    """The fewest steps that `epochs` gives, for a small data set."""
+    """A lower limit on the number of steps that `epochs` gives, so that a small data set is trained long enough."""
     max_steps: PositiveInt | None = None
-    """The most steps that `epochs` gives, for a large data set."""
+    """An upper limit on the number of steps that `epochs` gives, for a large data set."""
     max_minutes: PositiveFloat | None = None
     """Save and exit with status 0 at the first step that ends this long after the start. The same command resumes."""
     batch_size: BatchSize = 4
     """The number of images in one micro-batch on one rank."""
     global_batch_size: BatchSize | None = None
-    """The images in one optimizer step; a multiple of `batch_size`. Default: that x ranks, or the checkpoint's."""
+    """The images in one step, a multiple of `batch_size`. Default: `batch_size` x ranks, or what the run began with."""
     precision: Literal["auto", Precision] = "auto"
     """The compute precision. `auto` follows the launcher, else bf16 on recent GPUs, fp16 on older ones, fp32 on CPU."""
     compile: Switch = "auto"
-    """Compile the model's blocks. `auto` does so from 1000 micro-batches per rank, or if the launcher asks for it."""
+    """Compile the model's blocks. `auto` does so if each rank runs 1000 micro-batches or more, or the launcher asks."""
     cuda_graphs: bool = False
     """Capture each bucket's forward and backward pass as a CUDA graph. Needs captions of one length."""
     attention: Literal["auto", "cudnn", "flash", "efficient", "math"] = "auto"
@@ -93,7 +104,7 @@ class TrainConfig(Section):
     token_routing: Beta = 0.0
     """The fraction of an image's tokens that skip the middle blocks in training (TREAD). It changes what is learned."""
     token_routing_margins: tuple[NonNegativeInt, NonNegativeInt] = (2, 2)
-    """The numbers of first and of last blocks that still see every token."""
+    """How many blocks at the start, and how many at the end, still see every token under `token_routing`."""
     deterministic: bool = False
     """Use only deterministic GPU kernels, so that a resumed run is bit-identical too. This is slower."""
     gradient_checkpointing: SwitchOrShare = "auto"
@@ -133,10 +144,12 @@ class TrainConfig(Section):
         return bool(self.min_steps or self.max_steps)
 
     def precision_on(self, *, gpu: bool, has_bf16: bool = True) -> Precision:
-        """The precision, with `auto` resolved for such a device."""
+        """The precision to train in on a CPU, or on a GPU with or without native bf16. It is never `auto`."""
         if self.precision != "auto":
             return self.precision
-        return "bf16" if self.stochastic_rounding or (gpu and has_bf16) else "fp16" if gpu else "fp32"
+        if self.stochastic_rounding or (gpu and has_bf16):
+            return "bf16"
+        return "fp16" if gpu else "fp32"
 
 
 class ResolvedTrainConfig(TrainConfig):
@@ -258,7 +271,7 @@ class DistributedConfig(Section):
     deepspeed_config: PathText | None = None
     """A DeepSpeed JSON file. Default: the one that the launcher's config names."""
     timeout: PositiveFloat = 600
-    """The seconds that a training step may take, and that ranks wait for each other at start (there, at least 30)."""
+    """The seconds that a training step may take. At the start, ranks wait this long for each other, but at least 30."""
     stall_timeout: PositiveFloat = 1800
     """The seconds that a long phase, such as loading or saving, may go without progress."""
     heartbeat_timeout: PositiveFloat = 60

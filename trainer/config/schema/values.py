@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeGuard
 
 from PIL import ImageColor
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
@@ -24,6 +24,8 @@ def _switch_or_share(value: object) -> object:
 
 
 def matching(pattern: str, description: str) -> AfterValidator:
+    """A validator of text that must match the pattern. Its error says that the text should be `description`."""
+
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise ValueError(f"should be {description}")
@@ -41,11 +43,12 @@ def _colour(value: str) -> str:
 
 
 def as_list(value: object) -> object:
+    """Let a single value stand for a list of one, so that `frames: 17` means `frames: [17]`."""
     return [value] if isinstance(value, str | int) else value
 
 
 IS_PATH = object()
-"""Marks the values in which a file's environment variables are expanded."""
+"""Marks a type as a path, in which loading a config expands environment variables."""
 
 Switch = Annotated[Literal["auto"] | bool, BeforeValidator(_switch)]
 Colour = Annotated[str, AfterValidator(_colour)]
@@ -65,3 +68,7 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, hide_input_in_errors=True
     )
+
+
+def is_section(annotation: object) -> TypeGuard[type[Section]]:
+    return isinstance(annotation, type) and issubclass(annotation, Section)

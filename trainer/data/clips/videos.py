@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from trainer.base import activity
-from trainer.base.extras import import_extra
+from trainer.base.optional_imports import import_extra
 from trainer.data.colour import to_srgb
 from trainer.data.images import BadImage, ImageFacts, check_sides, why_unidentified
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from trainer.base.errors import UsageError
-from trainer.base.extras import import_extra
+from trainer.base.optional_imports import import_extra
 from trainer.base.text import name_some
 from trainer.config.schema import SourceConfig
 from trainer.storage import LocalLocation
