@@ -20,7 +20,7 @@ from trainer.report.history import METRICS_FIELDS
 from trainer.report.page import template, thumbnail
 from trainer.sampling.jobs import Job
 from trainer.storage import is_url, without_secrets
-from trainer.storage.json_lines import Line, read_lines
+from trainer.storage.json_files import Line, read_lines
 
 
 @dataclass
