@@ -11,10 +11,9 @@ from PIL import Image
 import trainer
 from tests.processes import started_ranks, steadytune
 from tests.projects import Project, assert_same_sample, metrics, pixels, rarely
-from trainer.commands import compare as comparison
-from trainer.commands.compare.recommendation import by_scores
-from trainer.commands.compare.runs import Row
-from trainer.commands.compare.scores import Scores
+from trainer.commands.compare import CompareRequest, compare_runs
+from trainer.commands.compare.grid import BASE_ROW, GridRow
+from trainer.commands.compare.scores import RowScores, recommend_by_scores
 
 PROMPT = '<script>alert("a")</script> dog'
 QUICK = (
@@ -37,7 +36,9 @@ def project(tmp_path_factory, model, photos):
     project = Project(tmp_path_factory.mktemp("compared"), model, photos).set(
         *QUICK, "validation={split: 0.1, levels: 1}"
     )
-    project.runs = {name: project.config(f"output_dir='{project.folder / name}'", *own) for name, own in RUNS.items()}
+    project.runs = {
+        name: project.config(f"output_dir='{project.folder / name}'", *settings) for name, settings in RUNS.items()
+    }
     for config in project.runs.values():
         trainer.train(config)
     return project
@@ -52,7 +53,7 @@ def dino(tmp_path_factory):
 
 
 def compare(project, out, names=RUNS, **options):
-    return comparison.compare(comparison.Request([str(project.folder / name) for name in names], str(out), **options))
+    return compare_runs(CompareRequest([str(project.folder / name) for name in names], str(out), **options))
 
 
 def test_every_cell_is_that_sample_and_the_denoiser_is_loaded_once(project, tmp_path, phases):
@@ -62,8 +63,8 @@ def test_every_cell_is_that_sample_and_the_denoiser_is_loaded_once(project, tmp_
     assert [row["run"] for row in result["rows"][::2]] == [None, "<b>a & #1", "text", "whole"]
     seen = []
     for row in result["rows"]:
-        own = {"checkpoint": row["step"], "strength": row["strength"]} if row["run"] else {"checkpoint": "base"}
-        (image,) = trainer.sample(project.runs[row["run"] or "text"], [PROMPT], out=tmp_path / "alone", **own).images
+        choice = {"checkpoint": row["step"], "strength": row["strength"]} if row["run"] else {"checkpoint": "base"}
+        (image,) = trainer.sample(project.runs[row["run"] or "text"], [PROMPT], out=tmp_path / "alone", **choice).images
         assert_same_sample(file := tmp_path / row["images"][0]["file"], image.file)
         assert all((pixels(file) - other).abs().max() > 2 / 255 for other in seen)
         seen.append(pixels(file))
@@ -139,8 +140,8 @@ def test_a_copy_of_a_training_image_is_flagged(project, tmp_path, dino, monkeypa
 
 def test_the_least_training_that_is_nearly_as_like_and_sound_is_recommended():
     def recommend(*rows):
-        scores = {Row(0, step, 1): Scores(like, spread, [(near, 0)]) for step, like, spread, near in rows}
-        return by_scores({Row(None): Scores(0.2, 0.6, [(0.3, 0)])} | scores, training_diversity=0.3)
+        scores = {GridRow(0, step, 1): RowScores(like, spread, [(near, 0)]) for step, like, spread, near in rows}
+        return recommend_by_scores({BASE_ROW: RowScores(0.2, 0.6, [(0.3, 0)])} | scores, training_diversity=0.3)
 
     rows = [(1, 0.4, 0.5, 0.5), (2, 0.58, 0.4, 0.7), (3, 0.6, 0.3, 0.8), (4, 0.7, 0.1, 0.8), (5, 0.8, 0.3, 0.99)]
     row, reason = recommend(*rows)

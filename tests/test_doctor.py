@@ -14,10 +14,8 @@ from hypothesis import strategies as st
 
 from tests.processes import steadytune
 from tools import troubleshooting_page
-from trainer.diagnosis.hazards import all_hazards, hazards_of
-from trainer.diagnosis.log_text import LogText
-from trainer.diagnosis.machine import Machine
-from trainer.diagnosis.symptoms import LEVELS, all_symptoms, recognise
+from trainer.diagnosis.machine import Machine, all_hazards, hazards_of
+from trainer.diagnosis.symptoms import LEVELS, LogText, all_symptoms, recognise
 
 LOGS = yaml.safe_load(Path(__file__).with_name("failure_logs.yaml").read_bytes())
 NCCL_BUG = "A known bug of this NCCL may be the cause"

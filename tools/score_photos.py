@@ -12,11 +12,12 @@ import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from trainer.base.devices import CPU
-from trainer.commands.compare.scores import DEFAULT_MODEL, NEAR_COPY, Embedder, score
+from trainer.commands.compare.scores import DEFAULT_SCORE_MODEL, NEAR_COPY, Embedder, score
 
 
 def _recompressed(photo: Image.Image) -> Image.Image:
-    photo.save(file := io.BytesIO(), "JPEG", quality=30)
+    file = io.BytesIO()
+    photo.save(file, "JPEG", quality=30)
     return Image.open(file)
 
 
@@ -30,25 +31,41 @@ COPIES: dict[str, Callable[[Image.Image], Image.Image]] = {
 
 
 def main(folder: Path) -> bool:
-    files, embedder = sorted(folder.glob("*/*.jpg")), Embedder(DEFAULT_MODEL)
+    files = sorted(folder.glob("*/*.jpg"))
+    subjects = {file.parent for file in files}
     photos = [ImageOps.fit(Image.open(file).convert("RGB"), (512, 512)) for file in files]
-    embeddings, own, others, nearest = embedder.embed(photos, CPU), [], [], []
+    embedder = Embedder(DEFAULT_SCORE_MODEL)
+    embeddings = embedder.embed(photos, CPU)
+
+    to_same_subject = []
+    to_other_subject = []
+    to_nearest_shot = []
     for file, embedding in zip(files, embeddings, strict=True):
-        subjects = {other.parent for other in files}
-        rest = {s: embeddings[[other.parent == s and other != file for other in files]] for s in subjects}
-        scores = {subject: score(embedding[None], rows) for subject, rows in rest.items()}
-        own.append((mine := scores.pop(file.parent)).likeness)
-        others.append(max(theirs.likeness for theirs in scores.values()))
-        nearest.append(mine.nearest[0][0])
-    right = sum(mine > theirs for mine, theirs in zip(own, others, strict=True))
+        scores = {}
+        for subject in subjects:
+            other_shots = [other.parent == subject and other != file for other in files]
+            scores[subject] = score(embedding[None], embeddings[other_shots])
+        same_subject = scores.pop(file.parent)
+        nearest_cosine, _ = same_subject.nearest[0]
+        to_same_subject.append(same_subject.likeness)
+        to_other_subject.append(max(other.likeness for other in scores.values()))
+        to_nearest_shot.append(nearest_cosine)
+
+    right = sum(same > other for same, other in zip(to_same_subject, to_other_subject, strict=True))
     print(f"{right} of {len(files)} photos are most like the other photos of their own subject")
-    rows = {"Likeness to its own subject": own, "To the closest other subject": others, "Nearest other shot": nearest}
+    _print_cosines("Likeness to its own subject", to_same_subject)
+    _print_cosines("To the closest other subject", to_other_subject)
+    _print_cosines("Nearest other shot", to_nearest_shot)
     for name, change in COPIES.items():
-        rows[f"Copy, {name}"] = (embedder.embed(map(change, photos), CPU) * embeddings).sum(1).tolist()
-    for name, values in rows.items():
-        low, middle, high = torch.tensor(values).quantile(torch.tensor([0, 0.5, 1])).tolist()
-        print(f"{name}: {middle:.2f} ({low:.2f} to {high:.2f}); {sum(v >= NEAR_COPY for v in values)} from {NEAR_COPY}")
+        copies = embedder.embed(map(change, photos), CPU)
+        _print_cosines(f"Copy, {name}", (copies * embeddings).sum(1).tolist())
     return right == len(files)
+
+
+def _print_cosines(name: str, cosines: list[float]) -> None:
+    low, median, high = torch.tensor(cosines).quantile(torch.tensor([0, 0.5, 1])).tolist()
+    copies = sum(cosine >= NEAR_COPY for cosine in cosines)
+    print(f"{name}: {median:.2f} ({low:.2f} to {high:.2f}); {copies} from {NEAR_COPY}")
 
 
 if __name__ == "__main__":

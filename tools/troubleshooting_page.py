@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trainer.diagnosis.hazards import all_hazards
+from trainer.diagnosis.machine import all_hazards
 from trainer.diagnosis.symptoms import Symptom, symptoms_by_topic
 
 PAGE = Path(__file__).parents[1] / "docs/troubleshooting.md"

@@ -1,4 +1,7 @@
-"""The `steadytune` command: parse, call, print."""
+"""The `steadytune` command. This package only parses arguments, calls the rest of the program, and prints.
+
+A command imports what it needs when it runs, so that `--help` and a wrong config answer at once, without torch.
+"""
 
 import os
 from collections.abc import Sequence

@@ -1,14 +1,17 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` and a wrong config answer at once."""
+"""The application that holds all commands, and the two that start and watch a run: `run` and `status`."""
 
+import time
+from datetime import timedelta
 from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import trainer
 from trainer.base.errors import UsageError
 from trainer.base.streams import never_blocking
-from trainer.cli import caching, comparing, doctor, importing, inspecting, sample_export, selftest, status
+from trainer.base.text import count
+from trainer.cli import cache, machine, preparing, results
 from trainer.cli.invocation import (
     ConfigOption,
     JsonOption,
@@ -19,8 +22,16 @@ from trainer.cli.invocation import (
     import_libraries,
     is_distributed,
     print_json,
+    say,
 )
 from trainer.cluster.topology import separate_tasks
+from trainer.storage import locate
+
+if TYPE_CHECKING:
+    from trainer.commands.inspection.status import RunStatus
+
+_COMMANDS_WITH_RANKS = ("run", "sample", "compare", "selftest")
+_STATUS_PATIENCE_SECONDS = 15  # short, since someone is waiting for the answer
 
 app = typer.Typer(
     cls=StrictGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -49,7 +60,7 @@ def steadytune(
     _local_rank: LocalRankOption = 0,
 ) -> None:
     """Fine-tune diffusion models, from one GPU to many nodes."""
-    if context.invoked_subcommand not in ("run", "sample", "compare", "selftest"):  # whose ranks work together
+    if context.invoked_subcommand not in _COMMANDS_WITH_RANKS:
         context.with_resource(separate_tasks())
 
 
@@ -91,11 +102,54 @@ def run(
         print_json(result)
 
 
-app.add_typer(status.app)
-app.add_typer(sample_export.app)
-app.add_typer(comparing.app)
-app.add_typer(inspecting.app)
-app.add_typer(importing.app)
-app.add_typer(doctor.app)
-app.add_typer(selftest.app)
-app.add_typer(caching.app, name="cache")
+@app.command()
+def status(
+    folder: Annotated[str | None, typer.Argument(metavar="DIR", help="A run's output_dir, also a URL.")] = None,
+    config_file: Annotated[
+        str | None,
+        typer.Option("--config", metavar="FILE", help="Take storage_options, and the default DIR, from this."),
+    ] = None,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show whether a run is running, stopped, failed, lost or done, and how far it is."""
+    with command(as_json=as_json):
+        from trainer.commands.inspection.status import status_of
+
+        if overrides and not config_file:
+            raise UsageError("--set changes a config, so it needs --config.")
+        config = trainer.load_config(config_file, overrides or ()) if config_file else None
+        if config and not folder:
+            folder = config.output_dir
+        if not folder:
+            raise UsageError("Give a run's output_dir, or its --config.")
+        options = config.storage_options if config else {}
+        output_dir = locate(folder, options, timeout=_STATUS_PATIENCE_SECONDS, patience=_STATUS_PATIENCE_SECONDS)
+        result = status_of(output_dir)
+    _say_status(result)
+    if as_json:
+        print_json(result)
+
+
+def _say_status(run: "RunStatus") -> None:
+    rows = {"State": f"{run.state} ({run.phase})" if run.phase else run.state}
+    if run.steps:
+        rows["Step"] = f"{run.step:,} of {run.steps:,}"
+    if run.skipped_steps:
+        rows["Skipped"] = f"{count(run.skipped_steps, 'step')}, which changed nothing"
+    if run.seconds_left is not None:
+        rows["Time left"] = str(timedelta(seconds=round(run.seconds_left)))
+    rows["Checkpoint"] = f"step {run.saved_step:,}" if run.saved_step else "none"
+    if run.updated:
+        seconds_ago = max(time.time() - run.updated, 0)
+        rows["Updated"] = f"{timedelta(seconds=round(seconds_ago))} ago"
+    for name, value in rows.items():
+        say(f"{name:<11} {value}")
+    if run.message:
+        say(run.message)
+
+
+app.add_typer(results.app)
+app.add_typer(preparing.app)
+app.add_typer(machine.app)
+app.add_typer(cache.app, name="cache")

@@ -40,25 +40,25 @@ class StrictGroup(TyperGroup):
     """Commands that refuse a second value for a flag that takes one. Typer alone would silently keep the last."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[Any, Any, list[str]]:
-        name, chosen, arguments = super().resolve_command(ctx, args)
-        _refuse_repeats(ctx, chosen, arguments)
-        return name, chosen, arguments
+        name, subcommand, arguments = super().resolve_command(ctx, args)
+        _refuse_repeats(ctx, subcommand, arguments)
+        return name, subcommand, arguments
 
 
-def _refuse_repeats(parent: Any, chosen: Any, arguments: list[str]) -> None:
-    if chosen is None:
+def _refuse_repeats(parent: Any, subcommand: Any, arguments: list[str]) -> None:
+    if subcommand is None:
         return
     # Resilient, since the command reports all other mistakes itself, with its own usage line.
-    context = chosen.context_class(chosen, parent=parent, info_name=chosen.name, resilient_parsing=True)
-    _, rest, given = chosen.make_parser(context).parse_args(list(arguments))
+    context = subcommand.context_class(subcommand, parent=parent, info_name=subcommand.name, resilient_parsing=True)
+    _, rest, given = subcommand.make_parser(context).parse_args(list(arguments))
     for option, times in Counter(given).items():
         if times > 1 and not (option.multiple or option.is_flag):
             context.fail(f"{option.opts[0]} takes one value, and is given {times} times.")
-    if isinstance(chosen, TyperGroup) and rest:
-        _refuse_repeats(context, chosen.get_command(context, rest[0]), rest[1:])
+    if isinstance(subcommand, TyperGroup) and rest:
+        _refuse_repeats(context, subcommand.get_command(context, rest[0]), rest[1:])
 
 
-def own_rank() -> int:
+def this_rank() -> int:
     with suppress(UsageError):  # raised again on joining the job, when there is a console to say it
         return Topology.from_environment().rank
     return 0
@@ -72,15 +72,17 @@ def is_distributed() -> bool:
 
 @contextmanager
 def command(*, as_json: bool = False) -> Iterator[None]:
-    """Shows progress while the block runs, and turns an expected failure into a message and an exit status."""
+    """Show progress while the block runs, and turn a failure into a message and an exit status."""
     hide_extras()
-    with reporting_to_console(own_rank()):
+    with reporting_to_console(this_rank()):
         try:
             yield
         except (Exception, Interrupted) as error:
-            status, is_expected = getattr(error, "exit_status", 1), isinstance(error, SteadyTuneError | Interrupted)
+            status = getattr(error, "exit_status", 1)
+            is_expected = isinstance(error, SteadyTuneError | Interrupted)
             message = without_secrets(str(error) if is_expected else traceback.format_exc().rstrip())
-            log.log(logging.WARNING if status > 128 else logging.ERROR, "%s", message)
+            is_signal = status > 128
+            log.log(logging.WARNING if is_signal else logging.ERROR, "%s", message)
             if as_json:
                 print_json({"error": message, "exit_status": status})
             if is_distributed():
@@ -104,11 +106,12 @@ def _exit_message(error: BaseException) -> str:
 
 
 def say(*lines: str) -> None:
+    """Print lines, with an escape in place of each control character and of any that the terminal cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
     text = "\n".join(map(printable, lines))
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def print_json(result: Any) -> None:
-    if own_rank() == 0:
+    if this_rank() == 0:
         print(json.dumps(result, default=dataclasses.asdict), flush=True)

@@ -31,24 +31,20 @@ class Card(NamedTuple):
         return _major(self.driver) >= _FIRST_DRIVER.get(_major(cuda), 0)
 
     def runs(self, architecture: str) -> bool:
-        """Whether it runs kernels for `sm_80`, which serve one generation, or `compute_80`, which serve all later."""
-        built = int(re.sub(r"\D", "", architecture))
-        return built <= self.capability and (architecture.startswith("compute") or built // 10 == self.capability // 10)
-
-
-def gpu_problems() -> list[str]:
-    """Start each of the host's GPUs, and return each different problem."""
-    found = [why_unusable(devices.accelerator(index)) for index in range(devices.accelerator_count())]
-    return list(dict.fromkeys(filter(None, found or [why_none_is_seen()])))
+        """Whether the card runs kernels of that architecture. `sm_80` serves 8.x only, and `compute_80` all later."""
+        built_for = int(re.sub(r"\D", "", architecture))
+        is_same_generation = built_for // 10 == self.capability // 10
+        return built_for <= self.capability and (is_same_generation or architecture.startswith("compute"))
 
 
 def why_unusable(device: torch.device) -> str | None:
     """Start an accelerator. If that fails, return the cause and the remedy."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # torch's own, of the same problems, on every rank
+        with warnings.catch_warnings(action="ignore"):  # torch would warn of the same problem, on every rank
             devices.start(device)
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
-        return _mismatch(_query()[0]) or _explained(str(error))
+        cards, _ = _ask_nvidia_smi()
+        return _mismatch(cards) or _explained(str(error))
     return None
 
 
@@ -59,16 +55,17 @@ def why_none_is_seen() -> str | None:
     """
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
-    cards, output = _query()
+    cards, output = _ask_nvidia_smi()
     if cards:
         hidden = f"CUDA_VISIBLE_DEVICES is {os.environ.get('CUDA_VISIBLE_DEVICES', 'unset')}"
-        return _mismatch(cards) or f"{_build()} finds none, though `nvidia-smi` lists {cards[0]}. {hidden}."
+        return _mismatch(cards) or f"{_torch_build()} finds none, though `nvidia-smi` lists {cards[0]}. {hidden}."
     return _explained(output) if output.strip() else None
 
 
-def _query() -> tuple[list[Card], str]:
+def _ask_nvidia_smi() -> tuple[list[Card], str]:
     """The cards that `nvidia-smi` lists, and all that it printed. Unlike torch, it works without CUDA."""
-    if not (program := shutil.which("nvidia-smi")):
+    program = shutil.which("nvidia-smi")
+    if not program:
         return [], ""
     command = [program, "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
     try:
@@ -76,11 +73,12 @@ def _query() -> tuple[list[Card], str]:
     except (OSError, subprocess.TimeoutExpired) as error:
         return [], f"nvidia-smi gave no answer: {type(error).__name__}"
     rows = re.findall(r"^(.+), (\d+)\.(\d), ([\d.]+)$", done.stdout, re.MULTILINE)
-    return [Card(name, int(major + minor), driver) for name, major, minor, driver in rows], done.stdout + done.stderr
+    cards = [Card(name, int(major + minor), driver) for name, major, minor, driver in rows]
+    return cards, done.stdout + done.stderr
 
 
 def _mismatch(cards: list[Card]) -> str | None:
-    """What does not fit between this torch and the cards or their driver."""
+    """The problem and its remedy, if this build of torch does not suit one of the cards or its driver."""
     cuda = torch.version.cuda
     for card in cards:
         if not cuda:
@@ -91,16 +89,18 @@ def _mismatch(cards: list[Card]) -> str | None:
             problem = f"has kernels only for {' '.join(built)}"
         else:
             continue
-        return f"{_build()} {problem}, and the host has {card}. {_remedy(cards)}"
+        return f"{_torch_build()} {problem}, and the host has {card}. {_remedy(cards)}"
     return None
 
 
 def _remedy(cards: list[Card]) -> str:
-    builds = [cuda for cuda, covered in _BUILDS.items() if all(card.capability in covered for card in cards)]
+    capabilities = {card.capability for card in cards}
+    builds = [cuda for cuda, covered in _BUILDS.items() if capabilities.issubset(covered)]
     if not builds:
         return "No build of this torch covers these cards. Hide those that it lacks with CUDA_VISIBLE_DEVICES."
-    if cuda := next(filter(cards[0].driver_runs, builds), None):
-        return f"Install the build for CUDA {cuda}: {_install_command(cuda)}"
+    for cuda in builds:
+        if cards[0].driver_runs(cuda):
+            return f"Install the build for CUDA {cuda}: {_install_command(cuda)}"
     cuda = builds[0]
     upgrade = f"Upgrade the driver to {_FIRST_DRIVER[_major(cuda)]} or later"
     return f"{upgrade}." if cuda == torch.version.cuda else f"{upgrade}, and then: {_install_command(cuda)}"
@@ -108,18 +108,22 @@ def _remedy(cards: list[Card]) -> str:
 
 def _install_command(cuda: str) -> str:
     # uv knows where each build is published. Without the build in the version, the installed torch would satisfy it.
-    version, build = torch.__version__.partition("+")[0], f"cu{cuda.replace('.', '')}"
+    version = torch.__version__.partition("+")[0]
+    build = f"cu{cuda.replace('.', '')}"
     return f"pip install uv && python -m uv pip install torch=={version}+{build} --torch-backend={build}"
 
 
 def _explained(error: str) -> str:
-    known, line = recognise(error), error.strip().partition("\n")[0].rstrip(".")
+    known = recognise(error)
+    line = error.strip().partition("\n")[0].rstrip(".")
     advice = f"{known[0].cause} {known[0].remedy}" if known else "Check `nvidia-smi` there."
-    return f'With {_build()}, the error is "{line}". {advice}'
+    return f'With {_torch_build()}, the error is "{line}". {advice}'
 
 
-def _build() -> str:
-    return f"torch {torch.__version__}" + (f" for CUDA {torch.version.cuda}" if torch.version.cuda else "")
+def _torch_build() -> str:
+    if torch.version.cuda:
+        return f"torch {torch.__version__} for CUDA {torch.version.cuda}"
+    return f"torch {torch.__version__}"
 
 
 def _major(version: str) -> int:

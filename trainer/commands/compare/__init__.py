@@ -1,4 +1,7 @@
-"""`steadytune compare`: runs, their steps and strengths side by side, on one rank or many."""
+"""`steadytune compare`: a page with runs, their steps and strengths side by side, made on one rank or many.
+
+The page is a grid. Each row is one step of one run at one strength, and each column is one prompt and seed.
+"""
 
 import io
 import json
@@ -21,11 +24,9 @@ from trainer.checkpoint.overrides import READ_BY_COMPARE, check_overrides
 from trainer.checkpoint.selection import Selection, check_base, check_strength
 from trainer.cluster.control_plane import ControlPlane, join_job
 from trainer.cluster.memory import explaining_oom
-from trainer.commands.compare.grid import generate_grid, share_cells
+from trainer.commands.compare.grid import ComparedRun, GridRow, generate_grid, open_runs, rows_of, share_cells
 from trainer.commands.compare.page import Comparison
-from trainer.commands.compare.runs import Row, Run, open_runs, rows_of
-from trainer.commands.compare.scores import Embedder, diversity_of, score
-from trainer.commands.compare.subjects import Subjects
+from trainer.commands.compare.scores import DEFAULT_SCORE_MODEL, Embedder, TrainingImages, diversity_of, score
 from trainer.config import Config, with_values
 from trainer.config.loading import config_from
 from trainer.data.clips import videos
@@ -36,16 +37,22 @@ from trainer.sampling.jobs import plan_jobs, with_prompts
 from trainer.storage import Location, write_beside
 from trainer.storage.placing import write_over
 
+__all__ = ["DEFAULT_SCORE_MODEL", "CompareRequest", "compare_runs"]
+
 log = logging.getLogger(__name__)
 
 MAX_PICTURES = 5000
-_PAGE, _DATA = "index.html", "comparison.json"
-_SIGNS = {_PAGE: b'id="advice"', _DATA: b'"recommended":'}  # which every comparison's files hold
-_FEWEST_SCORED = 4  # pictures in a row
+_PAGE_FILE = "index.html"
+_JSON_FILE = "comparison.json"
+# Text that each file of a comparison holds. A file without it is the user's, and is never replaced.
+_SIGNATURES = {_PAGE_FILE: b'id="advice"', _JSON_FILE: b'"recommended":'}
+_MIN_PICTURES_IN_SCORED_ROW = 4
 
 
 @dataclass(frozen=True)
-class Request:
+class CompareRequest:
+    """The arguments of `steadytune compare`."""
+
     folders: Sequence[str]
     out: str
     prompts: Sequence[str] | None = None
@@ -53,112 +60,142 @@ class Request:
     strengths: Sequence[float] = ()
     steps: Sequence[int] = ()
     score_model: str | None = None
+    """The DINOv2 model that scores the pictures, or None for no scores."""
     overrides: Sequence[str] = ()
     storage_options: Mapping[str, Any] = field(default_factory=dict)
 
 
-def compare(request: Request) -> dict[str, Any]:
-    """Write the page, and return what it shows. Only rank 0 writes."""
+def compare_runs(request: CompareRequest) -> dict[str, Any]:
+    """Write the page, and return what it shows. Every rank calls this, and only rank 0 writes."""
     for strength in request.strengths:
         check_strength(strength)
     if request.strengths and not any(request.strengths):
         raise UsageError("--strength 0 is the base model, which is always shown. Give another strength too.")
-    # Until the runs are open, this stands in for a config: it says how to reach them, and where incidents go.
-    values = {"output_dir": request.out, "model": {"path": "unknown"}, "storage_options": request.storage_options}
-    job = config_from(
-        values, [own for own in request.overrides if own.startswith(("distributed.", "storage"))], "--set"
-    )
-    with join_job(job) as control:
-        out = job.locate(job.output_dir)
-        control.on_rank0(lambda: _check_out(out))
-        runs = control.on_rank0(lambda: open_runs(job, request.folders, request.steps), list[Run])
+
+    job_config = _job_config(request)
+    with join_job(job_config) as control:
+        out = job_config.locate(job_config.output_dir)
+        control.on_rank0(lambda: _check_out_folder(out))
+        runs = control.on_rank0(lambda: open_runs(job_config, request.folders, request.steps), list[ComparedRun])
         configs = [run.config(request.storage_options, request.overrides) for run in runs]
         for run, run_config in zip(runs, configs, strict=True):
             check_overrides("compare", run_config, request.overrides, READ_BY_COMPARE, run.marker)
+
         config, family = _open_model(request, runs, configs)
         comparison = Comparison(runs, configs, rows_of(runs, request.strengths), plan_jobs(config, family))
-        if (pictures := len(comparison.rows) * len(comparison.jobs)) > MAX_PICTURES:
+        pictures = len(comparison.rows) * len(comparison.jobs)
+        if pictures > MAX_PICTURES:
             raise UsageError(f"That is {pictures:,} pictures, over the limit of {MAX_PICTURES:,}. Choose with --step.")
-        scorers: list[tuple[Embedder, Subjects]] = []
-        if path := request.score_model:
-            control.on_rank0(lambda: scorers.append((Embedder(path), Subjects(configs, family))))
+        scorer = _Scorer()
+        if score_model := request.score_model:
+            control.on_rank0(lambda: scorer.prepare(score_model, configs, family))
         require_same_weights(family.files, stored_networks(family), control)
         check_base(runs[0].marker, config, family)
 
         log.info("Generating %s in %s", count(pictures, "picture"), count(len(comparison.rows), "row"))
-        shares = share_cells(comparison.rows, comparison.jobs, _ranks_that_see(runs, configs, control), control.size)
+        workers = _ranks_that_see_runs(runs, configs, control)
+        shares = share_cells(comparison.rows, comparison.jobs, workers, control.size)
         with explaining_oom(WAYS_TO_SAVE):
-            for (row, own), data in generate_grid(control, config, family, configs, shares):
+            for (row, job), picture in generate_grid(control, config, family, configs, shares):
                 folder = _folder_of(row, runs)
-                comparison.files[row, own] = f"{folder}/{write_beside(out / folder, own.file, data)}"
+                name = write_beside(out / folder, job.file, picture)
+                comparison.files[row, job] = f"{folder}/{name}"
         release_memory()
-        for scorer in scorers:
-            _add_scores(comparison, out, *scorer, control.device)
-        return control.on_rank0(lambda: _write(comparison, out), dict[str, Any])
+
+        if score_model and control.is_rank0:
+            scorer.add_scores(comparison, out, control.device)
+        return control.on_rank0(lambda: _write_page(comparison, out), dict[str, Any])
 
 
-def _check_out(out: Location) -> None:
-    for name, sign in _SIGNS.items():
-        if (out / name).info() and sign not in (out / name).read():
-            raise UsageError(f"{out / name} is not an earlier comparison's. Choose another folder with --out.")
+def _job_config(request: CompareRequest) -> Config:
+    """A config for the time until the runs are open. It says only how to reach them, and where incidents go."""
+    values = {"output_dir": request.out, "model": {"path": "unknown"}, "storage_options": request.storage_options}
+    overrides = [override for override in request.overrides if override.startswith(("distributed.", "storage"))]
+    return config_from(values, overrides, "--set")
+
+
+def _check_out_folder(out: Location) -> None:
+    for name, signature in _SIGNATURES.items():
+        file = out / name
+        if file.info() and signature not in file.read():
+            raise UsageError(f"{file} is not an earlier comparison's. Choose another folder with --out.")
     Output(out).check_writable()
 
 
-def _open_model(request: Request, runs: Sequence[Run], configs: Sequence[Config]) -> tuple[Config, Family]:
-    """The first run's model and `sample` keys."""
+def _open_model(
+    request: CompareRequest, runs: Sequence[ComparedRun], configs: Sequence[Config]
+) -> tuple[Config, Family]:
+    """Open the first run's model, and return it with the config that all rows are sampled by."""
     config = with_prompts(configs[0], request.prompts, request.references)
     changes: dict[str, object] = {}
-    if any(own.trained_kind in ("dora", "full") for own in configs):  # which need the plain weights
+    needs_plain_weights = any(run_config.trained_kind in ("dora", "full") for run_config in configs)
+    if needs_plain_weights:
         changes |= {"train.quantise": "none", "train.offload_blocks": 0}
-    if request.score_model and not any(own.startswith("sample.images") for own in request.overrides):
-        enough = math.ceil(_FEWEST_SCORED / max(len(config.sample.every_prompt), 1))
-        changes["sample.images"] = max(config.sample.images, enough)
+    sets_images = any(override.startswith("sample.images") for override in request.overrides)
+    if request.score_model and not sets_images:
+        prompts = max(len(config.sample.every_prompt), 1)
+        changes["sample.images"] = max(config.sample.images, math.ceil(_MIN_PICTURES_IN_SCORED_ROW / prompts))
     return Selection(label="", marker=runs[0].marker).open_model(with_values(config, changes, runs[0].name))
 
 
-def _ranks_that_see(runs: Sequence[Run], configs: Sequence[Config], control: ControlPlane) -> list[int]:
-    """Another host may have an older run under the same path."""
-    newest = [
-        Output.of(config).checkpoints.at(run.marker.step) / MARKER for run, config in zip(runs, configs, strict=True)
-    ]
-    sees = all(
-        file.info() and Marker.decode(file.read(), file) == run.marker for run, file in zip(runs, newest, strict=True)
-    )
-    seen = control.all_gather(control.is_rank0 or sees, bool)
-    if not all(seen):
-        log.info("Only %d of %d ranks see the runs, so only they generate", sum(seen), control.size)
-    return [rank for rank, sees in enumerate(seen) if sees]
+def _ranks_that_see_runs(runs: Sequence[ComparedRun], configs: Sequence[Config], control: ControlPlane) -> list[int]:
+    """The ranks that find the same checkpoints as rank 0. Another host may have an older run under the same path."""
+    sees_all = all(_has_checkpoint(config, run.marker) for run, config in zip(runs, configs, strict=True))
+    answers = control.all_gather(control.is_rank0 or sees_all, bool)
+    if not all(answers):
+        log.info("Only %d of %d ranks see the runs, so only they generate", sum(answers), control.size)
+    return [rank for rank, sees in enumerate(answers) if sees]
 
 
-def _folder_of(row: Row, runs: Sequence[Run]) -> str:
+def _has_checkpoint(config: Config, marker: Marker) -> bool:
+    file = Output.of(config).checkpoints.at(marker.step) / MARKER
+    return bool(file.info()) and Marker.decode(file.read(), file) == marker
+
+
+def _folder_of(row: GridRow, runs: Sequence[ComparedRun]) -> str:
     if row.run is None:
         return "base"
     return f"{as_file_name(runs[row.run].name)}/step-{row.step}-strength-{row.strength:g}"
 
 
-def _add_scores(
-    comparison: Comparison, out: Location, embedder: Embedder, subjects: Subjects, device: torch.device
-) -> None:
-    def read(file: str) -> Image.Image:
-        data = io.BytesIO((out / file).read())
-        return next(videos.pictures(data)) if file.endswith(".mp4") else Image.open(data)
+class _Scorer:
+    """Scores the grid's pictures, on rank 0."""
 
-    with activity.phase("scoring", len(subjects) + len(comparison.files)):
-        training = embedder.embed(subjects.pictures(), device)
-        comparison.training_images, comparison.training_diversity = subjects.names, diversity_of(training)
-        for row in comparison.rows:
-            if files := [file for job in comparison.jobs if (file := comparison.files.get((row, job)))]:
-                comparison.scores[row] = score(embedder.embed(map(read, files), device), training)
+    def prepare(self, model: str, configs: Sequence[Config], family: Family) -> None:
+        """Fetch the model and find the training images, so that a missing one shows before any picture is generated."""
+        self._embedder = Embedder(model)
+        self._training_images = TrainingImages(configs, family)
+
+    def add_scores(self, comparison: Comparison, out: Location, device: torch.device) -> None:
+        with activity.phase("scoring", len(self._training_images) + len(comparison.files)):
+            training = self._embedder.embed(self._training_images.pictures(), device)
+            comparison.training_images = self._training_images.names
+            comparison.training_diversity = diversity_of(training)
+            for row in comparison.rows:
+                files = [comparison.files[row, job] for job in comparison.jobs if (row, job) in comparison.files]
+                if files:
+                    pictures = (_read_picture(out, file) for file in files)
+                    comparison.scores[row] = score(self._embedder.embed(pictures, device), training)
 
 
-def _write(comparison: Comparison, out: Location) -> dict[str, Any]:
-    result: dict[str, Any] = {"page": str(out / _PAGE)} | comparison.description
-    write_over(out, _DATA, json.dumps(result, indent=2).encode())
-    write_over(out, _PAGE, comparison.render().encode(errors="backslashreplace"))
-    if own := result["recommended"]:
-        choice = f"Ship {own['run']}, step {own['step']}, at strength {own['strength']:g}."
-        log.info("%s %s\n  %s", choice, result["reason"], own["command"])
+def _read_picture(out: Location, file: str) -> Image.Image:
+    """A generated image, or the first frame of a generated clip."""
+    data = io.BytesIO((out / file).read())
+    return next(videos.pictures(data)) if file.endswith(".mp4") else Image.open(data)
+
+
+def _write_page(comparison: Comparison, out: Location) -> dict[str, Any]:
+    result: dict[str, Any] = {"page": str(out / _PAGE_FILE)} | comparison.description
+    write_over(out, _JSON_FILE, json.dumps(result, indent=2).encode())
+    write_over(out, _PAGE_FILE, comparison.render().encode(errors="backslashreplace"))
+    if recommended := result["recommended"]:
+        choice = f"Ship {recommended['run']}, step {recommended['step']}, at strength {recommended['strength']:g}."
+        log.info("%s %s\n  %s", choice, result["reason"], recommended["command"])
     else:
         log.info("%s", result["reason"])
-    log.info("Wrote %s", out / _PAGE)
+    log.info("Wrote %s", out / _PAGE_FILE)
     return result
+
+
+Request = CompareRequest  # noqa: RUF100 FORWARD
+compare = compare_runs  # noqa: RUF100 FORWARD

@@ -21,11 +21,13 @@ def info(config_file: ConfigOption, overrides: SetOption = None, as_json: JsonOp
         cache = describe_cache(config)
     say(f"{cache.path}: {size(cache.bytes)} in {count(cache.shards, 'shard')}, {size(cache.unused_bytes)} unused")
     for data in cache.data_sets:
+        names = ", ".join(data.names) or "(earlier data)"
         say(
-            f"{', '.join(data.names) or '(earlier data)'}: {count(data.samples, 'sample')} for {data.family} at "
-            f"{data.resolution} px, {data.skipped:,} skipped, {size(data.bytes)}, manifest {data.manifest}",
-            *(f"  used by {run}" for run in data.runs),
+            f"{names}: {count(data.samples, 'sample')} for {data.family} at {data.resolution} px, "
+            f"{data.skipped:,} skipped, {size(data.bytes)}, manifest {data.manifest}"
         )
+        for run in data.runs:
+            say(f"  used by {run}")
     if as_json:
         print_json(cache)
 
@@ -39,10 +41,9 @@ def verify(config_file: ConfigOption, overrides: SetOption = None, as_json: Json
 
         result = verify_cache(config)
     if result.damaged:
-        say(
-            *(f"{damage.file}: {damage.problem}" for damage in result.damaged),
-            f"Damaged: {len(result.damaged):,} of {count(result.shards, 'shard')}. --phase preprocess repairs that.",
-        )
+        for damage in result.damaged:
+            say(f"{damage.file}: {damage.problem}")
+        say(f"Damaged: {len(result.damaged):,} of {count(result.shards, 'shard')}. --phase preprocess repairs that.")
     else:
         say(f"Intact: {size(result.bytes)} in {count(result.shards, 'shard')}")
     if as_json:

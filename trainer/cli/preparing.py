@@ -1,4 +1,4 @@
-"""The `init`, `configs`, `plan` and `preview` commands."""
+"""The commands that write and check a config before a run: `init`, `configs`, `plan`, `preview` and `import`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_LARGE_BYTES = 50e9
-_GPU_GB = 2**30
+_LARGE_CAPTION_CACHE_BYTES = 50e9
+_BYTES_IN_GPU_GB = 2**30  # as the cards are labelled
 
 
 @app.command()
@@ -57,16 +57,17 @@ def plan(
     ] = None,
 ) -> None:
     """Show buckets, steps, cache size and memory, without training."""
+    card_bytes = gpu_memory * _BYTES_IN_GPU_GB if gpu_memory else None
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
         if config.data.sources:
             _check_sources_exist(config)
         from trainer.commands.inspection.forecast import forecast
 
-        result = forecast(config, ranks, gpu_memory and gpu_memory * _GPU_GB, nodes)
+        result = forecast(config, ranks, card_bytes, nodes)
     _say_forecast(result)
-    if gpu_memory:
-        _say_advice(result, f"{ranks} x {gpu_memory:g} GB", gpu_memory * _GPU_GB)
+    if card_bytes:
+        _say_advice(result, f"{ranks} x {gpu_memory:g} GB", card_bytes)
     if as_json:
         print_json(result)
 
@@ -93,48 +94,82 @@ def preview(
         print_json(result)
 
 
+@app.command("import")
+def import_(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="The other trainer's config or data file: TOML, JSON or YAML.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The config file to write.")] = Path("steadytune.yaml"),
+    as_json: JsonOption = False,
+) -> None:
+    """Convert a config of kohya, SimpleTuner, ai-toolkit or OneTrainer, and list what is not carried over."""
+    with command(as_json=as_json):
+        from trainer.commands.importing import describe, import_config
+
+        result = import_config(file, out)
+    say(*describe(result), "", f"Wrote {out}. `steadytune plan` shows its steps and memory.")
+    if as_json:
+        print_json(result)
+
+
 def _check_sources_exist(config: trainer.Config) -> None:
+    """Report a wrong path at once, before the seconds that importing torch takes."""
     from trainer.data.sources import check_sources_exist
 
     check_sources_exist(config)
 
 
 def _say_forecast(run: "Forecast") -> None:
-    memory = run.memory
-    state = memory.gradient_bytes + memory.optimizer_bytes
     has_clips = any(bucket.frames > 1 for bucket in run.buckets)
     noun = "clip" if has_clips else "image"
-    outside_steps = {
-        f"for the VAE, while encoding one {noun}": run.vae_bytes,
-        "for the text encoders, while encoding captions": run.text_encoder_bytes,
-        "while generating samples": memory.sampling_bytes,
-    }
     say(
         f"Data     {count(run.samples, noun)}, {run.samples_per_epoch:,} with repeats; "
-        f"{run.held_out:,} held out; {len(run.skipped):,} skipped",
-        *[f"Held out {name_some(run.held_out_images, 3)}"] * bool(run.held_out_images),
-        f"Buckets  height x width {noun + 's':>8}"
-        + "   frames" * has_clips
-        + "   references" * any(bucket.references for bucket in run.buckets),
-        *(
-            f"         {b.height:>6} x {b.width:<5} {b.samples:>8,}"
-            + f" {b.frames:>8}" * has_clips
-            + "".join(f"   {h} x {w}" for h, w in b.references)
-            for b in run.buckets
-        ),
-        f"Steps    {run.steps:,} of up to {count(run.global_batch_size, noun)}: {run.epochs:,.1f} epochs",
-        f"Cache    {size(run.latent_bytes + run.text_bytes)}: latents {size(run.latent_bytes)}, "
-        f"captions {size(run.text_bytes)}",
-        *["         cache.captions=false would encode them in each step instead"] * (run.text_bytes > _LARGE_BYTES),
-        f"Memory   about {size(memory.peak_bytes)} of tensors a GPU in a step, for {run.family} in {memory.precision}",
-        *[f"         sharded over {run.mesh['shard']} GPUs"] * (run.mesh["shard"] > 1),
-        *[f"         each {noun} split over {run.mesh['context']} GPUs"] * (run.mesh["context"] > 1),
-        f"         weights {size(memory.weight_bytes)}; {memory.trained_weights:,} are trained",
-        f"         gradients and optimizer {size(state)}",
-        f"         activations {size(memory.activation_bytes)}, "
-        f"with gradient checkpointing in {memory.checkpointing:.0%} of the blocks",
-        *(f"         {size(needed)} {when}" for when, needed in outside_steps.items() if needed),
+        f"{run.held_out:,} held out; {len(run.skipped):,} skipped"
     )
+    if run.held_out_images:
+        say(f"Held out {name_some(run.held_out_images, 3)}")
+
+    heading = f"Buckets  height x width {noun + 's':>8}"
+    if has_clips:
+        heading += "   frames"
+    if any(bucket.references for bucket in run.buckets):
+        heading += "   references"
+    say(heading)
+    for bucket in run.buckets:
+        line = f"         {bucket.height:>6} x {bucket.width:<5} {bucket.samples:>8,}"
+        if has_clips:
+            line += f" {bucket.frames:>8}"
+        for height, width in bucket.references:
+            line += f"   {height} x {width}"
+        say(line)
+
+    say(f"Steps    {run.steps:,} of up to {count(run.global_batch_size, noun)}: {run.epochs:,.1f} epochs")
+    cache_bytes = run.latent_bytes + run.text_bytes
+    say(f"Cache    {size(cache_bytes)}: latents {size(run.latent_bytes)}, captions {size(run.text_bytes)}")
+    if run.text_bytes > _LARGE_CAPTION_CACHE_BYTES:
+        say("         cache.captions=false would encode them in each step instead")
+    _say_memory(run, noun)
+
+
+def _say_memory(run: "Forecast", noun: str) -> None:
+    memory = run.memory
+    say(f"Memory   about {size(memory.peak_bytes)} of tensors a GPU in a step, for {run.family} in {memory.precision}")
+    if run.mesh["shard"] > 1:
+        say(f"         sharded over {run.mesh['shard']} GPUs")
+    if run.mesh["context"] > 1:
+        say(f"         each {noun} split over {run.mesh['context']} GPUs")
+    say(f"         weights {size(memory.weight_bytes)}; {memory.trained_weights:,} are trained")
+    say(f"         gradients and optimizer {size(memory.gradient_bytes + memory.optimizer_bytes)}")
+    say(
+        f"         activations {size(memory.activation_bytes)}, "
+        f"with gradient checkpointing in {memory.checkpointing:.0%} of the blocks"
+    )
+    if run.vae_bytes:
+        say(f"         {size(run.vae_bytes)} for the VAE, while encoding one {noun}")
+    if run.text_encoder_bytes:
+        say(f"         {size(run.text_encoder_bytes)} for the text encoders, while encoding captions")
+    if memory.sampling_bytes:
+        say(f"         {size(memory.sampling_bytes)} while generating samples")
     if memory.host_bytes:
         say(f"Host     {size(memory.host_bytes)} of memory a rank, for the frozen layers that wait there")
 
@@ -153,11 +188,11 @@ def _say_advice(run: "Forecast", cards: str, card_bytes: float) -> None:
         )
     else:
         say(f"Advice   nothing fits {cards}. Lower data.resolution or lora.rank, or cache the captions.")
-    notes = {
-        f"The VAE needs {SMALLER_ENCODING}.": run.vae_bytes,
-        "The text encoders will be offloaded, which is slower and changes nothing else.": run.text_encoder_bytes,
-        f"For samples, use {SMALLER_SAMPLES}.": 0 if run.advice else run.memory.sampling_bytes,
-    }
-    for note, needed in notes.items():
-        if needed > memory_budget(card_bytes):
-            say(f"         {note}")
+
+    budget = memory_budget(card_bytes)
+    if run.vae_bytes > budget:
+        say(f"         The VAE needs {SMALLER_ENCODING}.")
+    if run.text_encoder_bytes > budget:
+        say("         The text encoders will be offloaded, which is slower and changes nothing else.")
+    if not run.advice and run.memory.sampling_bytes > budget:
+        say(f"         For samples, use {SMALLER_SAMPLES}.")

@@ -1,4 +1,4 @@
-"""The `sample` and `export` commands."""
+"""The commands that use what a run has trained: `sample`, `export` and `compare`."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -40,7 +40,7 @@ StrengthOption = Annotated[
 ]
 
 
-class Format(StrEnum):
+class ExportFormat(StrEnum):
     LORA = "lora"
     PIPELINE = "pipeline"
     SINGLE_FILE = "single-file"
@@ -63,7 +63,7 @@ def sample(
     """Generate images. The config's `sample` keys set their size, steps, guidance and parallelism."""
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
-        given = given_prompts(prompt, prompts)
+        given = _given_prompts(prompt, prompts)
         import_libraries()
         from trainer import sampling
 
@@ -79,7 +79,8 @@ def export(
     checkpoint: CheckpointOption = None,
     strength: StrengthOption = 1,
     formats: Annotated[
-        list[Format] | None, typer.Option("--format", help="A format to write. Repeatable. Default: the run's own.")
+        list[ExportFormat] | None,
+        typer.Option("--format", help="A format to write. Repeatable. Default: the run's own."),
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Default: export/step-N in output_dir.")] = None,
     overrides: SetOption = None,
@@ -98,6 +99,58 @@ def export(
         print_json({"exports": exports})
 
 
-def given_prompts(prompts: list[str] | None, file: Path | None) -> list[str] | None:
-    """Those of --prompt and then of --prompts. None leaves the config's own."""
-    return [*(prompts or ()), *(read_prompts(file) if file else ())] or None
+@app.command()
+def compare(
+    folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="The runs' output_dirs, also URLs.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder for index.html and the pictures.")],
+    prompt: PromptOption = None,
+    prompts: PromptsOption = None,
+    references: ReferenceOption = None,
+    strengths: Annotated[
+        list[float] | None, typer.Option("--strength", metavar="X", help="A strength. Repeatable. Default: 1.")
+    ] = None,
+    steps: Annotated[
+        list[int] | None, typer.Option("--step", metavar="N", help="A step. Repeatable. Default: about 8 of each run.")
+    ] = None,
+    scores: Annotated[bool, typer.Option("--scores", help="Score likeness, copying and diversity.")] = False,
+    score_model: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Score with this DINOv2. Default: facebook/dinov2-small.")
+    ] = None,
+    config_file: Annotated[
+        str | None, typer.Option("--config", metavar="FILE", help="Take storage_options from this.")
+    ] = None,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+    _local_rank: LocalRankOption = 0,
+) -> None:
+    """Write a page with the runs' snapshots side by side, sampled by the first run's `sample` keys."""
+    with command(as_json=as_json):
+        options = trainer.load_config(config_file).storage_options if config_file else {}
+        given = _given_prompts(prompt, prompts)
+        import_libraries()
+        from trainer.commands.compare import DEFAULT_SCORE_MODEL, CompareRequest, compare_runs
+
+        if scores and not score_model:
+            score_model = DEFAULT_SCORE_MODEL
+        request = CompareRequest(
+            folders=folders,
+            out=out,
+            prompts=given,
+            references=references,
+            strengths=strengths or (),
+            steps=steps or (),
+            score_model=score_model,
+            overrides=overrides or (),
+            storage_options=options,
+        )
+        result = compare_runs(request)
+    if as_json:
+        print_json(result)
+
+
+def _given_prompts(prompts: list[str] | None, file: Path | None) -> list[str] | None:
+    """The prompts of --prompt, then those in the file of --prompts. None leaves the config's prompts in force."""
+    given = list(prompts or ())
+    if file:
+        given += read_prompts(file)
+    return given or None
