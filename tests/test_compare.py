@@ -165,3 +165,11 @@ def test_what_cannot_be_compared_is_refused_before_any_picture(project, family_p
         with pytest.raises(trainer.UsageError, match=words):
             compare(project, tmp_path / out, names, prompts=["a"], **options)
     assert not list(tmp_path.rglob("*.png"))
+
+
+def test_progress_counts_each_picture_once(project, tmp_path, seams):
+    """Reading a checkpoint's files reports progress too, and happens between two pictures."""
+    reporting = []
+    seams.on_progress(reporting.append)
+    compare(project, tmp_path, ["text"], prompts=["a"], steps=[2])
+    assert {(phase.done, phase.total) for phase in reporting if phase.name == "sampling"} == {(2, 2)}

@@ -210,5 +210,7 @@ def _generate(generator: ImageGenerator, family: Family, runs: Sequence[Config],
 def _load_weights(row: GridRow, runs: Sequence[Config], family: Family) -> Trained:
     if row.run is None:
         return Trained(strength=0)
-    selection = select_checkpoint(runs[row.run], str(row.step))
-    return load_selection(runs[row.run], family, selection).at_strength(row.strength, family)
+    # In a phase of its own, or each file that is read would count as a picture of the phase "sampling".
+    with activity.phase("loading the checkpoint"):
+        selection = select_checkpoint(runs[row.run], str(row.step))
+        return load_selection(runs[row.run], family, selection).at_strength(row.strength, family)
