@@ -6,8 +6,7 @@ A command imports what it needs when it runs, so that `--help` and a wrong confi
 import os
 from collections.abc import Sequence
 
-from trainer.base.exiting import limit_clean_up
-from trainer.base.streams import never_blocking
+from trainer.base.process import limit_clean_up, never_blocking
 from trainer.cli.commands import app
 
 # The libraries' own progress bars and notices would interrupt ours, once for each rank.

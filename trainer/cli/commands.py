@@ -9,7 +9,7 @@ import typer
 
 import trainer
 from trainer.base.errors import UsageError
-from trainer.base.streams import never_blocking
+from trainer.base.process import never_blocking
 from trainer.base.text import count
 from trainer.cli import cache, machine, preparing, results
 from trainer.cli.invocation import (

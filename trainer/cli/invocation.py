@@ -16,8 +16,8 @@ import typer
 from typer.core import TyperGroup
 
 from trainer.base.errors import Interrupted, SteadyTuneError, UsageError
-from trainer.base.exiting import exit_at_once
-from trainer.base.extras import hide_extras
+from trainer.base.optional_imports import hide_extras
+from trainer.base.process import exit_at_once
 from trainer.base.redaction import printable
 from trainer.cluster.topology import Topology
 from trainer.report.console import reporting_to_console

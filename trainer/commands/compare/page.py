@@ -19,7 +19,7 @@ from trainer.commands.compare.scores import (
     recommend_by_validation,
 )
 from trainer.config import Config, flatten, plain_config
-from trainer.config.new_file import as_scalar
+from trainer.config.writing import as_scalar
 from trainer.report import charts
 from trainer.report.history import METRICS_FIELDS
 from trainer.report.page import template, thumbnail

@@ -7,7 +7,7 @@ from trainer.commands.importing.detection import detect_trainer
 from trainer.commands.importing.draft import Draft, Imported
 from trainer.commands.importing.files import read_document
 from trainer.commands.importing.writing import describe, render
-from trainer.config.new_file import check_is_new
+from trainer.config.writing import check_is_new
 from trainer.storage import LocalLocation
 
 __all__ = ["Imported", "describe", "import_config"]

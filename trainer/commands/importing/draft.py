@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from trainer.base.errors import UsageError
 from trainer.commands.importing.files import find_named
 from trainer.commands.importing.keys import Key, Leftovers, Table
-from trainer.config.new_file import output_dir_for
 from trainer.config.schema import Config, SourceConfig
+from trainer.config.writing import output_dir_for
 
 Row = tuple[str, type, object, str]
 """A key that means the same here: the other trainer's name, type and default, and our key."""
