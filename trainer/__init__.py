@@ -8,7 +8,7 @@ print(trainer.train(config).exports)
 from collections.abc import Collection, Sequence
 
 from trainer.base.errors import Interrupted, RunError, SteadyTuneError, UsageError
-from trainer.base.extras import import_installed_extras
+from trainer.base.optional_imports import import_installed_extras
 from trainer.base.results import PreprocessResult, SampledImage, SampleResult, Skipped, TrainResult
 from trainer.config import Config, load_config
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.base.entry_points import check_options_are_given, load_plugin
 from trainer.base.errors import UsageError
+from trainer.base.optional_imports import check_options_are_given, load_plugin
 from trainer.config.schema import LossConfig
 from trainer.families.noise import NoiseProcess, noise_levels
 from trainer.objectives.base import Batch, Model, Objective

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from trainer.base import activity
-from trainer.base.entry_points import check_options_are_given, load_plugin
 from trainer.base.errors import UsageError
+from trainer.base.optional_imports import check_options_are_given, load_plugin
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.output import CALLBACKS_LOG, Output
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
 from trainer.plugins import Callback, Step
 from trainer.report.history import CALLBACKS_FIELDS
-from trainer.storage.json_lines import read_lines
+from trainer.storage.json_files import read_lines
 from trainer.training.plan import RunPlan
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.base.devices import is_accelerator
-from trainer.base.extras import import_extra
+from trainer.base.optional_imports import import_extra
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
 from trainer.config.schema import EmaConfig, OptimizerConfig
