@@ -45,10 +45,13 @@ def api():
 
 
 def plugin_surface():
-    for own in (getattr(module, name) for module in (plugins, testing) for name in module.__all__):
-        yield f"plug-in {own.__name__}"
-        members = vars(own).get("__annotations__", {}).keys() | vars(own).keys() if inspect.isclass(own) else ()
-        yield from (f"plug-in {own.__name__}.{name}" for name in members if not name.startswith(("_", "test_")))
+    for module in (plugins, testing):
+        for name in module.__all__:
+            yield f"plug-in {name}"
+            exported = getattr(module, name)
+            if inspect.isclass(exported):
+                members = {*vars(exported).get("__annotations__", {}), *vars(exported)}
+                yield from (f"plug-in {name}.{member}" for member in members if not member.startswith(("_", "test_")))
 
 
 def names():

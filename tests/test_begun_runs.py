@@ -14,7 +14,7 @@ from tests.projects import assert_identical_runs, edit_weights, metrics, photo, 
 from tools import config_reference
 from trainer import UsageError
 from trainer.cache.maintenance import prune_cache
-from trainer.config import loading, origins
+from trainer.config import loading, shipped
 from trainer.families import open_family
 
 ONE_STEP = "train.max_minutes=1e-9"
@@ -30,12 +30,12 @@ def project(project):
 def release(project, monkeypatch):
     """Ships the project's config as `shipped.yaml`, with these sections replaced."""
     (folder := project.folder / "configs").mkdir()
-    for module in (origins, loading, config_reference):
+    for module in (shipped, loading, config_reference):
         monkeypatch.setattr(module, "shipped_configs", lambda: folder)
 
     def release(name="shipped.yaml", **sections):
         (folder / name).write_text(yaml.safe_dump(yaml.safe_load(project.file.read_text()) | sections))
-        (folder / origins.CHECKSUMS).write_text(config_reference.render_checksums())
+        (folder / shipped.CHECKSUMS).write_text(config_reference.render_checksums())
         return folder / name
 
     return release
@@ -55,7 +55,7 @@ def add_photo(project, number):
 
 
 def test_every_shipped_config_is_known_as_such():
-    assert all(map(origins.is_shipped, origins.shipped_configs().glob("*.yaml"))), "run tools.config_reference"
+    assert all(map(shipped.is_shipped, shipped.shipped_configs().glob("*.yaml"))), "run tools.config_reference"
 
 
 def test_changed_files_are_named_and_change_nothing(project, caplog):

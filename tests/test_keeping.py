@@ -144,18 +144,18 @@ def test_compare_keeps_its_earlier_page_and_leaves_out_another_runs_snapshots(pr
     starts = output / "starts.jsonl"
     starts.write_text(json.dumps({"step": 0, "time": 1}) + "\n" + starts.read_text())
     page = tmp_path / "page"
-    shown = compare.compare(compare.Request([str(output)], str(page)))
+    shown = compare.compare_runs(compare.CompareRequest([str(output)], str(page)))
     assert [row["step"] for row in shown["rows"]] == [0, 2, 3]
     with pytest.raises(trainer.UsageError, match="no step 4, only 2, 3"):
         trainer.export_checkpoint(project.config(), checkpoint=4)
 
     first = (page / "index.html").read_bytes()
     for _ in range(2):
-        compare.compare(compare.Request([str(output)], str(page), steps=[3]))
+        compare.compare_runs(compare.CompareRequest([str(output)], str(page), steps=[3]))
     assert [file.read_bytes() for file in page.glob("earlier-index*")] == [first]
     write_files(tmp_path, {"site/comparison.json": "{}"})
     with pytest.raises(trainer.UsageError, match="not an earlier comparison"):
-        compare.compare(compare.Request([str(output)], str(tmp_path / "site")))
+        compare.compare_runs(compare.CompareRequest([str(output)], str(tmp_path / "site")))
 
 
 def test_a_preview_replaces_only_the_files_that_an_earlier_one_listed(project):

@@ -20,7 +20,7 @@ from trainer import RunError, UsageError
 from trainer.cache.maintenance import prune_cache, verify_cache
 from trainer.config import dump_config
 from trainer.storage import locate, without_secrets
-from trainer.storage.urls import options_for
+from trainer.storage.retries import options_for
 
 
 @pytest.mark.exhaustive

@@ -14,8 +14,8 @@ from tests.models import stock
 from tests.projects import assert_identical_runs, metrics, pixels, rarely, resumed_copy, saved, saved_steps
 from tests.seams import Seams
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.scores import best_of, saved_scores
-from trainer.training import earlier_work
+from trainer.checkpoint.retention import best_of, saved_scores
+from trainer.storage import placing
 
 LORA, COMFY = "pytorch_lora_weights.safetensors", "lora.comfy.safetensors"
 QUICK = ("train.steps=2", "train.global_batch_size=2", "optimizer={lr: 0.02}", "checkpoint.every=1")
@@ -169,7 +169,7 @@ def test_a_rewind_happens_once_and_sets_the_later_work_aside(project, request, i
         move(source, target)
 
     with Seams() as seams, pytest.raises(ZeroDivisionError):
-        seams.wrap(earlier_work, "move", crash_half_way)
+        seams.wrap(placing, "move", crash_half_way)
         trainer.train(project.config(*rewinding))
     assert trainer.train(project.config(*rewinding)).resumed_from == 2
     assert len(later) == 10 and {path: (root / "rewound/1" / path).read() for path in later} == later

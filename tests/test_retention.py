@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from trainer.checkpoint.format import Checkpoint
+from trainer.checkpoint.format import Checkpoint, Health
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.progress import Health
 from trainer.checkpoint.retention import Retention
 from trainer.storage import LocalLocation, locate
 

@@ -11,7 +11,7 @@ import torch
 
 from tests.processes import run_ranks, started_ranks
 from tests.projects import Project, assert_same_training, flip_byte, rarely, saved_steps, sets
-from trainer.checkpoint.files import FILE_BYTES, in_rounds, split_into_files
+from trainer.checkpoint.tensor_files import FILE_BYTES, in_rounds, split_into_files
 from trainer.parallel.shards import Layout, Shard
 
 

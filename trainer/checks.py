@@ -1,7 +1,7 @@
-"""The checks that a run makes before it loads its model."""
+"""The checks that come before a model is loaded, so that a mistake costs seconds and not an hour of preprocessing."""
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer import demo
 from trainer.base.devices import is_accelerator
@@ -22,7 +22,8 @@ from trainer.config import Config, with_values
 from trainer.data.sources import check_sources_exist
 from trainer.export import check_exportable
 from trainer.export.hub import create_repository
-from trainer.families import Family, check_model, open_family
+from trainer.families import Family, check_model, open_family, settle_clips, stored_networks
+from trainer.families.loading.fingerprints import require_same_weights
 from trainer.memory.fitting import check_encoding_fits, check_training_fits
 from trainer.methods.lora.files import check_lora_files
 from trainer.model.kernels import check_kernels, check_sharded_quantisation
@@ -33,31 +34,98 @@ from trainer.report.trackers import import_trackers
 from trainer.sampling.distilled import announce_distillation
 from trainer.sampling.generator import ImageGenerator
 from trainer.sampling.jobs import plan_jobs
+from trainer.sampling.regularisation import check_none_missing
+from trainer.storage import is_url
 from trainer.training.callbacks import create_plugin_callback
+from trainer.training.data_set import needs_preprocessing
 from trainer.training.optimizer import import_optimizer_library
+from trainer.training.resume import read_kept_settings
+from trainer.training.resume_rules import KeptSettings, choices_in
 
 log = logging.getLogger(__name__)
 
 
-def check_only(config: Config) -> dict[str, object]:
-    """Make the checks, and end without training."""
-    with join_job(config) as control:
-        config, _, links = check_job(config, control)
+class CheckedRun(NamedTuple):
+    config: Config
+    """The config with the launcher's settings, those that a begun run keeps, and the family's clip lengths."""
+    family: Family
+    mesh: Mesh
+    kept: KeptSettings
+    fills_cache: bool
+    """Whether this start has to preprocess. A run that has begun usually does not."""
+
+
+def check_run(requested: Config, control: ControlPlane, *, preprocess: bool) -> CheckedRun:
+    """Complete the config of a run, and check the cluster, the inputs, the model and the memory against it.
+
+    Every rank calls this. It writes nothing to the output folder, which another run may be using.
+    """
+    launched, mesh, _ = _check_job(requested, control)
+    kept = read_kept_settings(launched, choices_in(launched, requested.shipped), control)
+    config = kept.apply_to(launched)
+
+    fills_cache = preprocess and control.on_rank0(lambda: needs_preprocessing(config, kept), bool)
+    if fills_cache or (preprocess and config.demo):
+        control.on_rank0(lambda: _find_inputs(config))
+    elif not kept.recorded or config.checkpoint.allow_data_change:
+        check_caches(config, control)
+
+    family = open_family(config)
+    config = settle_clips(config, family)
+    control.on_rank0(lambda: _check_features(config, family, control))
+    _check_memory(config, family, control, mesh, fills_cache=fills_cache)
+    control.on_rank0(lambda: check_model(family, config, encodes=fills_cache, download=True))
+    return CheckedRun(config, family, mesh, kept, fills_cache)
+
+
+def check_preprocessing(requested: Config, control: ControlPlane) -> tuple[Config, Family]:
+    """The checks of `--phase preprocess`. Returns the config with the family's clip lengths, and the family."""
+    check_cluster(control, requested, trains=False)
+    control.on_rank0(lambda: _find_inputs(requested))
+    control.on_rank0(lambda: check_none_missing(requested))
+    family = open_family(requested)
+    config = settle_clips(requested, family)
+    check_references(config, family)
+    if config.sample.every and family.reference and not config.sample.needs_examples:
+        plan_jobs(config, family)  # this checks the prompts' references, which may be encoded with them
+    control.on_rank0(lambda: check_model(family, config, encodes=True))
+    check_encoding_fits(config, family, control)
+    return config, family
+
+
+def check_only(requested: Config) -> dict[str, object]:
+    """`--phase check`: check the cluster, the caches and the output, and end. Returns what `--json` prints."""
+    with join_job(requested) as control:
+        config, _, links = _check_job(requested, control)
         check_caches(config, control)
         output = Output.of(config)
         control.on_rank0(lambda: _check_output(config, output))
-        output.with_writers(control)
+        output.with_writers(control)  # this refuses an output whose newest checkpoint rank 0 cannot see
         log.info("The cluster is ready.")
         ranks = [member.model_dump(include={"rank", "host", "device"}) for member in control.members]
-        return {"ranks": ranks, "links": links and links._asdict()}
+        return {"ranks": ranks, "links": links._asdict() if links else None}
 
 
-def check_job(config: Config, control: ControlPlane) -> tuple[Config, Mesh, Links | None]:
-    """Settle the config with the launcher's, and check the hosts and the links between them."""
-    config = reconcile(config, control.device, control.size)
-    strategy, offload = config.distributed.strategy, config.distributed.offload
-    offloading = "" if offload == "none" else f" offloading {offload}"
-    log.info("%s, strategy %s%s, %s", describe_members(control.members), strategy, offloading, config.train.precision)
+def check_space_on_this_host(config: Config, family: Family, control: ControlPlane) -> None:
+    """Check the disk space for checkpoints: on rank 0, and on every host that will upload a share of them."""
+    uploads_for_its_host = is_url(config.output_dir) and control.me.local_rank == 0
+    if control.is_rank0 or uploads_for_its_host:
+        check_disk_space(config, family, Output.of(config), share=control.ranks_on_this_host / control.size)
+
+
+def check_hosts_have_the_same_model(family: Family, control: ControlPlane) -> None:
+    """Refuse a job whose hosts have different weights at `model.path`. Every rank calls this."""
+    require_same_weights(family.files, stored_networks(family), control)
+
+
+def _check_job(requested: Config, control: ControlPlane) -> tuple[Config, Mesh, Links | None]:
+    """Merge the launcher's settings into the config, and check the hosts and the links between them."""
+    config = reconcile(requested, control.device, control.size)
+    strategy: str = config.distributed.strategy
+    if config.distributed.offload != "none":
+        strategy += f" offloading {config.distributed.offload}"
+    log.info("%s, strategy %s, %s", describe_members(control.members), strategy, config.train.precision)
+
     import_optimizer_library(config.optimizer)  # so that a missing one is reported before the preprocessing
     check_cluster(control, config, trains=True)
     if control.is_rank0 and is_elastic() and launcher_holds_store():
@@ -67,24 +135,24 @@ def check_job(config: Config, control: ControlPlane) -> tuple[Config, Mesh, Link
         )
     mesh = Mesh.for_training(config.distributed, control.ranks_by_node, control.rank)
     mesh.check_fits(control.size)
-    return config, mesh, probe_links(control, config.distributed)
+    links = probe_links(control, config.distributed)
+    return config, mesh, links
 
 
-def find_inputs(config: Config) -> None:
+def _find_inputs(config: Config) -> None:
+    """Check that the sources exist. The demo's model and images are made first."""
     if config.demo:
         demo.create_inputs(config)
     check_sources_exist(config)
 
 
-def check_features(config: Config, family: Family, control: ControlPlane) -> None:
+def _check_features(config: Config, family: Family, control: ControlPlane) -> None:
     """Refuse now what would otherwise fail only after the preprocessing or the training."""
     check_references(config, family)
     check_kernels(config.train, family, control.device)
     check_sharded_quantisation(config)
     check_token_routing(config.train, family)
-    check_lora_files(
-        config, family, is_resuming=bool(config.checkpoint.start_from or Output.of(config).checkpoints.steps())
-    )
+    check_lora_files(config, family, is_resuming=_has_checkpoint(config))
     announce_distillation(config, family, trains=True)
     check_exportable(config, family)
     if config.sample.every:
@@ -94,6 +162,8 @@ def check_features(config: Config, family: Family, control: ControlPlane) -> Non
         log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
     if config.export.every and config.method != "lora":
         log.warning("export.every writes nothing, since it is for a LoRA. checkpoint.keep holds on to more steps.")
+
+    # These are made only to find out whether they can be.
     create_objective(config, family)
     for name in config.callbacks:
         create_plugin_callback(config, name)
@@ -101,35 +171,46 @@ def check_features(config: Config, family: Family, control: ControlPlane) -> Non
     create_repository(config.export)
 
 
-def check_memory(
-    config: Config, family: Family, control: ControlPlane, mesh: Mesh, output: Output, *, encodes: bool
-) -> None:
+def _has_checkpoint(config: Config) -> bool:
+    """Whether the run's weights will come from a checkpoint: its own, or that of `checkpoint.start_from`."""
+    return bool(config.checkpoint.start_from or Output.of(config).checkpoints.steps())
+
+
+def _check_memory(config: Config, family: Family, control: ControlPlane, mesh: Mesh, *, fills_cache: bool) -> None:
     """Refuse a run that cannot fit its GPUs. Every rank calls this."""
     if not is_accelerator(control.device):
         return
-    done = control.on_rank0(lambda: max(output.checkpoints.steps(), default=0), int)
-    starts_later = config.checkpoint.start_from
-    if done and not starts_later and control.on_rank0(lambda: _only_exports(config, output, done), bool):
+    if control.on_rank0(lambda: _has_no_steps_left(config), bool):
         return
-    changes: dict[str, object] = {"lora.init_from": None} if done or starts_later else {}  # which it does not need
-    if encodes:
+
+    changes: dict[str, Any] = {}
+    if control.on_rank0(lambda: _has_checkpoint(config), bool):
+        changes["lora.init_from"] = None  # a resume does not read that file, which may be gone
+    if fills_cache:
         check_encoding_fits(config, family, control)
     else:
         changes |= control.on_rank0(lambda: _cached_sizes(config, family), dict[str, Any])
     check_training_fits(with_values(config, changes, "the config"), family, control, mesh)
 
 
-def _only_exports(config: Config, output: Output, done: int) -> bool:
-    """Whether the run has ended. A length in epochs needs the manifest, so the checkpoint's own stands in for it."""
+def _has_no_steps_left(config: Config) -> bool:
+    """Whether the run has reached its last step, and so will only export."""
+    checkpoints = Output.of(config).checkpoints
+    newest_step = checkpoints.newest_step()
+    if newest_step == 0 or config.checkpoint.start_from:
+        return False
     try:
-        return done >= (config.train.steps or output.checkpoints.open(done).marker.provenance.config["train"]["steps"])
+        # A length in epochs needs the manifest, so the checkpoint's own length stands in for it.
+        last_step = config.train.steps or checkpoints.open(newest_step).marker.provenance.last_step
     except DamagedCheckpoint:
         return False
+    return newest_step >= last_step
 
 
 def _cached_sizes(config: Config, family: Family) -> dict[str, Any]:
-    """The resolution and clip lengths, where the config leaves them to the cache."""
-    if config.data.resolution and (config.data.frames or not family.clips):
+    """The cache's resolution and clip lengths, by their config keys, if the config leaves any of them open."""
+    has_clip_lengths = config.data.frames or not family.clips
+    if config.data.resolution and has_clip_lengths:
         return {}
     recipe = require_manifest(config).marker.recipe
     return {"data.resolution": config.data.resolution or recipe.resolution, **recipe.clip_settings}

@@ -10,10 +10,11 @@ from typing import Literal
 import psutil
 from pydantic import BaseModel
 
-from trainer.base.digests import digest_values
 from trainer.storage import DiskError, Location
+from trainer.storage.json_files import MALFORMED, encode_with_checksum, has_valid_checksum, without_checksum
 
-STATUS, INCIDENT = "status.json", "incident.json"
+STATUS = "status.json"
+INCIDENT = "incident.json"
 
 WAITING_FOR_SPACE = "waiting for disk space"
 
@@ -31,6 +32,7 @@ class Status(BaseModel):
     message: str = ""
     """Why the run has stopped or failed, or what it is waiting for."""
     updated: float = 0
+    """When this was written, in seconds since 1970."""
     lost_after: float = 0
     """The seconds without an update after which the run counts as lost."""
     job: str = ""
@@ -39,41 +41,63 @@ class Status(BaseModel):
     pid: int = 0
 
     def encode(self) -> bytes:
-        content = self.model_dump()
-        return json.dumps(content | {"checksum": digest_values(content)}, indent=2).encode()
+        return encode_with_checksum(self.model_dump(), indent=2)
 
 
 def read_status(root: Location) -> Status | None:
-    """The state as it is now, which a run that died could not record. None if the file is missing or unusable."""
-    try:
-        content = dict(json.loads((root / STATUS).read() if (root / STATUS).info() else "{}"))
-        if content.pop("checksum") != digest_values(content):
-            return None
-        status = Status.model_validate(content)
-    except (DiskError, FileNotFoundError, KeyError, RecursionError, TypeError, ValueError):
-        return None
-    if status.state != "running":
+    """The state of the run in that output folder, or None if its status file is missing or damaged.
+
+    A run that has died could not record that. Its file still says "running", and this gives "failed" or "lost".
+    """
+    status = _stored_status(root / STATUS)
+    if status is None or status.state != "running":
         return status
-    ended = {"phase": None, "seconds_left": None}
-    with suppress(DiskError, FileNotFoundError, KeyError, RecursionError, TypeError, ValueError):
-        if (incident := json.loads((root / INCIDENT).read()))["job"] == status.job:
-            message = f"{incident['cause']} {incident['remedy']}".strip()
-            return status.model_copy(update=ended | {"state": "failed", "message": message})
-    if time.time() > status.updated + status.lost_after or (status.machine == this_machine() and has_ended(status.pid)):
+
+    if failure := _reported_failure(root / INCIDENT, status.job):
+        return _ended(status, "failed", failure)
+
+    is_overdue = time.time() > status.updated + status.lost_after
+    if is_overdue or (status.machine == this_machine() and has_ended(status.pid)):
         message = f"It was last heard from while {status.phase}. It was killed, frozen or cut off from this folder."
-        return status.model_copy(update=ended | {"state": "lost", "message": message})
+        return _ended(status, "lost", message)
     return status
+
+
+def _stored_status(file: Location) -> Status | None:
+    with suppress(DiskError, FileNotFoundError, *MALFORMED):
+        if file.info():
+            stored = json.loads(file.read())
+            if has_valid_checksum(stored):
+                return Status.model_validate(without_checksum(stored))
+    return None
+
+
+def _reported_failure(incident_file: Location, job: str) -> str | None:
+    """The cause and the remedy from the incident file, if another rank has written one for that job."""
+    with suppress(DiskError, FileNotFoundError, *MALFORMED):
+        incident = json.loads(incident_file.read())
+        if incident["job"] == job:
+            return f"{incident['cause']} {incident['remedy']}".strip()
+    return None
+
+
+def _ended(status: Status, state: State, message: str) -> Status:
+    return status.model_copy(update={"state": state, "message": message, "phase": None, "seconds_left": None})
 
 
 def this_machine() -> str:
     """The host's name and the namespace in which its pids count, since containers may share a name."""
     namespace = Path("/proc/self/ns/pid")
-    return f"{socket.gethostname()} {namespace.readlink() if namespace.is_symlink() else ''}".strip()
+    if namespace.is_symlink():
+        return f"{socket.gethostname()} {namespace.readlink()}"
+    return socket.gethostname()
 
 
 def has_ended(process: psutil.Process | int) -> bool:
+    """Whether a process of this machine, which may be given by its pid, is gone or is a zombie."""
     try:
-        process = psutil.Process(process) if isinstance(process, int) else process
+        if isinstance(process, int):
+            process = psutil.Process(process)
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True

@@ -1,1 +1,1 @@
-"""Checkpoints and the output folder: their format, saving, resuming and selecting."""
+"""Checkpoints, and the output folder that holds them. `training/resume.py` decides which one a run goes on from."""

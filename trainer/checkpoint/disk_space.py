@@ -1,52 +1,176 @@
-"""Whether a run's checkpoints and export will fit, before it spends an hour to find out."""
+"""Disk space for checkpoints: checking before a run that they will fit, and waiting when a save finds the disk full."""
 
 import logging
 import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.base.errors import UsageError
+from trainer.base import activity
+from trainer.base.errors import Interrupted, UsageError
 from trainer.base.text import size
 from trainer.checkpoint.output import Output
+from trainer.cluster.control_plane import ControlPlane
+from trainer.cluster.signals import StopRequest
 from trainer.config import Config
 from trainer.families.base import Family
 from trainer.families.inputs import DTYPES
 from trainer.memory.estimate import state_bytes_per_weight
 from trainer.methods.lora.adapters import choose_adapters
 from trainer.model.meta_model import build_meta_model, count_weights
-from trainer.storage import LocalLocation
+from trainer.status import WAITING_FOR_SPACE
+from trainer.storage import DiskError, LocalLocation, Location
 
 log = logging.getLogger(__name__)
 
+_FP32_BYTES = 4
+_POLL_SECONDS = 1
+# A quota does not show in a disk's free space, so only another try can tell. The pause is this many times its length.
+_PAUSE_PER_TRY = 3
+
 
 def check_disk_space(config: Config, family: Family, output: Output, share: float = 1) -> None:
-    """`share` is this host's part of a checkpoint that goes to a store."""
+    """Refuse a run if not even one checkpoint fits, and warn if all its checkpoints and exports may not.
+
+    For an output in an object store, it checks the temporary folder, through which this host uploads its `share` of
+    each checkpoint.
+    """
     # The layers of lora.init_from are not known yet, so the default targets stand in.
     networks = build_meta_model(config, family, choose_adapters(config, family, initial={}))
-    weights, trained = count_weights(networks.denoiser), count_weights(networks, trained_only=True)
-    checkpoint = trained * (4 + state_bytes_per_weight(config))
-    full_copies = (config.method == "full" or config.export.merged) + config.export.single_file
-    trained_copies = {"lora": 2, "controlnet": 1}.get(config.method, 0)
-    export = (trained * trained_copies + weights * full_copies) * DTYPES[config.export.dtype].itemsize
-    if full_copies:
-        copied = [name for name in family.files.components if name != family.denoiser and family.files.is_on_disk(name)]
-        export += full_copies * sum(file.stat().st_size for name in copied for file in family.files.fetch(name))
+    trained_weights = count_weights(networks, trained_only=True)
+    checkpoint_bytes = trained_weights * (_FP32_BYTES + state_bytes_per_weight(config))
+
     if isinstance(output.root, LocalLocation):
-        disk, remedy = output.root, "Free some space, or choose another output_dir."
-        held = sum(file.size for file in output.checkpoints.folder.files())
-        # Besides those that are kept: the one that is being written, one saved by the clock, and the best.
-        at_once = config.checkpoint.keep + 1 + bool(config.checkpoint.every_minutes) + config.validates
-        exports = 2 * export if config.validates else export  # the best step is exported beside the last
-        at_most = at_once * checkpoint + exports - held
-    else:  # each checkpoint passes through this folder on its way to the store
-        disk, remedy = LocalLocation(Path(tempfile.gettempdir())), "Free some space, or set TMPDIR."
-        at_most = checkpoint = int(checkpoint * share)
-    if (free := disk.free_bytes()) < checkpoint:
-        raise UsageError(f"{disk} has {size(free)} free, and a checkpoint takes {size(checkpoint)}. {remedy}")
-    if free < at_most:
+        disk = output.root
+        remedy = "Free some space, or choose another output_dir."
+        export_bytes = _export_bytes(config, family, count_weights(networks.denoiser), trained_weights)
+        if config.validates:
+            export_bytes *= 2  # the best step is exported beside the last
+        already_used = sum(file.size for file in output.checkpoints.folder.files())
+        most_bytes = _most_checkpoints(config) * checkpoint_bytes + export_bytes - already_used
+    else:
+        disk = LocalLocation(Path(tempfile.gettempdir()))
+        remedy = "Free some space, or set TMPDIR."
+        checkpoint_bytes = int(checkpoint_bytes * share)
+        most_bytes = checkpoint_bytes
+
+    free = disk.free_bytes()
+    if free < checkpoint_bytes:
+        raise UsageError(f"{disk} has {size(free)} free, and a checkpoint takes {size(checkpoint_bytes)}. {remedy}")
+    if free < most_bytes:
         log.warning(
             "%s has %s free, and the run may need %s. If the disk fills, the run waits at its next save. "
             "Free some space, or lower checkpoint.keep.",
             disk,
             size(free),
-            size(at_most),
+            size(most_bytes),
         )
+
+
+def _most_checkpoints(config: Config) -> int:
+    """How many checkpoints a run may hold at once."""
+    checkpoints = config.checkpoint.keep + 1  # with the one that is being written
+    if config.checkpoint.every_minutes:
+        checkpoints += 1  # one that was saved by the clock
+    if config.validates:
+        checkpoints += 1  # the best
+    return checkpoints
+
+
+def _export_bytes(config: Config, family: Family, denoiser_weights: int, trained_weights: int) -> int:
+    """The size of one step's export."""
+    bytes_per_weight = DTYPES[config.export.dtype].itemsize
+    trained_copies = {"lora": 2, "controlnet": 1}.get(config.method, 0)
+    total = trained_copies * trained_weights * bytes_per_weight
+
+    whole_models = 0
+    if config.method == "full" or config.export.merged:
+        whole_models += 1
+    if config.export.single_file:
+        whole_models += 1
+    if whole_models:
+        total += whole_models * (denoiser_weights * bytes_per_weight + _other_components_bytes(family))
+    return total
+
+
+def _other_components_bytes(family: Family) -> int:
+    """The size of the VAE and the text encoders, which an export of the whole model copies, if they are downloaded."""
+    total = 0
+    for name in family.files.components:
+        if name != family.denoiser and family.files.is_on_disk(name):
+            total += sum(file.stat().st_size for file in family.files.fetch(name))
+    return total
+
+
+@dataclass(frozen=True)
+class DiskSpaceWait:
+    """Repeats a write until the disk has room for it, since ending the run would lose its steps since the last save.
+
+    All ranks wait together, outside any collective, so that no rank seems stuck and no backend times out.
+    """
+
+    control: ControlPlane
+    signals: StopRequest
+    disk: Location
+    """The folder that this rank writes to."""
+    bytes_needed: int
+    step: int
+    """The step that is being saved."""
+    saved_step: int
+    """The newest step whose checkpoint is complete."""
+
+    def until_written(self, write: Callable[[], None], undo: Callable[[], None] | None = None) -> None:
+        """Call `write` until no rank finds its disk full, and `undo` after each failure. Every rank calls this."""
+        has_warned = False
+        while True:
+            began = time.monotonic()
+            rank_failure = self._try(write)
+            failures = [failure for failure in self.control.all_gather(rank_failure, str) if failure]
+            if not failures:
+                return
+            if undo:
+                undo()
+            if self.control.is_rank0 and not has_warned:
+                log.warning("%s", failures[0])
+                has_warned = True
+            pause = _PAUSE_PER_TRY * (time.monotonic() - began)
+            self._wait(failures[0], pause, has_failed_here=bool(rank_failure))
+
+    def _try(self, write: Callable[[], None]) -> str:
+        """Call `write`. Returns the message for the user if the disk is full, and otherwise an empty string."""
+        try:
+            write()
+        except DiskError as error:
+            if not error.is_full:
+                raise
+            needed = size(self.bytes_needed) if self.bytes_needed else "some space"
+            return (
+                f"The disk of {self.disk} on {self.control.me.host} is full. "
+                f"Free {needed} there, and the run saves step {self.step} and goes on by itself."
+            )
+        return ""
+
+    def _wait(self, message: str, pause: float, *, has_failed_here: bool) -> None:
+        """Wait for at least `pause` seconds, and until every disk that was full has room. A signal ends the run."""
+        earliest = time.monotonic() + pause
+        with activity.phase(WAITING_FOR_SPACE) as phase:
+            phase.note = message
+            while True:
+                time.sleep(_POLL_SECONDS)
+                phase.advance(0)
+                is_ready = time.monotonic() > earliest and (not has_failed_here or self._has_room())
+                answers = self.control.all_gather((is_ready, self.signals.signal_number), tuple[bool, int])
+                if signal_number := max(number for _, number in answers):
+                    raise Interrupted(signal_number, self._what_is_lost())
+                if all(ready for ready, _ in answers):
+                    return
+
+    def _has_room(self) -> bool:
+        return not isinstance(self.disk, LocalLocation) or self.disk.free_bytes() > self.bytes_needed
+
+    def _what_is_lost(self) -> str:
+        if self.step == self.saved_step:
+            return f"The disk is full. Step {self.step} is saved, and the same command resumes from it."
+        start = f"resumes from step {self.saved_step}" if self.saved_step else "starts from the beginning"
+        return f"Step {self.step} is not saved, since the disk is full. The same command {start}."

@@ -1,6 +1,6 @@
-"""A run's folder of checkpoints: finding the one to resume, committing a new one, and pruning the old.
+"""A run's folder `checkpoints/`: listing its steps, marking their health, committing a new one and removing old ones.
 
-Users keep things of their own here. Only a checkpoint's own files are ever removed, and only under its own name.
+Users keep things of their own here. Only a checkpoint's own files are ever removed, and only from `step-<N>/`.
 """
 
 import logging
@@ -14,9 +14,9 @@ from itertools import count
 from trainer.base import activity
 from trainer.base.concurrency import map_ahead
 from trainer.base.errors import RunError, UsageError
-from trainer.checkpoint.format import DIVERGED, GROUPS, MARKER, Checkpoint, DamagedCheckpoint, Marker
-from trainer.storage import LocalLocation, Location
-from trainer.storage.disk_errors import explaining
+from trainer.checkpoint.format import GROUPS, MARKER, Checkpoint, CheckpointMarker, DamagedCheckpoint
+from trainer.storage import LocalLocation, Location, explaining
+from trainer.storage.placing import move
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +24,19 @@ SOUND = "sound"
 """An empty file in a checkpoint whose weights have been found sound. It is never marked as diverged after that."""
 FINISHED = "finished"
 """An empty file in a checkpoint that a run has ended with, and found fit to export. It is never pruned."""
+DIVERGED = "diverged"
+"""A file in a checkpoint from which training could not go on. It holds the reason.
+
+Earlier releases left it empty, and also wrote it where only `train.precision` was at fault. So an empty one is only a
+doubt, and a resume tests those weights again.
+"""
+MARKS = (DIVERGED, SOUND, FINISHED)
 SCORE = "validation.json"
 
 _TENSOR_FILE = re.compile(rf"({'|'.join(GROUPS)})-\d{{5,}}\.safetensors")
+
+_FileSizes = dict[str, int]
+"""The sizes of one checkpoint's files, by name."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +50,19 @@ class Checkpoints:
         return Checkpoint.open(self.at(step))
 
     def steps(self) -> list[int]:
-        """The fully saved steps that have not diverged."""
+        """The fully saved steps that have not diverged, the oldest first."""
         return sorted(step for step, files in self._saved().items() if DIVERGED not in files)
 
+    def newest_step(self) -> int:
+        """The last of `steps`, or 0 if there is none."""
+        return max(self.steps(), default=0)
+
     def resumable_steps(self) -> list[int]:
-        """The steps that a resume may take, the newest first. Unlike `steps`, it reads the markers."""
-        saved = self._saved()
-        steps = (step for step, files in saved.items() if not files.get(DIVERGED) and not self._is_users(step))
+        """The steps that a resume may take, the newest first.
+
+        Unlike `steps`, it includes those whose divergence is only a doubt, and leaves out those that a user renamed.
+        """
+        steps = (step for step, files in self._saved().items() if self._is_resumable(step, files))
         return sorted(steps, reverse=True)
 
     def finished_steps(self) -> set[int]:
@@ -54,23 +70,27 @@ class Checkpoints:
         return {step for step, files in self._saved().items() if FINISHED in files}
 
     def newest_intact(
-        self, before: float = math.inf, will_load: Callable[[Marker], bool] | None = None
+        self, before: float = math.inf, will_load: Callable[[CheckpointMarker], bool] | None = None
     ) -> Checkpoint | None:
-        """The newest checkpoint that is neither damaged nor diverged.
+        """The newest checkpoint before that step that is neither damaged nor diverged, or None if there is none.
 
-        A run that resumes passes `will_load`, which says whether it will load that checkpoint. Only the marker is then
-        checked here. Since such a run tests the weights, it also gets those whose divergence is in doubt.
+        If only damaged ones are left it raises, since starting afresh would in time prune them.
+
+        A run that resumes passes `will_load`, which says whether it will load the checkpoint with that marker. Only
+        the marker is then verified here, since loading verifies the rest. Such a run also tests the weights, so it
+        may be given a checkpoint whose divergence is only a doubt.
         """
         saved = self._saved()
         is_any_damaged = any(DIVERGED not in files for step, files in saved.items() if step >= before)
         for step in sorted((step for step in saved if step < before), reverse=True):
-            if _is_doubted(saved[step]) and will_load:
-                if self._has_same_weights(step, max((earlier for earlier in saved if earlier < step), default=0)):
+            if will_load and _is_doubted(saved[step]):
+                previous = max((earlier for earlier in saved if earlier < step), default=0)
+                if self._have_same_weights(step, previous):
                     continue  # the steps that led to it were all skipped
             elif DIVERGED in saved[step]:
                 log.warning("Passing over %s, whose weights have diverged.", self.at(step))
                 continue
-            if self._is_users(step):
+            if self._is_renamed_by_user(step):
                 log.warning("Passing over %s, which is not the checkpoint of that step.", self.at(step))
                 continue
             try:
@@ -80,7 +100,7 @@ class Checkpoints:
                         checkpoint.verify()
                 return checkpoint
             except DamagedCheckpoint as error:
-                pass_over(error)
+                warn_of_damage(error)
                 is_any_damaged = True
         if is_any_damaged:
             raise UsageError(f"Every checkpoint in {self.folder} is damaged. Move that folder away to start afresh.")
@@ -88,51 +108,55 @@ class Checkpoints:
 
     def mark(self, step: int, name: str) -> None:
         """Mark a checkpoint as `SOUND` or `FINISHED`."""
-        if not (file := self.at(step) / name).info():
+        file = self.at(step) / name
+        if not file.info():
             file.write(b"")
 
     def mark_diverged(self, since: int, reason: str) -> int:
         """Mark the checkpoints from that step on, except sound ones. Returns the step that a resume takes now."""
-        remaining = [0]
+        resume_step = 0
         for step, files in self._saved().items():
-            if self._is_users(step) or files.get(DIVERGED):
+            if not self._is_resumable(step, files):
                 continue
             if step >= since and SOUND not in files:
                 (self.at(step) / DIVERGED).write(reason.encode())
             else:
-                remaining.append(step)
-        return max(remaining)
+                resume_step = max(resume_step, step)
+        return resume_step
 
     def is_proven(self, step: int) -> bool:
-        """Whether the weights are marked as sound, or gave the finite gradient that led to a later checkpoint."""
+        """Whether a step's weights are marked as sound, or have been trained further into a later checkpoint."""
         saved = self._saved()
-        later = (other for other in saved if other > step and not self._is_users(other))
-        return SOUND in saved[step] or any(self._has_same_weights(step, other) is False for other in later)
+        if SOUND in saved[step]:
+            return True
+        later_steps = (later for later in saved if later > step and not self._is_renamed_by_user(later))
+        return any(self._have_same_weights(step, later) is False for later in later_steps)
 
     def clear_doubts(self, up_to: int) -> None:
-        """That step's weights are sound, and so are those that it was trained from."""
+        """Remove the empty `DIVERGED` files up to a step whose weights are sound, since it was trained from them."""
         for step, files in self._saved().items():
-            if step <= up_to and _is_doubted(files) and not self._is_users(step):
+            if step <= up_to and _is_doubted(files) and not self._is_renamed_by_user(step):
                 (self.at(step) / DIVERGED).remove()
 
     def clear_draft(self, step: int) -> None:
+        """Empty the folder into which that step's files are written before `commit`."""
         if isinstance(self.folder, LocalLocation):
             self.at(step).draft().remove()
-        elif self._is_users(step):  # in an object store, the draft is the checkpoint's own folder
+        elif self._is_renamed_by_user(step):  # in an object store, the draft is the checkpoint's own folder
             self._move_aside(step)
         else:
             self._remove(step)
 
-    def commit(self, marker: Marker, draft: Location) -> None:
-        """In an object store, `draft` is the checkpoint's own folder."""
-        if missing := [name for name in marker.files if not (draft / name).info()]:
-            raise RunError(
-                f"Rank 0 cannot see {draft / missing[0]}, which another rank wrote. Earlier checkpoints stay."
-            )
+    def commit(self, marker: CheckpointMarker, draft: Location) -> None:
+        """Write the marker beside the tensor files in `draft`, and make them the checkpoint of the marker's step."""
+        for name in marker.files:
+            if not (draft / name).info():
+                raise RunError(f"Rank 0 cannot see {draft / name}, which another rank wrote. Earlier checkpoints stay.")
         (draft / MARKER).write(marker.encode())
+
         final = self.at(marker.step)
         if isinstance(final, LocalLocation) and isinstance(draft, LocalLocation):
-            if final.path.is_symlink() or final.info() or self._is_users(marker.step):
+            if final.path.is_symlink() or final.info() or self._is_renamed_by_user(marker.step):
                 self._move_aside(marker.step)
             elif _holds_users_files(final):
                 self._commit_among_users_files(marker, draft, final)
@@ -140,35 +164,41 @@ class Checkpoints:
         final.publish(draft)
 
     def keep_only(self, kept: Collection[int], up_to: int) -> None:
-        """Remove every other checkpoint up to that step, also damaged, diverged and unfinished ones."""
-        for step in sorted(self._own_files()):
-            if step <= up_to and step not in kept and not self._is_users(step):
+        """Remove all checkpoints up to that step but the `kept` ones, including damaged and unfinished ones."""
+        for step in sorted(self._checkpoint_files()):
+            if step <= up_to and step not in kept and not self._is_renamed_by_user(step):
                 self._remove(step)
 
-    def _own_files(self) -> dict[int, dict[str, int]]:
-        """The names and sizes of each step's files, without those that a user has put there."""
-        found: dict[int, dict[str, int]] = {}
+    def _checkpoint_files(self) -> dict[int, _FileSizes]:
+        """Each step's files, without those that a user has put beside them."""
+        found: dict[int, _FileSizes] = {}
         for file in self.folder.files():
-            match = re.fullmatch(r"step-([1-9]\d*)/(.*)", file.path)
-            if match and _is_own(match[2]):
-                found.setdefault(int(match[1]), {})[match[2]] = file.size
+            match = re.fullmatch(r"step-(?P<step>[1-9]\d*)/(?P<name>.*)", file.path)
+            if match and _is_checkpoint_file(match["name"]):
+                found.setdefault(int(match["step"]), {})[match["name"]] = file.size
         return found
 
-    def _saved(self) -> dict[int, dict[str, int]]:
-        """On a disk the folder's name shows that a save is complete, and in an object store only the marker does."""
-        is_renamed = isinstance(self.folder, LocalLocation)
-        return {step: files for step, files in self._own_files().items() if is_renamed or MARKER in files}
+    def _saved(self) -> dict[int, _FileSizes]:
+        """The files of each step whose save is complete."""
+        found = self._checkpoint_files()
+        if isinstance(self.folder, LocalLocation):  # a draft gets the name of its step only when it is complete
+            return found
+        return {step: files for step, files in found.items() if MARKER in files}
 
-    def _is_users(self, step: int) -> bool:
-        """Whether the folder holds another step's checkpoint, which only a user can have given this name."""
+    def _is_resumable(self, step: int, files: _FileSizes) -> bool:
+        has_diverged = DIVERGED in files and not _is_doubted(files)
+        return not has_diverged and not self._is_renamed_by_user(step)
+
+    def _is_renamed_by_user(self, step: int) -> bool:
+        """Whether `step-<N>/` holds the checkpoint of another step, which only a user can have put there."""
         with suppress(DamagedCheckpoint):
             return self.open(step).marker.step != step
         return False
 
-    def _has_same_weights(self, step: int, other: int) -> bool | None:
-        """None if a marker is missing or damaged."""
+    def _have_same_weights(self, step: int, other_step: int) -> bool | None:
+        """Whether two checkpoints hold the same weights. None if either marker is missing or damaged."""
         with suppress(DamagedCheckpoint):
-            return self.open(step).weight_checksums == self.open(other).weight_checksums
+            return self.open(step).weight_checksums == self.open(other_step).weight_checksums
         return None
 
     def _remove(self, step: int) -> None:
@@ -180,10 +210,10 @@ class Checkpoints:
                 folder.remove()
                 return
         (folder / MARKER).remove()  # first, so that it never outlasts a file that it lists
-        own = [folder / file.path for file in folder.files() if _is_own(file.path)]
-        list(map_ahead(lambda file: file.remove(), own, threads=folder.parallel_reads))
+        files = [folder / file.path for file in folder.files() if _is_checkpoint_file(file.path)]
+        list(map_ahead(lambda file: file.remove(), files, threads=folder.parallel_reads))
 
-    def _commit_among_users_files(self, marker: Marker, draft: LocalLocation, final: LocalLocation) -> None:
+    def _commit_among_users_files(self, marker: CheckpointMarker, draft: LocalLocation, final: LocalLocation) -> None:
         self._remove(marker.step)
         with explaining("write", final):
             for name in marker.files:
@@ -192,35 +222,32 @@ class Checkpoints:
         draft.remove()
 
     def _move_aside(self, step: int) -> None:
-        folder = self.at(step)
-        names = (self.folder / f"step-{step}-aside-{number}" for number in count(1))
-        aside = next(name for name in names if not name.exists())
-        if isinstance(folder, LocalLocation) and isinstance(aside, LocalLocation):
-            with explaining("move", folder):
-                folder.path.rename(aside.path)
-        else:
-            for file in folder.files():
-                (aside / file.path).write((folder / file.path).read())
-            self._remove(step)
-        log.warning("%s was in the way of that step's checkpoint, and is now %s.", folder, aside)
+        """Rename what a user has put at `step-<N>` to `step-<N>-aside-1`, or to the first such name that is free."""
+        candidates = (self.folder / f"step-{step}-aside-{number}" for number in count(1))
+        aside = next(candidate for candidate in candidates if not candidate.exists())
+        move(self.at(step), aside)
+        log.warning("%s was in the way of that step's checkpoint, and is now %s.", self.at(step), aside)
 
 
-def pass_over(error: DamagedCheckpoint) -> None:
+def warn_of_damage(error: DamagedCheckpoint) -> None:
     log.warning("Passing over a damaged checkpoint: %s.", error)
 
 
-def _is_own(name: str) -> bool:
-    return name in (MARKER, SCORE, SOUND, FINISHED, DIVERGED) or bool(_TENSOR_FILE.fullmatch(name))
+def _is_checkpoint_file(name: str) -> bool:
+    return name in (MARKER, SCORE, *MARKS) or bool(_TENSOR_FILE.fullmatch(name))
 
 
 def _holds_users_files(folder: LocalLocation) -> bool:
-    """Unlike `files`, this sees hidden files and empty folders."""
+    """Whether a step's folder holds anything that a save does not write, even a hidden file or an empty folder."""
     with explaining("list", folder):
         entries = {entry.name for entry in folder.path.glob("*")}
         half_written = {entry.name for entry in folder.path.glob(".*.partial")}
-    return not all(map(_is_own, entries - half_written))
+    return not all(map(_is_checkpoint_file, entries - half_written))
 
 
-def _is_doubted(files: dict[str, int]) -> bool:
-    """Earlier releases wrote the mark without a reason, and also where only train.precision was at fault."""
+def _is_doubted(files: _FileSizes) -> bool:
+    """Whether the checkpoint is marked as diverged by an earlier release, which may have been wrong."""
     return files.get(DIVERGED) == 0
+
+
+pass_over = warn_of_damage  # noqa: RUF100 FORWARD

@@ -1,4 +1,4 @@
-"""The folder or URL that a run writes to."""
+"""The folder or URL that a run writes to: what lies where in it, and which ranks can see it."""
 
 import logging
 import re
@@ -17,14 +17,19 @@ from trainer.storage import Location, StorageError
 
 log = logging.getLogger(__name__)
 
-METRICS_LOG, CALLBACKS_LOG, SAMPLES_LOG = "metrics.jsonl", "callbacks.jsonl", "samples/index.jsonl"
+METRICS_LOG = "metrics.jsonl"
+VALIDATION_LOG = "validation.jsonl"
+CALLBACKS_LOG = "callbacks.jsonl"
+SAMPLES_LOG = "samples/index.jsonl"
 
 
 @dataclass(frozen=True)
 class Output:
+    """A run's `output_dir`."""
+
     root: Location
     writers: list[int] = field(default_factory=lambda: [0])
-    """The ranks that see rank 0's folder, after `with_writers`."""
+    """The ranks that can see the folder, and so share the writing and reading of checkpoints. See `with_writers`."""
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -39,15 +44,19 @@ class Output:
         return self.root / "export"
 
     def snapshot(self, step: int) -> Location:
+        """The folder for the export of that step."""
         return self.export / f"step-{step}"
 
     @property
     def named_snapshots(self) -> Location:
+        """The folder that holds every snapshot's ComfyUI file, named after the run and the step."""
         return self.export / "snapshots"
 
     def snapshot_steps(self) -> list[int]:
-        found = (re.fullmatch(rf"step-(\d+)/{re.escape(DIFFUSERS_FILE)}", file.path) for file in self.export.files())
-        return sorted(int(match[1]) for match in found if match)
+        """The steps that have a LoRA in their `snapshot` folder."""
+        pattern = re.compile(rf"step-(\d+)/{re.escape(DIFFUSERS_FILE)}")
+        matches = (pattern.fullmatch(file.path) for file in self.export.files())
+        return sorted(int(match[1]) for match in matches if match)
 
     def check_writable(self) -> None:
         """Try writing to the folder, without disturbing a run that has claimed it."""
@@ -59,17 +68,10 @@ class Output:
             raise UsageError(f"output_dir: {error}") from None
 
     def with_writers(self, control: ControlPlane) -> Self:
-        """Find the ranks that see rank 0's folder. Refuses to go on if another host has a later checkpoint."""
+        """Find the ranks that see the same folder as rank 0. Every rank calls this."""
         writers = ranks_sharing(control, self.root)
         if len(writers) < control.size:
-            newest = control.all_gather(max(self.checkpoints.steps(), default=0), int)
-            if max(newest) > newest[0]:
-                holder, rank0 = control.members[newest.index(max(newest))], control.members[0]
-                raise UsageError(
-                    f"Rank {holder} has {self.checkpoints.at(max(newest))}, but rank {rank0} reads the checkpoints, "
-                    f"and has {f'only step {newest[0]}' if newest[0] else 'none'} there. Make that host machine 0, "
-                    "copy the folder across, or set output_dir to a URL."
-                )
+            self._check_rank0_has_the_newest(control)
             if control.is_rank0 and launcher_restarts():
                 log.warning(
                     "Not every host sees %s. If the launcher restarts this job without rank 0's host, or with another "
@@ -77,3 +79,17 @@ class Output:
                     self.root,
                 )
         return replace(self, writers=writers)
+
+    def _check_rank0_has_the_newest(self, control: ControlPlane) -> None:
+        """Refuse to go on if another host's own folder has a later checkpoint, which the run would not find."""
+        steps_by_rank = control.all_gather(self.checkpoints.newest_step(), int)
+        newest = max(steps_by_rank)
+        rank0_step = steps_by_rank[0]
+        if newest > rank0_step:
+            holder = control.members[steps_by_rank.index(newest)]
+            rank0_has = f"only step {rank0_step}" if rank0_step else "none"
+            raise UsageError(
+                f"Rank {holder} has {self.checkpoints.at(newest)}, but rank {control.members[0]} reads the "
+                f"checkpoints, and has {rank0_has} there. Make that host machine 0, copy the folder across, "
+                "or set output_dir to a URL."
+            )

@@ -12,19 +12,17 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO
 
 from trainer.base.errors import RunError, UsageError
 from trainer.status import read_status
 from trainer.storage import LocalLocation, Location, explaining
-from trainer.storage.remote import RemoteLocation
 
 _PATIENCE_SECONDS = 10  # the ranks of a killed job take a moment to go
 _LEASE_SECONDS = 150  # a file server keeps a lost host's locks until its lease ends, by default after 90 s
+_POLL_SECONDS = 0.2
 
 
 class TakenOver(RunError):
@@ -32,25 +30,27 @@ class TakenOver(RunError):
 
 
 class Ownership:
+    """One job's hold on an output folder. Rank 0 calls `locked`, `claim` and `sign`, in that order."""
+
     def __init__(self, root: Location, job: str) -> None:
-        """`job` is the same on all ranks."""
+        """`job` is the job's id, which is the same on all ranks."""
         self._root = root
-        self._lock = root / ".lock"
+        self._lock_file = root / ".lock"
         self._job = job.encode()
-        self._expected = self._job
+        self._expected_owner = self._job
         """What `.lock` holds while the folder is this job's. On a disk, that is the last owner's id until `sign`."""
         self._open_lock: BinaryIO | None = None
         self._signing = threading.Lock()
         self._loss: TakenOver | None = None
         self.is_claimed = False
-        guarded = _GuardedRemote if isinstance(root, RemoteLocation) else _GuardedLocal
-        self.root: Location = guarded(**vars(root), check=self._check)
+        self.root = root.guarded_by(self._check)
         """The folder, through which nothing can be written unless this job owns it."""
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """On a disk, keep a second run out, and clear away what a killed one left half written."""
-        if not isinstance(root := self._root, LocalLocation):
+        root = self._root
+        if not isinstance(root, LocalLocation):
             yield
             return
         try:
@@ -61,8 +61,8 @@ class Ownership:
         with lock:
             self._acquire(lock)
             self._open_lock = lock
-            self._expected = self._lock.read()
-            if not self._expected:
+            self._expected_owner = self._lock_file.read()
+            if not self._expected_owner:
                 self.sign()
             root.remove_unfinished()
             for name in ("checkpoints", "export", "samples"):
@@ -76,22 +76,23 @@ class Ownership:
     def sign(self) -> None:
         """On a disk, put this job's id into `.lock`. It follows the checks, so a refused start changes nothing."""
         if lock := self._open_lock:
-            with self._signing, explaining("write", self._lock):
+            with self._signing, explaining("write", self._lock_file):
                 lock.truncate(0)
                 lock.write(self._job)
                 os.fsync(lock.fileno())
-                self._expected = self._job
+                self._expected_owner = self._job
 
     def is_vacant(self) -> bool:
-        """Whether a claim would disturb no other run."""
-        if isinstance(self._root, LocalLocation) or not self._lock.info():
+        """Whether `claim` would disturb no other run. On a disk it never does, since `locked` has kept others out."""
+        if isinstance(self._root, LocalLocation) or not self._lock_file.info():
             return True
         status = read_status(self._root)
         return status is not None and status.state != "running"
 
     def claim(self) -> None:
+        """Become the owner. In an object store, a run that owned the output until now stops at its next write."""
         if not isinstance(self._root, LocalLocation):
-            self._lock.write(self._job)
+            self._lock_file.write(self._job)
         self.is_claimed = True
 
     def raise_if_lost(self) -> None:
@@ -102,14 +103,15 @@ class Ownership:
             self._check()
 
     def _check(self) -> None:
+        """Raise `TakenOver` unless `.lock` still holds what this job expects."""
         if self._loss:
             raise self._loss
         with self._signing:
             try:
-                owner = self._lock.read()
+                owner = self._lock_file.read()
             except FileNotFoundError:
                 owner = None
-            if owner == self._expected:
+            if owner == self._expected_owner:
                 return
         if isinstance(self._root, LocalLocation):
             self._loss = TakenOver(
@@ -117,62 +119,31 @@ class Ownership:
                 "To resume from its last checkpoint, set output_dir to where the folder is now."
             )
         else:
-            what = "A later run has taken over" if owner else "Something has removed this run's .lock from"
-            self._loss = TakenOver(f"{what} {self._root}, so this run stops without saving.")
+            cause = "A later run has taken over" if owner else "Something has removed this run's .lock from"
+            self._loss = TakenOver(f"{cause} {self._root}, so this run stops without saving.")
         raise self._loss
 
     def _acquire(self, lock: BinaryIO) -> None:
+        """Wait a moment for another run's lock, and longer if that run is known to be dead."""
         began = time.monotonic()
-        while True:
-            try:
-                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno not in (errno.EAGAIN, errno.EACCES):  # a file system without locks
-                    return None
-            if (waited := time.monotonic() - began) > _PATIENCE_SECONDS:
-                status = read_status(self._root)
-                if waited > _LEASE_SECONDS or not status or status.state not in ("failed", "lost"):
-                    raise UsageError(f"Another run is writing to {self._root}. Stop it, or choose another output_dir.")
-            time.sleep(0.2)
+        while _is_held_by_another(lock):
+            waited = time.monotonic() - began
+            if waited > _PATIENCE_SECONDS and (waited > _LEASE_SECONDS or not self._has_holder_died()):
+                raise UsageError(f"Another run is writing to {self._root}. Stop it, or choose another output_dir.")
+            time.sleep(_POLL_SECONDS)
+
+    def _has_holder_died(self) -> bool:
+        status = read_status(self._root)
+        return status is not None and status.state in ("failed", "lost")
 
 
-@dataclass(frozen=True, kw_only=True)
-class _GuardedLocal(LocalLocation):
-    check: Callable[[], None]
+def _is_held_by_another(lock: BinaryIO) -> bool:
+    """Take the lock if it is free. On a file system without locks, nobody holds it.
 
-    def write(self, data: bytes) -> None:
-        self.check()
-        super().write(data)
-
-    def upload(self, file: Path) -> None:
-        self.check()
-        super().upload(file)
-
-    def append(self, data: bytes) -> None:
-        self.check()
-        super().append(data)
-
-    def remove(self) -> None:
-        """Making a draft and publishing one both begin with this."""
-        self.check()
-        super().remove()
-
-    def _at(self, path: Path) -> Self:
-        return replace(self, path=path)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _GuardedRemote(RemoteLocation):
-    check: Callable[[], None]
-
-    def write(self, data: bytes) -> None:
-        self.check()
-        super().write(data)
-
-    def upload(self, file: Path) -> None:
-        self.check()
-        super().upload(file)
-
-    def remove(self) -> None:
-        self.check()
-        super().remove()
+    `filelock.FileLock` will not do: some of its releases empty the file at each try, which would erase the owner's id.
+    """
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno in (errno.EAGAIN, errno.EACCES)
+    return False

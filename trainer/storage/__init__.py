@@ -1,14 +1,13 @@
-"""Files on a disk or in an object store, behind one interface."""
+"""Files on a disk or in an object store, behind one interface: `Location`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from trainer.base.redaction import without_secrets
-from trainer.storage.base import FileInfo, Location, StorageError
-from trainer.storage.disk_errors import DiskError, explaining
+from trainer.storage.errors import DiskError, StorageError, explaining
 from trainer.storage.local import LocalLocation, local_path
+from trainer.storage.location import FileInfo, Location, is_url
 from trainer.storage.placing import write_beside
-from trainer.storage.urls import is_url
 
 __all__ = [
     "DiskError",
@@ -26,11 +25,13 @@ __all__ = [
 
 
 def locate(path: str, options: Mapping[str, Any], *, timeout: float, patience: float) -> Location:
+    """The location of a path or URL. The other arguments are the config's `storage_options` and `storage` keys."""
     if not is_url(path):
         return LocalLocation(local_path(path.removeprefix("file://")))
-    # fsspec takes a tenth of a second to import, which a wrong config should not wait for.
-    from trainer.storage.calls import Deadlines, caller_for
-    from trainer.storage.remote import RemoteLocation
 
-    caller = caller_for(path, options, Deadlines(timeout, patience))
-    return RemoteLocation(caller, caller.root, without_secrets(path).rstrip("/"))
+    # fsspec takes a tenth of a second to import, which a wrong config should not wait for.
+    from trainer.storage.remote import RemoteLocation
+    from trainer.storage.retries import Deadlines, client_for
+
+    client = client_for(path, options, Deadlines(timeout, patience))
+    return RemoteLocation(client, client.root, without_secrets(path).rstrip("/"))

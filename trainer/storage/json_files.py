@@ -1,4 +1,4 @@
-"""The two forms in which JSON is stored: an object that holds its own checksum, and a log with a line for each step."""
+"""The two forms of stored JSON: an object that holds its own checksum, and a log with a line for each step."""
 
 import json
 import logging
@@ -13,6 +13,9 @@ from trainer.base.text import count
 from trainer.storage import LocalLocation, Location, StorageError
 
 log = logging.getLogger(__name__)
+
+MALFORMED = (AttributeError, KeyError, RecursionError, TypeError, ValueError)
+"""What parsing and indexing may raise for a file that is not the JSON that it should be."""
 
 _LINE_START = b'{"step": '
 
@@ -36,24 +39,29 @@ def without_checksum(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_lines(file: Location, fields: Fields) -> list[Line]:
+    """The lines of a log that have these fields. A log that is missing or cannot be read has none."""
     try:
-        parsed = (_parse(text, fields) for text in _read(file).splitlines())
-        return [line for line in parsed if line]
-    except StorageError:  # `Lines` reports it
+        stored = _read(file)
+    except StorageError:  # `JsonLinesLog` reports it
         return []
+    parsed = (_parse(text, fields) for text in stored.splitlines())
+    return [line for line in parsed if line]
 
 
-class Lines:
-    """`add` changes only the memory, and another thread may `store`."""
+class JsonLinesLog:
+    """A log that a run adds lines to. `add` changes only the memory, and another thread may `store` the lines."""
 
     def __init__(self, file: Location, fields: Fields, resume_from: float = math.inf) -> None:
-        """Drops the lines of steps that are about to be run again."""
-        self.file, self._is_readable = file, True
+        """Read the log, and drop its lines after the step `resume_from`, since those steps will be run again."""
+        self.file = file
+        self._is_readable = True
         try:
             stored = _read(file)
         except StorageError as error:
             log.warning("This run adds nothing to %s. %s", file, error)
-            stored, self._is_readable = b"", False
+            self._is_readable = False
+            stored = b""
+
         self.lines: list[Line] = []
         self._text = bytearray()
         unreadable = 0
@@ -67,24 +75,29 @@ class Lines:
                 self._text += text.removesuffix(b"\n") + b"\n"
         if unreadable:
             log.warning("Passing over %s of %s, but keeping the text.", count(unreadable, "unreadable line"), file)
-        self._stored = len(stored) if self._text == stored else None
+
+        self._stored_bytes = len(stored) if self._text == stored else None
+        """How much of the text the file holds, or None if the file has to be written whole."""
 
     def add(self, **values: object) -> None:
+        """Add a line with these values and the time. JSON has no NaN or infinity, so those become null."""
         line = {key: None if _is_not_finite(value) else value for key, value in values.items()}
-        self.lines.append(line := line | {"time": round(time.time(), 3)})
+        line["time"] = round(time.time(), 3)
+        self.lines.append(line)
         self._text += _encode(line)
 
     def store(self) -> None:
         """Bring the file up to date. After a failure, the next call writes it whole."""
-        stored, length = self._stored, len(self._text)
+        stored = self._stored_bytes
+        length = len(self._text)
         if stored == length or not self._is_readable:
             return
-        self._stored = None
+        self._stored_bytes = None
         if stored and isinstance(self.file, LocalLocation):
             self.file.append(bytes(self._text[stored:length]))
         else:
             self.file.write(bytes(self._text[:length]))
-        self._stored = length
+        self._stored_bytes = length
 
 
 def _read(file: Location) -> bytes:
@@ -107,9 +120,13 @@ def _was_cut_off(text: bytes) -> bool:
 
 def _parse(text: bytes, fields: Fields) -> Line | None:
     """The line's values, or None unless it is a JSON object with all the fields."""
-    kinds: Fields = {"step": int, "time": int | float, **fields}
+    types: Fields = {"step": int, "time": int | float, **fields}
     try:
         line: Line = json.loads(text)
-        return line if all(isinstance(line[key], kind) for key, kind in kinds.items()) else None
-    except (KeyError, RecursionError, TypeError, ValueError):
+        has_fields = all(isinstance(line[key], field_type) for key, field_type in types.items())
+    except MALFORMED:
         return None
+    return line if has_fields else None
+
+
+Lines = JsonLinesLog  # noqa: RUF100 FORWARD

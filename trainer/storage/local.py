@@ -1,3 +1,5 @@
+"""Files on a disk. Every write is atomic and durable: it goes to a hidden name, is synced, and is then renamed."""
+
 import errno
 import io
 import math
@@ -17,13 +19,14 @@ from typing import BinaryIO, Self
 
 from trainer.base import activity
 from trainer.base.errors import UsageError
-from trainer.storage.base import FileInfo, Location, is_hidden
-from trainer.storage.disk_errors import DiskError, explained, explaining
-from trainer.storage.streams import copy_stream
+from trainer.storage.errors import DiskError, as_disk_error, explaining
+from trainer.storage.location import FileInfo, Location, copy_stream, is_hidden
 
 _UNFINISHED = ".partial"
 _TEMPORARY_NAME = re.compile(rf"\.[0-9a-f]{{32}}{_UNFINISHED}")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+_OnListingError = Callable[[str, DiskError], None]
 
 
 def local_path(text: str | os.PathLike[str]) -> Path:
@@ -55,28 +58,34 @@ class LocalLocation(Location):
 
     def info(self) -> FileInfo | None:
         status = self._status()
-        return _file_info(self.path.name, status) if status and stat.S_ISREG(status.st_mode) else None
+        if status and stat.S_ISREG(status.st_mode):
+            return _file_info(self.path.name, status)
+        return None
 
     def exists(self) -> bool:
         return self._status() is not None
 
     def is_folder(self) -> bool:
-        return (status := self._status()) is not None and stat.S_ISDIR(status.st_mode)
+        status = self._status()
+        return status is not None and stat.S_ISDIR(status.st_mode)
 
     def files(self) -> list[FileInfo]:
-        return self.walk(_raise)
+        return self.walk(_raise_unless_loop)
 
-    def walk(self, on_error: Callable[[str, DiskError], None]) -> list[FileInfo]:
-        """`files`, which goes on after passing `on_error` each path below this folder that cannot be listed."""
+    def walk(self, on_error: _OnListingError) -> list[FileInfo]:
+        """Like `files`, but a path that cannot be listed is passed to `on_error`, and the listing goes on."""
         with suppress(FileNotFoundError):  # another job has just removed it
             if self.is_folder():
-                return sorted(_walk(self.path, "", (self.path.resolve(),), on_error), key=attrgetter("path"))
+                found = _walk(self.path, prefix="", ancestors=[self.path.resolve()], on_error=on_error)
+                return sorted(found, key=attrgetter("path"))
         return []
 
     def free_bytes(self) -> int:
+        """The free space on the disk that holds this path, which need not exist yet."""
         with explaining("look up", self):
             path = self.path.absolute()
-            usage = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists()))
+            nearest_existing = next(folder for folder in (path, *path.parents) if folder.exists())
+            usage = shutil.disk_usage(nearest_existing)
         return usage.free if usage.total else sys.maxsize  # some mounted stores report no size at all
 
     def open(self) -> BinaryIO:
@@ -87,8 +96,9 @@ class LocalLocation(Location):
             return self.path.open("rb")
 
     def read(self) -> bytes:
+        data = io.BytesIO()
         with explaining("read", self, unless=FileNotFoundError), self.open() as file:
-            copy_stream(file, data := io.BytesIO())
+            copy_stream(file, data)
         return data.getvalue()
 
     def read_range(self, start: int, size: int) -> bytes:
@@ -98,17 +108,21 @@ class LocalLocation(Location):
             return file.read(size)
 
     def write(self, data: bytes) -> None:
+        self._check_guard()
         self._replace_with(io.BytesIO(data))
 
     def upload(self, file: Path) -> None:
+        self._check_guard()
         with explaining("read", file), file.open("rb") as source:
             self._replace_with(source)
 
     def append(self, data: bytes) -> None:
+        self._check_guard()
         with explaining("write", self), self.path.open("ab") as file:
             file.write(data)
 
     def remove(self) -> None:
+        self._check_guard()  # which also covers `drafting` and `publish`, since they begin with a removal
         with explaining("remove", self), suppress(FileNotFoundError):
             if self.path.is_dir():
                 # Renamed first, so that a crash leaves no half-removed folder under its real name.
@@ -127,7 +141,7 @@ class LocalLocation(Location):
 
     @contextmanager
     def staged(self) -> Iterator[Self]:
-        """A folder for a library to fill, which replaces this one if the block succeeds."""
+        """Give an empty folder for a library to fill. It replaces this folder if the block succeeds."""
         with self.drafting() as draft:
             yield draft
             for written in draft.path.rglob("*"):
@@ -135,17 +149,22 @@ class LocalLocation(Location):
             self.publish(draft)
 
     def replace_by(self, fill: Callable[[Path], object]) -> None:
-        """Like `write`, for a library that writes the file itself, and may put others beside it as it does."""
+        """Like `write`, but `fill` writes the file to the path that it is given. Its temporary files are removed."""
         with self.drafting() as draft:
-            fill(written := draft.path / self.path.name)
+            written = draft.path / self.path.name
+            fill(written)
             _sync(written)
             written.replace(self.path)
             _sync(self.path.parent)
 
     def remove_unfinished(self, before: float = math.inf, *, recursive: bool = False) -> None:
-        """Remove the temporary files and the drafts that killed writers left in this folder. None may be active."""
+        """Remove the temporary files and the drafts that killed writers have left in this folder.
+
+        Only those from `before` that time are removed. The caller must know that no writer is still at work on them.
+        """
         pattern = f".*{_UNFINISHED}"
-        for leftover in list(self.path.rglob(pattern) if recursive else self.path.glob(pattern)):
+        leftovers = self.path.rglob(pattern) if recursive else self.path.glob(pattern)
+        for leftover in list(leftovers):
             with explaining("remove", leftover), suppress(FileNotFoundError):
                 is_ours = _TEMPORARY_NAME.fullmatch(leftover.name) or leftover.is_dir()  # other programs use the ending
                 if is_ours and leftover.stat().st_mtime < before:
@@ -153,7 +172,7 @@ class LocalLocation(Location):
 
     @contextmanager
     def drafting(self) -> Iterator[Self]:
-        """An empty draft, whose growth counts as progress."""
+        """Give this path's draft as an empty folder, and remove it afterwards. Its growth counts as progress."""
         draft = self.draft()
         draft.remove()
         with explaining("write", self):
@@ -178,7 +197,7 @@ class LocalLocation(Location):
             _sync(self.path.parent)
 
     def _at(self, path: Path) -> Self:
-        return type(self)(path)
+        return type(self)(path, guard=self.guard)
 
     def _temporary_sibling(self) -> Path:
         return self.path.with_name(f".{uuid.uuid4().hex}{_UNFINISHED}")
@@ -208,7 +227,7 @@ def scratch_folder() -> Iterator[LocalLocation]:
 
 
 def _blocks_in(folder: Path) -> int:
-    """The disk blocks that a folder's files take. Their sizes may be set before they are written."""
+    """The disk blocks that a folder's files take. Unlike a file's size, which may be set first, they show progress."""
     with suppress(OSError):  # a file was renamed meanwhile
         return sum(file.stat().st_blocks for file in folder.rglob("*"))
     return 0
@@ -220,13 +239,13 @@ def _file_info(path: str, status: os.stat_result) -> FileInfo:
     return FileInfo(path, status.st_size, stamp, status.st_mtime)
 
 
-def _walk(
-    folder: Path, prefix: str, ancestors: tuple[Path, ...], on_error: Callable[[str, DiskError], None]
-) -> Iterator[FileInfo]:
+def _walk(folder: Path, prefix: str, ancestors: list[Path], on_error: _OnListingError) -> Iterator[FileInfo]:
+    """The files below a folder, following links. `ancestors` are the real paths of the folders on the way here."""
     with explaining("list", folder, unless=FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             activity.note_transfer()
-            if is_hidden(name := entry.name) or name == "lost+found":
+            name = entry.name
+            if is_hidden(name) or name == "lost+found":
                 continue
             try:  # not `explaining`, which would cost as much as the `stat`
                 if entry.is_file():
@@ -235,22 +254,23 @@ def _walk(
                     real = Path(entry.path).resolve()
                     if any(ancestor.is_relative_to(real) for ancestor in ancestors):
                         raise OSError(errno.ELOOP, "a link to a folder above itself")
-                    yield from _walk(Path(entry.path), f"{prefix}{name}/", (*ancestors, real), on_error)
+                    yield from _walk(Path(entry.path), f"{prefix}{name}/", [*ancestors, real], on_error)
                 elif entry.is_symlink():  # a dangling link is listed, so that reading reports it
                     yield _file_info(prefix + name, entry.stat(follow_symlinks=False))
             except FileNotFoundError:  # another job has just removed it
                 pass
             except OSError as error:
-                on_error(prefix + name, explained("list", entry.path, error))
+                on_error(prefix + name, as_disk_error("list", entry.path, error))
             except DiskError as error:
                 on_error(prefix + name, error)
 
 
 def is_loop(error: DiskError) -> bool:
+    """Whether the error is that of a link that leads back to itself, or to a folder above it."""
     return getattr(error.__cause__, "errno", None) == errno.ELOOP
 
 
-def _raise(_path: str, error: DiskError) -> None:
+def _raise_unless_loop(_path: str, error: DiskError) -> None:
     if not is_loop(error):  # a loop hides no file
         raise error
 

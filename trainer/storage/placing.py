@@ -12,10 +12,9 @@ from itertools import count
 from pathlib import PurePosixPath
 
 from trainer.base import activity
-from trainer.storage.base import Location
-from trainer.storage.disk_errors import DiskError, explaining
+from trainer.storage.errors import DiskError, explaining
 from trainer.storage.local import LocalLocation, scratch_folder
-from trainer.storage.streams import copy_stream
+from trainer.storage.location import Location, copy_stream
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +25,8 @@ _BLOCK_BYTES = 8 << 20
 def drafts_for(folder: Location, key: str) -> Iterator[LocalLocation]:
     """An empty local folder in which to make results for `folder`. What is left in it is removed afterwards.
 
-    Commands that run at once need different keys. With the same key, a command clears what it left when it was killed.
+    The `key` names that folder. Commands that run at once need different keys, and a command that is run again with
+    the same key clears what it left when it was killed.
     """
     if not isinstance(folder, LocalLocation):
         with scratch_folder() as drafts:
@@ -37,7 +37,8 @@ def drafts_for(folder: Location, key: str) -> Iterator[LocalLocation]:
         with named.drafting() as drafts:
             yield drafts
     except DiskError as error:  # the user knows the folder, and not the hidden one in it
-        message = str(error).replace(str(named.draft()), str(folder)).replace(str(named), str(folder))
+        message = str(error).replace(str(named.draft()), str(folder))
+        message = message.replace(str(named), str(folder))
         raise DiskError(message, error.reason) from error
 
 
@@ -47,16 +48,16 @@ def move_beside(source: Location, folder: Location, names: Sequence[str]) -> lis
     If something else has one of the names, they all get the first number that is free, as in `model-v2.safetensors`.
     """
     for version in count(1):
-        targets = [folder / _numbered(name, version) for name in names]
-        if all(has_room_for(source / name, target) for name, target in zip(names, targets, strict=True)):
+        targets = {name: folder / _numbered(name, version) for name in names}
+        if all(has_room_for(source / name, target) for name, target in targets.items()):
             break
-    for name, target in zip(names, targets, strict=True):
+    for name, target in targets.items():
         move(source / name, target)
-    return targets
+    return list(targets.values())
 
 
 def move_over(source: Location, folder: Location, name: str) -> Location:
-    """Move a file or folder to a name that always holds the newest. What had the name becomes `earlier-<name>`."""
+    """Move the file or folder `name` from `source` to `folder`. Whatever had that name becomes `earlier-<name>`."""
     if not has_room_for(source / name, folder / name):
         set_aside(folder / name, folder, f"earlier-{name}")
     move(source / name, folder / name)
@@ -72,7 +73,7 @@ def set_aside(result: Location, folder: Location, name: str) -> None:
 
 
 def write_beside(folder: Location, name: str, data: bytes) -> str:
-    """Write a file, under a numbered name if something else has its own. Returns the name that holds the data."""
+    """Write the file `name`, or one such as `name-v2` if other content has that name. Returns the name it took."""
     for version in count(1):
         file = folder / _numbered(name, version)
         if not _is_taken(file):
@@ -84,7 +85,7 @@ def write_beside(folder: Location, name: str, data: bytes) -> str:
 
 
 def write_over(folder: Location, name: str, data: bytes) -> None:
-    """Write a file whose name always holds the newest. Other content under that name becomes `earlier-<name>`."""
+    """Write the file `name`. Other content that had that name becomes `earlier-<name>`."""
     file = folder / name
     if _is_taken(file) and not _holds(file, data):
         set_aside(file, folder, f"earlier-{name}")
@@ -92,18 +93,22 @@ def write_over(folder: Location, name: str, data: bytes) -> None:
 
 
 def has_room_for(result: Location, target: Location) -> bool:
-    """Whether `target` is free, or holds this result, or holds a part of it and nothing else."""
+    """Whether moving the result to `target` would overwrite nothing, and mix it with nothing else.
+
+    That is so if the target is free or equal to the result. It is also so for two folders of which one holds a part
+    of the other, as after a move that was cut short.
+    """
     if not _is_taken(target):
         return True
     if result.info() or target.info():
         return _are_equal(result, target)
-    ours = {file.path for file in result.files()}
-    theirs = {file.path for file in target.files()}
-    if not theirs:
+    result_paths = {file.path for file in result.files()}
+    target_paths = {file.path for file in target.files()}
+    if not target_paths:
         return target.exists()  # an empty folder, and not a dangling link
-    if not (theirs <= ours or ours <= theirs):
+    if not (target_paths <= result_paths or result_paths <= target_paths):
         return False
-    return all(_are_equal(result / path, target / path) for path in ours & theirs)
+    return all(_are_equal(result / path, target / path) for path in result_paths & target_paths)
 
 
 def move(result: Location, target: Location) -> None:
@@ -119,8 +124,10 @@ def move(result: Location, target: Location) -> None:
         _copy_if_absent(result, target)
         result.remove()
         return
+
     # A loader begins at the JSON files at the top of a folder. They come last and go first, so it never loads half.
-    paths = sorted((file.path for file in result.files()), key=lambda path: (path.endswith(".json"), "/" not in path))
+    paths = [file.path for file in result.files()]
+    paths.sort(key=lambda path: (path.endswith(".json"), "/" not in path))
     for path in paths:
         _copy_if_absent(result / path, target / path)
     for path in reversed(paths):
@@ -130,12 +137,15 @@ def move(result: Location, target: Location) -> None:
 
 
 def _numbered(name: str, version: int) -> str:
+    """Version 1 of `model.safetensors` is that name itself, and version 2 is `model-v2.safetensors`."""
+    if version == 1:
+        return name
     path = PurePosixPath(name)
-    return name if version == 1 else str(path.with_stem(f"{path.stem}-v{version}"))
+    return str(path.with_stem(f"{path.stem}-v{version}"))
 
 
 def _is_taken(location: Location) -> bool:
-    """A link whose target is away, such as on a disk that is not mounted, has its name too."""
+    """Whether anything has this name, even a dangling link, such as one to a disk that is not mounted."""
     return location.exists() or (isinstance(location, LocalLocation) and location.path.is_symlink())
 
 
@@ -145,8 +155,9 @@ def _holds(file: Location, data: bytes) -> bool:
 
 
 def _are_equal(first: Location, second: Location) -> bool:
-    """Whether they are two files with the same bytes."""
-    first_info, second_info = first.info(), second.info()
+    """Whether the locations are two separate files with the same bytes."""
+    first_info = first.info()
+    second_info = second.info()
     if not (first_info and second_info and first_info.size == second_info.size):
         return False
     is_local = isinstance(first, LocalLocation) and isinstance(second, LocalLocation)

@@ -1,12 +1,21 @@
-"""Which manifest a run trains on. A new run needs one that is up to date, and a run that has begun keeps its own."""
+"""Which data a run trains on, and which samples it holds out for validation.
+
+A new run needs a manifest that is up to date. A run that has begun keeps its own, unless the user allows a change,
+and even then it keeps its held-out images.
+"""
 
 import logging
 from contextlib import suppress
+from typing import NamedTuple
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainer.base.digests import digest_values
 from trainer.base.errors import SteadyTuneError, UsageError
 from trainer.base.results import PreprocessResult
+from trainer.cache.build.builder import fill_cache
 from trainer.cache.compatibility import (
     check_compatible,
     check_text_encoders,
@@ -16,26 +25,35 @@ from trainer.cache.compatibility import (
 )
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import DamagedManifest, Manifest, open_manifest
+from trainer.cache.mirror import Mirror
 from trainer.cache.plan.freshness import FileChanges, compare_with_sources, describe_age
-from trainer.checkpoint.format import Provenance
-from trainer.checkpoint.settings import Start
-from trainer.config import Config
+from trainer.cache.reader import CacheReader
+from trainer.cache.replicas import obtain_manifest
+from trainer.checkpoint.format import Format1Split, Provenance, ValidationSet, format1_validation_test
+from trainer.cluster.control_plane import ControlPlane
+from trainer.config import Config, plain_config, with_values
+from trainer.config.schema import PairConfig
+from trainer.data.holdout import hold_out
 from trainer.data.sources import check_sources_exist
 from trainer.families import Family
+from trainer.families.loading.fingerprints import require_same_weights
+from trainer.parallel.group import Group
+from trainer.sampling.regularisation import generate_missing
 from trainer.storage import DiskError
+from trainer.training.resume_rules import KeptSettings
 
 log = logging.getLogger(__name__)
 
-_TAKE_IT_IN = "--set checkpoint.allow_data_change=true"
+_ALLOW_DATA_CHANGE = "--set checkpoint.allow_data_change=true"
 
 
-def needs_preprocessing(config: Config, start: Start) -> bool:
-    """False if the run can go on from its own manifest, whatever has become of the files."""
-    if not start.begun or config.checkpoint.allow_data_change or start.changes_to_the_data(config):
+def needs_preprocessing(config: Config, kept: KeptSettings) -> bool:
+    """Whether this start has to read the files. A run that can go on from its own manifest does not."""
+    if not kept.recorded or config.checkpoint.allow_data_change or kept.changes_to_the_data(config):
         return True
-    if _own_manifest(config, start.begun) is None:
+    if _recorded_manifest(config, kept.recorded) is None:
         return True
-    if not start.adds_to_the_cache(config):
+    if not kept.adds_to_the_cache(config):
         return False
     try:
         check_sources_exist(config)
@@ -44,55 +62,86 @@ def needs_preprocessing(config: Config, start: Start) -> bool:
     return True
 
 
-def choose_manifest(config: Config, family: Family, start: Start, built: str | None, *, reads_files: bool) -> Manifest:
-    """`built` is the id of a manifest that this start has committed. `reads_files` is false for --phase train."""
-    begun = start.begun
-    newest = open_manifest(Cache.of(config), built) if built else None
-    if not begun or config.checkpoint.allow_data_change:
-        return newest or _current_manifest(config, family)
+def preprocess_for_run(config: Config, family: Family, control: ControlPlane, kept: KeptSettings) -> PreprocessResult:
+    """Generate any missing class images, and fill the cache, also with the sample prompts that the run keeps."""
+    generate_missing(config, family, control)
+    kept_pairs = control.on_rank0(lambda: kept.sample_pairs(config), list[PairConfig])
+    if kept_pairs:
+        config = with_values(config, {"sample.pairs": [pair.model_dump() for pair in kept_pairs]}, "the config")
+    return fill_cache(config, family, control)
 
-    own = _own_manifest(config, begun)
-    changes = start.changes_to_the_data(config)
-    if not newest and (not own or changes or start.adds_to_the_cache(config)):
+
+def describe_kept_data(config: Config, provenance: Provenance) -> PreprocessResult:
+    """The result of preprocessing for a start that needed none: the run's own images, and nothing encoded."""
+    manifest = open_manifest(Cache.of(config), provenance.manifest)
+    assert manifest
+    images = pc.count_distinct(manifest.table("texts")["source"]).as_py()
+    return PreprocessResult(
+        samples=images, images_encoded=0, captions_encoded=0, skipped=manifest.skipped(), manifest=manifest.id
+    )
+
+
+def choose_manifest(
+    config: Config, family: Family, kept: KeptSettings, built_manifest: str | None, *, reads_files: bool
+) -> Manifest:
+    """The manifest to train on.
+
+    `built_manifest` is the id of the one that this start has committed, if it has preprocessed. `reads_files` is false
+    for `--phase train`.
+    """
+    recorded = kept.recorded
+    newest = open_manifest(Cache.of(config), built_manifest) if built_manifest else None
+    if not recorded or config.checkpoint.allow_data_change:
+        return newest or _up_to_date_manifest(config, family)
+
+    # The run keeps its data. A newer manifest will do if it lists the same samples, and may hold new prompts.
+    original = _recorded_manifest(config, recorded)
+    changes = kept.changes_to_the_data(config)
+    needs_another = not original or bool(changes)
+    if not newest and (needs_another or kept.adds_to_the_cache(config)):
         newest = find_compatible_manifest(config, family)
-        if not own or changes:
+        if needs_another:
             check_compatible(newest, config, family)
-    if newest and newest.marker.dataset == begun.dataset:
-        is_mixed_alike = begun.shares in (None, newest.marker.recipe.source_shares)
-        if is_mixed_alike or changes:  # the user may change the shares
+    if newest and newest.marker.dataset == recorded.dataset:
+        has_same_shares = recorded.shares is None or recorded.shares == newest.marker.recipe.source_shares
+        if has_same_shares or changes:  # the user may change the shares
             return newest
 
     if changes:
         raise _refusal(config, f"{'; '.join(changes)}, which gives other samples", "Restore that")
-    if not own:
+    if not original:
         assert newest
         reason = (
             "the cache no longer holds its data, and the images, their captions, encoding or shares have changed "
-            f"({begun.samples:,} samples then, {newest.marker.samples:,} now)"
+            f"({recorded.samples:,} samples then, {newest.marker.samples:,} now)"
         )
         raise _refusal(config, reason, "Restore the cache or the files")
-    if not own.marker.recipe.holds_captions or config.lora.text_encoder:
-        check_text_encoders(own, config, family)
+    if _encodes_captions_in_training(config, original):
+        check_text_encoders(original, config, family)
 
-    files = None
+    file_changes = None
     with suppress(SteadyTuneError):  # the run needs no files, so no fault in them may stop it
-        files = compare_with_sources(config, family, own)
-    if files and not files.kept and reads_files:
+        file_changes = compare_with_sources(config, family, original)
+    if file_changes and not file_changes.kept and reads_files:
         raise _refusal(config, "data.sources now holds other images", "Add --phase train to go on with its own")
-    _report_kept_data(own, files)
-    return own
+    _report_kept_data(original, file_changes)
+    return original
 
 
-def describe_kept_data(config: Config, provenance: Provenance) -> PreprocessResult:
-    """The result of preprocessing for a start that needed none."""
-    manifest = open_manifest(Cache.of(config), provenance.manifest)
-    assert manifest
-    images = pc.count_distinct(manifest.table("texts")["source"]).as_py()
-    return PreprocessResult(images, 0, 0, manifest.skipped(), manifest.id)
+def open_reader(config: Config, provenance: Provenance, family: Family, group: Group) -> CacheReader:
+    """Open the run's manifest on this rank, once the process group exists. Every rank calls this."""
+    manifest = obtain_manifest(config, group, provenance.manifest, provenance.dataset)
+    if family.text and _encodes_captions_in_training(config, manifest):
+        require_same_weights(family.files, family.text.encoders, group.control)
+    return CacheReader(manifest, Mirror.of(config.cache, manifest))
 
 
-def _current_manifest(config: Config, family: Family) -> Manifest:
-    """The manifest for a new run under --phase train. One that is known to be out of date is refused."""
+def _encodes_captions_in_training(config: Config, manifest: Manifest) -> bool:
+    return config.lora.text_encoder or not manifest.marker.recipe.holds_captions
+
+
+def _up_to_date_manifest(config: Config, family: Family) -> Manifest:
+    """The newest manifest, for a new run under `--phase train`. One that is known to be out of date is refused."""
     manifest = find_compatible_manifest(config, family)
     check_compatible(manifest, config, family)
     check_up_to_date(manifest, family)
@@ -101,44 +150,46 @@ def _current_manifest(config: Config, family: Family) -> Manifest:
             f"The cache {manifest.cache} has no thumbnails, so validation.split could hold out near-copies of "
             "training images. Run --phase preprocess with this config, which adds them and encodes nothing."
         )
-    files = compare_with_sources(config, family, manifest)
-    if files is None:
-        log.info(
-            "%s. If images or captions have changed since, --phase preprocess brings it up to date.",
-            describe_age(manifest),
-        )
-    elif files.has_changed:
+
+    file_changes = compare_with_sources(config, family, manifest)
+    age = describe_age(manifest)
+    if file_changes is None:
+        log.info("%s. If images or captions have changed since, --phase preprocess brings it up to date.", age)
+    elif file_changes.has_changed:
         raise UsageError(
-            f"{describe_age(manifest)}, and is out of date: {files}. Run --phase preprocess, or leave out --phase. "
+            f"{age}, and is out of date: {file_changes}. Run --phase preprocess, or leave out --phase. "
             "To train on the cache as it is, add --set 'data.sources=[]'."
         )
     else:
-        log.info("%s, and matches the sources.", describe_age(manifest))
+        log.info("%s, and matches the sources.", age)
     return manifest
 
 
-def _own_manifest(config: Config, begun: Provenance) -> Manifest | None:
-    """The manifest that the run trains on, if the cache holds all of it, and no shard of it is marked as damaged."""
+def _recorded_manifest(config: Config, recorded: Provenance) -> Manifest | None:
+    """The manifest that a checkpoint names. None unless the cache holds all of it, with no shard marked as damaged."""
     cache = Cache.of(config)
     with suppress(DamagedManifest, DiskError):
-        if manifest := open_manifest(cache, begun.manifest):
-            manifest.verify_tables()
-            shards = manifest.shards()
-            suspects = {file.path for file in cache.suspects.files()}
-            if suspects.isdisjoint(info.shard for info in shards) and not find_missing_shards(cache, shards):
-                return manifest
+        manifest = open_manifest(cache, recorded.manifest)
+        if manifest is None:
+            return None
+        manifest.verify_tables()
+        shards = manifest.shards()
+        suspects = {file.path for file in cache.suspects.files()}
+        if suspects.isdisjoint(info.shard for info in shards) and not find_missing_shards(cache, shards):
+            return manifest
     return None
 
 
-def _report_kept_data(manifest: Manifest, files: FileChanges | None) -> None:
-    if files is None:
-        log.info("This run keeps the data it began with. To take in any changes since, add %s.", _TAKE_IT_IN)
-    elif files.has_changed:
+def _report_kept_data(manifest: Manifest, file_changes: FileChanges | None) -> None:
+    """Tell the user how the files differ from the run's data. `file_changes` is None if they were not compared."""
+    if file_changes is None:
+        log.info("This run keeps the data it began with. To take in any changes since, add %s.", _ALLOW_DATA_CHANGE)
+    elif file_changes.has_changed:
         log.warning(
             "This run keeps the data it began with. Since then, %s. To take that in, run the same command with %s, "
             "without --phase train, and with a higher train.steps if the run has ended.",
-            files,
-            _TAKE_IT_IN,
+            file_changes,
+            _ALLOW_DATA_CHANGE,
         )
     else:
         log.info("%s, and matches the sources.", describe_age(manifest))
@@ -147,5 +198,127 @@ def _report_kept_data(manifest: Manifest, files: FileChanges | None) -> None:
 def _refusal(config: Config, reason: str, remedy: str) -> UsageError:
     return UsageError(
         f"Cannot resume the run in {config.output_dir}: {reason}. {remedy}, "
-        f"add {_TAKE_IT_IN} to go on with the new data, or choose a new output_dir."
+        f"add {_ALLOW_DATA_CHANGE} to go on with the new data, or choose a new output_dir."
     )
+
+
+class HeldOutSamples(NamedTuple):
+    samples: list[int]
+    """The samples' numbers in the manifest."""
+    record: ValidationSet
+    """The same samples as a checkpoint records them, which does not depend on the manifest."""
+
+
+def choose_held_out(config: Config, samples: CacheReader, recorded: Provenance | None = None) -> HeldOutSamples:
+    """The samples to validate on: those of the sources for validation, and the images of `validation.split`.
+
+    A run that has begun passes its `recorded` provenance, and keeps its split unless the split's settings change.
+    """
+    earlier = _recorded_validation(recorded, samples) if recorded else None
+    earlier_config = recorded.parsed_config() if recorded else config
+    has_same_split = _split_settings(earlier_config) == _split_settings(config)
+
+    split: list[int] = []
+    if config.validation.split and recorded and earlier and has_same_split:
+        split = _numbers_of(earlier.split, samples)
+        if recorded.dataset != samples.manifest.marker.dataset:  # the new data may hold near-copies of them
+            split = _choose_split(config, samples, held_before=split)
+    elif config.validation.split:
+        split = _choose_split(config, samples, held_before=[])
+
+    held_out = _with_validation_sources(split, samples)
+    loss_settings = _loss_settings(config)
+    if earlier and earlier.content == held_out.record.content and _loss_settings(earlier_config) == loss_settings:
+        held_out.record.test = earlier.test  # a later release may have further settings, and so another hash
+    else:
+        held_out.record.test = digest_values(held_out.record.content, loss_settings)
+    return held_out
+
+
+def _choose_split(config: Config, samples: CacheReader, held_before: list[int]) -> list[int]:
+    """The samples that `validation.split` holds out: the first images by their files' hashes, with their near-copies.
+
+    If some samples were held out before, they take the place of the first images.
+    """
+    has_thumbnails = samples.manifest.has_thumbnails
+    origins = samples.origins(with_thumbnails=has_thumbnails)
+    if has_thumbnails:
+        order = pc.sort_indices(origins["digest"]).to_numpy()
+    else:
+        order = np.arange(len(origins))
+        log.warning(
+            "The cache has no thumbnails, so the validation split may part near-copies. "
+            "--phase preprocess with validation.split adds them."
+        )
+    was_held = np.isin(order, held_before)
+    order = np.concatenate([order[was_held], order[~was_held]])
+
+    earlier = origins.take(pa.array(held_before, pa.int64()))
+    earlier_images = earlier["source"].filter(pc.invert(earlier["regularisation"]))
+    image_count = len(pc.unique(earlier_images))
+    positions = hold_out(origins.take(order), config.validation, image_count or None)
+    return sorted(order[positions].tolist())
+
+
+def _with_validation_sources(split: list[int], samples: CacheReader) -> HeldOutSamples:
+    """The split's samples together with those of the sources for validation. The record has no `test` yet."""
+    from_validation_sources = np.flatnonzero(samples.repeats == 0).tolist()
+    numbers = sorted({*split, *from_validation_sources})
+    if not numbers:
+        return HeldOutSamples([], ValidationSet())
+
+    keys = _latent_keys(samples)
+    captions = samples.manifest.table("texts")["captions"].take(numbers).to_pylist()
+    first_captions = [variants[:1] for variants in captions]
+    content = digest_values(keys.take(numbers).to_pylist(), first_captions)
+    split_keys = keys.take(pa.array(split, pa.int64())).to_pylist()
+    return HeldOutSamples(numbers, ValidationSet(split=sorted(set(split_keys)), content=content))
+
+
+def _recorded_validation(recorded: Provenance, samples: CacheReader) -> ValidationSet | None:
+    """What the run has validated on so far.
+
+    Format 1 recorded only the rule, which is applied here to the data that the run began with. If the cache no longer
+    holds that data, the result is None.
+    """
+    if isinstance(recorded.validation, ValidationSet):
+        return recorded.validation
+    rule: Format1Split = recorded.validation
+
+    if recorded.dataset != samples.manifest.marker.dataset:
+        manifest = open_manifest(samples.manifest.cache, recorded.manifest)
+        if manifest is None:
+            return None
+        samples = CacheReader(manifest)
+
+    settings = recorded.parsed_config().validation
+    split: list[int] = []
+    if settings.split:
+        with_thumbnails = rule.with_near_copies and samples.manifest.has_thumbnails
+        split = hold_out(samples.origins(with_thumbnails=with_thumbnails), settings)
+    held_out = _with_validation_sources(split, samples)
+    held_out.record.test = format1_validation_test(recorded, held_out.samples)
+    return held_out.record
+
+
+def _latent_keys(samples: CacheReader) -> pa.ChunkedArray:
+    """The cache key of each sample's first latent. Unlike the sample's number, it is the same in every manifest."""
+    entries = pc.list_element(samples.manifest.table("samples")["inputs/latent"], 0)
+    return samples.manifest.table("keys")["key"].take(entries)
+
+
+def _numbers_of(keys: list[str], samples: CacheReader) -> list[int]:
+    """The numbers of the samples whose first latent has one of these keys."""
+    is_among = pc.is_in(_latent_keys(samples), pa.array(keys, pa.string()))
+    return np.flatnonzero(is_among.to_numpy()).tolist()
+
+
+def _split_settings(config: Config) -> tuple[float, int]:
+    return config.validation.split, config.validation.max_images
+
+
+def _loss_settings(config: Config) -> list[object]:
+    """All that a validation loss depends on, except the weights and the samples."""
+    values = plain_config(config)
+    timesteps = {key: value for key, value in values["timesteps"].items() if key != "sampling"}
+    return [config.seed, values["loss"], timesteps, config.validation.levels, config.validation.averaged]

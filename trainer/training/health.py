@@ -17,10 +17,10 @@ from trainer.base import activity
 from trainer.base.digests import digest_values
 from trainer.base.errors import RunError
 from trainer.checkpoint.folder import Checkpoints
-from trainer.checkpoint.progress import Health
+from trainer.checkpoint.format import Health
 from trainer.training.metrics import RecentSteps
 from trainer.training.order import Order, share_of
-from trainer.training.state import changed_arithmetic
+from trainer.training.resume_rules import changed_arithmetic
 from trainer.training.tally import points_at_weights, skips_too_many
 
 if TYPE_CHECKING:
@@ -90,12 +90,12 @@ class HealthCheck:
         self._checkpoints = checkpoints
         self._samples_at_start = self._progress.tally.samples
         self._highest_alarm = 0.0
-        self.tested_step = trainer.plan.start
+        self.tested_step = trainer.start
         self.has_diverged = False
 
     def check_start(self) -> None:
         """Test the weights that the run begins with, before any step. They may never have been tested."""
-        start = self._plan.start
+        start = self._trainer.start
         losses = self._test.losses()
         if self._progress.health.test != self._test.digest:
             self._begin_comparing(losses)
@@ -229,7 +229,7 @@ class HealthCheck:
     def _refuse_start(self, fault: str) -> NoReturn:
         """Stop before the first step. The checkpoint is blamed only if it was never sound and nothing has changed."""
         self.has_diverged = True
-        marker = self._plan.resume_from
+        marker = self._trainer.resumed_from
         if marker is None:
             remedy = "Check the model's files."
             if self._plan.config.train.precision == "fp16":
@@ -250,7 +250,7 @@ class HealthCheck:
         self.has_diverged = True
         if since is None:
             sound_step = self._progress.health.sound_step
-            since = sound_step + 1 if sound_step else self._plan.start
+            since = sound_step + 1 if sound_step else self._trainer.start
         finding = f"After step {step}, {fault}."
         resumes_from = self._saver.mark_diverged(since, finding)
         remedy = "Lower optimizer.lr"

@@ -1,4 +1,9 @@
-"""Saving the last finished step after a failure, on one rank and without a collective. It needs unsharded state."""
+"""Saving the last finished step after a failure, on one rank and without a collective.
+
+This works where every rank holds the whole training state, as under DDP. The main thread may be stuck or still at
+work, and a GPU runs behind its host. So the step is read from the device: an event is recorded before and after each
+optimizer update, and the tensors are copied on a stream of their own.
+"""
 
 import logging
 import time
@@ -14,13 +19,13 @@ from trainer.base import activity
 from trainer.base.concurrency import Background
 from trainer.base.devices import is_accelerator, record_event, side_stream
 from trainer.base.text import brief
-from trainer.checkpoint.files import split_into_files, write_tensors
-from trainer.checkpoint.folder import FINISHED, SOUND
-from trainer.checkpoint.format import DIVERGED, Marker
+from trainer.checkpoint.folder import MARKS
+from trainer.checkpoint.format import CheckpointMarker
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.ownership import TakenOver
 from trainer.checkpoint.retention import Retention
 from trainer.checkpoint.saving import SAVING, Saver
+from trainer.checkpoint.tensor_files import gather_files, write_tensors
 from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.health.incident import Verdict
 from trainer.parallel.group import aborts_collectives
@@ -43,10 +48,15 @@ class Update:
 
     step: int
     has_begun: Callable[[], bool]
-    has_ended: Callable[[], bool] = lambda: False
+    """Asks the device, without waiting, whether it has begun this update."""
+    end_event: Callable[[], bool] | None = None
+    """Asks the same about the update's end. None until the host has queued all of the update."""
     has_failed: bool = False
     optimizer_groups: list[dict[str, int | float]] = field(default_factory=list)
     """The optimizer's values on the host as this update left them. The host may be ahead by now."""
+
+    def has_ended(self) -> bool:
+        return self.end_event is not None and self.end_event()
 
 
 class UpdateTracker:
@@ -63,7 +73,7 @@ class UpdateTracker:
 
     @contextmanager
     def updating(self, step: int) -> Iterator[None]:
-        """Wraps all that changes the weights or the optimizer's state."""
+        """The block in which that step changes the weights and the optimizer's state. Nothing else may change them."""
         while len(self._updates) > 1 and self._updates[1].has_begun():
             self._updates.popleft()
         update = Update(step, has_begun=self._record_event())
@@ -74,27 +84,31 @@ class UpdateTracker:
             update.has_failed = True
             raise
         update.optimizer_groups = running_values(self._optimizer)
-        update.has_ended = self._record_event()
+        update.end_event = self._record_event()
 
     def latest(self) -> Update | None:
         """The last update that the device has begun."""
         return next((update for update in reversed(self._updates.copy()) if update.has_begun()), None)
 
     def reading(self) -> AbstractContextManager[object]:
-        """A stream for copies, since the main one may be stuck behind a collective."""
+        """Inside the block, copies run on a stream of their own, since the main one may be stuck in a collective."""
         return side_stream(self._device)
 
     def _record_event(self) -> Callable[[], bool]:
         """A function that tells, without waiting, whether the device has done all that is queued now."""
-        return record_event(self._device).query if is_accelerator(self._device) else lambda: True
+        if is_accelerator(self._device):
+            return record_event(self._device).query
+        return lambda: True  # a CPU has no queue
 
 
 class _NotSaved(Exception):
-    pass
+    """The last finished step cannot be saved. The message says why."""
 
 
 @dataclass(frozen=True)
 class Rescue:
+    """The action that the watchdog calls on every surviving rank when the job fails. One of them saves."""
+
     plan: RunPlan
     control: ControlPlane
     output: Output
@@ -105,32 +119,44 @@ class Rescue:
     health: HealthCheck
 
     def __call__(self, verdict: Verdict) -> None:
-        """Runs on any thread, while the main one may be stuck, failed or still working."""
+        """Save within `distributed.rescue_timeout`, or log why not. It may run on any thread."""
         seconds = self.plan.config.distributed.rescue_timeout
-        if not (seconds and self.state.engine.is_replicated and self._is_chosen(verdict)) or self.health.has_diverged:
+        if not seconds or not self.state.engine.is_replicated or self.health.has_diverged:
+            return
+        if self.control.rank != self._saving_rank(verdict):
             return
         try:
             Background().submit(self._save, verdict).result(seconds)
         except TakenOver:
             return
         except Exception as error:
-            is_late = isinstance(error, TimeoutError)
-            reason = f"It took over {seconds:g} s (distributed.rescue_timeout)." if is_late else brief(error)
+            if isinstance(error, TimeoutError):
+                reason = f"It took over {seconds:g} s (distributed.rescue_timeout)."
+            else:
+                reason = brief(error)
             log.warning("The steps since the last checkpoint are not saved. %s", reason)
 
-    def _is_chosen(self, verdict: Verdict) -> bool:
-        """Whether this rank saves: the first healthy one that sees the output. Each side of a partition has one."""
-        members, blamed = self.control.members, {culprit.rank for culprit in verdict.culprits}
+    def _saving_rank(self, verdict: Verdict) -> int:
+        """The rank that saves: the first healthy one that sees the output. Each side of a network partition has one."""
+        control = self.control
+        blamed = {culprit.rank for culprit in verdict.culprits}
         if verdict.is_guess:  # rank 0's whole host is out of reach
-            blamed |= {member.rank for member in members if member.shares_host(members[0])} - {self.control.rank}
-        healthy = [rank for rank in self.output.writers if rank not in blamed]
-        if healthy or self.control.rank in blamed:
-            return self.control.rank == (healthy or self.output.writers)[0]
-        return self.control.rank == min(set(range(self.control.size)) - blamed)  # only to say why not
+            on_rank0s_host = {member.rank for member in control.members if member.shares_host(control.members[0])}
+            blamed |= on_rank0s_host - {control.rank}
+
+        healthy_writers = [rank for rank in self.output.writers if rank not in blamed]
+        if healthy_writers:
+            return healthy_writers[0]
+        if control.rank in blamed:  # a rank that has raised an exception may still hold a whole step
+            return self.output.writers[0]
+        return min(set(range(control.size)) - blamed)  # it cannot save, but says why
 
     def _save(self, verdict: Verdict) -> None:
         with activity.in_background(), self.updates.reading():
-            while (update := self.updates.latest()) and update.step > self.saver.committed:
+            while True:
+                update = self.updates.latest()
+                if update is None or update.step <= self.saver.committed:
+                    return
                 self._check_possible(verdict)
                 self._await_end(update)
                 if self._write(update):
@@ -155,25 +181,30 @@ class Rescue:
             time.sleep(0.01)
 
     def _write(self, update: Update) -> bool:
-        """False if another update has begun meanwhile. Nothing that was read after that is written."""
-        checkpoints, final = self.output.checkpoints, self.output.checkpoints.at(update.step)
+        """Save the step of that update. Returns False, and commits nothing, if another update has begun meanwhile."""
+        checkpoints = self.output.checkpoints
+        folder = checkpoints.at(update.step)
         # Another survivor may be saving too: into a draft of its own on a disk, and the same bytes to a store.
-        draft = (checkpoints.folder / uuid.uuid4().hex).draft() if isinstance(final, LocalLocation) else final
-        values = self.state.values()
+        draft = (checkpoints.folder / uuid.uuid4().hex).draft() if isinstance(folder, LocalLocation) else folder
+
+        values = self.state.marker_values()
         values["optimizer_groups"] = update.optimizer_groups
         values["tally"] = self.metrics.tally_at(update.step)
-        files = {}
-        for group, shards in self.state.shards().items():
-            for name, file in split_into_files(group, shards).items():
-                tensors = self.state.exchange.gather({self.control.rank: file})
-                if self.updates.latest() is not update:
-                    return False
-                files[name] = write_tensors(draft / name, tensors)
-        for mark in (DIVERGED, SOUND, FINISHED):  # in a store, those of an earlier checkpoint of this step
+
+        rank = self.control.rank
+        checksums = {}
+        for name, tensors in gather_files(self.state.shards(), self.state.exchange, writers=[rank], rank=rank):
+            if self.updates.latest() is not update:
+                return False
+            checksums[name] = write_tensors(draft / name, tensors)
+        for mark in MARKS:  # in a store, an earlier checkpoint of this step may have left these
             (draft / mark).remove()
-        marker = Marker(step=update.step, provenance=self.plan.provenance, files=dict(sorted(files.items())), **values)
-        checkpoints.commit(marker, draft)
-        log.warning("Rank %s has saved the last finished step as %s.", self.control.me, final)
+        files = dict(sorted(checksums.items()))
+        checkpoints.commit(
+            CheckpointMarker(step=update.step, provenance=self.plan.provenance, files=files, **values), draft
+        )
+        log.warning("Rank %s has saved the last finished step as %s.", self.control.me, folder)
+
         retention = Retention(self.output, self.plan.config.checkpoint.keep, update.step)
         retention.prune(self.state.progress.health)
         return True

@@ -136,7 +136,7 @@ class StepProfiler(ExitStack):
     Each rank that sees the output folder writes a trace of its own.
     """
 
-    def __init__(self, plan: RunPlan, output: Output, control: ControlPlane) -> None:
+    def __init__(self, plan: RunPlan, start: int, output: Output, control: ControlPlane) -> None:
         super().__init__()
         self._folder = output.root / "profile"
         self._control = control
@@ -144,9 +144,9 @@ class StepProfiler(ExitStack):
         if not plan.config.report.profile:
             return
         first, last = plan.config.report.profile
-        steps = range(max(first, plan.start + 1), min(last, plan.steps) + 1)
+        steps = range(max(first, start + 1), min(last, plan.steps) + 1)
         if not steps and control.is_rank0:
-            log.warning("report.profile does nothing: this start trains steps %d to %d.", plan.start + 1, plan.steps)
+            log.warning("report.profile does nothing: this start trains steps %d to %d.", start + 1, plan.steps)
         if control.rank in output.writers:
             self._steps = steps
 

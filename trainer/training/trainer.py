@@ -16,6 +16,7 @@ from trainer.base import activity
 from trainer.base.devices import is_accelerator
 from trainer.base.text import count
 from trainer.cache.reader import CacheReader
+from trainer.checkpoint.format import CheckpointMarker
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.saving import Saver
 from trainer.families import Family
@@ -55,7 +56,9 @@ class EarlyStop(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, plan: RunPlan, family: Family, engine: Engine, reader: CacheReader) -> None:
+    def __init__(
+        self, plan: RunPlan, family: Family, engine: Engine, reader: CacheReader, *, is_resuming: bool
+    ) -> None:
         """Load the model onto the device, and create its optimizer. Nothing is written to the output yet."""
         config = plan.config
         group = engine.group
@@ -66,7 +69,7 @@ class Trainer:
         self.control = group.control
 
         self.objective = create_objective(config, family)
-        self.networks = load_networks(config, family, plan.provenance.adapters, group, is_resuming=plan.start > 0)
+        self.networks = load_networks(config, family, plan.provenance.adapters, group, is_resuming=is_resuming)
         self.trained_weights = sum(parameter.numel() for parameter in self.networks.trained_parameters().values())
 
         self.order = batch_order(reader, plan.held_out, config, config.train.global_batch_size)
@@ -116,35 +119,40 @@ class Trainer:
                 self._cuda_graphs = warm_up.CudaGraphs(self)
             yield
 
-    def begin(self, plan: RunPlan, output: Output, recorder: Recorder | None, callbacks: Callbacks) -> None:
-        """Do what comes before the first step. `state` must hold the checkpoint that `plan` resumes from, if any.
+    def begin(
+        self, resumed_from: CheckpointMarker | None, output: Output, recorder: Recorder | None, callbacks: Callbacks
+    ) -> None:
+        """Do what comes before the first step. Only rank 0 has a `recorder`.
 
-        The plan may start at another step than the one that the trainer was built with. Only rank 0 has a `recorder`.
+        `resumed_from` is the marker of the checkpoint that has been loaded into `state`, or None for a new run.
         """
-        self.plan = plan
+        plan = self.plan
+        self.resumed_from = resumed_from
+        self.start = resumed_from.step if resumed_from else 0
         self.recorder = recorder
         self.callbacks = callbacks
-        self.state.resume_progress(plan, self.order)
+        if resumed_from:
+            self.state.resume_progress(resumed_from, plan, self.order)
         if recorder:
             recorder.skipped_steps(self.state.progress.tally.skipped_steps)
-        self.saver = Saver(output, self.engine.group, self.state, plan.provenance, plan.start)
+        self.saver = Saver(output, self.engine.group, self.state, plan.provenance, self.start)
 
         self.health = HealthCheck(self, output.checkpoints)
         self.health.check_start()
         if self.config.timesteps.sampling == "importance" and not self.loader.density.bands:
             fit_timestep_density(self)
-        callbacks.run(callbacks.pending_at(plan.start, self.control), plan.start, self)
+        callbacks.run(callbacks.pending_at(self.start, self.control), self.start, self)
 
         self.metrics = MetricsBuffer(self)
-        self.profiler = StepProfiler(plan, output, self.control)
+        self.profiler = StepProfiler(plan, self.start, output, self.control)
         self.rescue = Rescue(
             plan, self.control, output, self.state, self.updates, self.saver, self.metrics, self.health
         )
 
     def train(self, requests: Requests) -> EarlyStop | None:
-        """Train from the plan's start to its last step, or until a signal or the time limit stops it."""
+        """Train from `start` to the plan's last step, or until a signal or the time limit stops it."""
         self.saver.signals = requests.signals
-        steps = range(self.plan.start + 1, self.plan.steps + 1)
+        steps = range(self.start + 1, self.plan.steps + 1)
         micro_batches = (micro_batch for step in steps for micro_batch in self.order.share(step, self.plan.mesh))
         batches = self.loader.stream(micro_batches)
 
