@@ -17,7 +17,7 @@ from torch import Tensor
 from trainer.base.devices import peak_bytes
 from trainer.base.errors import RunError
 from trainer.base.text import count, name_some
-from trainer.checkpoint.progress import Tally
+from trainer.checkpoint.format import Tally
 from trainer.families.noise import noise_levels
 from trainer.report.recorder import StepMetrics
 from trainer.training.order import MicroBatch

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from trainer.checkpoint.progress import Tally
+from trainer.checkpoint.format import Tally
 from trainer.training.order import BatchOrder
 
 _FAULTY_IN_A_ROW = 10
