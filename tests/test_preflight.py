@@ -10,7 +10,7 @@ import pytest
 from tests.processes import run_ranks, started_ranks
 from tests.projects import saved, sets
 from trainer import UsageError
-from trainer.cluster.health.preflight import Facts, check_facts
+from trainer.cluster.preflight import RankFacts, check_facts
 from trainer.cluster.rendezvous import Member
 from trainer.diagnosis.machine import Machine
 
@@ -118,7 +118,7 @@ def examine_gpus(project, uuids, *settings, **machine):
     ]
     check_facts(
         members,
-        [Facts(machine=Machine(**machine), gpu=gpu, config={}) for gpu in uuids],
+        [RankFacts(machine=Machine(**machine), gpu=gpu, config={}) for gpu in uuids],
         project.config(*settings),
         trains=True,
     )

@@ -15,8 +15,7 @@ from torch.distributed import TCPStore
 from tests.processes import free_port
 from trainer import Config
 from trainer.cluster.control_plane import join_job
-from trainer.cluster.health.failure_detection import FailureDetector, Heartbeat
-from trainer.cluster.health.heartbeats import HeartbeatStore, beat_interval
+from trainer.cluster.failure_detection import FailureDetector, Heartbeat, HeartbeatStore, beat_interval
 from trainer.cluster.rendezvous import Member
 from trainer.config.schema import DistributedConfig
 

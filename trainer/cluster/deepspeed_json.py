@@ -12,6 +12,7 @@ from trainer.storage import local_path
 
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw"}  # DeepSpeed's Adam decouples its weight decay too
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+# DeepSpeed's keys that mean the same as one of ours.
 _SAME_MEANING = {
     "gradient_clipping": "train.max_grad_norm",
     "train_micro_batch_size_per_gpu": "train.batch_size",
@@ -24,14 +25,19 @@ _SAME_MEANING = {
     "scheduler.params.warmup_num_steps": "optimizer.warmup_steps",
     "scheduler.params.total_num_steps": "train.steps",
 }
-_HANDLED_HERE = {name.partition(".")[0] for name in _SAME_MEANING} | {
+_PRECISION_SECTIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
+# The top-level keys and sections that SteadyTune carries out itself, and that never reach DeepSpeed.
+_WITHHELD = {
+    "gradient_clipping",
+    "train_micro_batch_size_per_gpu",
+    "train_batch_size",
     "gradient_accumulation_steps",
-    "bf16",
-    "bfloat16",
-    "fp16",
+    "optimizer",
+    "scheduler",
     "torch_autocast",
+    *_PRECISION_SECTIONS,
 }
-_PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
+# The keys that `deepspeed_settings` turns into ours.
 _TRANSLATED = {
     *_SAME_MEANING,
     "optimizer.type",
@@ -41,7 +47,8 @@ _TRANSLATED = {
     "zero_optimization.stage",
     "zero_optimization.offload_optimizer.device",
 }
-_ALWAYS_SO = {  # keys that change the arithmetic, each with the one value that a run follows
+# Keys that change the arithmetic, each with the one value that a run follows.
+_FIXED_VALUES = {
     "fp16.loss_scale": 0,  # dynamic
     "fp16.initial_scale_power": 16,
     "fp16.loss_scale_window": 2000,
@@ -60,19 +67,41 @@ _ALWAYS_SO = {  # keys that change the arithmetic, each with the one value that 
 _FOLLOWED_UNDER_ZERO = {"communication_data_type", "data_types", "deterministic_mode"}
 # Keys and sections about speed, memory and logging, which give the same weights whether they are followed or not.
 _HARMLESS = {
-    *("zero_optimization", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "aio"),
-    *("optimizer.params.torch_adam", "activation_checkpointing", "checkpoint", "compile", "disable_python_gc"),
-    *("disable_allgather", "gradient_predivide_factor", "prescale_gradients", "sparse_gradients"),
-    *("log_level", "steps_per_print", "dump_state", "wall_clock_breakdown", "memory_breakdown", "timers"),
-    *("flops_profiler", "comms_logger", "tensorboard", "wandb", "comet", "csv_monitor"),
+    "zero_optimization",
+    "zero_allow_untested_optimizer",
+    "zero_force_ds_cpu_optimizer",
+    "aio",
+    "optimizer.params.torch_adam",
+    "activation_checkpointing",
+    "checkpoint",
+    "compile",
+    "disable_python_gc",
+    "disable_allgather",
+    "gradient_predivide_factor",
+    "prescale_gradients",
+    "sparse_gradients",
+    "log_level",
+    "steps_per_print",
+    "dump_state",
+    "wall_clock_breakdown",
+    "memory_breakdown",
+    "timers",
+    "flops_profiler",
+    "comms_logger",
+    "tensorboard",
+    "wandb",
+    "comet",
+    "csv_monitor",
 }
 
 
 class LauncherSetting(NamedTuple):
+    """A value for one of our config's keys, which comes from the launcher or from a DeepSpeed JSON."""
+
     key: str
     value: object
     origin: str
-    """A clause for messages that names the launcher's or DeepSpeed's own key and value."""
+    """A clause for messages, such as `the launcher's zero_stage is 2`."""
 
 
 def read_deepspeed_json(file: str) -> dict[str, Any]:
@@ -87,47 +116,86 @@ def read_deepspeed_json(file: str) -> dict[str, Any]:
 
 
 def passthrough_keys(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key not in _HANDLED_HERE}
+    """The part of a user's JSON that DeepSpeed gets."""
+    return {key: value for key, value in values.items() if key not in _WITHHELD}
 
 
 def deepspeed_settings(values: dict[str, Any], file: str, batch_size: int, ranks: int) -> Iterator[LauncherSetting]:
-    def get(name: str) -> Any:
+    """Translate a DeepSpeed JSON into our keys. `batch_size` is the config's, for a JSON that sets none."""
+
+    def get(dotted_key: str) -> Any:
         value: Any = values
-        for part in name.split("."):
+        for part in dotted_key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
         return tuple(value) if isinstance(value, list) else value
 
-    def setting(key: str, value: object, name: str) -> LauncherSetting:
-        return LauncherSetting(key, value, f"{name} in {file} is {get(name)}")
+    def setting(key: str, value: object, deepspeed_key: str) -> LauncherSetting:
+        return LauncherSetting(key, value, f"{deepspeed_key} in {file} is {get(deepspeed_key)}")
 
     stage = get("zero_optimization.stage")
-    devices = (get(f"zero_optimization.offload_{what}.device") for what in ("optimizer", "param"))
     yield from stage_setting(stage, f"zero_optimization.stage in {file}")
-    yield from offload_setting(*devices, stage=stage, origin=file)
-    for name, key in _SAME_MEANING.items():
-        if get(name) is not None:
-            yield setting(key, get(name), name)
-    if isinstance(accumulation := get("gradient_accumulation_steps"), int) and accumulation > 1:
-        total = accumulation * (get("train_micro_batch_size_per_gpu") or batch_size) * ranks
-        origin = f"gradient_accumulation_steps in {file} is {accumulation}, which makes it {total}"
-        yield LauncherSetting("train.global_batch_size", total, origin)
-    for name, precision in _PRECISIONS.items():
-        if get(f"{name}.enabled"):
-            yield setting("train.precision", precision, f"{name}.enabled")
+    yield from offload_setting(
+        optimizer_device=get("zero_optimization.offload_optimizer.device"),
+        weights_device=get("zero_optimization.offload_param.device"),
+        stage=stage,
+        origin=file,
+    )
+    for deepspeed_key, key in _SAME_MEANING.items():
+        if get(deepspeed_key) is not None:
+            yield setting(key, get(deepspeed_key), deepspeed_key)
+
+    accumulation_steps = get("gradient_accumulation_steps")
+    if isinstance(accumulation_steps, int) and accumulation_steps > 1:
+        micro_batch_size = get("train_micro_batch_size_per_gpu") or batch_size
+        global_batch_size = accumulation_steps * micro_batch_size * ranks
+        origin = f"gradient_accumulation_steps in {file} is {accumulation_steps}, which makes it {global_batch_size}"
+        yield LauncherSetting("train.global_batch_size", global_batch_size, origin)
+
+    for section, precision in _PRECISION_SECTIONS.items():
+        if get(f"{section}.enabled"):
+            yield setting("train.precision", precision, f"{section}.enabled")
     if get("torch_autocast.enabled"):
-        precision = "bf16" if "b" in str(get("torch_autocast.dtype")) else "fp16"
+        precision = "bf16" if "b" in str(get("torch_autocast.dtype")) else "fp16"  # `bf16` or `bfloat16`
         yield setting("train.precision", precision, "torch_autocast.dtype")
+
     if optimizer := get("optimizer.type"):
         yield setting("optimizer.name", _OPTIMIZERS.get(str(optimizer).lower(), optimizer), "optimizer.type")
     if scheduler := get("scheduler.type"):
         yield setting("optimizer.schedule", _SCHEDULES.get(scheduler, scheduler), "scheduler.type")
 
 
+def stage_setting(stage: object, origin: str) -> Iterator[LauncherSetting]:
+    """The strategy for a ZeRO stage, if a stage is given. Stage 0 is `ddp`."""
+    if stage is not None:
+        strategy = "ddp" if str(stage) == "0" else f"zero{stage}"
+        yield LauncherSetting("distributed.strategy", strategy, f"{origin} is {stage}")
+
+
+def offload_setting(
+    *, optimizer_device: object, weights_device: object, stage: object, origin: str
+) -> Iterator[LauncherSetting]:
+    """`distributed.offload` for DeepSpeed's two offload devices, if either of them is `cpu`."""
+    if "nvme" in (optimizer_device, weights_device):
+        raise UsageError(f"{origin} offloads to NVMe, which is not supported. Use cpu.")
+    offloads_optimizer = optimizer_device == "cpu"
+    # Below stage 3, DeepSpeed ignores `offload_param`.
+    offloads_weights = weights_device == "cpu" and str(stage) not in ("0", "1", "2")
+    if offloads_optimizer and offloads_weights:
+        offload = "all"
+    elif offloads_optimizer:
+        offload = "optimizer"
+    elif offloads_weights:
+        offload = "weights"
+    else:
+        return
+    yield LauncherSetting("distributed.offload", offload, f"{origin} offloads {offload} to the CPU")
+
+
 def check_keys_are_followed(values: dict[str, Any], file: str, config: Config) -> None:
     """Refuse the keys that would change the arithmetic, but that a run does not follow.
 
-    An unknown key counts as one, since it may be a misspelt `gradient_clipping`.
-    `config` has its strategy and precision resolved.
+    An unknown key is refused too, since it may be a misspelt `gradient_clipping`.
+    `config` must have its strategy and precision resolved.
     """
     flat = flatten(values)
     refused = [f"{name} ({json.dumps(flat[name])})" for name in flat if not _is_followed(name, flat, config)]
@@ -142,13 +210,14 @@ def check_keys_are_followed(values: dict[str, Any], file: str, config: Config) -
 def _is_followed(name: str, flat: dict[str, Any], config: Config) -> bool:
     """Whether the run gives the weights that this dotted key of the flattened JSON asks for."""
     value = flat[name]
-    section, _, rest = name.partition(".")
+    section, _, name_in_section = name.partition(".")
     if value is None or name in _TRANSLATED or name in _HARMLESS or section in _HARMLESS:
         return True
-    if section in _PRECISIONS:
-        if config.train.precision != _PRECISIONS[section]:  # the section is off, or else it has set the precision
+    if section in _PRECISION_SECTIONS:
+        # A section that is enabled has set the precision, so one for another precision is off.
+        if config.train.precision != _PRECISION_SECTIONS[section]:
             return True
-        if rest == "enabled":  # DeepSpeed wants its own mode off under torch's autocast
+        if name_in_section == "enabled":  # DeepSpeed wants its own mode off under torch's autocast
             return bool(value or flat.get("torch_autocast.enabled"))
     if flat.get(f"{section}.enabled") is False:
         return True
@@ -158,24 +227,7 @@ def _is_followed(name: str, flat: dict[str, Any], config: Config) -> bool:
         return value in ("bf16", "bfp16")
     if section in _FOLLOWED_UNDER_ZERO:
         return config.distributed.strategy.startswith("zero") or value in (False, "fp32")
-    return bool(_ALWAYS_SO.get(name) == value)
-
-
-def stage_setting(stage: object, name: str) -> Iterator[LauncherSetting]:
-    if stage is not None:
-        strategy = "ddp" if str(stage) == "0" else f"zero{stage}"
-        yield LauncherSetting("distributed.strategy", strategy, f"{name} is {stage}")
-
-
-def offload_setting(
-    optimizer: object, weights: object = None, *, stage: object, origin: str
-) -> Iterator[LauncherSetting]:
-    if "nvme" in (optimizer, weights):
-        raise UsageError(f"{origin} offloads to NVMe, which is not supported. Use cpu.")
-    # Below stage 3, DeepSpeed ignores `offload_param`.
-    offloaded = (optimizer == "cpu", weights == "cpu" and str(stage) not in ("0", "1", "2"))
-    if what := {(True, False): "optimizer", (False, True): "weights", (True, True): "all"}.get(offloaded):
-        yield LauncherSetting("distributed.offload", what, f"{origin} offloads {what} to the CPU")
+    return bool(_FIXED_VALUES.get(name) == value)
 
 
 def _without_auto(values: dict[str, Any]) -> dict[str, Any]:

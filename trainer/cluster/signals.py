@@ -8,46 +8,54 @@ from dataclasses import dataclass
 
 from trainer.base.errors import Interrupted
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-
 
 @dataclass
 class StopRequest:
     signal_number: int = 0
+    """The first stop signal that has arrived, or 0 if none has."""
 
 
 @contextmanager
 def signals_raise() -> Iterator[None]:
-    received: list[int] = []
+    """Inside the block, the first stop signal raises `Interrupted` in the main thread."""
+    is_interrupted = False
 
     def interrupt(number: int) -> None:
-        # The terminal and the launcher each send a signal; the second must not interrupt the clean-up.
-        if not received:
-            received.append(number)
+        nonlocal is_interrupted
+        # The terminal and the launcher each send a signal. The second must not interrupt the clean-up.
+        if not is_interrupted:
+            is_interrupted = True
             raise Interrupted(number)
 
-    with _handling(interrupt):
+    with _handling_stop_signals(interrupt):
         yield
 
 
 @contextmanager
 def signals_deferred() -> Iterator[StopRequest]:
+    """Inside the block, a stop signal interrupts nothing. It is only noted in the request, for the caller to act on."""
     request = StopRequest()
 
     def remember(number: int) -> None:
-        request.signal_number = request.signal_number or number
+        if not request.signal_number:
+            request.signal_number = number
 
-    with _handling(remember):
+    with _handling_stop_signals(remember):
         yield request
 
 
 @contextmanager
-def _handling(handler: Callable[[int], None]) -> Iterator[None]:
-    hang_up = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)  # as under nohup
-    numbers = (*_STOP_SIGNALS, *hang_up) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, lambda received, _: handler(received)) for number in numbers}
+def _handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, it stays ignored
+        numbers.append(signal.SIGHUP)
+
+    earlier_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler
+        for number in numbers:
+            earlier_handlers[number] = signal.signal(number, lambda received, _frame: handler(received))
     try:
         yield
     finally:
-        for number, earlier in previous.items():
-            signal.signal(number, earlier)
+        for number, earlier_handler in earlier_handlers.items():
+            signal.signal(number, earlier_handler)

@@ -1,76 +1,143 @@
-"""This process's rank and host, however it was started. It needs no torch, so a command knows its rank at once."""
+"""This process's rank and the size of its job, whether a launcher, Slurm, MPI or Kubernetes has started it.
+
+The module imports no torch, so that a command knows its rank at once.
+"""
 
 import os
+import re
 import socket
+import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
+
+import psutil
 
 from trainer.base.errors import UsageError
-from trainer.cluster.ancestry import is_elastic
-from trainer.cluster.schedulers import LOOPBACK, MPI_VARIABLES, Task, find_task, whole_number
 
 SEPARATE_TASKS = "STEADYTUNE_SEPARATE_TASKS"
-_TORCHRUN = "`torchrun --module trainer run …`"
+"""The variable that makes each of a scheduler's tasks a job of its own, as a sweep needs."""
+
+_LOOPBACK = "127.0.0.1"
+_TORCH_PORT = 29500
+_JOB_PORTS = range(20000, 29000)  # below torch's default and Linux's ephemeral ports
+_HIGHEST_PORT = 65535
+
+Environment = Mapping[str, str]
+
+
+class _MpiVariables(NamedTuple):
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+
+
+_MPI_VARIABLES = (
+    _MpiVariables(
+        "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"
+    ),
+    _MpiVariables(
+        "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"
+    ),
+    _MpiVariables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI
+)
 
 
 @dataclass(frozen=True)
 class Topology:
+    """This process's place in its job."""
+
     rank: int
     world_size: int
     local_rank: int
     host: str
     master: tuple[str, int] | None = None
-    """The address and port at which several ranks meet."""
+    """The address and port at which the ranks meet. None in a job of one rank."""
     is_task: bool = False
     """Whether a scheduler started this very rank, and so may have hidden the other ranks' GPUs from it."""
 
     @classmethod
-    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
+    def from_environment(cls, environment: Environment = os.environ) -> Self:
         """Take torch's variables if they are set, and the scheduler's for whatever they leave open."""
-        given = {name: value for name, value in environment.items() if value}
+        environment = {name: value for name, value in environment.items() if value}
         host = socket.gethostname()
-        is_separate = given.get(SEPARATE_TASKS, "0") != "0"
-        if is_separate and "LOCAL_RANK" not in given:
-            return cls(0, 1, 0, host)
-        task = None if is_separate else find_task(given)
-        _check_pod_needs_no_torchrun(given)
-        rank, world_size = _rank_and_size(given, task)
+        is_separate = environment.get(SEPARATE_TASKS, "0") != "0"
+        if is_separate and "LOCAL_RANK" not in environment:
+            return cls(rank=0, world_size=1, local_rank=0, host=host)
+
+        task = None if is_separate else _find_task(environment)
+        _check_pod_needs_no_torchrun(environment)
+        rank, world_size = _rank_and_size(environment, task)
         is_task = task is not None and task.size == world_size
-        local_rank = whole_number(given, "LOCAL_RANK", task.local_rank if task and is_task else 0)
-        return cls(rank, world_size, local_rank, host, _master(given, task) if world_size > 1 else None, is_task)
+        default_local_rank = task.local_rank if task and is_task else 0
+        local_rank = _whole_number(environment, "LOCAL_RANK", default_local_rank)
+        master = _master(environment, task) if world_size > 1 else None
+        return cls(rank, world_size, local_rank, host, master, is_task)
 
     def gpu_index(self, visible_gpus: int) -> int:
+        """The number of this rank's GPU: its local rank, or 0 if a scheduler shows it only its own GPU."""
         # Should several tasks see the same single GPU, the cluster check finds that out by its UUID.
-        return 0 if self.is_task and visible_gpus == 1 else self.local_rank
+        if self.is_task and visible_gpus == 1:
+            return 0
+        return self.local_rank
 
     def exported(self, visible_gpus: int) -> AbstractContextManager[None]:
-        """Set the variables as torchrun would, for the libraries and child processes that read them.
-
-        Accelerate and DeepSpeed take LOCAL_RANK for the GPU's index, and would form a job of their own from MPI's.
-        """
-        variables: dict[str, object] = dict.fromkeys(name for names in MPI_VARIABLES for name in names)
-        variables |= {"RANK": self.rank, "WORLD_SIZE": self.world_size}
+        """Inside the block, the variables are set as torchrun would set them, for libraries and child processes."""
+        variables: dict[str, object] = {"RANK": self.rank, "WORLD_SIZE": self.world_size}
+        for names in _MPI_VARIABLES:  # Accelerate and DeepSpeed would form a job of their own from these
+            variables |= dict.fromkeys(names, None)
         if self.master:
-            variables |= {"MASTER_ADDR": self.master[0], "MASTER_PORT": self.master[1]}
-            variables |= {"LOCAL_RANK": self.gpu_index(visible_gpus)}
+            variables["MASTER_ADDR"], variables["MASTER_PORT"] = self.master
+            variables["LOCAL_RANK"] = self.gpu_index(visible_gpus)  # the libraries take it for the GPU's index
         # The job chooses its interface later, and must not leave that choice to the process's next job.
-        variables |= {name: os.environ.get(name) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            variables[name] = os.environ.get(name)
         return _environment_with(variables)
 
 
 def separate_tasks() -> AbstractContextManager[None]:
-    """Within the block, each of a scheduler's tasks is a job of its own."""
+    """Inside the block, each of a scheduler's tasks is a job of its own."""
     return _environment_with({SEPARATE_TASKS: 1})
 
 
-def _rank_and_size(given: Mapping[str, str], task: Task | None) -> tuple[int, int]:
-    size = whole_number(given, "WORLD_SIZE", task.size if task else 1)
-    if {"RANK", "WORLD_SIZE"} <= set(given):  # on its own, RANK is as likely to be a script's name for the LoRA's
-        rank = whole_number(given, "RANK") if size > 1 else 0
+def is_elastic() -> bool:
+    """Whether torchrun has `--nnodes=MIN:MAX`, so that the job may rightly be down to one node."""
+    return ":" in os.environ.get("PET_NNODES", "") or find_ancestor(r"--nnodes[= ]\d+:\d+") is not None
+
+
+def find_ancestor(pattern: str) -> psutil.Process | None:
+    """The nearest process above this one whose command line matches the regular expression."""
+    for process in psutil.Process().parents():
+        with suppress(psutil.Error):
+            if re.search(pattern, " ".join(process.cmdline())):
+                return process
+    return None
+
+
+@dataclass(frozen=True)
+class _SchedulerTask:
+    """One of the copies of a command that a scheduler has started. The command is a rank, or a launcher of ranks."""
+
+    scheduler: str
+    rank: int
+    size: int
+    local_rank: int = 0
+    spans_hosts: bool = False
+    """Whether the tasks are known to be on several hosts."""
+    first_host: str | None = None
+    """The address of task 0's host, if the scheduler's variables tell it."""
+    port: int = _TORCH_PORT
+
+
+def _rank_and_size(environment: Environment, task: _SchedulerTask | None) -> tuple[int, int]:
+    size = _whole_number(environment, "WORLD_SIZE", task.size if task else 1)
+    # Without WORLD_SIZE, RANK is as likely to be a script's name for the rank of a LoRA.
+    if "RANK" in environment and "WORLD_SIZE" in environment:
+        rank = _whole_number(environment, "RANK") if size > 1 else 0
         if task:
-            _check_tasks_are_joined(given, task, size)
+            _check_tasks_are_joined(environment, task, size)
     elif task:
         rank = task.rank
         if size != task.size:
@@ -86,8 +153,29 @@ def _rank_and_size(given: Mapping[str, str], task: Task | None) -> tuple[int, in
     return rank, size
 
 
-def _check_tasks_are_joined(given: Mapping[str, str], task: Task, world_size: int) -> None:
-    nodes = given.get("GROUP_WORLD_SIZE") or given.get("CROSS_SIZE")  # from torchrun and from DeepSpeed's launcher
+def _master(environment: Environment, task: _SchedulerTask | None) -> tuple[str, int]:
+    host = environment.get("MASTER_ADDR")
+    if task and task.spans_hosts and host == _LOOPBACK and "RANK" not in environment:
+        host = None  # it is only the default of `accelerate launch`
+    if task and not host:
+        host = task.first_host
+    if not host:
+        how = ""
+        if task and task.scheduler == "mpirun":
+            how = " (Open MPI: `mpirun -x MASTER_ADDR=HOST`; MPICH and Intel MPI: `-genv MASTER_ADDR HOST`)"
+        raise UsageError(
+            "The ranks do not know where to meet. Set MASTER_ADDR in each, to the name under which the others reach "
+            f"rank 0's host{how}."
+        )
+    port = _whole_number(environment, "MASTER_PORT", task.port if task else 0)
+    if not 0 < port <= _HIGHEST_PORT:
+        raise UsageError(f"Set MASTER_PORT in each rank, to a port that is free on {host}, such as 29500.")
+    return host, port
+
+
+def _check_tasks_are_joined(environment: Environment, task: _SchedulerTask, world_size: int) -> None:
+    """Refuse a start such as `srun -n 2 torchrun --standalone`, in which each task would train alone."""
+    nodes = environment.get("GROUP_WORLD_SIZE") or environment.get("CROSS_SIZE")  # torchrun's, and DeepSpeed's
     if nodes == "1" and not is_elastic():
         cause = "the launcher in each takes itself for the only one"
         remedy = (
@@ -96,7 +184,8 @@ def _check_tasks_are_joined(given: Mapping[str, str], task: Task, world_size: in
             "--main_process_ip)."
         )
     elif nodes is None and world_size == 1:
-        cause, remedy = "WORLD_SIZE is 1", "Unset RANK and WORLD_SIZE."
+        cause = "WORLD_SIZE is 1"
+        remedy = "Unset RANK and WORLD_SIZE."
     else:
         return
     raise UsageError(
@@ -105,39 +194,152 @@ def _check_tasks_are_joined(given: Mapping[str, str], task: Task, world_size: in
     )
 
 
-def _check_pod_needs_no_torchrun(given: Mapping[str, str]) -> None:
-    if "LOCAL_RANK" in given:
+def _check_pod_needs_no_torchrun(environment: Environment) -> None:
+    """Refuse a plain process in a Kubeflow pod whose PET_ variables ask for what only torchrun can start."""
+    if "LOCAL_RANK" in environment:  # a launcher has started this process
         return
-    nodes, per_node = given.get("PET_NNODES", "1"), given.get("PET_NPROC_PER_NODE", "auto")
-    if ":" in nodes or (nodes != "1" and not {"PET_NODE_RANK", "RANK"} & set(given)):
-        asked = f"PET_NNODES is {nodes}, and only torchrun can number such pods"
-    elif per_node.isdecimal() and int(per_node) > 1:
-        asked = f"PET_NPROC_PER_NODE asks for {per_node} ranks in this pod, but one process was started"
+    nodes = environment.get("PET_NNODES", "1")
+    ranks_per_node = environment.get("PET_NPROC_PER_NODE", "auto")
+    is_numbered = "PET_NODE_RANK" in environment or "RANK" in environment
+    if ":" in nodes or (nodes != "1" and not is_numbered):
+        problem = f"PET_NNODES is {nodes}, and only torchrun can number such pods"
+    elif ranks_per_node.isdecimal() and int(ranks_per_node) > 1:
+        problem = f"PET_NPROC_PER_NODE asks for {ranks_per_node} ranks in this pod, but one process was started"
     else:
         return
-    raise UsageError(f"{asked}. Make the pod's command {_TORCHRUN}, which reads the PET_ variables.")
+    raise UsageError(
+        f"{problem}. Make the pod's command `torchrun --module trainer run …`, which reads the PET_ variables."
+    )
 
 
-def _master(given: Mapping[str, str], task: Task | None) -> tuple[str, int]:
-    host = given.get("MASTER_ADDR")
-    if task and task.spans_hosts and host == LOOPBACK and "RANK" not in given:
-        host = None  # the default of `accelerate launch`
-    host = host or (task.first_host if task else None)
-    if not host:
-        how = " (Open MPI: `mpirun -x MASTER_ADDR=HOST`; MPICH and Intel MPI: `-genv MASTER_ADDR HOST`)"
-        raise UsageError(
-            "The ranks do not know where to meet. Set MASTER_ADDR in each, to the name under which the others reach "
-            f"rank 0's host{how if task and task.scheduler == 'mpirun' else ''}."
-        )
-    port = whole_number(given, "MASTER_PORT", task.port if task else 0)
-    if not 0 < port < 1 << 16:
-        raise UsageError(f"Set MASTER_PORT in each rank, to a port that is free on {host}, such as 29500.")
-    return host, port
+def _find_task(environment: Environment) -> _SchedulerTask | None:
+    """The scheduler's task that this process belongs to, if the scheduler has started several."""
+    for read_task in (_mpi_task, _slurm_task, _kubeflow_task, _pod_task):  # MPI first: it may run inside the others
+        task = read_task(environment)
+        if task and task.size > 1:
+            return task
+    return None
+
+
+def _mpi_task(environment: Environment) -> _SchedulerTask | None:
+    names = next((names for names in _MPI_VARIABLES if names.rank in environment), None)
+    if names is None:
+        return None
+    rank = _whole_number(environment, names.rank)
+    size = _whole_number(environment, names.size)
+    local_rank = _whole_number(environment, names.local_rank)
+    local_size = _whole_number(environment, names.local_size)
+    if names.local_rank not in environment:  # `srun --mpi=pmi2` sets PMI's rank and size too
+        slurm_task = _slurm_task(environment)
+        if slurm_task and slurm_task.size == size:
+            return slurm_task
+    job_name = environment.get("PMIX_NAMESPACE")
+    return _SchedulerTask(
+        "mpirun",
+        rank,
+        size,
+        local_rank,
+        spans_hosts=0 < local_size < size,
+        first_host=_LOOPBACK if local_size == size else None,
+        port=_port_of(job_name) if job_name else _TORCH_PORT,
+    )
+
+
+def _slurm_task(environment: Environment) -> _SchedulerTask | None:
+    # A batch script and salloc's shell have SLURM_NTASKS and a rank too, but only the tasks of srun have a step's size.
+    if "SLURM_PROCID" not in environment or "SLURM_STEP_NUM_TASKS" not in environment:
+        return None
+    # A batch script that was submitted from a task inherits that task's variables.
+    if _is_typed_into_srun(environment) or _is_in_batch_script():
+        return None
+    rank = _whole_number(environment, "SLURM_PROCID")
+    size = _whole_number(environment, "SLURM_STEP_NUM_TASKS")
+    local_rank = _whole_number(environment, "SLURM_LOCALID")
+    job_nodes = _whole_number(environment, "SLURM_NNODES", 1)
+    spans_hosts = _whole_number(environment, "SLURM_STEP_NUM_NODES", job_nodes) > 1
+    first_host = _first_slurm_host(environment) if spans_hosts else _LOOPBACK
+    step_name = f"{environment.get('SLURM_JOB_ID')}.{environment.get('SLURM_STEP_ID')}"
+    return _SchedulerTask("srun", rank, size, local_rank, spans_hosts, first_host, _port_of(step_name))
+
+
+def _is_in_batch_script() -> bool:
+    """Whether Slurm runs this process as part of a batch script, and not as a task of srun."""
+    return find_ancestor(r"^slurmstepd: \[\d+\.batch") is not None
+
+
+def _is_typed_into_srun(environment: Environment) -> bool:
+    """Whether this process comes from the shell of `srun --pty bash`, whose other tasks have long ended."""
+    if "SLURM_PTY_PORT" not in environment or environment["SLURM_PROCID"] != "0":
+        return False
+    # An srun inside that shell passes the variable on, but its tasks have no terminal.
+    with suppress(KeyError, psutil.Error):
+        task_process = psutil.Process(int(environment["SLURM_TASK_PID"]))
+        return task_process.pid != os.getpid() and task_process.terminal() is not None
+    return True
+
+
+def _first_slurm_host(environment: Environment) -> str | None:
+    """The first name in Slurm's list of hosts, such as `gpu07` in `gpu[07-09,12],cpu1`."""
+    hosts = environment.get("SLURM_STEP_NODELIST") or environment.get("SLURM_JOB_NODELIST")
+    if not hosts:
+        return None
+    without_ranges = re.sub(r"\[(\w+)[^]]*]", r"\1", hosts)
+    return without_ranges.partition(",")[0]
+
+
+def _kubeflow_task(environment: Environment) -> _SchedulerTask | None:
+    """Kubeflow's operator describes a pod by the PET_ variables, which are the defaults of torchrun's flags."""
+    if "PET_NODE_RANK" not in environment or "PET_NNODES" not in environment:
+        return None
+    if ":" in environment["PET_NNODES"]:  # the pods of an elastic job have no fixed numbers
+        return None
+    return _SchedulerTask(
+        "Kubeflow",
+        rank=_whole_number(environment, "PET_NODE_RANK"),
+        size=_whole_number(environment, "PET_NNODES"),
+        spans_hosts=True,
+        first_host=environment.get("PET_MASTER_ADDR"),
+        port=_whole_number(environment, "PET_MASTER_PORT", _TORCH_PORT),
+    )
+
+
+def _pod_task(environment: Environment) -> _SchedulerTask | None:
+    """Other operators number their pods by RANK and WORLD_SIZE alone, which a launcher for one node overwrites."""
+    if "KUBERNETES_SERVICE_HOST" not in environment or environment.get("GROUP_WORLD_SIZE") != "1":
+        return None
+    pod_environment = _launcher_environment()
+    rank = pod_environment.get("RANK", "")
+    size = pod_environment.get("WORLD_SIZE", "")
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        return None
+    return _SchedulerTask("Kubernetes", int(rank), int(size), spans_hosts=True)
+
+
+def _launcher_environment() -> Environment:
+    """The variables with which this rank's launcher was started, before it set its own."""
+    for process in psutil.Process().parents():
+        with suppress(psutil.Error):
+            environment = process.environ()
+            if "LOCAL_RANK" not in environment:
+                return environment
+    return {}
+
+
+def _port_of(job_name: str) -> int:
+    """A port that a job's tasks agree on, and that another job on the same host is unlikely to have."""
+    return _JOB_PORTS[zlib.crc32(job_name.encode()) % len(_JOB_PORTS)]
+
+
+def _whole_number(environment: Environment, name: str, default: int = 0) -> int:
+    value = environment.get(name, str(default)).strip()
+    if not value.isdecimal():
+        raise UsageError(f"{name} is {value!r}, but should be a whole number. Correct it or unset it.")
+    return int(value)
 
 
 @contextmanager
 def _environment_with(variables: Mapping[str, object]) -> Iterator[None]:
-    """Set variables for the length of the block. None removes one."""
+    """Set environment variables for the length of the block. A value of None removes the variable."""
 
     def apply(values: Mapping[str, object]) -> None:
         for name, value in values.items():

@@ -1,1 +1,1 @@
-"""The device mesh, process groups, and an engine for each strategy."""
+"""Dividing the work among ranks: the mesh, the process group, an engine for each strategy, and shared samples."""

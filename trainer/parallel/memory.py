@@ -1,6 +1,6 @@
 """The device memory that a strategy needs beside its shares of the weights, gradients and optimizer state."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container
 from typing import NamedTuple, Self
 
 from torch import nn
@@ -9,55 +9,72 @@ from trainer.cluster.deepspeed_json import read_deepspeed_json
 from trainer.config.schema import DistributedConfig
 from trainer.parallel.mesh import Mesh
 
-_FP32 = 4
+_FP32_BYTES = 4
 _LARGEST_BUCKET = 50_000_000  # 200 MB of gradients, which is plenty to fill a link
-_DDP_BROADCAST_BYTES = 250 << 20  # the buffer through which it sends rank 0's weights at the start
-# DeepSpeed's defaults for stage 3: smaller tensors stay gathered, and it updates this many weights at a time.
-_PERSISTENT, _SUB_GROUP = 100_000, 1_000_000_000
+_DDP_BROADCAST_BYTES = 250 << 20  # the buffer through which DDP sends rank 0's weights at the start
+# DeepSpeed's defaults for stage 3:
+_PERSISTENT_WEIGHTS = 100_000  # a tensor up to this size stays gathered
+_WEIGHTS_IN_AN_UPDATE = 1_000_000_000  # it updates this many at a time
 
 
-class Count(NamedTuple):
+class WeightCount(NamedTuple):
+    """The number of values in some parameters."""
+
     frozen: int = 0
     trained: int = 0
 
     @classmethod
     def of(cls, parameters: Collection[nn.Parameter]) -> Self:
+        frozen = sum(parameter.numel() for parameter in parameters if not parameter.requires_grad)
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-        return cls(sum(parameter.numel() for parameter in parameters) - trained, trained)
+        return cls(frozen, trained)
 
-    def bytes(self, frozen_size: int) -> int:
-        return self.frozen * frozen_size + self.trained * _FP32
+    @property
+    def total(self) -> int:
+        return self.frozen + self.trained
+
+    def bytes(self, frozen_itemsize: int) -> int:
+        """Their size, with the trained weights in fp32."""
+        return self.frozen * frozen_itemsize + self.trained * _FP32_BYTES
 
 
 class WeightCounts(NamedTuple):
-    """Numbers of weights. A module that is used in several places counts for each."""
+    """The numbers of weights in the parts of a model. A module that is used in several places counts for each."""
 
-    whole: Count
-    largest_block: Count
-    outside_blocks: Count
-    in_small_tensors: Count
+    whole: WeightCount
+    largest_block: WeightCount
+    outside_blocks: WeightCount
+    in_small_tensors: WeightCount
+    """Those in the tensors that ZeRO-3 keeps gathered."""
     largest_layer: int
 
     @classmethod
     def of(cls, model: nn.Module, blocks: Collection[nn.Module]) -> Self:
-        """`blocks` are the units of sharding."""
-        units, every = set(blocks), [parameter for _, parameter in model.named_parameters(remove_duplicate=False)]
-
-        def own(module: nn.Module) -> Iterator[nn.Parameter]:
-            yield from module.parameters(recurse=False)
-            yield from (parameter for child in module.children() if child not in units for parameter in own(child))
-
+        """`blocks` are the units of sharding. A block inside another one does not count for the outer one."""
+        block_set = set(blocks)
+        parameters = [parameter for _, parameter in model.named_parameters(remove_duplicate=False)]
+        small_parameters = [parameter for parameter in parameters if parameter.numel() <= _PERSISTENT_WEIGHTS]
+        block_counts = [WeightCount.of(_parameters_outside(block_set, block)) for block in block_set]
         return cls(
-            Count.of(every),
-            max((Count.of([*own(unit)]) for unit in units), key=sum, default=Count()),
-            Count.of([*own(model)]),
-            Count.of([parameter for parameter in every if parameter.numel() <= _PERSISTENT]),
-            max(parameter.numel() for parameter in every),
+            whole=WeightCount.of(parameters),
+            largest_block=max(block_counts, key=lambda count: count.total, default=WeightCount()),
+            outside_blocks=WeightCount.of(_parameters_outside(block_set, model)),
+            in_small_tensors=WeightCount.of(small_parameters),
+            largest_layer=max(parameter.numel() for parameter in parameters),
         )
 
 
+def _parameters_outside(blocks: Container[nn.Module], module: nn.Module) -> list[nn.Parameter]:
+    """The parameters of `module`, without those of the `blocks` inside it."""
+    parameters = list(module.parameters(recurse=False))
+    for child in module.children():
+        if child not in blocks:
+            parameters += _parameters_outside(blocks, child)
+    return parameters
+
+
 class ZeroBuckets(NamedTuple):
-    """DeepSpeed's keys for its buffers, in weights. Its defaults take gigabytes, however small the model is."""
+    """DeepSpeed's keys for the sizes of its buffers, in weights. Its defaults take gigabytes for any model."""
 
     reduce_bucket_size: int
     stage3_prefetch_bucket_size: int
@@ -67,20 +84,30 @@ class ZeroBuckets(NamedTuple):
     @classmethod
     def of(cls, distributed: DistributedConfig, counts: WeightCounts) -> Self:
         """Sizes that follow the model's, unless the user's DeepSpeed config has its own."""
-        ahead = min(sum(counts.largest_block), _LARGEST_BUCKET)
-        ours = cls(min(counts.whole.trained, _LARGEST_BUCKET), ahead, 2 * ahead, ahead)
-        file = distributed.deepspeed_config
-        asked = read_deepspeed_json(file).get("zero_optimization", {}) if file else {}
-        return ours._replace(**{key: int(asked[key]) for key in cls._fields if isinstance(asked.get(key), int | float)})
+        one_block = min(counts.largest_block.total, _LARGEST_BUCKET)
+        sizes = {
+            "reduce_bucket_size": min(counts.whole.trained, _LARGEST_BUCKET),
+            "stage3_prefetch_bucket_size": one_block,
+            "stage3_max_live_parameters": 2 * one_block,
+            "stage3_max_reuse_distance": one_block,
+        }
+        if file := distributed.deepspeed_config:
+            user_settings = read_deepspeed_json(file).get("zero_optimization", {})
+            for key in sizes:
+                if isinstance(user_settings.get(key), int | float):
+                    sizes[key] = int(user_settings[key])
+        return cls(**sizes)
 
 
 class Overhead(NamedTuple):
-    """In bytes."""
+    """The bytes that a strategy adds, by when it holds them."""
 
     lasting: int = 0
+    """For the whole run."""
     in_passes: int = 0
-    """Beside the activations."""
+    """During the forward and backward passes, beside the activations."""
     between_passes: int = 0
+    """Only while there are no activations, as in the optimizer's step."""
     casts_weights: bool = False
     """Whether trained weights reach their layers in the run's precision, so that autocast keeps no copies."""
 
@@ -88,20 +115,44 @@ class Overhead(NamedTuple):
 def strategy_overhead(
     distributed: DistributedConfig, mesh: Mesh, counts: WeightCounts, itemsize: int, stored_size: float
 ) -> Overhead:
-    """`itemsize` is that of the run's precision, and `stored_size` that of a block's frozen weights."""
-    strategy, block = distributed.strategy, counts.largest_block
-    if strategy == "fsdp2":
-        # Beside the block in use: the next one, or this one's gradients and their fp32 copy for the reduction.
-        gathered = int(block.frozen * stored_size) + block.trained * itemsize
-        beside = max(gathered, block.trained * (itemsize + _FP32))
-        return Overhead(0, sum(counts.outside_blocks) * itemsize + gathered + beside, casts_weights=True)
-    if not strategy.startswith("zero"):
-        return Overhead(between_passes=min(counts.whole.frozen * itemsize, _DDP_BROADCAST_BYTES) * (mesh.size > 1))
+    """`itemsize` is the bytes of a value in the run's precision, and `stored_size` those of a block's frozen weight.
+
+    The two differ for a quantised model.
+    """
+    if distributed.strategy == "fsdp2":
+        return _fsdp_overhead(counts, itemsize, stored_size)
+    if distributed.strategy.startswith("zero"):
+        return _zero_overhead(distributed, mesh, counts, itemsize)
+    if mesh.size == 1:
+        return Overhead()
+    return Overhead(between_passes=min(counts.whole.frozen * itemsize, _DDP_BROADCAST_BYTES))
+
+
+def _fsdp_overhead(counts: WeightCounts, itemsize: int, stored_size: float) -> Overhead:
+    block = counts.largest_block
+    gathered_root = counts.outside_blocks.total * itemsize
+    gathered_block = int(block.frozen * stored_size) + block.trained * itemsize
+    block_gradients = block.trained * (itemsize + _FP32_BYTES)  # with their fp32 copy for the reduction
+    # Beside the block in use, it holds either the next block or this one's gradients.
+    in_passes = gathered_root + gathered_block + max(gathered_block, block_gradients)
+    return Overhead(in_passes=in_passes, casts_weights=True)
+
+
+def _zero_overhead(distributed: DistributedConfig, mesh: Mesh, counts: WeightCounts, itemsize: int) -> Overhead:
     buckets = ZeroBuckets.of(distributed, counts)
-    bucket, own = buckets.reduce_bucket_size * _FP32, int(counts.whole.trained * mesh.shares(distributed).optimizer)
-    if strategy != "zero3":
-        # The masters are a copy even of fp32 weights, and new gradients are gathered apart from the accumulated ones.
-        new = max(own * _FP32, bucket // 2) if strategy == "zero2" else 0
-        return Overhead(own * _FP32, bucket + new, bucket + own * _FP32)
-    live = min(buckets.stage3_max_live_parameters / sum(counts.whole), 1) * counts.whole.bytes(itemsize)
-    return Overhead(bucket + counts.in_small_tensors.bytes(itemsize), int(live), min(own, _SUB_GROUP) * _FP32)
+    bucket_bytes = buckets.reduce_bucket_size * _FP32_BYTES
+    my_weights = int(counts.whole.trained * mesh.shares(distributed).optimizer)
+
+    if distributed.strategy == "zero3":
+        gathered_fraction = min(buckets.stage3_max_live_parameters / counts.whole.total, 1)
+        return Overhead(
+            lasting=bucket_bytes + counts.in_small_tensors.bytes(itemsize),
+            in_passes=int(gathered_fraction * counts.whole.bytes(itemsize)),
+            between_passes=min(my_weights, _WEIGHTS_IN_AN_UPDATE) * _FP32_BYTES,
+        )
+
+    master_bytes = my_weights * _FP32_BYTES  # the masters are a copy even of fp32 weights
+    in_passes = bucket_bytes
+    if distributed.strategy == "zero2":  # it gathers new gradients apart from the accumulated ones
+        in_passes += max(master_bytes, bucket_bytes // 2)
+    return Overhead(lasting=master_bytes, in_passes=in_passes, between_passes=bucket_bytes + master_bytes)

@@ -19,30 +19,40 @@ class Shares(NamedTuple):
 
 @dataclass(frozen=True)
 class Mesh:
-    """replicate x shard x context, with context varying fastest. The first two make up the data-parallel group."""
+    """The ranks of a job, arranged as replicate x shard x context.
+
+    Neighbouring ranks share a sample. The first two dimensions make up the data-parallel group, whose ranks train on
+    different samples. For example, `fsdp2` on two nodes of 8 GPUs with `context_parallel: 2` is 2 x 4 x 2.
+    """
 
     replicate: int = 1
-    """Copies of the training state."""
+    """The number of copies of the training state."""
     shard: int = 1
-    """Data-parallel ranks over which ZeRO or FSDP2 shards one copy."""
+    """The number of data-parallel ranks over which ZeRO or FSDP2 shards one copy."""
     context: int = 1
-    """Ranks that split each sample's tokens."""
+    """The number of ranks that split each sample's tokens."""
     rank: int = 0
 
     @classmethod
     def for_training(cls, distributed: DistributedConfig, ranks_by_node: list[int], rank: int = 0) -> Self:
-        """If the config's sizes do not divide the ranks, this is the next larger mesh. See `check_fits`."""
-        ranks, context = sum(ranks_by_node), distributed.context_parallel
-        sharded_over = context if distributed.strategy in ("auto", "ddp") else ranks
-        if distributed.strategy == "fsdp2":
-            # With unequal nodes, or one rank on each, only sharding over all of them saves memory on every rank.
-            node = ranks_by_node[0]
-            is_regular = len(set(ranks_by_node)) == 1 and node > 1 and node % context == 0
-            sharded_over = distributed.shard_size or (node if is_regular else ranks)
-        shard = math.ceil(sharded_over / context)
-        return cls(math.ceil(ranks / shard / context), shard, context, rank)
+        """The mesh for a strategy on nodes with these numbers of ranks.
+
+        If the config's sizes do not divide the ranks, this is the next larger mesh, which `check_fits` refuses.
+        """
+        ranks = sum(ranks_by_node)
+        context = distributed.context_parallel
+        if distributed.strategy in ("auto", "ddp"):
+            ranks_per_copy = context
+        elif distributed.strategy == "fsdp2":
+            ranks_per_copy = distributed.shard_size or _default_shard_size(ranks_by_node, context)
+        else:
+            ranks_per_copy = ranks
+        shard = math.ceil(ranks_per_copy / context)
+        replicate = math.ceil(ranks / shard / context)
+        return cls(replicate, shard, context, rank)
 
     def check_fits(self, ranks: int) -> None:
+        """Refuse a mesh that does not have exactly the job's number of ranks."""
         if ranks % self.context:
             raise UsageError(
                 f"distributed.context_parallel is {self.context}, which does not divide the job's "
@@ -60,6 +70,7 @@ class Mesh:
 
     @property
     def dp_size(self) -> int:
+        """The number of data-parallel ranks. Ranks that share a sample count as one."""
         return self.replicate * self.shard
 
     @property
@@ -71,16 +82,32 @@ class Mesh:
         return self.rank % self.context
 
     def sharded_over(self, distributed: DistributedConfig) -> int:
-        """The ranks that hold one copy of the state between them. FSDP2 shards over the context ranks too."""
-        return self.shard * (self.context if distributed.strategy == "fsdp2" else 1)
+        """The number of ranks that hold one copy of the state between them. FSDP2 counts the context ranks too."""
+        if distributed.strategy == "fsdp2":
+            return self.shard * self.context
+        return self.shard
 
     def accumulation_steps(self, global_batch_size: int, batch_size: int) -> int:
         """The micro-batches that each rank runs in one optimizer step."""
         return math.ceil(global_batch_size / batch_size / self.dp_size)
 
     def shares(self, distributed: DistributedConfig) -> Shares:
-        own = 1 / self.sharded_over(distributed)
-        state = 0 if distributed.offload in ("optimizer", "all") else own
-        weights = 0 if distributed.offload in ("weights", "all") else own
-        partly = {"zero1": Shares(1, 1, state), "zero2": Shares(1, state, state)}
-        return partly.get(distributed.strategy, Shares(weights, state, state))
+        """The fractions of the training state that one device holds. What is offloaded counts as 0."""
+        one_shard = 1 / self.sharded_over(distributed)
+        state = 0 if distributed.offload in ("optimizer", "all") else one_shard
+        if distributed.strategy == "zero1":
+            return Shares(weights=1, gradients=1, optimizer=state)
+        if distributed.strategy == "zero2":
+            return Shares(weights=1, gradients=state, optimizer=state)
+        weights = 0 if distributed.offload in ("weights", "all") else one_shard
+        return Shares(weights=weights, gradients=state, optimizer=state)
+
+
+def _default_shard_size(ranks_by_node: list[int], context: int) -> int:
+    """FSDP2 shards over the ranks of one node, if the nodes allow that."""
+    node_size = ranks_by_node[0]
+    has_equal_nodes = len(set(ranks_by_node)) == 1
+    if has_equal_nodes and node_size > 1 and node_size % context == 0:
+        return node_size
+    # With unequal nodes, or one rank on each, only sharding over all of them saves memory on every rank.
+    return sum(ranks_by_node)

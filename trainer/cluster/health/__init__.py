@@ -1,1 +1,4 @@
-"""Checks before a run, and failure detection during it."""
+# FORWARD trainer.cluster
+# ruff: noqa
+# fmt: off
+from trainer.cluster import *

@@ -1,4 +1,4 @@
-"""The strategies, each behind the few calls that the loop needs."""
+"""The strategies DDP, ZeRO and FSDP2, each behind the one `Engine` interface that the trainer calls."""
 
 import os
 from collections.abc import Iterator
@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config.schema import ResolvedConfig
 from trainer.parallel.engines.base import Engine
-from trainer.parallel.engines.ddp import DdpEngine
-from trainer.parallel.engines.flat import FlatEngine
+from trainer.parallel.engines.ddp import DdpEngine, FlatEngine
 from trainer.parallel.group import process_group
 from trainer.parallel.mesh import Mesh
 
@@ -17,22 +16,27 @@ __all__ = ["Engine", "start_engine"]
 
 @contextmanager
 def start_engine(control: ControlPlane, config: ResolvedConfig, mesh: Mesh) -> Iterator[Engine]:
-    """Create the process group. No rank may call this before the cache is complete."""
-    strategy = config.distributed.strategy
-    kind: type[Engine] = FlatEngine if config.train.cuda_graphs else DdpEngine
-    if strategy == "fsdp2":
-        from trainer.parallel.engines.fsdp import FsdpEngine
-
-        kind = FsdpEngine
-    elif strategy.startswith("zero"):
-        from trainer.parallel.engines.zero import ZeroEngine
-
-        kind = ZeroEngine
-    # Under torchrun, Accelerate expects a group even of one.
-    needs_group = control.size > 1 or strategy != "ddp" or "LOCAL_RANK" in os.environ
+    """Create the process group and the strategy's engine. No rank may call this before the cache is complete."""
+    engine_class = _engine_class(config)
+    # Under a launcher, Accelerate expects a process group even for one rank.
+    needs_group = control.size > 1 or config.distributed.strategy != "ddp" or "LOCAL_RANK" in os.environ
     with process_group(control, mesh, needed=needs_group) as group:
-        engine = kind(config, group)
+        engine = engine_class(config, group)
         try:
             yield engine
         finally:
             engine.close()
+
+
+def _engine_class(config: ResolvedConfig) -> type[Engine]:
+    """The sharding engines are imported only here, so that a DDP run does not wait for their libraries."""
+    strategy = config.distributed.strategy
+    if strategy == "fsdp2":
+        from trainer.parallel.engines.fsdp import FsdpEngine
+
+        return FsdpEngine
+    if strategy.startswith("zero"):
+        from trainer.parallel.engines.zero import ZeroEngine
+
+        return ZeroEngine
+    return FlatEngine if config.train.cuda_graphs else DdpEngine

@@ -4,6 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,26 +14,28 @@ from torch import Tensor, nn
 from trainer.base import activity
 from trainer.base.devices import synchronize
 from trainer.config.schema import ResolvedConfig
-from trainer.parallel.engines.loss_scale import LossScale
 from trainer.parallel.group import Group
-from trainer.parallel.shards import Layout, Shard, ShardExchange
+from trainer.parallel.shards import ShardExchange, TensorLayout, TensorShard
 
 EMA_STATE = "ema"
 """The name of the weights' moving average among the optimizer's states."""
 
 Compress = Callable[[nn.Module], None]
-"""Quantises or offloads a block, if the run does that. It comes just before the block is sharded."""
+"""Quantises or offloads a block, if the run does that. An engine calls it just before it shards the block."""
 
 WarmUpPass = Callable[[], Tensor]
 """A forward pass through the engine's model, whose loss is weighted by zero."""
+
+_FIRST_LOSS_SCALE = 2.0**16
+_STEPS_TO_DOUBLE_LOSS_SCALE = 2000
 
 
 class Engine(ABC):
     """A strategy: it sums gradients over micro-batches and data-parallel ranks, and applies them if they are finite.
 
     Set-up is `place`, `prepare`, `warm_up` and perhaps `restore`. A step is then `backward` inside `micro_batch` for
-    each micro-batch, and one `step`. Every rank makes every call. Tensors that go in or out are this rank's
-    shards: flat if the strategy shards them, and else whole.
+    each micro-batch, and one `step`. Every rank makes every call. Weights and optimizer states that go in or out are
+    this rank's shards: flat if the strategy shards them, and else whole.
     """
 
     model: nn.Module
@@ -42,33 +45,36 @@ class Engine(ABC):
     is_replicated = False
     """Whether every rank holds the whole state, so that a save needs no other rank."""
     gathers_weights = False
-    """Whether a forward pass works on copies of the weights, which come and go."""
+    """Whether a forward pass works on copies of the weights, which are gathered from their shards and then dropped."""
     gathers_by_layer = False
-    """Whether a weight is unsharded only while its own module is being called."""
+    """Whether a weight is gathered only while its own module is being called."""
 
     def __init__(self, config: ResolvedConfig, group: Group) -> None:
-        self._control, self._mesh, self._config, self.group = group.control, group.mesh, config, group
-        self.shares = group.mesh.shares(config.distributed)
+        self.group = group
+        self._control = group.control
+        self._mesh = group.mesh
+        self._config = config
+
         precision = config.train.precision
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+        self.loss_scale = LossScale(self._control.device, enabled=precision == "fp16")
         self._sums_in_bf16 = config.distributed.gradient_dtype == "bf16"
-        self._live: dict[nn.Parameter, Tensor] = {}
-        """The trained weights that `substituting` has set aside. A rescue may read them from another thread."""
-        self._substitution = threading.Lock()
-        self._lengths: dict[nn.Parameter, list[int]] = {}
-        self.exchange = ShardExchange(group.control.rank, group.control.device, replicas=group.world)
-        self.loss_scale = LossScale(group.control.device, enabled=precision == "fp16")
 
-    def autocast(self) -> AbstractContextManager[object]:
-        # Each weight is used once in a forward pass, so a cache of their casts would only keep them all alive.
-        enabled = self.dtype != torch.float32
-        return torch.autocast(self._control.device.type, self.dtype if enabled else None, enabled, cache_enabled=False)
+        self.shares = group.mesh.shares(config.distributed)
+        self.exchange = ShardExchange(self._control.rank, self._control.device, replicas=group.world)
+        self._shard_lengths: dict[nn.Parameter, list[int]] = {}
+        self._set_aside: dict[nn.Parameter, Tensor] = {}
+        """The trained weights while `substituting` lasts. A save after a failure may read them from another thread."""
+        self._set_aside_lock = threading.Lock()
+
+    # Setting up
 
     @abstractmethod
     def place(self, model: nn.Module, blocks: Sequence[nn.Module], compress: Compress) -> None:
         """Put a memory-mapped model on the device. `blocks` are the units of sharding, inner ones first."""
 
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        """Take the optimizer of the placed model's weights, and wrap the model as the strategy needs."""
         self._optimizer = optimizer
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._control.barrier()  # loading and compiling take each rank its own time
@@ -86,25 +92,46 @@ class Engine(ABC):
             self.backward(forward())
         self.clear_gradients()
 
+    def close(self) -> None:  # noqa: B027
+        """Undo what the libraries keep in globals, so that another run can follow in this process."""
+
+    # A step
+
     @abstractmethod
     def micro_batch(self, *, last: bool) -> AbstractContextManager[object]:
-        """Wraps one forward and backward pass."""
+        """Wraps one forward and backward pass. After the `last` of a step, the gradients are summed over all ranks."""
+
+    def autocast(self) -> AbstractContextManager[object]:
+        enabled = self.dtype != torch.float32
+        dtype = self.dtype if enabled else None
+        # Each weight is used once in a forward pass, so a cache of their casts would only keep them all alive.
+        return torch.autocast(self._control.device.type, dtype, enabled, cache_enabled=False)
 
     def backward(self, loss: Tensor) -> None:
         """`loss` is a scalar: this micro-batch's share of the global batch's mean loss."""
-        (loss * (self.loss_scale.value * self._mesh.dp_size)).backward()  # ranks are averaged, and we want their sum
+        factor = self.loss_scale.value * self._mesh.dp_size  # ranks are averaged, and we want their sum
+        (loss * factor).backward()
 
     def step(self, lr: float) -> Tensor:
-        """Clip and apply the gradient. Returns its unclipped L2 norm as an fp32 scalar, without a sync if fused."""
+        """Clip and apply the gradient, unless it is not finite. Returns its L2 norm before clipping, as an fp32 scalar.
+
+        With a fused optimizer, this never waits for the device.
+        """
         self._set_lr(lr)
-        scale, max_norm = self.loss_scale.value, self._config.train.max_grad_norm
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        scale = self.loss_scale.value
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         norm = self._norm(gradients) / scale
-        divisor = scale * ((norm + 1e-6) / max_norm).clamp(min=1) if max_norm else scale
+        divisor = scale
+        if max_norm := self._config.train.max_grad_norm:
+            divisor = scale * ((norm + 1e-6) / max_norm).clamp(min=1)
+
         if self._optimizer.defaults.get("fused"):
             # As under GradScaler, it divides the gradient by `grad_scale`, and skips the update on `found_inf`.
-            home = self._parameters[0].device  # torch would copy them to offloaded weights without waiting
-            vars(self._optimizer).update(grad_scale=divisor.to(home), found_inf=(~norm.isfinite()).float().to(home))
+            # Both are moved here, since torch would copy them to offloaded weights without waiting for the copy.
+            weights_device = self._parameters[0].device
+            grad_scale = divisor.to(weights_device)
+            found_inf = (~norm.isfinite()).float().to(weights_device)
+            vars(self._optimizer).update(grad_scale=grad_scale, found_inf=found_inf)
             self._optimizer.step()
         elif norm.isfinite():
             for gradient in gradients:
@@ -117,45 +144,29 @@ class Engine(ABC):
     def clear_gradients(self) -> None:
         self._optimizer.zero_grad()
 
+    # Saving and restoring
+
     def state_names(self, parameter: nn.Parameter) -> list[str]:
+        """The names of the optimizer's states for this weight, such as `exp_avg` and `step`."""
         return sorted(self._optimizer.state.get(parameter, ()))
 
-    def shard(self, parameter: nn.Parameter, state: str = "") -> Shard:
+    def shard(self, parameter: nn.Parameter, state: str = "") -> TensorShard:
         """This rank's part of a trained weight, or of one of its optimizer states. bf16 is widened to fp32."""
-        with self._substitution:
-            weight = self._live.get(parameter, parameter).detach()
+        with self._set_aside_lock:
+            weight = self._set_aside.get(parameter, parameter).detach()
         tensor = torch.as_tensor(self._optimizer.state[parameter][state]) if state else weight
         dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
-        layout = Layout(tensor.shape, dtype, self.shard_lengths(parameter, state))
-        return Shard(layout, lambda: self._local(tensor).to(dtype))
+        layout = TensorLayout(tensor.shape, dtype, self.shard_lengths(parameter, state))
+        return TensorShard(layout, lambda: self._local(tensor).to(dtype))
 
     def shard_lengths(self, parameter: nn.Parameter, state: str = "") -> Sequence[int] | None:
-        """`Layout.lengths` of a weight or of a state, which need not exist yet."""
-        return None if state == "step" else self._lengths.get(parameter)
+        """How many values of a weight or of its state each rank holds, or None if each holds it whole.
 
-    def substituting(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> AbstractContextManager[None]:
-        """Inside the block, forward passes use these weights. The live ones stay as they are."""
-        return self._pointing_at(weights)
-
-    def replacing(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> AbstractContextManager[None]:
-        """`substituting` that takes no memory on the device. The live weights wait on the host, unseen by a rescue."""
-        if self.gathers_weights:  # it overwrites the shards anyway
-            return self.substituting(weights)
-        return overwriting(((p.data, weight) for p, weight in weights), lambda: None, self._control.device)
-
-    @contextmanager
-    def _pointing_at(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> Iterator[None]:
-        try:
-            for parameter, weight in weights:
-                substitute = torch.empty_like(parameter.data).copy_(weight)
-                with self._substitution:
-                    self._live[parameter], parameter.data = parameter.data, substitute
-            yield
-        finally:
-            with self._substitution:
-                for parameter, live in self._live.items():
-                    parameter.data = live
-                self._live.clear()
+        The state need not exist yet.
+        """
+        if state == "step":
+            return None
+        return self._shard_lengths.get(parameter)
 
     @torch.no_grad()
     def restore(
@@ -165,21 +176,56 @@ class Engine(ABC):
         self._optimizer.state.clear()
         for parameter, weight in weights:
             self._fill(parameter, weight)
-        for parameter, name, value in states:
-            own: Tensor | int
-            if name == "step" and not value.is_floating_point():  # the optimizers that count in Python
-                own = int(value)
-            elif name == EMA_STATE and self._config.ema.on_cpu:
-                own = value.clone()
-            elif not (self.shard_lengths(parameter, name) or _is_like(value, parameter)):
-                own = value.to(parameter.device, copy=True)
-            else:  # the fused kernel walks raw memory, so a moment must have its parameter's strides
-                dtype = value.dtype if name == EMA_STATE else parameter.dtype
-                own = self._fill(torch.empty_like(parameter, dtype=dtype), value)
-            self._optimizer.state[parameter][name] = own
+        for parameter, name, stored in states:
+            self._optimizer.state[parameter][name] = self._restored_state(parameter, name, stored)
 
-    def close(self) -> None:  # noqa: B027
-        """Undo what the libraries keep in globals, so that another run can follow in this process."""
+    def _restored_state(self, parameter: nn.Parameter, name: str, stored: Tensor) -> Tensor | int:
+        """A state from a checkpoint, in the type and on the device that the optimizer keeps it in."""
+        if name == "step" and not stored.is_floating_point():  # some optimizers count in Python
+            return int(stored)
+        if name == EMA_STATE and self._config.ema.on_cpu:
+            return stored.clone()
+        is_like_weight = stored.shape == parameter.shape and stored.is_floating_point()
+        if is_like_weight or self.shard_lengths(parameter, name):
+            # The fused kernel walks raw memory, so a moment must have its parameter's strides.
+            dtype = stored.dtype if name == EMA_STATE else parameter.dtype
+            state = torch.empty_like(parameter, dtype=dtype)
+            self._fill(state, stored)
+            return state
+        return stored.to(parameter.device, copy=True)
+
+    # Forward passes with other weights, such as the EMA
+
+    def substituting(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> AbstractContextManager[None]:
+        """Inside the block, forward passes use these weights in place of the trained ones."""
+        return self._pointing_at(weights)
+
+    def replacing(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> AbstractContextManager[None]:
+        """Like `substituting`, but with no second copy on the device: the trained weights wait on the host.
+
+        A save after a failure cannot see them there.
+        """
+        if self.gathers_weights:  # such an engine's `substituting` works that way already
+            return self.substituting(weights)
+        tensors = ((parameter.data, substitute) for parameter, substitute in weights)
+        return overwriting(tensors, self._control.device)
+
+    @contextmanager
+    def _pointing_at(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> Iterator[None]:
+        try:
+            for parameter, weight in weights:
+                substitute = torch.empty_like(parameter.data).copy_(weight)
+                with self._set_aside_lock:
+                    self._set_aside[parameter] = parameter.data
+                    parameter.data = substitute
+            yield
+        finally:
+            with self._set_aside_lock:
+                for parameter, trained_weight in self._set_aside.items():
+                    parameter.data = trained_weight
+                self._set_aside.clear()
+
+    # For the strategies to use and to override
 
     def _set_lr(self, lr: float) -> None:
         for group in self._optimizer.param_groups:
@@ -194,25 +240,28 @@ class Engine(ABC):
         """The values of a tensor that are in this rank's memory."""
         return tensor
 
-    def _fill(self, tensor: Tensor, values: Tensor) -> Tensor:
-        (local := self._local(tensor)).copy_(values.view_as(local))
-        return tensor
+    def _fill(self, tensor: Tensor, shard: Tensor) -> None:
+        local = self._local(tensor)
+        local.copy_(shard.view_as(local))
 
-    def _shard_over(
-        self, peers: dist.ProcessGroup | None, replicas: dist.ProcessGroup | None, own_lengths: Sequence[int]
+    def _share_shard_lengths(
+        self, peers: dist.ProcessGroup | None, replicas: dist.ProcessGroup | None, my_lengths: Sequence[int]
     ) -> None:
         """Tell the `peers` how many values of each trained weight this rank holds, and learn how many they do."""
         self.exchange = ShardExchange(self._control.rank, self._control.device, peers, replicas)
-        own = torch.tensor(own_lengths, device=self._control.device)
-        dist.all_gather(by_rank := [torch.empty_like(own) for _ in range(dist.get_world_size(peers))], own, peers)
-        self._lengths = dict(zip(self._parameters, torch.stack(by_rank, dim=1).tolist(), strict=True))
+        lengths = torch.tensor(my_lengths, device=self._control.device)
+        lengths_by_rank = [torch.empty_like(lengths) for _ in range(dist.get_world_size(peers))]
+        dist.all_gather(lengths_by_rank, lengths, peers)
+        lengths_by_parameter = torch.stack(lengths_by_rank, dim=1).tolist()
+        self._shard_lengths = dict(zip(self._parameters, lengths_by_parameter, strict=True))
 
-    def _load(self, parameters: Iterable[nn.Parameter], in_fp32: Container[nn.Parameter]) -> None:
+    def _load(self, parameters: Iterable[nn.Parameter], frozen_in_fp32: Container[nn.Parameter]) -> None:
         """Copy parameters from the mapped file to the device: in the run's precision, or in fp32 if trained."""
+        trains_in_fp32 = not self._config.train.stochastic_rounding
         for parameter in parameters:
-            is_fp32 = not self._config.train.stochastic_rounding if parameter.requires_grad else parameter in in_fp32
+            is_fp32 = trains_in_fp32 if parameter.requires_grad else parameter in frozen_in_fp32
             dtype = torch.float32 if is_fp32 else self.dtype
-            # A collective that wrote into the mapped file's pages would make them this process's own, for good.
+            # Always a copy: a collective that wrote into the mapped file's pages would keep them in memory for good.
             parameter.data = parameter.data.to(self._control.device, dtype, copy=True)
             activity.current().advance(0)
 
@@ -221,52 +270,71 @@ class Engine(ABC):
             buffer.data = buffer.data.to(self._control.device, copy=True)
 
 
-class ReplicatedEngine(Engine):
-    """Every rank holds all the weights."""
+class LossScale:
+    """fp16's dynamic loss scale (Micikevicius et al. 2018). It is the same under every strategy.
 
-    is_replicated = True
+    It lives on the device, so that a step need not wait to learn whether its gradient was finite. In other precisions
+    it is not `enabled`, and stays 1.
+    """
 
-    def place(self, model: nn.Module, blocks: Sequence[nn.Module], compress: Compress) -> None:
-        for block in blocks:
-            compress(block)
-        self._load(model.parameters(), kept_in_fp32(model))
-        self.model = model.to(self._control.device)
-        is_dora = self._config.lora.kind == "dora"  # peft flattens its convolutions with `view`
-        for parameter in model.parameters():
-            if parameter.ndim == 4 and not (is_dora and parameter.requires_grad):
-                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+    def __init__(self, device: torch.device, *, enabled: bool) -> None:
+        self.enabled = enabled
+        self.value = torch.tensor(_FIRST_LOSS_SCALE if enabled else 1.0, device=device)
+        self._good_steps = torch.tensor(0, device=device)
+
+    def update(self, is_finite: Tensor) -> None:
+        """Halve the scale after a gradient that is not finite, and double it after 2,000 finite ones in a row."""
+        if not self.enabled:
+            return
+        good_steps = torch.where(is_finite, self._good_steps + 1, 0)
+        if_finite = torch.where(good_steps == _STEPS_TO_DOUBLE_LOSS_SCALE, self.value * 2, self.value)
+        self.value.copy_(torch.where(is_finite, if_finite, self.value * 0.5))
+        self._good_steps.copy_(good_steps % _STEPS_TO_DOUBLE_LOSS_SCALE)
+
+    def state(self) -> dict[str, Any] | None:
+        if not self.enabled:
+            return None
+        return {"scale": self.value.item(), "good_steps": self._good_steps.item()}
+
+    def restore(self, state: dict[str, Any] | None) -> None:
+        if self.enabled and state:
+            self.value.fill_(state["scale"])
+            self._good_steps.fill_(state["good_steps"])
 
 
 @contextmanager
 def overwriting(
-    shards: Iterable[tuple[Tensor, Tensor]], drop_gathered: Callable[[], None], device: torch.device
+    substitutes: Iterable[tuple[Tensor, Tensor]], device: torch.device, drop_gathered: Callable[[], None] | None = None
 ) -> Iterator[None]:
-    """`substituting` for sharded weights, given as each shard and its substitute. The live ones wait on the host."""
-    drop_gathered()
-    live = []
+    """Inside the block, the first tensor of each pair holds the second one's values. Its own wait on the host.
+
+    `drop_gathered` makes a sharded model forget the weights that it has gathered, since they would be stale.
+    """
+    if drop_gathered:
+        drop_gathered()
+    originals = []
     try:
-        for shard, substitute in shards:
-            live.append((shard, shard.to("cpu", copy=True)))
-            shard.copy_(substitute.view_as(shard))
+        for tensor, substitute in substitutes:
+            originals.append((tensor, tensor.to("cpu", copy=True)))
+            tensor.copy_(substitute.view_as(tensor))
         synchronize(device)  # ZeRO-3 gathers on a stream of its own, which would not wait for the copies
         yield
     finally:
-        for shard, values in live:
-            shard.copy_(values)
+        for tensor, original in originals:
+            tensor.copy_(original)
     synchronize(device)
-    drop_gathered()
-
-
-def _is_like(state: Tensor, parameter: Tensor) -> bool:
-    return state.shape == parameter.shape and state.is_floating_point()
+    if drop_gathered:
+        drop_gathered()
 
 
 def kept_in_fp32(model: nn.Module) -> set[nn.Parameter]:
     """The frozen parameters that diffusers would leave in fp32 when it loads their model in 16 bits."""
-    return {
-        parameter
-        for part in model.modules()
-        if isinstance(part, ModelMixin) and (names := part._keep_in_fp32_modules)  # diffusers has no public way to ask
-        for name, parameter in part.named_parameters()
-        if not parameter.requires_grad and set(names) & set(name.split("."))
-    }
+    kept = set()
+    for network in model.modules():
+        # diffusers has no public way to ask for these names.
+        if isinstance(network, ModelMixin) and network._keep_in_fp32_modules:
+            module_names = set(network._keep_in_fp32_modules)
+            for name, parameter in network.named_parameters():
+                if not parameter.requires_grad and module_names & set(name.split(".")):
+                    kept.add(parameter)
+    return kept

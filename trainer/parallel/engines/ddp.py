@@ -1,21 +1,43 @@
-"""Every rank holds everything, and gradients are summed at the end of a step."""
+"""The `ddp` strategy: every rank holds everything, and the gradients are summed at the end of a step."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import GradientAccumulationPlugin, patch_environment
+from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer.base.devices import is_accelerator
 from trainer.base.errors import RunError
-from trainer.parallel.engines.base import ReplicatedEngine
+from trainer.parallel.engines.base import Compress, Engine, kept_in_fp32
+
+
+class ReplicatedEngine(Engine):
+    """What both engines for `ddp` share: every rank loads all the weights."""
+
+    is_replicated = True
+
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module], compress: Compress) -> None:
+        for block in blocks:
+            compress(block)
+        self._load(model.parameters(), kept_in_fp32(model))
+        self.model = model.to(self._control.device)
+
+        # 2D convolutions are faster with their channels last. peft flattens DoRA's with `view`, so those must stay.
+        is_dora = self._config.lora.kind == "dora"
+        for parameter in model.parameters():
+            if parameter.ndim == 4 and not (is_dora and parameter.requires_grad):
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
 
 
 class DdpEngine(ReplicatedEngine):
+    """torch's DistributedDataParallel, set up by Accelerate."""
+
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:
         super().prepare(optimizer)
         self._accelerator = self._start_accelerate()
@@ -37,7 +59,7 @@ class DdpEngine(ReplicatedEngine):
 
     def _start_accelerate(self) -> Accelerator:
         control = self._control
-        with patch_environment(ACCELERATE_USE_DEEPSPEED="false"):  # its stage 0 is DDP
+        with patch_environment(ACCELERATE_USE_DEEPSPEED="false"):  # ZeRO's stage 0 is DDP, and needs no DeepSpeed
             accelerator = Accelerator(
                 cpu=not is_accelerator(control.device),
                 # These are done by us, whatever the launcher has exported. Accelerate would drop fp16 on CPU in
@@ -56,5 +78,34 @@ class DdpEngine(ReplicatedEngine):
 
 
 def _sum_in_bf16(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """Under its own name, DDP would refuse the hook on any backend but NCCL."""
+    """torch's `bf16_compress_hook` under another name. DDP refuses a hook of that name on any backend but NCCL."""
     return bf16_compress_hook(group, bucket)
+
+
+class FlatEngine(ReplicatedEngine):
+    """DDP's arithmetic for `train.cuda_graphs`, since a replayed graph would never call DDP's hooks.
+
+    All gradients lie in one flat buffer that never moves, and one collective in each step sums it.
+    """
+
+    def prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        super().prepare(optimizer)
+        sizes = [parameter.numel() for parameter in self._parameters]
+        self._gradients = self._parameters[0].new_zeros(sum(sizes))
+        for parameter, gradient in zip(self._parameters, self._gradients.split(sizes), strict=True):
+            parameter.grad = gradient.as_strided(parameter.shape, parameter.stride())
+
+    @contextmanager
+    def micro_batch(self, *, last: bool) -> Iterator[None]:
+        yield
+        if last and self._control.size > 1:
+            self._gradients.div_(self._mesh.dp_size)
+            summed = self._gradients.bfloat16() if self._sums_in_bf16 else self._gradients
+            dist.all_reduce(summed)
+            self._gradients.copy_(summed)
+
+    def clear_gradients(self) -> None:
+        self._gradients.zero_()
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        return super()._norm([self._gradients])

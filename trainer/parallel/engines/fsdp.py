@@ -1,4 +1,4 @@
-"""FSDP2: weights, gradients and optimizer are sharded inside a node, and replicated across nodes.
+"""FSDP2: the weights, gradients and optimizer state are sharded inside a node, and replicated across nodes.
 
 It calls torch itself, since Accelerate's plugin falls back to DDP on CPU ranks without a word.
 """
@@ -28,20 +28,27 @@ class FsdpEngine(Engine):
 
     def __init__(self, config: ResolvedConfig, group: Group) -> None:
         super().__init__(config, group)
-        copies, size = group.mesh.replicate, group.mesh.sharded_over(config.distributed)
-        mesh = group.device_mesh(replicate=copies, shard=size)
-        self._device_mesh, self._sharing = mesh if copies > 1 else mesh["shard"], mesh.get_group("shard")
+        copies = group.mesh.replicate
+        shard_size = group.mesh.sharded_over(config.distributed)
+        mesh = group.device_mesh(replicate=copies, shard=shard_size)
+        self._device_mesh = mesh if copies > 1 else mesh["shard"]
+        self._peers = mesh.get_group("shard")
         self._replicas = mesh.get_group("replicate") if copies > 1 else None
-        log.info("Sharding %s of the model over %s each", count(copies, "copy", "copies"), count(size, "rank"))
+        log.info("Sharding %s of the model over %s each", count(copies, "copy", "copies"), count(shard_size, "rank"))
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module], compress: Compress) -> None:
-        # Inputs keep their dtypes: timesteps and sizes do not fit in 16 bits.
-        summed = torch.bfloat16 if self._sums_in_bf16 else torch.float32
-        precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=summed, cast_forward_inputs=False)
+        """Load and shard one block after the other, so that no rank ever holds the whole model."""
+        precision = MixedPrecisionPolicy(
+            param_dtype=self.dtype,
+            reduce_dtype=torch.bfloat16 if self._sums_in_bf16 else torch.float32,
+            cast_forward_inputs=False,  # timesteps and sizes do not fit in 16 bits
+        )
+        offload = OffloadPolicy()
+        if self._config.distributed.offload == "all":
+            offload = CPUOffloadPolicy(pin_memory=is_accelerator(self._control.device))
+
         self._load_buffers(model)
-        in_fp32 = kept_in_fp32(model)  # not sharded, since FSDP2 gathers all of a unit's weights in one dtype
-        is_offloaded = self._config.distributed.offload == "all"
-        offload = CPUOffloadPolicy(is_accelerator(self._control.device)) if is_offloaded else OffloadPolicy()
+        in_fp32 = kept_in_fp32(model)  # these are not sharded, since FSDP2 gathers all of a unit's weights in one dtype
         for unit in (*blocks, model):
             compress(unit)
             unsharded = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
@@ -54,7 +61,8 @@ class FsdpEngine(Engine):
 
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:
         super().prepare(optimizer)
-        self._shard_over(self._sharing, self._replicas, [self._local(p).numel() for p in self._parameters])
+        my_lengths = [self._local(parameter).numel() for parameter in self._parameters]
+        self._share_shard_lengths(self._peers, self._replicas, my_lengths)
 
     @contextmanager
     def micro_batch(self, *, last: bool) -> Iterator[None]:
@@ -63,15 +71,18 @@ class FsdpEngine(Engine):
         yield
 
     def substituting(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> AbstractContextManager[None]:
-        shards = ((self._local(parameter), weight) for parameter, weight in weights)
+        shards = ((self._local(parameter), substitute) for parameter, substitute in weights)
         reshard = cast(FSDPModule, self.model).reshard  # the root stays gathered after a forward pass
-        return overwriting(shards, reshard, self._control.device)
+        return overwriting(shards, self._control.device, drop_gathered=reshard)
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
-        own = map(self._local, gradients)
-        square = super()._norm([shard for shard in own if shard.numel()]).to(self._control.device).square()
-        dist.all_reduce(square, group=self._sharing)
-        return square.sqrt()
+        shards = [self._local(gradient) for gradient in gradients]
+        my_norm = super()._norm([shard for shard in shards if shard.numel()])
+        sum_of_squares = my_norm.to(self._control.device).square()
+        dist.all_reduce(sum_of_squares, group=self._peers)
+        return sum_of_squares.sqrt()
 
     def _local(self, tensor: Tensor) -> Tensor:
-        return cast(DTensor, tensor.detach()).to_local() if isinstance(tensor, DTensor) else tensor
+        if isinstance(tensor, DTensor):
+            return cast(DTensor, tensor.detach()).to_local()
+        return tensor

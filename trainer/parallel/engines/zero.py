@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO: stage 1 shards the optimizer, 2 the gradients too, and 3 the weights too.
+"""DeepSpeed's ZeRO: stage 1 shards the optimizer state, 2 the gradients too, and 3 the weights too.
 
 DeepSpeed is told that the model is fp32, and autocast happens inside it. Its own bf16 would round the trained weights
 before it makes their fp32 masters. It is called directly, since Accelerate's plugin can drop it without a word.
@@ -8,7 +8,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from io import StringIO
 from typing import Any
 
@@ -19,27 +19,34 @@ from torch import Tensor, nn
 from trainer.base import activity
 from trainer.base.devices import is_accelerator
 from trainer.base.errors import RunError, UsageError
-from trainer.base.extras import import_extra
+from trainer.base.optional_imports import import_extra
 from trainer.cluster.deepspeed_json import passthrough_keys, read_deepspeed_json
 from trainer.config.schema import ResolvedConfig
 from trainer.parallel.engines.base import Compress, Engine, WarmUpPass, kept_in_fp32, overwriting
 from trainer.parallel.group import Group
 from trainer.parallel.memory import WeightCounts, ZeroBuckets
 from trainer.parallel.mesh import Mesh
-from trainer.parallel.shards import Layout, Shard
+from trainer.parallel.shards import TensorLayout, TensorShard
+
+ZeroParameter = Any
+"""A parameter with the attributes that DeepSpeed adds to it, such as `ds_tensor`, its shard under stage 3."""
 
 
 class ZeroEngine(Engine):
     def __init__(self, config: ResolvedConfig, group: Group) -> None:
         super().__init__(config, group)
-        control = group.control
-        self._stage = int(config.distributed.strategy[-1])
-        self._settings = _settings(config, group.mesh, control.device)
+        device = group.control.device
+        self._stage = int(config.distributed.strategy.removeprefix("zero"))
+        self._settings = _deepspeed_settings(config, self._stage, group.mesh, device)
         self._undo = ExitStack()
         self._undo.enter_context(patch_environment(LOCAL_RANK=os.getenv("LOCAL_RANK", 0)))  # unset without a launcher
-        self._deepspeed = self._undo.enter_context(_deepspeed_on(control.device, self._settings))
-        # It runs a hook for each tensor that a module returns, which can be one a sample, and compares ranks' counts.
-        self.needs_equal_batches = self.gathers_weights = self.gathers_by_layer = self._stage == 3
+        self._deepspeed = self._undo.enter_context(_deepspeed_on(device, self._settings))
+        if self._stage == 3:
+            self.gathers_weights = True
+            self.gathers_by_layer = True
+            # It runs a hook for each tensor that a module returns, which can be one for each sample, and compares the
+            # ranks' counts of those hooks.
+            self.needs_equal_batches = True
 
     def place(self, model: nn.Module, blocks: Sequence[nn.Module], compress: Compress) -> None:
         buckets = ZeroBuckets.of(self._config.distributed, WeightCounts.of(model, blocks))
@@ -47,38 +54,49 @@ class ZeroEngine(Engine):
         self._load_buffers(model)
         self._control.barrier()
         in_fp32 = kept_in_fp32(model)
-        for unit in (*blocks, model) if self._stage == 3 else (model,):
-            self._load((parameter for parameter in unit.parameters() if not hasattr(parameter, "ds_id")), in_fp32)
-            if self._stage == 3:
+        if self._stage == 3:
+            for unit in (*blocks, model):  # one after the other, so that no rank ever holds the whole model
+                self._load(_not_yet_sharded(unit), in_fp32)
                 self._deepspeed.zero.Init(module=unit, config_dict_or_path=self._settings, dtype=torch.float32)
+        else:
+            self._load(model.parameters(), in_fp32)
         self.model = model
 
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:
         super().prepare(optimizer)
         model = _Autocasting(self.model, self.autocast)
         with redirect_stdout(StringIO()):
-            self._engine = self._deepspeed.initialize(model=model, optimizer=optimizer, config=self._settings)[0]
+            self._engine, *_ = self._deepspeed.initialize(model=model, optimizer=optimizer, config=self._settings)
         self._undo.callback(self._engine.destroy)
         self.model = self._engine
-        stage, ranks, dp_size = self._engine.zero_optimization_stage(), self._engine.world_size, self._mesh.dp_size
-        if (stage, ranks) != (self._stage, dp_size):
-            raise RunError(f"DeepSpeed set up stage {stage} on {ranks} ranks, not {self._stage} on {dp_size}.")
-        self._shard_over(torch.distributed.group.WORLD, None, list(map(self._own_length, self._parameters)))
+
+        stage = self._engine.zero_optimization_stage()
+        ranks = self._engine.world_size
+        if stage != self._stage or ranks != self._mesh.dp_size:
+            raise RunError(
+                f"DeepSpeed set up stage {stage} on {ranks} ranks, not {self._stage} on {self._mesh.dp_size}."
+            )
+        my_lengths = [self._my_length(parameter) for parameter in self._parameters]
+        self._share_shard_lengths(torch.distributed.group.WORLD, None, my_lengths)
 
     def warm_up(self, forward: WarmUpPass) -> None:
-        """Warm up without stepping. The zero gradients stay for the first step to add to.
-
-        Stage 3 records its first micro-batch, and in the second works out when to release each weight. That takes many
-        times as long as a step, so each layer counts as progress.
-        """
+        """Warm up without stepping. The zero gradients stay for the first step to add to."""
         self._warm_up_pass = forward
-        with nn.modules.module.register_module_forward_hook(_show_progress) if self._stage == 3 else nullcontext():
-            for _ in range(2 if self._stage == 3 else 1):
-                self.dry_run(forward)
+        if self._stage < 3:
+            self.dry_run(forward)
+            return
+        # Stage 3 records its first micro-batch, and in the second works out when to release each weight. That takes
+        # many times as long as a step, so each layer counts as progress.
+        with nn.modules.module.register_module_forward_hook(_show_progress):
+            self.dry_run(forward)
+            self.dry_run(forward)
 
     def dry_run(self, forward: WarmUpPass) -> None:
         with self.micro_batch(last=False):
             self.backward(forward())
+
+    def close(self) -> None:
+        self._undo.close()
 
     @contextmanager
     def micro_batch(self, *, last: bool) -> Iterator[None]:
@@ -88,105 +106,141 @@ class ZeroEngine(Engine):
         yield
 
     def backward(self, loss: Tensor) -> None:
-        self._engine.backward(loss * self._mesh.dp_size, scale_wrt_gas=False)
+        self._engine.backward(loss * self._mesh.dp_size, scale_wrt_gas=False)  # it averages the ranks
 
     def step(self, lr: float) -> Tensor:
         """DeepSpeed clips, and skips a gradient that is not finite. It waits for the device to find out."""
-        norm = self._apply(lr)
+        norm = self._apply_gradient(lr)
         self.loss_scale.update(norm.isfinite())
         return norm
 
     def state_names(self, parameter: nn.Parameter) -> list[str]:
-        return sorted(next(iter(self._optimizer.state.values()), ()))
+        return sorted(self._any_state())
 
-    def shard(self, parameter: Any, state: str = "") -> Shard:
+    def shard(self, parameter: ZeroParameter, state: str = "") -> TensorShard:
         if state == "step":
-            step = next(iter(self._optimizer.state.values()))["step"]
-            return Shard(Layout(step.shape, step.dtype), lambda: step)
+            step = self._any_state()["step"]
+            return TensorShard(TensorLayout(step.shape, step.dtype), lambda: step)
         shape = parameter.ds_shape if self._stage == 3 else parameter.shape
-        layout = Layout(shape, torch.float32, self.shard_lengths(parameter))
-        return Shard(layout, lambda: self._read(parameter, state))
-
-    def substituting(self, weights: Iterable[tuple[Any, Tensor]]) -> AbstractContextManager[None]:
-        if self._stage < 3:
-            return super().substituting((parameter, self._whole(parameter, shard)) for parameter, shard in weights)
-        shards = ((parameter.ds_tensor.data[: len(shard)], shard) for parameter, shard in weights)
-        return overwriting(shards, self._engine.empty_partition_cache, self._control.device)
-
-    def replacing(self, weights: Iterable[tuple[Any, Tensor]]) -> AbstractContextManager[None]:
-        if self._stage < 3:
-            weights = ((parameter, self._whole(parameter, shard)) for parameter, shard in weights)
-        return super().replacing(weights)
+        layout = TensorLayout(shape, torch.float32, self.shard_lengths(parameter))
+        return TensorShard(layout, lambda: self._read(parameter, state))
 
     def restore(
         self, weights: Iterable[tuple[nn.Parameter, Tensor]], states: Iterable[tuple[nn.Parameter, str, Tensor]]
     ) -> None:
         for parameter, weight in weights:
             self._write(parameter, "", weight)
+
         # A step that changes nothing copies those masters into the model, and creates the optimizer's state.
         with self.micro_batch(last=True):
             self.backward(self._warm_up_pass())
-        if not self._apply(lr=0).isfinite():
+        if not self._apply_gradient(lr=0).isfinite():
             raise RunError(
                 "The base model's output is not finite. Use bf16 or fp32 for train.precision, or check its files."
             )
-        shards = list(self._optimizer.state.values())
-        for shard in shards:  # a checkpoint has no count if all its steps were skipped
-            shard["step"].zero_()
-        for parameter, name, value in states:
-            if name != "step":
-                self._write(parameter, name, value)
-            for shard in shards if name == "step" else ():
-                shard["step"].copy_(value)
 
-    def close(self) -> None:
-        self._undo.close()
+        step_counts = [state["step"] for state in self._optimizer.state.values()]
+        for step_count in step_counts:  # a checkpoint has no count if all its steps were skipped
+            step_count.zero_()
+        for parameter, name, stored in states:
+            if name == "step":
+                for step_count in step_counts:
+                    step_count.copy_(stored)
+            else:
+                self._write(parameter, name, stored)
 
-    def _apply(self, lr: float) -> Tensor:
+    def substituting(self, weights: Iterable[tuple[ZeroParameter, Tensor]]) -> AbstractContextManager[None]:
+        if self._stage < 3:
+            return super().substituting(self._gathered(weights))
+        shards = ((parameter.ds_tensor.data[: len(shard)], shard) for parameter, shard in weights)
+        return overwriting(shards, self._control.device, drop_gathered=self._engine.empty_partition_cache)
+
+    def replacing(self, weights: Iterable[tuple[ZeroParameter, Tensor]]) -> AbstractContextManager[None]:
+        if self._stage < 3:
+            return super().replacing(self._gathered(weights))
+        return super().replacing(weights)
+
+    def _apply_gradient(self, lr: float) -> Tensor:
         self._set_lr(lr)
-        is_first = not any(self._optimizer.state.values())
+        had_state = any(self._optimizer.state.values())
         self._engine.step()
-        if is_first and self._stage < 3 and any(self._optimizer.state.values()):
+        has_state = any(self._optimizer.state.values())
+        if self._stage < 3 and has_state and not had_state:
             _link_every_group(self._engine.optimizer)
         return torch.as_tensor(self._engine.get_global_grad_norm(), dtype=torch.float32, device=self._control.device)
 
-    def _own_length(self, parameter: Any) -> int:
+    def _any_state(self) -> dict[str, Any]:
+        """The optimizer's state of one of DeepSpeed's flat buffers. All have the same names and the same step."""
+        return next(iter(self._optimizer.state.values()), {})
+
+    def _my_length(self, parameter: ZeroParameter) -> int:
+        """The number of the parameter's values that this rank holds. Stage 3 pads the last ranks' shards."""
         if self._stage < 3:
             return len(_fragment(parameter, ""))
-        padded = parameter.ds_tensor.numel()
-        return int(min(max(parameter.ds_numel - self._mesh.dp_rank * padded, 0), padded))
+        padded_length = parameter.ds_tensor.numel()
+        remaining = parameter.ds_numel - self._mesh.dp_rank * padded_length
+        return int(min(max(remaining, 0), padded_length))
 
-    def _read(self, parameter: Any, state: str) -> Tensor:
+    def _read(self, parameter: ZeroParameter, state: str) -> Tensor:
+        """This rank's shard of an optimizer state, or of the fp32 master weight if `state` is empty."""
         if self._stage < 3:
             return _fragment(parameter, state)
-        tools = self._deepspeed.utils
-        padded = (
-            tools.safe_get_local_optimizer_state(parameter, state)
-            if state
-            else tools.safe_get_local_fp32_param(parameter)
-        )
-        return padded.detach()[: self._own_length(parameter)]
+        if state:
+            padded = self._deepspeed.utils.safe_get_local_optimizer_state(parameter, state)
+        else:
+            padded = self._deepspeed.utils.safe_get_local_fp32_param(parameter)
+        return padded.detach()[: self._my_length(parameter)]
 
-    def _write(self, parameter: Any, state: str, shard: Tensor) -> None:
+    def _write(self, parameter: ZeroParameter, state: str, shard: Tensor) -> None:
+        """Set this rank's shard of an optimizer state, or of the fp32 master weight if `state` is empty."""
         if self._stage < 3:
             _fragment(parameter, state).copy_(shard)
             return
-        tools, padded = self._deepspeed.utils, nn.functional.pad(shard, (0, parameter.ds_tensor.numel() - len(shard)))
+        padded = nn.functional.pad(shard, (0, parameter.ds_tensor.numel() - len(shard)))
         if state:
-            tools.safe_set_local_optimizer_state(parameter, padded, state)
+            self._deepspeed.utils.safe_set_local_optimizer_state(parameter, padded, state)
         else:
-            tools.safe_set_local_fp32_param(parameter, padded)
+            self._deepspeed.utils.safe_set_local_fp32_param(parameter, padded)
 
-    def _whole(self, parameter: nn.Parameter, shard: Tensor) -> Tensor:
-        whole, start = parameter.new_zeros(parameter.numel()), sum(self._lengths[parameter][: self._mesh.dp_rank])
-        whole[start : start + len(shard)] = shard
-        return self.group.sum(whole).view_as(parameter)
+    def _gathered(self, shards: Iterable[tuple[nn.Parameter, Tensor]]) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        """Join all ranks' shards into whole tensors, one at a time, for the stages whose model is not sharded."""
+        for parameter, shard in shards:
+            start = sum(self._shard_lengths[parameter][: self._mesh.dp_rank])
+            whole = parameter.new_zeros(parameter.numel())
+            whole[start : start + len(shard)] = shard
+            whole = self.group.sum(whole)
+            yield parameter, whole.view_as(parameter)
 
 
-def _fragment(parameter: Any, state: str) -> Tensor:
+class _Autocasting(nn.Module):
+    """Runs the model under autocast, since DeepSpeed turns off any autocast from outside."""
+
+    def __init__(self, model: nn.Module, autocast: Callable[[], AbstractContextManager[object]]) -> None:
+        super().__init__()
+        self.model = model
+        self._autocast = autocast
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self._autocast():
+            return self.model(*args, **kwargs)
+
+
+def _not_yet_sharded(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if not hasattr(parameter, "ds_id")]
+
+
+def _fragment(parameter: ZeroParameter, state: str) -> Tensor:
     """A view of this rank's fp32 values under stages 1 and 2, whose public accessors all take whole tensors."""
     mapping = parameter._hp_mapping
-    return mapping.get_hp_fragment(state or None).detach() if mapping else torch.empty(0)
+    if not mapping:  # other ranks hold all of this parameter
+        return torch.empty(0)
+    return mapping.get_hp_fragment(state or None).detach()
+
+
+def _link_every_group(zero_optimizer: Any) -> None:
+    """Link weights to their optimizer state again. DeepSpeed does so once, when only the first group has any."""
+    zero_optimizer._hp_optimizer_states_linked = False
+    zero_optimizer._lazy_init_hp_params_optimizer_state()
 
 
 def _show_progress(layer: nn.Module, inputs: object, output: object) -> None:
@@ -197,53 +251,40 @@ def _show_progress(layer: nn.Module, inputs: object, output: object) -> None:
         output.register_hook(lambda _: phase.advance(0))
 
 
-class _Autocasting(nn.Module):
-    """Runs the model under autocast, since DeepSpeed turns off any autocast from outside."""
+def _deepspeed_settings(config: ResolvedConfig, stage: int, mesh: Mesh, device: torch.device) -> dict[str, Any]:
+    """DeepSpeed's config: the user's JSON, if there is one, with the keys that our config decides."""
+    distributed = config.distributed
+    train = config.train
+    settings = {}
+    if distributed.deepspeed_config:
+        settings = passthrough_keys(read_deepspeed_json(distributed.deepspeed_config))
 
-    def __init__(self, model: nn.Module, autocast: Callable[[], AbstractContextManager[object]]) -> None:
-        super().__init__()
-        self.model, self._autocast = model, autocast
+    zero = settings.setdefault("zero_optimization", {})
+    zero["stage"] = stage
+    for key, offloaded in (("offload_optimizer", "optimizer"), ("offload_param", "weights")):
+        user_options = zero.pop(key, None) or {}
+        if distributed.offload in (offloaded, "all"):
+            zero[key] = {"pin_memory": is_accelerator(device)} | user_options | {"device": "cpu"}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self._autocast():
-            return self.model(*args, **kwargs)
-
-
-def _link_every_group(zero: Any) -> None:
-    """Link weights to their optimizer state again. DeepSpeed does so once, when only the first group has any."""
-    zero._hp_optimizer_states_linked = False
-    zero._lazy_init_hp_params_optimizer_state()
-
-
-def _settings(config: ResolvedConfig, mesh: Mesh, device: torch.device) -> dict[str, Any]:
-    distributed, train = config.distributed, config.train
-    extra = passthrough_keys(read_deepspeed_json(distributed.deepspeed_config)) if distributed.deepspeed_config else {}
-    zero = extra.get("zero_optimization", {}) | {"stage": int(distributed.strategy[-1])}
-    for key, what in (("offload_optimizer", "optimizer"), ("offload_param", "weights")):
-        asked = zero.pop(key, None) or {}
-        if distributed.offload in (what, "all"):
-            zero[key] = {"pin_memory": is_accelerator(device)} | asked | {"device": "cpu"}
     if distributed.gradient_dtype == "bf16":
-        extra["communication_data_type"] = "bf16"
-    extra.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the device before each forward pass
-    return extra | {
-        "zero_optimization": zero,
-        "train_micro_batch_size_per_gpu": train.batch_size,
-        "gradient_accumulation_steps": mesh.accumulation_steps(train.global_batch_size, train.batch_size),
-        "gradient_clipping": train.max_grad_norm,
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the CPU too, and needs no compiler
-    }
+        settings["communication_data_type"] = "bf16"
+    settings.setdefault("timers", {"throughput": {"enabled": False}})  # that timer waits for the device in each pass
+    settings["train_micro_batch_size_per_gpu"] = train.batch_size
+    settings["gradient_accumulation_steps"] = mesh.accumulation_steps(train.global_batch_size, train.batch_size)
+    settings["gradient_clipping"] = train.max_grad_norm
+    settings["zero_force_ds_cpu_optimizer"] = False  # torch's fused AdamW runs on the CPU too, and needs no compiler
+    return settings
 
 
 @contextmanager
 def _deepspeed_on(device: torch.device, settings: dict[str, Any]) -> Iterator[Any]:
-    """DeepSpeed, joined to our process group."""
+    """Import DeepSpeed, join it to our process group, and have it check its config. Yields its module."""
     os.environ.setdefault("DS_ACCELERATOR", device.type)
-    linear = nn.functional.linear
+    stock_linear = nn.functional.linear
     with redirect_stdout(StringIO()):
         deepspeed = import_extra("deepspeed", "deepspeed", "ZeRO")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    if not is_accelerator(device):  # reading this table probes every op with a compiler
+    if not is_accelerator(device):  # only then, since reading this table probes every op with a compiler
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes
     deepspeed.init_distributed()
     # Else it clones the group: a second communicator, created in mid-run, with a timeout that is not ours.
@@ -258,5 +299,6 @@ def _deepspeed_on(device: torch.device, settings: dict[str, Any]) -> Iterator[An
         yield deepspeed
     finally:
         # It has no way to forget a process group, and stage 3 replaces `linear` for good.
-        deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
-        nn.functional.linear = linear
+        deepspeed.comm.comm.cdb = None
+        deepspeed.utils.groups._WORLD_GROUP = None
+        nn.functional.linear = stock_linear
