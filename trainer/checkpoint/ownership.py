@@ -5,6 +5,7 @@ takes over once it has passed its checks, and the earlier one writes nothing mor
 
 In both, the file `.lock` holds the owner's id, and every write checks it first. So a run whose folder is moved or
 removed stops. It neither makes the folder again, nor writes into another run that has been given its name.
+A write that has just passed its check at the moment of a takeover still lands.
 """
 
 import errno

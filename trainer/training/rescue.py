@@ -3,6 +3,8 @@
 This works where every rank holds the whole training state, as under DDP. The main thread may be stuck or still at
 work, and a GPU runs behind its host. So the step is read from the device: an event is recorded before and after each
 optimizer update, and the tensors are copied on a stream of their own.
+
+If a line of `metrics.jsonl` was due at the saved step, it may be missing afterwards.
 """
 
 import logging
