@@ -12,7 +12,7 @@ import torch
 from tests.processes import run_ranks, started_ranks
 from tests.projects import Project, assert_same_training, flip_byte, rarely, saved_steps, sets
 from trainer.checkpoint.tensor_files import FILE_BYTES, in_rounds, split_into_files
-from trainer.parallel.shards import Layout, Shard
+from trainer.parallel.shards import TensorLayout, TensorShard
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,9 @@ def test_a_file_that_only_one_host_cannot_read_is_not_taken_for_damage(project, 
 def test_every_tensor_is_in_one_file_and_every_file_has_one_rank(seed):
     random = np.random.default_rng(seed)
     lengths = random.integers(1, 10 ** random.integers(2, 8), size=random.integers(1, 2000)).tolist()
-    shards = {str(n): Shard(Layout(torch.Size([length]), torch.float32), None) for n, length in enumerate(lengths)}
+    shards = {
+        str(n): TensorShard(TensorLayout(torch.Size([length]), torch.float32), None) for n, length in enumerate(lengths)
+    }
     files = split_into_files("optimizer", shards)
     assert [name for file in files.values() for name in file] == list(shards)
     assert max(sum(s.layout.nbytes for s in file.values()) for file in files.values()) <= FILE_BYTES + 4 * max(lengths)

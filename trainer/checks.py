@@ -12,12 +12,12 @@ from trainer.cache.replicas import check_caches
 from trainer.checkpoint.disk_space import check_disk_space
 from trainer.checkpoint.format import DamagedCheckpoint
 from trainer.checkpoint.output import Output
-from trainer.cluster.ancestry import is_elastic
 from trainer.cluster.control_plane import ControlPlane, join_job
-from trainer.cluster.health.preflight import check_cluster
-from trainer.cluster.health.probe import Links, probe_links
 from trainer.cluster.launcher import reconcile
+from trainer.cluster.preflight import check_cluster
+from trainer.cluster.probe import LinkReport, probe_links
 from trainer.cluster.rendezvous import describe_members, launcher_holds_store
+from trainer.cluster.topology import is_elastic
 from trainer.config import Config, with_values
 from trainer.data.sources import check_sources_exist
 from trainer.export import check_exportable
@@ -118,7 +118,7 @@ def check_hosts_have_the_same_model(family: Family, control: ControlPlane) -> No
     require_same_weights(family.files, stored_networks(family), control)
 
 
-def _check_job(requested: Config, control: ControlPlane) -> tuple[Config, Mesh, Links | None]:
+def _check_job(requested: Config, control: ControlPlane) -> tuple[Config, Mesh, LinkReport | None]:
     """Merge the launcher's settings into the config, and check the hosts and the links between them."""
     config = reconcile(requested, control.device, control.size)
     strategy: str = config.distributed.strategy

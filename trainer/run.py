@@ -15,7 +15,7 @@ from trainer.cache.build.builder import fill_cache
 from trainer.cache.build.parts import JobPart
 from trainer.cache.reader import CacheReader
 from trainer.cluster.control_plane import ControlPlane, join_job
-from trainer.cluster.memory import explaining_oom
+from trainer.cluster.device import explaining_oom
 from trainer.cluster.signals import signals_deferred
 from trainer.cluster.topology import separate_tasks
 from trainer.config import Config

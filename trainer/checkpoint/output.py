@@ -8,9 +8,8 @@ from typing import Self
 
 from trainer.base.errors import UsageError
 from trainer.checkpoint.folder import Checkpoints
-from trainer.cluster.control_plane import ControlPlane
+from trainer.cluster.control_plane import ControlPlane, ranks_sharing
 from trainer.cluster.rendezvous import launcher_restarts
-from trainer.cluster.visibility import ranks_sharing
 from trainer.config import Config
 from trainer.methods.lora.files import DIFFUSERS_FILE
 from trainer.storage import Location, StorageError

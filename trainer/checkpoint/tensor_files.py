@@ -19,14 +19,14 @@ from trainer.base.concurrency import map_ahead
 from trainer.base.errors import RunError
 from trainer.checkpoint.format import GROUPS, Checkpoint, DamagedCheckpoint
 from trainer.cluster.control_plane import ControlPlane
-from trainer.parallel.shards import Layout, Shard, ShardExchange
+from trainer.parallel.shards import ShardExchange, TensorLayout, TensorShard
 from trainer.storage import Location
 
 FILE_BYTES = 256 << 20
 _FEWEST_FILES = 8  # so that the ranks of a node share a small checkpoint too
 _UNDIVIDED_BYTES = 256 << 10
 
-ShardsByGroup = Mapping[str, Mapping[str, Shard]]
+ShardsByGroup = Mapping[str, Mapping[str, TensorShard]]
 """This rank's shards of a checkpoint's tensors, by group and then by name."""
 ShardLengths = Callable[[str], Sequence[int] | None]
 """A function that gives a tensor's `Layout.lengths`, by the tensor's name."""
@@ -34,14 +34,14 @@ _Header = dict[str, tuple[tuple[int, ...], str]]
 """The shape and dtype of each tensor in a file."""
 
 
-def split_into_files(group: str, shards: Mapping[str, Shard]) -> dict[str, dict[str, Shard]]:
+def split_into_files(group: str, shards: Mapping[str, TensorShard]) -> dict[str, dict[str, TensorShard]]:
     """Divide a group's tensors into files of nearly equal size. Only their sizes matter, and never the ranks."""
     total = sum(shard.layout.nbytes for shard in shards.values())
     fewest_files = _FEWEST_FILES if total > _UNDIVIDED_BYTES else 1
     file_count = max(math.ceil(total / FILE_BYTES), fewest_files)
 
     # With the tensors laid end to end, each goes into the file in which its middle falls.
-    files: dict[int, dict[str, Shard]] = {}
+    files: dict[int, dict[str, TensorShard]] = {}
     start = 0
     for name, shard in shards.items():
         middle = start + shard.layout.nbytes // 2
@@ -142,7 +142,8 @@ def _header(tensors: dict[str, Tensor]) -> _Header:
     return {name: (tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for name, tensor in tensors.items()}
 
 
-def _layouts(header: _Header, lengths: ShardLengths) -> dict[str, Layout]:
+def _layouts(header: _Header, lengths: ShardLengths) -> dict[str, TensorLayout]:
     return {
-        name: Layout(torch.Size(shape), getattr(torch, dtype), lengths(name)) for name, (shape, dtype) in header.items()
+        name: TensorLayout(torch.Size(shape), getattr(torch, dtype), lengths(name))
+        for name, (shape, dtype) in header.items()
     }

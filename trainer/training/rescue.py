@@ -29,7 +29,7 @@ from trainer.checkpoint.retention import Retention
 from trainer.checkpoint.saving import SAVING, Saver
 from trainer.checkpoint.tensor_files import gather_files, write_tensors
 from trainer.cluster.control_plane import ControlPlane
-from trainer.cluster.health.incident import Verdict
+from trainer.cluster.incident import Verdict
 from trainer.parallel.group import aborts_collectives
 from trainer.status import WAITING_FOR_SPACE
 from trainer.storage import LocalLocation

@@ -35,7 +35,7 @@ from trainer.checkpoint.format import (
 from trainer.checkpoint.output import CALLBACKS_LOG, METRICS_LOG, SAMPLES_LOG, VALIDATION_LOG, Output
 from trainer.checkpoint.ownership import Ownership
 from trainer.cluster.control_plane import ControlPlane
-from trainer.cluster.health.incident import archive_incident
+from trainer.cluster.incident import archive_incident
 from trainer.config import Config, plain_config
 from trainer.export import EXPORT_NAMES
 from trainer.export.card import CARD, card_step

@@ -13,9 +13,8 @@ from trainer.base import activity
 from trainer.checkpoint.format import Checkpoint, CheckpointMarker, Health, Tally
 from trainer.checkpoint.tensor_files import ShardLoader, gather_files
 from trainer.config import Config
-from trainer.parallel.engines.base import EMA_STATE, Engine
-from trainer.parallel.engines.loss_scale import LossScale
-from trainer.parallel.shards import Shard, ShardExchange
+from trainer.parallel.engines.base import EMA_STATE, Engine, LossScale
+from trainer.parallel.shards import ShardExchange, TensorShard
 from trainer.training.batches import TimestepDensity
 from trainer.training.optimizer import restore_running_values, running_values
 from trainer.training.order import BatchOrder
@@ -52,7 +51,7 @@ class TrainingState:
     def exchange(self) -> ShardExchange:
         return self.engine.exchange
 
-    def shards(self) -> dict[str, dict[str, Shard]]:
+    def shards(self) -> dict[str, dict[str, TensorShard]]:
         """This rank's shards of a checkpoint's tensors, by group and then by name."""
         weights = {}
         optimizer = {}
@@ -152,14 +151,14 @@ class TrainingState:
             if average := self._average(parameter):
                 yield parameter, average.read()
 
-    def _average(self, parameter: nn.Parameter) -> Shard | None:
+    def _average(self, parameter: nn.Parameter) -> TensorShard | None:
         """This rank's shard of a parameter's average, or None if the run keeps none."""
         state_names = self.engine.state_names(parameter)
         if "z" in state_names:  # schedule-free trains between its average and z (Defazio et al. 2024, eq. 3)
             weight = self.engine.shard(parameter)
             z = self.engine.shard(parameter, "z")
             beta = self.config.optimizer.betas[0]
-            return Shard(weight.layout, lambda: weight.read().lerp(z.read(), 1 - 1 / beta))
+            return TensorShard(weight.layout, lambda: weight.read().lerp(z.read(), 1 - 1 / beta))
         if EMA_STATE in state_names:
             return self.engine.shard(parameter, EMA_STATE)
         return None
