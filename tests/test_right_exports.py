@@ -47,7 +47,7 @@ def test_replaced_base_weights_stop_all_but_a_lora_file(project):
             with pytest.raises(trainer.UsageError, match="was trained on the weights that were then at"):
                 command(config, checkpoint=checkpoint)
     with pytest.raises(trainer.UsageError, match="was trained on the weights"):
-        comparison.compare(comparison.Request([str(project.output)], str(project.folder / "page")))
+        comparison.compare_runs(comparison.CompareRequest([str(project.output)], str(project.folder / "page")))
     assert not list(project.folder.glob("page/*/*.png"))
     assert trainer.sample(config, checkpoint=export / LORA).images
     assert trainer.export_checkpoint(project.config(f"model.path={project.model}"), checkpoint=1)
@@ -157,7 +157,9 @@ def test_a_set_that_would_be_ignored_stops_unless_it_repeats_the_run(project):
         return sampling.sample(project.config(*overrides), None, None, 1, overrides)
 
     def compare(*overrides):
-        return comparison.compare(comparison.Request([str(project.output)], str(project.folder), overrides=overrides))
+        return comparison.compare_runs(
+            comparison.CompareRequest([str(project.output)], str(project.folder), overrides=overrides)
+        )
 
     for command in (export, sample, compare):
         for override in ("lora.rank=4", "lora={rank: 4}", "export.title=new", "model.prediction_type=v_prediction"):

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainer.base.devices import has_fp8, has_graphs, is_accelerator, name_of
 from trainer.base.errors import UsageError
-from trainer.base.extras import import_extra
+from trainer.base.optional_imports import import_extra
 from trainer.config.schema import Config, TrainConfig
 from trainer.families import Family
 from trainer.model.quantisation import import_quantiser

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from trainer.base import activity
 from trainer.base.devices import pinned, record_event
-from trainer.base.extras import import_extra
+from trainer.base.optional_imports import import_extra
 from trainer.config.schema import TrainConfig
 from trainer.model.activation_checkpointing import is_among
 
