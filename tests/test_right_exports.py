@@ -16,7 +16,7 @@ from tests.hub import Hub
 from tests.projects import edit_weights, flip_byte, rarely
 from trainer import exporting, sampling
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.scores import saved_scores, write_score
+from trainer.checkpoint.retention import saved_scores, write_score
 from trainer.cli.commands import app
 from trainer.commands import compare as comparison
 from trainer.commands.inspection.starter import write_starter

@@ -9,11 +9,11 @@ import torch
 
 from trainer import demo
 from trainer.base import activity
-from trainer.checkpoint.folder import pass_over
+from trainer.checkpoint.folder import warn_of_damage
 from trainer.checkpoint.format import DamagedCheckpoint
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.overrides import READ_BY_EXPORT, READ_FOR_BARE_WEIGHTS, check_overrides
-from trainer.checkpoint.scores import best_of, saved_scores
+from trainer.checkpoint.retention import best_of, saved_scores
 from trainer.checkpoint.selection import load_selection, select_checkpoint, trained_in
 from trainer.checkpoint.snapshots import exported_step
 from trainer.config import Config
@@ -95,7 +95,7 @@ def _best_step(output: Output, last_step: int) -> int:
                 output.checkpoints.open(best["step"]).verify()
             break
         except DamagedCheckpoint as error:
-            pass_over(error)
+            warn_of_damage(error)
             scores.remove(best)
     return int(best["step"]) if best else last_step
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainer.base.errors import UsageError
-from trainer.checkpoint.format import Marker
+from trainer.checkpoint.format import CheckpointMarker
 from trainer.config import Config, flatten, plain_config
 
 _FIXED_BY_TRAINING = tuple(
@@ -36,7 +36,7 @@ _RESOLVED_TO_STEPS = ("train.epochs", "train.min_steps", "train.max_steps")
 
 
 def check_overrides(
-    command: str, config: Config, overrides: Sequence[str], read: Sequence[str], marker: Marker | None
+    command: str, config: Config, overrides: Sequence[str], read: Sequence[str], marker: CheckpointMarker | None
 ) -> None:
     """Refuse an override of a key that is not `read`. One that only repeats what the run was trained with is fine."""
     named = [override.partition("=")[0].strip() for override in overrides]

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from trainer.base.errors import UsageError
 from trainer.base.text import as_file_name
-from trainer.checkpoint.format import MARKER, Checkpoint, Marker, Provenance, Relay, read_here
+from trainer.checkpoint.format import MARKER, Checkpoint, CheckpointMarker, Provenance, Relay, read_here
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.scores import best_of, saved_scores
+from trainer.checkpoint.retention import best_of, saved_scores
 from trainer.checkpoint.snapshots import exported_metadata, newest_marker, own_snapshot_steps, public_name
 from trainer.config import Config
 from trainer.config.schema import ControlNetConfig
@@ -40,7 +40,7 @@ class Selection(BaseModel):
     path: str | None = None
     """A step of this run, or the folder of a checkpoint or a snapshot."""
     is_snapshot: bool = False
-    marker: Marker | None = None
+    marker: CheckpointMarker | None = None
     """The checkpoint's. For a snapshot, that of its run's newest checkpoint, if there still is one."""
     metadata: dict[str, str] = {}
     """That of a snapshot or a LoRA file, if SteadyTune exported it."""
@@ -210,7 +210,7 @@ def load_selection(config: Config, family: Family, selection: Selection, relay: 
     return trained_in(Checkpoint(folder, selection.marker), family, config, relay)
 
 
-def check_base(marker: Marker, config: Config, family: Family) -> None:
+def check_base(marker: CheckpointMarker, config: Config, family: Family) -> None:
     """Refuse other base weights than those that the checkpoint's run trained on."""
     provenance = marker.provenance
     if has_fingerprint(family.files, [family.denoiser], provenance.denoiser):

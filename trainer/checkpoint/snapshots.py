@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 
 from trainer.base.text import name_some
-from trainer.checkpoint.format import MARKER, DamagedCheckpoint, Marker
+from trainer.checkpoint.format import MARKER, CheckpointMarker, DamagedCheckpoint
 from trainer.checkpoint.output import Output
 from trainer.methods.lora.files import DIFFUSERS_FILE
 from trainer.status import read_status
@@ -45,7 +45,7 @@ def exported_step(export: Location) -> int | None:
     return None
 
 
-def newest_marker(output: Output) -> Marker | None:
+def newest_marker(output: Output) -> CheckpointMarker | None:
     """What the run's checkpoints say about it. A snapshot has no such record of its own."""
     for step in reversed(output.checkpoints.steps()):
         with suppress(DamagedCheckpoint):
@@ -53,7 +53,7 @@ def newest_marker(output: Output) -> Marker | None:
     return None
 
 
-def own_snapshot_steps(output: Output, newest: Marker | None) -> list[int]:
+def own_snapshot_steps(output: Output, newest: CheckpointMarker | None) -> list[int]:
     """The steps of the run's snapshots, without those that another run has left in its folder."""
     steps = output.snapshot_steps()
     if newest is None:
@@ -75,7 +75,7 @@ def own_snapshot_steps(output: Output, newest: Marker | None) -> list[int]:
     return own
 
 
-def _when_begun(output: Output, newest: Marker) -> float:
+def _when_begun(output: Output, newest: CheckpointMarker) -> float:
     """A time that all the run's files are later than. It is 0 if a copy has made their times useless."""
     beginnings = [start["time"] for start in read_lines(output.root / _STARTS_LOG, {}) if start["step"] == 0]
     checkpoint = (output.checkpoints.at(newest.step) / MARKER).info()

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from trainer.base import activity
-from trainer.checkpoint.output import Output
-from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG
+from trainer.checkpoint.output import VALIDATION_LOG, Output
+from trainer.checkpoint.retention import SCORE_FIELDS
 from trainer.config import Config
 from trainer.parallel.mesh import Mesh
 from trainer.plugins import Callback, Step

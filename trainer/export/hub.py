@@ -15,9 +15,9 @@ from trainer.base.text import brief
 from trainer.config.schema import ExportConfig
 from trainer.export.card import CARD, is_unedited
 from trainer.storage import Location
-from trainer.storage.hub_timeouts import hub_timeouts
+from trainer.storage.location import ProgressReader
 from trainer.storage.placing import on_disk
-from trainer.storage.streams import ProgressReader
+from trainer.storage.retries import hub_timeouts
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trainer.base.errors import UsageError
 from trainer.cache.plan.references import check_count
-from trainer.checkpoint.format import Marker
+from trainer.checkpoint.format import CheckpointMarker
 from trainer.config import Config
 from trainer.config.prompts import sample_prompts
 from trainer.config.schema import PairConfig
@@ -39,7 +39,7 @@ def with_prompts(config: Config, prompts: Sequence[str] | None, references: Sequ
     return config.model_copy(update={"sample": config.sample.model_copy(update=changes)})
 
 
-def with_examples(config: Config, marker: Marker | None) -> Config:
+def with_examples(config: Config, marker: CheckpointMarker | None) -> Config:
     """The config with the prompts that `sample.from_data` gave the checkpoint's run, if it has no others."""
     if not (marker and config.sample.needs_examples):
         return config
