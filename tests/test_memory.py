@@ -14,7 +14,7 @@ from tests.seams import Seams
 from trainer import RunError
 from trainer.base import activity
 from trainer.commands.inspection import forecast as forecasting
-from trainer.memory.remedies import ways_to_save
+from trainer.memory.advice import ways_to_save
 
 ONE_STEP = ("train.steps=1", "train.precision=fp32", "report.html=false")
 

@@ -14,10 +14,10 @@ from PIL import Image
 from torch import Tensor
 
 import trainer
-from trainer.checkpoint.selection import load_selection, select_checkpoint
+from trainer.export.selection import load_selection, select_checkpoint
 from trainer.families import open_family
 from trainer.families.inputs.latents import to_pixels
-from trainer.model.trained import round_merged
+from trainer.methods.lora.maths import round_merged
 
 _STEPS = 30
 _UPDATE_SIZES = (0.001, 0.003, 0.03)  # relative to the norm of the adapted weights

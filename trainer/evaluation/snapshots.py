@@ -3,12 +3,12 @@
 from trainer.base import activity
 from trainer.base.text import as_file_name
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.selection import adapters_in
 from trainer.config import Config
 from trainer.export import draft_export
 from trainer.export.metadata import title_of
+from trainer.export.selection import adapters_in
 from trainer.families import Family
-from trainer.model.trained import Trained
+from trainer.methods.trained import Trained
 from trainer.plugins import Callback, Step
 from trainer.storage.placing import write_over
 from trainer.training.trainer import Trainer
