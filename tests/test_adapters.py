@@ -21,6 +21,7 @@ from tests.projects import (
     sets,
 )
 from trainer.families import open_family
+from trainer.methods.lora.layers import denoiser_layers
 
 FAST = ("train.steps=2", "train.global_batch_size=2", "optimizer={lr: 0.02}", "checkpoint.every=1")
 TEXT = ("lora.text_encoder=true", "optimizer.text_encoder_lr=0.05")
@@ -79,7 +80,7 @@ def test_other_adapters_load_and_merge_as_they_were_trained(family_project, pass
     family, (trained, batch) = open_family(project.config()), passes[-1]
 
     def answer(denoiser):
-        return family.predict({family.denoiser: denoiser}, batch.noisy, batch.timesteps, batch.inputs).detach()
+        return family.denoise({family.denoiser: denoiser}, batch.noisy, batch.timesteps, batch.inputs).detach()
 
     pipeline = stock(project.model)
     base = copy.deepcopy(denoiser := getattr(pipeline, family.denoiser))
@@ -92,7 +93,7 @@ def test_other_adapters_load_and_merge_as_they_were_trained(family_project, pass
         assert (answer(other) - answer(trained)).norm() < 1e-3 * (answer(base) - answer(trained)).norm()
 
     comfy, checked = load_file(export / COMFY), 0
-    for layer in family.lora.layers:
+    for layer in denoiser_layers(family):
         keys = (f"lora_unet_{layer.replace('.', '_')}.", f"transformer.{layer}.", f"diffusion_model.{layer}.")
         if patch := {n.removeprefix(key): t for key in keys for n, t in comfy.items() if n.startswith(key)}:
             patched = as_comfy_patches(base.get_submodule(layer).weight, patch, layer in SWAPPED.get(name, ()))

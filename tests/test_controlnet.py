@@ -172,7 +172,7 @@ def test_flux_trains_just_the_weights_whose_residuals_the_denoiser_reads(family_
     shapes = family.reference.shapes({"reference_1": (32, 32)}) | family.text.shapes({})
     rows = {name: torch.rand(1, *shape) for name, shape in shapes.items()}
     inputs = {family.reference.name: rows, "text": rows}
-    family.predict(networks.models, torch.randn(1, 4, 8, 8), torch.rand(1), inputs).sum().backward()
+    family.denoise(networks.models, torch.randn(1, 4, 8, 8), torch.rand(1), inputs).sum().backward()
     assert trained == {name for name, weight in networks.named_parameters() if weight.grad is not None}
 
 

@@ -23,6 +23,7 @@ from tests.projects import (
 )
 from trainer.commands.inspection.forecast import forecast
 from trainer.families import open_family
+from trainer.methods.lora.layers import denoiser_layers
 
 SCHEDULER, INDEX = "scheduler/scheduler_config.json", "model_index.json"
 SHORT = ("train.steps=2", "train.global_batch_size=4", "optimizer={lr: 0.01, eps: 1.0e-4}", "checkpoint.every=1")
@@ -46,7 +47,7 @@ def training_adapter(project, seed=0):
     torch.manual_seed(seed)
     lora = {
         layer: (torch.randn(2, *columns) / 10, torch.randn(rows, 2, *[1] * (len(columns) - 1)) / 10)
-        for layer, (rows, *columns) in open_family(project.config()).lora.layers.items()
+        for layer, (rows, *columns) in denoiser_layers(open_family(project.config())).items()
     }
     tensors = {f"diffusion_model.{n}.lora_{x}.weight": m for n in lora for x, m in zip("AB", lora[n], strict=True)}
     save_file(tensors, file := project.folder / "adapter.safetensors")

@@ -10,10 +10,12 @@ import trainer
 from tests.models import BUILDERS, denoiser_calls, denoiser_of, stock
 from tests.processes import steadytune
 from tests.projects import saved
-from tests.seams import Seams
 from trainer.families import open_family
 from trainer.families.loading import ldm
+from trainer.methods.lora import export
 from trainer.methods.lora.files import parse_lora
+from trainer.methods.lora.layers import denoiser_layers
+from trainer.methods.lora.layouts import comfy_layout
 
 FILES = ("pytorch_lora_weights.safetensors", "lora.comfy.safetensors")
 MIXED = (
@@ -79,15 +81,15 @@ def test_the_comfy_files_have_the_names_that_it_looks_for(family_project):
     ]
 
 
-def test_an_export_that_reads_back_wrongly_fails_the_run(family_project):
+def test_an_export_that_reads_back_wrongly_fails_the_run(family_project, monkeypatch):
     project = family_project("flux1-schnell")
     for damage, words in (
         (lambda tensors: {name: 2 * tensor for name, tensor in tensors.items()}, "reads back with other weights"),
         (lambda tensors: {name: t for name, t in tensors.items() if "to_k" not in name}, r"other weights for \S+to_k"),
         (lambda tensors: {f"unet{name}": tensor for name, tensor in tensors.items()}, "does not read back"),
     ):
-        with Seams() as seams, pytest.raises(trainer.RunError, match=words):
-            seams.wrap_internal("flux1 comfy layout", lambda layout, *given, damage=damage: damage(layout(*given)))
+        monkeypatch.setattr(export, "comfy_layout", lambda *given, damage=damage: damage(comfy_layout(*given)))
+        with pytest.raises(trainer.RunError, match=words):
             project.train("train.steps=1")
 
 
@@ -129,10 +131,10 @@ def test_other_trainers_loras_keep_their_alpha_and_their_fused_attention(family_
 def test_a_kohya_lora_with_the_originals_names_and_unequal_alphas(family_project):
     family, tensors, expected = open_family(family_project("sdxl").config()), {}, {}
     for number, layer in enumerate(
-        name for name in family.lora.layers if "mid_block" in name or "up_blocks.0.res" in name
+        name for name in denoiser_layers(family) if "mid_block" in name or "up_blocks.0.res" in name
     ):
         (name,) = ldm.unet_layout({layer: None}, family.files.config("unet"))
-        key, (rows, *columns) = "lora_unet_" + name.split(".", 2)[2].replace(".", "_"), family.lora.layers[layer]
+        key, (rows, *columns) = "lora_unet_" + name.split(".", 2)[2].replace(".", "_"), denoiser_layers(family)[layer]
         rank, alpha = 2 + number % 3, 1.0 + number % 2
         down, up = torch.randn(rank, *columns), torch.randn(rows, rank, *[1] * (len(columns) - 1))
         tensors |= {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up, f"{key}.alpha": torch.tensor(alpha)}

@@ -13,6 +13,7 @@ import trainer
 from tests.projects import rarely, saved
 from trainer.families import open_family
 from trainer.methods.lora.files import initial_lora, parse_lora
+from trainer.methods.lora.layers import denoiser_layers, text_layers
 
 PEFT, KOHYA = (".lora_A.weight", ".lora_B.weight"), (".lora_down.weight", ".lora_up.weight")
 NAMED, OLD = (".lora_A.default.weight", ".lora_B.default.weight"), (".down.weight", ".up.weight")
@@ -34,7 +35,7 @@ def family_of(family_project):
 
 
 def matrices(family, layers, rank=2):
-    shapes = [(family.lora.layers | family.lora.text_layers)[layer] for layer in layers]
+    shapes = [(denoiser_layers(family) | text_layers(family))[layer] for layer in layers]
     rows, columns = sum(shape[0] for shape in shapes), shapes[0][1:]
     return torch.randn(rank, *columns), torch.randn(rows, rank, *[1] * (len(columns) - 1))
 
@@ -125,7 +126,7 @@ def test_a_swapped_layer_that_only_a_file_brings_is_trained_and_exported(family_
 def test_any_layers_come_back_from_any_spelling_of_diffusers_names(family_of, data):
     models = ["flux1-dev", "flux2-klein", "qwen-image", "sd3", "sdxl", "wan21", "z-image"]
     family = family_of(data.draw(st.sampled_from(models)))
-    layers = data.draw(st.lists(st.sampled_from(sorted(family.lora.layers)), min_size=1, max_size=4, unique=True))
+    layers = data.draw(st.lists(st.sampled_from(sorted(denoiser_layers(family))), min_size=1, max_size=4, unique=True))
     dotted = ["", f"{family.denoiser}.", "diffusion_model.", "model.diffusion_model.", "base_model.model."]
     prefix = data.draw(st.sampled_from([*dotted, "lora_unet_", "lora_transformer_", "lycoris_"]))
     endings, expected, tensors = data.draw(st.sampled_from([PEFT, KOHYA, NAMED])), {}, {}

@@ -14,13 +14,14 @@ from typer.testing import CliRunner
 import trainer.run
 from tests.hub import Hub
 from tests.projects import edit_weights, flip_byte, rarely
-from trainer import exporting, sampling
+from trainer import sampling
 from trainer.checkpoint.output import Output
 from trainer.checkpoint.retention import saved_scores, write_score
 from trainer.cli.commands import app
 from trainer.commands import compare as comparison
 from trainer.commands.inspection.starter import write_starter
 from trainer.config.loading import shipped_configs
+from trainer.export.exporting import export_checkpoint
 
 LORA = "pytorch_lora_weights.safetensors"
 QUICK = ("train.steps=2", "train.global_batch_size=2", "optimizer={lr: 0.02}", "checkpoint.every=1")
@@ -151,7 +152,7 @@ def test_a_set_that_would_be_ignored_stops_unless_it_repeats_the_run(project):
     project.set(SAMPLE).train(*QUICK)
 
     def export(*overrides, checkpoint=None):
-        return exporting.export_checkpoint(project.config(*overrides), checkpoint, (), None, 1, overrides)
+        return export_checkpoint(project.config(*overrides), checkpoint, (), None, 1, overrides)
 
     def sample(*overrides):
         return sampling.sample(project.config(*overrides), None, None, 1, overrides)

@@ -30,7 +30,7 @@ def test_routing_equals_the_stock_blocks_with_the_skipped_tokens_hidden_and_left
     family = open_family(config)
 
     def predict(denoiser):
-        return family.predict({family.denoiser: denoiser}, batch.noisy, batch.timesteps, batch.inputs)
+        return family.denoise({family.denoiser: denoiser}, batch.noisy, batch.timesteps, batch.inputs)
 
     router = TokenRouter(config.train, family, denoiser := family.components.load(family.denoiser))
     plain = predict(denoiser)

@@ -5,6 +5,7 @@ from trainer.evaluation.samples import SampleCallback
 from trainer.evaluation.snapshots import SnapshotCallback
 from trainer.evaluation.validation import ValidationCallback
 from trainer.families import Family
+from trainer.methods import create_method
 from trainer.training.callbacks import Callbacks, NamedCallback, create_plugin_callback
 from trainer.training.plan import RunPlan
 
@@ -16,7 +17,7 @@ def create_callbacks(plan: RunPlan, family: Family, output: Output) -> Callbacks
     if plan.held_out:
         every = config.validation.every or config.checkpoint.every
         callbacks.append(("validation", ValidationCallback(every, output)))
-    if config.export.every and config.method == "lora":
+    if config.export.every and create_method(config, family).has_snapshots:
         callbacks.append(("snapshots", SnapshotCallback(config.export.every, config, output)))
     if config.sample.every:
         callbacks.append(("samples", SampleCallback(config.sample.every, plan, family, output)))

@@ -17,7 +17,7 @@ from trainer.parallel.context import split_tokens
 from trainer.plugins import Callback, Step
 from trainer.report.history import SAMPLES_FIELDS, LoggedSample
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, NotFinite
-from trainer.sampling.jobs import Job, plan_jobs
+from trainer.sampling.jobs import SampleJob, plan_jobs
 from trainer.storage import without_secrets
 from trainer.storage.json_files import read_lines
 from trainer.training.captions import TrainedCaptionEncoder
@@ -61,7 +61,7 @@ class SampleCallback(Callback):
             files: list[bytes] = []
             networks = {name: _BorrowedNetwork(trainer, name) for name in self._family.networks}
             averaged = trainer.state.using_average(self._config.sample.averaged)
-            with self._generator.borrowing(networks), trainer.networks.training_adapter.disabled(), averaged:
+            with self._generator.borrowing(networks), trainer.networks.without_training_adapter(), averaged:
                 for job in self._rank_jobs:
                     by_rank = trainer.control.gather(self._generate(job, trainer))
                     files += by_rank[:: self._mesh.context]  # of the ranks that share an image, the first decodes it
@@ -88,7 +88,7 @@ class SampleCallback(Callback):
             log.warning("The cache lacks these sample prompts, so the text encoders are loaded once to encode them.")
             self._generator.encode(self._rank_jobs)
 
-    def _generate(self, job: Job, trainer: Trainer) -> bytes:
+    def _generate(self, job: SampleJob, trainer: Trainer) -> bytes:
         """The sample's file. It is empty if the picture is not finite, or this rank only helps to denoise it."""
         encoder = trainer.loader.caption_encoder
         if isinstance(encoder, TrainedCaptionEncoder):
@@ -106,7 +106,7 @@ class SampleCallback(Callback):
             return b""
 
 
-def _log_entry(job: Job) -> LoggedSample:
+def _log_entry(job: SampleJob) -> LoggedSample:
     references = tuple(map(without_secrets, job.references))
     target = job.target and without_secrets(job.target)
     return LoggedSample(job.file, job.prompt, job.seed, references, target)

@@ -27,7 +27,8 @@ _SECOND_CARD = "README-steadytune.md"
 
 def create_repository(config: ExportConfig) -> None:
     """Create the hub repository before the run, so that a missing login costs no training."""
-    if not (repository := config.push_to):
+    repository = config.push_to
+    if not repository:
         return
     hub = HfApi()
     try:
@@ -45,23 +46,25 @@ def create_repository(config: ExportConfig) -> None:
 
 
 def push(repository: str, files: Mapping[str, Location], step: int) -> None:
-    """Upload the files to these paths, in one commit. Whatever that replaces stays in the repository's history."""
+    """Upload the files, given by their paths on the hub, in one commit. What they replace stays in the history."""
     hub = HfApi()
     with activity.phase("uploading to the hub", len(files)) as phase, ExitStack() as held:
         try:
             held.enter_context(hub_timeouts(_COMMIT_SECONDS))
             before = hub.model_info(repository)
             present = {file.rfilename for file in before.siblings or ()}
-            if CARD in present and CARD in files and _has_own_readme(hub, repository, files[CARD].read()):
+            if CARD in present and CARD in files and _has_users_readme(hub, repository, files[CARD].read()):
                 log.info("%s keeps the %s that it has. The model card is %s.", repository, CARD, _SECOND_CARD)
                 files = {_SECOND_CARD if path == CARD else path: file for path, file in files.items()}
             additions = []
             for path, file in files.items():
                 # A local file, since the client reads it more than once. It gets a stream and not the path, since its
                 # reads are the only sign of progress that it gives.
-                stream = held.enter_context(held.enter_context(on_disk(file)).open())
-                additions.append(CommitOperationAdd(path, cast(BinaryIO, ProgressReader(stream))))
-                hub.preupload_lfs_files(repository, additions[-1:])
+                local_file = held.enter_context(on_disk(file))
+                stream = held.enter_context(local_file.open())
+                addition = CommitOperationAdd(path, cast(BinaryIO, ProgressReader(stream)))
+                hub.preupload_lfs_files(repository, [addition])
+                additions.append(addition)
                 phase.advance()
             deletions = [CommitOperationDelete(path) for path in _outdated_shards(present, files.keys())]
             hub.create_commit(repository, [*additions, *deletions], commit_message=f"Step {step}")
@@ -75,14 +78,14 @@ def push(repository: str, files: Mapping[str, Location], step: int) -> None:
         log.info("Its earlier files are in revision %s", before.sha)
 
 
-def _has_own_readme(hub: HfApi, repository: str, card: bytes) -> bool:
+def _has_users_readme(hub: HfApi, repository: str, card: bytes) -> bool:
     """Whether somebody has written or edited the repository's README."""
     readme = Path(hub.hf_hub_download(repository, CARD)).read_bytes()
     return not is_unedited(readme, card)
 
 
 def _outdated_shards(present: Set[str], uploaded: Set[str]) -> list[str]:
-    """The weights of an earlier upload that was split into other files. A loader might prefer them to the new ones."""
+    """The weight files of an earlier upload that had more or fewer shards. A loader might prefer them to the new."""
 
     def stem(path: str) -> str | None:
         found = re.fullmatch(r"(.+/diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path)

@@ -1,26 +1,37 @@
-"""The fastest settings that fit a given card, among those that keep the global batch size."""
+"""Settings that save memory: the fastest ones that fit a given card, and those to suggest once memory has run out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.base.devices import USABLE_SHARE
-from trainer.config import Config, flatten
-from trainer.memory.estimate import estimate_footprint
-from trainer.memory.remedies import if_allowed
+from trainer.base.errors import UsageError
+from trainer.config import Config, flatten, with_values
+from trainer.memory.estimate import Footprint, estimate_footprint
 from trainer.memory.tracing import Trace
 from trainer.parallel.mesh import Mesh
 
-_CONTEXT_BYTES = 0.8e9  # what CUDA and its libraries take before any tensor
+Settings = dict[str, Any]
+"""Config values by their dotted keys, as `--set` takes them."""
+
+_CUDA_CONTEXT_BYTES = 0.8e9  # what CUDA and its libraries take before any tensor
 _MAX_BATCH_SIZE = 16
-_DEGREE = "distributed.context_parallel"
+_CONTEXT_PARALLEL = "distributed.context_parallel"
 _ALWAYS_LISTED = ("train.batch_size", "train.global_batch_size", "distributed.strategy")
+_NO_SAVINGS: Settings = {
+    "distributed.strategy": "ddp",
+    "distributed.offload": "none",
+    "train.quantise": "none",
+    "train.offload_blocks": 0,
+    "train.stochastic_rounding": False,
+}
 
 
 @dataclass(frozen=True)
 class Advice:
-    settings: dict[str, object]
-    """Config values by key, each to be passed as a `--set`."""
+    """The settings with which a run fits, and the memory that it then needs."""
+
+    settings: Settings
     peak_bytes: int
 
     @property
@@ -29,66 +40,138 @@ class Advice:
 
 
 def memory_budget(card_bytes: float) -> float:
-    return (card_bytes - _CONTEXT_BYTES) * USABLE_SHARE
+    """The bytes that tensors can safely take on a card of that size."""
+    return (card_bytes - _CUDA_CONTEXT_BYTES) * USABLE_SHARE
 
 
 def advise(config: Config, ranks_by_node: list[int], images: int, budget: float, trace: Trace) -> Advice | None:
-    """Settings for a global batch of that many `images`.
+    """Settings with which a global batch of that many `images` fits in `budget` bytes on each rank, if any do.
 
     It prefers the least change to the weights, then the least gradient checkpointing, then the largest micro-batch.
     """
     ranks = sum(ranks_by_node)
-    for savings in _memory_savings(ranks_by_node, [degree for degree in trace.context_degrees if ranks % degree == 0]):
-        fitting = []
-        for batch_size in _batch_sizes(images, ranks // savings[_DEGREE]):
+    degrees = [degree for degree in trace.context_degrees if ranks % degree == 0]
+    for savings in _savings_in_order(ranks_by_node, degrees):
+        fitting: list[tuple[Footprint, Settings]] = []
+        for batch_size in _batch_sizes(images, ranks // savings[_CONTEXT_PARALLEL]):
             settings = {"train.batch_size": batch_size, "train.global_batch_size": images, **savings}
-            if not (tried := if_allowed(config, settings | {"train.gradient_checkpointing": "auto"})):
+            candidate = _if_allowed(config, settings | {"train.gradient_checkpointing": "auto"})
+            if not candidate:
                 break
-            footprint = estimate_footprint(trace, tried, Mesh.for_training(tried.distributed, ranks_by_node), budget)
+            mesh = Mesh.for_training(candidate.distributed, ranks_by_node)
+            footprint = estimate_footprint(trace, candidate, mesh, budget)
             if footprint.run_bytes <= budget:
                 fitting.append((footprint, settings))
         if fitting:
             footprint, settings = min(fitting, key=lambda fit: fit[0].checkpointing)
-            share, now = footprint.checkpointing, flatten(config.model_dump())
-            changes = {
-                key: value
-                for key, value in settings.items()
-                if key in _ALWAYS_LISTED or (now[key], value) not in ((value, value), ("auto", "none"))
-            }
-            changes["train.gradient_checkpointing"] = share if share % 1 else bool(share)
-            return Advice(changes, footprint.run_bytes)
+            return Advice(_worth_listing(settings, footprint.checkpointing, config), footprint.run_bytes)
     return None
 
 
 def ranks_needed(config: Config, images: int, budget: float, trace: Trace) -> int | None:
-    """The fewest ranks that make a sample fit by sharing it, for when fewer do not."""
+    """The fewest ranks, two or more, on which a sample fits if they share it by context parallelism."""
     for degree in trace.context_degrees[1:]:
         advice = advise(config, [degree], images, budget, trace)
-        if advice and advice.settings.get(_DEGREE, config.distributed.context_parallel) == degree:
+        if advice and advice.settings.get(_CONTEXT_PARALLEL, config.distributed.context_parallel) == degree:
             return degree
     return None
 
 
-def _memory_savings(ranks_by_node: list[int], degrees: list[int]) -> Iterator[dict[str, Any]]:
+def _savings_in_order(ranks_by_node: list[int], degrees: list[int]) -> Iterator[Settings]:
     """Settings that save memory: first lossless ones, then lower precision and quantisation, then slow offloading."""
     ranks = sum(ranks_by_node)
-    plain = {"distributed.strategy": "ddp", "distributed.offload": "none", "train.quantise": "none"}
-    unchanged = plain | {"train.offload_blocks": 0, "train.stochastic_rounding": False}
-    sharded: list[dict[str, Any]] = [{"distributed.strategy": "fsdp2"}] * (ranks > 1)
-    sharded += [{"distributed.strategy": "fsdp2", "distributed.shard_size": ranks}] * (len(ranks_by_node) > 1)
-    lossless = [{}, *[{"distributed.strategy": "zero2"}] * (ranks > 1), *sharded]
-    costly: list[dict[str, Any]] = [
-        {"train.stochastic_rounding": True},
-        *({"train.quantise": kind} | way for kind in ("int8", "nf4") for way in ({}, *sharded)),
-        *({"train.quantise": "nf4", "train.offload_blocks": share} for share in (0.5, 1)),
+    lossless: list[Settings] = [{}]
+    sharded: list[Settings] = []
+    if ranks > 1:
+        lossless.append({"distributed.strategy": "zero2"})
+        sharded.append({"distributed.strategy": "fsdp2"})
+    if len(ranks_by_node) > 1:
+        sharded.append({"distributed.strategy": "fsdp2", "distributed.shard_size": ranks})
+    lossless += sharded
+
+    costly: list[Settings] = [{"train.stochastic_rounding": True}]
+    for quantise in ("int8", "nf4"):
+        costly.append({"train.quantise": quantise})
+        costly += [{"train.quantise": quantise} | sharding for sharding in sharded]
+    costly += [
+        {"train.quantise": "nf4", "train.offload_blocks": 0.5},
+        {"train.quantise": "nf4", "train.offload_blocks": 1},
         {"distributed.strategy": "zero2", "distributed.offload": "optimizer"},
-        *({"distributed.strategy": strategy, "distributed.offload": "all"} for strategy in ("fsdp2", "zero3")),
+        {"distributed.strategy": "fsdp2", "distributed.offload": "all"},
+        {"distributed.strategy": "zero3", "distributed.offload": "all"},
     ]
+
+    for degree in degrees:
+        for saving in lossless:
+            yield _NO_SAVINGS | saving | {_CONTEXT_PARALLEL: degree}
     # Sharing a sample costs only exchanges, so every degree is tried before the next loss of precision or speed.
-    yield from (unchanged | way | {_DEGREE: degree} for degree in degrees for way in lossless)
-    yield from (unchanged | way | {_DEGREE: degree} for way in costly for degree in degrees)
+    for saving in costly:
+        for degree in degrees:
+            yield _NO_SAVINGS | saving | {_CONTEXT_PARALLEL: degree}
 
 
-def _batch_sizes(images: int, ranks: int) -> Iterator[int]:
-    """The micro-batch sizes that leave no rank idle, the largest first."""
-    return (size for size in range(_MAX_BATCH_SIZE, 0, -1) if size == 1 or images % (size * ranks) == 0)
+def _batch_sizes(images: int, ranks: int) -> list[int]:
+    """The micro-batch sizes that leave no rank idle, the largest first. 1 is always among them."""
+    return [size for size in range(_MAX_BATCH_SIZE, 0, -1) if size == 1 or images % (size * ranks) == 0]
+
+
+def _worth_listing(settings: Settings, checkpointing: float, config: Config) -> Settings:
+    """The batch sizes, the strategy and the checkpointing, and of the other settings those that change the config."""
+    present = flatten(config.model_dump())
+    listed = {}
+    for key, value in settings.items():
+        is_unchanged = present[key] == value or (present[key] == "auto" and value == "none")
+        if key in _ALWAYS_LISTED or not is_unchanged:
+            listed[key] = value
+    listed["train.gradient_checkpointing"] = bool(checkpointing) if checkpointing in (0, 1) else checkpointing
+    return listed
+
+
+def ways_to_save(config: Config) -> Iterator[str]:
+    """What to suggest to a run that is out of memory, the cheapest first. This config accepts each suggestion."""
+    train = config.train
+    if train.gradient_checkpointing != 1:
+        yield "train.gradient_checkpointing=true"
+    if train.batch_size > 1:
+        yield f"train.batch_size=1 with train.global_batch_size={train.global_batch_size}, for the same images a step"
+    if train.precision == "fp32":
+        yield "train.precision=bf16"
+    if not config.cache.captions:
+        yield "cache.captions=true"
+    smaller = {
+        "quantise": "int8" if train.quantise == "none" else "nf4",
+        "offload_blocks": 1,
+        "stochastic_rounding": True,
+    }
+    for key, value in smaller.items():
+        if getattr(train, key) != value and _if_allowed(config, {f"train.{key}": value}):
+            yield f"train.{key}={str(value).lower()}"
+
+    strategy = config.distributed.strategy
+    if strategy == "fsdp2":
+        yield "a larger distributed.shard_size"
+    elif strategy != "zero3" and _if_allowed(config, {"distributed.strategy": "fsdp2"}):
+        yield "distributed.strategy=fsdp2 on several GPUs"
+    offloading_strategy = "zero3" if strategy.startswith("zero") else "fsdp2"  # the one that its launcher accepts
+    offloading = {"distributed.strategy": offloading_strategy, "distributed.offload": "all"}
+    if config.distributed.offload != "all" and _if_allowed(config, offloading):
+        yield f"distributed.strategy={offloading_strategy} with distributed.offload=all"
+    if config.data.frames and _if_allowed(config, {_CONTEXT_PARALLEL: 2}):
+        yield "a larger distributed.context_parallel on several GPUs"
+    yield from ways_to_shrink_data(config)
+
+
+def ways_to_shrink_data(config: Config) -> list[str]:
+    """The last resorts, which change what is learned."""
+    ways = ["a lower data.resolution"]
+    if max(config.data.frames, default=1) > 1:
+        ways.append("shorter data.frames")
+    return ways
+
+
+def _if_allowed(config: Config, settings: Mapping[str, object]) -> Config | None:
+    """The config with those settings, or None if they go against its optimizer, adapter, precision or strategy."""
+    try:
+        return with_values(config, settings, "")
+    except UsageError:
+        return None

@@ -1,23 +1,26 @@
-"""The peak memory of a step's tensors on one device, uncompiled."""
+"""The peak memory of a step's tensors on one device, uncompiled, added up from a trace and the run's settings."""
 
 from dataclasses import dataclass
 
 from trainer.config import Config
+from trainer.config.schema import TrainConfig
 from trainer.families.inputs import DTYPES
 from trainer.memory.tracing import Segment, Trace
-from trainer.model.activation_checkpointing import is_among
-from trainer.model.quantisation import bytes_on_device, bytes_per_weight, pinned_bytes
+from trainer.model.quantisation import bytes_on_device, bytes_per_weight, is_in_share, pinned_bytes
 from trainer.model.stochastic_rounding import CHUNK_WEIGHTS, WORKING_BYTES_PER_WEIGHT
 from trainer.parallel.memory import strategy_overhead
 from trainer.parallel.mesh import Mesh
 
-_STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "schedulefree": 8}
-_TEMPORARIES = 2  # of a block's largest tensor, which its backward pass needs beside what was kept
-_CHECKPOINTING = (0.0, 0.25, 0.5, 0.75, 1.0)
+_FP32_BYTES = 4
+_OPTIMIZER_BYTES_PER_WEIGHT = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "schedulefree": 8}
+_TEMPORARIES = 2  # copies of a block's largest tensor, which its backward pass needs beside what was saved
+_CHECKPOINTING_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """The memory that a run needs on each device."""
+
     precision: str
     trained_weights: int
     checkpointing: float
@@ -28,6 +31,7 @@ class Footprint:
     activation_bytes: int
     """Activations, and all other temporary memory at the peak."""
     peak_bytes: int
+    """The peak of a training step, which is the sum of the four parts above."""
     sampling_bytes: int
     """The peak while the run generates samples, or 0 if it generates none."""
     host_bytes: int
@@ -35,54 +39,99 @@ class Footprint:
 
     @property
     def run_bytes(self) -> int:
-        """Validation needs less than a step, since it has the same batch size and keeps no activations."""
+        """The peak of the whole run. Validation needs less than a step, since it keeps no activations."""
         return max(self.peak_bytes, self.sampling_bytes)
 
 
 def estimate_footprint(trace: Trace, config: Config, mesh: Mesh, budget: float) -> Footprint:
-    """A step's memory. `gradient_checkpointing: auto` takes the least checkpointing that fits in `budget` bytes."""
+    """A run's memory. `gradient_checkpointing: auto` takes the least checkpointing that fits in `budget` bytes."""
     asked = config.train.gradient_checkpointing
-    for share in _CHECKPOINTING if asked == "auto" else [float(asked)]:
-        if (footprint := _footprint(trace, config, mesh, share)).peak_bytes <= budget:
+    shares = _CHECKPOINTING_SHARES if asked == "auto" else [float(asked)]
+    for share in shares:
+        footprint = _footprint(trace, config, mesh, share)
+        if footprint.peak_bytes <= budget:
             break
     return footprint
 
 
+def state_bytes_per_weight(config: Config) -> int:
+    """The bytes of optimizer and EMA state in a checkpoint, for each trained weight."""
+    ema_bytes = 0 if config.ema.decay is None else _FP32_BYTES
+    return _OPTIMIZER_BYTES_PER_WEIGHT[config.optimizer.name] + ema_bytes
+
+
+def state_bytes_on_device(config: Config) -> int:
+    """The bytes of optimizer and EMA state on the device for each trained weight, before any sharding."""
+    total = state_bytes_per_weight(config)
+    if config.train.stochastic_rounding:
+        total -= 4  # each of the two moments takes two bytes less
+    if config.ema.on_cpu and config.ema.decay is not None:
+        total -= _FP32_BYTES
+    return total
+
+
 def _footprint(trace: Trace, config: Config, mesh: Mesh, checkpointing: float) -> Footprint:
-    train, dtype, shares = config.train, DTYPES[trace.precision], mesh.shares(config.distributed)
+    train = config.train
     counts = trace.counts
+    dtype = DTYPES[trace.precision]
+    shares = mesh.shares(config.distributed)
     overhead = strategy_overhead(config.distributed, mesh, counts, dtype.itemsize, bytes_per_weight(train, dtype))
-    trained, trained_size = counts.whole.trained, dtype.itemsize if train.stochastic_rounding else 4
-    frozen = (counts.whole.frozen - sum(trace.frozen_by_block)) * dtype.itemsize
-    whole = frozen + bytes_on_device(trace.frozen_by_block, train, dtype) + trained * trained_size
-    weights = int(whole * shares.weights) + trace.text_encoder_bytes + trace.training_adapter_bytes
-    gradients = int(trained * trained_size * shares.gradients)
+
+    # What stays on the device throughout.
+    trained = counts.whole.trained
+    trained_itemsize = dtype.itemsize if train.stochastic_rounding else _FP32_BYTES
+    unsharded_weights = _frozen_bytes(trace, train) + trained * trained_itemsize
+    weights = int(unsharded_weights * shares.weights) + trace.text_encoder_bytes + trace.training_adapter_bytes
+    gradients = int(trained * trained_itemsize * shares.gradients)
     optimizer = int(trained * state_bytes_on_device(config) * shares.optimizer) + overhead.lasting
 
-    restoring = counts.largest_layer * dtype.itemsize if train.quantise != "none" or train.offload_blocks else 0
-    # Without accumulation, gradients take the place of the activations that they come from.
-    no_accumulation = mesh.size == 1 and train.global_batch_size in (None, train.batch_size) and not train.cuda_graphs
-    has_casts = not (train.stochastic_rounding or overhead.casts_weights)
-    segments = [segment.split(mesh.context) for segment in trace.segments]
-    passes = _backward_peak(segments, train.batch_size, checkpointing, trained_size * no_accumulation, has_casts)
-    passes, updating = passes + restoring + overhead.in_passes, overhead.between_passes
-    if train.stochastic_rounding:
-        updating += min(CHUNK_WEIGHTS + counts.largest_layer, trained) * WORKING_BYTES_PER_WEIGHT
-    pool = passes if train.cuda_graphs else 0  # graphs keep their memory
-    parts = weights, gradients, optimizer, max(passes, pool + updating)
-
-    # The VAE's decoder needs far more than the denoiser does without a backward pass.
+    # What the forward and backward passes add.
     keeps_gradients = mesh.size > 1 or train.cuda_graphs
-    sampling = trace.decoding_bytes and weights + gradients * keeps_gradients + optimizer + pool + trace.decoding_bytes
-    return Footprint(
-        trace.precision,
-        trained,
+    accumulates = train.global_batch_size not in (None, train.batch_size)
+    # Otherwise gradients appear only as the backward pass frees the activations that they come from.
+    gradients_exist_already = keeps_gradients or accumulates
+    in_passes = overhead.in_passes + _backward_peak(
+        [segment.split(mesh.context) for segment in trace.segments],
+        train.batch_size,
         checkpointing,
-        *parts,
-        peak_bytes=sum(parts),
+        late_gradient_itemsize=0 if gradients_exist_already else trained_itemsize,
+        has_cast_weights=not (train.stochastic_rounding or overhead.casts_weights),
+    )
+    if train.quantise != "none" or train.offload_blocks:  # one layer at a time is restored
+        in_passes += counts.largest_layer * dtype.itemsize
+
+    # What the update adds.
+    graph_pool = in_passes if train.cuda_graphs else 0  # graphs keep their memory between passes
+    in_update = overhead.between_passes + graph_pool
+    if train.stochastic_rounding:
+        in_update += min(CHUNK_WEIGHTS + counts.largest_layer, trained) * WORKING_BYTES_PER_WEIGHT
+    activations = max(in_passes, in_update)
+
+    sampling = 0
+    if trace.decoding_bytes:  # the VAE's decoder needs far more than the denoiser does without a backward pass
+        sampling = weights + optimizer + graph_pool + trace.decoding_bytes
+        if keeps_gradients:
+            sampling += gradients
+
+    return Footprint(
+        precision=trace.precision,
+        trained_weights=trained,
+        checkpointing=checkpointing,
+        weight_bytes=weights,
+        gradient_bytes=gradients,
+        optimizer_bytes=optimizer,
+        activation_bytes=activations,
+        peak_bytes=weights + gradients + optimizer + activations,
         sampling_bytes=sampling,
         host_bytes=_host_bytes(trace, config),
     )
+
+
+def _frozen_bytes(trace: Trace, train: TrainConfig) -> int:
+    """The frozen weights on the device, after quantising and offloading but before sharding."""
+    dtype = DTYPES[trace.precision]
+    never_compressed = trace.counts.whole.frozen - sum(trace.frozen_by_block)
+    return never_compressed * dtype.itemsize + bytes_on_device(trace.frozen_by_block, train, dtype)
 
 
 def _host_bytes(trace: Trace, config: Config) -> int:
@@ -94,24 +143,29 @@ def _host_bytes(trace: Trace, config: Config) -> int:
     return total
 
 
-def state_bytes_per_weight(config: Config) -> int:
-    return _STATE_BYTES[config.optimizer.name] + 4 * (config.ema.decay is not None)
-
-
-def state_bytes_on_device(config: Config) -> int:
-    """The bytes of optimizer and EMA state on the device for each trained weight, before any sharding."""
-    is_ema_on_cpu = config.ema.on_cpu and config.ema.decay is not None
-    return state_bytes_per_weight(config) - 4 * config.train.stochastic_rounding - 4 * is_ema_on_cpu
-
-
 def _backward_peak(
-    segments: list[Segment], batch_size: int, checkpointing: float, bytes_to_come: int, has_casts: bool
+    segments: list[Segment],
+    batch_size: int,
+    checkpointing: float,
+    *,
+    late_gradient_itemsize: int,
+    has_cast_weights: bool,
 ) -> int:
-    """The backward pass's peak bytes. Segments before the current one hold activations, but no gradients yet."""
-    peak, before = 0, 0
+    """The most bytes that the backward pass needs beside the weights, all gradients and the optimizer's state.
+
+    While it works on one segment, the earlier ones still hold their activations. Their gradients do not exist yet,
+    which saves `late_gradient_itemsize` bytes for each of their trained weights.
+    """
+    peak = 0
+    held_by_earlier = 0
     for segment in segments:
-        saved = batch_size * segment.kept + segment.casts * has_casts
-        peak = max(peak, before + saved + batch_size * _TEMPORARIES * segment.largest)
-        is_checkpointed = segment.block is not None and is_among(segment.block, checkpointing)
-        before += (batch_size * segment.inputs if is_checkpointed else saved) - bytes_to_come * segment.trained_weights
+        saved = batch_size * segment.saved_bytes
+        if has_cast_weights:
+            saved += segment.cast_bytes
+        temporaries = batch_size * _TEMPORARIES * segment.largest_bytes
+        peak = max(peak, held_by_earlier + saved + temporaries)
+
+        is_checkpointed = segment.block is not None and is_in_share(segment.block, checkpointing)
+        held_by_earlier += batch_size * segment.input_bytes if is_checkpointed else saved
+        held_by_earlier -= late_gradient_itemsize * segment.trained_weights
     return peak

@@ -1,4 +1,7 @@
-"""Refusing what cannot fit the GPU, before any weights are downloaded or anything is encoded."""
+"""Holding a run to the memory that its GPUs have free. Every rank calls each public function here.
+
+What cannot fit is refused before any weights are downloaded or anything is encoded.
+"""
 
 import logging
 
@@ -10,76 +13,105 @@ from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
 from trainer.families import Family
 from trainer.families.inputs import Sizes, sizes_of_references
-from trainer.memory.advice import advise
-from trainer.memory.autoencoder import encoding_bytes
+from trainer.memory.advice import advise, ways_to_shrink_data
 from trainer.memory.estimate import estimate_footprint
-from trainer.memory.remedies import smaller_samples
-from trainer.memory.tracing import trace_for_gpu
+from trainer.memory.tracing import Trace, encoding_bytes, trace_for_gpu
+from trainer.parallel.engines import Engine
 from trainer.parallel.mesh import Mesh
 
 log = logging.getLogger(__name__)
 
-_ACCURACY = 0.15
-"""The estimate's error. Within it, a run gets a warning and its trial on the largest bucket decides."""
 SMALLER_ENCODING = "--set cache.vae_tile=512, or --set cache.vae_dtype=bf16"
 SMALLER_SAMPLES = "a smaller sample.height and sample.width, or sample.every=null and `steadytune sample` afterwards"
-
-
-def least_free_bytes(control: ControlPlane) -> int:
-    """The free memory of the fullest device. Every rank calls this."""
-    return min(control.all_gather(free_bytes(control.device, control.ranks_on_this_host), int))
+_ESTIMATE_ERROR = 0.15
+"""A run whose estimate exceeds the free memory by less than this share is only warned. Its first pass decides."""
 
 
 def check_encoding_fits(config: Config, family: Family, control: ControlPlane) -> None:
-    """Every rank calls this. Text encoders always fit, since they are offloaded if they have to be."""
-    if is_accelerator(control.device):
-        free, sizes = least_free_bytes(control), _largest_bucket(config, family)
-        needed = control.on_rank0(lambda: encoding_bytes(config, family, sizes), int)
-        remedy = f"Add {SMALLER_ENCODING}. If the cache is complete already, add --phase train."
-        control.on_rank0(lambda: _judge("Encoding one image", needed, free, remedy))
+    """Refuse to preprocess if the VAE cannot encode one image. Text encoders always fit, as they can be offloaded."""
+    if not is_accelerator(control.device):
+        return
+    free = _least_free_bytes(control)
+    sizes = _largest_bucket(config, family)
+    needed = control.on_rank0(lambda: encoding_bytes(config, family, sizes), int)
+    remedy = f"Add {SMALLER_ENCODING}. If the cache is complete already, add --phase train."
+    control.on_rank0(lambda: _refuse_or_warn("Encoding one image", needed, free, remedy))
 
 
 def check_training_fits(config: Config, family: Family, control: ControlPlane, mesh: Mesh) -> None:
-    """Every rank calls this. Without the VAE's config, as on a host that only trains, it is left to the trial."""
-    free = least_free_bytes(control)
+    """Refuse a run whose steps or samples clearly do not fit, and name the settings with which they would."""
+    free = _least_free_bytes(control)
     with activity.phase("estimating the memory"):
         control.on_rank0(lambda: _check_training(config, family, control.ranks_by_node, mesh, free))
 
 
+def choose_checkpointing(config: Config, trace: Trace, engine: Engine) -> float:
+    """Resolve `gradient_checkpointing: auto` to the least share of the blocks with which the traced bucket fits."""
+    free = _least_free_bytes(engine.group.control)  # sharded ranks must all run the same forward and backward passes
+    budget = USABLE_SHARE * free + trace.text_encoder_bytes  # which are loaded already
+    footprint = estimate_footprint(trace, config, engine.group.mesh, budget)
+    if footprint.checkpointing:
+        log.info(
+            "Gradient checkpointing is on in %.0f%% of the blocks. A step then needs about %s, and %s are free.",
+            100 * footprint.checkpointing,
+            size(footprint.peak_bytes),
+            size(free),
+        )
+    return footprint.checkpointing
+
+
+def _least_free_bytes(control: ControlPlane) -> int:
+    """The free memory of the fullest device in the job."""
+    return min(control.all_gather(free_bytes(control.device, control.ranks_on_this_host), int))
+
+
 def _check_training(config: Config, family: Family, ranks_by_node: list[int], mesh: Mesh, free: int) -> None:
+    # A host that only trains may lack the VAE's config, and so the latents' shape. The first pass then decides.
     if not all(map(family.files.has_config, family.latent.encoders)):
         return
-    trace, budget = trace_for_gpu(config, family, _largest_bucket(config, family)), USABLE_SHARE * free
+    trace = trace_for_gpu(config, family, _largest_bucket(config, family))
+    budget = USABLE_SHARE * free
     footprint = estimate_footprint(trace, config, mesh, budget)
     if footprint.run_bytes <= budget:
         return
+
     images = config.train.global_batch_size or config.train.batch_size * mesh.dp_size
     advice = advise(config, ranks_by_node, images, budget, trace)
-    flags = f"With {' '.join(advice.flags)} it needs about {size(advice.peak_bytes)}." if advice else ""
-    avoidable = {"cache.captions=true": trace.text_encoder_bytes, "sample.every=null": trace.decoding_bytes}
-    last_resorts = ", or ".join([*filter(avoidable.get, avoidable), *smaller_samples(config), "larger GPUs"])
-    no_flags = f"No strategy, quantisation or offloading makes it fit. Try {last_resorts}."
-    _judge("A training step", footprint.peak_bytes, free, flags or no_flags)
+    with_flags = f"With {' '.join(advice.flags)} it needs about {size(advice.peak_bytes)}." if advice else ""
+    _refuse_or_warn("A training step", footprint.peak_bytes, free, with_flags or _last_resorts(config, trace))
     if footprint.sampling_bytes > footprint.peak_bytes:
-        remedy = f"Use {SMALLER_SAMPLES}. {flags}".rstrip()
-        _judge("Generating samples during the run", footprint.sampling_bytes, free, remedy)
+        remedy = f"Use {SMALLER_SAMPLES}. {with_flags}".rstrip()
+        _refuse_or_warn("Generating samples during the run", footprint.sampling_bytes, free, remedy)
 
 
-def _judge(what: str, needed: int, free: int, remedy: str) -> None:
-    message = f"{what} needs about {size(needed)} on each GPU, and {size(free)} are free"
-    if needed > (1 + _ACCURACY) * free:
+def _last_resorts(config: Config, trace: Trace) -> str:
+    ways = []
+    if trace.text_encoder_bytes:
+        ways.append("cache.captions=true")
+    if trace.decoding_bytes:
+        ways.append("sample.every=null")
+    ways += ways_to_shrink_data(config)
+    ways.append("larger GPUs")
+    return f"No strategy, quantisation or offloading makes it fit. Try {', or '.join(ways)}."
+
+
+def _refuse_or_warn(work: str, needed: int, free: int, remedy: str) -> None:
+    message = f"{work} needs about {size(needed)} on each GPU, and {size(free)} are free"
+    if needed > (1 + _ESTIMATE_ERROR) * free:
         raise UsageError(f"{message}. {remedy}")
     if needed > USABLE_SHARE * free:
         log.warning("%s, so it may run out of memory. %s", message, remedy)
 
 
 def _largest_bucket(config: Config, family: Family) -> Sizes:
-    """No bucket has more pixels than this square, and every image is scaled to about as many."""
-    side = max([config.data.resolution or family.latent.native_resolution, *config.data.extra_resolutions])
-    image = (side - side % family.latent.side_multiple,) * 2
+    """The sizes of a square sample at the highest resolution. No bucket has more pixels, and most have as many."""
+    resolution = max([config.data.resolution or family.latent.native_resolution, *config.data.extra_resolutions])
+    side = resolution - resolution % family.latent.side_multiple
+    image = (side, side)
     if family.clips:
         return {"image": image, "frames": (max(config.data.frames or family.clips.lengths),)}
-    if not (reference := family.reference):
+    if not family.reference:
         return {"image": image}
-    references = max([reference.counts[0], *(len(source.references) for source in config.data.sources)])
-    return {"image": image} | sizes_of_references([reference.largest_size(image)] * references)
+    most_in_a_source = max((len(source.references) for source in config.data.sources), default=0)
+    references = max(family.reference.counts[0], most_in_a_source)
+    return {"image": image} | sizes_of_references([family.reference.largest_size(image)] * references)

@@ -1,5 +1,10 @@
-"""The activations that a forward pass saves for the backward pass, block by block, traced on the meta device."""
+"""Running the networks on the meta device, to count what they would keep in memory and how much they would compute.
 
+A training step is traced block by block, so that one trace serves every batch size and amount of checkpointing. The
+VAE has no backward pass, so for it only the peak is recorded.
+"""
+
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -7,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -15,52 +21,64 @@ from trainer.base.devices import autocast_covers
 from trainer.config import Config
 from trainer.config.schema import LossConfig
 from trainer.data.buckets import GEOMETRY
-from trainer.families.base import Family
-from trainer.families.inputs import DTYPES, Inputs, Sizes, map_tensors
-from trainer.memory.autoencoder import decoding_bytes
-from trainer.methods.lora.adapters import AdapterRanks, choose_adapters
-from trainer.methods.lora.files import initial_lora, training_lora
+from trainer.families import Family
+from trainer.families.inputs import DTYPES, Inputs, Sizes, frames_of, map_tensors, reference_sizes
+from trainer.families.inputs.latents import VaeLatent
+from trainer.methods import create_method
+from trainer.methods.base import AdapterRanks
+from trainer.methods.lora.files import training_lora
 from trainer.methods.lora.projections import fuse_projections
-from trainer.model.flops import count_flops
-from trainer.model.meta_model import build_meta_model, count_weights
+from trainer.model.networks import build_meta_model, count_weights
 from trainer.model.quantisation import frozen_layers
+from trainer.model.sample_size import sample_frames, sample_size
 from trainer.model.token_routing import TokenRouter, draw_route
 from trainer.objectives import Batch, Objective, create_objective
 from trainer.parallel.memory import WeightCounts
 
-_AUTOCAST_OPS = (
-    *(functional.linear, functional.conv2d, functional.conv3d),
-    *(functional.scaled_dot_product_attention, torch.matmul),
-)
+_LINEAR_OPS = (functional.linear, functional.conv2d, functional.conv3d)
+_AUTOCAST_OPS = (*_LINEAR_OPS, functional.scaled_dot_product_attention, torch.matmul)
 _GPU_FP32_OPS: list[object] = [functional.layer_norm, functional.group_norm, functional.softmax, Tensor.pow]
-_GPU_FP32_OPS += [functional.rms_norm] * autocast_covers("rms_norm")
+if autocast_covers("rms_norm"):
+    _GPU_FP32_OPS.append(functional.rms_norm)
 _EXCHANGE_FACTOR = 1.1  # context parallelism keeps the attention's output twice, by heads and by tokens
+_FRAMES_TRACED = 9  # a causal VAE works on four at a time, and its cache is full after two rounds
+
 _Storages = weakref.WeakSet[torch.UntypedStorage]
 
 
 @dataclass
 class Segment:
-    """A block, or the code between two. Sizes are in bytes for one sample, except from `casts` on."""
+    """A stretch of the forward pass: one block, or the code between two blocks."""
 
     block: int | None = None
     """The block's number among those that gradient checkpointing can recompute, or None between blocks."""
-    inputs: int = 0
-    kept: int = 0
-    largest: int = 0
-    casts: int = 0
-    """The bytes of autocast's copies of trained weights, which do not depend on the batch size."""
+    input_bytes: int = 0
+    """For each sample: the block's inputs, which are all that a checkpointed block keeps."""
+    saved_bytes: int = 0
+    """For each sample: the activations that are saved for the backward pass."""
+    largest_bytes: int = 0
+    """For each sample: the largest single tensor."""
+    cast_bytes: int = 0
+    """Autocast's copies of trained weights, which do not depend on the batch size."""
     trained_weights: int = 0
     flops: int = 0
-    """Those of the matmuls, convolutions and attention, forward and backward, without any recomputing."""
+    """For each sample: the matmuls, convolutions and attention, forward and backward, without any recomputing."""
 
     def split(self, ranks: int) -> "Segment":
-        """On one of that many ranks that share the sample."""
+        """The segment on one of that many ranks, which share each sample by context parallelism."""
         share = _EXCHANGE_FACTOR / ranks if ranks > 1 else 1
-        return replace(self, inputs=self.inputs // ranks, kept=int(self.kept * share), largest=self.largest // ranks)
+        return replace(
+            self,
+            input_bytes=self.input_bytes // ranks,
+            saved_bytes=int(self.saved_bytes * share),
+            largest_bytes=self.largest_bytes // ranks,
+        )
 
 
 @dataclass(frozen=True)
 class Trace:
+    """All that the memory estimate needs to know about a model and one bucket."""
+
     precision: str
     counts: WeightCounts
     layers_by_block: list[list[int]]
@@ -71,6 +89,7 @@ class Trace:
     decoding_bytes: int
     """The VAE's peak while it decodes one of the run's samples, or 0 if the run generates none."""
     context_degrees: list[int]
+    """The values that `distributed.context_parallel` can have for this model."""
     training_adapter_bytes: int = 0
     """The bytes of `model.training_adapter`, which every rank holds whole."""
     has_other_expert: bool = False
@@ -81,45 +100,58 @@ class Trace:
         return [sum(layers) for layers in self.layers_by_block]
 
 
+# A training step
+
+
 def trace_for_gpu(config: Config, family: Family, sizes: Sizes) -> Trace:
     """Trace a run that has loaded nothing yet. This reads the LoRA files that its config names."""
-    adapter_ranks = choose_adapters(config, family, initial_lora(config, family))
+    adapter_ranks = create_method(config, family).choose_adapters()
     trace = trace_pass(config, family, adapter_ranks, family.latent.shapes(sizes)["mean"], sizes, on_gpu=True)
-    weights = sum(matrix.numel() for adapter in training_lora(config, family).values() for matrix in adapter)
+    weights = sum(adapter.down.numel() + adapter.up.numel() for adapter in training_lora(config, family).values())
     return replace(trace, training_adapter_bytes=weights * DTYPES[trace.precision].itemsize)
 
 
 def trace_pass(
     config: Config, family: Family, adapter_ranks: AdapterRanks, latent: tuple[int, ...], sizes: Sizes, *, on_gpu: bool
 ) -> Trace:
-    """Trace one sample of a bucket of these `sizes`, whose latent has the shape `latent`."""
+    """Trace the loss of one sample from a bucket of these `sizes`, whose latent has the shape `latent`."""
     precision = config.train.precision_on(gpu=on_gpu)
-    dtype, networks = DTYPES[precision], build_meta_model(config, family, adapter_ranks)
-    # A plug-in's loss may branch on values, which meta tensors do not have.
-    objective = create_objective(config.model_copy(update={"loss": LossConfig()}), family)
-    batch = dummy_batch(objective, family, (1, *latent), sizes, dtype)
+    dtype = DTYPES[precision]
+    networks = build_meta_model(config, family, adapter_ranks)
     for parameter in networks.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
     fuse_projections(networks, dtype)
-    denoiser, tracer = networks.denoiser, _Tracer(dtype, on_gpu)
-    kinds = set(family.repeated_blocks(denoiser))
-    blocks = [block for _, block in denoiser.named_modules(remove_duplicate=False) if block in kinds][::-1]
-    if share := config.train.token_routing:  # by number, since the blocks of a meta model share their modules
-        router, route = TokenRouter(config.train, family, denoiser), draw_route(latent, share, np.random.default_rng(0))
+    distinct_blocks = set(family.repeated_blocks(networks.denoiser))
+    blocks = [
+        module for _, module in networks.denoiser.named_modules(remove_duplicate=False) if module in distinct_blocks
+    ]
+    blocks.reverse()  # into the order of `repeated_blocks`, by which they are offloaded
+
+    # A plug-in's loss may branch on values, which meta tensors do not have.
+    objective = create_objective(config.model_copy(update={"loss": LossConfig()}), family)
+    batch = dummy_batch(objective, family, (1, *latent), sizes, dtype)
+
+    tracer = _StepTracer(dtype, on_gpu, networks)
+    if config.train.token_routing:
+        router = TokenRouter(config.train, family, networks.denoiser)
+        route = draw_route(latent, config.train.token_routing, np.random.default_rng(0))
         router.follow(batch.clean["latent"], batch.inputs | {"route": map_tensors(route, lambda kept: kept.to("meta"))})
-        tracer.routes = {len(blocks) + number: router.around for number in router.routed}
+        tracer.router = router
+        tracer.routed_blocks = {len(blocks) + number for number in router.routed}
     for network in networks.backbones:
-        network.enable_gradient_checkpointing(tracer.run_block)
-    with tracer, torch.autograd.graph.saved_tensors_hooks(tracer.keep, lambda _: torch.empty(0)):
-        tracer.weights |= {parameter.untyped_storage() for parameter in networks.parameters()}
+        network.enable_gradient_checkpointing(tracer.run_block)  # diffusers' only hook around each block
+    with tracer, torch.autograd.graph.saved_tensors_hooks(tracer.count_saved, lambda _: torch.empty(0)):
         objective.loss(networks, batch)
-    encodes_in_step = not (config.cache.captions or networks.text_encoders)
+
+    text_encoder_bytes = 0
+    if family.text and not config.cache.captions and not networks.text_encoders:
+        text_encoder_bytes = family.text.weight_bytes(config.cache)
     return Trace(
         precision,
         counts=WeightCounts.of(networks, networks.blocks),
-        layers_by_block=[[layer.weight.numel() for layer in frozen_layers(block)] for block in blocks],
-        text_encoder_bytes=family.text.weight_bytes(config.cache) if family.text and encodes_in_step else 0,
+        layers_by_block=[_frozen_weight_counts(block) for block in blocks],
+        text_encoder_bytes=text_encoder_bytes,
         segments=tracer.segments,
         decoding_bytes=decoding_bytes(config, family, precision) if config.sample.every else 0,
         context_degrees=family.context_degrees,
@@ -127,95 +159,122 @@ def trace_pass(
     )
 
 
+def _frozen_weight_counts(block: nn.Module) -> list[int]:
+    return [layer.weight.numel() for layer in frozen_layers(block)]
+
+
 def dummy_batch(
     objective: Objective, family: Family, latents: tuple[int, ...], sizes: Sizes, dtype: torch.dtype
 ) -> Batch:
-    """A batch on the meta device, whose latents have the shape `latents`."""
+    """A batch on the meta device, with the longest captions. Its latents have the shape `latents`."""
     batch_size, _, *grid = latents
     timesteps = objective.timesteps(torch.full((batch_size,), 0.5), grid)
     with torch.device("meta"):
+        inputs: Inputs = {"view": {"geometry": torch.zeros(batch_size, len(GEOMETRY))}}
+        for condition in family.conditions:
+            entry = {name: torch.empty(shape, dtype=dtype) for name, shape in condition.shapes(sizes).items()}
+            inputs[condition.name] = condition.collate([entry] * batch_size)
         return Batch(
             clean={"latent": torch.empty(latents)},
             noise={"latent": torch.empty(latents)},
             masks={"latent": torch.empty(batch_size, 1, *grid)},
             timesteps=timesteps.to("meta"),
-            inputs=dummy_inputs(family, sizes, dtype, batch_size),
+            inputs=inputs,
         )
 
 
-def dummy_inputs(family: Family, sizes: Sizes, dtype: torch.dtype, batch_size: int = 1) -> Inputs:
-    """Uninitialised inputs for `predict`, with the longest captions."""
-    inputs = {"view": {"geometry": torch.zeros(batch_size, len(GEOMETRY))}}
-    for kind in family.conditions:
-        entry = {name: torch.empty(shape, dtype=dtype) for name, shape in kind.shapes(sizes).items()}
-        inputs[kind.name] = kind.collate([entry] * batch_size)
-    return inputs
+class _StepTracer(TorchFunctionMode):
+    """Fills `segments` during a forward pass. It emulates autocast and fused attention, which meta tensors lack."""
 
+    def __init__(self, dtype: torch.dtype, on_gpu: bool, networks: nn.Module) -> None:
+        self.segments = [Segment()]
+        self.router: TokenRouter | None = None
+        self.routed_blocks: set[int] = set()
+        """The routed blocks go by number, since the blocks of a meta model share their modules."""
+        self._dtype = dtype
+        self._on_gpu = on_gpu
+        self._weights = _Storages(parameter.untyped_storage() for parameter in networks.parameters())
+        self._cast_weights = _Storages()
+        self._counted_as_saved = _Storages()
+        self._counted_as_input = _Storages()
+        self._earlier_calls: dict[object, list[tuple[Segment, Any]]] = {}
 
-class _Tracer(TorchFunctionMode):
-    """Counts saved tensors. It also emulates autocast and fused attention, which do not support meta tensors."""
-
-    def __init__(self, dtype: torch.dtype, on_gpu: bool) -> None:
-        self.dtype, self.on_gpu, self.segments = dtype, on_gpu, [Segment()]
-        self.weights, self._casts, self._kept, self._inputs = _Storages(), _Storages(), _Storages(), _Storages()
-        self.routes: dict[int, Callable[[nn.Module], Callable[..., Any]]] = {}
-        """What wraps the routed blocks, by their numbers."""
-        self._repeats: dict[object, list[tuple[Segment, Any]]] = {}
-
-    def keep(self, tensor: Tensor) -> None:
-        if (storage := tensor.untyped_storage()) in self._casts:
-            self.segments[-1].casts += _unseen_bytes(tensor, self._kept)
-        elif storage not in self.weights:
-            self.segments[-1].kept += _unseen_bytes(tensor, self._kept)
+    def count_saved(self, tensor: Tensor) -> None:
+        """Autograd calls this with each tensor that it saves for the backward pass."""
+        storage = tensor.untyped_storage()
+        if storage in self._cast_weights:
+            self.segments[-1].cast_bytes += _bytes_if_new(tensor, self._counted_as_saved)
+        elif storage not in self._weights:
+            self.segments[-1].saved_bytes += _bytes_if_new(tensor, self._counted_as_saved)
 
     def run_block(self, block: nn.Module, *inputs: Any) -> Any:
-        tensors, number = list(_tensors_in(inputs)), len(self.segments) // 2
-        own = Segment(number, inputs=sum(_unseen_bytes(tensor, self._inputs) for tensor in tensors))
-        route, signature = self.routes.get(number), ((t.shape, t.dtype, t.requires_grad) for t in tensors)
-        earlier = self._repeats.setdefault((block, route, *signature), [])
-        # Tracing is slow, and a third block of a kind keeps what the second did. The first also keeps what all share.
-        if len(earlier) > 1:
-            like, outputs = earlier[-1]
-            self.segments.append(replace(like, block=number))
-            outputs = outputs.clone() if isinstance(outputs, Tensor) else outputs
+        """Run a block as a segment of its own, and begin the segment that follows it."""
+        number = len(self.segments) // 2
+        router = self.router if number in self.routed_blocks else None
+        tensors = list(_tensors_in(inputs))
+        input_bytes = sum(_bytes_if_new(tensor, self._counted_as_input) for tensor in tensors)
+        signature = tuple((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors)
+        earlier_calls = self._earlier_calls.setdefault((block, router, signature), [])
+
+        # Tracing is slow, and a third such call saves what the second did. The first also saves what all of them share.
+        if len(earlier_calls) == 2:
+            segment, outputs = earlier_calls[-1]
+            self.segments.append(replace(segment, block=number))
+            if isinstance(outputs, Tensor):
+                outputs = outputs.clone()
         else:
-            own.trained_weights = count_weights(block, trained_only=True)
-            self.segments.append(own)
-            earlier.append((own, outputs := (route(block) if route else block)(*inputs)))
+            segment = Segment(number, input_bytes, trained_weights=count_weights(block, trained_only=True))
+            self.segments.append(segment)
+            forward = router.around(block) if router else block
+            outputs = forward(*inputs)
+            earlier_calls.append((segment, outputs))
         self.segments.append(Segment())
         return outputs
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        in_fp32 = self.on_gpu and function in _GPU_FP32_OPS
-        if function in _AUTOCAST_OPS or in_fp32:
-            dtype = torch.float32 if in_fp32 else self.dtype
+        if dtype := self._autocast_dtype(function):
             args = tuple(self._cast(value, dtype) for value in args)
             kwargs = {name: self._cast(value, dtype) for name, value in kwargs.items()}
+
         if function is functional.scaled_dot_product_attention:
-            result = _Attention.apply(*args[:3], *(kwargs[name] for name in ("query", "key", "value")[len(args) :]))
+            result = _FusedAttention.apply(*_query_key_value(args, kwargs))
         else:
             result = function(*args, **kwargs)
-        self.segments[-1].flops += count_flops(function, args, kwargs, result)
-        if isinstance(result, Tensor) and (storage := result.untyped_storage()) not in self.weights:
-            if function is torch.cat and isinstance(args[0][0], nn.Parameter):
-                self.weights.add(storage)
-            elif function is Tensor.to and isinstance(args[0], nn.Parameter):
-                self._casts.add(storage)
-            elif storage not in self._casts:
-                self.segments[-1].largest = max(self.segments[-1].largest, storage.nbytes())
+        self.segments[-1].flops += _count_flops(function, args, kwargs, result)
+        if isinstance(result, Tensor):
+            self._note_result(function, args, result.untyped_storage())
         return result
+
+    def _autocast_dtype(self, function: Callable[..., Any]) -> torch.dtype | None:
+        if self._on_gpu and function in _GPU_FP32_OPS:
+            return torch.float32
+        return self._dtype if function in _AUTOCAST_OPS else None
 
     def _cast(self, value: Any, dtype: torch.dtype) -> Any:
         if not (isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype):
             return value
         cast = value.to(dtype)
-        if value.untyped_storage() in self.weights:
-            self._casts.add(cast.untyped_storage())
+        if value.untyped_storage() in self._weights:
+            self._cast_weights.add(cast.untyped_storage())
         return cast
 
+    def _note_result(self, function: Callable[..., Any], args: tuple, storage: torch.UntypedStorage) -> None:
+        """Tell activations from the weights that a fused LoRA layer joins or casts."""
+        if storage in self._weights:
+            return
+        if function is torch.cat and isinstance(args[0][0], nn.Parameter):
+            self._weights.add(storage)
+        elif function is Tensor.to and isinstance(args[0], nn.Parameter):
+            self._cast_weights.add(storage)
+        elif storage not in self._cast_weights:
+            segment = self.segments[-1]
+            segment.largest_bytes = max(segment.largest_bytes, storage.nbytes())
 
-class _Attention(torch.autograd.Function):
+
+class _FusedAttention(torch.autograd.Function):
+    """Saves what a GPU's attention kernels save. The meta device's attention would save the whole matrix of scores."""
+
     @staticmethod
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         output = torch.empty_like(query)
@@ -223,11 +282,38 @@ class _Attention(torch.autograd.Function):
         return output
 
 
-def _unseen_bytes(tensor: Tensor, seen: _Storages) -> int:
-    """The bytes of the tensor's storage, or 0 if `seen` has counted them already."""
-    if (storage := tensor.untyped_storage()) in seen:
+def _count_flops(function: object, args: tuple, kwargs: dict[str, Any], result: Any) -> int:
+    """The FLOPs of one call, forward and backward, at the usual two for each multiply-add."""
+    if function is functional.scaled_dot_product_attention:
+        query, key, value = _query_key_value(args, kwargs)
+        scores_need_gradient = query.requires_grad or key.requires_grad
+        gradients = sum([query.requires_grad, key.requires_grad, value.requires_grad, scores_need_gradient])
+        return 2 * query.numel() * key.shape[-2] * (2 + gradients)
+
+    if function in _LINEAR_OPS:
+        left, right = args[:2]
+        inner_size = right[0].numel()
+    elif function in (Tensor.addmm, Tensor.addmm_):
+        left, right = args[1:3]
+        inner_size = left.shape[1]
+    else:
         return 0
-    seen.add(storage)
+    gradients = sum([left.requires_grad, right.requires_grad])  # each of which costs the product again
+    return 2 * result.numel() * inner_size * (1 + gradients)
+
+
+def _query_key_value(args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
+    names = ("query", "key", "value")
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    return [arguments[name] for name in names]
+
+
+def _bytes_if_new(tensor: Tensor, counted: _Storages) -> int:
+    """The bytes of the tensor's storage, which is added to `counted`. If it is there already, the result is 0."""
+    storage = tensor.untyped_storage()
+    if storage in counted:
+        return 0
+    counted.add(storage)
     return storage.nbytes()
 
 
@@ -237,3 +323,77 @@ def _tensors_in(values: Any) -> Iterator[Tensor]:
             yield from _tensors_in(value)
         elif isinstance(value, Tensor):
             yield value
+
+
+# The VAE
+
+
+def encoding_bytes(config: Config, family: Family, sizes: Sizes) -> int:
+    """The VAE's peak, with its weights, while it encodes one image or clip. Preprocessing can go no lower than that."""
+    latent = family.latent
+    if not isinstance(latent, VaeLatent):
+        return 0
+    height, width = max([sizes["image"], *reference_sizes(sizes)], key=math.prod)
+    if tile := config.cache.vae_tile:
+        height = min(height, tile)
+        width = min(width, tile)
+    image = Image.new("RGB", (width, height))
+    clip = [image] * min(frames_of(sizes), _FRAMES_TRACED)
+    batch: list[Any] = [clip] if family.clips else [image]
+    dtype = DTYPES[config.cache.vae_dtype]
+    return _vae_peak_bytes(family, dtype, lambda vae: latent.encode(vae, batch)) + _untraced_bytes(sizes, dtype)
+
+
+def decoding_bytes(config: Config, family: Family, precision: str) -> int:
+    """The VAE's peak, with its weights, while it decodes one image or clip of the size that `sample` asks for."""
+    latent = family.latent
+    if not isinstance(latent, VaeLatent):
+        return 0
+    is_widened = precision == "fp16" and family.components.settings("vae").get("force_upcast")
+    dtype = torch.float32 if is_widened else DTYPES[precision]
+    sizes = {"image": sample_size(config, family), "frames": (sample_frames(config, family),)}
+    traced_sizes = sizes | {"frames": (min(frames_of(sizes), _FRAMES_TRACED),)}
+    latents = torch.empty(1, *latent.shapes(traced_sizes)["mean"], dtype=dtype, device="meta")
+    return _vae_peak_bytes(family, dtype, lambda vae: latent.decode(vae, latents)) + _untraced_bytes(sizes, dtype)
+
+
+def _untraced_bytes(sizes: Sizes, dtype: torch.dtype) -> int:
+    """The frames beyond those that are traced add only their pixels, which exist twice while they are joined."""
+    further_frames = max(frames_of(sizes) - _FRAMES_TRACED, 0)
+    bytes_per_frame = 3 * math.prod(sizes["image"]) * dtype.itemsize
+    return 2 * further_frames * bytes_per_frame
+
+
+def _vae_peak_bytes(family: Family, dtype: torch.dtype, work: Callable[[Any], object]) -> int:
+    vae = family.components.on_meta_device("vae").eval()
+    for parameter in vae.parameters():
+        parameter.data = parameter.data.to(dtype)
+    with torch.no_grad(), _PeakTracer() as tracer:
+        for parameter in vae.parameters():
+            tracer.count(parameter)
+        work(vae)
+    return tracer.peak_bytes
+
+
+class _PeakTracer(TorchFunctionMode):
+    """Records the most bytes that meta tensors have held at one time."""
+
+    def __init__(self) -> None:
+        self.peak_bytes = 0
+        self._live_bytes = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
+
+    def count(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self._live_bytes[storage] = storage.nbytes()
+        self.peak_bytes = max(self.peak_bytes, sum(self._live_bytes.values()))
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.scaled_dot_product_attention:  # fused on a GPU, but not on the meta device
+            query, _key, _value = _query_key_value(args, kwargs)
+            result = torch.empty_like(query)
+        else:
+            result = function(*args, **kwargs)
+        if isinstance(result, Tensor) and result.is_meta:
+            self.count(result)
+        return result

@@ -1,1 +1,1 @@
-"""The networks of a run: adapters, quantisation, offloading and compiling."""
+"""The networks of a run, and what makes them smaller or faster: quantising, offloading, routing and compiling."""

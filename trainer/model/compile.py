@@ -21,11 +21,13 @@ log = logging.getLogger(__name__)
 
 MICRO_BATCHES_TO_EARN_COMPILING = 1000
 MAX_STATIC_SHAPES = 2  # more buckets than this share one compiled form with dynamic shapes
-_SHORT, _LONG = 23, 151  # tokens, far enough apart to stay unequal when a model rounds them up
+# Two lengths of caption, far enough apart to stay unequal when a model rounds them up.
+_FEW_TOKENS = 23
+_MANY_TOKENS = 151
 
 
 def should_compile(config: Config, family: Family, launcher: LauncherChoices, micro_batches_per_rank: int) -> bool:
-    """Whether to compile. It counts all the run's steps, done or not, so that a resume chooses the same kernels."""
+    """Resolve `train.compile`. Count all the run's micro-batches, done or not, so that a resume decides the same."""
     asked = config.train.compile
     obstacle = next(obstacles_to("train.compile", config), None)
     if config.distributed.context_parallel > 1 and family.text and family.text.is_trimmed:
@@ -42,19 +44,21 @@ def should_compile(config: Config, family: Family, launcher: LauncherChoices, mi
 
 
 def with_text_lengths(inputs: Inputs, first: int, others: int) -> Inputs:
-    """The inputs with dummies for their trimmed captions: `first` tokens in the first row, `others` in the rest."""
-    rows = inputs["text"]["sequence"]
-    dummies = [row.new_ones(others if number else first, *row.shape[1:]) for number, row in enumerate(rows)]
+    """The inputs with dummy captions: one of `first` tokens for the first sample, and of `others` for the rest."""
+    dummies = []
+    for number, caption in enumerate(inputs["text"]["sequence"]):
+        tokens = first if number == 0 else others
+        dummies.append(caption.new_ones(tokens, *caption.shape[1:]))
     return inputs | {"text": inputs["text"] | {"sequence": dummies}}
 
 
 def warm_up_inputs(inputs: Inputs) -> list[Inputs]:
-    """Trimmed captions of one length, then of several, which take a mask and so another graph."""
-    return [with_text_lengths(inputs, _LONG, _LONG), with_text_lengths(inputs, _LONG, _SHORT)]
+    """The inputs with captions of one length, and then of several. The latter need a mask, and so another graph."""
+    return [with_text_lengths(inputs, _MANY_TOKENS, _MANY_TOKENS), with_text_lengths(inputs, _MANY_TOKENS, _FEW_TOKENS)]
 
 
 def compile_lazily(function: Callable[..., Any], *, is_dynamic: bool, has_peers: bool) -> Callable[..., Any]:
-    """Compile as one graph, so that a graph break is an error instead of a silent fallback to eager mode."""
+    """Compile the function at its first call, as one graph. A graph break is then an error, not a silent slowdown."""
     # Inductor's own launcher holds the GIL while the GPU's queue is full, as it is behind a collective that waits for
     # a peer. That would stop the heartbeats. As an option, this also reaches the backward pass's thread.
     options: dict[str, Any] = {"use_static_cuda_launcher": False} if has_peers else {}
@@ -62,18 +66,18 @@ def compile_lazily(function: Callable[..., Any], *, is_dynamic: bool, has_peers:
 
 
 @contextmanager
-def warmed_up(warm_up_batches: Sequence[Callable[[], None]], *, required: bool) -> Iterator[None]:
-    """Compile, by running every bucket once.
+def warmed_up(passes: Sequence[Callable[[], None]], *, required: bool) -> Iterator[None]:
+    """Compile, by making one pass for each bucket. If that fails and is not `required`, the block runs uncompiled.
 
-    The order is fixed because kernels are tuned to the first shape that they meet, and a resume must get the same.
+    The order matters: kernels are tuned to the first shape that they meet, and a resume must get the same ones.
     """
     # A private name, since `optimize_ddp` has no public one. It would cut graphs differently inside DDP than here.
     settings = {"recompile_limit": 256, "optimize_ddp": False}
     with torch._dynamo.config.patch(settings), ExitStack() as fallback:
         try:
-            with activity.phase("compiling", len(warm_up_batches)) as phase:
-                for warm_up in warm_up_batches:
-                    warm_up()
+            with activity.phase("compiling", len(passes)) as phase:
+                for make_pass in passes:
+                    make_pass()
                     phase.advance()
         except RuntimeError as error:
             if is_out_of_memory(error) or is_lost_connection(error):

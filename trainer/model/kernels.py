@@ -1,4 +1,4 @@
-"""Which of torch's kernels a run uses."""
+"""Which of torch's kernels a run uses: for attention, deterministic ones, and fp8 matmuls."""
 
 import re
 import warnings
@@ -29,9 +29,10 @@ _FP8_SIDE_MULTIPLE = 16
 
 def check_kernels(train: TrainConfig, family: Family, device: torch.device) -> None:
     """Refuse kernels that this device or family cannot use, before the preprocessing."""
-    import_quantiser(train.quantise)
+    if train.quantise != "none":
+        import_quantiser(train.quantise)
     if train.fp8_products:
-        _float8()
+        _import_float8()
         if not has_fp8(device):
             name = name_of(device)
             raise UsageError(f"train.fp8_products needs an RTX 40, an L4, an H100 or later, and this is {name}.")
@@ -53,7 +54,7 @@ def check_sharded_quantisation(config: Config) -> None:
 
 
 def has_attention_kernel(name: str, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether the kernel takes ordinary inputs. A run that asks for it would otherwise fall back to the next."""
+    """Whether this device has the attention kernel. If not, a run that asks for it silently gets the next one."""
     values = torch.zeros(1, 2, 64, 64, dtype=dtype, device=device)
     try:
         with sdpa_kernel(_ATTENTION[name]), warnings.catch_warnings(action="ignore"):
@@ -67,14 +68,16 @@ def has_attention_kernel(name: str, dtype: torch.dtype, device: torch.device) ->
 
 @contextmanager
 def chosen_kernels(train: TrainConfig, family: Family | None = None) -> Iterator[None]:
+    """Inside the block, torch follows `train.attention` and `train.deterministic`."""
     attention = train.attention
     if attention == "auto" and family and family.text and family.text.is_trimmed:
         # On an H100 or later torch would take cuDNN, which stops to build a plan for each new length of caption.
         attention = "flash"
     with ExitStack() as undo:
         if attention != "auto":
-            order = list(_ATTENTION.values())[list(_ATTENTION).index(attention) :]
-            undo.enter_context(sdpa_kernel(order, set_priority=True))
+            backends = list(_ATTENTION.values())
+            first = backends.index(_ATTENTION[attention])
+            undo.enter_context(sdpa_kernel(backends[first:], set_priority=True))
             # The compiler's cache does not know of this choice, and would hand back another's code.
             tag = torch.compiler.config.patch(cache_key_tag=attention)  # type: ignore[attr-defined]
             undo.enter_context(tag)
@@ -85,16 +88,16 @@ def chosen_kernels(train: TrainConfig, family: Family | None = None) -> Iterator
 
 
 def multiply_in_fp8(blocks: Sequence[nn.Module]) -> None:
-    """Run the blocks' matmuls in fp8, except the adapters'. Operands are scaled and quantised; the weights stay."""
+    """Run the blocks' matmuls in fp8, except the adapters'. Only the operands are rounded, never the weights."""
 
     def suits(layer: nn.Linear, name: str) -> bool:
-        return "lora_" not in name and not any(side % _FP8_SIDE_MULTIPLE for side in layer.weight.shape)
+        return "lora_" not in name and all(side % _FP8_SIDE_MULTIPLE == 0 for side in layer.weight.shape)
 
-    float8 = _float8()
+    float8 = _import_float8()
     settings = float8.Float8LinearConfig(pad_inner_dim=True)  # the number of tokens can be any
     for block in blocks:
         float8.convert_to_float8_training(block, module_filter_fn=suits, config=settings)
 
 
-def _float8() -> Any:
+def _import_float8() -> Any:
     return import_extra("torchao.float8", "quantise", "train.fp8_products")

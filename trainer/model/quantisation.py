@@ -17,22 +17,31 @@ from trainer.base import activity
 from trainer.base.devices import pinned, record_event
 from trainer.base.optional_imports import import_extra
 from trainer.config.schema import TrainConfig
-from trainer.model.activation_checkpointing import is_among
 
 _NF4_GROUP = 64  # weights that share a scale
 _BYTES_PER_WEIGHT = {"int8": 1.0, "fp8": 1.0, "nf4": 0.5 + 4 / _NF4_GROUP}
 _VALUE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+_LIBRARIES = {"int8": "torchao.quantization", "fp8": "torchao.quantization", "nf4": "bitsandbytes.functional"}
 _COPIES_AHEAD = 4
 
 
-def import_quantiser(kind: str) -> Any:
-    module = {"int8": "torchao.quantization", "fp8": "torchao.quantization", "nf4": "bitsandbytes.functional"}.get(kind)
-    return module and import_extra(module, "quantise", f"train.quantise {kind}")
+def is_in_share(number: int, share: float) -> bool:
+    """Whether block `number` is picked when that share of the blocks is, evenly spaced. 0.5 picks 1, 3, 5 and so on."""
+    return int((number + 1) * share) > int(number * share)
+
+
+def import_quantiser(quantise: str) -> Any:
+    """The library for that value of `train.quantise`. If it is missing, the error names the extra to install."""
+    return import_extra(_LIBRARIES[quantise], "quantise", f"train.quantise {quantise}")
 
 
 def frozen_layers(block: nn.Module) -> list[nn.Linear]:
-    layers = (layer for name, layer in block.named_modules() if type(layer) is nn.Linear and "lora_" not in name)
+    """The layers of a block that can be quantised or offloaded."""
+    layers = [layer for name, layer in block.named_modules() if type(layer) is nn.Linear and "lora_" not in name]
     return [layer for layer in layers if not layer.weight.requires_grad and layer.weight.numel() % _NF4_GROUP == 0]
+
+
+# The memory that those layers take
 
 
 def bytes_per_weight(train: TrainConfig, dtype: torch.dtype) -> float:
@@ -40,24 +49,30 @@ def bytes_per_weight(train: TrainConfig, dtype: torch.dtype) -> float:
 
 
 def bytes_on_device(weights_by_block: Sequence[int], train: TrainConfig, dtype: torch.dtype) -> int:
-    """The bytes of the blocks' `frozen_layers` that `compress_frozen_layers` leaves on the device."""
-    staying = sum(n for number, n in enumerate(weights_by_block) if not is_among(number, train.offload_blocks))
-    return int(staying * bytes_per_weight(train, dtype))
+    """The device memory of the layers that are not offloaded, given the number of frozen weights in each block."""
+    staying = [
+        weights for number, weights in enumerate(weights_by_block) if not is_in_share(number, train.offload_blocks)
+    ]
+    return int(sum(staying) * bytes_per_weight(train, dtype))
 
 
 def pinned_bytes(layers_by_block: Sequence[Sequence[int]], train: TrainConfig, dtype: torch.dtype) -> int:
-    """The host memory of the layers that `compress_frozen_layers` offloads, given each layer's number of weights."""
+    """The host memory of the layers that are offloaded, given the number of weights in each layer of each block."""
     total = 0
     for number, layers in enumerate(layers_by_block):
-        if is_among(number, train.offload_blocks):
+        if is_in_share(number, train.offload_blocks):
             sizes = [weights * bytes_per_weight(train, dtype) for weights in layers]
             total += sum(2 ** math.ceil(math.log2(size)) for size in sizes)  # torch pins memory in powers of two
     return total
 
 
+# Replacing the layers
+
+
 def compress_frozen_layers(
     blocks: Sequence[nn.Module], train: TrainConfig, device: torch.device, dtype: torch.dtype
 ) -> None:
+    """Apply `train.quantise` and `train.offload_blocks` to all of a network's blocks."""
     for number, block in enumerate(blocks):
         compress_block(block, number, train, device, dtype)
 
@@ -65,12 +80,14 @@ def compress_frozen_layers(
 def compress_block(
     block: nn.Module, number: int, train: TrainConfig, device: torch.device, dtype: torch.dtype, *, shards: bool = False
 ) -> None:
-    """Quantise or offload one layer at a time, so that the device never holds the model at its full size.
+    """Quantise or offload a block one layer at a time, so that the device never holds the model at its full size.
 
-    With `shards`, what is stored becomes a parameter, which the strategy then shards as it does any other.
+    With `shards`, each packed weight becomes a parameter, which the strategy then shards as it does any other.
     """
-    is_offloaded = is_among(number, train.offload_blocks)
-    for layer in frozen_layers(block) if is_offloaded or train.quantise != "none" else ():
+    is_offloaded = is_in_share(number, train.offload_blocks)
+    if not is_offloaded and train.quantise == "none":
+        return
+    for layer in frozen_layers(block):
         packed = _pack(layer.weight.data.to(device, dtype, copy=True), train.quantise)
         if is_offloaded:
             packed = pinned(packed.cpu(), device)
@@ -79,7 +96,7 @@ def compress_block(
         _replace_weight(layer, packed, train.quantise, device, dtype)
 
 
-def leave_on_host(blocks: Sequence[nn.Module], kind: str, device: torch.device, dtype: torch.dtype) -> None:
+def leave_on_host(blocks: Sequence[nn.Module], quantise: str, device: torch.device, dtype: torch.dtype) -> None:
     """Offload a network that runs only now and then, in as little host memory as possible.
 
     Nothing is pinned. Weights that are not quantised stay in their mapped file, whose pages a host's ranks share.
@@ -87,101 +104,123 @@ def leave_on_host(blocks: Sequence[nn.Module], kind: str, device: torch.device, 
     for block in blocks:
         for layer in frozen_layers(block):
             packed = layer.weight.data
-            if kind != "none":
-                packed = _pack(packed.to(device, dtype), kind).cpu()
-            _replace_weight(layer, packed, kind, device, dtype)
+            if quantise != "none":
+                packed = _pack(packed.to(device, dtype), quantise).cpu()
+            _replace_weight(layer, packed, quantise, device, dtype)
 
 
-def _replace_weight(layer: nn.Linear, packed: Tensor, kind: str, device: torch.device, dtype: torch.dtype) -> None:
+def _replace_weight(layer: nn.Linear, packed: Tensor, quantise: str, device: torch.device, dtype: torch.dtype) -> None:
     placeholder = torch.zeros((), device=device, dtype=dtype).expand_as(layer.weight)
     del layer.weight
     layer.__class__ = StoredLinear
-    vars(layer).update(weight=placeholder, kind=kind)
+    vars(layer).update(weight=placeholder, quantise=quantise)
     layer.packed = packed
     activity.current().advance(0)
 
 
 class StoredLinear(nn.Linear):
-    """A quantised or offloaded layer. `weight` has only a shape and a dtype."""
+    """A quantised or offloaded layer. Its `weight` is a placeholder, which has only the right shape and dtype."""
 
     packed: Tensor
-    """The weight itself, or if it is quantised, its values' bytes and then its scales'.
+    """The weight itself, or if it is quantised, the bytes of its values followed by those of its scales.
 
     Bytes must never be viewed as floats. Some would be NaNs, and the copies of FSDP2's all-gather on CUDA change those.
     """
-    kind: str
+    quantise: str
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _matmul(inputs.to(self.weight.dtype), self.packed, self.bias, self.kind, self.out_features, False)
+        inputs = inputs.to(self.weight.dtype)
+        return _matmul(inputs, self.packed, self.bias, self.quantise, self.out_features, is_backward=False)
 
 
-def _pack(weight: Tensor, kind: str) -> Tensor:
-    if not (library := import_quantiser(kind)):
+def _pack(weight: Tensor, quantise: str) -> Tensor:
+    if quantise == "none":
         return weight
-    if kind == "nf4":
+    library = import_quantiser(quantise)
+    if quantise == "nf4":
         values, state = library.quantize_4bit(weight, blocksize=_NF4_GROUP, quant_type="nf4")
-        scales = state.absmax
+        return _as_bytes(values, state.absmax)
+    if quantise == "fp8":  # without the lower bound, a row of zeros would be divided by zero
+        rows = library.Float8Tensor.from_hp(weight.float(), granularity=library.PerRow(), hp_value_lb=1e-12)
     else:
-        floor = {"hp_value_lb": 1e-12} if kind == "fp8" else {}  # or a row of zeros would be divided by zero
-        tensor_class = library.Float8Tensor if kind == "fp8" else library.Int8Tensor
-        rows = tensor_class.from_hp(weight.float(), granularity=library.PerRow(), **floor)
-        values, scales = rows.qdata, rows.scale
-    return torch.cat([part.flatten().view(torch.uint8) for part in (values, scales.float())])
+        rows = library.Int8Tensor.from_hp(weight.float(), granularity=library.PerRow())
+    return _as_bytes(rows.qdata, rows.scale)
 
 
-def _unpack(packed: Tensor, kind: str, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-    if kind == "none":
+def _as_bytes(values: Tensor, scales: Tensor) -> Tensor:
+    return torch.cat([values.flatten().view(torch.uint8), scales.float().flatten().view(torch.uint8)])
+
+
+def _unpack(packed: Tensor, quantise: str, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    if quantise == "none":
         return packed.to(dtype)
-    end = shape[0] * shape[1] // (2 if kind == "nf4" else 1)
-    values = packed[:end]
-    scales = packed[end:].view(torch.float32)
-    if kind != "nf4":
-        return values.view(_VALUE_DTYPES[kind]).view(shape).to(dtype).mul_(scales[:, None])
-    # With a row for each group: bitsandbytes' CPU kernel gives wrong values when a group spans two rows.
-    library, groups = import_quantiser(kind), (len(scales), _NF4_GROUP)
-    state = library.QuantState(scales, groups, blocksize=_NF4_GROUP, quant_type="nf4", dtype=dtype)
+    weights_per_byte = 2 if quantise == "nf4" else 1
+    end_of_values = math.prod(shape) // weights_per_byte
+    values = packed[:end_of_values]
+    scales = packed[end_of_values:].view(torch.float32)
+    if quantise != "nf4":
+        return values.view(_VALUE_DTYPES[quantise]).view(shape).to(dtype).mul_(scales[:, None])
+
+    library = import_quantiser(quantise)
+    row_for_each_group = (len(scales), _NF4_GROUP)  # bitsandbytes' CPU kernel is wrong when a group spans two rows
+    state = library.QuantState(scales, row_for_each_group, blocksize=_NF4_GROUP, quant_type="nf4", dtype=dtype)
     return library.dequantize_4bit(values[:, None], state).view(shape)
 
 
+# The matmul
+
+
 @torch.library.custom_op("steadytune::packed_matmul", mutates_args=())
-def _matmul(inputs: Tensor, packed: Tensor, bias: Tensor | None, kind: str, width: int, is_backward: bool) -> Tensor:
+def _matmul(
+    inputs: Tensor, packed: Tensor, bias: Tensor | None, quantise: str, output_width: int, is_backward: bool
+) -> Tensor:
+    """A linear layer on a packed weight. With `is_backward` it multiplies by the transpose, as the gradient needs."""
     if packed.device != inputs.device:
         packed = _prefetcher(inputs.device).fetch(packed)
-    shape = (inputs.shape[-1], width) if is_backward else (width, inputs.shape[-1])
-    weight = _unpack(packed, kind, shape, inputs.dtype)
-    return nn.functional.linear(inputs, weight.t() if is_backward else weight, bias).contiguous()
+    input_width = inputs.shape[-1]
+    if is_backward:
+        weight = _unpack(packed, quantise, (input_width, output_width), inputs.dtype).t()
+    else:
+        weight = _unpack(packed, quantise, (output_width, input_width), inputs.dtype)
+    return nn.functional.linear(inputs, weight, bias).contiguous()
 
 
 @_matmul.register_fake
-def _(inputs: Tensor, packed: Tensor, bias: Tensor | None, kind: str, width: int, is_backward: bool) -> Tensor:
-    return inputs.new_empty(*inputs.shape[:-1], width)
+def _empty_output(
+    inputs: Tensor, packed: Tensor, bias: Tensor | None, quantise: str, output_width: int, is_backward: bool
+) -> Tensor:
+    return inputs.new_empty(*inputs.shape[:-1], output_width)
 
 
-def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    values, packed, _, ctx.kind, *_ = inputs
-    ctx.width = values.shape[-1]
+def _save_for_backward(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    values, packed, _, quantise, _, _ = inputs
+    ctx.quantise = quantise
+    ctx.input_width = values.shape[-1]
     ctx.save_for_backward(packed)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple:
-    return _matmul(gradient, *ctx.saved_tensors, None, ctx.kind, ctx.width, True), None, None, None, None, None
+    (packed,) = ctx.saved_tensors
+    of_inputs = _matmul(gradient, packed, None, ctx.quantise, ctx.input_width, is_backward=True)
+    return of_inputs, None, None, None, None, None
 
 
-_matmul.register_autograd(_backward, setup_context=_remember)
+_matmul.register_autograd(_backward, setup_context=_save_for_backward)
 
 
 class _Prefetcher:
-    """Copies offloaded weights on its own stream. Python runs ahead, so the copies overlap earlier layers."""
+    """Copies offloaded weights on its own stream. Python runs ahead of the GPU, so copies overlap earlier layers."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.Stream(device)
-        self._reached: deque[torch.Event] = deque()
+        self._device = device
+        self._stream = torch.Stream(device)
+        self._layers_reached: deque[torch.Event] = deque()
 
     def fetch(self, packed: Tensor) -> Tensor:
         computing = torch.accelerator.current_stream(self._device)
-        self._reached.append(record_event(self._device))
-        if len(self._reached) > _COPIES_AHEAD:  # or the copies would fill the device
-            self._reached.popleft().synchronize()
+        self._layers_reached.append(record_event(self._device))
+        if len(self._layers_reached) > _COPIES_AHEAD:  # or the copies would fill the device
+            self._layers_reached.popleft().synchronize()
         with self._stream:
             copy = packed.to(self._device, non_blocking=True)
         computing.wait_stream(self._stream)

@@ -8,22 +8,30 @@ from trainer.families.clip_settings import check_length
 
 def sample_size(config: Config, family: Family, aspect: float = 1) -> tuple[int, int]:
     """The height and width in pixels. Unless the config gives a side, the width is about `aspect` times the height."""
-    sample, multiple = config.sample, max(family.latent.side_multiple, 8)
+    sample = config.sample
+    multiple = max(family.latent.side_multiple, 8)
     for key, side in (("height", sample.height), ("width", sample.width)):
         if side and side % multiple:
             raise UsageError(f"sample.{key} is {side}. It should be a multiple of {multiple} for this model.")
-    usual = (config.data.resolution or family.latent.native_resolution) // multiple * multiple
+
+    resolution = config.data.resolution or family.latent.native_resolution
+    square_side = resolution // multiple * multiple
     if sample.height or sample.width:
-        return sample.height or usual, sample.width or usual
-    height, width = (max(round(usual * aspect**power / multiple), 1) * multiple for power in (-0.5, 0.5))
-    return height, width
+        return sample.height or square_side, sample.width or square_side
+
+    def rounded(side: float) -> int:
+        return max(round(side / multiple), 1) * multiple
+
+    return rounded(square_side * aspect**-0.5), rounded(square_side * aspect**0.5)
 
 
 def sample_frames(config: Config, family: Family) -> int:
+    """The number of frames in a generated clip, which is 1 for an image."""
     asked = config.sample.frames
     if not family.clips:
         if asked not in (None, 1):
             raise UsageError(f"sample.frames is for video models, and this model is {family.name}.")
         return 1
-    check_length("sample.frames", frames := asked or max(config.data.frames or family.clips.lengths), family)
+    frames = asked or max(config.data.frames or family.clips.lengths)
+    check_length("sample.frames", frames, family)
     return frames

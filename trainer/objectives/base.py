@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -35,6 +36,14 @@ class Model(Protocol):
 
     def predict(self, noisy: Mapping[str, Tensor], timesteps: Tensor, inputs: Inputs) -> dict[str, Tensor]:
         """One forward pass: the denoiser's estimate of the target of each noisy latent."""
+
+    def adapter(self, name: str | None = ..., strength: float = 1) -> AbstractContextManager[None]:
+        """Inside the block, `predict` runs the adapter `name` at that strength. With None it runs the frozen model.
+
+        For example, `with model.adapter(None), torch.no_grad():` gives a reference prediction, and
+        `with model.adapter(strength=-1):` the other end of a slider. The passes may share one backward pass, which
+        comes after their blocks. It raises in a run that trains no adapter, since that has no frozen model.
+        """
 
 
 class Objective(ABC):

@@ -22,93 +22,113 @@ from trainer.cache.plan.samples import FieldValues
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
 from trainer.data.clips.mp4 import encode_mp4
-from trainer.families.base import Family, ImageRequest
+from trainer.families import Family
 from trainer.families.inputs import DTYPES, Rows, map_tensors
 from trainer.families.inputs.references import Condition
-from trainer.families.lora import Dora, peft_layout
-from trainer.methods.lora.lokr import lokr_settings
+from trainer.methods import Trained, create_method
+from trainer.methods.lora.layouts import load_into_denoiser
+from trainer.methods.lora.maths import Dora
 from trainer.model.quantisation import compress_frozen_layers, leave_on_host
 from trainer.model.sample_size import sample_frames, sample_size
-from trainer.model.trained import Trained
 from trainer.parallel.engines.base import kept_in_fp32
 from trainer.parallel.mesh import Mesh
-from trainer.sampling.jobs import Job
+from trainer.sampling.jobs import SampleJob
 from trainer.sampling.schedulers import create_scheduler
 from trainer.storage import Location, write_beside
 
 log = logging.getLogger(__name__)
 
-
 WAYS_TO_SAVE = ("train.precision=bf16", "train.quantise=int8, for a LoRA", "a smaller sample.height and sample.width")
+"""What to suggest when sampling runs out of memory."""
 
 
 class NotFinite(RunError):
-    pass
+    """A generated image has pixels that are NaN or infinite."""
 
 
 class ImageGenerator:
-    """Generates images. The text encoders are freed before the denoiser loads, so the device never holds both."""
+    """Generates images and clips. Call `encode`, then `load` or `borrowing`, and then `generate` for each job.
+
+    `encode` frees the text encoders again, so the device never holds both them and the denoiser.
+    """
 
     def __init__(self, config: Config, family: Family, device: torch.device) -> None:
-        self._config, self._family, self._device = config, family, device
-        self._dtype = DTYPES[config.train.precision]
-        sample, self._references = config.sample, PromptReferences(config)
-        self._frames = sample_frames(config, family)
-        sample_size(config, family)  # which refuses sides that do not suit the model
-        self.split: Callable[[Any], None] = lambda denoiser: None
-        """Spreads a denoiser that this loads over the ranks, before it goes to the device."""
-        if sample.negative_prompt is not None and not family.takes_negative_prompt:
-            raise UsageError(f"This {family.name} model is distilled, and takes no negative prompt.")
+        """Loads nothing, but refuses `sample` keys that do not suit the model."""
         self.texts: dict[FieldValues, Rows] = {}
         """The encoded prompts and negative prompts."""
-        self._options: dict[str, Any] = {}
-        if sample.scheduler or sample.karras_sigmas:
-            create_scheduler(sample, family)  # which refuses one that does not suit the model
+        self.split: Callable[[Any], None] | None = None
+        """Spreads a newly loaded denoiser over the ranks that share a sample, before it goes to the device."""
+        self._config = config
+        self._family = family
+        self._method = create_method(config, family)
+        self._device = device
+        self._dtype = DTYPES[config.train.precision]
+        self._references = PromptReferences(config)
+        self._frames = sample_frames(config, family)
+        self._pipeline_options: dict[str, Any] = {}
 
-    def prompts_of(self, job: Job) -> list[FieldValues]:
-        """The job's prompt and negative prompt, as the text encoder gets them. None is the unconditional embedding."""
-        text, prompts = self._family.text, (job.prompt, self._config.sample.negative_prompt)
-        return [self._references.entry(text, prompt, job.references) for prompt in prompts] if text else []
+        sample_size(config, family)  # which refuses sides that do not suit the model
+        if config.sample.negative_prompt is not None and not family.takes_negative_prompt:
+            raise UsageError(f"This {family.name} model is distilled, and takes no negative prompt.")
+        if config.sample.scheduler or config.sample.karras_sigmas:
+            create_scheduler(config.sample, family)  # which refuses one that does not suit the model
 
-    def read_references(self, jobs: Iterable[Job]) -> None:
-        """Read and keep the jobs' references. Raises for any that cannot be used."""
-        for job in {job.references: job for job in jobs}.values():
+    # The prompts and their references
+
+    def prompts_of(self, job: SampleJob) -> list[FieldValues]:
+        """The job's prompt and the negative prompt, as keys of `texts`. A model without text has neither."""
+        text = self._family.text
+        if not text:
+            return []
+        prompts = (job.prompt, self._config.sample.negative_prompt)  # None stands for the unconditional embedding
+        return [self._references.entry(text, prompt, job.references) for prompt in prompts]
+
+    def read_references(self, jobs: Iterable[SampleJob]) -> None:
+        """Read and keep the jobs' reference images. Raises for any that cannot be used."""
+        one_job_for_each_set = {job.references: job for job in jobs}
+        for job in one_job_for_each_set.values():
             self._size_and_references(job)
 
-    def _size_and_references(self, job: Job) -> tuple[tuple[int, int], list[Image.Image]]:
-        """The height and width of the job's image, and its references at the sizes that training would give them."""
-        config, kind, references = self._config, self._family.prompt_reference, self._references
-        if not (kind and job.references):
-            return sample_size(config, self._family), []
-        _, first = references.scan(job.references[0])
-        size = sample_size(config, self._family, first.width / first.height)
-        crops = [references.crop(kind, path, size if isinstance(kind, Condition) else None) for path in job.references]
-        return size, list(map(references.render, crops))
-
     @torch.no_grad()
-    def encode(self, jobs: Iterable[Job], trained: Trained | None = None) -> None:
+    def encode(self, jobs: Iterable[SampleJob], trained: Trained | None = None) -> None:
         """Fill `texts`, one prompt at a time, so that an image does not depend on which others its rank generates."""
-        family, text = self._family, self._family.text
+        family = self._family
+        text = family.text
         if text is None:
             return
         pipeline = text.load(DTYPES[text.precisions(self._config.cache).encoder], CPU)
-        for name in family.components.text_encoders:
-            (trained or Trained()).merged_into(getattr(pipeline, name), family, name)
+        if trained:
+            for name in family.components.text_encoders:
+                trained.merged_into(getattr(pipeline, name), family, name)
         text.place(pipeline, self._device)
+
         prompts = dict.fromkeys(prompt for job in jobs for prompt in self.prompts_of(job))
         with activity.phase("encoding prompts", len(prompts)) as phase:
             for prompt in prompts:
-                references = ([self._references.render(crop)] for crop in prompt.crops)
+                references = [[self._references.render(crop)] for crop in prompt.crops]  # each as a batch of one
                 self.texts[prompt] = map_tensors(text.encode(pipeline, [prompt.caption], *references), torch.Tensor.cpu)
                 phase.advance()
-        if cut := sum(text.is_truncated(pipeline, prompt.caption) for prompt in prompts if prompt.caption):
-            log.warning("The text encoder reads only the start of %s.", count(cut, "over-long prompt"))
+        if truncated := sum(text.is_truncated(pipeline, prompt.caption) for prompt in prompts if prompt.caption):
+            log.warning("The text encoder reads only the start of %s.", count(truncated, "over-long prompt"))
         del pipeline
         release_memory()
 
+    def _size_and_references(self, job: SampleJob) -> tuple[tuple[int, int], list[Image.Image]]:
+        """The height and width of the job's image, and its references at the sizes that training would give them."""
+        reference_input = self._family.prompt_reference
+        if not (reference_input and job.references):
+            return sample_size(self._config, self._family), []
+        _, first = self._references.scan(job.references[0])
+        size = sample_size(self._config, self._family, first.width / first.height)
+        required_size = size if isinstance(reference_input, Condition) else None
+        crops = [self._references.crop(reference_input, path, required_size) for path in job.references]
+        return size, [self._references.render(crop) for crop in crops]
+
+    # The pipeline
+
     @contextmanager
     def borrowing(self, networks: Mapping[str, Any]) -> Iterator[None]:
-        """Use networks that are loaded already. The VAE is on the device only inside the block."""
+        """Generate with networks that are loaded already. The VAE is on the device only inside the block."""
         self._assemble(networks)
         try:
             yield
@@ -116,104 +136,146 @@ class ImageGenerator:
             del self._pipeline
 
     def load(self, trained: Trained) -> None:
-        """Load the networks with the trained weights."""
+        """Load the networks onto the device, with the trained weights."""
         family = self._family
-        self._assemble(networks := {name: family.components.load(name, self._dtype) for name in family.networks})
-        self._networks, denoiser = networks, networks[family.denoiser]
+        self._networks = {name: family.components.load(name, self._dtype) for name in family.networks}
+        self._assemble(self._networks)
         self.apply(trained)
-        self.split(denoiser)
-        if not any(isinstance(adapter, Dora) for adapter in trained.lora.values()):  # which reads the frozen weights
+
+        denoiser = self._networks[family.denoiser]
+        if self.split:
+            self.split(denoiser)
+        reads_frozen_weights = any(isinstance(adapter, Dora) for adapter in trained.lora.values())
+        if not reads_frozen_weights:
             blocks = family.repeated_blocks(denoiser.requires_grad_(False))
             compress_frozen_layers(blocks, self._config.train, self._device, self._dtype)
-        for network in networks.values():
+        for network in self._networks.values():
             network.to(self._device)
 
     @torch.no_grad()
     def apply(self, trained: Trained) -> None:
-        """Put these adapters in place of any earlier ones. Whole weights overwrite the loaded ones for good."""
-        family, denoiser = self._family, self._networks[self._family.denoiser]
+        """Switch the loaded networks to other trained weights.
+
+        An earlier LoRA is removed first. Whole weights overwrite the loaded ones, so there is no way back to the base.
+        """
+        denoiser = self._networks[self._family.denoiser]
         with activity.phase("loading the checkpoint"):
             if vars(denoiser).get("peft_config"):
                 denoiser.unload_lora()
-            state = self._networks[family.networks[0]].state_dict()
+            state = self._networks[self._method.network].state_dict()
             for name, tensor in trained.replacements(state):
                 state[name].copy_(tensor)
-            adapters = trained.adapters_of(family, family.denoiser)
-            if tensors := peft_layout(family.lora.without_loha(adapters), f"{family.denoiser}."):
-                options = {"metadata": settings} if (settings := lokr_settings(family, adapters)) else {}
-                family.lora.load_into({family.denoiser: denoiser}, tensors, is_lokr=bool(settings), **options)
-        self._options = {"controlnet_conditioning_scale": float(trained.strength)} if len(self._networks) > 1 else {}
+            if adapters := trained.adapters_of(self._family, self._family.denoiser):
+                load_into_denoiser(denoiser, adapters, self._family)
+        self._pipeline_options = self._method.pipeline_options(trained.strength)
+
+    @property
+    def scheduler(self) -> Any:
+        return self._pipeline.scheduler
 
     def _assemble(self, networks: Mapping[str, Any]) -> None:
-        family, components = self._family, self._family.components
-        parts = {name: components.load(name, self._dtype) for name in family.sampling_components}
-        parts = {name: part.to(self._device) if isinstance(part, nn.Module) else part for name, part in parts.items()}
+        """Build the stock pipeline around these networks. It has no text encoders, since it is given embeddings."""
+        family = self._family
+        parts = {}
+        for name in family.sampling_components:
+            parts[name] = family.components.load(name, self._dtype)
+            if isinstance(parts[name], nn.Module):
+                parts[name].to(self._device)
         if family.other_expert:
             parts[family.other_expert] = self._load_other_expert(family.other_expert)
-        parts |= {**networks, "scheduler": create_scheduler(self._config.sample, family)}
-        self._pipeline = components.assemble({family.files.stored_name(name): part for name, part in parts.items()})
+        parts |= networks
+        parts["scheduler"] = create_scheduler(self._config.sample, family)
+        by_stored_name = {family.files.stored_name(name): part for name, part in parts.items()}
+        self._pipeline = family.components.assemble(by_stored_name)
         self._pipeline.set_progress_bar_config(disable=True)
 
     def _load_other_expert(self, name: str) -> Any:
-        """Its blocks' weights stay on the host, so that the device need not hold two models."""
+        """Load the denoiser that is not trained. Its blocks stay on the host, so the device never holds two models."""
         family = self._family
-        expert = family.components.load(
-            name, family.files.stored_dtype(name)
-        )  # any other would be a copy for each rank
-        self.split(expert)
+        stored_dtype = family.files.stored_dtype(name)  # in any other, each rank would hold a copy of the mapped file
+        expert = family.components.load(name, stored_dtype)
+        if self.split:
+            self.split(expert)
         leave_on_host(family.repeated_blocks(expert), self._config.train.quantise, self._device, self._dtype)
         in_fp32 = kept_in_fp32(expert)
         for parameter in expert.parameters():
             parameter.data = parameter.data.to(torch.float32 if parameter in in_fp32 else self._dtype)
         return expert.to(self._device)
 
-    @property
-    def scheduler(self) -> Any:
-        return self._pipeline.scheduler
+    # Generating
 
-    def generate(self, job: Job) -> bytes:
-        """A PNG or an MP4 that holds its prompt and seed."""
-        pixels = self._family.generate(self._pipeline, self._request(job), **self._options)
+    def generate(self, job: SampleJob) -> bytes:
+        """The job's PNG or MP4 file, whose metadata has its prompt and seed."""
+        pixels = self._run_pipeline(job, **self._pipeline_options)
         if not np.isfinite(pixels).all():
             raise NotFinite(
                 f"The image of `{job.prompt}` is not finite in {self._config.train.precision}. "
                 "Set train.precision to bf16 or fp32, or try an earlier checkpoint."
             )
-        frames, notes = numpy_to_pil(pixels), {"prompt": job.prompt, "seed": str(job.seed)}
-        if clips := len(frames) > 1 and self._family.clips:
-            return encode_mp4(frames, self._config.data.fps or clips.fps, notes)
-        text, png = PngInfo(), io.BytesIO()
-        for key, value in notes.items():
-            text.add_text(key, value)
-        frames[0].save(png, "PNG", pnginfo=text)
-        return png.getvalue()
+        frames = numpy_to_pil(pixels)
+        metadata = {"prompt": job.prompt, "seed": str(job.seed)}
+        if self._family.clips and len(frames) > 1:
+            return encode_mp4(frames, self._config.data.fps or self._family.clips.fps, metadata)
+        return _encode_png(frames[0], metadata)
 
-    def denoise(self, job: Job) -> None:
-        """Take part in a sample that another rank decodes."""
-        self._family.generate(self._pipeline, self._request(job), output_type="latent")
+    def denoise(self, job: SampleJob) -> None:
+        """Take part in denoising a sample that another rank decodes."""
+        self._run_pipeline(job, output_type="latent")
 
-    def _request(self, job: Job) -> ImageRequest:
-        sample, ((height, width), references) = self._config.sample, self._size_and_references(job)
+    def _run_pipeline(self, job: SampleJob, **options: Any) -> Any:
+        (height, width), references = self._size_and_references(job)
         encoded = [self.texts[prompt] for prompt in self.prompts_of(job)] or [{}, {}]
         text, negative = map_tensors(encoded, lambda tensor: tensor.to(self._device, self._dtype))
-        noise = torch.Generator().manual_seed(job.seed % 2**63)  # on the CPU, so that every device starts alike
-        steps, guidance = sample.steps, sample.guidance
-        if few := self._family.distilled:
-            steps, guidance = steps or few.steps, few.guidance if guidance is None else guidance
-        return ImageRequest(text, negative, height, width, steps, guidance, noise, references, self._frames)
+
+        steps = self._config.sample.steps
+        guidance = self._config.sample.guidance
+        if few_steps := self._family.distilled:
+            steps = steps or few_steps.steps
+            guidance = few_steps.guidance if guidance is None else guidance
+        return self._family.sample(
+            self._pipeline,
+            text,
+            negative,
+            references,
+            height=height,
+            width=width,
+            num_frames=self._frames,
+            num_inference_steps=steps,
+            guidance_scale=guidance,
+            generator=torch.Generator().manual_seed(job.seed % 2**63),  # on the CPU, so that every device starts alike
+            **options,
+        )
+
+
+def _encode_png(image: Image.Image, metadata: Mapping[str, str]) -> bytes:
+    info = PngInfo()
+    for key, value in metadata.items():
+        info.add_text(key, value)
+    file = io.BytesIO()
+    image.save(file, "PNG", pnginfo=info)
+    return file.getvalue()
 
 
 def generate_all(
-    control: ControlPlane, mesh: Mesh, generator: ImageGenerator, jobs: list[Job], folder: Location
-) -> list[Job]:
-    """Generate in rounds of one image for each data-parallel rank. Rank 0 writes them, and names their files."""
+    control: ControlPlane, mesh: Mesh, generator: ImageGenerator, jobs: list[SampleJob], folder: Location
+) -> list[SampleJob]:
+    """Generate in rounds of one job for each data-parallel rank, and have rank 0 write the files into the folder.
+
+    Returns the jobs with the names that their files got, which differ where a name was taken already.
+    """
     names = []
     with activity.phase("sampling", len(jobs)) as phase:
         for start in range(0, len(jobs), mesh.dp_size):
             round_jobs = jobs[start : start + mesh.dp_size]
-            make = generator.denoise if mesh.context_rank else generator.generate
-            file = make(round_jobs[mesh.dp_rank]) if mesh.dp_rank < len(round_jobs) else None
-            for job, image in zip(round_jobs, control.gather(file or b"")[:: mesh.context], strict=False):
-                names.append(write_beside(folder, job.file, image))
+            file = b""
+            if mesh.dp_rank < len(round_jobs):
+                if mesh.context_rank == 0:
+                    file = generator.generate(round_jobs[mesh.dp_rank])
+                else:
+                    generator.denoise(round_jobs[mesh.dp_rank])
+            files = control.gather(file)[:: mesh.context]  # on every rank but rank 0, this is empty
+            for job, data in zip(round_jobs, files, strict=False):
+                names.append(write_beside(folder, job.file, data))
             phase.advance(len(round_jobs))
-    return [job._replace(file=name) for job, name in zip(jobs, control.on_rank0(lambda: names, list[str]), strict=True)]
+    written = control.on_rank0(lambda: names, list[str])
+    return [job._replace(file=name) for job, name in zip(jobs, written, strict=True)]

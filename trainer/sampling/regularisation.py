@@ -13,31 +13,27 @@ from trainer.config.schema import SampleConfig, SourceConfig
 from trainer.data.images import IMAGE_EXTENSIONS
 from trainer.data.sources.base import extension
 from trainer.families import Family
-from trainer.model.trained import Trained
+from trainer.methods import Trained
 from trainer.parallel.mesh import Mesh
 from trainer.sampling.generator import ImageGenerator, generate_all
-from trainer.sampling.jobs import Job, file_name
+from trainer.sampling.jobs import SampleJob, file_name
+from trainer.storage import Location
 
 log = logging.getLogger(__name__)
 
 
 def generate_missing(config: Config, family: Family, control: ControlPlane) -> None:
-    """Generate the missing images. This needs no process group, so it may run before the cache is complete."""
-    for source in (source for source in config.data.sources if source.generate):
-        if jobs := control.on_rank0(partial(_missing_jobs, config, source), list[Job]):
-            folder = config.locate(source.path)
-            log.info("Generating %s into %s", count(len(jobs), "regularisation image"), folder)
-            settings = SampleConfig(steps=config.sample.steps, guidance=config.sample.guidance, frames=1)
-            generator = ImageGenerator(config.model_copy(update={"sample": settings}), family, control.device)
-            with explaining_oom(["train.precision=bf16", "images from elsewhere, without `generate`"]):
-                generator.encode(jobs[:1])
-                generator.load(Trained())
-                generate_all(control, Mesh(control.size, rank=control.rank), generator, jobs, folder)
-            del generator
+    """Fill each source up to its `generate` images. This needs no process group, so it can precede the cache."""
+    for source in config.data.sources:
+        if not source.generate:
+            continue
+        if jobs := control.on_rank0(partial(_missing_jobs, config, source), list[SampleJob]):
+            _generate(config, family, control, jobs, config.locate(source.path))
             release_memory()
 
 
 def check_none_missing(config: Config) -> None:
+    """Refuse to only preprocess while a source still lacks regularisation images."""
     for index, source in enumerate(config.data.sources):
         if source.generate and (jobs := _missing_jobs(config, source)):
             raise UsageError(
@@ -46,8 +42,21 @@ def check_none_missing(config: Config) -> None:
             )
 
 
-def _missing_jobs(config: Config, source: SourceConfig) -> list[Job]:
+def _missing_jobs(config: Config, source: SourceConfig) -> list[SampleJob]:
+    """The jobs that bring the source's folder up to `generate` images. Images that the user has put there count."""
     present = {file.path for file in config.locate(source.path).files() if extension(file.path) in IMAGE_EXTENSIONS}
-    prompt, seeds = source.caption or "", range(config.seed, config.seed + source.generate)
-    jobs = [Job(name, prompt, seed) for seed in seeds if (name := file_name(1, prompt, seed)) not in present]
-    return jobs[: max(source.generate - len(present), 0)]
+    missing = max(source.generate - len(present), 0)
+    prompt = source.caption or ""
+    seeds = range(config.seed, config.seed + source.generate)
+    jobs = [SampleJob(file_name(1, prompt, seed), prompt, seed) for seed in seeds]
+    return [job for job in jobs if job.file not in present][:missing]
+
+
+def _generate(config: Config, family: Family, control: ControlPlane, jobs: list[SampleJob], folder: Location) -> None:
+    log.info("Generating %s into %s", count(len(jobs), "regularisation image"), folder)
+    settings = SampleConfig(steps=config.sample.steps, guidance=config.sample.guidance, frames=1)
+    generator = ImageGenerator(config.model_copy(update={"sample": settings}), family, control.device)
+    with explaining_oom(["train.precision=bf16", "images from elsewhere, without `generate`"]):
+        generator.encode(jobs[:1])  # they all have one prompt
+        generator.load(Trained())
+        generate_all(control, Mesh(control.size, rank=control.rank), generator, jobs, folder)

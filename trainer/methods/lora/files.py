@@ -1,12 +1,20 @@
-"""Finding and reading the LoRA files that a config or a command names."""
+"""Finding the LoRA files that a config or a command names, and reading them in any trainer's layout.
+
+A file's names are looked up among the model's own, as ComfyUI does. diffusers' converters would guess where kohya's
+dots were, drop what they do not know, and mix alphas up.
+"""
 
 import json
 import logging
+import math
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import safetensors.torch
+import torch
+from peft.utils.other import get_pattern_key
 from safetensors import SafetensorError
 
 from trainer.base import activity
@@ -15,93 +23,98 @@ from trainer.base.errors import UsageError
 from trainer.base.text import count, parse_json
 from trainer.config import Config
 from trainer.families import Family
+from trainer.families.inputs import Tensors
+from trainer.families.loading.original import Stack
 from trainer.families.loading.repository import fetch_file, is_single_file
-from trainer.families.lora import DOWN, UP, Adapter, Lora, flat_layout
-from trainer.methods.lora.lokr import METADATA_KEY
-from trainer.methods.lora.parsing import parse_tensors
+from trainer.methods.lora.layers import denoiser_layers, locate, text_layers
+from trainer.methods.lora.layouts import PEFT_SETTINGS_KEY, flat_layout
+from trainer.methods.lora.maths import DOWN, UP, Adapter, Lora, shaped_for, unfuse
 from trainer.storage import LocalLocation, Location, is_url, local_path
 from trainer.storage.safetensors_header import read_header
 
 log = logging.getLogger(__name__)
 
-DIFFUSERS_FILE, COMFY_FILE = "pytorch_lora_weights.safetensors", "lora.comfy.safetensors"
-_PEFT_FILE, _PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
+COMFY_FILE = "lora.comfy.safetensors"
+_PEFT_FILE = "adapter_model.safetensors"
+_PEFT_CONFIG = "adapter_config.json"
+
+Relay = Callable[[Callable[[], bytes]], bytes]
+"""Calls a function on rank 0 only, and returns its bytes on every rank."""
 
 
-def is_adapter_file(config: Config, path: str) -> bool:
-    file = _locate(config, path, "--checkpoint")
-    signs = rb"lora(\d|_linear_layer)?[._](up|B)|lokr_|hada_"
-    return not isinstance(file, LocalLocation) or bool(re.search(signs, read_header(file)))
+# The files that a config or a command names
 
 
-def check_lora_files(config: Config, family: Family, *, is_resuming: bool = False) -> None:
-    """Refuse a file that does not fit, and say what is left out of one that does. Later reads say nothing."""
-    if not is_resuming:
-        ranks = {adapter.rank for adapter in initial_lora(config, family, quiet=False).values()}
-        if ranks - {config.lora.rank} and "rank" in config.lora.model_fields_set:
-            kept = " and ".join(map(str, sorted(ranks)))
-            log.warning(
-                "The layers of lora.init_from keep their rank %s, though lora.rank is %d.", kept, config.lora.rank
-            )
-    training_lora(config, family, quiet=False)
+def initial_lora(config: Config, family: Family, *, warns: bool = False) -> dict[str, Adapter]:
+    """The adapters in `lora.init_from`, or none. With `warns`, the tensors that are left out are reported."""
+    path = config.lora.init_from
+    if not path or config.method != "lora":
+        return {}
+    return read_lora(config, family, path, "lora.init_from", with_text=config.lora.text_encoder, warns=warns)
 
 
-def initial_lora(config: Config, family: Family, *, quiet: bool = True) -> dict[str, Adapter]:
-    path, with_text = config.lora.init_from if config.method == "lora" else None, config.lora.text_encoder
-    return read_lora(config, family, path, "lora.init_from", with_text=with_text, quiet=quiet) if path else {}
-
-
-def training_lora(config: Config, family: Family, *, quiet: bool = True) -> dict[str, Adapter]:
+def training_lora(config: Config, family: Family, *, warns: bool = False) -> dict[str, Adapter]:
+    """The adapters in `model.training_adapter`, or none. With `warns`, the tensors that are left out are reported."""
     path = config.model.training_adapter
-    return read_lora(config, family, path, "model.training_adapter", with_text=False, quiet=quiet) if path else {}
+    if not path:
+        return {}
+    return read_lora(config, family, path, "model.training_adapter", with_text=False, warns=warns)
 
 
 def training_lora_digest(config: Config) -> str | None:
+    """The hash of the file that `model.training_adapter` names, by which a resume knows that it is the same."""
     path = config.model.training_adapter
     return path and digest_bytes(_locate(config, path, "model.training_adapter").read())
 
 
+def is_adapter_file(config: Config, path: str) -> bool:
+    """Whether a `.safetensors` file holds adapters, and not a whole model. One in an object store is taken to."""
+    file = _locate(config, path, "--checkpoint")
+    if not isinstance(file, LocalLocation):
+        return True
+    return bool(re.search(rb"lora(\d|_linear_layer)?[._](up|B)|lokr_|hada_", read_header(file)))
+
+
 def read_lora(
-    config: Config, family: Family, path: str, key: str, *, with_text: bool, quiet: bool = False
+    config: Config, family: Family, path: str, key: str, *, with_text: bool, warns: bool = True
 ) -> dict[str, Adapter]:
+    """The adapters in the file, folder or hub repository at `path`. Messages say that the setting `key` named it."""
     file = _locate(config, path, key)
     with activity.phase("reading the LoRA"):
-        settings = _peft_settings(config, family, path, key) if path.endswith(_PEFT_FILE) else None
-        return parse_lora(family, file.read(), f"{key}: {file}", settings, with_text=with_text, quiet=quiet)
+        settings = _read_peft_config(config, family, path, key) if path.endswith(_PEFT_FILE) else None
+        return parse_lora(family, file.read(), f"{key}: {file}", settings, with_text=with_text, warns=warns)
 
 
-def relay_lora(read: Callable[[], Lora], relay: Callable[[Callable[[], bytes]], bytes]) -> dict[str, Adapter]:
-    """Read a LoRA on one rank and send it to the others, so that only that rank needs the file."""
-    tensors = safetensors.torch.load(relay(lambda: safetensors.torch.save(flat_layout(read()))))
+def relay_lora(read: Callable[[], Lora], relay: Relay) -> dict[str, Adapter]:
+    """Read a plain LoRA on one rank and send it to the others, so that only that rank needs the file."""
+    data = relay(lambda: safetensors.torch.save(flat_layout(read())))
+    tensors = safetensors.torch.load(data)
     layers = [name.removesuffix(UP) for name in sorted(tensors) if name.endswith(UP)]
     return {layer: Adapter(tensors[layer + DOWN], tensors[layer + UP]) for layer in layers}
 
 
-def parse_lora(
-    family: Family,
-    data: bytes,
-    origin: str,
-    settings: dict[str, Any] | None = None,
-    *,
-    with_text: bool = False,
-    quiet: bool = False,
-) -> dict[str, Adapter]:
-    """A file's adapters. `settings` stand in for those that diffusers keeps in the header."""
-    try:
-        tensors = safetensors.torch.load(data)
-    except SafetensorError as error:
-        raise UsageError(f"Cannot read {origin}. Is its download complete? {error}") from None
-    metadata = json.loads(read_header(data)).get("__metadata__") or {}
-    settings = settings or _mapping(metadata.get(METADATA_KEY, "{}"), f"the {METADATA_KEY} of {origin}")
-    adapters, left_out = parse_tensors(family, tensors, settings, origin, with_text=with_text)
-    family.lora.check_file(origin, metadata)
-    for reason, names in () if quiet else left_out.items():
-        log.warning("%s: left out %s, such as %s: %s.", origin, count(len(names), "tensor"), names[0], reason)
-    return adapters
+def _locate(config: Config, path: str, key: str) -> Location:
+    """The file at `path`. If that is a folder or a hub id, it is the file there that has diffusers' usual name."""
+    if not is_url(path) and not is_single_file(path):
+        local = LocalLocation(local_path(path))
+        is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) and not local.exists()
+        if is_hub_id or local.is_folder():
+            path = f"{path.rstrip('/')}/{DIFFUSERS_FILE}"
+    return _locate_file(config, path, key)
 
 
-def _peft_settings(config: Config, family: Family, path: str, key: str) -> dict[str, Any]:
-    """peft keeps alpha in a file beside the weights."""
+def _locate_file(config: Config, path: str, key: str) -> Location:
+    if not is_url(path) or path.startswith("https://huggingface.co/"):
+        return LocalLocation(fetch_file(path, key))
+    file = config.locate(path)
+    if not file.info():
+        raise UsageError(f"{key}: there is no file {file}.")
+    return file
+
+
+def _read_peft_config(config: Config, family: Family, path: str, key: str) -> dict[str, Any]:
+    """The settings that peft keeps in a file beside its weights, under the names that diffusers gives them."""
     try:
         file = _locate_file(config, path.removesuffix(_PEFT_FILE) + _PEFT_CONFIG, key)
     except UsageError as error:
@@ -109,30 +122,201 @@ def _peft_settings(config: Config, family: Family, path: str, key: str) -> dict[
             f"{error} That file holds the LoRA's alpha. Put it beside {_PEFT_FILE}, "
             'or write one with the alpha that the LoRA was trained with, such as {"lora_alpha": 16}.'
         ) from None
-    settings = _mapping(file.read(), f"{key}: {file}")
+    settings = _parse_settings(file.read(), f"{key}: {file}")
     if "lora_alpha" not in settings:
         raise UsageError(f"{key}: {file} has no lora_alpha. Add the one that the LoRA was trained with.")
     return {f"{family.denoiser}.{name}": value for name, value in settings.items()}
 
 
-def _mapping(text: str | bytes, origin: str) -> dict[str, Any]:
+def _parse_settings(text: str | bytes, origin: str) -> dict[str, Any]:
     try:
         return dict(parse_json(text))
     except (TypeError, ValueError) as error:
         raise UsageError(f"Cannot read {origin}: {error}") from None
 
 
-def _locate(config: Config, path: str, key: str) -> Location:
-    """The file at `path`, or diffusers' file in that folder or hub repository."""
-    is_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) and not LocalLocation(local_path(path)).exists()
-    if not is_url(path) and not is_single_file(path) and (is_hub_id or LocalLocation(local_path(path)).is_folder()):
-        path = f"{path.rstrip('/')}/{DIFFUSERS_FILE}"
-    return _locate_file(config, path, key)
+# From a file's bytes to adapters of diffusers' layers
+
+_TENSOR_NAME = re.compile(
+    r"(?P<layer>.+?)(?:\.alpha|[._]lora(?P<stream>[12]|_linear_layer)?[._](?P<matrix>up|down|A|B)(?:\.\w+)?\.weight)"
+)
+_ROLES = {"down": "down", "A": "down", "up": "up", "B": "up", None: "alpha"}
+_RESPELLINGS = {  # in order, after dots have become underscores
+    r"_orig_mod_|(?<=_)processor_(?=to_)": "",  # torch.compile's wrapper, and diffusers' attention processors
+    r"^((base_model_|diffusion_)?model_|(lora_)?(unet_+|transformer_)|lycoris_)+": "",
+    r"^(lora_)?(te|text_encoder)_?1?_(?!\d)(text_model_)?": "te1_",
+    r"^(lora_)?(te|text_encoder)_?(\d)_(text_model_)?": r"te\3_",
+    r"self_attn_to_(q|k|v|out)$": r"self_attn_\1_proj",
+    r"to_out_0$": "to_out",
+    r"processor_(qkv|proj)1$": r"img_attn_\1",  # XLabs
+    r"processor_(qkv|proj)2$": r"txt_attn_\1",
+    r"processor_qkv$": "linear1_qkv",
+    r"processor_proj$": "linear2",
+}
 
 
-def _locate_file(config: Config, path: str, key: str) -> Location:
-    if not is_url(path) or path.startswith("https://huggingface.co/"):
-        return LocalLocation(fetch_file(path, key))
-    if not (file := config.locate(path)).info():
-        raise UsageError(f"{key}: there is no file {file}.")
-    return file
+def parse_lora(
+    family: Family,
+    data: bytes,
+    origin: str,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    with_text: bool = False,
+    warns: bool = True,
+) -> dict[str, Adapter]:
+    """The adapters in the bytes of a plain LoRA's file, which messages call `origin`.
+
+    `settings` are peft's, each after its component's name, as in `transformer.lora_alpha`. By default they are those
+    in the file's header. The text encoders' adapters are read only `with_text`.
+    """
+    try:
+        tensors = safetensors.torch.load(data)
+    except SafetensorError as error:
+        raise UsageError(f"Cannot read {origin}. Is its download complete? {error}") from None
+    metadata = json.loads(read_header(data)).get("__metadata__") or {}
+    if not settings:
+        settings = _parse_settings(metadata.get(PEFT_SETTINGS_KEY, "{}"), f"the {PEFT_SETTINGS_KEY} of {origin}")
+
+    by_layer, left_out = _group_by_layer(family, tensors, origin, with_text=with_text)
+    adapters = _match_to_model(family, by_layer, settings, origin, with_text=with_text)
+    family.check_lora_file(origin, metadata)
+    if warns:
+        for reason, names in left_out.items():
+            log.warning("%s: left out %s, such as %s: %s.", origin, count(len(names), "tensor"), names[0], reason)
+    return adapters
+
+
+def _group_by_layer(
+    family: Family, tensors: Tensors, origin: str, *, with_text: bool
+) -> tuple[dict[str, Tensors], dict[str, list[str]]]:
+    """Each layer's `down`, `up` and `alpha`, and the names of the tensors that are left out, by the reason for that."""
+    by_layer: dict[str, Tensors] = defaultdict(dict)
+    left_out: dict[str, list[str]] = defaultdict(list)
+    for name, tensor in sorted(tensors.items()):
+        match = _TENSOR_NAME.fullmatch(name)
+        layer = name
+        if match:  # XLabs numbers the image's and the text's layer after the word `lora`
+            layer = match["layer"] + (match["stream"] or "").removesuffix("_linear_layer")
+
+        if reason := _reason_to_leave_out(family, _common_spelling(layer), with_text=with_text):
+            left_out[reason].append(name)
+            continue
+        role = _ROLES[match["matrix"]] if match else None
+        if role is None or role in by_layer[layer]:
+            raise UsageError(f"{origin} is not a plain LoRA: it has {name}.")
+        if not tensor.float().isfinite().all():
+            raise UsageError(f"{origin} is damaged or has diverged: its {name} is not finite.")
+        by_layer[layer][role] = tensor.float()
+
+    if not by_layer:
+        raise UsageError(f"{origin} has no LoRA for the {family.denoiser}.")
+    return by_layer, left_out
+
+
+def _match_to_model(
+    family: Family, by_layer: Mapping[str, Tensors], settings: Mapping[str, Any], origin: str, *, with_text: bool
+) -> dict[str, Adapter]:
+    """Find each of the file's layers in the model. One that fuses q, k and v becomes three adapters."""
+    shapes = dict(denoiser_layers(family))
+    if with_text:
+        shapes |= text_layers(family)
+    stacks = _stacks_by_spelling(family, shapes)
+    refusal = f"{origin} is not a LoRA for this {family.name} model"
+
+    adapters: dict[str, Adapter] = {}
+    names_in_file: dict[str, str] = {}
+    for layer, tensors in by_layer.items():
+        stack = stacks.get(_common_spelling(layer))
+        if not stack:
+            raise UsageError(f"{refusal}, which has no layer {layer}.")
+        rows_by_part = {part: shapes[part][0] for part in stack.parts}
+        stacked_shape = (sum(rows_by_part.values()), *shapes[stack.parts[0]][1:])
+        unscaled = _matrices(tensors, stacked_shape, f"{refusal}: its {layer}")
+        if "alpha" in tensors:
+            scale = tensors["alpha"].item() / unscaled.rank
+        else:
+            component, name = locate(family, stack.parts[0])
+            scale = _scale_in_settings(settings, component, name, unscaled.rank, origin)
+
+        fused = Adapter(unscaled.down, stack.reordered(unscaled.up) * scale)
+        for part, adapter in unfuse(fused, rows_by_part).items():
+            if part in adapters:
+                raise UsageError(f"{origin} adapts {part} twice, as {names_in_file[part]} and as {layer}.")
+            adapters[part] = adapter
+            names_in_file[part] = layer
+    return adapters
+
+
+def _common_spelling(layer: str) -> str:
+    """What all layouts' names for a layer have in common: `lora_unet_conv_in` and `unet.conv_in` give `conv_in`."""
+    layer = layer.replace(".", "_")
+    for pattern, replacement in _RESPELLINGS.items():
+        layer = re.sub(pattern, replacement, layer)
+    return layer
+
+
+def _reason_to_leave_out(family: Family, spelling: str, *, with_text: bool) -> str | None:
+    if spelling.startswith("bundle_emb_"):
+        return "textual inversion embeddings, which are not used here"
+    if not re.match(r"te\d_", spelling):
+        return None
+    if not family.trains_text_encoders:
+        return f"for text encoders, which are not adapted in {family.name}"
+    if not with_text:
+        return "for text encoders, which only lora.init_from reads, and only with lora.text_encoder"
+    if "text_projection" in spelling:
+        return "for the text projection, where diffusers has no adapter"
+    return None
+
+
+def _stacks_by_spelling(family: Family, shapes: Mapping[str, torch.Size]) -> dict[str, Stack]:
+    """Every layer that a file may name, in diffusers or in the original model, with diffusers' layers inside it."""
+    stacks = {name: stack for name, stack in family.original.layers.items() if stack.parts[0] in shapes}
+    # XLabs adapts only the q, k and v of a layer that also holds the MLP.
+    stacks |= {f"{name}_qkv": Stack(stack.parts[:3]) for name, stack in stacks.items() if len(stack.parts) > 3}
+    stacks |= {name: Stack((name,)) for name in shapes}
+    return {_common_spelling(name): stack for name, stack in stacks.items()}
+
+
+def _matrices(tensors: Tensors, shape: tuple[int, ...], subject: str) -> Adapter:
+    """A layer's two matrices, shaped for a weight of that shape. A refusal's message begins with `subject`."""
+    for role in ("down", "up"):
+        if role not in tensors:
+            raise UsageError(f"{subject} has no {role} matrix.")
+    down = tensors["down"]
+    up = tensors["up"]
+    rank = len(down) if down.ndim else 0
+    down_fits = _without_unit_kernel(down.shape) == _without_unit_kernel((rank, *shape[1:]))
+    up_fits = _without_unit_kernel(up.shape) == (shape[0], rank)
+    alpha_fits = "alpha" not in tensors or tensors["alpha"].numel() == 1
+    if not (rank and down_fits and up_fits and alpha_fits):
+        raise UsageError(
+            f"{subject} has the shapes {list(up.shape)} and {list(down.shape)}, and the weight {list(shape)}."
+        )
+    return shaped_for(Adapter(down, up), shape)
+
+
+def _without_unit_kernel(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Files mix up linear layers and 1 x 1 convolutions, so (4, 8, 1, 1) counts as (4, 8)."""
+    return tuple(shape[:2] if shape[2:] == (1, 1) else shape)
+
+
+def _scale_in_settings(settings: Mapping[str, Any], component: str, layer: str, rank: int, origin: str) -> float:
+    """The factor of a layer's adapter by peft's settings. It is 1 where they give no alpha."""
+    refusal = UsageError(f"{origin} comes with peft settings whose alpha for {layer} is not a number.")
+    try:
+        usual_alpha = settings.get(f"{component}.lora_alpha", rank)
+        alphas = settings.get(f"{component}.alpha_pattern") or {}
+        alpha = alphas.get(get_pattern_key(alphas, layer), usual_alpha)
+        if not math.isfinite(alpha):
+            raise refusal
+    except (AttributeError, OverflowError, TypeError, re.error):
+        raise refusal from None
+    divisor = math.sqrt(rank) if settings.get(f"{component}.use_rslora") else rank
+    return float(alpha / divisor)
+
+
+def check_lora_files(config: Config, family: Family, *, is_resuming: bool = False) -> None:
+    from trainer.methods import create_method
+
+    create_method(config, family).check_files(is_resuming=is_resuming)
