@@ -11,7 +11,7 @@ from trainer.base import activity
 from trainer.base.devices import release_memory
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.output import SAMPLES_LOG, Output
-from trainer.cluster.memory import explaining_oom
+from trainer.cluster.device import explaining_oom
 from trainer.families import Family
 from trainer.parallel.context import split_tokens
 from trainer.plugins import Callback, Step

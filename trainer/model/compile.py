@@ -9,9 +9,9 @@ import torch
 
 from trainer.base import activity
 from trainer.base.errors import UsageError
-from trainer.cluster.health.failure_detection import is_lost_connection
+from trainer.cluster.device import is_out_of_memory
+from trainer.cluster.failure_detection import is_lost_connection
 from trainer.cluster.launcher import LauncherChoices
-from trainer.cluster.memory import is_out_of_memory
 from trainer.config import Config
 from trainer.config.combinations import obstacles_to
 from trainer.families import Family

@@ -12,22 +12,22 @@ from trainer.base.results import SampledImage, SampleResult
 from trainer.base.text import count, size
 from trainer.checkpoint.output import Output
 from trainer.cluster.control_plane import ControlPlane, join_job
-from trainer.cluster.health.preflight import check_cluster
-from trainer.cluster.health.probe import probe_links
+from trainer.cluster.device import explaining_oom
 from trainer.cluster.launcher import reconcile
-from trainer.cluster.memory import explaining_oom
+from trainer.cluster.preflight import check_cluster
+from trainer.cluster.probe import probe_links
 from trainer.cluster.rendezvous import describe_members
 from trainer.config import Config
 from trainer.export.overrides import READ_BY_SAMPLE, check_overrides
 from trainer.export.selection import Selection, load_selection, select_checkpoint
 from trainer.families import Family, stored_networks
 from trainer.families.loading.fingerprints import require_same_weights
-from trainer.parallel.context import can_split, split_tokens
+from trainer.parallel.context import can_split, split_in_ring, split_tokens
 from trainer.parallel.group import Group, process_group
-from trainer.parallel.links import Links
 from trainer.parallel.mesh import Mesh
-from trainer.parallel.pipefusion import Schedule, Stage
-from trainer.parallel.ring import split_in_ring
+from trainer.parallel.pipefusion import PatchSchedule as Schedule
+from trainer.parallel.pipefusion import RingLinks as Links
+from trainer.parallel.pipefusion import Stage
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, generate_all
 from trainer.sampling.jobs import SampleJob, plan_jobs, with_examples, with_prompts
 from trainer.sampling.schedulers import announce_distillation, create_scheduler

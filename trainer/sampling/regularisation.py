@@ -7,7 +7,7 @@ from trainer.base.devices import release_memory
 from trainer.base.errors import UsageError
 from trainer.base.text import count
 from trainer.cluster.control_plane import ControlPlane
-from trainer.cluster.memory import explaining_oom
+from trainer.cluster.device import explaining_oom
 from trainer.config import Config
 from trainer.config.schema import SampleConfig, SourceConfig
 from trainer.data.images import IMAGE_EXTENSIONS
