@@ -8,14 +8,19 @@ from trainer.methods.full import FullMethod
 from trainer.methods.lora.method import LoraMethod
 from trainer.methods.trained import Trained
 
-__all__ = ["METHODS", "Method", "Trained", "create_method", "method_of_weights"]
+__all__ = ["Method", "Trained", "create_method", "fixed_keys", "method_of_weights"]
 
-METHODS: dict[str, type[Method]] = {"lora": LoraMethod, "full": FullMethod, "controlnet": ControlNetMethod}
+_METHODS: dict[str, type[Method]] = {"lora": LoraMethod, "full": FullMethod, "controlnet": ControlNetMethod}
 
 
 def create_method(config: Config, family: Family) -> Method:
     """The method that the config asks for. Creating it reads no file."""
-    return METHODS[config.method](config, family)
+    return _METHODS[config.method](config, family)
+
+
+def fixed_keys(config: Config) -> tuple[str, ...]:
+    """The keys of the config's method that a resume must refuse to change, since its parameters would not fit."""
+    return _METHODS[config.method].fixed_keys
 
 
 def method_of_weights(trained: Trained, config: Config, family: Family) -> Method:
