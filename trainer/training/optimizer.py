@@ -15,7 +15,8 @@ from trainer.base.optional_imports import import_extra
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
 from trainer.config.schema import EmaConfig, OptimizerConfig
-from trainer.families.lora import UP, is_text_layer
+from trainer.methods.lora.layers import is_text_layer
+from trainer.methods.lora.maths import UP
 from trainer.model.stochastic_rounding import RoundingAdamW
 from trainer.parallel.engines.base import EMA_STATE
 

@@ -22,8 +22,12 @@ from trainer.checkpoint.saving import Saver
 from trainer.families import Family
 from trainer.memory.fitting import choose_checkpointing
 from trainer.memory.tracing import trace_pass
+<<<<<<< ours
 from trainer.model.activation_checkpointing import enable_activation_checkpointing
 from trainer.model.networks import load_networks, place_model
+=======
+from trainer.model.build import choose_checkpointing, load_networks, place_model
+>>>>>>> theirs
 from trainer.model.token_routing import TokenRouter
 from trainer.objectives import create_objective
 from trainer.parallel.engines import Engine
@@ -86,7 +90,7 @@ class Trainer:
         checkpointing = config.train.gradient_checkpointing
         if checkpointing == "auto":
             checkpointing = choose_checkpointing(config, trace, engine)
-        enable_activation_checkpointing(self.networks.backbones, float(checkpointing))
+        self.networks.enable_checkpointing(float(checkpointing))
         place_model(config, family, self.networks, engine)
 
         parameters = self.networks.trained_parameters()  # only now, since sharding has replaced them
