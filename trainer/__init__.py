@@ -78,7 +78,7 @@ def export_checkpoint(
 ) -> list[str]:
     """Write `lora`, `pipeline`, `single-file` or `controlnet`, as `steadytune export` does. Returns the paths."""
     import_installed_extras()
-    from trainer import exporting
+    from trainer.export import exporting
 
     return exporting.export_checkpoint(
         config, None if checkpoint is None else str(checkpoint), formats, out and str(out), strength

@@ -22,12 +22,7 @@ from trainer.checkpoint.saving import Saver
 from trainer.families import Family
 from trainer.memory.fitting import choose_checkpointing
 from trainer.memory.tracing import trace_pass
-<<<<<<< ours
-from trainer.model.activation_checkpointing import enable_activation_checkpointing
 from trainer.model.networks import load_networks, place_model
-=======
-from trainer.model.build import choose_checkpointing, load_networks, place_model
->>>>>>> theirs
 from trainer.model.token_routing import TokenRouter
 from trainer.objectives import create_objective
 from trainer.parallel.engines import Engine
