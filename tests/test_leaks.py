@@ -17,7 +17,7 @@ from tests.nodes import ADDRESSES, Nodes
 from tests.processes import BIN, ROOT, Job, started_ranks, steadytune
 from tests.projects import photo, sets
 from trainer.cluster.network import address_of_master, store_address
-from trainer.data.clips.videos import pictures
+from trainer.data.videos import pictures
 from trainer.report.console import reporting_to_console
 from trainer.report.trackers import tracked_settings
 from trainer.storage import LocalLocation

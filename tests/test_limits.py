@@ -17,7 +17,7 @@ from trainer import UsageError, load_config
 from trainer.commands.importing import import_config
 from trainer.data import clips
 from trainer.data.images import BadImage
-from trainer.data.sources import expansion
+from trainer.data.sources import base
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def complaints_about(folder):
     ],
 )
 def test_a_file_that_expands_too_far_is_refused_before_it_does(folder, monkeypatch, write):
-    monkeypatch.setattr(expansion, "ALWAYS_ALLOWED_BYTES", 1_000_000)  # so that the files are quick to write
+    monkeypatch.setattr(base, "ALWAYS_ALLOWED_BYTES", 1_000_000)  # so that the files are quick to write
     file = write(folder.path, 20_000_000)
     tracemalloc.start()
     try:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from trainer.config.schema import SourceConfig
 from trainer.data.captions import CaptionReader, clean_caption
-from trainer.data.sources.expansion import ExpansionLimit
+from trainer.data.sources.base import ExpansionLimit
 from trainer.data.sources.metadata import parse_metadata
 
 ROWS = [("a.png", "café; noir, chaud"), ("b c.png", 'a "teapot"')]

@@ -20,9 +20,8 @@ from tests.processes import run_ranks, steadytune
 from tests.projects import Project, encoded, metrics, photo, pixels, sets, write_files, write_tar
 from trainer import UsageError
 from trainer.commands.inspection.preview import write_preview
-from trainer.data.buckets import Buckets
+from trainer.data.buckets import Buckets, ReferenceView
 from trainer.data.images import render
-from trainer.data.references import ReferenceView
 
 A, B, C = (encoded(photo(seed, (16, 16))) for seed in (1, 2, 3))
 

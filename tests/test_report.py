@@ -25,7 +25,7 @@ from tests.projects import metrics, pixels, sets
 from trainer.config.schema.outputs import TrackerName
 from trainer.families import open_family
 from trainer.report import charts
-from trainer.report.hardest import Hardest
+from trainer.report.history import HardestSamples
 
 HOSTILE = '</td><script>document.title=1</script><img src=x onerror="alert(1)"> {{ 7 * 7 }} &amp;'
 CALLBACKS = ("validation={split: 0.01, levels: 1, every: 2}", "sample={prompts: [a dog], steps: 1, every: 2}")
@@ -98,7 +98,7 @@ def test_the_image_with_the_highest_loss_is_found_on_any_rank(project):
 
 
 def test_a_loss_counts_against_the_usual_at_its_timestep():
-    hardest = Hardest(4)
+    hardest = HardestSamples(4)
     for _ in range(50):
         hardest.add(np.arange(4), np.array([1.0, 1.0, 0.01, 0.03]), np.array([0.1, 0.1, 0.9, 0.9]))
     hardest.add(np.arange(2), np.array([np.nan, 0]), np.zeros(2))
@@ -116,7 +116,7 @@ def test_every_point_lies_inside_its_chart(values):
 
 
 def test_without_the_page_no_sample_is_ranked(family_project, monkeypatch):
-    monkeypatch.delattr(Hardest, "add")
+    monkeypatch.delattr(HardestSamples, "add")
     output = family_project("sd1").train("train.steps=1", "report.html=false")
     assert len(metrics(output)) == 1 and not (output / "report.html").exists()
 

@@ -20,7 +20,7 @@ from trainer.cache.reader import CacheReader, VariantDraw
 from trainer.commands.inspection.forecast import forecast
 from trainer.commands.inspection.preview import write_preview
 from trainer.config.schema import CaptionsConfig
-from trainer.data.variants import caption_variants
+from trainer.data.captions import caption_variants
 from trainer.families import open_family
 from trainer.objectives.denoising import error_function
 

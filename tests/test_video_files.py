@@ -18,9 +18,9 @@ from tests.videos import animation, drifting, numbered, numbers_in, video
 from trainer.config.schema import DataConfig
 from trainer.data import clips
 from trainer.data.buckets import Clip, View
-from trainer.data.clips.cutting import cut_clips
-from trainer.data.clips.mp4 import encode_mp4
+from trainer.data.clips import cut_clips
 from trainer.data.images import BadImage
+from trainer.data.videos import encode_mp4
 
 GREEN = (40, 200, 60)
 FORMATS = [

@@ -1,8 +1,11 @@
-"""Aspect buckets, and how an image is fitted into one."""
+"""Aspect-ratio buckets, and the geometry of fitting an image and its references into one. No pixel is touched here."""
 
 import math
 from bisect import bisect_left
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+# Editing models and annotators round the sides of what they write, so a pair's shapes are seldom quite equal.
+_ASPECT_TOLERANCE = 0.1
 
 
 class Clip(NamedTuple):
@@ -11,7 +14,7 @@ class Clip(NamedTuple):
     start: float = 0.0
     frames: int = 1
     interval: float = 0.0
-    """With 0, one frame is held for the whole clip."""
+    """The seconds between two frames. With 0, one frame is held for the whole clip."""
 
 
 class View(NamedTuple):
@@ -29,29 +32,36 @@ class View(NamedTuple):
 
     @property
     def geometry(self) -> tuple[int, ...]:
-        """The fields of `GEOMETRY`, which manifests store."""
+        """The view without its clip, as the numbers that a manifest stores."""
         return tuple(getattr(self, name) for name in GEOMETRY)
 
     @property
     def scaled_size(self) -> tuple[int, int]:
+        """The height and width of the whole image, once it is scaled to cover the bucket."""
         scale = max(self.height / self.original_height, self.width / self.original_width)
         return round(self.original_height * scale), round(self.original_width * scale)
 
     def variants(self, crops: int, *, flip: bool) -> tuple["View", ...]:
-        """Evenly spaced crops across the scaled image, and with `flip` their mirror images."""
+        """Up to `crops` different crops, evenly spaced across the scaled image, and with `flip` their mirror images."""
         views = [self]
         if crops > 1:
-            spare_rows, spare_columns = self.scaled_size[0] - self.height, self.scaled_size[1] - self.width
-            views = [
-                self._replace(crop_top=spare_rows * n // (crops - 1), crop_left=spare_columns * n // (crops - 1))
-                for n in range(crops)
-            ]
-        return tuple(dict.fromkeys([*views, *(view._replace(flipped=True) for view in views if flip)]))
+            scaled_height, scaled_width = self.scaled_size
+            views = []
+            for number in range(crops):
+                top = (scaled_height - self.height) * number // (crops - 1)
+                left = (scaled_width - self.width) * number // (crops - 1)
+                views.append(self._replace(crop_top=top, crop_left=left))
+        if flip:
+            views += [view._replace(flipped=True) for view in views]
+        return tuple(dict.fromkeys(views))
 
     @property
     def as_seen(self) -> "View":
-        """The view with its crop in the flipped image's coordinates, where `crop_left` counts from the other side."""
-        return self._replace(crop_left=self.scaled_size[1] - self.width - self.crop_left) if self.flipped else self
+        """The view with `crop_left` measured in the flipped image, if it is flipped. SDXL is conditioned on that."""
+        if not self.flipped:
+            return self
+        _, scaled_width = self.scaled_size
+        return self._replace(crop_left=scaled_width - self.width - self.crop_left)
 
 
 GEOMETRY = tuple(name for name in View._fields if name != "clip")
@@ -72,11 +82,57 @@ class Buckets:
         self._log_aspects = [math.log(height / width) for height, width in self.shapes]
 
     def fit(self, height: int, width: int) -> View:
-        """The centred crop into the bucket that cuts off least."""
+        """The centred view of an image of this size, in the bucket that crops off least of it."""
         log_aspect = math.log(height / width)
         above = bisect_left(self._log_aspects, log_aspect)
         neighbours = range(max(above - 1, 0), min(above + 1, len(self.shapes)))
         nearest = min(neighbours, key=lambda index: abs(self._log_aspects[index] - log_aspect))
-        view = View(height, width, 0, 0, *self.shapes[nearest])
+        bucket_height, bucket_width = self.shapes[nearest]
+        view = View(height, width, crop_top=0, crop_left=0, height=bucket_height, width=bucket_width)
         scaled_height, scaled_width = view.scaled_size
         return view._replace(crop_top=(scaled_height - view.height) // 2, crop_left=(scaled_width - view.width) // 2)
+
+
+class ReferenceView(NamedTuple):
+    """A reference image stretched to `scaled_size`, then cropped. The crop is in the scaled image's pixels."""
+
+    scaled_size: tuple[float, float]
+    crop_top: float
+    crop_left: float
+    height: int
+    width: int
+    flipped: bool = False
+
+    @classmethod
+    def centred(cls, height: int, width: int, scaled_size: tuple[int, int] | None = None) -> Self:
+        """A crop of `height` x `width` from the middle. Without `scaled_size`, the whole image is stretched to fit."""
+        scaled_height, scaled_width = scaled_size or (height, width)
+        top = (scaled_height - height) // 2
+        left = (scaled_width - width) // 2
+        return cls((float(scaled_height), float(scaled_width)), float(top), float(left), height, width)
+
+    @classmethod
+    def aligned(cls, height: int, width: int, target: View) -> Self:
+        """The same part of the scene as the target's view shows, in `height` x `width` pixels."""
+        scaled_height, scaled_width = target.scaled_size
+        return cls(
+            scaled_size=(scaled_height * height / target.height, scaled_width * width / target.width),
+            crop_top=target.crop_top * height / target.height,
+            crop_left=target.crop_left * width / target.width,
+            height=height,
+            width=width,
+            flipped=target.flipped,
+        )
+
+
+def is_aligned(height: int, width: int, target: View) -> bool:
+    """Whether a reference of this size has about its target's aspect ratio, and so is taken to show the same scene."""
+    return abs(height / width * target.original_width / target.original_height - 1) <= _ASPECT_TOLERANCE
+
+
+def cropped_size(height: int, width: int, target: View) -> tuple[int, int]:
+    """The height and width that are left of a reference of this size, once it is cropped as its target is."""
+    scaled_height, scaled_width = target.scaled_size
+    cropped_height = round(height * target.height / scaled_height)
+    cropped_width = round(width * target.width / scaled_width)
+    return max(cropped_height, 1), max(cropped_width, 1)

@@ -1,22 +1,22 @@
-"""Decoding an image file into the upright, cropped pixels that a viewer would show."""
+"""Decoding an image file into the pixels that a viewer would show: upright, opaque and in 8-bit sRGB."""
 
 import io
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from importlib import metadata
 from importlib.util import find_spec
+from itertools import product
 from typing import IO, NamedTuple
 
+import numpy as np
 import PIL
-from PIL import ExifTags, Image, ImageChops, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageCms, ImageColor, UnidentifiedImageError
 
 from trainer.base.errors import SteadyTuneError
-from trainer.data.buckets import View
-from trainer.data.colour import to_srgb
-from trainer.data.references import ReferenceView
+from trainer.data.buckets import ReferenceView, View
 
 PIXELS_VERSION = 1
 """Part of every latent's cache key. Increase it when the same file would decode to different pixels."""
@@ -44,6 +44,7 @@ _EXTENSIONS_BY_FORMAT = {
 }
 IMAGE_EXTENSIONS = frozenset(" ".join(_EXTENSIONS_BY_FORMAT.values()).split())
 
+# By the value of EXIF's Orientation tag.
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -54,7 +55,12 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
-_FAR_EDGE_TO_LEFT, _FAR_EDGE_TO_TOP = (2, 3, 6, 7), (3, 4, 7, 8)
+# The orientations in which the last row or column of the stored image becomes the left or the top edge.
+_FAR_EDGE_TO_LEFT = (2, 3, 6, 7)
+_FAR_EDGE_TO_TOP = (3, 4, 7, 8)
+
+_HIGH_DEPTH_GREY = ("I", "I;16", "I;16B", "I;16L", "F")
+_STRIP_PIXELS = 1 << 20
 
 
 class BadImage(ValueError):
@@ -82,24 +88,27 @@ def measure(data: bytes) -> ImageFacts:
 
 
 def render(data: bytes, view: View | ReferenceView, background: str) -> Image.Image:
-    """Exactly the RGB pixels that the VAE gets."""
+    """The view's part of the image: exactly the RGB pixels that the VAE gets."""
     scaled_height, scaled_width = view.scaled_size
     with opened(data) as image:
         orientation = _orientation(image, data)
-        sideways = orientation in _SIDEWAYS
-        # JPEG can decode at 1/2, 1/4 or 1/8 of its size, much faster. Twice the target keeps the result sharp.
-        rows, columns = round(2 * scaled_height), round(2 * scaled_width)
-        wanted = (rows, columns) if sideways else (columns, rows)
-        draft = image.draft(None, wanted) if image.format in ("JPEG", "MPO") else None
+        is_sideways = orientation in _SIDEWAYS
+        draft = None
+        if image.format in ("JPEG", "MPO"):
+            # JPEG can decode at 1/2, 1/4 or 1/8 of its size, much faster. Twice the target keeps the result sharp.
+            least_size = (round(2 * scaled_width), round(2 * scaled_height))
+            draft = image.draft(None, least_size[::-1] if is_sideways else least_size)
         picture = to_srgb(image, background)
         if picture is not image:
             image.close()  # frees its pixels
+
+        # A reduced JPEG is rounded up to whole pixels, so its last row and column reach past the image. The draft's
+        # box has the exact size.
         width, height = draft[1][2:] if draft else picture.size
         if orientation in _TO_UPRIGHT:
             picture = picture.transpose(_TO_UPRIGHT[orientation])
-        if sideways:
+        if is_sideways:
             width, height = height, width
-        # A reduced JPEG is rounded up to whole pixels, so its last row and column reach past the image.
         origin_x = picture.width - width if orientation in _FAR_EDGE_TO_LEFT else 0
         origin_y = picture.height - height if orientation in _FAR_EDGE_TO_TOP else 0
         box = (
@@ -113,13 +122,16 @@ def render(data: bytes, view: View | ReferenceView, background: str) -> Image.Im
 
 
 def render_mask(data: bytes, view: View | ReferenceView, *, is_alpha: bool) -> Image.Image:
-    """A greyscale mask aligned with `render`'s pixels."""
-    return as_mask(render(data, view, "black"), render(data, view, "white") if is_alpha else None)
+    """A greyscale mask that is aligned with `render`'s pixels: the image's brightness, or its alpha channel."""
+    on_black = render(data, view, "black")
+    if not is_alpha:
+        return on_black.convert("L")
+    return alpha_of(on_black, render(data, view, "white"))
 
 
-def as_mask(on_black: Image.Image, on_white: Image.Image | None = None) -> Image.Image:
-    """A picture's brightness, or its alpha if it is also given on white."""
-    return (ImageChops.invert(ImageChops.difference(on_white, on_black)) if on_white else on_black).convert("L")
+def alpha_of(on_black: Image.Image, on_white: Image.Image) -> Image.Image:
+    """A picture's alpha channel, from how little its renderings on black and on white differ."""
+    return ImageChops.invert(ImageChops.difference(on_white, on_black)).convert("L")
 
 
 def is_image(file: IO[bytes]) -> bool:
@@ -128,9 +140,9 @@ def is_image(file: IO[bytes]) -> bool:
         Image.open(file, formats=_formats())
     except UnidentifiedImageError:
         return False
-    except SteadyTuneError:  # the storage's
+    except SteadyTuneError:  # the storage has failed, and not the file
         raise
-    except Exception:  # which `opened` explains
+    except Exception:  # a damaged image, which `opened` will report
         return True
     finally:
         file.seek(0)
@@ -150,13 +162,15 @@ def check_sides(height: int, width: int) -> None:
 @cache
 def decoder_signature() -> str:
     """A signature of the decoders, which changes when an unreadable file might have become readable."""
-    video = [metadata.version("av")] if find_spec("av") else []
-    return " ".join([str(PIXELS_VERSION), PIL.__version__, *_formats(), *video])
+    parts = [str(PIXELS_VERSION), PIL.__version__, *_formats()]
+    if find_spec("av"):
+        parts.append(metadata.version("av"))
+    return " ".join(parts)
 
 
 @cache
 def _formats() -> list[str]:
-    # An explicit list, because Pillow would hand some formats to outside programs.
+    """Set Pillow up, and list the formats that it may open. Of the others, it hands some to outside programs."""
     if find_spec("pillow_heif"):
         import pillow_heif
 
@@ -169,7 +183,7 @@ def _formats() -> list[str]:
 
 @contextmanager
 def opened(data: bytes) -> Iterator[Image.Image]:
-    """The image, of which any failure to decode inside the block is a BadImage."""
+    """Open an image for the length of the block. Any failure to decode it there raises BadImage with the reason."""
     too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     try:
         image = Image.open(io.BytesIO(data), formats=_formats())
@@ -177,8 +191,9 @@ def opened(data: bytes) -> Iterator[Image.Image]:
             raise BadImage(too_large)
         check_sides(image.height, image.width)
         if image.format == "PNG" and image.mode == "L":
-            _scale_grey_key(image, bits=data[24])
-        with _one_huge_image if image.width * image.height > _HUGE_PIXELS else nullcontext(), closing(image):
+            _scale_grey_key(image, bits=data[24])  # the bit depth in the header, which Pillow does not keep
+        is_huge = image.width * image.height > _HUGE_PIXELS
+        with _one_huge_image if is_huge else nullcontext(), closing(image):
             yield image
     except BadImage:
         raise
@@ -199,7 +214,7 @@ def _scale_grey_key(image: Image.Image, bits: int) -> None:
 
 
 def why_unidentified(data: bytes, otherwise: str = "it is not an image in a supported format") -> BadImage:
-    """The error for a file that no decoder recognises, from its first bytes."""
+    """The error for a file that no decoder recognises. Its first bytes may show what it is, such as a web page."""
     if not data:
         return BadImage("the file is empty")
     if data[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1") and "HEIF" not in _formats():
@@ -221,3 +236,91 @@ def _orientation(image: Image.Image, data: bytes) -> int:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, TypeError, ValueError):  # viewers show an image with damaged EXIF as it is stored
         return 1
+
+
+def to_srgb(image: Image.Image, background: str) -> Image.Image:
+    """Convert an image of any mode to opaque 8-bit sRGB. One that is so already is returned itself."""
+    profile = image.info.get("icc_profile")
+    if image.mode == "RGB" and not image.has_transparency_data:
+        has_other_profile = profile and _transform_to_srgb(profile, "RGB")
+        if not has_other_profile:
+            return image
+    if _has_16_bit_colour_key(image):
+        image.info["transparency"] = tuple(channel >> 8 for channel in image.info["transparency"])
+
+    # Each step of the conversion makes a copy, so a large image is converted in strips.
+    rows = max(_STRIP_PIXELS // image.width, 1)
+    boxes = [(0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows)]
+    brightest = None
+    if image.mode in _HIGH_DEPTH_GREY:
+        brightest = np.max([np.asarray(image.crop(box)).max() for box in boxes])
+    picture = Image.new("RGB", image.size, None)
+    for box in boxes:
+        strip = image.crop(box)
+        if brightest is not None:
+            strip = _grey_to_8_bits(strip, brightest)
+        picture.paste(_strip_to_srgb(strip, profile, background), box)
+    return picture
+
+
+def _strip_to_srgb(image: Image.Image, profile: bytes | None, background: str) -> Image.Image:
+    is_grey = image.mode in ("1", "L", "LA")
+    alpha = None
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+    if image.mode not in ("CMYK", "LAB"):
+        image = _in_mode(image, "L" if is_grey else "RGB")
+    transform = _transform_to_srgb(profile, image.mode) if profile else None
+    colours = transform.apply(image) if transform else _in_mode(image, "RGB")
+    if alpha is None:
+        return colours
+    backdrop = Image.new("RGB", colours.size, ImageColor.getrgb(background)[:3])
+    return Image.composite(colours, backdrop, alpha)
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _grey_to_8_bits(image: Image.Image, brightest: float) -> Image.Image:
+    """Scale grey values to 8 bits. Pillow's own conversion clips at 255, which turns most 16-bit images white.
+
+    The file does not say which value is white, so that is judged by `brightest`, the highest in the whole image.
+    """
+    values = np.asarray(image)
+    if image.mode == "F":
+        white = next((level for level in (1, 255) if brightest <= level * 1.01), 65535)
+    else:
+        white = 65535 if brightest <= 65535 else 2**31 - 1
+    scaled = values.astype(np.float32) * (255 / white)
+    grey = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
+    if (key := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray(values != key))
+    return grey
+
+
+def _has_16_bit_colour_key(image: Image.Image) -> bool:
+    """Pillow cuts a 16-bit PNG's pixels to 8 bits, but not the colour that stands for transparent."""
+    key = image.info.get("transparency")
+    return image.mode == "RGB" and isinstance(key, tuple) and max(key) > 255
+
+
+@lru_cache(maxsize=32)
+def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        flags = ImageCms.Flags.NOCACHE  # lets threads share the transform
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags)
+    except (OSError, ImageCms.PyCMSError):  # viewers too ignore a profile that is damaged or for another mode
+        return None
+    if mode == "RGB" and _changes_nothing(transform):
+        return None
+    return transform
+
+
+def _changes_nothing(transform: ImageCms.ImageCmsTransform) -> bool:
+    """Whether the profile is sRGB under another name. Converting it would take as long as the decoding."""
+    colours = np.array([list(product(range(0, 256, 15), repeat=3))], np.uint8)
+    converted = np.asarray(transform.apply(Image.fromarray(colours)), int)
+    return bool(np.abs(converted - colours).max() <= 1)

@@ -27,6 +27,7 @@ _LABELS = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", 
 
 
 def describe_time_left(phase: activity.Phase) -> str:
+    """The end of a line of progress, such as `  0:12:30 left`. Empty while there is no estimate."""
     seconds = phase.seconds_left()
     return "" if seconds is None else f"  {timedelta(seconds=round(seconds))} left"
 
@@ -54,14 +55,17 @@ def reporting_to_console(rank: int) -> Iterator[None]:
 class _Handler(logging.Handler):
     def __init__(self, console: Console, prefix: str, draws_bars: bool) -> None:
         super().__init__()
-        self._console, self._prefix, self._draws_bars = console, prefix, draws_bars
+        self._console = console
+        self._prefix = prefix
+        self._draws_bars = draws_bars
         self.last_output = time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._draws_bars and getattr(record, "shown_by_bar", False):
             return
         label, style = _LABELS.get(record.levelno, ("", ""))
-        message = printable(without_secrets(self.format(_with_one_line_arguments(record))))
+        message = self.format(_with_one_line_arguments(record))
+        message = printable(without_secrets(message))
         self._console.print(Text.assemble(self._prefix, (label, style), message), soft_wrap=True)
         self.last_output = time.monotonic()
 
@@ -100,4 +104,5 @@ def _draw_bar() -> RenderableType:
 def _write_progress_lines(handler: _Handler, finished: threading.Event) -> None:
     while not finished.wait(1):
         if time.monotonic() - handler.last_output > _QUIET_SECONDS:
-            log.info("%s  %s", _title(activity.current()), _describe_count(activity.current()))
+            phase = activity.current()
+            log.info("%s  %s", _title(phase), _describe_count(phase))

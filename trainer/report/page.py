@@ -19,37 +19,43 @@ from trainer.checkpoint.scores import best_of, comparable
 from trainer.config import Config, dump_config
 from trainer.data.buckets import Buckets
 from trainer.data.clips import VIDEO_EXTENSIONS
-from trainer.data.clips.videos import pictures
 from trainer.data.images import measure, render
 from trainer.data.sources.base import extension
+from trainer.data.videos import pictures
 from trainer.export.metadata import title_of
 from trainer.families.inputs import frames_of, reference_sizes
 from trainer.report import charts
-from trainer.report.hardest import Hardest
-from trainer.report.history import History
+from trainer.report.history import HardestSamples, HardSample, History
 from trainer.status import Status
 from trainer.storage import LocalLocation, Location
 from trainer.storage.json_files import Line
 
-_STEPS_SHOWN, _IMAGES_SHOWN, _HARDEST_SHOWN, _ROWS_SHOWN = 12, 24, 12, 200
-_SERIES_SHOWN, _THUMBNAIL_SIDE = 12, 256
+_STEPS_SHOWN = 12
+_IMAGES_SHOWN = 24
+_HARDEST_SHOWN = 12
+_ROWS_SHOWN = 200
+_SERIES_SHOWN = 12
+_THUMBNAIL_SIDE = 256
 _SMOOTHED = ("Loss", "Loss by source", "Gradient norm")
 REFRESH_SECONDS = 30
 
 
-class Run(NamedTuple):
+class RunFacts(NamedTuple):
     """The facts about this start of the run that are not in its config."""
 
     root: Location
     family: str
     start: int
+    """The step that this start resumes from, or 0."""
     steps: int
     ranks: int
     held_out: list[int]
+    """The rows in the manifest of the samples that are held out for validation."""
     opens_sources: bool
+    """Whether this process may read the source images, to show the hardest ones."""
 
 
-class _Row(NamedTuple):
+class _GalleryRow(NamedTuple):
     """What the samples in one row of the gallery share."""
 
     prompt: str
@@ -58,49 +64,46 @@ class _Row(NamedTuple):
     target: str | None
 
 
-class Page:
-    def __init__(self, config: Config, run: Run, reader: CacheReader, history: History, hardest: Hardest) -> None:
-        self._config, self._run, self._reader, self._history, self._hardest = config, run, reader, history, hardest
+class ReportPage:
+    def __init__(
+        self, config: Config, run: RunFacts, reader: CacheReader, history: History, hardest: HardestSamples
+    ) -> None:
+        self._config = config
+        self._run = run
+        self._reader = reader
+        self._history = history
+        self._hardest = hardest
+        self._noun = "Clips" if config.data.frames else "Images"
         self._thumbnail = lru_cache(2 * (_STEPS_SHOWN * _IMAGES_SHOWN + _HARDEST_SHOWN))(thumbnail)
-        self._picture_at = cache(self._read_picture)
+        self._thumbnail_of_path = cache(lambda path: thumbnail(config.locate(path)))
 
-    def render(self, status: Status, seconds: dict[str, float]) -> str:
-        history, steps = self._history, self._run.steps
-        metrics, validations = list(history.metrics.lines), list(history.validations.lines)
-        curves = {
-            "Loss": {"": charts.series_of(metrics, "loss")},
-            "Loss by source": _nested_series(metrics, "loss_by_source"),
-            "Validation loss": {"": charts.series_of(comparable(validations), "loss")},
-            f"{self._constants['noun']} per second": {"": charts.series_of(metrics, "images_per_second")},
-            "Gradient norm": {"": charts.series_of(metrics, "grad_norm")},
-            "Learning rate": {"": charts.series_of(metrics, "lr")},
-            **{name: {"": own} for name, own in _nested_series(list(history.callbacks.lines), "values").items()},
-        }
-        drawn = [charts.chart_of(title, series, steps, smooth=title in _SMOOTHED) for title, series in curves.items()]
+    def render(self, status: Status, seconds_by_phase: dict[str, float]) -> str:
+        # The logs are copied, because the training thread keeps adding to them.
+        metrics = list(self._history.metrics.lines)
+        validations = list(self._history.validations.lines)
+        negligible = sum(seconds_by_phase.values()) / 500
+        phases = Counter(seconds_by_phase).most_common()
         return template("report/page.html.jinja").render(
             **self._constants,
             status=status,
             latest=metrics[-1] if metrics else None,
             best=best_of(validations),
-            charts=list(filter(None, drawn)),
-            gallery=self._gallery(list(history.samples.lines)),
-            seconds=[item for item in Counter(seconds).most_common() if item[1] > sum(seconds.values()) / 500],
-            hardest=[
-                self._describe(n) | {"ratio": r, "seen": seen} for n, r, seen in self._hardest.worst(_HARDEST_SHOWN)
-            ],
+            charts=self._charts(metrics, validations),
+            gallery=self._gallery(list(self._history.samples.lines)),
+            seconds=[(name, seconds) for name, seconds in phases if seconds > negligible],
+            hardest=[self._describe(sample) for sample in self._hardest.worst(_HARDEST_SHOWN)],
         )
 
     @cached_property
     def _constants(self) -> dict[str, Any]:
-        shapes = [([own["image"], *reference_sizes(own)], frames_of(own)) for own in self._reader.bucket_sizes]
+        """The template's values that do not change during a run."""
+        shapes = [([sizes["image"], *reference_sizes(sizes)], frames_of(sizes)) for sizes in self._reader.bucket_sizes]
         counts = np.bincount(self._reader.buckets)
         skipped = self._reader.manifest.table("skipped")
         held_out = self._texts["source"].take(np.array(self._run.held_out, int)).unique()
-        incidents = (self._run.root / "incidents" / file.path for file in (self._run.root / "incidents").files())
-        events = [*self._history.starts.lines, *filter(None, map(_read_incident, incidents))]
         return {
             "title": title_of(self._config),
-            "noun": "Clips" if self._config.data.frames else "Images",
+            "noun": self._noun,
             "run": self._run,
             "config": self._config,
             "config_text": dump_config(self._config),
@@ -109,47 +112,84 @@ class Page:
             "held_out": held_out[:_ROWS_SHOWN].to_pylist(),
             "skipped": skipped[:_ROWS_SHOWN].to_pylist(),
             "skipped_count": len(skipped),
-            "events": sorted(events, key=lambda event: event["time"])[-_ROWS_SHOWN:],
+            "events": self._events()[-_ROWS_SHOWN:],
         }
 
     @cached_property
     def _texts(self) -> Any:
         return self._reader.manifest.table("texts")
 
-    def _describe(self, sample: int) -> dict[str, Any]:
-        (text,) = self._texts.slice(sample, 1).to_pylist()
+    def _events(self) -> list[Line]:
+        """The run's starts and failures, the oldest first."""
+        folder = self._run.root / "incidents"
+        incidents = [_read_incident(folder / file.path) for file in folder.files()]
+        events = [*self._history.starts.lines, *filter(None, incidents)]
+        return sorted(events, key=lambda event: event["time"])
+
+    def _charts(self, metrics: list[Line], validations: list[Line]) -> list[charts.Chart]:
+        by_title = {
+            "Loss": {"": charts.series_of(metrics, "loss")},
+            "Loss by source": _nested_series(metrics, "loss_by_source"),
+            "Validation loss": {"": charts.series_of(comparable(validations), "loss")},
+            f"{self._noun} per second": {"": charts.series_of(metrics, "images_per_second")},
+            "Gradient norm": {"": charts.series_of(metrics, "grad_norm")},
+            "Learning rate": {"": charts.series_of(metrics, "lr")},
+        }
+        for name, values in _nested_series(list(self._history.callbacks.lines), "values").items():
+            by_title[name] = {"": values}
+
+        drawn = []
+        for title, series in by_title.items():
+            if chart := charts.chart_of(title, series, self._run.steps, smooth=title in _SMOOTHED):
+                drawn.append(chart)
+        return drawn
+
+    def _describe(self, hard: HardSample) -> dict[str, Any]:
+        (text,) = self._texts.slice(hard.sample, 1).to_pylist()
         # Images inside shards or in a store would cost too much to fetch.
         picture = self._thumbnail(LocalLocation(Path(text["source"]))) if self._run.opens_sources else None
-        return {"source": text["source"], "caption": text["captions"][0], "picture": picture}
+        return {
+            "source": text["source"],
+            "caption": text["captions"][0],
+            "picture": picture,
+            "ratio": hard.ratio,
+            "seen": hard.times_seen,
+        }
 
-    def _gallery(self, rounds: list[Line]) -> dict[str, Any]:
-        shown = [rounds[round(i)] for i in np.linspace(0, len(rounds) - 1, min(len(rounds), _STEPS_SHOWN))]
-        rows: dict[_Row, dict[int, tuple[str, str | None]]] = {}
-        for line in reversed(shown):
-            for image in (image for image in line["images"] if image.keys() >= {"file", "prompt", "seed"}):
-                key = _Row(image["prompt"], image["seed"], tuple(image.get("references", ())), image.get("target"))
-                if key in rows or len(rows) < _IMAGES_SHOWN:
+    def _gallery(self, lines: list[Line]) -> dict[str, Any]:
+        """The table of samples: a row for each prompt and seed, and columns for evenly spaced lines of their log."""
+        positions = np.linspace(0, len(lines) - 1, min(len(lines), _STEPS_SHOWN))
+        shown = [lines[round(position)] for position in positions]
+        rows: dict[_GalleryRow, dict[int, tuple[str, str | None]]] = {}
+        for line in reversed(shown):  # so that the newest prompts get the rows, if they have changed
+            for image in line["images"]:
+                if not {"file", "prompt", "seed"} <= image.keys():
+                    continue
+                references = tuple(image.get("references", ()))
+                row = _GalleryRow(image["prompt"], image["seed"], references, image.get("target"))
+                if row in rows or len(rows) < _IMAGES_SHOWN:
                     path = f"samples/step-{line['step']}/{image['file']}"
-                    rows.setdefault(key, {})[line["step"]] = path, self._thumbnail(self._run.root / path)
-        is_whole = len(shown) == len(rounds) and all(len(line["images"]) <= _IMAGES_SHOWN for line in shown)
-        paths = {path for row in rows for path in (*row.references, row.target) if path}
+                    rows.setdefault(row, {})[line["step"]] = (path, self._thumbnail(self._run.root / path))
+
+        given_paths: set[str] = set()
+        for row in rows:
+            given_paths.update(filter(None, [*row.references, row.target]))
         return {
             "steps": [line["step"] for line in shown],
             "rows": rows,
-            "is_whole": is_whole,
+            "is_whole": len(shown) == len(lines) and all(len(line["images"]) <= _IMAGES_SHOWN for line in shown),
             "has_references": any(row.references for row in rows),
             "has_targets": any(row.target for row in rows),
-            "pictures": {path: self._picture_at(path) for path in paths},
+            "pictures": {path: self._thumbnail_of_path(path) for path in given_paths},
         }
-
-    def _read_picture(self, path: str) -> str | None:
-        return thumbnail(self._config.locate(path))
 
 
 def _nested_series(lines: list[Line], key: str) -> dict[str, charts.Series]:
-    """A series for each name in the lines' mappings under that key."""
+    """A series for each name in the mappings that the lines have under `key`, such as each source's loss."""
     series: dict[str, list[tuple[int, float]]] = {}
-    for line in (line for line in lines if isinstance(line.get(key), dict)):
+    for line in lines:
+        if not isinstance(line.get(key), dict):
+            continue
         for name, value in line[key].items():
             if isinstance(value, int | float):
                 series.setdefault(name, []).append((line["step"], value))
@@ -157,17 +197,22 @@ def _nested_series(lines: list[Line], key: str) -> dict[str, charts.Series]:
 
 
 def thumbnail(file: Location) -> str | None:
+    """A small JPEG of an image or of a video's first frame, as a data URL. None if the file cannot be read."""
     try:
         if extension(str(file)) in VIDEO_EXTENSIONS:
             with file.open() as stream:
-                (image := next(pictures(stream))).thumbnail((2 * _THUMBNAIL_SIDE, 2 * _THUMBNAIL_SIDE))
+                image = next(pictures(stream))
+            image.thumbnail((2 * _THUMBNAIL_SIDE, 2 * _THUMBNAIL_SIDE))
         else:
-            facts = measure(data := file.read())
-            side = min(_THUMBNAIL_SIDE, max(int((facts.height * facts.width) ** 0.5), 8))
-            image = render(data, Buckets(side, 1, 4).fit(facts.height, facts.width), "white")
+            data = file.read()
+            facts = measure(data)
+            resolution = min(_THUMBNAIL_SIDE, max(int((facts.height * facts.width) ** 0.5), 8))
+            view = Buckets(resolution, step=1, max_aspect_ratio=4).fit(facts.height, facts.width)
+            image = render(data, view, "white")
     except (OSError, SteadyTuneError, ValueError):
         return None
-    image.save(jpeg := io.BytesIO(), "JPEG", quality=85, subsampling=0)
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG", quality=85, subsampling=0)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
 
 
@@ -192,3 +237,6 @@ def template(path: str) -> jinja2.Template:
         "duration": lambda seconds: f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds))),
     }
     return environment.get_template(path)
+
+
+Run = RunFacts  # noqa: RUF100 - FORWARD

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from trainer.base import activity
+from trainer.base.errors import UsageError
 from trainer.cluster.health.incident import Verdict
-from trainer.report.outlet import Outlet
+from trainer.report.best_effort import BestEffortWriter
 from trainer.status import STATUS, WAITING_FOR_SPACE, State, Status, read_status, this_machine
 from trainer.storage import DiskError, LocalLocation, Location, StorageError
 
@@ -18,63 +19,79 @@ EXIT_SECONDS = 4
 
 
 class StatusWriter:
-    """It does nothing until `start`."""
+    """Writes status.json whenever the run's state changes, and every few seconds as a heartbeat, from `start` on."""
 
     def __init__(self, root: Location, job: str, heartbeat_timeout: float) -> None:
-        self._root, self._lost_after = root, max(heartbeat_timeout, _MIN_LOST_SECONDS)
+        self._root = root
+        self._lost_after = max(heartbeat_timeout, _MIN_LOST_SECONDS)
         self._status = Status(
             state="running", lost_after=self._lost_after, job=job, machine=this_machine(), pid=os.getpid()
         )
         self._earlier: Status | None = None
-        self._outlet: Outlet | None = None
+        self._final: Status | None = None
+        self._writer: BestEffortWriter | None = None
         self.training: activity.Phase | None = None
         self.on_end: Callable[[], None] = lambda: None
-        """Runs before the final state is written."""
+        """Runs once the final state is known, and before it is written, so that the report is complete by then."""
 
     @property
     def has_replaced_a_run(self) -> bool:
-        """Whether the status before this one was that of a run that had trained, and had ended in order."""
+        """Whether the status.json that `start` found was of a run that had trained, and had not failed."""
         return bool(self._earlier and self._earlier.step and self._earlier.state in ("done", "stopped"))
 
     def start(self) -> None:
+        """Begin to write. Until the run knows its own steps, the status shows those of the earlier start."""
         with suppress(StorageError):
             self._earlier = read_status(self._root)
-        self._outlet = Outlet(STATUS, self._write, min(self._lost_after / 5, _MAX_INTERVAL_SECONDS))
-        self.update(**self._earlier.model_dump(include={"step", "steps", "skipped_steps"}) if self._earlier else {})
+        self._writer = BestEffortWriter(STATUS)
+        self._writer.repeat(self._write, min(self._lost_after / 5, _MAX_INTERVAL_SECONDS))
+        progress = self._earlier.model_dump(include={"step", "steps", "skipped_steps"}) if self._earlier else {}
+        self.update(**progress)
 
     def follow_training(self, phase: activity.Phase) -> None:
         """From now on, take the step and the time left from this phase."""
         self.training = phase
 
     def update(self, **values: object) -> None:
+        """Change these fields of the status, and write it soon."""
         self._status = self._status.model_copy(update=values)
-        if outlet := self._outlet:
-            outlet.submit(self._write)
+        if writer := self._writer:
+            writer.submit(self._write)
 
     def current(self) -> Status:
-        status, training = self._status, self.training
-        now: dict[str, object] = {"updated": round(time.time(), 3)} | ({"step": training.done} if training else {})
+        """The status as of this moment, with the current step, phase and time left."""
+        status = self._status
+        training = self.training
+        live: dict[str, object] = {"updated": round(time.time(), 3)}
+        if training:
+            live["step"] = training.done
         if status.state == "running":
             phase = activity.current()
-            now |= {"phase": phase.name, "seconds_left": training and training.seconds_left()}
+            live["phase"] = phase.name
+            live["seconds_left"] = training.seconds_left() if training else None
             if phase.name == WAITING_FOR_SPACE:
-                now |= {"message": phase.note, "seconds_left": None}
-        return status.model_copy(update=now)
+                live["message"] = phase.note
+                live["seconds_left"] = None
+        return status.model_copy(update=live)
 
     def end(self, state: State, message: str = "") -> None:
+        """Write the run's final state, and stop writing."""
         self._status = self._status.model_copy(update={"state": state, "message": message})
         self.on_end()
         self._close(self.current())
 
     def fail(self, verdict: Verdict) -> None:
-        if verdict.exit_status == 2 and self._earlier and not self.training:  # a refused start changes nothing
+        """End with a failure or a signal. A start that is refused before training puts the earlier status back."""
+        is_refused = verdict.exit_status == UsageError.exit_status and not self.training
+        is_signal = verdict.exit_status > 128
+        if is_refused and self._earlier:
             self._close(self._earlier)
         else:
-            self.end("stopped" if verdict.exit_status > 128 else "failed", verdict.message)
+            self.end("stopped" if is_signal else "failed", verdict.message)
 
-    def _write(self, status: Status | None = None) -> None:
+    def _write(self) -> None:
         file = self._root / STATUS
-        data = (status or self.current()).encode()
+        data = (self._final or self.current()).encode()
         try:
             file.write(data)
         except DiskError as error:
@@ -85,8 +102,11 @@ class StatusWriter:
             with file.path.open("r+b") as existing:
                 existing.write(data.ljust(file.path.stat().st_size))
 
-    def _close(self, last: Status) -> None:
-        outlet, self._outlet = self._outlet, None
-        if outlet:
-            outlet.submit(lambda: self._write(last))
-            Outlet.close_all([outlet], EXIT_SECONDS)
+    def _close(self, final: Status) -> None:
+        writer = self._writer
+        if writer is None:
+            return
+        self._writer = None
+        self._final = final
+        writer.submit(self._write)
+        BestEffortWriter.close_all([writer], EXIT_SECONDS)

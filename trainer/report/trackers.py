@@ -17,11 +17,10 @@ from trainer.base.optional_imports import import_extra
 from trainer.config import Config
 from trainer.config.schema import Section
 from trainer.data.clips import VIDEO_EXTENSIONS
-from trainer.data.clips.mp4 import encode_mp4
-from trainer.data.clips.videos import pictures
 from trainer.data.sources.base import extension, without_extension
+from trainer.data.videos import encode_mp4, pictures
 from trainer.export.metadata import title_of
-from trainer.report.outlet import Outlet
+from trainer.report.best_effort import BestEffortWriter
 from trainer.storage import LocalLocation, Location
 from trainer.storage.local import scratch_folder
 
@@ -33,6 +32,7 @@ _NAMES_OF_CODE = ("model.family", "lora.targets", "loss.plugin", "sample.schedul
 
 
 def import_trackers(config: Config) -> None:
+    """Import the libraries of the config's trackers, so that a missing one stops the run before any work."""
     for name in config.report.trackers:
         import_extra(name, name if name in _EXTRAS else None, f"report.trackers: {name}")
 
@@ -67,63 +67,80 @@ class Tracker:
     """An experiment tracker, which starts and works on a thread of its own."""
 
     def __init__(self, name: str, config: Config, root: Location, run_id: str, start: int) -> None:
-        self.outlet, self._tracker = Outlet(f"The run in {name}"), _create(name, config, root, run_id, start)
-        self._has_started, self._config, self._run_id, self._is_resuming = False, config, run_id, start > 0
-        self.outlet.submit(self._start)
+        """`run_id` is the same for all starts of a run, so that one that resumes from `start` continues its curves."""
+        self.writer = BestEffortWriter(f"The run in {name}")
+        self._name = name
+        self._config = config
+        self._run_id = run_id
+        self._is_resuming = start > 0
+        self._has_started = False
+        self._tracker = _create(name, config, root, run_id, start)
+        self.writer.submit(self._start)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._submit(lambda: self._tracker.log(dict(values), step=step))
 
     def log_images(self, step: int, files: Mapping[str, bytes]) -> None:
         """Send a step's samples. A file's name and metadata hold its prompt, so it goes by its number instead."""
-        numbered = enumerate(files.items(), start=1)
-        files = {f"{number:04}.{extension(file)}": data for number, (file, data) in numbered}
-
-        def send() -> None:
-            images = {f"samples/{without_extension(file)}": _pixels(file, data)[None] for file, data in files.items()}
-            if (name := self._tracker.name) == "mlflow":  # which takes files, and so plays clips too
-                with scratch_folder() as folder:
-                    for file, data in files.items():
-                        (folder / file).write(_without_metadata(file, data, self._config.data.fps))
-                    self._tracker.log_artifacts(str(folder.path), f"samples/step-{step}")
-            elif name in ("aim", "clearml"):
-                self._tracker.log_images({key: batch[0] for key, batch in images.items()}, step=step)
-            elif hasattr(self._tracker, "log_images"):
-                self._tracker.log_images(images, step=step, **{"dataformats": "NHWC"} if name == "tensorboard" else {})
-
-        self._submit(send)
+        numbered = {f"{number:04}.{extension(name)}": data for number, (name, data) in enumerate(files.items(), 1)}
+        send = self._send_files if self._name == "mlflow" else self._send_pixels
+        self._submit(lambda: send(step, numbered))
 
     def finish(self) -> None:
         self._submit(self._tracker.finish)
 
+    def _submit(self, call: Callable[[], object]) -> None:
+        def call_if_started() -> None:
+            if self._has_started:
+                call()
+
+        self.writer.submit(call_if_started)
+
     def _start(self) -> None:
-        tracker, is_new = self._tracker, self._tracker.name not in ("tensorboard", "wandb")
-        if tracker.name == "mlflow" and not tracker.run_id:
-            tracker.run_id = _mlflow_run(self._run_id) if self._is_resuming else None
-            is_new = not tracker.run_id  # MLflow lets no parameter change
+        tracker = self._tracker
+        sends_settings = self._name not in ("tensorboard", "wandb")  # W&B has got them when it was created
+        if self._name == "mlflow" and not tracker.run_id:
+            tracker.run_id = _find_mlflow_run(self._run_id) if self._is_resuming else None
+            sends_settings = not tracker.run_id  # MLflow lets no parameter change
         tracker.start()
         self._has_started = True
-        if tracker.name == "mlflow":
+        if self._name == "mlflow":
             importlib.import_module("mlflow").set_tag(_RUN_TAG, self._run_id)
-        if is_new:
+        if sends_settings:
             tracker.store_init_configuration(dict(tracked_settings(self._config)))
 
-    def _submit(self, call: Callable[[], object]) -> None:
-        self.outlet.submit(lambda: self._has_started and call())
+    def _send_files(self, step: int, files: Mapping[str, bytes]) -> None:
+        """Send the samples as files, which MLflow takes. It can therefore play clips."""
+        with scratch_folder() as folder:
+            for name, data in files.items():
+                (folder / name).write(_without_metadata(name, data, self._config.data.fps))
+            self._tracker.log_artifacts(str(folder.path), f"samples/step-{step}")
+
+    def _send_pixels(self, step: int, files: Mapping[str, bytes]) -> None:
+        images = {f"samples/{without_extension(name)}": _pixels(name, data) for name, data in files.items()}
+        batches = {key: image[None] for key, image in images.items()}
+        if self._name in ("aim", "clearml"):
+            self._tracker.log_images(images, step=step)
+        elif self._name == "tensorboard":
+            self._tracker.log_images(batches, step=step, dataformats="NHWC")
+        elif hasattr(self._tracker, "log_images"):
+            self._tracker.log_images(batches, step=step)
 
 
-def _mlflow_run(run_id: str) -> str | None:
-    """MLflow chooses its runs' ids itself, so ours is a tag."""
-    query = {"filter_string": f"tags.{_RUN_TAG} = '{run_id}'", "search_all_experiments": True, "output_format": "list"}
-    return next((run.info.run_id for run in importlib.import_module("mlflow").search_runs(**query)), None)
+def _find_mlflow_run(run_id: str) -> str | None:
+    """MLflow's id of the run that is tagged with our `run_id`, if there is one. MLflow chooses its ids itself."""
+    mlflow = importlib.import_module("mlflow")
+    query = f"tags.{_RUN_TAG} = '{run_id}'"
+    runs = mlflow.search_runs(filter_string=query, search_all_experiments=True, output_format="list")
+    return runs[0].info.run_id if runs else None
 
 
 def _pixels(name: str, data: bytes) -> NDArray[np.uint8]:
-    """An image, or some of a clip's frames side by side."""
+    """The pixels of an image file, or those of a few of a clip's frames side by side."""
     if extension(name) not in VIDEO_EXTENSIONS:
         return np.array(Image.open(io.BytesIO(data)))
     frames = list(pictures(io.BytesIO(data)))
-    return np.hstack([frames[round(at)] for at in np.linspace(0, len(frames) - 1, _FRAMES_SHOWN)])
+    return np.hstack([frames[round(position)] for position in np.linspace(0, len(frames) - 1, _FRAMES_SHOWN)])
 
 
 def _without_metadata(name: str, data: bytes, fps: float | None) -> bytes:
@@ -136,22 +153,31 @@ def _without_metadata(name: str, data: bytes, fps: float | None) -> bytes:
 
 
 def _create(name: str, config: Config, root: Location, run_id: str, start: int) -> Any:
+    """Accelerate's tracker of this name, not yet started."""
     from accelerate import tracking
 
     tracking.logger = logging.getLogger(tracking.__name__)  # its own logger needs an Accelerator; we may have none
     folder = str(root.path) if isinstance(root, LocalLocation) else "."
+    project = config.report.project
     if name == "tensorboard":
-        tracker = tracking.TensorBoardTracker("tensorboard", folder, purge_step=start and start + 1)
+        first_discarded_step = start + 1 if start else 0
+        tracker = tracking.TensorBoardTracker("tensorboard", folder, purge_step=first_discarded_step)
     elif name == "mlflow":
         tags = {"mlflow.source.name": "steadytune"}  # in place of the script's path
-        tracker = tracking.MLflowTracker(config.report.project, run_name=title_of(config), tags=tags)
-    elif name != "wandb":
-        kind = tracking.LOGGER_TYPE_TO_CLASS[name]
-        tracker = kind(config.report.project, *[folder] * kind.requires_logging_directory)
+        tracker = tracking.MLflowTracker(project, run_name=title_of(config), tags=tags)
+    elif name == "wandb":
+        tracker = tracking.WandBTracker(
+            project,
+            dir=folder,
+            id=run_id,
+            resume="allow",
+            name=title_of(config),
+            config=dict(tracked_settings(config)),
+            # The console's text and the metadata, which holds the command line, are full of paths.
+            settings={"console": "off", "x_disable_meta": True, "disable_git": True, "save_code": False},
+        )
     else:
-        run = {"id": run_id, "resume": "allow", "name": title_of(config), "config": dict(tracked_settings(config))}
-        # The console's text and the metadata, which holds the command line, are full of paths.
-        settings = {"console": "off", "x_disable_meta": True, "disable_git": True, "save_code": False}
-        tracker = tracking.WandBTracker(config.report.project, dir=folder, settings=settings, **run)
+        tracker_class = tracking.LOGGER_TYPE_TO_CLASS[name]
+        tracker = tracker_class(project, folder) if tracker_class.requires_logging_directory else tracker_class(project)
     tracker.main_process_only = False  # only rank 0 comes here
     return tracker

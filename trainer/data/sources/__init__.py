@@ -1,36 +1,40 @@
-"""Listing and reading the data that `data.sources` names."""
+"""Listing and reading the data that `data.sources` names.
+
+`find_files` gives the files at a source's path, and `list_source` decides which of them are trained on. `read_parts`
+then reads the images and captions of one such file, be it an image, a tar shard or a table.
+"""
 
 from collections.abc import Collection, Iterator
 
 from trainer.base.errors import UsageError
+from trainer.base.redaction import printable_line
 from trainer.base.text import name_some
 from trainer.config import Config
 from trainer.config.prompts import PLACEHOLDER
 from trainer.config.schema import SourceConfig
-from trainer.data.captions import CaptionReader
+from trainer.data.captions import CaptionReader, mentions
 from trainer.data.clips import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS, extensions_read
 from trainer.data.sources.base import (
     CaptionPart,
     Container,
-    Found,
+    ContainerKind,
+    ExpansionLimit,
     ImagePart,
-    Kind,
     LeftOut,
     Listing,
+    Note,
     Part,
+    SourceFiles,
     bad_part,
     extension,
 )
-from trainer.data.sources.expansion import ExpansionLimit
-from trainer.data.sources.finding import FindFiles, find_files, split_pattern
 from trainer.data.sources.folder import list_images, read_image_file
-from trainer.data.sources.hub import is_hub_id
-from trainer.data.sources.leftovers import find_leftovers
 from trainer.data.sources.metadata import is_metadata
-from trainer.data.sources.splits import choose_split
+from trainer.data.sources.non_training_images import find_non_training_images
+from trainer.data.sources.paths import FindFiles, choose_split, find_files, is_hub_id, split_pattern
 from trainer.data.sources.tars import TAR_SUFFIXES, name_members, read_tar
-from trainer.data.sources.zips import is_zip, with_members
-from trainer.data.variants import mentions
+from trainer.data.sources.zips import is_zip, with_zip_members
+from trainer.data.transcript import TranscribedLogger, mark_unrepeatable
 from trainer.storage import DiskError, FileInfo, Location, without_secrets
 
 __all__ = [
@@ -40,6 +44,7 @@ __all__ = [
     "ImagePart",
     "LeftOut",
     "Listing",
+    "Note",
     "Part",
     "check_sources_exist",
     "find_files",
@@ -48,7 +53,10 @@ __all__ = [
     "read_parts",
 ]
 
-_KINDS: dict[Kind, str] = {"tar": "tar shard", "table": "table", "image": "image"}
+_NOUNS: dict[ContainerKind, str] = {"tar": "tar shard", "table": "table", "image": "image"}
+_MEMBERS_NAMED = 6
+
+_FilesByKind = dict[ContainerKind, list[FileInfo]]
 
 
 def check_sources_exist(config: Config) -> None:
@@ -57,11 +65,13 @@ def check_sources_exist(config: Config) -> None:
         raise UsageError("data.sources is required, such as --set data.sources.0.path=photos.")
     for index, source in enumerate(config.data.sources):
         folder, pattern = split_pattern(config, source.path)
-        if source.generate:
+        if source.generate:  # its folder is made when the images are
             _check_class_prompt(config, index)
-        if source.generate or is_hub_id(source.path) or (pattern and "://" in folder):
             continue
-        if not (location := config.locate(folder)).exists():
+        if is_hub_id(source.path) or (pattern and "://" in folder):  # which only a slow listing can check
+            continue
+        location = config.locate(folder)
+        if not location.exists():
             raise UsageError(
                 f"data.sources.{index}.path is {without_secrets(source.path)}, but {location.address} does not exist.\n"
                 "Put images there, each with its caption in a .txt file of the same name, or point elsewhere:\n"
@@ -71,7 +81,8 @@ def check_sources_exist(config: Config) -> None:
 
 def _check_class_prompt(config: Config, index: int) -> None:
     """Class images are generated from the source's caption as it stands, so a mistake in it would be in them all."""
-    prompt, trigger = config.data.sources[index].caption or "", config.captions.trigger
+    prompt = config.data.sources[index].caption or ""
+    trigger = config.captions.trigger
     if PLACEHOLDER.search(prompt) or (trigger and mentions(prompt, trigger)):
         raise UsageError(
             f"data.sources.{index}.caption is the prompt for class images, so it should name only the class, "
@@ -80,56 +91,59 @@ def _check_class_prompt(config: Config, index: int) -> None:
 
 
 def list_source(config: Config, index: int, find: FindFiles, *, only_images: bool = False) -> Listing:
-    """List a source as images, tar shards or tables, whichever most of its files are. With none, its zips count.
+    """List `data.sources[index]` as images, tar shards or tables, whichever most of its files are.
 
-    With `only_images`, its caption and metadata files are ignored.
+    Its zips are looked into only if it has none of those. With `only_images`, caption and metadata files are ignored.
     """
     source = config.data.sources[index]
     found = find(index, source.path)
-    if not any(_kind_of(file.path or found.root.label, config) for file in found.files):
-        found = with_members(found)
-    by_kind: dict[Kind, list[FileInfo]] = {kind: [] for kind in _KINDS}
-    for file in found.files:
-        if kind_of_file := _kind_of(file.path or found.root.label, config):
-            by_kind[kind_of_file].append(file)
-    kind = _main_kind(by_kind, source)
-    if not by_kind[kind]:
-        holds = [file.path or "only itself" for file in found.files]
-        holds += [f"{item.source} ({item.reason})" for item in found.unreadable]
-        raise UsageError(
-            f"data.sources.{index}: no {'videos, ' * bool(config.data.frames)}images, tar shards or tables "
-            f"in {found.root.label}. "
-            f"It holds {name_some(holds) if holds else 'nothing'}."
-        )
-
-    if kind != "image" and found.archives:
-        names = name_some([found.name(file.path) for file in by_kind[kind]], 3)
+    by_kind = _files_by_kind(found, config)
+    if not any(by_kind.values()):
+        found = with_zip_members(found)
+        by_kind = _files_by_kind(found, config)
+    main_kind = _main_kind(by_kind, source)
+    candidates = by_kind[main_kind]
+    if not candidates:
+        raise UsageError(_describe_empty_source(found, config))
+    if main_kind != "image" and found.archives:
+        names = name_some([found.name(file.path) for file in candidates], 3)
         raise UsageError(f"data.sources.{index}: only images are read from a zip, not {names}. Unpack it.")
     if only_images:
         found = found._replace(files=by_kind["image"])
 
-    files, other_splits = choose_split(found, by_kind[kind], source)
-    if kind == "image":
-        found = found._replace(is_selection=found.is_selection or bool(source.split and files != by_kind[kind]))
+    files, other_splits = choose_split(found, candidates, source)
+    if main_kind == "image":
+        if source.split and files != candidates:
+            found = found._replace(is_selection=True)
         listing = list_images(found, [file.path for file in files], config)
     else:
-        listing = Listing([Container(kind, found.root, file.path, file.stamp, file.size) for file in files])
+        listing = Listing([Container(main_kind, found.root, file.path, file.stamp, file.size) for file in files])
     listing.skipped += found.unreadable
+    listing.has_read_error |= found.has_read_error
+    listing.notes = [note._replace(text=printable_line(note.text)) for note in listing.notes]  # they quote file names
+
     if other_splits:
         advice = f"Only `train` is used; data.sources.{index}.split chooses another, and include_all=true takes all."
-        listing.left_out.append(found.left_out(f"held-out {_KINDS[kind]}", other_splits, advice))
+        listing.left_out.append(found.left_out(f"held-out {_NOUNS[main_kind]}", other_splits, advice))
     if found.loops:
         advice = "They lead to themselves or to a folder above them; a link to the images themselves is followed."
         listing.left_out.append(found.left_out("looping link", found.loops, advice))
-    if not config.data.frames and (videos := [f.path for f in found.files if extension(f.path) in VIDEO_EXTENSIONS]):
-        listing.left_out.append(found.left_out("video", videos, "This model trains on images only."))
-    listing.left_out += _of_other_kinds(found, kind, by_kind)
+    if not config.data.frames:
+        videos = [file.path for file in found.files if extension(file.path) in VIDEO_EXTENSIONS]
+        if videos:
+            listing.left_out.append(found.left_out("video", videos, "This model trains on images only."))
+    listing.left_out += _files_of_other_kinds(found, main_kind, by_kind)
+    for note in listing.notes:
+        TranscribedLogger(__name__).log(30 if note.is_warning else 20, "%s", note.text)
+    if listing.has_read_error:
+        mark_unrepeatable()
     return listing
 
 
 def read_parts(container: Container, config: Config, only: Collection[str] | None = None) -> Iterator[Part]:
-    """A container's images and captions. With `only`, its other images and its captions may be left out."""
-    source, reader = config.data.sources[container.root.source], CaptionReader.of(config, container.root.source)
+    """A container's images and captions. Given the names of `only` some images, it may leave everything else out."""
+    source = config.data.sources[container.root.source]
+    reader = CaptionReader.of(config, container.root.source)
     if container.kind == "image":
         yield from read_image_file(container, config.locate(container.root.path), reader)
         return
@@ -139,7 +153,7 @@ def read_parts(container: Container, config: Config, only: Collection[str] | Non
             if container.kind == "tar":
                 yield from read_tar(file, container, source, reader, only, extensions_read(config.data))
             else:
-                from trainer.data.sources.tables import read_table
+                from trainer.data.sources.tables import read_table  # pyarrow is slow to import
 
                 limit = ExpansionLimit.of_file(container.size)
                 yield from read_table(file, location, limit, source, reader, only, takes_clips=bool(config.data.frames))
@@ -148,36 +162,60 @@ def read_parts(container: Container, config: Config, only: Collection[str] | Non
 
 
 def name_neighbours(listing: Listing, config: Config) -> list[str]:
-    """The names of the files found besides images, for the message when no image has a caption."""
+    """The names of files that lie beside a source's images, for the message that no image has a caption."""
     first = listing.containers[0]
     if first.kind != "tar":
         return listing.other_files
     with _locate(first, config).open() as file:
-        return [name for name in name_members(file, first.size, 6) if extension(name) not in MEDIA_EXTENSIONS]
+        members = name_members(file, first.size, _MEMBERS_NAMED)
+    return [name for name in members if extension(name) not in MEDIA_EXTENSIONS]
 
 
-def _main_kind(by_kind: dict[Kind, list[FileInfo]], source: SourceConfig) -> Kind:
-    counts = {kind: len(files) for kind, files in by_kind.items()}
-    if counts["tar"] or counts["table"]:  # an earlier run's samples may outnumber them
+def _files_by_kind(found: SourceFiles, config: Config) -> _FilesByKind:
+    by_kind: _FilesByKind = {container_kind: [] for container_kind in _NOUNS}
+    for file in found.files:
+        path = file.path or found.root.label
+        if extension(path) in extensions_read(config.data):
+            by_kind["image"].append(file)
+        elif path.lower().endswith(TAR_SUFFIXES):
+            by_kind["tar"].append(file)
+        elif extension(path) in ("parquet", "arrow") and not is_metadata(path):
+            by_kind["table"].append(file)
+    return by_kind
+
+
+def _main_kind(by_kind: _FilesByKind, source: SourceConfig) -> ContainerKind:
+    counts = {container_kind: len(files) for container_kind, files in by_kind.items()}
+    if counts["tar"] or counts["table"]:
+        # An earlier run's samples may outnumber the shards. The extra name lets all the images be found to be such.
         images = [file.path for file in by_kind["image"]]
-        counts["image"] -= len(find_leftovers([*images, "a shard"], (), source).sorts)
-    return max(counts, key=counts.__getitem__)
+        counts["image"] -= len(find_non_training_images([*images, "a shard"], (), source).sorts)
+    return max(counts, key=lambda container_kind: counts[container_kind])
 
 
-def _of_other_kinds(found: Found, kind: Kind, by_kind: dict[Kind, list[FileInfo]]) -> list[LeftOut]:
-    unused = (kind, "table") if kind == "tar" else (kind,)  # img2dataset puts a table beside each shard
-    others = {_KINDS[other]: [file.path for file in files] for other, files in by_kind.items() if other not in unused}
-    others["zip archive"] = [file.path for file in found.files if is_zip(file.path)]
-    advice = f"This source is read as {_KINDS[kind]}s; a source of their own, with a pattern, would use them."
-    return [found.left_out(what, paths, advice) for what, paths in others.items() if paths]
+def _describe_empty_source(found: SourceFiles, config: Config) -> str:
+    wanted = "videos, images" if config.data.frames else "images"
+    contents = [file.path or "only itself" for file in found.files]
+    contents += [f"{item.source} ({item.reason})" for item in found.unreadable]
+    return (
+        f"data.sources.{found.root.source}: no {wanted}, tar shards or tables in {found.root.label}. "
+        f"It holds {name_some(contents) if contents else 'nothing'}."
+    )
 
 
-def _kind_of(path: str, config: Config) -> Kind | None:
-    if extension(path) in extensions_read(config.data):
-        return "image"
-    if path.lower().endswith(TAR_SUFFIXES):
-        return "tar"
-    return "table" if extension(path) in ("parquet", "arrow") and not is_metadata(path) else None
+def _files_of_other_kinds(found: SourceFiles, main_kind: ContainerKind, by_kind: _FilesByKind) -> list[LeftOut]:
+    expected = {main_kind}
+    if main_kind == "tar":
+        expected.add("table")  # img2dataset puts a table beside each shard
+    others = {_NOUNS[other]: files for other, files in by_kind.items() if other not in expected}
+    others["zip archive"] = [file for file in found.files if is_zip(file.path)]
+
+    advice = f"This source is read as {_NOUNS[main_kind]}s; a source of their own, with a pattern, would use them."
+    left_out = []
+    for noun, files in others.items():
+        if files:
+            left_out.append(found.left_out(noun, [file.path for file in files], advice))
+    return left_out
 
 
 def _locate(container: Container, config: Config) -> Location:

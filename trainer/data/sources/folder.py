@@ -1,11 +1,11 @@
-"""Image files, with captions in files beside them, in metadata files, or in kohya's folder names."""
+"""A source of image files, with captions in files beside them, in metadata files, or in kohya's folder names."""
 
 import posixpath
 import re
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from trainer.base.results import Skipped
 from trainer.base.text import NotText, count, name_some
@@ -17,24 +17,28 @@ from trainer.data.images import check_file_size
 from trainer.data.sources.base import (
     CaptionPart,
     Container,
-    Found,
     ImagePart,
     LeftOut,
     Listing,
+    Note,
     Part,
+    SourceFiles,
     extension,
     without_extension,
 )
-from trainer.data.sources.endings import bare_entries, owner_of
-from trainer.data.sources.finding import folders_inside
-from trainer.data.sources.leftovers import CONTROL, MASK, describe_use, find_leftovers, masked_by, posters_among
-from trainer.data.sources.metadata_files import Described, MetadataFiles
-from trainer.data.sources.sidecars import Sidecars
+from trainer.data.sources.metadata_files import FolderMetadata, MetadataFiles
+from trainer.data.sources.name_matching import Sidecars, reference_words, target_stem
+from trainer.data.sources.non_training_images import (
+    CONTROL,
+    MASK,
+    describe_use,
+    find_non_training_images,
+    image_of_mask,
+    posters_among,
+)
+from trainer.data.sources.paths import folders_inside
 from trainer.data.sources.zips import is_zip, read_file
-from trainer.data.transcript import TranscribedLogger
 from trainer.storage import Location
-
-log = TranscribedLogger(__name__)
 
 # At most three digits and no leading zero, so that `2024_holiday` and `01_cats` stay ordinary names.
 _KOHYA_NAME = r"(?P<name>(?P<repeats>[1-9]\d{0,2})_(?P<words>[^/]+))"
@@ -42,86 +46,74 @@ _KOHYA_NAME = r"(?P<name>(?P<repeats>[1-9]\d{0,2})_(?P<words>[^/]+))"
 _KOHYA_PATH = re.compile(rf"(?:|(?:.*/)?(?:img|images?)/|.*\.zip/(?:[^/]+/)??){_KOHYA_NAME}/", re.IGNORECASE)
 
 
-def list_images(found: Found, images: list[str], config: Config) -> Listing:
-    """List these of the source's images, less what other tools have left among them."""
-    source, files = config.data.sources[found.root.source], {file.path: file for file in found.files}
-    every_image = [path for path in files if extension(path) in extensions_read(config.data)]
-    find_sidecars = partial(Sidecars(files, every_image).of, is_paired=bool(source.references))
-    sidecars = dict(zip(images, map(find_sidecars, images), strict=True))
-    with_sidecar = {path for path, own in sidecars.items() if any(files[name].size for name in own)}
-    described = MetadataFiles(found, config).describe(images, with_sidecar)
-    by_word = _references_by_word(images, source, described)
-    named = described.companions.intersection(chain(*described.references.values())).union(*by_word.values())
-    images = [path for path in images if path not in named] if named else images
+class _KohyaFolder(NamedTuple):
+    """What a folder name such as `10_sks dog` gives its images."""
 
-    leftovers: dict[str, str] = {}
-    if not source.include_all:
-        leftovers, doubtful = find_leftovers(images, {*with_sidecar, *described.captions}, source, files)
-        leftovers = _named_by_metadata(described, images, with_sidecar) | leftovers
-        if doubtful:
-            log.warning(
-                "Training on %s with captions, though named like the masks or control images of others: %s. "
-                "Move them away, or confirm them with data.sources.%d.include_all=true.",
-                *(count(len(doubtful), "image"), name_some(doubtful, 3), found.root.source),
-            )
+    repeats: int = 1
+    caption: str | None = None
+
+
+def list_images(found: SourceFiles, images: list[str], config: Config) -> Listing:
+    """List the source's `images` with their captions, leaving out references and what other tools have left there."""
+    source = config.data.sources[found.root.source]
+    files = {file.path: file for file in found.files}
+    images_of_all_splits = [path for path in files if extension(path) in extensions_read(config.data)]
+
+    caption_files = Sidecars(files, images_of_all_splits)
+    sidecars = {path: caption_files.of(path, is_paired=bool(source.references)) for path in images}
+    with_sidecar = {path for path in images if any(files[sidecar].size for sidecar in sidecars[path])}
+    metadata = MetadataFiles(found, config).read(images, with_sidecar)
     listing = Listing(
-        skipped=described.absent + described.unused_pairs,
-        left_out=_report(found, leftovers, config),
-        unusable_metadata=described.unusable,
+        skipped=metadata.absent + metadata.unused_pairs,
+        unusable_metadata=metadata.unusable,
+        notes=metadata.notes,
+        has_read_error=metadata.has_read_error,
     )
 
-    images = [path for path in images if path not in leftovers]
-    if not source.include_all and (posters := posters_among(images)):
-        advice = f"Each is named like a video; data.sources.{found.root.source}.include_all=true trains on them too."
-        listing.left_out.append(found.left_out("poster", posters, advice))
-        images = [path for path in images if path not in posters]
-    kohya, used = _kohya_folders(found, source, images), {*every_image, *described.files}
+    references_by_word = _references_by_word(images, source, metadata)
+    references = metadata.companions.intersection(chain.from_iterable(metadata.references.values()))
+    references.update(*references_by_word.values())
+    images = [path for path in images if path not in references]
+    if not source.include_all:
+        images = _without_non_training_images(listing, found, images, with_sidecar, metadata, config)
+    kohya_folders = _kohya_folders(listing, found, source, images)
+
+    used = {*images_of_all_splits, *metadata.files}
     for path in images:
-        problem = described.problems.get(path)
+        problem = metadata.problems.get(path)
         if problem or path.encode(errors="replace").decode() != path:
             listing.skipped.append(Skipped(found.name(path), problem or "its name is not UTF-8; rename it"))
             continue
-        caption, archive = described.captions.get(path), found.archives.get(path)
-        own = () if caption else sidecars[path]
-        used.update(own)
-        stamp = " ".join([files[path].stamp, *(f"{extension(name)} {files[name].stamp}" for name in own)])
-        repeats, fallback = kohya.get(path, (1, None))
-        if source.caption_column == "label" and not described.files:  # as `datasets` reads a folder for each class
-            fallback = fallback or clean_caption(posixpath.basename(posixpath.dirname(path)))
-        listing.containers.append(
-            Container("image", found.root, path, stamp, files[path].size, own, caption, fallback, repeats, archive)
+        caption = metadata.captions.get(path)
+        its_sidecars = () if caption else sidecars[path]
+        used.update(its_sidecars)
+        sidecar_stamps = [f"{extension(sidecar)} {files[sidecar].stamp}" for sidecar in its_sidecars]
+        repeats, fallback_caption = kohya_folders.get(path, _KohyaFolder())
+        if source.caption_column == "label" and not metadata.files:  # as `datasets` reads a folder for each class
+            folder_name = posixpath.basename(posixpath.dirname(path))
+            fallback_caption = fallback_caption or clean_caption(folder_name)
+        container = Container(
+            kind="image",
+            root=found.root,
+            path=path,
+            stamp=" ".join([files[path].stamp, *sidecar_stamps]),
+            size=files[path].size,
+            sidecars=its_sidecars,
+            caption=caption,
+            fallback_caption=fallback_caption,
+            repeats=repeats,
+            archive=found.archives.get(path),
         )
+        listing.containers.append(container)
     listing.other_files = [path for path in files if path not in used]
     if source.references:
-        _add_references(listing, found, by_word, described)
+        _add_references(listing, found, references_by_word, metadata)
     return listing
 
 
-def _references_by_word(images: list[str], source: SourceConfig, described: Described) -> dict[str, list[str]]:
-    """The files that each entry of `references` marks by their names, unless it is a column."""
-    columns = {entry for _, entry in described.references}
-    return {
-        word: [path for path in images if owner_of(path, word)] for word in bare_entries(source) if word not in columns
-    }
-
-
-def _add_references(listing: Listing, found: Found, by_word: dict[str, list[str]], described: Described) -> None:
-    """List the references that are among the source's own files."""
-    targets, index = {container.path: container for container in listing.containers}, found.root.source
-    files = {
-        file.path: Container(
-            "image", found.root, file.path, file.stamp, file.size, archive=found.archives.get(file.path)
-        )
-        for file in found.files
-    } | targets
-    listing.references |= {(index, word): [files[path] for path in paths] for word, paths in by_word.items()}
-    for (image, entry), names in described.references.items():
-        if image in targets:
-            listing.named_references[targets[image], entry] = [files.get(name, name) for name in names]
-            listing.references.setdefault((index, entry), []).extend(files[name] for name in names if name in files)
-
-
 def read_image_file(container: Container, folder: Location, reader: CaptionReader) -> Iterator[Part]:
+    """The image and its sidecar's caption, as parts that read their files only when they are asked to."""
+
     def read_image() -> bytes:
         check_file_size(container.size)
         return read_file(folder, container.path, container.archive)
@@ -142,39 +134,121 @@ def read_image_file(container: Container, folder: Location, reader: CaptionReade
         yield CaptionPart("", read_sidecars)
 
 
-def _named_by_metadata(described: Described, images: list[str], with_sidecar: set[str]) -> dict[str, str]:
-    bare = described.companions - with_sidecar
-    companions = {path: MASK if masked_by(without_extension(path)) else CONTROL for path in images if path in bare}
-    return companions | {path: "held-out image" for path in images if path in described.held_out}
+def _references_by_word(images: list[str], source: SourceConfig, metadata: FolderMetadata) -> dict[str, list[str]]:
+    """For each word in the source's `references` that is no metadata column, the images that have it in their names."""
+    columns = {column for _, column in metadata.references}
+    by_word = {}
+    for word in reference_words(source):
+        if word not in columns:
+            by_word[word] = [path for path in images if target_stem(path, word)]
+    return by_word
 
 
-def _report(found: Found, leftovers: dict[str, str], config: Config) -> list[LeftOut]:
-    """The leftovers by their sort, less those that the config uses as masks or as a source of their own."""
-    sources, index = config.data.sources, found.root.source
-    paths = [path for source in sources for path in (source.path, source.mask, *source.references) if path]
-    in_use = folders_inside(config, found.location, paths) if leftovers else ()
-    has_masks = (mask := sources[index].mask) and config.locate(mask).address == found.location.address
+def _add_references(
+    listing: Listing, found: SourceFiles, by_word: dict[str, list[str]], metadata: FolderMetadata
+) -> None:
+    """Add to the listing the references that are among the source's own files."""
+    index = found.root.source
+    targets = {container.path: container for container in listing.containers}
+    containers = {}
+    for file in found.files:
+        archive = found.archives.get(file.path)
+        containers[file.path] = Container("image", found.root, file.path, file.stamp, file.size, archive=archive)
+    containers |= targets  # one row's target may be another's reference
+
+    for word, paths in by_word.items():
+        listing.references[index, word] = [containers[path] for path in paths]
+    for (target, column), names in metadata.references.items():
+        if target in targets:
+            listing.named_references[targets[target], column] = [containers.get(name, name) for name in names]
+            existing = [containers[name] for name in names if name in containers]
+            listing.references.setdefault((index, column), []).extend(existing)
+
+
+def _without_non_training_images(
+    listing: Listing,
+    found: SourceFiles,
+    images: list[str],
+    with_sidecar: set[str],
+    metadata: FolderMetadata,
+    config: Config,
+) -> list[str]:
+    """The images less masks, control images, samples and the like, which are added to `listing.left_out`."""
+    index = found.root.source
+    captioned = {*with_sidecar, *metadata.captions}
+    all_paths = {file.path for file in found.files}
+    by_name = find_non_training_images(images, captioned, config.data.sources[index], all_paths)
+    if by_name.doubtful:
+        warning = (
+            f"Training on {count(len(by_name.doubtful), 'image')} with captions, though named like the masks or "
+            f"control images of others: {name_some(by_name.doubtful, 3)}. "
+            f"Move them away, or confirm them with data.sources.{index}.include_all=true."
+        )
+        listing.notes.append(Note(warning, is_warning=True))
+    sorts = _sorts_by_metadata(metadata, images, with_sidecar) | by_name.sorts
+    listing.left_out += _describe_left_out(found, sorts, config)
+    images = [path for path in images if path not in sorts]
+
+    posters = posters_among(images)
+    if posters:
+        advice = f"Each is named like a video; data.sources.{index}.include_all=true trains on them too."
+        listing.left_out.append(found.left_out("poster", posters, advice))
+    return [path for path in images if path not in posters]
+
+
+def _sorts_by_metadata(metadata: FolderMetadata, images: list[str], with_sidecar: set[str]) -> dict[str, str]:
+    """What each image is that the metadata lists only beside another image, or only in another split."""
+    uncaptioned_companions = metadata.companions - with_sidecar
+    sorts = {}
+    for path in images:
+        if path in uncaptioned_companions:
+            sorts[path] = MASK if image_of_mask(without_extension(path)) else CONTROL
+    return sorts | {path: "held-out image" for path in images if path in metadata.held_out}
+
+
+def _describe_left_out(found: SourceFiles, sorts: dict[str, str], config: Config) -> list[LeftOut]:
+    """Group the images by their sort. Those that the config uses, as masks or in another source, need no mention."""
+    if not sorts:
+        return []
+    index = found.root.source
+    configured_paths: list[str] = []
+    for source in config.data.sources:
+        configured_paths += filter(None, [source.path, source.mask, *source.references])
+    folders_in_use = folders_inside(config, found.location, configured_paths)
+    mask_path = config.data.sources[index].mask
+    uses_masks = mask_path and config.locate(mask_path).address == found.location.address
+
     by_sort: dict[str, list[str]] = {}
-    for path, what in leftovers.items():
-        if not path.startswith(in_use) and not (what == MASK and has_masks):
+    for path, what in sorts.items():
+        is_used = path.startswith(folders_in_use) or (what == MASK and uses_masks)
+        if not is_used:
             by_sort.setdefault(what, []).append(path)
     return [found.left_out(what, paths, describe_use(what, index, found.root.label)) for what, paths in by_sort.items()]
 
 
-def _kohya_folders(found: Found, source: SourceConfig, images: list[str]) -> dict[str, tuple[int, str | None]]:
-    """The repeats and caption of each image that lies in a folder with a kohya name, or in a source that has one."""
+def _kohya_folders(
+    listing: Listing, found: SourceFiles, source: SourceConfig, images: list[str]
+) -> dict[str, _KohyaFolder]:
+    """The kohya folder of each image that lies in one, which may be the source's own. The listing gets a note."""
     if not source.folder_repeats:
         return {}
-    own_name = PurePosixPath(found.location.address).name
-    start = f"{own_name}/" if is_zip(own_name) else ""
-    matches = {path: match for path in images if (match := _KOHYA_PATH.match(start + path))}
-    if not matches and (match := re.fullmatch(_KOHYA_NAME, without_extension(own_name) if start else own_name)):
-        if "repeats" in source.model_fields_set:
-            return dict.fromkeys(images, (1, clean_caption(match["words"])))
-        matches = dict.fromkeys(images, match)
+    source_name = PurePosixPath(found.location.address).name
+    prefix = ""
+    if is_zip(source_name):
+        prefix = f"{source_name}/"
+        source_name = without_extension(source_name)
+
+    matches = {path: match for path in images if (match := _KOHYA_PATH.match(prefix + path))}
+    source_match = re.fullmatch(_KOHYA_NAME, source_name)
+    if source_match and not matches:
+        if "repeats" in source.model_fields_set:  # which then replaces the number in the name
+            return dict.fromkeys(images, _KohyaFolder(caption=clean_caption(source_match["words"])))
+        matches = dict.fromkeys(images, source_match)
     if matches:
-        log.info(
-            "Taking repeats from the names %s. If they are not kohya's, set data.sources.%d.folder_repeats=false.",
-            *(name_some(sorted({match["name"] for match in matches.values()})), found.root.source),
+        names = sorted({match["name"] for match in matches.values()})
+        text = (
+            f"Taking repeats from the names {name_some(names)}. "
+            f"If they are not kohya's, set data.sources.{found.root.source}.folder_repeats=false."
         )
-    return {path: (int(match["repeats"]), clean_caption(match["words"])) for path, match in matches.items()}
+        listing.notes.append(Note(text))
+    return {path: _KohyaFolder(int(match["repeats"]), clean_caption(match["words"])) for path, match in matches.items()}

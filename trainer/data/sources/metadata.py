@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from trainer.base.text import decode_text, name_some, parse_json
 from trainer.config.schema import SourceConfig
 from trainer.data.clips import MEDIA_EXTENSIONS
-from trainer.data.sources.base import CAPTION_COLUMNS, extension, find_column
-from trainer.data.sources.endings import bare_entries
-from trainer.data.sources.expansion import ROW_BYTES, VALUE_BYTES, ExpansionLimit
+from trainer.data.sources.base import CAPTION_COLUMNS, ROW_BYTES, VALUE_BYTES, ExpansionLimit, extension, find_column
+from trainer.data.sources.name_matching import find_reference_columns
 
 METADATA_EXTENSIONS = ("jsonl", "ndjson", "json", "csv", "tsv")
 """Parquet is not among them, because under any name but `metadata` it is a table of images."""
@@ -21,18 +20,21 @@ TEXT_COPIES = 8
 
 _VIDEO_COLUMNS = ("video", "video_path", "video_file", "media_path")
 _FILE_COLUMNS = (
-    *("file_name", "image_file_name", "image", "image_path", "file", "file_path", "path", "name"),
-    *("image_name", "image_file", "img", "img_path", "target", "target_image"),
-    *_VIDEO_COLUMNS,
-)
+    "file_name", "image_file_name", "image", "image_path", "file", "file_path", "path", "name",
+    "image_name", "image_file", "img", "img_path", "target", "target_image", *_VIDEO_COLUMNS,
+)  # fmt: skip
+_DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 10
 _ROWS_IN_A_BATCH = 4096
 _ONE_OBJECT_EACH = "it should hold an object for each image, in a list, on a line of its own or under the image's name"
 
-Row = dict[str, Any]
+_Cells = dict[str, Any]
+"""One row as it is stored, by column."""
 
 
-class Entry(NamedTuple):
+class MetadataRow(NamedTuple):
+    """What one row says about one image."""
+
     name: str
     """The image's file name, as the row spells it."""
     captions: tuple[tuple[object, str], ...]
@@ -40,7 +42,7 @@ class Entry(NamedTuple):
     companions: tuple[str, ...]
     """The names of the images in its other columns, such as its mask or control image."""
     references: dict[str, tuple[str, ...]]
-    """Those of them that are in a column that the source's `references` names, by that entry."""
+    """The names in the columns that the source's `references` lists, by the entry in that list."""
 
 
 def is_metadata(path: str) -> bool:
@@ -49,74 +51,86 @@ def is_metadata(path: str) -> bool:
 
 
 def parse_metadata(
-    data: bytes, kind: str, source: SourceConfig, limit: ExpansionLimit, *, for_video: bool = False
-) -> list[Entry]:
-    def entries(rows: list[Row]) -> list[Entry]:
-        """A list of videos may name their thumbnails too."""
-        own = (
-            for_video
-            and not source.image_column
-            and find_column({c for row in rows for c in row}, None, _VIDEO_COLUMNS)
-        )
-        return _entries(rows, source.model_copy(update={"image_column": own}) if own else source)
-
-    if kind == "parquet":
-        return entries(_parquet_rows(data, limit))
+    data: bytes, file_format: str, source: SourceConfig, limit: ExpansionLimit, *, for_video: bool = False
+) -> list[MetadataRow]:
+    """The rows of a metadata file. `file_format` is its extension. Raises ValueError if it cannot be understood."""
+    if file_format == "parquet":
+        return _interpret(_parquet_rows(data, limit), source, for_video=for_video)
     limit.check(_estimate_parsed_bytes(data))
     text = decode_text(data, source.encoding)
-    if kind in ("csv", "tsv"):
-        return entries(list(_csv_rows(text, source)))
+    if file_format in ("csv", "tsv"):
+        return _interpret(list(_csv_rows(text, source)), source, for_video=for_video)
+
+    # Files named .json often hold JSON Lines, and those named .jsonl one list.
     try:
-        whole = parse_json(text, strict=False)
+        document = parse_json(text, strict=False)
     except ValueError as error:
-        if kind == "json" and getattr(error, "msg", "") != "Extra data":  # which JSON Lines have
+        has_several_values = getattr(error, "msg", "") == "Extra data"
+        if file_format == "json" and not has_several_values:
             raise ValueError(f"it is not JSON ({error})") from None
-        return entries(list(_json_lines(text)))
-    if isinstance(whole, dict) and not find_column(whole, source.image_column, _FILE_COLUMNS):
-        return _keyed_entries(whole, source)
-    rows = whole if isinstance(whole, list) else [whole]
+        return _interpret(list(_json_lines(text)), source, for_video=for_video)
+    if isinstance(document, dict) and not find_column(document, source.image_column, _FILE_COLUMNS):
+        return _interpret_kohya(document, source)
+    rows = document if isinstance(document, list) else [document]
     if not all(isinstance(row, dict) for row in rows):
         raise ValueError(_ONE_OBJECT_EACH)
-    return entries(rows)
+    return _interpret(rows, source, for_video=for_video)
 
 
-def _keyed_entries(by_name: dict[str, Any], source: SourceConfig) -> list[Entry]:
-    """kohya's format. It appends an image's `tags` to its `caption`."""
-    files, rows = source.image_column or "file_name", []
+def _interpret_kohya(by_name: dict[str, Any], source: SourceConfig) -> list[MetadataRow]:
+    """kohya's format maps each image's name to its row or its caption. A row's `tags` are appended to its `caption`."""
+    file_column = source.image_column or "file_name"
+    rows = []
     for name, value in by_name.items():
         texts = value if isinstance(value, list) else [value]
         if isinstance(value, dict):
-            rows.append(value | {files: name})
+            rows.append(value | {file_column: name})
         elif extension(name) in MEDIA_EXTENSIONS and all(isinstance(text, str) for text in texts):
-            rows.append({files: name, source.caption_column or "text": value})
+            rows.append({file_column: name, source.caption_column or "text": value})
     if by_name and not rows:
         raise ValueError(_ONE_OBJECT_EACH)
-    return _entries(rows, source, also=None if source.caption_column else "tags")
+    return _interpret(rows, source, appended_column=None if source.caption_column else "tags")
 
 
-def _entries(rows: list[Row], source: SourceConfig, also: str | None = None) -> list[Entry]:
+def _interpret(
+    rows: list[_Cells], source: SourceConfig, *, for_video: bool = False, appended_column: str | None = None
+) -> list[MetadataRow]:
+    """Find the columns of the file names, captions and references, and take those from each row."""
     if not rows:
         return []
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    references = {entry: column for entry in bare_entries(source) if (column := find_column(columns, entry, ()))}
-    files = find_column((c for c in columns if c not in references.values()), source.image_column, _FILE_COLUMNS)
-    captions = find_column(columns, source.caption_column, CAPTION_COLUMNS)
-    if files is None:
-        raise _no_column(source.image_column or "file_name", columns, "image_column")
-    if captions is None and (source.caption_column or source.caption is None):
+    reference_columns = find_reference_columns(columns, source)
+    chosen_column = source.image_column
+    if for_video and not chosen_column:  # a list of videos may name their thumbnails too, under `image`
+        chosen_column = find_column(columns, None, _VIDEO_COLUMNS)
+    other_columns = [column for column in columns if column not in reference_columns.values()]
+    file_column = find_column(other_columns, chosen_column, _FILE_COLUMNS)
+    caption_column = find_column(columns, source.caption_column, CAPTION_COLUMNS)
+    if file_column is None:
+        raise _no_column(chosen_column or "file_name", columns, "image_column")
+    if caption_column is None and (source.caption_column or source.caption is None):
         raise _no_column(source.caption_column or "text", columns, "caption_column")
-    parts = [column for column in dict.fromkeys((captions, also)) if column]
-    entries = []
+    caption_columns = [column for column in dict.fromkeys([caption_column, appended_column]) if column]
+
+    interpreted = []
     for row in rows:
-        name = "" if row.get(files) is None else str(row[files])
-        if name.strip():
-            others = (cell for column, cell in row.items() if column not in (files, *parts))
-            cells = tuple((row.get(column), column) for column in parts)
-            named = {entry: tuple(_image_names([row.get(column)])) for entry, column in references.items()}
-            entries.append(Entry(name.encode(errors="replace").decode(), cells, tuple(_image_names(others)), named))
-        elif caption := str(row.get(captions or "") or "").strip():
-            raise ValueError(f"the row with the caption {caption[:40]!r} has no `{files}`")
-    return entries
+        name = "" if row.get(file_column) is None else str(row[file_column])
+        if not name.strip():
+            caption = str(row.get(caption_column or "") or "").strip()
+            if caption:
+                raise ValueError(f"the row with the caption {caption[:40]!r} has no `{file_column}`")
+            continue
+        other_cells = [cell for column, cell in row.items() if column != file_column and column not in caption_columns]
+        references = {entry: tuple(_image_names([row.get(column)])) for entry, column in reference_columns.items()}
+        interpreted.append(
+            MetadataRow(
+                name=name.encode(errors="replace").decode(),
+                captions=tuple((row.get(column), column) for column in caption_columns),
+                companions=tuple(_image_names(other_cells)),
+                references=references,
+            )
+        )
+    return interpreted
 
 
 def _image_names(cells: Iterable[object]) -> Iterator[str]:
@@ -132,7 +146,7 @@ def _no_column(wanted: str, columns: list[str], key: str) -> ValueError:
     return ValueError(f"it has no column `{wanted}`, only {found}. Name the right one in the source's `{key}`")
 
 
-def _json_lines(text: str) -> Iterator[Row]:
+def _json_lines(text: str) -> Iterator[_Cells]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
@@ -146,24 +160,18 @@ def _json_lines(text: str) -> Iterator[Row]:
         yield row
 
 
-def _csv_rows(text: str, source: SourceConfig) -> Iterator[Row]:
-    if hint := re.match(r'\s*"?sep=([,;\t|])"?[ ,;]*\n', text, re.IGNORECASE):  # Excel's
-        text = "\n" + text[hint.end() :]
-    filled = list(islice(re.finditer(r"^.*\w.*$", text, re.MULTILINE), _MAX_TITLE_LINES))
-    headers = (line for line in filled if _is_header(re.split(r"[,;\t|]", line[0]), source))
-    if first_line := next(headers, filled[0] if filled else None):  # a title above it is blanked, to keep line numbers
-        text = "\n" * text.count("\n", 0, first_line.start()) + text[first_line.start() :]
-    delimiter = hint[1] if hint else max(",;\t|", key=(first_line[0] if first_line else "").count)
+def _csv_rows(text: str, source: SourceConfig) -> Iterator[_Cells]:
+    text, delimiter = _find_csv_table(text, source)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # an over-long caption is reported by its image
     # Spaces after a closing quote at the end of a line are all that the strict reader should let pass.
     lines = (re.sub(r'" +$', '"', line) for line in io.StringIO(text))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
-    blank_cells: Row = {}
+    blank_cells: _Cells = {}
     last_good_line = 0
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]) and header:
+            if header and any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"it has {len(cells)} cells under {len(header)} headings")
             last_good_line = reader.line_num
             if not any(map(str.strip, cells)):
@@ -181,8 +189,31 @@ def _csv_rows(text: str, source: SourceConfig) -> Iterator[Row]:
         ) from None
 
 
-def _is_header(cells: list[str], source: SourceConfig) -> bool:
-    return sum(map(bool, cells)) > 1 and find_column(cells, source.image_column, _FILE_COLUMNS) is not None
+def _find_csv_table(text: str, source: SourceConfig) -> tuple[str, str]:
+    """The text with the lines above its header blanked, so that line numbers stay right, and its delimiter.
+
+    The delimiter is taken from the header alone. `csv.Sniffer` looks at the rows too, and is misled by the commas in
+    captions.
+    """
+    excel_hint = re.match(rf'\s*"?sep=([{_DELIMITERS}])"?[ ,;]*\n', text, re.IGNORECASE)
+    if excel_hint:
+        text = "\n" + text[excel_hint.end() :]
+
+    first_lines = list(islice(re.finditer(r"^.*\w.*$", text, re.MULTILINE), _MAX_TITLE_LINES))
+    header = ""
+    if first_lines:
+        header_line = next((line for line in first_lines if _is_header(line[0], source)), first_lines[0])
+        header = header_line[0]
+        lines_above = text.count("\n", 0, header_line.start())
+        text = "\n" * lines_above + text[header_line.start() :]
+    delimiter = excel_hint[1] if excel_hint else max(_DELIMITERS, key=header.count)
+    return text, delimiter
+
+
+def _is_header(line: str, source: SourceConfig) -> bool:
+    """Whether the line names the column of the file names and at least one more, unlike a title above the table."""
+    cells = [cell for cell in re.split(f"[{_DELIMITERS}]", line) if cell]
+    return len(cells) > 1 and find_column(cells, source.image_column, _FILE_COLUMNS) is not None
 
 
 def _estimate_parsed_bytes(data: bytes) -> int:
@@ -192,12 +223,12 @@ def _estimate_parsed_bytes(data: bytes) -> int:
     return len(data) * TEXT_COPIES + rows * ROW_BYTES + values * VALUE_BYTES
 
 
-def _parquet_rows(data: bytes, limit: ExpansionLimit) -> list[Row]:
-    import pyarrow as pa
+def _parquet_rows(data: bytes, limit: ExpansionLimit) -> list[_Cells]:
+    import pyarrow as pa  # slow to import, and most sources do without it
 
-    from trainer.data.sources.arrow import column_values, parquet_batches
+    from trainer.data.sources.tables import column_values, parquet_batches
 
-    rows: list[Row] = []
+    rows: list[_Cells] = []
     try:
         for _, batch in parquet_batches(io.BytesIO(data), limit, lambda schema: schema.names, _ROWS_IN_A_BATCH):
             columns = [column_values(batch, name) for name in batch.column_names]

@@ -1,9 +1,14 @@
-"""Finding the metadata files of a folder of images, and matching their rows to the images."""
+"""Finding the metadata files of a folder of images, and matching their rows to the images.
+
+A file is *declared* if the source's `metadata` names it, or if it has one of the names that Hugging Face prescribes.
+Any fault in it stops the run. Without such a file, other JSON and CSV files are *discovered* by their content. They may
+be about something else, or out of date, so they only fill in the captions that images lack.
+"""
 
 import posixpath
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -14,16 +19,12 @@ from trainer.base.text import NotText, count, decode_leniently, name_some
 from trainer.config import Config
 from trainer.data.captions import CaptionReader, check_caption_size, encoding_advice
 from trainer.data.clips import extensions_read
-from trainer.data.sources.base import CAPTION_COLUMNS, Found, extension, without_extension
-from trainer.data.sources.expansion import ExpansionLimit
-from trainer.data.sources.metadata import METADATA_EXTENSIONS, TEXT_COPIES, Entry, is_metadata, parse_metadata
-from trainer.data.sources.sidecars import Names
-from trainer.data.sources.splits import outside_split
+from trainer.data.sources.base import CAPTION_COLUMNS, ExpansionLimit, Note, SourceFiles, extension, without_extension
+from trainer.data.sources.metadata import METADATA_EXTENSIONS, TEXT_COPIES, MetadataRow, is_metadata, parse_metadata
+from trainer.data.sources.name_matching import NameIndex
+from trainer.data.sources.paths import outside_split
 from trainer.data.sources.zips import read_file
-from trainer.data.transcript import TranscribedLogger, mark_unrepeatable
 from trainer.storage import DiskError, FileInfo, Location, without_secrets
-
-log = TranscribedLogger(__name__)
 
 MAX_METADATA_BYTES = 4 << 30
 _EXTENSIONS = (*METADATA_EXTENSIONS, "parquet")
@@ -35,11 +36,12 @@ _NOT_METADATA = re.compile(r"(^|/)(metadata_cache\.json$|aspect_ratio_bucket_)|/
 
 
 @dataclass
-class Described:
-    """What metadata files say about the images, by the images' paths."""
+class FolderMetadata:
+    """What a folder's metadata files say about its images, by the images' paths."""
 
     captions: dict[str, str] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
+    """Why an image's caption cannot be used."""
     companions: set[str] = field(default_factory=set)
     """The images that are named only in a row's other columns, such as `conditioning_image`."""
     references: dict[tuple[str, str], list[str]] = field(default_factory=dict)
@@ -47,264 +49,345 @@ class Described:
     held_out: set[str] = field(default_factory=set)
     """The images that only the file of another split lists."""
     absent: list[Skipped] = field(default_factory=list)
+    """The rows whose image does not exist."""
     unused_pairs: list[Skipped] = field(default_factory=list)
     """The rows that give other references to an image that an earlier row has paired."""
     files: list[str] = field(default_factory=list)
+    """The paths of the metadata files that were used."""
     unusable: list[str] = field(default_factory=list)
     """A sentence on each file that seems to hold the captions that images lack, but cannot be used."""
+    notes: list[Note] = field(default_factory=list)
+    has_read_error: bool = False
 
 
-class _File(NamedTuple):
+class _ParsedFile(NamedTuple):
     path: str
     label: str
-    rows: list[tuple[Entry, str | None]]
-    """Each entry, with the image that it names."""
+    """The name that messages use for the file."""
+    rows: list[tuple[MetadataRow, str | None]]
+    """Each row, with the path of the image that it names, if that exists."""
     companions: dict[str, str]
-    """The image of each name in the other columns."""
+    """The path of the image for each name in the other columns."""
 
     @property
     def images(self) -> set[str]:
         return {image for _, image in self.rows if image}
 
 
+class _Discovery(NamedTuple):
+    files: list[_ParsedFile]
+    """The files that list images."""
+    unusable: list[str]
+    """A sentence on each file that seems to list images, but cannot be used."""
+    has_read_error: bool = False
+
+
 class MetadataFiles:
-    def __init__(self, found: Found, config: Config) -> None:
-        self._found, self._config, self._index = found, config, found.root.source
-        self._source, self._key = config.data.sources[self._index], f"data.sources.{self._index}"
-        self._extensions = extensions_read(config.data)
-        self._images = [file.path for file in found.files if extension(file.path) in self._extensions]
-        self._reader = CaptionReader.of(config, self._index)
+    """Reads the metadata files of one source."""
 
-    @cached_property
-    def _names(self) -> Names:
-        return Names(self._images)
+    def __init__(self, found: SourceFiles, config: Config) -> None:
+        self._found = found
+        self._config = config
+        self._index = found.root.source
+        self._source = config.data.sources[self._index]
+        self._image_extensions = extensions_read(config.data)
+        self._all_images = [file.path for file in found.files if extension(file.path) in self._image_extensions]
+        self._caption_reader = CaptionReader.of(config, self._index)
 
-    def describe(self, images: list[str], with_sidecar: Collection[str]) -> Described:
-        """Read the source's `metadata`, or else the files of that name, or else any file that lists the images."""
+    def read(self, images: list[str], with_sidecar: Collection[str]) -> FolderMetadata:
+        """The metadata for `images`, those of the source's split. `with_sidecar` are the ones with a caption file."""
         if self._source.metadata:
-            return self._merge([self._read_chosen(self._source.metadata)], set(images))
+            return self._merge([self._read_configured(self._source.metadata)], set(images))
         files = [file for file in self._found.files if extension(file.path) in _EXTENSIONS]
         if not files:
-            return Described()
-        elsewhere = _folders_of(self._images) - _folders_of(images)  # which hold only other splits
-        files = [file for file in files if posixpath.dirname(file.path) not in elsewhere]
-        if named := [file for file in files if is_metadata(file.path)]:
-            return self._merge([self._read_named(file) for file in named], set(images))
+            return FolderMetadata()
+        folders_of_other_splits = _folders_of(self._all_images) - _folders_of(images)
+        files = [file for file in files if posixpath.dirname(file.path) not in folders_of_other_splits]
+        declared = [self._read_declared(file) for file in files if is_metadata(file.path)]
+        if declared:
+            return self._merge(declared, set(images))
 
-        # A file that was merely found may hold credits or checksums, so the source's `caption` outranks it.
-        wanted = set(images).difference(with_sidecar) if self._source.caption is None else set()
-        unusable: list[str] = []
-        listings = list(self._discover(files, unusable))
-        others = outside_split([file.path for file in listings], self._source)
-        used = [file for file in listings if file.path not in others]
-        self._refuse_rivals(used, wanted)
-        described = self._merge(used, wanted)
-        listed = {image for file in used for image in file.images}
-        unused = [file for file in listings if file.path in others]
-        described.held_out = {image for file in unused for image in (*file.images, *file.companions.values())} - listed
-        described.held_out -= described.companions
-        if described.captions:
-            log.info("Taking captions from %s.", name_some([file.label for file in used]))
-        # These are no skips, since a file that was merely found may be older than the choice of images.
-        if wanted and (absent := [item.source for item in described.absent]):
-            log.warning("No such image for %s of metadata: %s.", count(len(absent), "row"), name_some(absent, 3))
-        described.absent, described.files = [], described.files if wanted else []
-        described.unusable = unusable if wanted.difference(described.captions) else []
-        return described
+        # A discovered file may hold credits or checksums, so the source's `caption` outranks it.
+        uncaptioned = set(images).difference(with_sidecar) if self._source.caption is None else set()
+        return self._read_discovered(files, uncaptioned)
 
-    def _read_chosen(self, path: str) -> _File:
+    def _read_configured(self, path: str) -> _ParsedFile:
+        """Read the file that the source's `metadata` names, which may lie anywhere, also in the source's zip."""
         location = self._config.locate(path)
-        inside = location.address.removeprefix(f"{self._found.location.address}/")
-        if inside in self._found.archives:
-            return self._read_named(next(file for file in self._found.files if file.path == inside))
-        if (info := location.info()) is None or extension(info.path) not in _EXTENSIONS:
+        path_in_source = location.address.removeprefix(f"{self._found.location.address}/")
+        if path_in_source in self._found.archives:
+            return self._read_declared(next(file for file in self._found.files if file.path == path_in_source))
+        file = location.info()
+        if file is None or extension(file.path) not in _EXTENSIONS:
             raise UsageError(
-                f"{self._key}.metadata should be a JSON, JSONL, CSV or Parquet file: {without_secrets(path)}."
+                f"data.sources.{self._index}.metadata should be a JSON, JSONL, CSV or Parquet file: "
+                f"{without_secrets(path)}."
             )
-        return self._read_named(info._replace(path=info.path if inside == location.address else inside), location)
+        if path_in_source != location.address:
+            file = file._replace(path=path_in_source)
+        return self._read_declared(file, location)
 
-    def _read_named(self, file: FileInfo, at: Location | None = None) -> _File:
-        label = str(at) if at else self._found.name(file.path)
+    def _read_declared(self, file: FileInfo, location: Location | None = None) -> _ParsedFile:
+        label = str(location) if location else self._found.name(file.path)
         try:
-            parsed = self._parse(file, label, at)
+            parsed = self._parse(file, label, location)
         except (OSError, ValueError) as error:
             raise UsageError(self._describe_failure(label, error)) from None
-        if mismatch := self._mismatch(parsed):
+        if mismatch := self._describe_mismatch(parsed):
             raise UsageError(mismatch)
         return parsed
 
-    def _describe_failure(self, label: str, error: Exception) -> str:
-        failure = f"Cannot read {label}: {error.reason if isinstance(error, DiskError) else error}."
-        return f"{failure} {encoding_advice(self._index)}" if isinstance(error, NotText) else failure
+    def _read_discovered(self, files: list[FileInfo], uncaptioned: set[str]) -> FolderMetadata:
+        discovery = self._discover(files)
+        other_splits = outside_split([file.path for file in discovery.files], self._source)
+        used = [file for file in discovery.files if file.path not in other_splits]
+        self._refuse_disagreement(used, uncaptioned)
+        metadata = self._merge(used, uncaptioned)
+        metadata.has_read_error = discovery.has_read_error
 
-    def _mismatch(self, file: _File) -> str | None:
-        if not file.rows or file.images or self._found.is_selection:
-            return None
-        return (
-            f"{file.label} names no image that exists. It has {name_some([entry.name for entry, _ in file.rows], 3)}, "
-            f"which should be relative to its own folder. The images are {name_some(self._images, 3)}."
-        )
+        for file in discovery.files:
+            if file.path in other_splits:
+                metadata.held_out.update(file.images, file.companions.values())
+        metadata.held_out -= metadata.companions
+        for file in used:
+            metadata.held_out -= file.images
 
-    def _discover(self, files: list[FileInfo], unusable: list[str]) -> Iterator[_File]:
-        """The files that list images. Those that seem to, but cannot be used, are described in `unusable`."""
-        stems = {*self._images, *map(without_extension, self._images)}  # a.json is about a.jpg alone
+        if metadata.captions:
+            metadata.notes.append(Note(f"Taking captions from {name_some([file.label for file in used])}."))
+        # These do not count as skipped images, since a discovered file may be older than the choice of images.
+        absent = [row.source for row in metadata.absent]
+        metadata.absent = []
+        if absent and uncaptioned:
+            warning = f"No such image for {count(len(absent), 'row')} of metadata: {name_some(absent, 3)}."
+            metadata.notes.append(Note(warning, is_warning=True))
+        if not uncaptioned:
+            metadata.files = []
+        if uncaptioned.difference(metadata.captions):
+            metadata.unusable = discovery.unusable
+        return metadata
+
+    def _discover(self, files: list[FileInfo]) -> _Discovery:
+        image_stems = {*self._all_images, *map(without_extension, self._all_images)}
         candidates = [
             file
             for file in files
             if extension(file.path) in METADATA_EXTENSIONS
-            and file.path.removesuffix(".json") not in stems
+            and file.path.removesuffix(".json") not in image_stems  # a.json is about a.jpg alone
             and not _NOT_METADATA.search(file.path)
         ]
+        if not candidates:
+            return _Discovery([], [])
         if len(candidates) > _MAX_CANDIDATES:
-            unusable.append(f"{self._found.root.label} has too many JSON and CSV files to search for captions.")
-            return
-        bases = {posixpath.basename(stem).lower() for stem in stems} if candidates else set()
+            return _Discovery([], [f"{self._found.root.label} has too many JSON and CSV files to search for captions."])
+
+        image_names = {posixpath.basename(stem).lower() for stem in image_stems}
+        listing_files = []
+        unusable = []
+        has_read_error = False
         for file in candidates:
-            label, seems_to_list = self._found.name(file.path), True
-            try:  # a look at its start spares parsing a large file about something else
-                head = decode_leniently(self._read(file.path, _HEAD_BYTES), self._source.encoding).lower()
-                names = bases.intersection(map(str.strip, re.split(r'[",;|\t\r\n/\\]', head)))
+            label = self._found.name(file.path)
+            seems_to_list_images = True
+            try:
+                # A look at its start spares parsing a large file about something else.
+                head = decode_leniently(self._read_bytes(file.path, _HEAD_BYTES), self._source.encoding).lower()
+                names = image_names.intersection(map(str.strip, re.split(r'[",;|\t\r\n/\\]', head)))
                 has_captions = any(column in head for column in CAPTION_COLUMNS)
-                seems_to_list = any(has_captions or extension(name) in self._extensions for name in names)
                 if not (names or has_captions):
                     continue
-                if (parsed := self._parse(file, label)).images:
-                    yield parsed
-                elif any(_texts(entry) for entry, _ in parsed.rows) and (mismatch := self._mismatch(parsed)):
-                    unusable.append(mismatch)
+                seems_to_list_images = any(has_captions or extension(name) in self._image_extensions for name in names)
+                parsed = self._parse(file, label)
             except (OSError, ValueError, DiskError) as error:
-                if not isinstance(error, ValueError):
-                    mark_unrepeatable()
-                if seems_to_list or isinstance(error, NotText):  # whose names may have been misread above
+                has_read_error |= not isinstance(error, ValueError)
+                if seems_to_list_images or isinstance(error, NotText):  # whose names may have been misread above
                     unusable.append(self._describe_failure(label, error))
+                continue
+            if parsed.images:
+                listing_files.append(parsed)
+            elif any(_caption_cells(row) for row, _ in parsed.rows) and (mismatch := self._describe_mismatch(parsed)):
+                unusable.append(mismatch)
+        return _Discovery(listing_files, unusable, has_read_error)
 
-    def _refuse_rivals(self, files: list[_File], wanted: set[str]) -> None:
-        first: dict[str, tuple[_File, Entry]] = {}
+    def _refuse_disagreement(self, files: list[_ParsedFile], uncaptioned: set[str]) -> None:
+        """Raise if two discovered files give one image different captions, since nothing says which is right."""
+        if self._caption_reader.several:
+            return
+        first_rows: dict[str, tuple[_ParsedFile, MetadataRow]] = {}
         for file in files:
-            for entry, image in file.rows:
-                if image in wanted and any(cell for cell, _ in entry.captions):
-                    rival, its_entry = first.setdefault(image, (file, entry))
-                    if rival is not file and not self._reader.several and _texts(its_entry) != _texts(entry):
-                        raise UsageError(
-                            f"{rival.label} and {file.label} give {image} different captions. Choose one:\n"
-                            f"  --set {self._key}.metadata={file.label}"
-                        )
+            for row, image in file.rows:
+                if image not in uncaptioned or not _caption_cells(row):
+                    continue
+                first_file, first_row = first_rows.setdefault(image, (file, row))
+                if first_file is not file and _caption_cells(first_row) != _caption_cells(row):
+                    raise UsageError(
+                        f"{first_file.label} and {file.label} give {image} different captions. Choose one:\n"
+                        f"  --set data.sources.{self._index}.metadata={file.label}"
+                    )
 
-    def _read(self, path: str, most: int | None = None) -> bytes:
+    def _describe_failure(self, label: str, error: Exception) -> str:
+        reason = error.reason if isinstance(error, DiskError) else error
+        failure = f"Cannot read {label}: {reason}."
+        return f"{failure} {encoding_advice(self._index)}" if isinstance(error, NotText) else failure
+
+    def _describe_mismatch(self, file: _ParsedFile) -> str | None:
+        """The message for a file none of whose rows names an image of the source. None for any other file."""
+        if not file.rows or file.images or self._found.is_selection:
+            return None
+        names = [row.name for row, _ in file.rows]
+        return (
+            f"{file.label} names no image that exists. It has {name_some(names, 3)}, "
+            f"which should be relative to its own folder. The images are {name_some(self._all_images, 3)}."
+        )
+
+    def _read_bytes(self, path: str, most: int | None = None) -> bytes:
         return read_file(self._found.location, path, self._found.archives.get(path), most)
 
-    def _parse(self, file: FileInfo, label: str, at: Location | None = None) -> _File:
+    def _parse(self, file: FileInfo, label: str, location: Location | None = None) -> _ParsedFile:
+        """Parse a file of the source, or the one at `location`, and find the images that its rows name."""
         if file.size > MAX_METADATA_BYTES:
             raise ValueError(f"it is over the limit of {MAX_METADATA_BYTES >> 30} GiB")
         stored = self._found.archives.get(file.path, file)
-        limit = ExpansionLimit.of_file(stored.size, len(self._images) * _BYTES_FOR_AN_IMAGE)
+        limit = ExpansionLimit.of_file(stored.size, extra_bytes=len(self._all_images) * _BYTES_FOR_AN_IMAGE)
         limit.check(file.size * TEXT_COPIES)
-        data = at.read() if at else self._read(file.path)
-        for_video = bool(self._config.data.frames)
-        entries = parse_metadata(data, extension(file.path), self._source, limit, for_video=for_video)
-        images = self._match({entry.name for entry in entries}, file.path)
-        companions = self._match({name for entry in entries for name in entry.companions}, file.path)
-        return _File(file.path, label, [(entry, images.get(entry.name)) for entry in entries], companions)
+        data = location.read() if location else self._read_bytes(file.path)
+        rows = parse_metadata(data, extension(file.path), self._source, limit, for_video=bool(self._config.data.frames))
+        images = self._match_names({row.name for row in rows}, file.path)
+        companions = self._match_names({name for row in rows for name in row.companions}, file.path)
+        return _ParsedFile(file.path, label, [(row, images.get(row.name)) for row in rows], companions)
 
-    def _match(self, names: set[str], file: str) -> dict[str, str]:
-        """The image of each name in the file. If none is relative to it, their ends are compared."""
-        folder = posixpath.dirname(file)
-        for start in (folder, without_extension(file)):  # train.csv may name the images in train/
-            exact = {name: image for name in names if (image := self._relative_to(start, name))}
-            if exact or not names:
-                return exact
-        below = [image for image in self._images if image.startswith(f"{folder}/")]
-        endings = _Endings(below or ([] if self._found.is_selection and folder else self._images))
-        return {name: image for name in names if (image := endings.find(name))}
+    def _match_names(self, names: set[str], metadata_path: str) -> dict[str, str]:
+        """The path of the image that each name in a metadata file stands for. A name without an image is left out.
 
-    def _relative_to(self, folder: str, name: str) -> str | None:
+        Names are taken as relative to the file. If that finds no image at all, they are compared with the ends of the
+        images' paths, so that `D:\\photos\\a.png` and `a` both find `images/a.png`.
+        """
+        if not names:
+            return {}
+        folder = posixpath.dirname(metadata_path)
+        for start in (folder, without_extension(metadata_path)):  # train.csv may name the images in train/
+            images = {name: image for name in names if (image := self._find_relative(start, name))}
+            if images:
+                return images
+        candidates = [image for image in self._all_images if image.startswith(f"{folder}/")]
+        may_be_for_unselected_images = self._found.is_selection and folder
+        if not candidates and not may_be_for_unselected_images:
+            candidates = self._all_images
+        suffixes = _PathSuffixIndex(candidates)
+        return {name: image for name in names if (image := suffixes.find(name))}
+
+    def _find_relative(self, folder: str, name: str) -> str | None:
         for spelling in (name, name.strip().replace("\\", "/")):
-            path = posixpath.normpath(posixpath.join(folder, spelling)).removeprefix(f"{self._found.location.address}/")
-            if image := self._names.find(path):
+            path = posixpath.normpath(posixpath.join(folder, spelling))
+            path = path.removeprefix(f"{self._found.location.address}/")  # the name may be absolute
+            if image := self._image_index.find(path):
                 return image
         return None
 
-    def _merge(self, files: list[_File], wanted: set[str]) -> Described:
-        described = Described(files=[file.path for file in files])
-        repeated = []
-        captions = described.captions
-        for file in files:
-            for entry, image in file.rows:
-                if image is None and not self._found.is_selection:
-                    name = self._found.name(posixpath.join(posixpath.dirname(file.path), entry.name))
-                    described.absent.append(Skipped(name, f"{file.path} names it, but there is no such image"))
-                if image and not _note_references(described, image, entry, file):
-                    reason = "it is the target of an earlier row too; give each pair a target file of its own"
-                    described.unused_pairs.append(Skipped(f"{self._found.name(image)} in {file.path}", reason))
-                    continue
-                if image is None or image not in wanted or not (caption := self._caption(entry, image, described)):
-                    continue
-                if self._reader.several:
-                    captions[image] = caption
-                elif captions.setdefault(image, caption) != caption:
-                    repeated.append(image)
-        if repeated:
-            log.warning(
-                "The metadata in %s has a second caption for %s, which is not used without `several_captions`: %s.",
-                *(self._found.root.label, count(len(repeated), "image"), name_some(repeated, 3)),
-            )
-        companions = {image for file in files for image in file.companions.values()}
-        described.companions = companions.difference(*(file.images for file in files))
-        return described
+    @cached_property
+    def _image_index(self) -> NameIndex:
+        return NameIndex(self._all_images)
 
-    def _caption(self, entry: Entry, image: str, described: Described) -> str | None:
-        """The row's caption. With `several_captions`, it follows those of the image's earlier rows."""
+    def _merge(self, files: list[_ParsedFile], wanted: set[str]) -> FolderMetadata:
+        """Gather the files' rows. Captions are taken only for the `wanted` images."""
+        metadata = FolderMetadata(files=[file.path for file in files])
+        with_second_caption = []
+        for file in files:
+            for row, image in file.rows:
+                if image is None:
+                    if not self._found.is_selection:
+                        name = self._found.name(posixpath.join(posixpath.dirname(file.path), row.name))
+                        metadata.absent.append(Skipped(name, f"{file.path} names it, but there is no such image"))
+                    continue
+                if not _add_references(metadata, image, row, file):
+                    reason = "it is the target of an earlier row too; give each pair a target file of its own"
+                    metadata.unused_pairs.append(Skipped(f"{self._found.name(image)} in {file.path}", reason))
+                    continue
+                caption = self._caption(row, image, metadata) if image in wanted else None
+                if not caption:
+                    continue
+                if self._caption_reader.several or image not in metadata.captions:
+                    metadata.captions[image] = caption
+                elif metadata.captions[image] != caption:
+                    with_second_caption.append(image)
+
+        if with_second_caption:
+            warning = (
+                f"The metadata in {self._found.root.label} has a second caption for "
+                f"{count(len(with_second_caption), 'image')}, which is not used without `several_captions`: "
+                f"{name_some(with_second_caption, 3)}."
+            )
+            metadata.notes.append(Note(warning, is_warning=True))
+        for file in files:
+            metadata.companions.update(file.companions.values())
+        for file in files:
+            metadata.companions -= file.images
+        return metadata
+
+    def _caption(self, row: MetadataRow, image: str, metadata: FolderMetadata) -> str | None:
+        """The row's caption, after those of the image's earlier rows if it may have several.
+
+        If the caption cannot be used, the reason goes into `metadata.problems`, and the result is None.
+        """
         try:
-            caption = ", ".join(filter(None, (self._reader.read(*cell) for cell in entry.captions)))
-            if caption and self._reader.several and image in described.captions:
-                caption = f"{described.captions[image]}\n{caption}"
+            parts = [self._caption_reader.read(cell, column) for cell, column in row.captions]
+            caption = ", ".join(filter(None, parts))
+            if caption and self._caption_reader.several and image in metadata.captions:
+                caption = f"{metadata.captions[image]}\n{caption}"
             check_caption_size(len(caption))
         except NotText as error:  # a column of bytes
             raise UsageError(self._describe_failure(f"the caption of {self._found.name(image)}", error)) from None
         except ValueError as error:
-            described.problems[image] = f"its caption cannot be used: {error}"
+            metadata.problems[image] = f"its caption cannot be used: {error}"
             return None
         return caption
 
 
-class _Endings:
-    """Finds images by the ends of their paths, as a file from another machine or without extensions names them."""
+class _PathSuffixIndex:
+    """Finds images by the ends of their paths, for names that lack an extension or come from another machine."""
 
     def __init__(self, images: list[str]) -> None:
         self._images: dict[str, str | None] = {}
         for image in images:
-            for ending in (*_endings(image), *_endings(without_extension(image))):
-                self._images[ending] = None if ending in self._images else image  # None: it is ambiguous
+            for suffix in _path_suffixes(image) + _path_suffixes(without_extension(image)):
+                is_ambiguous = suffix in self._images
+                self._images[suffix] = None if is_ambiguous else image
 
     def find(self, name: str) -> str | None:
+        """The one image that shares the longest end with the name. `cats/1.png` never finds `dogs/1.png`."""
         path = posixpath.normpath(name.strip().replace("\\", "/"))
-        endings = _endings(path)
-        ending = next(filter(self._images.__contains__, endings), None)
-        if ending is None or (image := self._images[ending]) is None:
+        suffixes = _path_suffixes(path)
+        longest = next((suffix for suffix in suffixes if suffix in self._images), "")
+        image = self._images.get(longest)
+        if image is None:
             return None
-        # cats/1.png is not dogs/1.png. An absolute path's folders are those of another machine.
-        is_whole = ending == endings[0] or ending.count("/") == image.count("/") or re.match(r"/|\w:/", path)
-        return image if is_whole else None
+        covers_name = longest == suffixes[0]
+        covers_image = longest.count("/") == image.count("/")
+        is_absolute = re.match(r"/|\w:/", path)  # so that its folders are those of another machine
+        return image if covers_name or covers_image or is_absolute else None
 
 
-def _note_references(described: Described, image: str, entry: Entry, file: _File) -> bool:
-    """Returns False if an earlier row has given the image other references."""
-    own = {
-        (image, column): [file.companions.get(name, name) for name in names]
-        for column, names in entry.references.items()
-    }
-    return all(described.references.setdefault(key, paths) == paths for key, paths in own.items())
+def _add_references(metadata: FolderMetadata, image: str, row: MetadataRow, file: _ParsedFile) -> bool:
+    """Record the row's references for its image. Returns False if an earlier row has given the image other ones."""
+    for column, names in row.references.items():
+        paths = [file.companions.get(name, name) for name in names]
+        if metadata.references.setdefault((image, column), paths) != paths:
+            return False
+    return True
 
 
-def _texts(entry: Entry) -> list[object]:
-    return [cell for cell, _ in entry.captions if cell]
+def _caption_cells(row: MetadataRow) -> list[object]:
+    return [cell for cell, _ in row.captions if cell]
 
 
-def _endings(path: str) -> list[str]:
+def _path_suffixes(path: str) -> list[str]:
+    """`a/b/c.png`, `b/c.png` and `c.png`, in a form that ignores case and Unicode normalisation."""
     parts = unicodedata.normalize("NFC", path).casefold().split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def _folders_of(paths: list[str]) -> set[str]:
-    folders = [folder.split("/") for folder in set(map(posixpath.dirname, paths))]
-    return {"/".join(parts[:end]) for parts in folders for end in range(len(parts) + 1)}
+    """Every folder that the paths lie in or below, including the root, whose path is empty."""
+    folders: set[str] = set()
+    for folder in set(map(posixpath.dirname, paths)):
+        parts = folder.split("/")
+        folders.update("/".join(parts[:end]) for end in range(len(parts) + 1))
+    return folders

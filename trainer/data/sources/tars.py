@@ -24,15 +24,15 @@ from trainer.data.sources.base import (
     CAPTION_COLUMNS,
     CaptionPart,
     Container,
+    ExpandsTooFar,
+    ExpansionLimit,
     ImagePart,
     Part,
     bad_part,
     extension,
     find_column,
 )
-from trainer.data.sources.endings import bare_entries, is_reference
-from trainer.data.sources.expansion import ExpandsTooFar, ExpansionLimit
-from trainer.data.sources.sidecars import TEXT_EXTENSIONS, Sidecars
+from trainer.data.sources.name_matching import TEXT_EXTENSIONS, Sidecars, is_reference, reference_words
 from trainer.storage.base import is_hidden
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,7 @@ _MAX_NAME_LENGTH = 4096
 _IS_LINK = "it is a link; make the shard with `tar --dereference --hard-dereference`"
 
 _Caption = str | ValueError | None
+"""A caption, the reason why its member cannot be used, or None if it is blank."""
 
 
 class _Member(NamedTuple):
@@ -66,24 +67,20 @@ def read_tar(
     source: SourceConfig,
     reader: CaptionReader,
     only: Collection[str] | None,
-    kinds: Collection[str],
+    image_extensions: Collection[str],
 ) -> Iterator[Part]:
-    """The members with the extensions `kinds` as they come, then their captions. With `only`, just those members."""
+    """A shard's images as they come, and then their captions. With `only`, just the members of those names."""
     images: list[str] = []
     captions: dict[str, list[_Caption]] = {}
-
-    def is_wanted(name: str) -> bool:
-        return name in only if only is not None else extension(name) in {*kinds, *_CAPTION_EXTENSIONS}
-
     try:
         for member in _members(file, container.size):
-            if not is_wanted(member.name):
+            if only is not None and member.name not in only:
                 continue
-            if extension(member.name) in kinds:
+            if extension(member.name) in image_extensions:
                 part = _image_part(member)
                 images.append(member.name)
                 yield part
-            else:
+            elif extension(member.name) in _CAPTION_EXTENSIONS:
                 captions.setdefault(_as_stored(member.name), []).append(_caption_or_error(member, source, reader))
         if not images:
             yield bad_part("", "it holds no images")
@@ -93,22 +90,15 @@ def read_tar(
         place = f"after {images[-1]}" if images else "at its start"
         yield bad_part("", f"the shard is damaged or cut short {place}: {error}")
 
-    extensions = _CAPTION_EXTENSIONS if source.caption_column in (None, "txt") else ("json",)
-    sidecars = Sidecars((name for name, found in captions.items() if any(found)), map(_as_stored, images), extensions)
-    sharing: dict[str, list[str]] = {}
-    words = bare_entries(source)
-    for image in (image for image in images if not is_reference(image, words)):
-        if its_own := sidecars.of(_as_stored(image), is_paired=bool(source.references)):
-            sharing.setdefault(its_own[0], []).append(image)
-    for sidecar, its_images in sharing.items():
-        for image, caption in zip(its_images, _pair_captions(sidecar, captions[sidecar], its_images), strict=True):
-            yield CaptionPart(image, partial(_value_of, caption))
+    yield from _caption_parts(images, captions, source)
     stems = {_as_stored(image).partition(".")[0] for image in images}
-    if orphans := [name for name in captions if extension(name) == "txt" and name.partition(".")[0] not in stems]:
+    orphans = [name for name in captions if extension(name) == "txt" and name.partition(".")[0] not in stems]
+    if orphans:
         log.warning("%s has no image for %s.", container.name(), name_some(orphans, 3))
 
 
 def name_members(file: IO[bytes], stored_bytes: int, most: int) -> list[str]:
+    """The names of a shard's first members, as far as it can be read."""
     names: list[str] = []
     with suppress(*_CORRUPTION_ERRORS, ExpandsTooFar):
         names.extend(member.name for member in islice(_members(file, stored_bytes), most))
@@ -149,11 +139,35 @@ def _image_part(member: _Member) -> ImagePart:
         return bad_part(member.name, _IS_LINK)
     if member.size > MAX_IMAGE_BYTES:
         return bad_part(member.name, f"it is over the limit of {MAX_IMAGE_BYTES >> 30} GiB")
-    return ImagePart(member.name, partial(bytes, member.read()))
+    data = member.read()
+    return ImagePart(member.name, lambda: data)
 
 
 def _as_stored(member: str) -> str:
+    """The member's name in the shard, without the `#2/` that tells a repeated name from its first use."""
     return re.sub(r"^#\d+/", "", member)
+
+
+def _caption_parts(
+    images: list[str], captions: dict[str, list[_Caption]], source: SourceConfig
+) -> Iterator[CaptionPart]:
+    """Match a shard's images with its captions, which are given by their members' names."""
+    extensions = _CAPTION_EXTENSIONS if source.caption_column in (None, "txt") else ("json",)
+    not_blank = [name for name, found in captions.items() if any(found)]
+    sidecars = Sidecars(not_blank, map(_as_stored, images), extensions)
+    words = reference_words(source)
+
+    images_by_sidecar: dict[str, list[str]] = {}
+    for image in images:
+        if is_reference(image, words):
+            continue
+        candidates = sidecars.of(_as_stored(image), is_paired=bool(source.references))
+        if candidates:
+            images_by_sidecar.setdefault(candidates[0], []).append(image)
+    for sidecar, its_images in images_by_sidecar.items():
+        paired = _pair_captions(sidecar, captions[sidecar], its_images)
+        for image, caption in zip(its_images, paired, strict=True):
+            yield CaptionPart(image, partial(_caption_or_raise, caption))
 
 
 def _pair_captions(name: str, captions: list[_Caption], images: list[str]) -> list[_Caption]:
@@ -172,7 +186,10 @@ class _Stream(io.RawIOBase):
     def __init__(self, file: IO[bytes], limit: ExpansionLimit) -> None:
         start = file.read(16)
         file.seek(0)
-        self._file = next((opener(file) for sign, opener in _DECOMPRESSORS.items() if start.startswith(sign)), file)
+        self._file = file
+        for magic_number, open_decompressed in _DECOMPRESSORS.items():
+            if start.startswith(magic_number):
+                self._file = open_decompressed(file)
         self._limit = limit
         self._bytes_read = 0
         self._tail = b""
@@ -185,7 +202,7 @@ class _Stream(io.RawIOBase):
         return data
 
     def check_end(self) -> None:
-        """`tarfile` takes a damaged header, or a cut between two members, for the end of the archive."""
+        """Raise unless the shard ends in zeros. `tarfile` takes a damaged header, or a cut, for a proper end."""
         while rest := self.read(1 << 20):
             if rest.strip(b"\0"):
                 raise tarfile.ReadError("what follows cannot be read (shards joined with `cat` need `tar -A`)")
@@ -194,7 +211,7 @@ class _Stream(io.RawIOBase):
 
 
 def _caption_or_error(member: _Member, source: SourceConfig, reader: CaptionReader) -> _Caption:
-    """An error is kept for later, since it matters only if an image takes its caption from this member."""
+    """The member's caption. An error is returned, not raised, since it matters only if an image takes this caption."""
     is_json = extension(member.name) == "json"
     most_bytes = _MAX_JSON_BYTES if is_json else MAX_CAPTION_BYTES
     if member.is_link:
@@ -218,7 +235,7 @@ def _json_caption(data: bytes, source: SourceConfig, reader: CaptionReader) -> s
     return reader.read(value[key], key) if key else None
 
 
-def _value_of(caption: _Caption) -> str | None:
+def _caption_or_raise(caption: _Caption) -> str | None:
     if isinstance(caption, ValueError):
         raise caption
     return caption

@@ -9,9 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from trainer.base.results import Skipped
-from trainer.data.sources.base import Found, extension
-from trainer.data.sources.expansion import ExpandsTooFar, ExpansionLimit
-from trainer.data.transcript import mark_unrepeatable
+from trainer.data.sources.base import ExpandsTooFar, ExpansionLimit, SourceFiles, extension
 from trainer.storage import DiskError, FileInfo, Location
 from trainer.storage.base import is_hidden
 from trainer.storage.streams import RangeReader
@@ -27,27 +25,35 @@ def is_zip(path: str) -> bool:
     return extension(path) == "zip"
 
 
-def with_members(found: Found) -> Found:
-    """The source's files, with each zip replaced by its members."""
-    files, unreadable, archives = [], list(found.unreadable), dict[str, FileInfo]()
+def with_zip_members(found: SourceFiles) -> SourceFiles:
+    """The source's files, with each zip replaced by its members. They take the zip's stamp."""
+    files = []
+    archives: dict[str, FileInfo] = {}
+    unreadable = list(found.unreadable)
+    has_read_error = False
     for file in found.files:
         if not is_zip(file.path or found.root.label):
             files.append(file)
             continue
         try:
             _, members = _open(found.location, file)
-        except ExpandsTooFar as error:
-            unreadable.append(Skipped(found.name(file.path).rstrip("/"), f"{error}; unpack it"))
-            continue
         except (*_ERRORS, DiskError) as error:
-            if isinstance(error, OSError | DiskError):
-                mark_unrepeatable()
-            reason = error.reason if isinstance(error, DiskError) else f"it is damaged or cut short: {error}"
-            unreadable.append(Skipped(found.name(file.path).rstrip("/"), reason))
+            has_read_error |= isinstance(error, OSError | DiskError)
+            unreadable.append(Skipped(found.name(file.path).rstrip("/"), _why_unreadable(error)))
             continue
         files += [file._replace(path=path, size=member.file_size) for path, member in members.items()]
         archives |= dict.fromkeys(members, file)
-    return found._replace(files=sorted(files), unreadable=tuple(unreadable), archives=archives)
+    return found._replace(
+        files=sorted(files), unreadable=tuple(unreadable), archives=archives, has_read_error=has_read_error
+    )
+
+
+def _why_unreadable(error: Exception) -> str:
+    if isinstance(error, ExpandsTooFar):
+        return f"{error}; unpack it"
+    if isinstance(error, DiskError):
+        return error.reason
+    return f"it is damaged or cut short: {error}"
 
 
 def read_file(folder: Location, path: str, archive: FileInfo | None, most: int | None = None) -> bytes:
@@ -57,14 +63,15 @@ def read_file(folder: Location, path: str, archive: FileInfo | None, most: int |
         return file.read() if most is None else file.read_range(0, most)
     try:
         opened, members = _open(folder, archive)
-        return _read_member(opened, members[path], most or members[path].file_size + 1)
+        member = members[path]
+        return _read_member(opened, member, most or member.file_size + 1)  # reading to the end checks the CRC
     except (*_ERRORS, KeyError) as error:
         reason = "it needs a password" if "password" in str(error) else error
         raise ValueError(f"it cannot be read from the zip: {reason}") from None
 
 
 def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, most: int) -> bytes:
-    """At most `most` bytes, in bounded memory even if the header understates the member's size."""
+    """Read at most `most` bytes of a member, in bounded memory even if its header understates its size."""
     with archive.open(info) as member:
         if info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             return member.read(most)
@@ -78,13 +85,17 @@ def _read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, most: int) -> 
 
 @lru_cache(maxsize=8)  # the archive's stamp is part of the key, and a RangeReader keeps no file open
 def _open(folder: Location, archive: FileInfo) -> tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]:
+    """The opened zip, and its members that are not hidden, by their paths in the source."""
     reader = RangeReader(folder / archive.path if archive.path else folder, archive.size)
     opened = zipfile.ZipFile(io.BufferedReader(reader, _BUFFER_BYTES))
     ExpansionLimit.of_file(archive.size).check(sum(member.file_size for member in opened.infolist()))
-    named = ((_name(member), member) for member in opened.infolist() if member.file_size or not member.is_dir())
-    return opened, {
-        posixpath.join(archive.path, name): member for name, member in named if not any(map(is_hidden, name.split("/")))
-    }
+    members = {}
+    for member in opened.infolist():
+        name = _name(member)
+        is_folder = not member.file_size and member.is_dir()
+        if not is_folder and not any(map(is_hidden, name.split("/"))):
+            members[posixpath.join(archive.path, name)] = member
+    return opened, members
 
 
 def _name(member: zipfile.ZipInfo) -> str:
