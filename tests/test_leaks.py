@@ -21,7 +21,7 @@ from trainer.data.videos import pictures
 from trainer.report.console import reporting_to_console
 from trainer.report.trackers import tracked_settings
 from trainer.storage import LocalLocation
-from trainer.storage.json_files import Lines
+from trainer.storage.json_files import JsonLinesLog
 
 ENDLESS = sets("train.steps=100000", "train.compile=false", "distributed.probe=true")
 IN_A_FILE = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
@@ -237,7 +237,7 @@ def test_a_log_keeps_the_lines_of_another_program_and_drops_only_its_own_cut_one
         (b'mine\n{"step": 4, "ti', b"mine\n"),
     ]:
         file.write_bytes(before)
-        lines = Lines(LocalLocation(file), {}, resume_from=0)
+        lines = JsonLinesLog(LocalLocation(file), {}, resume_from=0)
         lines.add(step=1)
         lines.store()
         assert file.read_bytes() == kept + json.dumps(lines.lines[0]).encode() + b"\n"

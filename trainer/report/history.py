@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.cache.reader import CacheReader
-from trainer.checkpoint.output import CALLBACKS_LOG, METRICS_LOG, SAMPLES_LOG
-from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG
+from trainer.checkpoint.output import CALLBACKS_LOG, METRICS_LOG, SAMPLES_LOG, VALIDATION_LOG
+from trainer.checkpoint.retention import SCORE_FIELDS
 from trainer.storage import Location
-from trainer.storage.json_files import Fields, Lines
+from trainer.storage.json_files import Fields, JsonLinesLog
 
 # The keys and types that a line of each log must have to be read back.
 SAMPLES_FIELDS: Fields = {"images": list}
@@ -42,11 +42,11 @@ class History:
 
     def __init__(self, root: Location, resume_from: int) -> None:
         last_step = resume_from or -math.inf  # without a checkpoint, step 0 may be another config's
-        self.metrics = Lines(root / METRICS_LOG, METRICS_FIELDS, last_step)
-        self.validations = Lines(root / VALIDATION_LOG, SCORE_FIELDS, last_step)
-        self.samples = Lines(root / SAMPLES_LOG, SAMPLES_FIELDS, last_step)
-        self.starts = Lines(root / "starts.jsonl", _STARTS_FIELDS)
-        self.callbacks = Lines(root / CALLBACKS_LOG, CALLBACKS_FIELDS, last_step)
+        self.metrics = JsonLinesLog(root / METRICS_LOG, METRICS_FIELDS, last_step)
+        self.validations = JsonLinesLog(root / VALIDATION_LOG, SCORE_FIELDS, last_step)
+        self.samples = JsonLinesLog(root / SAMPLES_LOG, SAMPLES_FIELDS, last_step)
+        self.starts = JsonLinesLog(root / "starts.jsonl", _STARTS_FIELDS)
+        self.callbacks = JsonLinesLog(root / CALLBACKS_LOG, CALLBACKS_FIELDS, last_step)
         self.logs = (self.metrics, self.validations, self.samples, self.starts, self.callbacks)
 
 

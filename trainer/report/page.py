@@ -15,7 +15,7 @@ import numpy as np
 
 from trainer.base.errors import SteadyTuneError
 from trainer.cache.reader import CacheReader
-from trainer.checkpoint.scores import best_of, comparable
+from trainer.checkpoint.retention import best_of, comparable
 from trainer.config import Config, dump_config
 from trainer.data.buckets import Buckets
 from trainer.data.clips import VIDEO_EXTENSIONS

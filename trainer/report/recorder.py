@@ -18,7 +18,7 @@ from trainer.base import activity
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.format import MARKER
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.scores import Score, best_of
+from trainer.checkpoint.retention import Score, best_of
 from trainer.config import Config, dump_config
 from trainer.report.best_effort import BestEffortWriter
 from trainer.report.console import SHOWN_BY_BAR, describe_time_left
@@ -27,7 +27,7 @@ from trainer.report.page import REFRESH_SECONDS, ReportPage, RunFacts
 from trainer.report.status import EXIT_SECONDS, StatusWriter
 from trainer.report.trackers import Tracker
 from trainer.storage import StorageError, write_beside
-from trainer.storage.json_files import Line, Lines
+from trainer.storage.json_files import JsonLinesLog, Line
 
 log = logging.getLogger(__name__)
 
@@ -190,7 +190,7 @@ class Recorder:
         for tracker in self._trackers:
             tracker.log(step, values)
 
-    def _log(self, lines: Lines, **values: object) -> None:
+    def _log(self, lines: JsonLinesLog, **values: object) -> None:
         lines.add(**values)
         self._log_writers[lines].submit(lines.store)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from trainer.base import activity
 from trainer.base.errors import UsageError
-from trainer.cluster.health.incident import Verdict
+from trainer.cluster.incident import Verdict
 from trainer.report.best_effort import BestEffortWriter
 from trainer.status import STATUS, WAITING_FOR_SPACE, State, Status, read_status, this_machine
 from trainer.storage import DiskError, LocalLocation, Location, StorageError

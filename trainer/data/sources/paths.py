@@ -234,7 +234,7 @@ def _resolve_hub_id(hub_id: str, source: SourceConfig) -> tuple[str, set[str]]:
     datasets = import_extra("datasets", "datasets", f"{hub_id} is not a folder here, and reading it from the hub")
     import huggingface_hub
 
-    from trainer.storage.hub_timeouts import hub_timeouts
+    from trainer.storage.retries import hub_timeouts
 
     try:
         with hub_timeouts():

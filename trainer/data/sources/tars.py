@@ -33,7 +33,7 @@ from trainer.data.sources.base import (
     find_column,
 )
 from trainer.data.sources.name_matching import TEXT_EXTENSIONS, Sidecars, is_reference, reference_words
-from trainer.storage.base import is_hidden
+from trainer.storage.location import is_hidden
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,7 @@ from functools import lru_cache
 from trainer.base.results import Skipped
 from trainer.data.sources.base import ExpandsTooFar, ExpansionLimit, SourceFiles, extension
 from trainer.storage import DiskError, FileInfo, Location
-from trainer.storage.base import is_hidden
-from trainer.storage.streams import RangeReader
+from trainer.storage.location import RangeReader, is_hidden
 
 _BUFFER_BYTES = 64 << 10
 _SMALL_READ_BYTES = 64
