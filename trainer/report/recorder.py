@@ -55,7 +55,10 @@ class StepMetrics(NamedTuple):
 
 
 class Recorder:
-    """Passes a run's events on to its log files, its trackers and report.html. No call waits for them or fails."""
+    """Passes a run's events on to its log files, its trackers and report.html. No call waits for them or fails.
+
+    Only the end of the run waits for one that is blocked: 30 seconds if the run is done, and otherwise 4.
+    """
 
     def __init__(self, config: Config, run: RunFacts, reader: CacheReader, status: StatusWriter) -> None:
         """Record this start of the run. The recorder is closed when `status` ends, to report the final state."""
@@ -81,7 +84,7 @@ class Recorder:
             self._page_writer = self._new_writer("report.html")
             self._page_writer.repeat(self._write_page, REFRESH_SECONDS)
         self._refresh_page()
-        status.on_end = self.close
+        status.on_end(self._close)
 
     def sample_losses(
         self, samples: NDArray[np.intp], losses: NDArray[np.float32], noise_levels: NDArray[np.float32]
@@ -156,7 +159,7 @@ class Recorder:
         self._log(self._history.samples, step=step, images=[image.fields for image in written])
         self._refresh_page()
 
-    def close(self) -> None:
+    def _close(self) -> None:
         """Write the last of everything, with the run's final state."""
         self._store_logs()
         self._refresh_page()

@@ -30,9 +30,8 @@ class StatusWriter:
         self._earlier: Status | None = None
         self._final: Status | None = None
         self._writer: BestEffortWriter | None = None
-        self.training: activity.Phase | None = None
-        self.on_end: Callable[[], None] = lambda: None
-        """Runs once the final state is known, and before it is written, so that the report is complete by then."""
+        self._training: activity.Phase | None = None
+        self._close_reports: Callable[[], None] | None = None
 
     @property
     def has_replaced_a_run(self) -> bool:
@@ -50,7 +49,11 @@ class StatusWriter:
 
     def follow_training(self, phase: activity.Phase) -> None:
         """From now on, take the step and the time left from this phase."""
-        self.training = phase
+        self._training = phase
+
+    def on_end(self, close_reports: Callable[[], None]) -> None:
+        """Have this called once the final state is known but not yet written, so that `done` means a whole report."""
+        self._close_reports = close_reports
 
     def update(self, **values: object) -> None:
         """Change these fields of the status, and write it soon."""
@@ -61,7 +64,7 @@ class StatusWriter:
     def current(self) -> Status:
         """The status as of this moment, with the current step, phase and time left."""
         status = self._status
-        training = self.training
+        training = self._training
         live: dict[str, object] = {"updated": round(time.time(), 3)}
         if training:
             live["step"] = training.done
@@ -77,12 +80,13 @@ class StatusWriter:
     def end(self, state: State, message: str = "") -> None:
         """Write the run's final state, and stop writing."""
         self._status = self._status.model_copy(update={"state": state, "message": message})
-        self.on_end()
+        if self._close_reports:
+            self._close_reports()
         self._close(self.current())
 
     def fail(self, verdict: Verdict) -> None:
         """End with a failure or a signal. A start that is refused before training puts the earlier status back."""
-        is_refused = verdict.exit_status == UsageError.exit_status and not self.training
+        is_refused = verdict.exit_status == UsageError.exit_status and not self._training
         is_signal = verdict.exit_status > 128
         if is_refused and self._earlier:
             self._close(self._earlier)
