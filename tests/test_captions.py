@@ -30,9 +30,27 @@ WESTERN = ["a", "dog", "café", "Noël", "„Gruß“", "50€", "l'été", "^_^
 def test_a_byte_order_mark_outranks_the_encoding_which_outranks_utf_8(text):
     assert decode_text(text.encode()) == text
     assert decode_text(text.encode("gb18030"), "gb18030") == text
-    for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"):
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be"):
         marked = f"\ufeff{text}".encode(encoding)
         assert decode_text(marked) == decode_text(marked, "shift_jis") == text
+
+
+@pytest.mark.parametrize("order", ["utf-32-le", "utf-32-be"])
+def test_utf_32_is_read_once_it_is_named_and_is_never_misread(order):
+    marked = "\ufeff猫 🐶".encode(order)
+    assert decode_text(marked, "utf-32") == decode_text(marked, order) == "猫 🐶"
+    with pytest.raises(ValueError, match="save the file as UTF-8"):
+        decode_text(marked)
+
+
+@pytest.mark.parametrize(("encoding", "data"), [("latin-1", b"\x85"), ("shift_jis", b"\x81\x60"), ("cp437", b"\x82")])
+def test_an_encoding_means_what_it_does_in_python_and_not_on_the_web(encoding, data):
+    assert decode_text(data, encoding) == data.decode(encoding)
+
+
+def test_a_damaged_file_is_blamed_on_the_encoding_of_its_mark():
+    with pytest.raises(ValueError, match="line 2 is not valid UTF-8"):
+        decode_text("\ufeffa\n".encode() + b"\xff", "gbk")
 
 
 def test_the_encoding_counts_even_for_bytes_that_are_utf_8_by_chance():

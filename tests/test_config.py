@@ -26,7 +26,7 @@ def load(tmp_path):
     return load
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_files_as_people_save_them(load, encoding, newline):
     config = load((MINIMAL + "      caption: café\noptimizer: {lr: 1e-4}\n").replace("\n", newline).encode(encoding))

@@ -18,8 +18,9 @@ ROWS = [("a.png", "café; noir, chaud"), ("b c.png", 'a "teapot"')]
 LIMIT = ExpansionLimit.of_file(0)
 
 
-def parse(text, kind="csv", encoding="utf-8", **keys):
-    entries = parse_metadata(text.encode(encoding), kind, SourceConfig(path="photos", **keys), LIMIT)
+def parse(text, kind="csv", encoding="utf-8"):
+    source = SourceConfig(path="photos", encoding="utf-32" if encoding == "utf-32" else None)
+    entries = parse_metadata(text.encode(encoding), kind, source, LIMIT)
     return [(entry.name.strip(), CaptionReader().read(*entry.captions[0])) for entry in entries]
 
 

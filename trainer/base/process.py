@@ -1,7 +1,7 @@
 """Keeping a process from hanging on its console, or on its way out.
 
 A write to standard output blocks when its reader stalls, and an exit handler may wait for a rank or a server that is
-gone. Here neither can hold up a run.
+gone. Here neither can hold up a run. Only the command line uses this: the Python API leaves its caller's streams alone.
 """
 
 import atexit
@@ -90,7 +90,7 @@ def _say_last_words(message: str, should_log: bool) -> None:
 
 
 class _NonBlockingWriter(io.RawIOBase):
-    """Writes to a file descriptor from a thread. Bytes are kept while the reader stalls, and dropped on an error.
+    """Writes to a file descriptor from a thread. Up to 16 MiB are kept while the reader stalls, none on an error.
 
     Native code writes to the descriptor directly and would block too. So for as long as the reader stalls or fails,
     the descriptor is muted: it points at the null device.

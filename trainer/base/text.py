@@ -5,16 +5,9 @@ import json
 import re
 from typing import Any
 
-MAX_NESTING = 64
+import webencodings
 
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-    codecs.BOM_UTF8: "UTF-8",
-}
+MAX_NESTING = 64
 
 
 class NotText(ValueError):
@@ -22,14 +15,16 @@ class NotText(ValueError):
 
 
 def decode_text(data: bytes, encoding: str | None = None) -> str:
-    """Decode by the byte-order mark, or else as `encoding`, or else as UTF-8. Every line ending becomes a newline."""
-    encoding = _choose_encoding(data, encoding)
+    """Decode by the byte-order mark, or else as `encoding`, or else as UTF-8. Every line ending becomes a newline.
+
+    Nothing is guessed: bytes that are not text in that encoding raise NotText.
+    """
+    encoding = encoding or "UTF-8"
     try:
-        text = data.decode(encoding)
+        text = _decode(data, encoding, errors="strict")
     except UnicodeError as error:
-        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise NotText(f"line {line} is not valid {encoding}; save the file as UTF-8") from None
-    # UTF-16 without a mark would otherwise pass for UTF-8.
+        raise NotText(f"{_describe_invalid_bytes(error, encoding)}; save the file as UTF-8") from None
+    # UTF-16 without a mark would otherwise pass for UTF-8, and UTF-32 with one for UTF-16.
     if "\0" in text:
         raise NotText(f"it holds a NUL byte, so it is not text in {encoding}; save the file as UTF-8")
     # Joining files with `cat` leaves marks inside, and DOS tools end a file with Ctrl-Z.
@@ -37,13 +32,26 @@ def decode_text(data: bytes, encoding: str | None = None) -> str:
 
 
 def decode_leniently(data: bytes, encoding: str | None = None) -> str:
-    """Decode with invalid bytes replaced. For a log or the start of a file, which are only searched."""
-    return data.decode(_choose_encoding(data, encoding), errors="replace").removeprefix("\ufeff")
+    """Decode with invalid bytes replaced. This is for a log or the start of a file, which are only searched."""
+    return _decode(data, encoding or "UTF-8", errors="replace")
 
 
-def _choose_encoding(data: bytes, encoding: str | None) -> str:
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
-    return next(marked, encoding or "UTF-8")
+def _decode(data: bytes, encoding: str, errors: str) -> str:
+    # The name is Python's. As a web label, `latin-1` would be unknown, and `shift_jis` another character set.
+    codec = codecs.lookup(encoding)
+    if codec.name.startswith("utf-32"):  # the web has no UTF-32, and takes its mark for that of UTF-16
+        return data.decode(encoding, errors)
+    text, _ = webencodings.decode(data, webencodings.Encoding(encoding, codec), errors)
+    return text
+
+
+def _describe_invalid_bytes(error: UnicodeError, encoding: str) -> str:
+    if not isinstance(error, UnicodeDecodeError):
+        return f"it is not valid {encoding}"
+    if error.encoding.startswith("utf"):  # a byte-order mark may have overruled `encoding`
+        encoding = error.encoding.upper()
+    line = error.object.count(b"\n", 0, error.start) + 1
+    return f"line {line} is not valid {encoding}"
 
 
 def parse_json(text: str | bytes, **options: Any) -> Any:

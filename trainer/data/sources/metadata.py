@@ -192,8 +192,8 @@ def _csv_rows(text: str, source: SourceConfig) -> Iterator[_Cells]:
 def _find_csv_table(text: str, source: SourceConfig) -> tuple[str, str]:
     """The text with the lines above its header blanked, so that line numbers stay right, and its delimiter.
 
-    The delimiter is taken from the header alone. `csv.Sniffer` looks at the rows too, and is misled by the commas in
-    captions.
+    The delimiter is taken from the header alone. `csv.Sniffer` gives up on a title above the table, and on one row
+    with a cell too many, which `_csv_rows` could otherwise name.
     """
     excel_hint = re.match(rf'\s*"?sep=([{_DELIMITERS}])"?[ ,;]*\n', text, re.IGNORECASE)
     if excel_hint:
