@@ -75,6 +75,15 @@ def test_other_text_stops_every_run_until_the_source_gives_the_encoding(folder, 
     assert [*folder.captions(encoding=encoding).values()] == [text]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32"])
+def test_a_list_of_captions_in_a_wide_encoding_is_named_and_not_passed_over(folder, encoding):
+    folder.write({"a.png": PNG, "list.csv": "image,text\na.png,a dog".encode(encoding)})
+    folder.captions()
+    (problem,) = folder.listing.by_source[0].unusable_metadata
+    assert "list.csv" in problem and "data.sources.0.encoding" in problem
+    assert folder.captions(encoding=encoding) == {"a.png": "a dog"}
+
+
 def test_all_undecodable_captions_are_named_with_their_lines(folder):
     folder.write({"a.png": PNG, "a.txt": "une\nthéière".encode() + b" \xa0", "b.png": PNG, "b.txt": b"\x81"})
     with pytest.raises(UsageError, match=r"(?s)2 files.*a\.txt: line 2 is not valid UTF-8.*b\.txt: line 1"):

@@ -190,6 +190,7 @@ class MetadataFiles:
             try:
                 # A look at its start spares parsing a large file about something else.
                 head = decode_leniently(self._read_bytes(file.path, _HEAD_BYTES), self._source.encoding).lower()
+                head = head.replace("\0", "")  # so that a list in unmarked UTF-16 is refused by name, not overlooked
                 names = image_names.intersection(map(str.strip, re.split(r'[",;|\t\r\n/\\]', head)))
                 has_captions = any(column in head for column in CAPTION_COLUMNS)
                 if not (names or has_captions):
