@@ -1,9 +1,13 @@
+"""The environment of every test. The fixtures are in tests/fixtures.py."""
+
 import gc
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
-gc.disable()  # until the imports are done, which it would slow by half
+from trainer.base.optional_imports import hide_extras
+
 # Before torch is imported: one thread, so that this process and the ranks that it starts round alike.
 os.environ |= {
     "OMP_NUM_THREADS": "1",
@@ -27,172 +31,11 @@ os.environ |= {
 if not os.environ.get("TEST_ON_GPU"):
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
-from trainer.base.extras import hide_extras
-
-hide_extras()  # as every command does
-
-import shutil
-from functools import cache
-
-import pytest
-import torch
-from hypothesis import settings
-
-from tests.models import PAIRED, VIDEO, save_model, smallest_sdxl
-from tests.projects import CAPTIONS, SIZES, Project, photo
-from tests.s3 import Bucket, S3Server, SeaweedServer
-from tests.seams import Seams
-from tests.videos import drifting, video
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("seeded")
-
 
 def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(os.environ["HF_ASSETS_CACHE"], ignore_errors=True))
-
-
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "browser_page" in item.fixturenames:
-            item.add_marker(pytest.mark.programs)
-
-
-def pytest_collection_finish():
-    gc.freeze()  # runs collect their garbage, and need not walk all that the imports made
-    gc.enable()
-
-
-@pytest.fixture(autouse=True)
-def _freeze_survivors():
-    """The same for what a test has imported or cached."""
-    yield
-    gc.collect()
-    gc.freeze()
-
-
-@pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    torch.manual_seed(0)
-    smallest_sdxl().save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="session")
-def photos(tmp_path_factory):
-    """Eleven images with five captions, in buckets of five, five and one."""
-    folder = tmp_path_factory.mktemp("photos")
-    (folder / "more").mkdir()
-    for number, size in enumerate(SIZES):
-        file = folder / ("more" if number % 3 == 0 else "") / f"{number:02}.{'png' if number % 2 else 'jpg'}"
-        photo(number, size).save(file)
-        file.with_suffix(".txt").write_text(CAPTIONS[number % len(CAPTIONS)])
-    return folder
-
-
-@pytest.fixture(scope="session")
-def references(tmp_path_factory, photos):
-    """Two folders with a reference for each photo: of its shape but twice its size, and of two unrelated shapes."""
-    folders = tmp_path_factory.mktemp("before"), tmp_path_factory.mktemp("others")
-    for number, (width, height) in enumerate(SIZES):
-        for folder, size in zip(folders, ((2 * width, 2 * height), (64, 96) if number % 2 else (104, 64)), strict=True):
-            photo(size[0] + number, size).save(folder / f"{number:02}.png")
-    return folders
-
-
-@pytest.fixture(scope="session")
-def footage(tmp_path_factory):
-    """Two stills, and six videos that give nine clips of 5 or 9 frames, at 8 a second. All but one are square."""
-    folder = tmp_path_factory.mktemp("footage")
-    for number, (frames, fps) in enumerate([(1, 0), (1, 0), (9, 8), (20, 16), (36, 30), (6, 8), (10, 16), (36, 8)]):
-        size = (120, 70) if number == 3 else (64, 64)
-        if fps:
-            (folder / f"{number:02}.mp4").write_bytes(video(drifting(number, frames, size), fps))
-        else:
-            photo(number).save(folder / f"{number:02}.png")
-        (folder / f"{number:02}.txt").write_text(CAPTIONS[number % len(CAPTIONS)])
-    return folder
-
-
-@pytest.fixture(scope="session")
-def family_project(tmp_path_factory, photos, references, footage):
-    """Gives a project of its own for one of tests/models.py, with a cache that all for that model share."""
-
-    @cache
-    def shared(name):
-        return save_model(name, tmp_path_factory.mktemp(name) / "model")
-
-    def project(name):
-        own = Project(tmp_path_factory.mktemp(name), shared(name), photos, cache=shared(name).with_name("cache"))
-        if paired := PAIRED.get(name):
-            folders = references[: paired.references]
-            files = [str(folder / "05.png") for folder in folders]
-            own.set(f"data.sources.0.references={[*map(str, folders)]}", f"sample.references={files}", *paired.settings)
-        if wan := VIDEO.get(name):
-            own.photos, first = footage, f"sample.references={footage}/00.png"
-            clips = (f"data.sources.0.path={footage}", f"data.frames={[1, 5, 9][wan.has_first_frame :]}", "data.fps=8")
-            sides = ("data.resolution=40", "data.bucket_step=16", "sample.height=32", "sample.width=32")
-            own.set(*clips, *sides, *wan.settings, *[first] * wan.has_first_frame)
-        return own
-
-    return project
-
-
-@pytest.fixture(scope="session")
-def moto():
-    with S3Server() as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
-def seaweedfs():
-    with SeaweedServer() as server:
-        yield server
-
-
-@pytest.fixture
-def bucket(request):
-    """A fresh prefix on moto, unless `tests.s3.on_servers` names another server."""
-    return Bucket(request.getfixturevalue(getattr(request, "param", "moto")))
-
-
-@pytest.fixture
-def project(tmp_path, model, photos):
-    """A config, with its own copy of the photos."""
-    return Project(tmp_path, model, shutil.copytree(photos, tmp_path / "photos"))
-
-
-@pytest.fixture
-def seams():
-    with Seams() as seams:
-        yield seams
-
-
-@pytest.fixture
-def passes(seams):
-    """Every training micro-batch of a run in this process: the denoiser and its batch."""
-    seen = []
-    seams.on_batch(lambda *given: seen.append(given))
-    return seen
-
-
-@pytest.fixture
-def phases(seams):
-    """The name of every phase that a run in this process enters."""
-    seen = []
-    seams.around_phase(seen.append)
-    return seen
-
-
-@pytest.fixture
-def browser_page():
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
-        yield browser.new_page()
-        browser.close()
+    if config.getoption("numprocesses", None):
+        return  # this process only hands tests to the workers, which would all wait for it to import torch
+    gc.disable()  # until the tests are collected, since it would slow the imports by half
+    hide_extras()  # as every command does
+    config.pluginmanager.import_plugin("tests.fixtures")

@@ -5,7 +5,7 @@ import importlib
 
 from PIL import Image
 
-from trainer.base.extras import hide_extras
+from trainer.base.optional_imports import hide_extras
 
 hide_extras()
 gc.disable()

@@ -15,8 +15,8 @@ from tests.nodes import ADDRESSES, Nodes
 from tests.processes import BIN, ROOT, Job, launch, run_ranks, started_ranks
 from tests.projects import metrics, rarely, saved_steps, sets
 from trainer import RunError
-from trainer.cluster.health import guardian
-from trainer.cluster.health.failure_detection import FailureDetector, Heartbeat, ReceivedHeartbeat
+from trainer.cluster import guardian
+from trainer.cluster.failure_detection import FailureDetector, Heartbeat, ReceivedHeartbeat
 from trainer.cluster.rendezvous import Member
 from trainer.config.schema import DistributedConfig
 

@@ -14,10 +14,9 @@ from tools.benchmark.models import SDXL_UNET
 from trainer.config import with_values
 from trainer.families import open_family
 from trainer.memory.advice import advise, memory_budget, ranks_needed
-from trainer.memory.autoencoder import encoding_bytes
 from trainer.memory.estimate import estimate_footprint
-from trainer.memory.tracing import dummy_batch, trace_for_gpu, trace_pass
-from trainer.methods.lora.adapters import choose_adapters
+from trainer.memory.tracing import dummy_batch, encoding_bytes, trace_for_gpu, trace_pass
+from trainer.methods import create_method
 from trainer.model.networks import Networks
 from trainer.objectives import create_objective
 from trainer.parallel.mesh import Mesh
@@ -100,7 +99,7 @@ def at_real_size(family_project, name, shipped, *overrides, tiny=None):
 
 def trace_at(config, family, channels):
     latent = (channels, *[config.data.resolution // 8] * 2)
-    return trace_pass(config, family, choose_adapters(config, family, {}), latent, {}, on_gpu=True)
+    return trace_pass(config, family, create_method(config, family).choose_adapters(), latent, {}, on_gpu=True)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +163,7 @@ def test_a_step_reaches_every_trained_weight_and_the_lora_every_block(family_pro
     with torch.device("meta"):
         denoiser = family.components.on_meta_device(family.denoiser)
         assert denoiser.num_parameters() == pytest.approx((REAL | PLUGGED)[name][2], rel=0.005)
-        networks = Networks(family, config, choose_adapters(config, family, {}), lambda _: denoiser)
+        networks = Networks(family, config, create_method(config, family).choose_adapters(), lambda _: denoiser)
     side = config.data.resolution // 8
     latents = (2, LATENT_CHANNELS.get(name, 16), side * 3 // 4, side * 5 // 4)
     objective = create_objective(config, family)

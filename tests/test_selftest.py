@@ -4,9 +4,9 @@ import pytest
 
 from tests import simulated
 from tests.processes import BIN, Job, free_port, steadytune
-from trainer.cli.selftest import faster_settings
+from trainer.cli.machine import faster_settings
 from trainer.cluster.topology import Topology
-from trainer.commands.selftest.checks import CHECKS, REFERENCE, Outcome
+from trainer.commands.selftest.checks import CHECKS, REFERENCE, CheckOutcome
 from trainer.commands.selftest.runner import _environment_for
 
 
@@ -54,7 +54,7 @@ def test_under_a_launcher_the_ranks_try_a_strategy_together_and_print_once():
 
 def test_only_the_fastest_value_of_a_key_is_suggested_and_only_if_it_is_faster():
     speedups = {"attention-cudnn": 1.3, "attention-flash": 1.1, "compile": 1.2, "fp16": 1.01, "cuda-graphs": None}
-    outcomes = {check: Outcome("passed", "", speedups[check.name]) for check in CHECKS if check.name in speedups}
+    outcomes = {check: CheckOutcome("passed", "", speedups[check.name]) for check in CHECKS if check.name in speedups}
     assert faster_settings(outcomes) == ["train.attention=cudnn", "train.compile=true"]
 
 
