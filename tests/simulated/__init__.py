@@ -33,7 +33,11 @@ def environment(*, devices=2, memory=1 << 30, broken=None):
     here = Path(__file__).parent
     path = [str(here / "site"), str(here.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = {"devices": devices, "memory": memory, "broken": broken or {}}
-    return {_VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(path)}
+    return {
+        _VARIABLE: json.dumps(settings),
+        "PYTHONPATH": os.pathsep.join(path),
+        "TORCHDYNAMO_DISABLE": "1",  # bitsandbytes would spend minutes compiling kernels for a device it does not know
+    }
 
 
 def setting(name):

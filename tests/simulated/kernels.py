@@ -1,6 +1,6 @@
 """Registering the device's operators with torch's dispatcher, which lists its own only under private names."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -15,10 +15,12 @@ _SETTERS = ("set_.source_Tensor", "set_.source_Storage", "set_.source_Storage_st
 # The generic forms of these would look for a kernel in C++, or launch many for one.
 _WHOLE = ("convolution", "convolution_backward", "clone", "_foreach_")
 _CANONICAL_NAN = 0x7FFF
+_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 _fallbacks, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 
 
+@cache
 def operator_named(name):
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
@@ -53,7 +55,7 @@ def _launch(name, /, *args, **kwargs):
 
 
 def _describe(name, /, *args, **kwargs):
-    return operator_named(name).redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+    return operator_named(name).redispatch(_CPU_KEYS, *args, **kwargs)
 
 
 def _copy(target, source, non_blocking=False):

@@ -12,6 +12,9 @@ from tests.simulated.streams import current_stream
 # Besides the pointwise operators, these take a host tensor without dimensions as a number.
 _TAKE_HOST_SCALARS = ("fill", "masked_fill", "index_fill", "index_put", "_index_put_impl", "where", "_foreach_")
 _INDEXING = ("index", "index_put", "_index_put_impl", "_unsafe_index")
+# A GPU adds up these operators' 16-bit products in fp32. Most CPUs are also many times faster that way.
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
+_16_BITS = (torch.bfloat16, torch.float16)
 
 
 class Launch:
@@ -24,7 +27,7 @@ class Launch:
             self._begin(device)
 
     def lower(self, value, *, writes=False, allows_host=lambda _: False):
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [self.lower(each, writes=writes, allows_host=allows_host) for each in value]
         if not isinstance(value, Tensor):
             return value
@@ -45,7 +48,7 @@ class Launch:
         return lowered
 
     def lift(self, value):
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return type(value)(map(self.lift, value))
         if not isinstance(value, Tensor):
             return value
@@ -78,12 +81,14 @@ class Launch:
 class Kernel:
     def __init__(self, operator):
         self._operator, self._name = operator, operator.name()
-        self._arguments = operator._schema.arguments  # no public name tells which arguments it writes to
-        self._written = {a.name for a in self._arguments if a.alias_info and a.alias_info.is_write}
+        arguments = operator._schema.arguments  # no public name tells which arguments it writes to
+        self._argument_names = [argument.name for argument in arguments]
+        self._written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
         stem = operator.overloadpacket.__name__.rstrip("_")
         self._takes_host_scalars = torch.Tag.pointwise in operator.tags or stem.startswith(_TAKE_HOST_SCALARS)
         self._fault = setting("broken").get(self._name)
         self._is_indexing = stem in _INDEXING
+        self._is_product = stem in _PRODUCTS
         self._is_random = torch.Tag.nondeterministic_seeded in operator.tags
         self._is_read_by_host = bool(
             {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operator.tags}
@@ -92,7 +97,7 @@ class Kernel:
     def __call__(self, *args, **kwargs):
         trace.announce(trace.KERNEL, self._name)
         launch = Launch(self._name, kwargs.get("device"))
-        lowered = [self._lower(launch, a.name, value) for a, value in zip(self._arguments, args, strict=False)]
+        lowered = [self._lower(launch, name, value) for name, value in zip(self._argument_names, args, strict=False)]
         options = {name: self._lower(launch, name, value) for name, value in kwargs.items()}
         if self._waits(args, kwargs):
             launch.stream.synchronize(self._name)
@@ -112,7 +117,7 @@ class Kernel:
     def _lower(self, launch, name, value):
         if name == "device":
             return "cpu"
-        if isinstance(value, torch.Generator) and not generators.is_on_device(value):
+        if name == "generator" and value is not None and not generators.is_on_device(value):
             raise RuntimeError(f"{self._name}: Expected a '{NAME}' device type for generator but found 'cpu'")
         if name in self._written:
             return launch.lower(value, writes=True)
@@ -134,10 +139,24 @@ class Kernel:
         # A number that torch had wrapped in a tensor arrives as a plain one, which may need another overload.
         is_unwrapped = len(args) > 1 and isinstance(args[1], int | float) and self._operator._overloadname == "Tensor"
         operator = self._operator.overloadpacket if is_unwrapped else self._operator
+        if self._is_product and args[0].dtype in _16_BITS and "out" not in kwargs:
+            return self._run_in_fp32(args, kwargs)
         if not self._is_random:
             return operator(*args, **kwargs)
         with generators.drawing_on_device(index):
             return operator(*args, **kwargs)
+
+    def _run_in_fp32(self, args, kwargs):
+        dtype = args[0].dtype
+        if any(isinstance(value, Tensor) and value.dtype != dtype for value in args):
+            return self._operator(*args, **kwargs)  # which refuses them, as a GPU would
+        widened = [value.float() if isinstance(value, Tensor) else value for value in args]
+        result = self._operator(*widened, **kwargs)
+        if self._written:
+            return args[0].copy_(result)
+        if isinstance(result, Tensor):
+            return result.to(dtype)
+        return tuple(None if tensor is None else tensor.to(dtype) for tensor in result)
 
 
 kernel_for = cache(Kernel)
