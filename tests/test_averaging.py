@@ -18,13 +18,12 @@ from tests.projects import (
 )
 
 EVALUATED = (
-    *(
-        "train.steps=4",
-        "optimizer={lr: 0.02, eps: 1e-4}",
-        "lora.alpha=64",
-        "ema.decay=0.9",
-        "validation={split: 0.1, levels: 1}",
-    ),
+    "train.steps=4",
+    "train.global_batch_size=4",
+    "optimizer={lr: 0.02, eps: 1e-4}",
+    "lora.alpha=64",
+    "ema.decay=0.9",
+    "validation={split: 0.1, levels: 1}",
     "sample={every: 2, steps: 2, prompts: [a dog]}",
 )
 AVERAGED = (*EVALUATED, "validation.averaged=true", "sample.averaged=true")
@@ -59,8 +58,10 @@ def test_every_strategy_evaluates_the_same_average(project, runs):
         own = (f"distributed.strategy={strategy}", f"method={method}", f"output_dir={project.folder / strategy}")
         commands += [AND, "run", "--config", project.file, *sets(*AVERAGED, *own)]
     run_ranks(project.file, "--phase", "check", *commands, ranks=2)
+    by_method = {method: project.train(*AVERAGED, f"method={method}", into=method) for method in {m for _, m in runs}}
     for strategy, method in runs:
-        alone, shared = project.train(*AVERAGED, f"method={method}", into=method), project.folder / strategy
+        alone = by_method[method]
+        shared = project.folder / strategy
         assert_same_training(shared, alone, 4)
         assert_same_sample(last_sample(shared), last_sample(alone))
         assert last_loss(shared) == pytest.approx(last_loss(alone), rel=1e-4)

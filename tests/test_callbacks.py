@@ -105,8 +105,8 @@ def test_the_best_checkpoint_is_kept_through_a_resume_and_can_be_exported(family
         *(rarely(name, "train.precision=bf16") for name in ("sd3", "flux2-dev", "z-image")),
     ],
 )
-def test_callbacks_change_nothing_and_show_what_the_checkpoint_generates(family_project, phases, name, more):
-    project, settings = family_project(name), (*SHORT, *CALLBACKS, *more.split(), "cache.name=callbacks")
+def test_callbacks_change_nothing_and_show_what_the_checkpoint_generates(quick_project, phases, name, more):
+    project, settings = quick_project(name), (*SHORT, *CALLBACKS, *more.split(), "cache.name=callbacks")
     project.preprocess(*settings)
     phases.clear()
     project.train(*settings, preprocess=False)

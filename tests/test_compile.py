@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tests.processes import launch, run_ranks
+from tests.processes import run_ranks
 from tests.projects import (
     assert_identical_runs,
     assert_same_training,
@@ -43,18 +43,22 @@ def test_a_compiled_run_matches_eager_and_resumes_bit_for_bit(project):
 @pytest.mark.parametrize("strategy", ["zero1", "fsdp2"])
 def test_sharded_runs_compile_too(project, strategy):
     """Without generating code, which is the same as for one process."""
-    square = "data.max_aspect_ratio=1"
-    settings = sets(square, "train.compile=true", f"distributed.strategy={strategy}")
+    project.set("data.max_aspect_ratio=1", "train.steps=4")
+    settings = sets("train.compile=true", f"distributed.strategy={strategy}")
     fault = " ".join(f"{name}:{rank}:0" for name in ("skip_code_generation", "forbid_recompiling") for rank in (0, 1))
     run_ranks(project.file, *settings, ranks=2, fault=fault)
-    eager = project.train(square, into="eager")
-    assert_same_training(project.output, eager, 6)
+    assert_same_training(project.output, project.train(into="eager"), 4)
+
+
+def name_a_missing_compiler():
+    """What CXX does for a process that has yet to import torch."""
+    torch._inductor.config.cpp.cxx = (None, "no-such-compiler")
 
 
 @pytest.mark.exhaustive
 def test_without_a_compiler_auto_says_so_and_trains(project):
-    broken = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(project.folder / "inductor")}
-    job = launch(project.file, launcher="python", env=broken | {"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"})
+    env = {"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR", "TORCHINDUCTOR_CACHE_DIR": str(project.folder / "inductor")}
+    job = run_ranks(project.file, *sets("data.max_aspect_ratio=1"), env=env, prepare=name_a_missing_compiler)
     assert "Compiling failed, so training runs uncompiled" in job.log
     assert len(metrics(project.output)) == 6
 
@@ -91,15 +95,15 @@ def test_cudnn_is_not_chosen_for_captions_of_every_length(family_project, name, 
 @pytest.mark.parametrize(
     "name", ["flux1-dev", "sdxl", *map(rarely, ["wan21", "z-image", "qwen-image", "sd3", "anima"])]
 )
-def test_stacked_projections_take_fewer_matmuls_for_the_same_training(family_project, seams, passes, name):
+def test_stacked_projections_take_fewer_matmuls_for_the_same_training(quick_project, seams, passes, name):
     """The stacking that compiled runs get, here without the compiler."""
-    project = family_project(name).set("train.steps=3", "train.global_batch_size=2", "checkpoint.every=1")
+    project = quick_project(name).set("train.steps=3", "train.global_batch_size=2", "checkpoint.every=1")
     project.set("optimizer.eps=1e-4", *["lora.ranks={add_q_proj: 2}"] * (name == "flux1-dev"))  # which cannot stack
 
     def matmuls_and_bytes(denoiser, batch):
         family = open_family(project.config())
         with torch.profiler.profile() as profiler:
-            family.predict({family.denoiser: denoiser}, batch.noisy, batch.timesteps, batch.inputs)
+            family.denoise({family.denoiser: denoiser}, batch.noisy, batch.timesteps, batch.inputs)
         storages = {own.data_ptr(): own.nbytes() for own in (p.untyped_storage() for p in denoiser.parameters())}
         return sum(bool(re.fullmatch("aten::(add|b)?mm_?", e.name)) for e in profiler.events()), sum(storages.values())
 
@@ -114,6 +118,6 @@ def test_stacked_projections_take_fewer_matmuls_for_the_same_training(family_pro
 def test_residual_blocks_are_compiled_only_for_few_buckets(project, seams, aspect, residual):
     compiled = []
     seams.set(torch, "compile", lambda function, **_: compiled.append(function.__qualname__) or function)
-    project.train("train.steps=1", "train.compile=true", f"data.max_aspect_ratio={aspect}")
+    project.train("train.steps=1", "train.global_batch_size=2", "train.compile=true", f"data.max_aspect_ratio={aspect}")
     assert "BasicTransformerBlock.forward" in compiled
     assert ("ResnetBlock2D.forward" in compiled) == residual

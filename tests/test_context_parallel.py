@@ -56,18 +56,19 @@ def assert_same_results(shared, alone):
 def test_shared_samples_end_with_one_processs_weights_norms_and_samples(family_project, ranks, cases):
     runs, alone = [], []
     for name, method, strategy, checkpointing in map(str.split, cases):
-        project, settings = family_project(name), (*odd(name), f"method={method}")
+        project = family_project(name)
+        settings = (*odd(name), f"method={method}", f"train.global_batch_size={2 * ranks}")  # two passes a step
         alone.append(project.train(*settings))
         own = (SHARED, f"distributed.strategy={strategy}", f"train.gradient_checkpointing={checkpointing}")
-        runs.append((project, "shared", (*settings, *own)))
+        runs.append((project, "shared", (*settings, *own, "checkpoint.every=2")))
     train_all(runs, ranks)
     for (project, *_), output in zip(runs, alone, strict=True):
         assert_same_results(project.folder / "shared", output)
 
 
 @pytest.mark.exhaustive
-def test_a_checkpoint_moves_between_degrees(family_project):
-    project, settings = family_project("wan21"), (*SHORT, "train.steps=3")
+def test_a_checkpoint_moves_between_degrees(quick_project):
+    project, settings = quick_project("wan21"), (*SHORT, "train.steps=3")
     alone = project.train(*settings)
     moved = resumed_copy(alone, 1)
     train_all([(project, moved.name, (*settings, SHARED, "distributed.strategy=fsdp2"))], ranks=2)
@@ -119,8 +120,8 @@ def test_each_rank_saves_little_over_half_the_activations(family_project, name):
 
 
 @pytest.mark.exhaustive
-def test_a_rank_that_sticks_in_a_shared_sample_is_named(family_project):
-    project = family_project("wan21")
+def test_a_rank_that_sticks_in_a_shared_sample_is_named(quick_project):
+    project = quick_project("wan21")
     settings = sets(SHARED, "distributed.timeout=10", "distributed.heartbeat_timeout=4")
     run_ranks(project.file, *settings, ranks=2, fault="sleep_in_training:1:2", status=1)
     (culprit,) = json.loads((project.output / "incident.json").read_text())["culprits"]

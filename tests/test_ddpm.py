@@ -177,6 +177,7 @@ def test_two_ranks_end_with_one_processs_weights_and_samples_under_every_strateg
             f"method={method}",
             f"train.gradient_checkpointing={number // 2 % 2}",
             f"output_dir={project.folder}/{strategy}",
+            "checkpoint.every=2",
         )
         where = (f"distributed.strategy={strategy}", f"distributed.deepspeed_config={deepspeed_config}")
         commands += [AND, "run", "--config", project.file, *sets(*settings, *own, *where)]

@@ -26,13 +26,8 @@ SHORT = (
     "optimizer.eps=1e-4",
     "optimizer.warmup_steps=0",
     "lora.ranks={to_q: 3}",
+    "report.html=false",
 )
-
-
-def quick(name):
-    return (
-        SHORT if name.startswith(("sd1", "sdxl", "wan21-i2v")) else (*SHORT, "model.max_tokens=48", "cache.name=short")
-    )
 
 
 def lora_keys(output):
@@ -41,20 +36,21 @@ def lora_keys(output):
 
 # SDXL has tests/test_strategies.py, and klein the denoiser of FLUX.2-dev.
 @pytest.mark.parametrize("name", [name if name == "qwen-image" else rarely(name) for name in FAMILIES])
-def test_two_ranks_end_with_one_processs_weights_and_keys(family_project, name):
-    project = family_project(name)
+def test_two_ranks_end_with_one_processs_weights_and_keys(quick_project, name):
+    project = quick_project(name)
     (deepspeed_config := project.folder / "tiny.json").write_text(
         json.dumps({"zero_optimization": {"stage3_param_persistence_threshold": 0}})
     )
-    alone = {method: project.train(*quick(name), f"method={method}", into=method) for method in ("lora", "full")}
+    alone = {method: project.train(*SHORT, f"method={method}", into=method) for method in ("lora", "full")}
     runs = {project.folder / "-".join(run): run for run in RUNS[FAMILIES.index(name) % 2]}
     commands = []
     for number, (output, (method, strategy)) in enumerate(runs.items()):
-        settings = (*quick(name), f"method={method}", f"train.gradient_checkpointing={number % 2}")
+        settings = (*SHORT, f"method={method}", f"train.gradient_checkpointing={number % 2}")
         where = (
             f"output_dir={output}",
             f"distributed.strategy={strategy}",
             f"distributed.deepspeed_config={deepspeed_config}",
+            "checkpoint.every=2",
         )
         commands += [AND, "run", "--config", project.file, *sets(*settings, *where)]
     run_ranks(project.file, "--phase", "check", *commands, ranks=2)
@@ -71,13 +67,13 @@ def test_two_ranks_end_with_one_processs_weights_and_keys(family_project, name):
         ("flux1-dev-controlnet", ("ddp", "zero3", "fsdp2")),
     ],
 )
-def test_two_ranks_train_and_sample_a_controlnet_as_one_process_does(family_project, name, strategies):
-    project = family_project(name)
+def test_two_ranks_train_and_sample_a_controlnet_as_one_process_does(quick_project, name, strategies):
+    project = quick_project(name)
     samples = ("sample.prompts=[a]", "sample.every=2", "sample.steps=1")
-    settings, commands = (*quick(name), *samples, "train.gradient_checkpointing=0.5"), []
+    settings, commands = (*SHORT, *samples, "train.gradient_checkpointing=0.5"), []
     alone = project.train(*settings)
     for strategy in strategies:
-        where = (f"output_dir={project.folder / strategy}", f"distributed.strategy={strategy}")
+        where = (f"output_dir={project.folder / strategy}", f"distributed.strategy={strategy}", "checkpoint.every=2")
         commands += [AND, "run", "--config", project.file, *sets(*settings, *where)]
     run_ranks(project.file, "--phase", "check", *commands, ranks=2)
     for output in (project.folder / strategy for strategy in strategies):
@@ -89,11 +85,11 @@ def test_two_ranks_train_and_sample_a_controlnet_as_one_process_does(family_proj
 @pytest.mark.parametrize(
     "name", [name if name == "z-image" else rarely(name) for name in (*FAMILIES, "flux1-dev-controlnet")]
 )
-def test_blocks_compile_whole_and_before_the_first_step(family_project, name, monkeypatch, seams):
+def test_blocks_compile_whole_and_before_the_first_step(quick_project, name, monkeypatch, seams):
     """Traced for real, but run without generating code, which tests/test_compile.py does."""
-    project = family_project(name)
+    project = quick_project(name)
     settings = (
-        *quick(name),
+        *SHORT,
         "train.steps=3",
         "train.global_batch_size=4",
         "train.gradient_checkpointing=true",

@@ -60,8 +60,8 @@ def held_bytes(denoiser):
     ("name", "kind"),
     [("flux1-dev", "int8"), ("sdxl", "nf4"), ("sdxl", "fp8"), rarely("flux1-dev", "nf4"), rarely("sdxl", "int8")],
 )
-def test_a_quantised_run_equals_a_plain_one_on_weights_quantised_beforehand(family_project, passes, name, kind):
-    project = family_project(name)
+def test_a_quantised_run_equals_a_plain_one_on_weights_quantised_beforehand(quick_project, passes, name, kind):
+    project = quick_project(name)
     quantised = project.train(*SHORT, f"train.quantise={kind}")
     small = held_bytes(passes[-1][0])
 
@@ -85,8 +85,8 @@ def test_rows_of_zeros_stay_zeros(kind):
     assert zero == 0 != other
 
 
-def test_sample_holds_the_base_as_the_training_did(family_project):
-    project = family_project("flux1-dev")
+def test_sample_holds_the_base_as_the_training_did(quick_project):
+    project = quick_project("flux1-dev")
     project.train(*SHORT, "optimizer.lr=0.05")
     model, rounded = project.own_model()
     quantise_blocks(model / "transformer", "nf4")
@@ -101,8 +101,8 @@ def test_sample_holds_the_base_as_the_training_did(family_project):
 
 
 @pytest.mark.parametrize("name", ["qwen-image", *map(rarely, ["flux2-dev", "sd1", "sd3", "z-image"])])
-def test_every_family_trains_on_a_quantised_base_in_bf16(family_project, name):
-    project, settings = family_project(name), ("train.steps=1", "train.global_batch_size=2", "train.precision=bf16")
+def test_every_family_trains_on_a_quantised_base_in_bf16(quick_project, name):
+    project, settings = quick_project(name), ("train.steps=1", "train.global_batch_size=2", "train.precision=bf16")
     (plain,) = metrics(project.train(*settings))
     (small,) = metrics(project.train(*settings, "train.quantise=int8", "train.gradient_checkpointing=true", into="8"))
     assert small["grad_norm"] != plain["grad_norm"]
@@ -138,8 +138,8 @@ def test_a_quantised_run_resumes_exactly_on_any_ranks_and_merges_into_the_exact_
         rarely("flux2-dev", "fp8", "distributed.context_parallel=2"),
     ],
 )
-def test_fsdp2_shards_a_quantised_base_and_trains_as_one_process_does(family_project, passes, name, kind, settings):
-    project, quantised = family_project(name), (*SHORT, f"train.quantise={kind}")
+def test_fsdp2_shards_a_quantised_base_and_trains_as_one_process_does(quick_project, passes, name, kind, settings):
+    project, quantised = quick_project(name), (*SHORT, f"train.quantise={kind}")
     alone = project.train(*quantised, into="alone")
     shutil.copytree(alone, project.output, ignore=shutil.ignore_patterns("step-[23]"))
     job = run_ranks(
@@ -152,9 +152,9 @@ def test_fsdp2_shards_a_quantised_base_and_trains_as_one_process_does(family_pro
 
 
 @pytest.mark.parametrize(("kind", "precision"), [("int8", "fp16"), rarely("int8", "bf16"), rarely("nf4", "bf16")])
-def test_a_gpus_all_gather_changes_no_bit_of_a_quantised_base(family_project, kind, precision):
+def test_a_gpus_all_gather_changes_no_bit_of_a_quantised_base(quick_project, kind, precision):
     """Read as 16-bit floats, some of its bytes are NaNs, which CUDA's copies do not keep."""
-    project = family_project("flux1-dev").set(*SHORT, "train.steps=1", f"train.quantise={kind}")
+    project = quick_project("flux1-dev").set(*SHORT, "train.steps=1", f"train.quantise={kind}")
     project.set(f"train.precision={precision}", "train.global_batch_size=2")
     plain = project.folder / "plain"
     then_unsharded = (AND, "run", "--config", project.file, *sets("distributed.strategy=ddp", f"output_dir={plain}"))

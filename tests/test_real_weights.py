@@ -10,7 +10,7 @@ import torch
 
 import trainer
 from tests.processes import launch, run_ranks
-from tests.projects import assert_identical_runs, pixels, sets
+from tests.projects import assert_identical_runs, pixels, resumed_copy, sets
 from trainer.demo.shapes import Place, draw_shape
 
 MODEL = "google/ddpm-cifar10-32"
@@ -45,17 +45,19 @@ def test_a_lora_lowers_stock_diffusers_loss_and_a_killed_run_resumes_exactly(hub
         "train.batch_size=2",
         "train.global_batch_size=2",
     ]
-    settings += ["train.log_every=1", "checkpoint.every=6", "sample.every=null"]
-    unbroken, resumed = ([*settings, f"output_dir={tmp_path / name}"] for name in ("unbroken", "resumed"))
+    settings += ["train.log_every=1", "checkpoint={every: 3, keep: 3}", "sample.every=null"]
+    unbroken = tmp_path / "unbroken"
+    launch("ddpm.yaml", *sets(*settings, f"output_dir={unbroken}"), launcher="accelerate", env={"HF_HUB_OFFLINE": "0"})
 
-    launch("ddpm.yaml", *sets(*unbroken), launcher="accelerate", env={"HF_HUB_OFFLINE": "0"})
+    broken = resumed_copy(unbroken, 3)
+    resumed = [*settings, f"output_dir={broken}"]
     run_ranks("ddpm.yaml", *sets(*resumed), fault="kill_at_step:0:7", status=-signal.SIGKILL)
     assert trainer.train(trainer.load_config("ddpm.yaml", resumed)).resumed_from == 6
-    assert_identical_runs(tmp_path / "unbroken", tmp_path / "resumed", STEPS)
+    assert_identical_runs(unbroken, broken, STEPS)
 
     images = torch.stack([pixels(file).permute(2, 0, 1) * 2 - 1 for file in sorted(data.iterdir())])
     pipeline = diffusers.DiffusionPipeline.from_pretrained(MODEL)
     before = loss_at_fixed_noise(pipeline, images)
     pipeline.unet.__class__ = type("UNet2DModel", (type(pipeline.unet), diffusers.loaders.PeftAdapterMixin), {})
-    pipeline.unet.load_lora_adapter(tmp_path / "unbroken/export/pytorch_lora_weights.safetensors", prefix="unet")
+    pipeline.unet.load_lora_adapter(unbroken / "export/pytorch_lora_weights.safetensors", prefix="unet")
     assert loss_at_fixed_noise(pipeline, images) < 0.98 * before  # 0.95 in these few steps

@@ -24,7 +24,7 @@ from tests.projects import (
     sets,
 )
 from tests.seams import noised
-from trainer.base.extras import import_extra
+from trainer.base.optional_imports import import_extra
 from trainer.cache.reader import CacheReader
 from trainer.families import open_family
 
@@ -37,7 +37,7 @@ def first_errors(project, passes):
     """Those of the untrained model in step 1, with their batches' timesteps."""
     family = open_family(project.config())
     denoiser, batches = family.components.load(family.denoiser), [batch for _, batch in passes]
-    errors = [family.predict({family.denoiser: denoiser}, b.noisy, b.timesteps, b.inputs) - b.target for b in batches]
+    errors = [family.denoise({family.denoiser: denoiser}, b.noisy, b.timesteps, b.inputs) - b.target for b in batches]
     return [error for batch in errors for error in batch], torch.cat([batch.timesteps for batch in batches])
 
 
@@ -200,6 +200,7 @@ def test_with_all_recipes_two_ranks_match_one_and_resume_bit_for_bit(project, st
         image.save(file)
     settings = (
         *EVERY_STEP,
+        "report.html=false",
         "model.prediction_type=v_prediction",
         "model.zero_terminal_snr=true",
         "model.max_tokens=150",

@@ -18,6 +18,7 @@ from tests.projects import (
     metrics,
     pixels,
     rarely,
+    resumed_copy,
     sets,
 )
 from tests.test_ddpm import save_tiny
@@ -27,6 +28,7 @@ SHORT = (
     "train.global_batch_size=2",
     "train.precision=fp32",
     "optimizer.eps=1e-4",
+    "optimizer.schedule=constant",  # so that a run which is extended equals one that was long from the start
     "report.html=false",
 )
 ONE_OF_EACH_PAIRED = ("kontext", "klein-edit", "qwen-edit-plus", "sdxl-controlnet", "flux1-dev-controlnet")
@@ -49,14 +51,16 @@ def asked_in_step(job):
     "name",
     [name if name == "sd1" else rarely(name) for name in (*BUILDERS, *ONE_OF_EACH_PAIRED, *WAN, *PLUGGED, "ddpm")],
 )
-def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, tmp_path, photos, name):
+def test_every_family_goes_from_images_to_exports_as_on_the_cpu(quick_project, tmp_path, photos, name):
     """With the text encoders offloaded for the captions, and on the device for the prompts."""
     has_text = name != "ddpm"
-    project = family_project(name) if has_text else Project(tmp_path, save_tiny(tmp_path / "model"), photos)
-    samples = ("sample.every=4", "sample.steps=2", f"sample.prompts={['a photo'] * has_text}")
+    project = quick_project(name) if has_text else Project(tmp_path, save_tiny(tmp_path / "model"), photos)
+    prompts = ["a photo"] if has_text else []
+    samples = ("sample.every=3", "sample.steps=2", f"sample.prompts={prompts}")
     settings = (*SHORT, *QUIET, *samples, "validation={split: 0.1, levels: 1}", "cache.path=")
     later = [(*words, *sets("train.steps=4")) for words in (("run", "--phase", "train"), ("sample",), ("export",))]
-    job = on_device(project, *settings, then=later, fault="report_step:0:0" + " no_room_for_captions:0:0" * has_text)
+    fault = "report_step:0:0 no_room_for_captions:0:0" if has_text else "report_step:0:0"
+    job = on_device(project, *settings, then=later, fault=fault)
     assert "1 x Simulated device" in job.log
     assert ("so they are offloaded" in job.log) == has_text
 
@@ -67,7 +71,6 @@ def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, 
     assert asked["upload"].count("pageable") == len(asked.get("host wait", ())) == by_diffusers
     assert "aten::_fused_adamw_" in asked["kernel"]
 
-    project.train(*settings, into="cpu")
     cpu = project.train(*settings, "train.steps=4", into="cpu")
     assert_same_training(project.output, cpu, 4)
     assert metrics(project.output, "validation.jsonl")[-1]["loss"] == pytest.approx(
@@ -90,8 +93,8 @@ def test_every_family_goes_from_images_to_exports_as_on_the_cpu(family_project, 
         ("flux1-dev-controlnet", "train.precision=bf16 train.offload_blocks=1 train.stochastic_rounding=true"),
     ],
 )
-def test_pairs_train_and_sample_in_16_bits_with_the_options_for_speed_and_memory(family_project, name, options):
-    project = family_project(name)
+def test_pairs_train_and_sample_in_16_bits_with_the_options_for_speed_and_memory(quick_project, name, options):
+    project = quick_project(name)
     settings = (*SHORT, "train.steps=2", "sample.every=2", "sample.steps=1", "sample.prompts=[a]")
     on_device(project, *settings, *options.split(), then=[("sample", "--out", project.folder / "later")])
     cpu = project.train(*settings, into="cpu")
@@ -123,7 +126,6 @@ def test_two_ranks_train_and_resume_over_a_group_that_refuses_host_tensors(proje
     sharded = (f"distributed.strategy={name}", f"distributed.offload={offload or 'none'}")
     later = ("train.steps=3", "sample={every: 3, steps: 1, images: 1, prompts: [a cat]}")
     assert "2 x Simulated device" in on_device(project, *settings, *sharded, then=[("run", *sets(*later))], ranks=2).log
-    project.train(*settings, into="cpu")
     assert_same_training(project.output, project.train(*settings, *later, into="cpu"), 3)
 
 
@@ -139,12 +141,13 @@ def test_two_ranks_train_and_resume_over_a_group_that_refuses_host_tensors(proje
         rarely("cache.captions=false cache.name=live", "aten::index_select", 1e-4),
     ],
 )
-def test_each_option_takes_the_devices_own_path_and_resumes_exactly(family_project, settings, sign, tolerance):
-    project, settings = family_project("flux1-dev"), (*SHORT, *QUIET, "optimizer.schedule=constant", *settings.split())
-    parts = [("run", *sets(f"output_dir={project.folder / 'parts'}", f"train.steps={steps}")) for steps in (3, 4)]
-    job = on_device(project, *settings, "train.steps=4", then=parts, fault="report_step:0:0")
+def test_each_option_takes_the_devices_own_path_and_resumes_exactly(quick_project, settings, sign, tolerance):
+    project, settings = quick_project("flux1-dev"), (*SHORT, *QUIET, *settings.split())
+    job = on_device(project, *settings, "train.steps=4", fault="report_step:0:0")
     assert any(sign in details for details in asked_in_step(job).values())
-    assert_identical_runs(project.output, project.folder / "parts", 4)
+    resumed = resumed_copy(project.output, 3)
+    on_device(project, *settings, "train.steps=4", f"output_dir={resumed}")
+    assert_identical_runs(project.output, resumed, 4)
     plain = project.train(*SHORT, *(s for s in settings if not re.match("train.(?!token)", s)), *QUIET, into="cpu")
     for key in ("loss", "grad_norm"):
         assert metrics(project.output)[0][key] == pytest.approx(metrics(plain)[0][key], rel=tolerance)

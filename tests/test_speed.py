@@ -12,8 +12,8 @@ from tests.processes import launch, run_ranks
 from tests.projects import assert_identical_runs, assert_same_training, metrics, resumed_copy, sets
 from tools.benchmark.counting import count_events
 from trainer import UsageError
-from trainer.methods.lora.adapters import ADAPTER
 from trainer.methods.lora.projections import fuse_projections
+from trainer.methods.lora.switch import ADAPTER
 
 SHORT = ("train.steps=2", "train.global_batch_size=4", "checkpoint.every=1", "optimizer.eps=1e-4")
 
@@ -78,8 +78,8 @@ def test_kernels_are_chosen_for_the_run_alone(project, seams):
 
 
 @pytest.mark.parametrize(("name", "method"), [("sdxl", "lora"), ("flux1-dev", "full")])
-def test_fp8_matmuls_are_close_and_resume_exactly(family_project, name, method):
-    project, settings = family_project(name), (*SHORT, f"method={method}", "train.precision=bf16")
+def test_fp8_matmuls_are_close_and_resume_exactly(quick_project, name, method):
+    project, settings = quick_project(name), (*SHORT, f"method={method}", "train.precision=bf16")
     plain, narrow = project.train(*settings, into="plain"), project.train(*settings, "train.fp8_products=true")
     for ours, theirs in zip(metrics(narrow), metrics(plain), strict=True):
         assert ours["grad_norm"] != theirs["grad_norm"]

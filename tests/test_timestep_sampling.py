@@ -58,7 +58,7 @@ def test_weights_are_bounded_and_leave_every_expectation_as_it_is(norms):
 
 def test_the_expected_gradient_is_the_plain_one(project, passes):
     """For one image and one noise, the expectation is a sum over the timesteps. These draws meet each of the 1,000."""
-    project.train("train.steps=1")
+    project.set("data.resolution=16").train("train.steps=1")
     family, config, (denoiser, _) = open_family(project.config()), project.config(), passes[0]
     reader, weights = CacheReader(project.manifest()), [own for own in denoiser.parameters() if own.requires_grad]
 
@@ -73,17 +73,20 @@ def test_the_expected_gradient_is_the_plain_one(project, passes):
         def randomness(self, step, slot):
             return (slot + 0.5) / self.batch_size, np.random.default_rng(0)
 
-    def gradient(bands, *, weighted=True):
+    def losses_and_weights(bands):
         parts = (objective, family.mask, family.conditions, torch.device("cpu"), torch.float32)
         batch = BatchLoader(reader, Evenly(), config, *parts, density=TimestepDensity(bands)).load(
             MicroBatch(1, [0] * 2000, 0, 2000)
         )
-        losses = objective.loss(networks, batch)
-        loss = (losses * batch.weights).sum() if weighted else losses.mean()
-        return torch.cat([own.flatten() for own in torch.autograd.grad(loss, weights)])
+        return objective.loss(networks, batch), batch.weights
 
-    plain, skewed = gradient([]), [2, 1, 0.5, 0.5]
-    error, bias = ((gradient(skewed, weighted=choice) - plain).norm() / plain.norm() for choice in (True, False))
+    def gradient(loss):
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, weights, retain_graph=True)])
+
+    plain = gradient(torch.dot(*losses_and_weights([])))
+    losses, sample_weights = losses_and_weights([2, 1, 0.5, 0.5])
+    error = (gradient(losses @ sample_weights) - plain).norm() / plain.norm()
+    bias = (gradient(losses.mean()) - plain).norm() / plain.norm()
     assert error < 1e-4 and bias > 0.01
 
 
@@ -124,7 +127,10 @@ def test_any_ranks_and_strategy_learn_one_processs_density_and_weights(family_pr
         own = (f"distributed.{setting}", f"method={method}", f"output_dir={project.folder / str(number)}")
         commands += [AND, "run", "--config", project.file, *sets(*own)]
     run_ranks(project.file, "--phase", "check", *commands, ranks=2)
-    for number, (_, method) in enumerate(map(str.split, runs)):
-        alone, shared = project.train(f"method={method}", into=method), project.folder / str(number)
+    methods = [run.split()[1] for run in runs]
+    by_method = {method: project.train(f"method={method}", into=method) for method in set(methods)}
+    for number, method in enumerate(methods):
+        alone = by_method[method]
+        shared = project.folder / str(number)
         assert density_of(shared) == pytest.approx(density_of(alone), rel=1e-4)
         assert_same_training(shared, alone, 3)
