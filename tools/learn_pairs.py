@@ -17,9 +17,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 import trainer
-from trainer.demo.grid import apply_edits
 from trainer.demo.model import build_tiny_sdxl, fit_vae
-from trainer.demo.shapes import COLOURS, SHAPES, SIZE, Edit, Place, draw_shape, prompt
+from trainer.demo.shapes import COLOURS, SHAPES, SIZE, Edit, Place, apply_edits, draw_shape, prompt
 
 CASES, TRAINING_PAIRS = 100, 1000
 LEAST_OVERLAP = 0.75

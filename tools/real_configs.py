@@ -20,7 +20,7 @@ from PIL import Image
 
 import trainer
 from trainer.config import Config, with_values
-from trainer.data.clips.mp4 import encode_mp4
+from trainer.data.videos import encode_mp4
 from trainer.families import open_family
 
 _WIDTH = 32

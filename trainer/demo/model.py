@@ -15,13 +15,15 @@ from trainer.base import activity
 from trainer.demo.shapes import COLOURS, SHAPES, SIZE, Place, draw_shape
 
 _TEXT_WIDTH = 32
-_VAE_STEPS, _VAE_BATCH = 500, 4
+_VAE_STEPS = 500
+_VAE_BATCH = 4
 
 
 def build_tiny_sdxl(words: Iterable[str]) -> Any:
     """SDXL's architecture with random weights. The tokenizer knows every byte, and has merges for `words`."""
     tokenizer = build_clip_tokenizer(words)
-    text_config, vae = clip_config(tokenizer), build_vae()
+    text_config = clip_config(tokenizer)
+    vae = build_vae()
     unet = diffusers.UNet2DConditionModel(
         sample_size=SIZE // 4,
         block_out_channels=(32, 64),
@@ -55,7 +57,9 @@ def build_tiny_sdxl(words: Iterable[str]) -> Any:
 
 
 def build_tiny_flux1(words: Sequence[str], *, width: int = 64, guidance_embeds: bool = True) -> Any:
-    tokenizer, vae = build_clip_tokenizer(words), build_vae(shift_factor=0.1)
+    """FLUX.1's architecture with random weights: dev's, or schnell's without `guidance_embeds`."""
+    tokenizer = build_clip_tokenizer(words)
+    vae = build_vae(shift_factor=0.1)
     t5_tokenizer, t5 = build_t5(words)
     transformer = diffusers.FluxTransformer2DModel(
         in_channels=16,
@@ -83,8 +87,9 @@ def build_tiny_kontext(words: Sequence[str], *, width: int = 64) -> Any:
     return diffusers.FluxKontextPipeline(**build_tiny_flux1(words, width=width).components)
 
 
-def build_vae(kind: str = "AutoencoderKL", **settings: Any) -> Any:
-    return getattr(diffusers, kind)(
+def build_vae(class_name: str = "AutoencoderKL", **settings: Any) -> Any:
+    """A VAE with random weights, whose latent cells are 4 x 4 pixels."""
+    return getattr(diffusers, class_name)(
         block_out_channels=(16, 16, 16),
         down_block_types=("DownEncoderBlock2D",) * 3,
         up_block_types=("UpDecoderBlock2D",) * 3,
@@ -109,15 +114,15 @@ def clip_config(tokenizer: Any, width: int = _TEXT_WIDTH) -> Any:
 
 
 def build_t5(
-    words: Iterable[str], width: int = _TEXT_WIDTH, kind: Any = transformers.T5EncoderModel
+    words: Iterable[str], width: int = _TEXT_WIDTH, encoder_class: Any = transformers.T5EncoderModel
 ) -> tuple[Any, Any]:
-    """A tokenizer that knows the letters and `words`, and its encoder."""
+    """Return a tokenizer that knows the letters and `words`, and a T5 encoder for it with random weights."""
     pieces = ["<pad>", "</s>", "<unk>", "▁", "▁a", *string.ascii_letters, *(f"▁{word}" for word in words)]
     tokenizer = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
-    config = kind.config_class(
+    config = encoder_class.config_class(
         vocab_size=len(tokenizer), d_model=width, d_kv=8, d_ff=2 * width, num_layers=1, num_heads=2
     )
-    return tokenizer, kind(config)
+    return tokenizer, encoder_class(config)
 
 
 def fit_vae(vae: Any, place: Callable[[random.Random], Place] = Place.central) -> None:
@@ -128,15 +133,14 @@ def fit_vae(vae: Any, place: Callable[[random.Random], Place] = Place.central) -
         images = [draw_shape(rng.choice(list(COLOURS)), rng.choice(SHAPES), place(rng)) for _ in range(number)]
         return torch.from_numpy(np.array(images)).permute(0, 3, 1, 2) / 127.5 - 1
 
-    vae.register_to_config(
-        scaling_factor=1 / train_vae(vae, shapes, _VAE_BATCH, lambda latents: vae.decode(latents).sample).std().item()
-    )
+    latents = train_vae(vae, shapes, _VAE_BATCH, decode=lambda latents: vae.decode(latents).sample)
+    vae.register_to_config(scaling_factor=1 / latents.std().item())
 
 
 def train_vae(
     vae: Any, draw: Callable[[int], torch.Tensor], batch_size: int, decode: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
-    """Train the VAE on batches from `draw`, and return some of its latents."""
+    """Train the VAE on the pixels that `draw(batch_size)` gives. Return the latents of 64 more samples."""
     # With a narrow initial posterior and a low beta2, every seed learns to tell red from yellow in so few steps.
     vae.quant_conv.bias.data[len(vae.quant_conv.bias) // 2 :] = -8
     optimizer = torch.optim.Adam(vae.parameters(), lr=6e-3, betas=(0.9, 0.9), fused=True)
@@ -156,6 +160,7 @@ def train_vae(
 
 
 def build_clip_tokenizer(words: Iterable[str]) -> Any:
+    """A CLIP tokenizer that knows every byte, and has one token for each of `words`."""
     alphabet = sorted(ByteLevel.alphabet())
     merges: list[tuple[str, str]] = []
     for word in words:

@@ -12,18 +12,19 @@ import transformers
 from PIL import Image
 
 from trainer.base import activity
-from trainer.data.clips.mp4 import encode_mp4
-from trainer.demo.grid import as_grid
+from trainer.data.videos import encode_mp4
 from trainer.demo.model import build_t5, train_vae
-from trainer.demo.shapes import SHAPES, SIZE, Place, draw_shape
+from trainer.demo.shapes import SAMPLING, SHAPES, Place, as_grid, draw_shape
 
 COLOURS = ("blue", "yellow")  # the VAE does not learn to tell more apart in so few steps
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 WORDS = (*COLOURS, *DIRECTIONS, "moves")
-FRAMES, FPS = 9, 8
+FRAMES = 9
+FPS = 8
 DISTANCE = 0.4
 """How far a shape moves, as a share of the image's side."""
 _CLIPS = 400
+_FRAMES_SHOWN = (0, 2, 3, 5, 6, 8)
 
 
 def prompt(colour: str, direction: str) -> str:
@@ -31,8 +32,11 @@ def prompt(colour: str, direction: str) -> str:
 
 
 def draw_clip(colour: str, direction: str, rng: random.Random) -> list[Image.Image]:
-    shape, radius, (right, down) = rng.choice(SHAPES), rng.uniform(0.18, 0.22), DIRECTIONS[direction]
-    x, y = (0.5 + rng.uniform(-0.08, 0.08) for _ in range(2))
+    shape = rng.choice(SHAPES)
+    radius = rng.uniform(0.18, 0.22)
+    x = 0.5 + rng.uniform(-0.08, 0.08)
+    y = 0.5 + rng.uniform(-0.08, 0.08)
+    right, down = DIRECTIONS[direction]
     offsets = (np.linspace(-0.5, 0.5, FRAMES) * DISTANCE).tolist()
     return [draw_shape(colour, shape, Place(radius, x + right * offset, y + down * offset)) for offset in offsets]
 
@@ -40,13 +44,14 @@ def draw_clip(colour: str, direction: str, rng: random.Random) -> list[Image.Ima
 def write_clips(folder: Path) -> None:
     rng = random.Random(0)
     for number in range(_CLIPS):
-        colour, direction = rng.choice(COLOURS), rng.choice(list(DIRECTIONS))
+        colour = rng.choice(COLOURS)
+        direction = rng.choice(list(DIRECTIONS))
         (folder / f"{number:03}.mp4").write_bytes(encode_mp4(draw_clip(colour, direction, rng), FPS))
         (folder / f"{number:03}.txt").write_text(prompt(colour, direction))
 
 
 def build_tiny_wan(words: Sequence[str], *, width: int = 64) -> Any:
-    tokenizer, t5 = build_t5(words, kind=transformers.UMT5EncoderModel)
+    tokenizer, t5 = build_t5(words, encoder_class=transformers.UMT5EncoderModel)
     vae = diffusers.AutoencoderKLWan(
         base_dim=width // 4,
         z_dim=4,
@@ -73,6 +78,7 @@ def build_tiny_wan(words: Sequence[str], *, width: int = 64) -> Any:
 
 
 def fit_clip_vae(vae: Any) -> None:
+    """Train the VAE to reconstruct clips, and record its latents' statistics, as a real VAE's config has them."""
     rng = random.Random(1)
 
     def clips(number: int) -> torch.Tensor:
@@ -80,27 +86,36 @@ def fit_clip_vae(vae: Any) -> None:
         return torch.from_numpy(np.array(drawn)).permute(0, 4, 1, 2, 3) / 127.5 - 1
 
     def decode(latents: torch.Tensor) -> torch.Tensor:
-        """Before the VAE clamps its output, which would leave an all-white one without a gradient."""
+        """The decoder's pixels before the VAE clamps them, which would leave white ones without a gradient."""
         parts: list[torch.Tensor] = []
         with vae.decoder.register_forward_hook(lambda _, __, part: parts.append(part)):
             vae.decode(latents)
         return torch.cat(parts, dim=2)
 
-    latents = train_vae(vae, clips, 2, decode).transpose(0, 1).flatten(1)
-    vae.register_to_config(latents_mean=latents.mean(1).tolist(), latents_std=latents.std(1).tolist())
+    by_channel = train_vae(vae, clips, batch_size=2, decode=decode).transpose(0, 1).flatten(1)
+    vae.register_to_config(latents_mean=by_channel.mean(1).tolist(), latents_std=by_channel.std(1).tolist())
 
 
 def generate_clips(pipeline: Any, prompts: Sequence[str], max_tokens: int | None) -> list[list[Image.Image]]:
     pipeline.set_progress_bar_config(disable=True)
-    size = {"height": SIZE, "width": SIZE, "num_frames": FRAMES, "max_sequence_length": max_tokens or 512}
-    settings = {"num_inference_steps": 20, "guidance_scale": 1, "output_type": "pil"}
     with activity.phase("sampling"):
-        return pipeline(list(prompts), generator=torch.Generator().manual_seed(0), **size, **settings).frames
+        return pipeline(
+            list(prompts),
+            generator=torch.Generator().manual_seed(0),
+            num_frames=FRAMES,
+            max_sequence_length=max_tokens or 512,
+            output_type="pil",
+            **SAMPLING,
+        ).frames
 
 
 def generate_motion_grid(pipeline: Any, max_tokens: int | None) -> bytes:
-    """A row for each direction, with some of its clip's frames."""
-    prompts, shown = list(map(prompt, COLOURS * 2, DIRECTIONS)), (0, 2, 3, 5, 6, 8)
-    clips = generate_clips(pipeline, prompts, max_tokens)
-    labels = [f"frame {at + 1}" if at else text for text in prompts for at in shown]
-    return as_grid(labels, [frames[at] for frames in clips for at in shown])
+    """A PNG with a row for each direction, which shows some frames of a generated clip."""
+    prompts = [prompt(colour, direction) for colour, direction in zip(COLOURS * 2, DIRECTIONS, strict=True)]
+    labels = []
+    images = []
+    for text, frames in zip(prompts, generate_clips(pipeline, prompts, max_tokens), strict=True):
+        for number in _FRAMES_SHOWN:
+            labels.append(text if number == 0 else f"frame {number + 1}")
+            images.append(frames[number])
+    return as_grid(labels, images)
