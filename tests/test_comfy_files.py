@@ -32,9 +32,9 @@ from trainer.base.devices import CPU
 from trainer.cache.index import ModelIndex
 from trainer.cache.layout import Cache
 from trainer.families.inputs.text import Text
-from trainer.families.loading import headers, ldm, scaled_fp8, unpacking
-from trainer.families.loading.fingerprints import fingerprint, has_fingerprint, sampled_fingerprint
-from trainer.families.loading.joined_shards import JoinedShards
+from trainer.families.loading import conversion, tensor_files
+from trainer.families.loading import weights as stored_weights
+from trainer.families.loading.fingerprints import JoinedShards, fingerprint, has_fingerprint, sampled_fingerprint
 
 
 def embedding(family):
@@ -69,7 +69,7 @@ def test_a_scale_covers_its_tensor_row_or_block(axes, scaled_axes):
     expanded = scale = torch.rand([blocks for blocks, _ in axes[:scaled_axes]])
     for axis, (_, length) in enumerate(axes):
         expanded = expanded.repeat_interleave(length, axis) if axis < scaled_axes else expanded[..., None]
-    assert torch.equal(scaled_fp8.widened(weight, scale), weight.float() * expanded)
+    assert torch.equal(tensor_files.apply_scale(weight, scale), weight.float() * expanded)
 
 
 @pytest.mark.parametrize("trains", [False, rarely(True)])
@@ -112,8 +112,8 @@ def test_a_components_fingerprint_is_the_same_in_one_piece_and_in_shards(family_
     config, _ = family.files.fetch("vae")
     shutil.rmtree(config.parent)
 
-    monkeypatch.setattr(headers.psutil, "virtual_memory", lambda: type("Memory", (), {"total": 1000}))
-    monkeypatch.setattr(unpacking, "_SHARD_BYTES", 20_000)
+    monkeypatch.setattr(tensor_files.psutil, "virtual_memory", lambda: type("Memory", (), {"total": 1000}))
+    monkeypatch.setattr(stored_weights, "_SHARD_BYTES", 20_000)
     family = family_of(project, replaced)
     assert len([file for file in family.files.fetch("vae") if file.suffix == ".safetensors"]) > 2
     assert_holds(family, "vae", expected)
@@ -129,9 +129,9 @@ def test_a_components_fingerprint_is_the_same_in_one_piece_and_in_shards(family_
 def test_a_component_larger_than_the_hosts_memory_is_converted_shard_by_shard(family_project, monkeypatch):
     project = family_project("sd1")
     expected, family = weights_of(project.model / "unet"), family_of(project)
-    monkeypatch.setattr(headers.psutil, "virtual_memory", lambda: type("Memory", (), {"total": 1000}))
-    monkeypatch.setattr(unpacking, "_SHARD_BYTES", 100_000)
-    family = opened(project, ldm.unet_layout(expected, family.components.denoiser_settings))
+    monkeypatch.setattr(tensor_files.psutil, "virtual_memory", lambda: type("Memory", (), {"total": 1000}))
+    monkeypatch.setattr(stored_weights, "_SHARD_BYTES", 100_000)
+    family = opened(project, conversion.unet_layout(expected, family.components.denoiser_settings))
     assert len([file for file in family.files.fetch("unet") if file.suffix == ".safetensors"]) > 2
     assert_holds(family, "unet", expected)
 
@@ -208,7 +208,7 @@ def test_sd15s_clip_needs_no_text_model_prefix(family_project):
 def test_sdxls_projection_is_transposed_only_without_weight_in_its_name(family_project):
     project, prefix = family_project("sdxl"), "conditioner.embedders.1.model."
     state, base = family_of(project).components.load("text_encoder_2").state_dict(), configs_of(project)
-    original = ldm.open_clip_layout(state, prefix)
+    original = conversion.open_clip_layout(state, prefix)
     linear = without("text_projection", original) | {f"{prefix}text_projection.weight": state["text_projection.weight"]}
     both = original | {f"{prefix}text_projection.weight": torch.zeros_like(state["text_projection.weight"])}
     for tensors in (original, linear, both):
@@ -236,7 +236,9 @@ def test_flux1s_original_layout_is_read_with_either_name_for_its_norms(family_pr
 def test_flux2s_original_vae_is_read(family_project):
     project = family_project("flux2-klein")
     state = weights_of(project.model / "vae")
-    original = {name.removeprefix("first_stage_model."): tensor for name, tensor in ldm.vae_layout(state).items()}
+    original = {
+        name.removeprefix("first_stage_model."): tensor for name, tensor in conversion.vae_layout(state).items()
+    }
     moved = {re.sub("^quant", "encoder.quant", re.sub("^post_", "decoder.post_", k)): t for k, t in original.items()}
     assert_holds(family_of(project, f"model.vae={written(project, moved, 'ae')}"), "vae", state)
 

@@ -96,7 +96,7 @@ def test_a_denoiser_that_returns_our_target_leads_the_pipeline_to_the_image(fami
             "text": family.text.collate([sample.inputs["text"]]),
             "view": {"geometry": torch.tensor([sample.view.geometry])},
         }
-        answer = family.predict({family.denoiser: echo}, numbers, torch.tensor([time]), inputs)
+        answer = family.denoise({family.denoiser: echo}, numbers, torch.tensor([time]), inputs)
         return stacked(seen[0]).long() - 1, seen[1].item(), answer / numbers
 
     (places, at_zero, sign), (_, at_one, _) = probe(0.0), probe(1.0)

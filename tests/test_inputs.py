@@ -10,7 +10,7 @@ from trainer import families
 from trainer.cache.reader import CacheReader
 from trainer.commands.inspection.forecast import forecast
 from trainer.families.inputs import Input
-from trainer.families.models.sdxl import SDXL
+from trainer.families.models.sd import SDXL
 
 
 class Joint(Input):

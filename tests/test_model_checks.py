@@ -20,7 +20,7 @@ from tests.projects import edit_weights
 from trainer import UsageError
 from trainer.commands.inspection.forecast import forecast
 from trainer.families import check_model, detect_base
-from trainer.families.loading import ldm
+from trainer.families.loading import conversion
 from trainer.families.loading.single_file import SingleFile
 
 ONE = torch.ones(1)
@@ -32,7 +32,7 @@ def check(project, *overrides):
 
 
 def original_unet(project):
-    return ldm.unet_layout(weights_of(project.model / "unet"), family_of(project).components.denoiser_settings)
+    return conversion.unet_layout(weights_of(project.model / "unet"), family_of(project).components.denoiser_settings)
 
 
 def test_an_unusable_denoiser_is_refused_by_plan_and_before_any_encoding(project):
@@ -89,7 +89,7 @@ def test_every_tensor_that_is_left_out_is_named_once(project, caplog):
     caplog.set_level(logging.INFO, "trainer")
     harmless = {"alphas_cumprod": ONE, "first_stage_model.loss.logvar": ONE}
     unknown = {"control_model.input": ONE, "text_encoders.gemma.weight": ONE, f"{PREFIX}stray": ONE}
-    vae = ldm.vae_layout(weights_of(project.model / "vae"))
+    vae = conversion.vae_layout(weights_of(project.model / "vae"))
     tensors = original_unet(project) | vae | {name: ONE.clone() for name in harmless | unknown}
     family = family_of(project, *as_single_file(project, tensors))
     check_model(family, project.config(), encodes=True)
@@ -102,9 +102,9 @@ def test_every_tensor_that_is_left_out_is_named_once(project, caplog):
 
 def test_a_tensor_under_two_names_and_a_replaced_vae_are_named(project, caplog):
     caplog.set_level(logging.INFO, "trainer")
-    clip = ldm.clip_layout(weights_of(project.model / "text_encoder"), "conditioner.embedders.0.transformer.")
+    clip = conversion.clip_layout(weights_of(project.model / "text_encoder"), "conditioner.embedders.0.transformer.")
     clip["conditioner.embedders.0.transformer.final_layer_norm.bias"] = ONE
-    tensors = original_unet(project) | clip | ldm.vae_layout(weights_of(project.model / "vae"))
+    tensors = original_unet(project) | clip | conversion.vae_layout(weights_of(project.model / "vae"))
     check(project, *as_single_file(project, tensors), f"model.vae={written(project, tensors, 'other')}")
     for words in ("final_layer_norm.bias (a second copy)", "model.vae replaces the vae in", "only the vae of"):
         assert caplog.text.count(words) == 1

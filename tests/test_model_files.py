@@ -15,7 +15,7 @@ from tests.models import stock
 from tests.processes import started_ranks
 from tests.projects import assert_identical_runs, edit_weights, sets, write_files
 from trainer.families import detect_base, open_family
-from trainer.families.loading import ldm
+from trainer.families.loading import conversion
 from trainer.families.loading.single_file import SingleFile
 
 SHORT = ("train.steps=1", "train.global_batch_size=2")
@@ -63,10 +63,11 @@ def test_an_all_in_one_file_in_fp8_gives_every_component(family_project):
     project = family_project("flux1-dev")
     pipeline, transformer = stock(project.model), weights_of(project.model / "transformer")
     tensors = under(PREFIX, {name: tensor.to(torch.float8_e4m3fn) for name, tensor in transformer.items()})
-    tensors |= ldm.clip_layout(pipeline.text_encoder.state_dict(), "text_encoders.clip_l.transformer.")
+    tensors |= conversion.clip_layout(pipeline.text_encoder.state_dict(), "text_encoders.clip_l.transformer.")
     tensors |= under("text_encoders.t5xxl.transformer.", weights_of(project.model / "text_encoder_2"))
     tensors |= {
-        name.replace("first_stage_model", "vae"): t for name, t in ldm.vae_layout(pipeline.vae.state_dict()).items()
+        name.replace("first_stage_model", "vae"): t
+        for name, t in conversion.vae_layout(pipeline.vae.state_dict()).items()
     }
     family = opened(project, tensors, configs_of(project))
     for name in ("vae", "text_encoder", "text_encoder_2"):
@@ -139,7 +140,7 @@ def test_another_vae_costs_the_latents_only_and_goes_into_the_export(family_proj
     from_folder = project.samples(own)["01.png"][1].inputs["latent"]
 
     file = project.folder / "vae.safetensors"
-    original = ldm.vae_layout(load_file(vae / "diffusion_pytorch_model.safetensors"))
+    original = conversion.vae_layout(load_file(vae / "diffusion_pytorch_model.safetensors"))
     save_file({name.partition(".")[2]: tensor for name, tensor in original.items()}, file)
     exported = stock(project.train(*SHORT, own, f"model.vae={file}", "export.merged=true") / "export/pipeline").vae
     torch.testing.assert_close(project.samples(own)["01.png"][1].inputs["latent"], from_folder)

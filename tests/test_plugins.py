@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import trainer
+import trainer.contrib.chroma
 from tests.processes import Job, run_ranks
 from tests.projects import (
     assert_identical_runs,
@@ -19,8 +20,10 @@ from tests.projects import (
     saved,
     sets,
 )
-from trainer.checkpoint.format import Marker
+from trainer.checkpoint.format import CheckpointMarker
 from trainer.config import dump_config
+from trainer.contrib.chroma import Chroma
+from trainer.plugins import Family
 
 SHORT = ("train.steps=2", "checkpoint.every=1", "optimizer={lr: 0.01, eps: 1e-4}", "lora.targets=[to_q, to_v]")
 SAMPLED = (*SHORT, "sample.every=2", "sample.steps=2", "sample.prompts=[a dog]", "model.max_tokens=8", "cache.path=")
@@ -86,6 +89,43 @@ def test_an_outside_video_family_displaces_ours_only_when_it_is_named(family_pro
     assert_like_ours(theirs, ours)
 
 
+class ChromaWithItsOwnNames(Chroma):
+    """Its attributes have names that `Family` uses too, but does not document."""
+
+    denoiser = "mine"
+    blocks = 57
+
+    def __init__(self, config, max_tokens):
+        super().__init__(config, max_tokens)
+        self.text = self.inputs = self.files = "mine"
+
+    def predict(self, transformer, batch):
+        assert (self.denoiser, self.blocks, self.text, self.inputs, self.files) == ("mine", 57, "mine", "mine", "mine")
+        self.mask = self.latent = None
+        return super().predict(transformer, batch)
+
+
+def test_a_family_may_have_attributes_of_its_own_under_any_undocumented_name(family_project, monkeypatch):
+    project = family_project("chroma").set(*SAMPLED, "train.global_batch_size=2")
+    plain = project.train(into="plain")
+    monkeypatch.setattr(trainer.contrib.chroma, "Chroma", ChromaWithItsOwnNames)
+    assert_identical_runs(project.train(), plain, 2)
+
+
+@pytest.mark.parametrize(
+    ("method", "replacement", "words"),
+    [
+        ("encode_text", Family.encode_text, "lacks encode_text"),
+        ("text_shapes", lambda self: {"sequence": (8, 5)}, "but its text_shapes are"),
+        ("predict", lambda self, transformer, batch: batch.noisy[:, :1], r"predicts \[\d+, 1, "),
+    ],
+)
+def test_a_family_that_breaks_the_interface_is_named(family_project, monkeypatch, method, replacement, words):
+    monkeypatch.setattr(Chroma, method, replacement)
+    with pytest.raises(trainer.UsageError, match=f"The plug-in `chroma`.* {words}"):
+        family_project("chroma").train(*SAMPLED, "model.family=chroma")
+
+
 @pytest.mark.parametrize("key", ["callbacks.hook", "loss.options"])
 @pytest.mark.parametrize(
     "option",
@@ -115,7 +155,7 @@ def test_a_run_with_a_credential_stores_none_and_resumes_from_a_checkpoint_that_
         trainer.train(trainer.load_config(output / "config.yaml", ["loss.options.auth=hunter2"]))
 
     file = output / "checkpoints/step-1/checkpoint.json"
-    marker = Marker.decode(file.read_bytes(), file)
+    marker = CheckpointMarker.decode(file.read_bytes(), file)
     marker.provenance.config["loss"]["options"]["auth"] = "hunter2"  # as the first release stored it
     file.write_bytes(marker.encode())
     project.train(*settings, "train.steps=2")

@@ -22,7 +22,7 @@ from trainer.commands.inspection.forecast import forecast
 from trainer.config.schema import TimestepsConfig
 from trainer.data import clips
 from trainer.data.buckets import Clip
-from trainer.data.clips.mp4 import encode_mp4
+from trainer.data.videos import encode_mp4
 from trainer.families import open_family
 
 every_variant = pytest.mark.parametrize("name", VIDEO)

@@ -4,9 +4,11 @@ import inspect
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import diffusers
 import numpy as np
@@ -29,12 +31,13 @@ from trainer.methods.lora.files import DIFFUSERS_FILE
 __all__ = ["FamilySuite"]
 
 _CAPTIONS = ("a dog", "a photo of a vase on a table", "berries", "a cat on a mat")
-_HEIGHT, _WIDTH = 48, 80
-_DEADLINE = 600
+_HEIGHT = 48
+_WIDTH = 80
+_DEADLINE_SECONDS = 600
 
 
 class FamilySuite:
-    """A subclass defines `save_model`. The stock pipeline is the reference for everything."""
+    """Tests that hold a family to its stock pipeline. A subclass named `Test...` defines `save_model`."""
 
     family: str | None = None
     """`model.family`, if the model is not detected."""
@@ -44,24 +47,28 @@ class FamilySuite:
         raise NotImplementedError
 
     def load_stock(self, folder: Path) -> Any:
+        """Load the stock pipeline from a folder that `save_model` or an export has written."""
         return diffusers.DiffusionPipeline.from_pretrained(folder)
 
     def call_stock(self, pipeline: Any, prompt: str, *, guided: bool, **options: Any) -> np.ndarray:
         """The pipeline's images, at its own default guidance or without any."""
-        return pipeline(prompt=prompt, **options, **{} if guided else {"guidance_scale": 1}).images
+        if not guided:
+            options["guidance_scale"] = 1
+        return pipeline(prompt=prompt, **options).images
 
     def run_two_ranks(self, config: Path, *overrides: str) -> None:
+        """Train on two ranks with torchrun. The overrides have the syntax of `--set`."""
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command = ["--module", "trainer", "run", f"--config={config}", *(f"--set={own}" for own in overrides)]
+        command = ["--module", "trainer", "run", f"--config={config}", *(f"--set={override}" for override in overrides)]
         with subprocess.Popen([*launcher, "--nproc-per-node=2", *command]) as job:
             try:
-                assert job.wait(_DEADLINE) == 0
+                assert job.wait(_DEADLINE_SECONDS) == 0
             finally:
                 job.terminate()  # on which the launcher ends its ranks
 
     @pytest.fixture(scope="class")
     def folder(self, tmp_path_factory: pytest.TempPathFactory) -> Path:
-        """Holds the model, and a LoRA that has been trained on it."""
+        """A folder with the model, its data, `run.yaml`, and in `lora/` a run of two steps."""
         folder = tmp_path_factory.mktemp("family")
         torch.manual_seed(0)
         self.save_model(folder / "model")
@@ -95,49 +102,41 @@ class FamilySuite:
 
     def test_predict_on_cached_captions_denoises_as_the_pipeline_does(self, folder: Path) -> None:
         """This covers the text, the packing, the positions, the time's scale, the sign and the latents' units."""
-        family, pipeline = open_family(config := self._config(folder)), self.load_stock(folder / "model")
-        reader = CacheReader(manifest := require_manifest(config))
-        caption, (sample,) = manifest.table("texts")["captions"][0].as_py()[0], reader.read([0])
-        denoiser, vae, decoded = getattr(pipeline, family.denoiser), pipeline.vae, list[Tensor]()
-        decode = vae.decode
-
-        def recording(latents: Tensor, **options: Any) -> Any:
-            decoded.append(latents)
-            return decode(latents, **options)
-
-        vae.decode = recording
-        with denoiser.register_forward_hook(lambda *given: tuple(map_tensors(list(given[2]), torch.zeros_like))):
-            self._stock_image(pipeline, caption, guided=False)  # which therefore decodes its noise
-        self._stock_image(pipeline, caption, guided=False)
-
-        # The cache's units follow from the VAE's own encoding of the same picture.
-        pixels = torch.from_numpy(np.array(Image.open(manifest.table("texts")["source"][0].as_py()))).permute(2, 0, 1)
-        with torch.no_grad():
-            own = vae.encode((pixels / 127.5 - 1).view(1, 3, *[1] * (decoded[0].ndim - 4), _HEIGHT, _WIDTH))
-        mean, cached = own.latent_dist.mean.flatten(2)[0], sample.inputs["latent"]["mean"]
-        scale = (cached.flatten(1).std(1) / mean.std(1))[:, None]
-        offset = cached.flatten(1).mean(1, keepdim=True) - scale * mean.mean(1, keepdim=True)
-        latents, expected = ((each.flatten(2)[0] * scale + offset).view(1, *cached.shape) for each in decoded)
-
+        config = self._config(folder)
+        family = open_family(config)
         assert family.text
+        manifest = require_manifest(config)
+        (sample,) = CacheReader(manifest).read([0])
+        caption = manifest.table("texts")["captions"][0].as_py()[0]
+        image = Image.open(manifest.table("texts")["source"][0].as_py())
+
+        pipeline = self.load_stock(folder / "model")
+        denoiser = getattr(pipeline, family.denoiser)
+        with denoiser.register_forward_hook(_predict_zeros):  # the pipeline then decodes the noise that it began with
+            stock_noise = self._stock_latents(pipeline, caption)
+        stock_result = self._stock_latents(pipeline, caption)
+        to_cache_units = _unit_conversion(pipeline.vae, image, sample.inputs["latent"]["mean"], stock_result.ndim)
+        noise = to_cache_units(stock_noise)
+        expected = to_cache_units(stock_result)
+
         inputs: Inputs = {"text": family.text.collate([sample.inputs["text"]])}
-        noise, sigmas = latents, pipeline.scheduler.sigmas
-        for sigma, following in pairwise(sigmas):
+        latents = noise
+        for sigma, next_sigma in pairwise(pipeline.scheduler.sigmas):
             with torch.no_grad():
-                velocity = family.predict({family.denoiser: denoiser}, latents, sigma[None], inputs)
-            latents = latents + (following - sigma) * velocity
+                velocity = family.denoise({family.denoiser: denoiser}, latents, sigma[None], inputs)
+            latents = latents + (next_sigma - sigma) * velocity
         assert (latents - expected).norm() < 1e-3 * (expected - noise).norm()
 
     def test_timesteps_are_shifted_as_the_pipeline_shifts_them(self, folder: Path) -> None:
-        family, pipeline, levels = open_family(self._config(folder)), self.load_stock(folder / "model"), [0.9, 0.5]
+        family = open_family(self._config(folder))
+        pipeline = self.load_stock(folder / "model")
         if not (family.files.is_modular or "sigmas" in inspect.signature(pipeline).parameters):
             pytest.skip("the pipeline takes no sigmas")
+        levels = [0.9, 0.5]
         self._stock_image(pipeline, "a", guided=False, sigmas=levels)
-        latents = torch.zeros(2, *family.latent.shapes({"image": (_HEIGHT, _WIDTH)})["mean"])
         process = family.noise_process(TimestepsConfig(distribution="uniform"))
-        torch.testing.assert_close(
-            process.timesteps(torch.tensor(levels), latents.shape[2:]), pipeline.scheduler.sigmas[:2]
-        )
+        shifted = process.timesteps(torch.tensor(levels), family.latent.grid({"image": (_HEIGHT, _WIDTH)}))
+        torch.testing.assert_close(shifted, pipeline.scheduler.sigmas[:2])
 
     def test_samples_and_exports_are_the_stock_pipelines(self, folder: Path) -> None:
         pipeline = self.load_stock(folder / "model")
@@ -148,7 +147,8 @@ class FamilySuite:
         merged = self._stock_image(self.load_stock(folder / "lora/export/pipeline"), _CAPTIONS[1], guided=True)
         (during,) = (folder / "lora/samples/step-2").iterdir()
         (after,) = trainer.sample(self._config(folder), out=str(folder / "after")).images
-        for image in (merged, *(np.array(Image.open(file)) / 255 for file in (during, after.file))):
+        samples = [np.array(Image.open(file)) / 255 for file in (during, after.file)]
+        for image in [merged, *samples]:
             assert np.abs(image - expected).max() < 1.5 / 255
 
     def test_a_resume_is_exact(self, folder: Path) -> None:
@@ -157,18 +157,21 @@ class FamilySuite:
 
     @pytest.mark.parametrize("setting", ["train.batch_size=1", "train.gradient_checkpointing=true"])
     def test_padding_and_checkpointing_change_no_gradient(self, folder: Path, setting: str) -> None:
-        """With one image, the order of batches cannot differ. Its captions have different lengths."""
+        """The data is one image with captions of different lengths, so the batch size cannot change the order."""
         (folder / "one").mkdir(exist_ok=True)
         shutil.copy(folder / "data/0.png", folder / "one")
         (folder / "one/0.txt").write_text("\n".join(_CAPTIONS))
         source = f"data.sources=[{{path: '{folder / 'one'}', several_captions: true, repeats: 4}}]"
-        plain, other = (f"{setting.partition('=')[0]}-{number}" for number in range(2))
+        key, _, _ = setting.partition("=")
+        plain = f"{key}-plain"
+        changed = f"{key}-changed"
         self._train(folder, plain, source, "cache.name=one")
-        self._train(folder, other, source, "cache.name=one", setting)
-        _assert_same_training(folder / other, folder / plain)
+        self._train(folder, changed, source, "cache.name=one", setting)
+        _assert_same_training(folder / changed, folder / plain)
 
     def test_plan_knows_the_size_of_the_cache(self, folder: Path) -> None:
-        planned = forecast(config := self._config(folder), 1)
+        config = self._config(folder)
+        planned = forecast(config, 1)
         latent_bytes, text_bytes = CacheReader(require_manifest(config)).latent_and_text_bytes()
         assert planned.latent_bytes == latent_bytes
         text = open_family(config).text
@@ -176,7 +179,7 @@ class FamilySuite:
             assert planned.text_bytes == text_bytes
 
     @pytest.mark.parametrize(("method", "strategy"), [("full", "ddp"), ("lora", "fsdp2")])
-    def test_two_ranks_end_with_one_processs_weights(self, folder: Path, method: str, strategy: str) -> None:
+    def test_two_ranks_end_with_the_weights_of_one_process(self, folder: Path, method: str, strategy: str) -> None:
         if torch.accelerator.device_count() == 1:
             pytest.skip("it needs two GPUs or none")
         settings = [f"method={method}"]
@@ -197,17 +200,48 @@ class FamilySuite:
 
     def _stock_image(self, pipeline: Any, prompt: str, *, guided: bool, **options: Any) -> np.ndarray:
         options |= {"height": _HEIGHT, "width": _WIDTH, "num_inference_steps": 2, "output_type": "np"}
-        return self.call_stock(pipeline, prompt, guided=guided, generator=torch.Generator().manual_seed(0), **options)[
-            0
-        ]
+        generator = torch.Generator().manual_seed(0)
+        return self.call_stock(pipeline, prompt, guided=guided, generator=generator, **options)[0]
+
+    def _stock_latents(self, pipeline: Any, prompt: str) -> Tensor:
+        """The latents that the pipeline gives its VAE to decode, without guidance."""
+        with mock.patch.object(pipeline.vae, "decode", wraps=pipeline.vae.decode) as decode:
+            self._stock_image(pipeline, prompt, guided=False)
+        return decode.call_args.args[0]
+
+
+def _predict_zeros(denoiser: Any, args: tuple, outputs: tuple) -> tuple:
+    return tuple(map_tensors(list(outputs), torch.zeros_like))
+
+
+def _unit_conversion(vae: Any, image: Image.Image, cached: Tensor, ndim: int) -> Callable[[Tensor], Tensor]:
+    """The function from the VAE's latents to the cache's, found by comparing their encodings of the same image.
+
+    `ndim` is 5 for a video VAE, whose latents have an axis of frames.
+    """
+    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1
+    if ndim == 5:
+        pixels = pixels.unsqueeze(2)
+    with torch.no_grad():
+        encoded = vae.encode(pixels.contiguous()).latent_dist.mean.flatten(2)[0]
+    scale = cached.flatten(1).std(1, keepdim=True) / encoded.std(1, keepdim=True)
+    offset = cached.flatten(1).mean(1, keepdim=True) - scale * encoded.mean(1, keepdim=True)
+    return lambda latents: (latents.flatten(2)[0] * scale + offset).view(1, *cached.shape)
 
 
 def _weights(output: Path, step: int) -> dict[str, Tensor]:
-    files = (output / f"checkpoints/step-{step}").glob("weights-*")
-    return {name: tensor for file in files for name, tensor in safetensors.torch.load_file(file).items()}
+    weights: dict[str, Tensor] = {}
+    for file in (output / f"checkpoints/step-{step}").glob("weights-*"):
+        weights |= safetensors.torch.load_file(file)
+    return weights
+
+
+def _distance(weights: dict[str, Tensor], reference: dict[str, Tensor]) -> Tensor:
+    return torch.cat([(weights[name] - reference[name]).flatten() for name in reference]).norm()
 
 
 def _assert_same_training(output: Path, reference: Path) -> None:
-    found, expected, before = _weights(output, 2), _weights(reference, 2), _weights(reference, 1)
-    error, change = (torch.cat([(own[n] - expected[n]).flatten() for n in expected]).norm() for own in (found, before))
-    assert error < 1e-3 * change
+    """Assert that two runs' last weights differ by less than a thousandth of what the last step changed."""
+    expected = _weights(reference, 2)
+    last_change = _distance(_weights(reference, 1), expected)
+    assert _distance(_weights(output, 2), expected) < 1e-3 * last_change

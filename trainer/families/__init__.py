@@ -1,13 +1,15 @@
-"""Everything that differs between model families."""
+"""Everything that differs between model families. This file finds a model's family, and `base.py` has the interface."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from trainer.base.entry_points import plugin_names
 from trainer.base.errors import UsageError
-from trainer.config.schema import Config, ModelConfig
+from trainer.base.optional_imports import load_plugin, plugin_names
+from trainer.config import Config, with_values
+from trainer.config.schema import ModelConfig
 from trainer.families.base import Family
-from trainer.families.clip_settings import settle_clips
+from trainer.families.inputs.clips import FRAMES_IN_A_LATENT
 from trainer.families.loading.files import INDEX, ModelFiles
 from trainer.families.loading.repository import Repository, fetch_file, is_single_file
 from trainer.families.loading.single_file import ZERO_REFERENCE_TIMESTEP, Signature, SingleFile
@@ -15,124 +17,159 @@ from trainer.families.models.controlnets import CONTROLNETS
 from trainer.families.models.ddpm import DDPM
 from trainer.families.models.flux1 import Flux1, Kontext
 from trainer.families.models.flux2 import Flux2, Flux2Klein
-from trainer.families.models.qwen_image import QwenImage
-from trainer.families.models.qwen_image_edit import QwenImageEdit, QwenImageEditPlus
-from trainer.families.models.sd import SD
+from trainer.families.models.qwen_image import QwenImage, QwenImageEdit, QwenImageEditPlus
+from trainer.families.models.sd import SD, SDXL
 from trainer.families.models.sd3 import SD3
-from trainer.families.models.sdxl import SDXL
 from trainer.families.models.wan import Wan, WanImageToVideo, expert_in_name
 from trainer.families.models.z_image import ZImage
-from trainer.families.plugged import load_family
 
-__all__ = ["FAMILIES", "Family", "check_model", "likely_expert", "open_family", "settle_clips", "stored_networks"]
+__all__ = [
+    "FAMILIES",
+    "Family",
+    "check_clip_length",
+    "check_model",
+    "detect_base",
+    "likely_expert",
+    "open_family",
+    "settle_clips",
+    "stored_networks",
+]
 
 log = logging.getLogger(__name__)
 
 # An editing model comes before its base, whose signature its single files match too.
 FAMILIES: tuple[type[Family], ...] = (
-    *(DDPM, Kontext, Flux1, Flux2, Flux2Klein),
-    *(QwenImageEditPlus, QwenImageEdit, QwenImage, SD, SD3, SDXL, WanImageToVideo, Wan, ZImage),
+    DDPM,
+    Kontext,
+    Flux1,
+    Flux2,
+    Flux2Klein,
+    QwenImageEditPlus,
+    QwenImageEdit,
+    QwenImage,
+    SD,
+    SD3,
+    SDXL,
+    WanImageToVideo,
+    Wan,
+    ZImage,
+)
+
+_REQUIRED_OF_PLUGINS = ("encode_text", "generate", "name", "pipeline", "predict", "text_shapes")
+_OPTIONAL_FOR_PLUGINS = (
+    "classes",
+    "clip_lengths",
+    "comfy_prefix",
+    "default_tokens",
+    "fps",
+    "lora_targets",
+    "original_name",
+    "reference_size",
+    "references",
+    "trims_text",
+    "unguided",
+    "version",
 )
 
 
 def open_family(config: Config) -> Family:
-    """Detect the family. Loads no weights."""
+    """Detect the family of `model.path`, and refuse the settings that it cannot use. No weights are loaded."""
     files = _open_files(config.model)
     if config.model.image_to_video:
         _choose_image_to_video(files)
-    kind = _choose_family(config.model, files.index.get("_class_name"))
-    if config.method == "controlnet" and kind not in CONTROLNETS:
-        names = ", ".join(kind.name for kind in CONTROLNETS)
-        raise UsageError(f"method controlnet is for {names}, and this model is {kind.name}.")
-    family = (CONTROLNETS[kind] if config.method == "controlnet" else kind)(files, config)
-    family.check_config()
+    family_class = _choose_family(config.model, files.index.get("_class_name"))
+    if config.has_controlnet:
+        if family_class not in CONTROLNETS:
+            names = ", ".join(controllable.name for controllable in CONTROLNETS)
+            raise UsageError(f"method controlnet is for {names}, and this model is {family_class.name}.")
+        family_class = CONTROLNETS[family_class]
+    family = family_class.open(files, config)
     _check_text_encoder_names(family, config.model)
     _check_context_degree(family, config.distributed.context_parallel)
     return family
 
 
-def check_model(family: Family, config: Config, *, encodes: bool, download: bool = False) -> None:
-    """Refuse what the model's configs and headers show to be unusable. `download` fetches the denoiser for that."""
-    family.noise_process(config.timesteps)
-    if not config.cache.captions and family.text and "references" in family.text.fields:
-        raise UsageError(f"cache.captions cannot be off: {family.name} encodes each caption with its references.")
-    encoders = {name for kind in family.inputs for name in kind.encoders} if encodes else ()
-    family.files.check([*sorted(encoders), *stored_networks(family)], download=download)
-    if (
-        download and config.sample.every and family.other_expert
-    ):  # or the run would find it missing at its first samples
-        family.files.fetch(family.other_expert)
-
-
-def likely_expert(config: ModelConfig) -> str | None:
-    """A value for `model.expert`: that in a single file's name, or else the one that learns subjects and styles."""
-    files = _open_files(config)
-    return (expert_in_name(files) or "low") if files.index.get("boundary_ratio") else None
-
-
-def stored_networks(family: Family) -> list[str]:
-    """The networks that have files. A new ControlNet has none."""
-    return [name for name in family.networks if name in family.files.index]
-
-
-def _choose_family(config: ModelConfig, pipeline_class: object) -> type[Family]:
-    if name := config.family:
-        kind = next((kind for kind in FAMILIES if kind.name == name), None) or load_family(name)
-        if pipeline_class not in kind.pipeline_classes:
-            wanted = " or ".join(kind.pipeline_classes)
+def _choose_family(config: ModelConfig, pipeline_name: object) -> type[Family]:
+    if config.family:
+        built_in = {family.name: family for family in FAMILIES}
+        named = built_in.get(config.family) or _load_plugin_family(config.family)
+        if pipeline_name not in named.pipeline_names():
+            wanted = " or ".join(named.pipeline_names())
             raise UsageError(
-                f"model.family is {name}, which is for a {wanted}, but {config.path} is a {pipeline_class}."
+                f"model.family is {config.family}, which is for a {wanted}, but {config.path} is a {pipeline_name}."
             )
-        return kind
-    # Plug-ins are imported only if need be, and never displace a family of ours unasked.
-    kinds = [kind for kind in FAMILIES if pipeline_class in kind.pipeline_classes][:1]
-    kinds = kinds or [kind for kind in _plugged_families() if pipeline_class in kind.pipeline_classes]
-    if len(kinds) > 1:
-        raise UsageError(
-            f"Several plug-ins take a {pipeline_class}. Set model.family to {' or '.join(k.name for k in kinds)}."
-        )
-    if not kinds:
-        raise UsageError(f"model.path: {config.path} is a {pipeline_class}. {_supported()}")
-    return kinds[0]
+        return named
+
+    # Plug-ins are imported only if need be, and never displace a built-in family unasked.
+    for family in FAMILIES:
+        if pipeline_name in family.pipeline_names():
+            return family
+    candidates = [family for family in _plugin_families() if pipeline_name in family.pipeline_names()]
+    if not candidates:
+        raise UsageError(f"model.path: {config.path} is a {pipeline_name}. {_supported_families()}")
+    if len(candidates) > 1:
+        names = " or ".join(family.name for family in candidates)
+        raise UsageError(f"Several plug-ins take a {pipeline_name}. Set model.family to {names}.")
+    return candidates[0]
 
 
-def _plugged_families() -> Iterator[type[Family]]:
-    for name in plugin_names("families"):
-        try:
-            yield load_family(name)
-        except UsageError as error:
-            log.warning("%s", error)
-
-
-def _supported() -> str:
-    names = [*(f"{kind.name} ({kind.pipeline_classes[0]})" for kind in FAMILIES), *plugin_names("families")]
-    return f"The supported families are {', '.join(names)}. A plug-in can add another."
+def _supported_families() -> str:
+    built_in = [f"{family.name} ({family.pipeline_names()[0]})" for family in FAMILIES]
+    names = ", ".join([*built_in, *plugin_names("families")])
+    return f"The supported families are {names}. A plug-in can add another."
 
 
 def _choose_image_to_video(files: ModelFiles) -> None:
-    """The 5B model is published under the text-to-video pipeline, and the other takes the same components."""
-    (wanted,) = WanImageToVideo.pipeline_classes
+    """Make Wan's 5B model an image-to-video pipeline. It is published as text-to-video, with the same components."""
+    (wanted,) = WanImageToVideo.pipeline_names()
     if files.index.get("_class_name") != wanted and not files.index.get("expand_timesteps"):
         raise UsageError("model.image_to_video is for Wan 2.2's 5B model. For the others, choose an I2V model.path.")
     files.index["_class_name"] = wanted
 
 
-def _check_context_degree(family: Family, degree: int) -> None:
-    if degree in (degrees := family.context_degrees):
-        return
-    problem = f"distributed.context_parallel is {degree}, but"
-    if degrees == [1]:
-        what = "a ControlNet" if len(family.networks) > 1 else family.name
-        raise UsageError(f"{problem} {what} cannot be split. It is for Wan, FLUX.1, FLUX.2 and Qwen-Image.")
-    choices = ", ".join(map(str, degrees))
-    raise UsageError(f"{problem} it must divide this model's {degrees[-1]} attention heads. Choose from {choices}.")
+# ---- Plug-ins. ----
 
 
-def _check_text_encoder_names(family: Family, config: ModelConfig) -> None:
-    own = family.components.text_encoders
-    if unknown := sorted(config.text_encoders.keys() - own):
-        listed = ", ".join(f"{name} ({family.files.index[name][1]})" for name in own) or "no text encoder"
-        raise UsageError(f"model.text_encoders.{unknown[0]} would do nothing: this {family.name} model has {listed}.")
+def _plugin_families() -> Iterator[type[Family]]:
+    """The installed plug-ins' families. A broken one costs only a warning, since it may be for another model."""
+    for name in plugin_names("families"):
+        try:
+            yield _load_plugin_family(name)
+        except UsageError as error:
+            log.warning("%s", error)
+
+
+def _load_plugin_family(name: str) -> type[Family]:
+    plugin = load_plugin("families", name, "model.family")
+    if not (isinstance(plugin, type) and issubclass(plugin, Family)):
+        raise UsageError(f"The plug-in `{name}` should be a subclass of trainer.plugins.Family, but is {plugin!r}.")
+    missing = [key for key in _REQUIRED_OF_PLUGINS if getattr(plugin, key, None) is getattr(Family, key, None)]
+    if missing:
+        raise UsageError(f"The plug-in `{name}` ({plugin.__module__}) lacks {', '.join(missing)}.")
+    if plugin.name != name:
+        raise UsageError(f"The plug-in `{name}` calls itself `{plugin.name}`. Its entry point should have that name.")
+    return _with_only_documented_names(plugin)
+
+
+def _with_only_documented_names(plugin_class: type[Family]) -> type[Family]:
+    """A family that has a plug-in's documented attributes and methods, and the defaults of `Family` for the rest.
+
+    So a plug-in may keep its own `self.mask` or `self.blocks`, although `Family` has those names too, and a name that
+    a later release adds to `Family` breaks no plug-in.
+    """
+
+    def documented(plugin: object) -> dict[str, Any]:
+        return {name: getattr(plugin, name) for name in _REQUIRED_OF_PLUGINS + _OPTIONAL_FOR_PLUGINS}
+
+    def __init__(self: Family, config: Mapping[str, Any], max_tokens: int) -> None:
+        plugin = plugin_class(config, max_tokens)
+        Family.__init__(self, config, plugin.max_tokens)
+        vars(self).update(documented(plugin))
+
+    return type(plugin_class.__name__, (Family,), documented(plugin_class) | {"__init__": __init__})
+
+
+# ---- Folders and single files. ----
 
 
 def _open_files(config: ModelConfig) -> ModelFiles:
@@ -141,38 +178,139 @@ def _open_files(config: ModelConfig) -> ModelFiles:
             raise UsageError(f"model.base completes a single file, but model.path ({config.path}) is not one.")
         return ModelFiles(config, Repository(config.path, "model.path", config.revision, first=f"*{INDEX}"))
     file = SingleFile(fetch_file(config.path, "model.path", config.revision), "model.path")
-    files = ModelFiles(config, Repository(config.base or detect_base(file), "model.base", first=f"*{INDEX}"), file)
+    base = Repository(config.base or detect_base(file), "model.base", first=f"*{INDEX}")
+    files = ModelFiles(config, base, file)
     if config.base:
-        _check_base_edits(file, files, config)
+        _check_base_of_editing_model(file, files, config)
     return files
 
 
-def _check_base_edits(file: SingleFile, files: ModelFiles, config: ModelConfig) -> None:
-    """No weight tells an editing model from its base, so the wrong `model.base` would train it as that in silence."""
-    kind, signature = next(_matches(file), (None, None))
-    if not (kind and signature and signature.named):
+def detect_base(file: SingleFile) -> str:
+    """The hub id of the pipeline that has a single file's configs, its tokenizers and whatever else it lacks."""
+    remedy = "Set model.base to the hub id or folder of the pipeline that it was made from."
+    recognised = _recognise(file)
+    if not recognised:
+        raise UsageError(f"model.path: {file.path} is not a model that is known here. {remedy} {_supported_families()}")
+    family, signature = recognised
+    file.check_variant(signature)
+    if signature.base is None:
+        raise UsageError(f"model.path: {file.path} is of the family {family.name}, but not clear which. {remedy}")
+    log.info("%s is taken for a model like %s (model.base)", file.path, signature.base)
+    return signature.base
+
+
+def _recognise(file: SingleFile) -> tuple[type[Family], Signature] | None:
+    for family in FAMILIES:
+        for signature in family.single_file.signatures:
+            if file.matches(signature):
+                return family, signature
+    return None
+
+
+def _check_base_of_editing_model(file: SingleFile, files: ModelFiles, config: ModelConfig) -> None:
+    """Refuse a file that is named as an editing model, such as Kontext, when `model.base` is not that model.
+
+    Both have the same shapes, so nothing else would notice.
+    """
+    recognised = _recognise(file)
+    if not recognised:
         return
-    is_marked = file.matches(signature._replace(named=ZERO_REFERENCE_TIMESTEP))
+    family, signature = recognised
+    if not signature.named:
+        return
     message = f"model.path: {file.path} seems to be a model like {signature.base}, but model.base is not."
-    if is_marked and not files.config("transformer").get("zero_cond_t"):
+    if ZERO_REFERENCE_TIMESTEP in file.names and not files.config("transformer").get("zero_cond_t"):
         raise UsageError(f"{message} Unset model.base, or name that model.")
-    if files.index.get("_class_name") not in kind.pipeline_classes and not config.family:
+    if files.index.get("_class_name") not in family.pipeline_names() and not config.family:
         raise UsageError(f"{message} Unset model.base. If the file's name misleads, set model.family to the base's.")
 
 
-def _matches(file: SingleFile) -> Iterator[tuple[type[Family], Signature]]:
-    return (
-        (kind, signature) for kind in FAMILIES for signature in kind.single_file.signatures if file.matches(signature)
-    )
+def likely_expert(config: ModelConfig) -> str | None:
+    """A suggestion for `model.expert`, or None for a model without experts.
+
+    It is the expert in a single file's name, or else `low`, which learns subjects and styles.
+    """
+    files = _open_files(config)
+    if not files.index.get("boundary_ratio"):
+        return None
+    return expert_in_name(files) or "low"
 
 
-def detect_base(file: SingleFile) -> str:
-    """The pipeline that has the configs, the tokenizers and whatever else the file lacks."""
-    remedy = "Set model.base to the hub id or folder of the pipeline that it was made from."
-    for kind, signature in _matches(file):
-        file.check_variant(signature)
-        if signature.base is None:
-            raise UsageError(f"model.path: {file.path} is of the family {kind.name}, but not clear which. {remedy}")
-        log.info("%s is taken for a model like %s (model.base)", file.path, signature.base)
-        return signature.base
-    raise UsageError(f"model.path: {file.path} is not a model that is known here. {remedy} {_supported()}")
+# ---- Checking a config against its model. ----
+
+
+def check_model(family: Family, config: Config, *, encodes: bool, download: bool = False) -> None:
+    """Refuse a model whose configs and headers show it to be unusable.
+
+    Its encoders are checked only if the command `encodes`. With `download`, the denoiser is fetched to be checked.
+    """
+    family.noise_process(config.timesteps)  # which refuses a scheduler that is not supported
+    if not config.cache.captions and family.text and "references" in family.text.fields:
+        raise UsageError(f"cache.captions cannot be off: {family.name} encodes each caption with its references.")
+    encoders: set[str] = set()
+    if encodes:
+        for family_input in family.inputs:
+            encoders.update(family_input.encoders)
+    family.files.check([*sorted(encoders), *stored_networks(family)], download=download)
+    if download and config.sample.every and family.other_expert:
+        family.files.fetch(family.other_expert)  # or the run would find it missing only at its first samples
+
+
+def stored_networks(family: Family) -> list[str]:
+    """The family's networks that have files. A new ControlNet has none."""
+    return [name for name in family.networks if name in family.files.index]
+
+
+def settle_clips(config: Config, family: Family) -> Config:
+    """Check `data.frames` and `data.fps` against the model, and fill in its defaults.
+
+    In the config that is returned, `data.frames` is set only if the sources are to be read as clips.
+    """
+    data = config.data
+    clips = family.clips
+    if clips is None:
+        sets_max_clips = "max_clips" in data.model_dump(exclude_defaults=True)
+        if any(length != 1 for length in data.frames) or data.fps or sets_max_clips:
+            raise UsageError(f"data.frames, fps and max_clips are for video models, and this model is {family.name}.")
+        return with_values(config, {"data.frames": []}, "the config") if data.frames else config
+
+    for length in data.frames:
+        check_clip_length("data.frames", length, family)
+    if 1 not in clips.lengths and any(source.generate for source in data.sources):
+        raise UsageError(f"A source's `generate` makes stills, which {family.name} cannot learn from.")
+    if not data.sources:  # the cache says how they were read
+        return with_values(config, {"data.frames": sorted(set(data.frames))}, "the config")
+    settled = {"data.frames": sorted(set(data.frames or clips.lengths)), "data.fps": float(data.fps or clips.fps)}
+    return with_values(config, settled, "the config")
+
+
+def check_clip_length(key: str, length: int, family: Family) -> None:
+    """Refuse a number of frames that the model cannot take. Of 18 frames, its VAE would silently drop the last."""
+    surplus = (length - 1) % FRAMES_IN_A_LATENT
+    if surplus:
+        raise UsageError(
+            f"{key} has {length}, but this model's clips have 1 frame more than a multiple of {FRAMES_IN_A_LATENT}. "
+            f"Use {length - surplus} or {length - surplus + FRAMES_IN_A_LATENT}."
+        )
+    if length == 1 and family.clips and 1 not in family.clips.lengths:
+        raise UsageError(f"{key} has 1, but {family.name} continues a first frame, and a still has no other.")
+
+
+def _check_context_degree(family: Family, degree: int) -> None:
+    degrees = family.context_degrees
+    if degree in degrees:
+        return
+    problem = f"distributed.context_parallel is {degree}, but"
+    if degrees == [1]:
+        model = "a ControlNet" if family.has_controlnet else family.name
+        raise UsageError(f"{problem} {model} cannot be split. It is for Wan, FLUX.1, FLUX.2 and Qwen-Image.")
+    choices = ", ".join(map(str, degrees))
+    raise UsageError(f"{problem} it must divide this model's {degrees[-1]} attention heads. Choose from {choices}.")
+
+
+def _check_text_encoder_names(family: Family, config: ModelConfig) -> None:
+    encoders = family.components.text_encoders
+    unknown = sorted(config.text_encoders.keys() - encoders)
+    if unknown:
+        listed = ", ".join(f"{name} ({family.files.index[name][1]})" for name in encoders) or "no text encoder"
+        raise UsageError(f"model.text_encoders.{unknown[0]} would do nothing: this {family.name} model has {listed}.")

@@ -1,318 +1,567 @@
-"""What a model family must say about itself."""
+"""The interface of a model family. The built-in families and those of plug-ins are all subclasses of `Family`."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
 from trainer.base import activity
 from trainer.base.errors import UsageError
-from trainer.config.schema import Config, TimestepsConfig
+from trainer.config.schema import Config, ModelConfig, TimestepsConfig
+from trainer.data.buckets import ReferenceView
 from trainer.families.distilled import FewSteps, sign_of_distillation
-from trainer.families.inputs import Input, Inputs, Rows
-from trainer.families.inputs.clips import ClipFormat
-from trainer.families.inputs.latents import Latent, Mask, VaeLatent
-from trainer.families.inputs.references import Reference
+from trainer.families.inputs import Input, Inputs, Rows, Tensors
+from trainer.families.inputs.clips import CausalImageLatent, ClipFormat, ClipLatent, ClipMask
+from trainer.families.inputs.latents import Latent, Mask, PatchedLatent, Reference
 from trainer.families.inputs.text import Text
 from trainer.families.loading.components import Components
 from trainer.families.loading.files import ModelFiles
-from trainer.families.loading.original import OriginalLayout
+from trainer.families.loading.original import OriginalLayout, RenamedLayout
 from trainer.families.loading.single_file import SingleFileFormat
-from trainer.families.lora_layout import LoraLayout
-from trainer.families.noise import Diffusion, NoiseProcess
+from trainer.families.noise import Diffusion, Flow, NoiseProcess
+from trainer.families.tokens import token_count
 from trainer.parallel.context import can_split
 from trainer.parallel.pipefusion import StageLayout
 
-Models = Mapping[str, nn.Module]
-"""The networks that a step runs, by their component names."""
+ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+JOINT_ATTENTION = (*ATTENTION, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+
+_LATENT_BY_VAE: dict[str, type[Latent]] = {
+    "AutoencoderKL": PatchedLatent,
+    "AutoencoderKLQwenImage": CausalImageLatent,
+    "AutoencoderKLWan": CausalImageLatent,
+}
+# Training has no unconditional pass. At 1 a guidance-distilled model is closest to a plain one, and so changes least.
+_TRAINING_GUIDANCE = 1.0
 
 
-class ImageRequest(NamedTuple):
-    """One image or clip to generate. None stands for the stock pipeline's default."""
+@dataclass(frozen=True, kw_only=True)
+class DenoiserBatch:
+    """What `Family.predict` gets: one micro-batch, whose samples have equal sizes. Plug-ins call it `Batch`."""
 
-    text: Rows
-    """The encoded prompt, as a batch of one. Like `negative`, it is empty for a family without text."""
-    negative: Rows
-    height: int
-    width: int
-    steps: int | None
-    guidance: float | None
-    generator: torch.Generator
-    references: Sequence[Image.Image] = ()
-    """The references, sized already."""
-    frames: int = 1
+    noisy: Tensor
+    """The fp32 latents: (batch, channels, height, width), or for video (batch, channels, frames, height, width)."""
+    sigmas: Tensor
+    """Each sample's noise level, (batch,) in fp32: 0 is the clean latent, and 1 is pure noise."""
+    text: Mapping[str, list[Tensor]]
+    """What `encode_text` gave, with a list of the samples' tensors under each name."""
+    references: list[Tensor]
+    """Each reference's clean latents, (batch, channels, height, width)."""
+
+    # The rest is not stable across releases.
+    inputs: Inputs = field(default_factory=dict)
+    """The family's `conditions` by name, and `inputs["view"]["geometry"]`: (batch, 7), the fields of `View`."""
+    networks: Mapping[str, Any] = field(default_factory=dict)
+    """All the networks that a step runs, such as a ControlNet, by their component names."""
+
+    @property
+    def timesteps(self) -> Tensor:
+        """The tensor `sigmas`, under the name that suits a `DiffusionFamily`, where it holds int64 timesteps."""
+        return self.sigmas
+
+    def stacked_text(self, name: str) -> Tensor:
+        """`torch.stack(self.text[name])` without the copy, for a family that does not trim its text."""
+        return self.inputs["text"][name]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleRequest:
+    """What `Family.generate` gets: one image or clip to generate. Plug-ins call it `Request`."""
+
+    text: Mapping[str, Tensor]
+    """What `encode_text` gave for the prompt, as a batch of one."""
+    negative: Mapping[str, Tensor]
+    """The same for the negative prompt."""
+    references: list[Image.Image]
+    """The images to edit, at the sizes that `reference_size` gave."""
+    options: dict[str, Any]
+    """Arguments for a pipeline: `height`, `width`, `generator` and `output_type`, for video `num_frames`, and where
+    the config sets them `num_inference_steps` and `guidance_scale`."""
+
+    def embeddings(self, *, with_negative: bool) -> dict[str, Tensor]:
+        """The encoded prompts under the names that most pipelines give them, such as `negative_prompt_embeds`."""
+        names = {"sequence": "prompt_embeds", "pooled": "pooled_prompt_embeds"}
+        arguments = {names[name]: tensor for name, tensor in self.text.items()}
+        if with_negative:
+            arguments |= {f"negative_{names[name]}": tensor for name, tensor in self.negative.items()}
+        return arguments
+
+    def image_argument(self, name: str = "image") -> dict[str, Any]:
+        """The references as a pipeline's keyword argument: nothing, one image, or a list of several."""
+        if not self.references:
+            return {}
+        return {name: self.references if len(self.references) > 1 else self.references[0]}
 
 
 class ByToken(NamedTuple):
-    """A block's argument that has a value for each token. It may be a tuple of tensors, or None."""
+    """An argument of a transformer block that has a value for each token. It may be a tuple of tensors, or None."""
 
     name: str
     dim: int
+    """The axis that counts the tokens."""
     items: int | None = None
-    """If only this many of a tuple's first tensors cover the image."""
+    """How many of a tuple's first tensors cover the image's tokens. By default all do."""
     ndim: int | None = None
-    """If it is by token only when it has this many axes."""
+    """If set, the argument goes by token only when it has this many axes."""
 
 
 class RouteLayout(NamedTuple):
     """A denoiser's blocks, for token routing. Each takes the image's tokens first, and returns them last."""
 
     blocks: tuple[str, ...]
-    """The lists of blocks that end the model, in order."""
+    """The names of the lists of blocks that end the model, in order."""
     arguments: tuple[ByToken, ...] = ()
     is_text_first: bool = True
-    """In a sequence that has both the text and the image."""
+    """Whether the text's tokens come before the image's, in a sequence that has both."""
 
 
 class Family(ABC):
-    """A family's core is `inputs`, `noise_process`, `predict` and `generate`. The rest lives in its parts."""
+    """A model architecture in diffusers' layout, with what it takes to train it and to sample from it.
+
+    A subclass says how a caption is encoded (`encode_text`, `text_shapes`), how the denoiser is called (`predict`), and
+    how the stock pipeline is called (`generate`). The defaults suit a flow-matching model with a `transformer`, a
+    `vae`, a `scheduler` and text encoders.
+    """
+
+    # ---- Stable across releases. A plug-in may define these, and docs/plugins.md describes them. ----
 
     name: ClassVar[str]
-    pipeline_classes: ClassVar[tuple[str, ...]]
-    denoiser: ClassVar[str]
-    """The denoiser's component name."""
-    single_file: ClassVar[SingleFileFormat] = SingleFileFormat()
+    """Caches and checkpoints record it. A plug-in's is the same as its entry point's."""
+    pipeline: ClassVar[type | str]
+    """The pipeline's class, by which the model is detected. Giving diffusers' name of it spares the import."""
+    classes: ClassVar[tuple[type, ...]] = ()
+    """The classes of components that neither diffusers nor transformers has."""
+    version: int = 1
+    """Raise it when `encode_text` would give other tensors, so that captions are encoded again."""
+    default_tokens: ClassVar[int] = 512
+    """The default of `model.max_tokens`."""
+    trims_text: ClassVar[bool] = False
+    """Whether `sequence` has only as many tokens as its caption, and is not padded to `max_tokens`."""
+    unguided: ClassVar[float] = 1.0
+    """The `guidance_scale` at which the pipeline does not guide."""
+    lora_targets: ClassVar[tuple[str, ...]] = ATTENTION
+    """The default of `lora.targets`."""
+    comfy_prefix: ClassVar[str | None] = None
+    """What ComfyUI expects before each `original_name` in a LoRA. Without it, no file is written for ComfyUI."""
+    references: ClassVar[range] = range(1)
+    """The numbers of references that a sample may have. `range(1, 2)` means exactly one."""
+    fps: ClassVar[float | None] = None
+    """A video model's frame rate. Its VAE must be Wan's."""
+    clip_lengths: ClassVar[tuple[int, ...]] = (1, 17, 33)
+    """A video model's default of `data.frames`."""
+
+    def __init__(self, config: Mapping[str, Any], max_tokens: int) -> None:
+        self.config = config
+        """The denoiser's config."""
+        self.max_tokens = max_tokens
+        """`model.max_tokens`, or else `default_tokens`."""
+
+    def encode_text(self, pipeline: Any, caption: str) -> dict[str, Tensor]:
+        """Encode a caption as `sequence` (tokens, ...) and any other tensors. The pipeline has only its text encoders
+        and tokenizers. A built-in family may define `encode_captions` instead, which takes a whole batch.
+        """
+        return {name: rows[0] for name, rows in self.encode_captions(pipeline, [caption]).items()}
+
+    @abstractmethod
+    def text_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes that `encode_text` gives for the longest caption."""
+
+    @abstractmethod
+    def predict(self, network: Any, batch: DenoiserBatch, /) -> Tensor:
+        """Call the denoiser as the stock pipeline does. Return the velocity, noise - clean, shaped like `batch.noisy`.
+
+        Every rank must run the same layers equally often, whatever its batch holds. The tensors may be on the meta
+        device, so no branch can depend on their values.
+        """
+
+    @abstractmethod
+    def generate(self, pipeline: Any, request: SampleRequest) -> NDArray:
+        """Run the pipeline, which has no text encoders. Return (frames, height, width, channels) in [0, 1]."""
+
+    def original_name(self, name: str) -> str:
+        """The name that ComfyUI has for one of the denoiser's layers or tensors, given its name in diffusers."""
+        return name
+
+    def reference_size(self, height: int, width: int) -> tuple[int, int]:
+        """The height and width to which the pipeline scales a reference. They are rounded down to whole tokens."""
+        return height, width
+
+    # ---- Further facts, which only the built-in families set. ----
+
+    other_pipelines: ClassVar[tuple[str, ...]] = ()
+    """The names of further pipeline classes by which the model is detected."""
+    denoiser: ClassVar[str] = "transformer"
+    """The denoiser's name among the pipeline's components."""
+    is_flow: ClassVar[bool] = True
+    has_controlnet: ClassVar[bool] = False
+    latent_class: ClassVar[type[Latent] | None] = None
+    """How an image becomes the tensor that is noised. By default the VAE's class decides."""
+    main_text_suffix: ClassVar[str] = ""
+    """Which encoder and tokenizer read most of a caption: "_2" means `text_encoder_2` and `tokenizer_2`."""
+    takes_clip_skip: ClassVar[bool] = False
+    takes_reference_resolution: ClassVar[bool] = False
+    takes_negative_prompt: bool = True
     schedulers: ClassVar[tuple[str, ...]] = (
-        *("DDIMScheduler", "DDPMScheduler", "DEISMultistepScheduler", "DPMSolverMultistepScheduler"),
-        *("DPMSolverSinglestepScheduler", "EulerAncestralDiscreteScheduler", "EulerDiscreteScheduler"),
-        *("HeunDiscreteScheduler", "KDPM2DiscreteScheduler", "LCMScheduler", "UniPCMultistepScheduler"),
+        "FlowMatchEulerDiscreteScheduler",
+        "FlowMatchLCMScheduler",
+        "UniPCMultistepScheduler",
     )
     """The choices of `sample.scheduler`."""
+    single_file: ClassVar[SingleFileFormat] = SingleFileFormat()
     stages: ClassVar[StageLayout | None] = None
     """Where PipeFusion can cut the denoiser, if it can."""
     routing: ClassVar[RouteLayout | None] = None
+    """The blocks that token routing may skip, if it can."""
+    other_expert: str | None = None
+    """The component that denoises outside the trained one's timesteps. Only sampling loads it."""
 
-    _latent_class: ClassVar[type[Latent]] = VaeLatent
-    _mask_class: ClassVar[type[Mask]] = Mask
-    _text_class: ClassVar[type[Text] | None] = None
-    _reference_class: ClassVar[type[Reference] | None] = None
-    _lora_class: ClassVar[type[LoraLayout]] = LoraLayout
-    _reference_argument: ClassVar[str] = "image"
-    """The argument of the pipeline's `__call__` that takes references."""
-    _output_name: ClassVar[str] = "images"
-
-    def __init__(self, files: ModelFiles, config: Config) -> None:
-        if self.denoiser not in files.components:
-            raise UsageError(f"model.path: {config.model.path} lists no {self.denoiser}, which {self.name} trains.")
-        self.files, self._config = files, config.model
-        self.components = components = self._open_components(config)
-        self.original = OriginalLayout(components)
-        self.latent, self.lora = self._latent_class(components), self._lora_class(components, self.original)
-        self.text = self._text_class(components) if self._text_class else None
-        self.reference = self._reference_class(components, self.latent) if self._reference_class else None
-        self.mask = self._mask_class(components, self.latent)
-
-    @property
-    def prompt_reference(self) -> Reference | None:
-        """What sizes the images that come with a sample prompt."""
-        return self.reference
-
-    @property
-    def networks(self) -> list[str]:
-        """The components that `predict` runs, in its order. A full fine-tune trains the first."""
-        return [self.denoiser]
-
-    @property
-    def conditions(self) -> list[Input]:
-        """The inputs that `predict` reads."""
-        return [kind for kind in (self.reference, self.text) if kind]
-
-    @property
-    def inputs(self) -> list[Input]:
-        """All the inputs of a sample. The order is part of a data set's identity."""
-        return [self.latent, self.mask, *self.conditions]
-
-    def noise_process(self, timesteps: TimestepsConfig) -> NoiseProcess:
-        return Diffusion(self.components.scheduler_config, self._config.prediction_type, timesteps)
-
-    @abstractmethod
-    def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        """Call the denoiser as the stock pipeline does, and return its estimate of the process's target.
-
-        `noisy` and the result are (batch, channels, *grid). `timesteps` is (batch,), in the process's units: int64
-        indices for diffusion, and fp32 sigmas in [0, 1] for flow matching. `inputs` has the `conditions` in the run's
-        precision, and `inputs["view"]["geometry"]`, which is (batch, 7): the fields of `View`, in pixels.
-        """
-
-    def predict_latents(
-        self, networks: Models, noisy: Mapping[str, Tensor], timesteps: Tensor, inputs: Inputs
-    ) -> dict[str, Tensor]:
-        """One forward pass: the denoiser's estimate of the target of each noisy latent, by the latent's name."""
-        return {self.latent.name: self.denoise(networks, noisy[self.latent.name], timesteps, inputs)}
-
-    def denoise(self, networks: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        """Call `predict` on a batch's cached inputs."""
-        return self.predict(networks, noisy, timesteps, inputs)
-
-    def sample(
-        self, pipeline: Any, text: Rows, negative: Rows, references: Sequence[Image.Image], **options: Any
-    ) -> NDArray:
-        """Call `generate` for one image or clip. `options` are the pipeline's arguments, with None for a default."""
-        names = ("height", "width", "num_inference_steps", "guidance_scale", "generator")
-        height, width, steps, guidance, generator = (options.pop(name) for name in names)
-        frames = options.pop("num_frames")
-        request = ImageRequest(text, negative, height, width, steps, guidance, generator, references, frames)
-        return self.generate(pipeline, request, **options)
-
-    has_controlnet: ClassVar[bool] = False
-    is_flow: ClassVar[bool] = False
-    comfy_naming: ClassVar[str] = "diffusers"
+    never_targeted: ClassVar[tuple[str, ...]] = ()
+    """The layers that get an adapter only from `lora.init_from`."""
+    comfy_naming: ClassVar[Literal["diffusers", "original", "kohya"]] = "diffusers"
+    """Whose layer names ComfyUI needs in a LoRA file: diffusers', the original model's or kohya's."""
     trains_text_encoders: ClassVar[bool] = False
     has_lora_loader: ClassVar[bool] = True
+    """Whether diffusers can load a LoRA into this denoiser."""
 
-    @property
-    def lora_targets(self) -> tuple[str, ...]:
-        return self.lora.targets
+    # ---- Opening a model. No weights are loaded. ----
 
-    @property
-    def never_targeted(self) -> tuple[str, ...]:
-        return self.lora.never_targeted
+    components: Components
 
-    @property
-    def comfy_prefix(self) -> str | None:
-        return self.lora.comfy_prefix
+    @cached_property
+    def lora(self) -> Any:
+        return type("Targets", (), {"targets": self.lora_targets})
 
-    @property
-    def lora_metadata(self) -> dict[str, str]:
-        return self.lora.metadata
+    @classmethod
+    def open(cls, files: ModelFiles, config: Config) -> Self:
+        """The family of the model in `files`. Settings that it cannot use are refused."""
+        if cls.denoiser not in files.components:
+            raise UsageError(f"model.path: {config.model.path} lists no {cls.denoiser}, which {cls.name} trains.")
+        for model_class in (cls.pipeline, *cls.classes):
+            if isinstance(model_class, type) and not model_class.__module__.startswith(("diffusers.", "transformers.")):
+                files.own_classes[model_class.__name__] = model_class
+        components = cls.open_components(files, config)
+        family = cls(components.denoiser_settings, config.model.max_tokens or cls.default_tokens)
+        family.components = components
+        family.check_config()
+        return family
 
-    def check_lora_file(self, origin: str, metadata: Mapping[str, str]) -> None:
-        self.lora.check_file(origin, metadata)
+    @classmethod
+    def open_components(cls, files: ModelFiles, config: Config) -> Components:
+        return Components(files, config.model, cls.name, cls.denoiser)
 
-    def original_name(self, name: str) -> str:
-        return name
-
-    def generate(self, pipeline: Any, request: ImageRequest, **options: Any) -> NDArray:
-        """Run the stock pipeline with `options`, and return (frames, height, width, channels) in [0, 1]."""
-        names = {"sequence": "prompt_embeds", "pooled": "pooled_prompt_embeds"}
-        options |= {names[name]: rows for name, rows in request.text.items()}
-        if self.takes_negative_prompt:
-            options |= {f"negative_{names[name]}": rows for name, rows in request.negative.items()}
-        if references := request.references:
-            options[self._reference_argument] = list(references) if len(references) > 1 else references[0]
-        options |= {"num_inference_steps": request.steps, "guidance_scale": request.guidance}
-        output = pipeline(
-            **{name: value for name, value in ({"output_type": "np"} | options).items() if value is not None},
-            height=request.height,
-            width=request.width,
-            generator=request.generator,
-            callback_on_step_end=_report_progress,
-        )
-        return getattr(output, self._output_name)
-
-    @property
-    def clips(self) -> ClipFormat | None:
-        """None for a model of images."""
-        return None
-
-    @property
-    def other_expert(self) -> str | None:
-        """The component that denoises outside the trained one's timesteps. Only sampling loads it."""
-        return None
-
-    @property
-    def sampling_components(self) -> list[str]:
-        """What `generate` needs in its pipeline, besides the denoisers and the scheduler."""
-        return self.latent.encoders
-
-    @property
-    def context_degrees(self) -> list[int]:
-        """The numbers of ranks that can share a sample in training, each with as many heads."""
-        if len(self.networks) > 1 or not can_split(self.files.class_of(self.denoiser)):
-            return [1]
-        heads = self._settings["num_attention_heads"]
-        return [ranks for ranks in range(1, heads + 1) if heads % ranks == 0]
-
-    @property
-    @abstractmethod
-    def architecture(self) -> str:
-        """The model's name in the ModelSpec metadata of exports."""
-
-    @property
-    def takes_negative_prompt(self) -> bool:
-        return True
-
-    @property
-    def distilled(self) -> FewSteps | None:
-        """How the model is sampled, if it was distilled to a few steps."""
-        return self._few_steps if self.sign_of_distillation else None
-
-    @property
-    def sign_of_distillation(self) -> str | None:
-        return sign_of_distillation(self._config, self._distillation_in_configs)
+    @classmethod
+    def pipeline_names(cls) -> tuple[str, ...]:
+        """The values of `_class_name` in model_index.json that mean this family."""
+        main = cls.pipeline if isinstance(cls.pipeline, str) else cls.pipeline.__name__
+        return (main, *cls.other_pipelines)
 
     def check_config(self) -> None:
-        """Refuse the `model` keys that would do nothing."""
-        if self._config.guidance is not None and not self._embeds_guidance:
+        """Refuse a model that the family cannot train, and the `model` keys that would do nothing."""
+        model = self.model_config
+        has_usable_vae = self._vae_class == "AutoencoderKLWan" if self.fps else self._vae_class in _LATENT_BY_VAE
+        if not (self.latent_class or has_usable_vae):
+            usable = ", ".join(_LATENT_BY_VAE)
+            raise UsageError(f"The plug-in `{self.name}` cannot have a {self._vae_class}. Its VAE may be {usable}.")
+        if model.guidance is not None and not self.embeds_guidance:
             raise UsageError(
                 f"model.guidance is for distilled models that take it as an input. This {self.name} does not."
             )
-        if self._config.clip_skip > 1 and not (self.text and self.text.takes_clip_skip):
+        if model.clip_skip > 1 and not self.takes_clip_skip:
             raise UsageError(f"model.clip_skip is for SD 1.5 and 2.x, and this model is {self.name}.")
-        if self._config.reference_resolution and not self._reference_class:
+        if model.reference_resolution and not self.takes_reference_resolution:
             raise UsageError(f"model.reference_resolution is for editing models, and this model is {self.name}.")
-        if self._config.expert and not self.other_expert:
+        if model.expert and not self.other_expert:
             raise UsageError(
                 f"model.expert is for Wan 2.2's models with two denoisers, and this {self.name} model has one. "
                 "If model.path is an expert's single file, name its pipeline in model.base."
             )
-        if self._config.distilled is True and not self._few_steps:
+        if model.distilled is True and not self.few_steps():
             raise UsageError(f"model.distilled would do nothing: {self.name} has no such models. Set sample.steps.")
+        if self.is_flow and model.prediction_type not in ("auto", "flow"):
+            raise UsageError(f"model.prediction_type is {model.prediction_type}, but {self.name} predicts flow.")
+        if self.is_flow and model.zero_terminal_snr:
+            raise UsageError(f"model.zero_terminal_snr is not for {self.name}, which ends in pure noise already.")
+
+    # These are all `cached_property`, since a `property` would stop a subclass from having an attribute of that name.
+
+    @cached_property
+    def files(self) -> ModelFiles:
+        return self.components.files
+
+    @cached_property
+    def model_config(self) -> ModelConfig:
+        """The `model` section of the run's config."""
+        return self.components.config
+
+    @cached_property
+    def _vae_class(self) -> str | None:
+        return self.files.index["vae"][1] if "vae" in self.files.index else None
+
+    # ---- A sample's inputs, which the cache stores. ----
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        """All the inputs of a sample. The order is part of a data set's identity."""
+        return [self.latent, self.mask, *self.conditions]
+
+    @cached_property
+    def conditions(self) -> list[Input]:
+        """The inputs that `predict` reads."""
+        return [condition for condition in (self.reference, self.text) if condition]
+
+    @cached_property
+    def latent(self) -> Latent:
+        if self.latent_class:
+            return self.latent_class(self.components)
+        if self.fps:
+            return ClipLatent(self.components)
+        return _LATENT_BY_VAE[str(self._vae_class)](self.components)
+
+    @cached_property
+    def mask(self) -> Mask:
+        mask_class = ClipMask if self.clips else Mask
+        return mask_class(self.components, self.latent)
+
+    @cached_property
+    def text(self) -> Text | None:
+        return Text(self)
+
+    @cached_property
+    def reference(self) -> Reference | None:
+        return Reference(self) if max(self.references) > 0 else None
+
+    @cached_property
+    def prompt_reference(self) -> Reference | None:
+        """The input that sizes the images which come with a sample prompt."""
+        return self.reference
+
+    @cached_property
+    def clips(self) -> ClipFormat | None:
+        """The default frame rate and clip lengths, or None for a model of images."""
+        return ClipFormat(self.fps, self.clip_lengths) if self.fps else None
+
+    def encode_captions(self, pipeline: Any, captions: list[str]) -> Rows:
+        """Encode several captions. Under each name there is a list of their tensors, or those tensors stacked."""
+        entries = [self.encode_text(pipeline, caption) for caption in captions]
+        for entry in entries:
+            self._check_text_shapes(entry)
+        return {name: [entry[name] for entry in entries] for name in entries[0]}
+
+    def encode_dropped_caption(self, pipeline: Any) -> Tensors:
+        """The embedding that the stock pipeline guides away from when it has no negative prompt."""
+        return self.encode_text(pipeline, "")
+
+    def count_tokens(self, pipeline: Any, caption: str) -> int:
+        """The caption's length before it is truncated to `max_tokens`."""
+        tokenizer = getattr(pipeline, f"tokenizer{self.main_text_suffix}")
+        return len(tokenizer(caption, verbose=False).input_ids)
+
+    def fit_reference(self, height: int, width: int) -> ReferenceView:
+        """How the pipeline scales and crops a reference of this size. Raises ValueError for one that it refuses."""
+        multiple = self.latent.side_multiple
+        rows, columns = (max(side // multiple, 1) * multiple for side in self.reference_size(height, width))
+        return ReferenceView.centred(rows, columns)
+
+    def _check_text_shapes(self, encoded: Tensors) -> None:
+        shapes = {name: tuple(tensor.shape) for name, tensor in encoded.items()}
+        declared = self.text_shapes()
+        if self.trims_text and "sequence" in shapes:  # it may have fewer tokens than were declared
+            tokens, *other_axes = shapes["sequence"]
+            shapes["sequence"] = (max(tokens, declared["sequence"][0]), *other_axes)
+        if shapes != declared:
+            raise UsageError(f"The plug-in `{self.name}` encodes {shapes}, but its text_shapes are {declared}.")
+
+    # ---- Training. ----
+
+    @cached_property
+    def networks(self) -> list[str]:
+        """The components that `predict` runs, in its order. A full fine-tune trains the first."""
+        return [self.denoiser]
+
+    def predict_latents(
+        self, networks: Mapping[str, Any], noisy: Mapping[str, Tensor], timesteps: Tensor, inputs: Inputs
+    ) -> dict[str, Tensor]:
+        """One forward pass: the denoiser's estimate of the target of each noisy latent, by the latent's name."""
+        name = self.latent.name
+        return {name: self.denoise(networks, noisy[name], timesteps, inputs)}
+
+    def denoise(self, networks: Mapping[str, Any], noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
+        """Call `predict` on noisy latents. `inputs` has the batch's `conditions`, as the cache gave them."""
+        batch = DenoiserBatch(
+            noisy=noisy,
+            sigmas=timesteps,
+            text={name: list(rows) for name, rows in inputs.get("text", {}).items()},
+            references=[latents.to(noisy.dtype) for latents in inputs.get("reference", {}).values()],
+            inputs=inputs,
+            networks=networks,
+        )
+        prediction = self.predict(networks[self.denoiser], batch)
+        if prediction.shape != noisy.shape:
+            raise UsageError(f"The plug-in `{self.name}` predicts {list(prediction.shape)} for {list(noisy.shape)}.")
+        return prediction
+
+    def noise_process(self, timesteps: TimestepsConfig) -> NoiseProcess:
+        return Flow(self._shift_at, timesteps)
+
+    @cached_property
+    def flow_schedule(self) -> Any:
+        """The scheduler's settings, as `FlowMatchEulerDiscreteScheduler` has them whatever the model's solver is."""
+        config = self.files.config("scheduler") | self.components.scheduler_corrections
+        shift_key = "flow_shift" if config.get("use_flow_sigmas") else "shift"  # the multistep solvers' name for it
+        return FlowMatchEulerDiscreteScheduler.from_config(config | {"shift": config.get(shift_key, 1.0)}).config
+
+    def dynamic_shift(self, tokens: int) -> float:
+        """The pipeline's `mu` for an image of so many tokens: the log of the shift, unless the scheduler is linear."""
+        schedule = self.flow_schedule
+        along = (tokens - schedule.base_image_seq_len) / (schedule.max_image_seq_len - schedule.base_image_seq_len)
+        return float(schedule.base_shift + along * (schedule.max_shift - schedule.base_shift))
+
+    def _shift_at(self, grid: Sequence[int]) -> float:
+        if not self.flow_schedule.use_dynamic_shifting:
+            return float(self.flow_schedule.shift)
+        mu = self.dynamic_shift(token_count(grid))
+        return math.exp(mu) if self.flow_schedule.time_shift_type == "exponential" else mu
+
+    @cached_property
+    def embeds_guidance(self) -> bool:
+        """Whether the denoiser takes the guidance scale as an input, as FLUX.1-dev does."""
+        return bool(self.config.get("guidance_embeds"))
+
+    def guidance_input(self, sigmas: Tensor, network_config: Mapping[str, Any]) -> Tensor | None:
+        """`model.guidance` for each sample, or None if the network with that config takes no guidance scale."""
+        if not network_config.get("guidance_embeds"):
+            return None
+        guidance = self.model_config.guidance
+        return torch.full_like(sigmas, _TRAINING_GUIDANCE if guidance is None else guidance)
 
     def is_unused(self, name: str) -> bool:
         """Whether a layer or parameter cannot affect the output. It stays frozen, or DDP would await its gradient."""
         return False
 
+    @cached_property
+    def context_degrees(self) -> list[int]:
+        """The numbers of ranks that can share a sample in training, each with equally many attention heads."""
+        if self.has_controlnet or not can_split(self.files.class_of(self.denoiser)):
+            return [1]
+        heads = self.config["num_attention_heads"]
+        return [ranks for ranks in range(1, heads + 1) if heads % ranks == 0]
+
     def blocks(self, network: Any) -> list[nn.Module]:
-        """A network's units of sharding, inner ones first."""
+        """The modules of a network that are sharded one by one, inner ones first."""
         # diffusers names a model's blocks only in these private lists, and its own calls on them allow no sharding.
-        kind = self.files.class_of(self.denoiser)
-        return modules_of(network, *kind._repeated_blocks or (), *kind._no_split_modules or ())
+        denoiser_class = self.files.class_of(self.denoiser)
+        repeated = denoiser_class._repeated_blocks or ()
+        unsplit = denoiser_class._no_split_modules or ()
+        return modules_of(network, [*repeated, *unsplit])
 
     def repeated_blocks(self, network: Any) -> list[nn.Module]:
-        """A network's units of quantising and offloading."""
-        return modules_of(network, *self.files.class_of(self.denoiser)._repeated_blocks or ()) or self.blocks(network)
+        """The modules of a network that are quantised and offloaded one by one."""
+        repeated = self.files.class_of(self.denoiser)._repeated_blocks or ()
+        return modules_of(network, repeated) or self.blocks(network)
 
     def compiled_blocks(self, network: Any, *, is_dynamic: bool) -> list[nn.Module]:
-        """The repeated blocks, and what else pays. A transformer has next to nothing between them.
+        """The modules of a network that are compiled: the repeated blocks, and a UNet's residual blocks.
 
-        A UNet's residual blocks each have widths of their own, and with dynamic shapes take many minutes to compile.
+        The residual blocks differ in width, and with dynamic shapes would take many minutes to compile.
         """
-        residual = [] if is_dynamic else modules_of(network, "ResnetBlock2D")
+        residual = [] if is_dynamic else modules_of(network, ["ResnetBlock2D"])
         return list(dict.fromkeys([*self.repeated_blocks(network), *residual]))
 
-    def _open_components(self, config: Config) -> Components:
-        return Components(self.files, config.model, self.name, self.denoiser)
+    # ---- Sampling. ----
 
-    @property
-    def _few_steps(self) -> FewSteps | None:
-        """How the family's distilled models are sampled, if it has any."""
-        return None
+    @cached_property
+    def sampling_components(self) -> list[str]:
+        """What `generate` needs in its pipeline, besides the denoisers and the scheduler."""
+        return self.latent.encoders
 
-    @property
-    def _distillation_in_configs(self) -> str | None:
+    def sample(
+        self, pipeline: Any, text: Rows, negative: Rows, references: Sequence[Image.Image], **options: Any
+    ) -> NDArray:
+        """Call `generate` for one encoded prompt. An option of None leaves the pipeline its own default."""
+        options = {"output_type": "np"} | options
+        if not self.clips:
+            del options["num_frames"]
+        request = SampleRequest(
+            text={name: rows[0][None] for name, rows in text.items()},
+            negative={name: rows[0][None] for name, rows in negative.items()},
+            references=list(references),
+            options={name: value for name, value in options.items() if value is not None},
+        )
+        denoisers = [self.denoiser, self.other_expert] if self.other_expert else [self.denoiser]
+        with ExitStack() as hooks:
+            for name in denoisers:  # each forward pass tells the watchdog that sampling is alive
+                hooks.enter_context(getattr(pipeline, name).register_forward_hook(_report_progress))
+            return self.generate(pipeline, request)
+
+    @cached_property
+    def distilled(self) -> FewSteps | None:
+        """How this model is sampled, if it was distilled to a few steps."""
+        return self.few_steps() if self.sign_of_distillation else None
+
+    @cached_property
+    def sign_of_distillation(self) -> str | None:
+        """Why this model counts as distilled, or None if it does not."""
+        return sign_of_distillation(self.model_config, self.distillation_in_configs())
+
+    def few_steps(self) -> FewSteps | None:
+        """How the family's distilled models are sampled, or None if it has no such models."""
+        return FewSteps(8, self.unguided)
+
+    def distillation_in_configs(self) -> str | None:
         """What in the model's configs shows that it is distilled, as a clause to follow "since"."""
-        return None
+        return "its pipeline has is_distilled" if self.files.index.get("is_distilled") else None
 
-    @property
-    def _settings(self) -> dict[str, Any]:
-        return self.components.denoiser_settings
+    # ---- Exports. ----
 
-    @property
-    def _embeds_guidance(self) -> bool:
-        return bool(self._settings.get("guidance_embeds"))
+    @cached_property
+    def architecture(self) -> str:
+        """The model's name in the ModelSpec metadata of exports."""
+        return self.name
+
+    @cached_property
+    def original(self) -> OriginalLayout:
+        """The names that the denoiser's tensors have in single files and in ComfyUI."""
+        if self.single_file.signatures:
+            return OriginalLayout(self.components)
+        return RenamedLayout(self.components, self.original_name)
+
+    @cached_property
+    def lora_metadata(self) -> dict[str, str]:
+        """The family's own entries for the header of a LoRA file."""
+        return {}
+
+    def check_lora_file(self, origin: str, metadata: Mapping[str, str]) -> None:  # noqa: B027
+        """Refuse a LoRA file whose name or header shows that it is for another model with the same layers."""
 
 
-def modules_of(model: nn.Module, *class_names: str) -> list[nn.Module]:
+class DiffusionFamily(Family):
+    """A UNet that predicts noise or v, as its scheduler's config says. Its `predict` returns that, not a velocity."""
+
+    denoiser = "unet"
+    is_flow = False
+
+    def noise_process(self, timesteps: TimestepsConfig) -> NoiseProcess:
+        return Diffusion(self.components.scheduler_config, self.model_config.prediction_type, timesteps)
+
+
+def modules_of(model: nn.Module, class_names: Iterable[str]) -> list[nn.Module]:
     """The model's modules of these classes or their subclasses, the last first."""
-    modules = reversed(list(model.modules()))
-    return [module for module in modules if any(kind.__name__ in class_names for kind in type(module).__mro__)]
+    wanted = set(class_names)
+
+    def is_wanted(module: nn.Module) -> bool:
+        return any(ancestor.__name__ in wanted for ancestor in type(module).__mro__)
+
+    return [module for module in reversed(list(model.modules())) if is_wanted(module)]
 
 
-def _report_progress(*_: object) -> dict[str, Any]:
+def _report_progress(*_: object) -> None:
     activity.current().advance(0)
-    return {}

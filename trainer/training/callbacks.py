@@ -1,4 +1,4 @@
-"""Running the callbacks between two steps. The built-in ones and those of plug-ins are all `plugins.Callback`s."""
+"""Running the callbacks between two steps. The built-in ones and those of plug-ins are all `Callback`s."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -11,10 +11,10 @@ from trainer.base import activity
 from trainer.base.errors import UsageError
 from trainer.base.optional_imports import check_options_are_given, load_plugin
 from trainer.cache.reader import CacheReader
+from trainer.callback import Callback, Step
 from trainer.checkpoint.output import CALLBACKS_LOG, Output
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
-from trainer.plugins import Callback, Step
 from trainer.report.history import CALLBACKS_FIELDS
 from trainer.storage.json_files import read_lines
 from trainer.training.plan import RunPlan

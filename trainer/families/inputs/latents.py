@@ -1,7 +1,7 @@
-"""The inputs on the denoiser's grid: the latent that is noised, and the mask that weighs its loss."""
+"""The inputs that are made from images: the latent that is noised, the mask that weighs its loss, and references."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -9,12 +9,22 @@ from PIL import Image
 from torch import Tensor
 
 from trainer.config.schema import CacheConfig
-from trainer.families.inputs import Input, Rows, Sizes, Tensors
+from trainer.data.buckets import ReferenceView, View, is_aligned
+from trainer.families.inputs import Input, Precisions, Rows, Shapes, Sizes, Tensors, numbered, reference_sizes
 from trainer.families.loading.components import Components
+
+if TYPE_CHECKING:
+    from trainer.families.base import Family
+
+PIPELINE_RESOLUTION = 1024
+"""Every editing pipeline scales its references to about this many pixels squared."""
 
 
 class Latent(Input):
-    """`mean`, and `std` if training samples the posterior. Both are (channels, *grid), in the denoiser's units."""
+    """The tensor that is noised: `mean`, and `std` if training samples the posterior.
+
+    Both are (channels, *grid), in the denoiser's units.
+    """
 
     name = "latent"
     fields = ("image",)
@@ -31,13 +41,17 @@ class Latent(Input):
 
     @property
     def native_resolution(self) -> int:
+        """The side of the images that the model was trained on, which is the default of `data.resolution`."""
         return int(self._components.denoiser_settings.get("sample_size", 128)) * self.downscale
 
     def grid(self, sizes: Sizes) -> tuple[int, ...]:
+        """The latent's shape without its channels."""
         return tuple(side // self.downscale for side in sizes["image"])
 
 
 class VaeLatent(Latent):
+    """The posterior of a VAE such as `AutoencoderKL`, normalised as the pipeline normalises it."""
+
     encoder_name = "VAE"
     patch_size: ClassVar[int] = 1
     """The number of latent cells along one side of a denoiser's token."""
@@ -50,18 +64,21 @@ class VaeLatent(Latent):
 
     @property
     def downscale(self) -> int:
-        return int(2 ** (len(self._components.settings("vae")["block_out_channels"]) - 1))
+        levels = len(self._components.settings("vae")["block_out_channels"])
+        return int(2 ** (levels - 1))
 
     @property
     def side_multiple(self) -> int:
         return self.downscale * self.patch_size
 
     def key_suffix(self, cache: CacheConfig, sizes: Sizes) -> list[object]:
-        return [cache.vae_tile] if cache.vae_tile and max(sizes["image"]) > cache.vae_tile else []
+        is_tiled = cache.vae_tile and max(sizes["image"]) > cache.vae_tile
+        return [cache.vae_tile] if is_tiled else []
 
-    def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+    def shapes(self, sizes: Sizes) -> Shapes:
         vae = self._components.settings("vae")
-        return dict.fromkeys(self.tensor_names, (vae.get("latent_channels") or vae["z_dim"], *self.grid(sizes)))
+        channels = vae.get("latent_channels") or vae["z_dim"]
+        return dict.fromkeys(self.tensor_names, (channels, *self.grid(sizes)))
 
     def load(self, dtype: torch.dtype, device: torch.device, tile: int | None = None) -> Any:
         vae = self._components.load("vae", dtype)
@@ -70,13 +87,14 @@ class VaeLatent(Latent):
         return vae.to(device, memory_format=self.memory_format)
 
     def encode(self, vae: Any, images: list[Image.Image]) -> Rows:
-        return self._posterior(vae, to_pixels(images, vae.device).to(vae.dtype))
+        return self.posterior(vae, to_pixels(images, vae.device).to(vae.dtype))
 
     def decode(self, vae: Any, latents: Tensor) -> Tensor:
-        """The pixels of latents that are (batch, channels, *grid), in the VAE's own units."""
+        """Decode latents that are (batch, channels, *grid). They must be in the VAE's units, not the denoiser's."""
         return vae.decode(latents).sample
 
-    def _posterior(self, vae: Any, pixels: Tensor) -> Tensors:
+    def posterior(self, vae: Any, pixels: Tensor) -> Tensors:
+        """Encode a batch of pixels in [-1, 1] as the tensors `tensor_names`, in fp32."""
         posterior = vae.encode(pixels).latent_dist
         centre, spread = self._statistics(vae)
         return {"mean": (posterior.mean.float() - centre) / spread, "std": posterior.std.float() / spread}
@@ -86,9 +104,16 @@ class VaeLatent(Latent):
         return vae.config.shift_factor or 0.0, 1 / vae.config.scaling_factor
 
     def _enable_tiling(self, vae: Any, side: int) -> None:
-        """Encode larger images in squares of `side` pixels, which overlap by a quarter."""
+        """Make the VAE encode larger images in squares of `side` pixels, which overlap by a quarter."""
         vae.enable_tiling()
-        vae.tile_sample_min_size, vae.tile_latent_min_size = side, side // self.downscale
+        vae.tile_sample_min_size = side
+        vae.tile_latent_min_size = side // self.downscale
+
+
+class PatchedLatent(VaeLatent):
+    """The latent of a transformer whose tokens are patches of 2 x 2 cells."""
+
+    patch_size = 2
 
 
 class Mask(Input):
@@ -106,18 +131,126 @@ class Mask(Input):
     def encoders(self) -> list[str]:
         return self._latent.encoders  # they set its grid
 
-    def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+    def shapes(self, sizes: Sizes) -> Shapes:
         return {"mask": (1, *self._latent.grid(sizes))}
 
-    def encode(self, _: None, masks: list[Image.Image]) -> Rows:
-        cells = np.array([mask.reduce(self._latent.downscale) for mask in masks])
-        return {"mask": torch.from_numpy(cells)[:, None] / 255}
+    def encode(self, _: None, masks: list[Any]) -> Rows:
+        return {"mask": self._cell_weights(masks)}
 
     def default(self, latent: Tensor) -> Tensors:
         return {"mask": torch.ones(1, *latent.shape[1:])}
 
+    def _cell_weights(self, masks: list[Image.Image]) -> Tensor:
+        """The mean of each latent cell's pixels, as (masks, 1, height, width)."""
+        cells = np.array([mask.reduce(self._latent.downscale) for mask in masks])
+        return torch.from_numpy(cells)[:, None] / 255
+
+
+class Reference(Input):
+    """The images that an editing model edits, as `mean_1`, `mean_2` and so on.
+
+    Each is one reference's posterior mode, (channels, *grid), normalised like the latent.
+    """
+
+    name = "reference"
+    fields = ("reference",)
+    encoder_name = "VAE"
+
+    def __init__(self, family: "Family") -> None:
+        super().__init__(family.components)
+        self._family = family
+        self._latent = family.latent
+        self.resolution = reference_resolution(family)
+
+    @property
+    def counts(self) -> range:
+        """The numbers of references that a sample may have."""
+        return self._family.references
+
+    @property
+    def encoders(self) -> list[str]:
+        return self._latent.encoders
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {} if self.resolution == PIPELINE_RESOLUTION else {"reference_resolution": self.resolution}
+
+    def key_suffix(self, cache: CacheConfig, sizes: Sizes) -> list[object]:
+        (size,) = reference_sizes(sizes)
+        return self._latent.key_suffix(cache, {"image": size})
+
+    def shapes(self, sizes: Sizes) -> Shapes:
+        return numbered({"mean": self._latent.shapes({"image": size})["mean"]} for size in reference_sizes(sizes))
+
+    def fit(self, height: int, width: int) -> ReferenceView:
+        return self._family.fit_reference(height, width)
+
+    def largest_size(self, target: tuple[int, ...]) -> tuple[int, ...]:
+        """A height and width whose area no reference of a target of that size exceeds by much, to estimate memory."""
+        side = self.resolution - self.resolution % self._latent.side_multiple
+        return side, side
+
+    def load(self, dtype: torch.dtype, device: torch.device, tile: int | None = None) -> Any:
+        return self._latent.load(dtype, device, tile)
+
+    def encode(self, vae: Any, images: list[Image.Image]) -> Rows:
+        return {"mean": self._latent.encode(vae, images)["mean"]}
+
+    def default(self, latent: Tensor) -> Tensors:
+        return {}
+
+
+class Condition(Reference):
+    """One image that covers its target pixel for pixel, such as the depth map that a ControlNet reads."""
+
+    name = "condition"
+
+    @property
+    def counts(self) -> range:
+        return range(1, 2)
+
+    def largest_size(self, target: tuple[int, ...]) -> tuple[int, ...]:
+        return target
+
+    def view_of(self, height: int, width: int, target: View) -> ReferenceView:
+        if not is_aligned(height, width, target):
+            raise ValueError(f"it has another shape, {width} x {height}")
+        return ReferenceView.aligned(target.height, target.width, target)
+
+
+class PixelCondition(Condition):
+    """A condition that no VAE encodes: `levels_1`, (3, height, width) from 0 to 255, which every precision holds."""
+
+    name = "condition_pixels"
+
+    @property
+    def encoders(self) -> list[str]:
+        return []
+
+    def key_suffix(self, cache: CacheConfig, sizes: Sizes) -> list[object]:
+        return []
+
+    def precisions(self, cache: CacheConfig) -> Precisions:
+        return Precisions(encoder="fp32", stored="fp16")
+
+    def shapes(self, sizes: Sizes) -> Shapes:
+        return numbered({"levels": (3, *size)} for size in reference_sizes(sizes))
+
+    def load(self, dtype: torch.dtype, device: torch.device, tile: int | None = None) -> None:
+        return None
+
+    def encode(self, _: None, images: list[Image.Image]) -> Rows:
+        levels = (to_pixels(images) + 1) * 127.5
+        return {"levels": levels.round().contiguous()}
+
+
+def reference_resolution(family: "Family") -> int:
+    """References are scaled to about this many pixels squared."""
+    return family.model_config.reference_resolution or PIPELINE_RESOLUTION
+
 
 def to_pixels(images: list[Image.Image], device: torch.device | None = None) -> Tensor:
     """The images as (batch, channels, height, width) in [-1, 1], stored channels-last."""
-    pixels = torch.from_numpy(np.array([np.atleast_3d(np.asarray(image)) for image in images]))
+    arrays = [np.atleast_3d(np.asarray(image)) for image in images]
+    pixels = torch.from_numpy(np.array(arrays))
     return pixels.to(device).permute(0, 3, 1, 2) / 127.5 - 1

@@ -1,10 +1,9 @@
-"""The text input: a caption as the stock pipeline encodes it."""
+"""The text input: loading the text encoders, and caching what a family's `encode_text` makes of a caption."""
 
 import logging
 import math
-from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from accelerate import cpu_offload
@@ -12,8 +11,10 @@ from accelerate import cpu_offload
 from trainer.base.devices import USABLE_SHARE, free_bytes, is_accelerator
 from trainer.base.text import size
 from trainer.config.schema import CacheConfig, Precision
-from trainer.families.inputs import DTYPES, Field, Input, Precisions, Rows, Sizes, Tensors
-from trainer.families.loading.components import Components
+from trainer.families.inputs import DTYPES, Field, Input, Precisions, Rows, Shapes, Sizes, Tensors
+
+if TYPE_CHECKING:
+    from trainer.families.base import Family
 
 log = logging.getLogger(__name__)
 
@@ -21,37 +22,27 @@ _CAPTIONS_MEASURED = 1000
 
 
 class Text(Input):
-    """`sequence` (tokens, width), and for some families `pooled` (width,). Its encoder is the stock pipeline."""
+    """An encoded caption: `sequence` (tokens, width), and for some families `pooled` (width,).
+
+    Its encoder is the stock pipeline, with only the text encoders and tokenizers in it.
+    """
 
     name = "text"
     fields: ClassVar[tuple[Field, ...]] = ("caption",)
     encoder_name = "text encoders"
-    default_tokens: ClassVar[int] = 512
-    main_suffix: ClassVar[str] = ""
-    """The ending of the names of the encoder and tokenizer that read most of a caption."""
-    width_key: ClassVar[str] = "joint_attention_dim"
-    """The key of the denoiser's config that holds the sequence's width."""
-    is_trimmed: bool = False
-    """Whether padding is dropped, as it cannot change the denoiser's output. A batch's rows are then a list."""
-    takes_clip_skip: ClassVar[bool] = False
 
-    def __init__(self, components: Components) -> None:
-        super().__init__(components)
-        self.max_tokens = components.config.max_tokens or self.default_tokens
+    def __init__(self, family: "Family", published_precision: Precision | None = None) -> None:
+        """`published_precision` is the default of `cache.text_encoder_dtype`, instead of the encoder's config's."""
+        super().__init__(family.components)
+        self._family = family
+        self._published_precision = published_precision
+        self.max_tokens = family.max_tokens
+        self.is_trimmed = family.trims_text
+        """Whether padding is dropped, so that samples differ in length, and a batch holds lists of tensors."""
 
-    @abstractmethod
-    def _encode(self, pipeline: Any, captions: list[str]) -> Rows:
-        """The embeddings that the stock pipeline's `__call__` computes for these prompts."""
-
-    def _encode_unconditional(self, pipeline: Any) -> Rows:
-        """The embedding that the stock pipeline guides away from when it has no negative prompt."""
-        return self._encode(pipeline, [""])
-
-    def encode(self, pipeline: Any, captions: Sequence[Any], *references: Sequence[Any]) -> Rows:
-        return self._encode_unconditional(pipeline) if captions[0] is None else self._encode(pipeline, list(captions))
-
-    def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
-        return {"sequence": (self.max_tokens, self._components.denoiser_settings[self.width_key])}
+    @property
+    def version(self) -> int:
+        return self._family.version
 
     @property
     def encoders(self) -> list[str]:
@@ -61,72 +52,94 @@ class Text(Input):
     def settings(self) -> dict[str, Any]:
         return {"max_tokens": self.max_tokens}
 
+    def shapes(self, sizes: Sizes) -> Shapes:
+        return self._family.text_shapes()
+
     def precisions(self, cache: CacheConfig) -> Precisions:
-        encoder = self._published_precision() if cache.text_encoder_dtype == "auto" else cache.text_encoder_dtype
-        return Precisions(encoder, encoder if cache.dtype == "auto" else cache.dtype)
+        encoder = cache.text_encoder_dtype
+        if encoder == "auto":
+            encoder = self._published_precision or self._precision_in_config()
+        stored = encoder if cache.dtype == "auto" else cache.dtype
+        return Precisions(encoder, stored)
+
+    def encode(self, pipeline: Any, captions: Sequence[Any], *references: Sequence[Any]) -> Rows:
+        if captions[0] is None:
+            return self.collate([self._family.encode_dropped_caption(pipeline)])
+        encoded = self._family.encode_captions(pipeline, list(captions))
+        if self.is_trimmed:
+            return encoded
+        return {name: torch.stack(rows) if isinstance(rows, list) else rows for name, rows in encoded.items()}
+
+    def collate(self, entries: Sequence[Tensors]) -> Rows:
+        if self.is_trimmed:
+            return {name: [entry[name] for entry in entries] for name in entries[0]}
+        return super().collate(entries)
 
     def load(self, dtype: torch.dtype, device: torch.device, tile: int | None = None) -> Any:
-        pipeline = self._components.assemble({name: self._components.load(name, dtype) for name in self.encoders})
-        return self.place(pipeline, device)
+        parts = {name: self._components.load(name, dtype) for name in self.encoders}
+        return self.place(self._components.assemble(parts), device)
 
     def place(self, pipeline: Any, device: torch.device) -> Any:
-        """Move the encoders to the device. If they do not fit, each layer goes there only while it runs.
+        """Move the pipeline's text encoders to the device. If they do not fit, each layer goes there only to run.
 
         The same kernels then get the same weights, so offloading is no part of a cache key.
         """
         encoders = [getattr(pipeline, name) for name in self._components.text_encoders]
-        needed = sum(parameter.nbytes for encoder in encoders for parameter in encoder.parameters())
-        if is_accelerator(device) and needed > USABLE_SHARE * (free := free_bytes(device, 1)):
-            log.info(
-                "The text encoders take %s and the GPU has %s free, so they are offloaded", size(needed), size(free)
-            )
-            for encoder in encoders:
+        must_offload = _exceed_free_memory(encoders, device)
+        for encoder in encoders:
+            if must_offload:
                 cpu_offload(encoder, device)
-        else:
-            for encoder in encoders:
+            else:
                 encoder.to(device)
         return pipeline
 
     def weight_bytes(self, cache: CacheConfig) -> int:
-        """The size of the encoders when they are loaded, from their configs alone."""
-        encoders = map(self._components.on_meta_device, self._components.text_encoders)
-        return sum(encoder.num_parameters() for encoder in encoders) * DTYPES[self.precisions(cache).encoder].itemsize
+        """The size of the text encoders when they are loaded, from their configs alone."""
+        encoders = [self._components.skeleton(name) for name in self._components.text_encoders]
+        dtype = DTYPES[self.precisions(cache).encoder]
+        return sum(encoder.num_parameters() for encoder in encoders) * dtype.itemsize
 
     def is_truncated(self, pipeline: Any, caption: str) -> bool:
-        return self._count_tokens(pipeline, caption) > self.max_tokens
+        return self._family.count_tokens(pipeline, caption) > self.max_tokens
 
     def mean_padding(self, captions: Sequence[str]) -> float:
         if not (self.is_trimmed and captions):
             return 0
         pipeline = self._components.assemble({"tokenizer": self._components.load("tokenizer")})
-        some = captions[:: math.ceil(len(captions) / _CAPTIONS_MEASURED)]
-        tokens = sum(max(self.max_tokens - self._count_tokens(pipeline, caption), 0) for caption in some) / len(some)
-        return tokens * math.prod(self.shapes({})["sequence"][1:])
+        measured = captions[:: math.ceil(len(captions) / _CAPTIONS_MEASURED)]
+        lengths = [self._family.count_tokens(pipeline, caption) for caption in measured]
+        dropped_tokens = sum(max(self.max_tokens - length, 0) for length in lengths)
+        values_per_token = math.prod(self.shapes({})["sequence"][1:])
+        return dropped_tokens / len(measured) * values_per_token
 
-    def collate(self, entries: Sequence[Tensors]) -> Rows:
-        if self.is_trimmed:
-            return {name: [row[name] for row in entries] for name in entries[0]}
-        return super().collate(entries)
-
-    def _count_tokens(self, pipeline: Any, caption: str) -> int:
-        """The caption's length before it is truncated to `max_tokens`."""
-        return len(getattr(pipeline, f"tokenizer{self.main_suffix}")(caption, verbose=False).input_ids)
-
-    def _published_precision(self) -> Precision:
-        """The dtype of the main text encoder's published weights."""
-        name = f"text_encoder{self.main_suffix}"
+    def _precision_in_config(self) -> Precision:
+        """The dtype in which the main text encoder was published, or bf16 if its config does not say."""
+        name = f"text_encoder{self._family.main_text_suffix}"
         config = self._components.files.config(name if name in self.encoders else "text_encoder")
-        published: dict[object, Precision] = {"float32": "fp32", "float16": "fp16"}
-        return published.get(config.get("dtype") or config.get("torch_dtype"), "bf16")
+        precisions: dict[object, Precision] = {"float32": "fp32", "float16": "fp16"}
+        return precisions.get(config.get("dtype") or config.get("torch_dtype"), "bf16")
+
+
+def _exceed_free_memory(encoders: list[Any], device: torch.device) -> bool:
+    if not is_accelerator(device):
+        return False
+    needed = sum(parameter.nbytes for encoder in encoders for parameter in encoder.parameters())
+    free = free_bytes(device, 1)
+    if needed <= USABLE_SHARE * free:
+        return False
+    log.info("The text encoders take %s and the GPU has %s free, so they are offloaded", size(needed), size(free))
+    return True
 
 
 def execution_device(encoder: Any) -> torch.device:
-    """Where an encoder runs. An offloaded one's `device` is meta, and Accelerate's hook has only a private name."""
-    hook = getattr(encoder.get_input_embeddings(), "_hf_hook", None)  # the whole encoder's names no device
+    """The device on which a text encoder runs. An offloaded encoder's own `device` is the meta device."""
+    # Accelerate's hook has only a private name, and the hook of the whole encoder names no device.
+    hook = getattr(encoder.get_input_embeddings(), "_hf_hook", None)
     return hook.execution_device if hook else encoder.device
 
 
 def count_chat_tokens(tokenizer: Any, caption: str, *, thinking: bool) -> int:
+    """The length of a caption as a user's message in a language model's chat template."""
     chat = [{"role": "user", "content": caption}]
     text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, enable_thinking=thinking)
     return len(tokenizer(text, verbose=False).input_ids)

@@ -1,1 +1,1 @@
-"""A model's files: on the hub, in a diffusers folder or in a single file."""
+"""From `model.path` to loaded components: hub repositories, diffusers folders, single files and quantised files."""

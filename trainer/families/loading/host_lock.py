@@ -23,14 +23,14 @@ _QUIET_SECONDS = 5  # the ranks of one job often wait for each other a moment
 
 
 class _Holder(NamedTuple):
-    """What the lock's holder tells those who wait, through a file beside the lock."""
+    """The process that holds a lock, and its last sign of progress. It writes both to a file beside the lock."""
 
     name: str = "another process"
     progress: str = ""
 
 
 def assets_folder() -> Path:
-    """A folder beside the hub's downloads, so that HF_HOME moves both."""
+    """The folder of locks and unpacked models. It lies beside the hub's downloads, so that HF_HOME moves both."""
     return Path(constants.HF_ASSETS_CACHE, "steadytune")
 
 
@@ -38,7 +38,8 @@ def assets_folder() -> Path:
 def host_lock(*what: str) -> Iterator[None]:
     """Hold the lock named by `what`. The hub has its own locks, but those show neither a holder nor its progress."""
     path = assets_folder() / "locks" / digest_values(*what)
-    lock, notice = FileLock(path), path.with_suffix(".holder")
+    lock = FileLock(path)
+    notice = path.with_suffix(".holder")
     with ExitStack() as held:
         with suppress(OSError):  # a cluster's shared downloads may be read-only
             _acquire(lock, notice)
@@ -49,8 +50,9 @@ def host_lock(*what: str) -> Iterator[None]:
 
 
 def _acquire(lock: FileLock, notice: Path) -> None:
-    while not _is_acquired(lock):
-        holder, task = _holder(notice), activity.current().name
+    while not _try_to_acquire(lock):
+        holder = _read_holder(notice)
+        task = activity.current().name
         # The watchdog names the phase, and so the holder, if `distributed.stall_timeout` is the shorter limit.
         with activity.phase(f"waiting for {holder.name} to finish {task}") as phase:
             if _wait_for(holder, lock, notice, phase):
@@ -59,14 +61,19 @@ def _acquire(lock: FileLock, notice: Path) -> None:
 
 def _wait_for(holder: _Holder, lock: FileLock, notice: Path, phase: activity.Phase) -> bool:
     """Wait for as long as `holder` makes progress. Returns False if the lock has passed to a third process."""
-    polls = idle_polls = 0  # not the clock, which runs on while both processes are suspended
-    while not _is_acquired(lock):
-        polls, idle_polls = polls + 1, idle_polls + 1
-        if (now := _holder(notice)) != holder and now.progress:
+    # Time is counted in polls, since the clock runs on while both processes are suspended.
+    polls = 0
+    idle_polls = 0
+    while not _try_to_acquire(lock):
+        polls += 1
+        idle_polls += 1
+        latest = _read_holder(notice)
+        if latest != holder and latest.progress:
             phase.advance(0)
-            if now.name != holder.name:
+            if latest.name != holder.name:
                 return False
-            holder, idle_polls = now, 0
+            holder = latest
+            idle_polls = 0
         if polls == _QUIET_SECONDS / _POLL_SECONDS:
             log.info("Still %s", phase.name)
         if idle_polls * _POLL_SECONDS > _PATIENCE_SECONDS:
@@ -77,7 +84,7 @@ def _wait_for(holder: _Holder, lock: FileLock, notice: Path, phase: activity.Pha
     return True
 
 
-def _is_acquired(lock: FileLock) -> bool:
+def _try_to_acquire(lock: FileLock) -> bool:
     with suppress(Timeout):
         lock.acquire(_POLL_SECONDS)
     return lock.is_locked
@@ -88,7 +95,7 @@ def _announce(notice: Path) -> None:
         notice.write_text(f"process {os.getpid()} on {socket.gethostname()}\n{activity.current().last_progress}")
 
 
-def _holder(notice: Path) -> _Holder:
+def _read_holder(notice: Path) -> _Holder:
     with suppress(OSError, ValueError):  # it is being rewritten
         name, progress = notice.read_text().splitlines()
         return _Holder(name, progress)

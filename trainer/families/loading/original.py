@@ -11,33 +11,36 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.families.loading import ldm
 from trainer.families.loading.components import Components
-from trainer.families.loading.conversion import FLUX1_FUSED_ROWS, LAYOUTS
+from trainer.families.loading.conversion import CONVERTERS, FLUX1_FUSED_ROWS, unet_layout
 from trainer.families.loading.single_file import DENOISER_PREFIX
 
-_ROWS = FLUX1_FUSED_ROWS  # which the other converters can cut in halves and thirds
+_PROBE_ROWS = FLUX1_FUSED_ROWS  # FLUX.1's converter needs this many, and the others can cut it in halves and thirds
 _STREAMS = ("img", "txt")
 
 
 class Stack(NamedTuple):
-    """One of the original's tensors, which stacks the rows of these of diffusers', such as q, k and v."""
+    """One tensor of the original model, as the tensors of diffusers whose rows it stacks, such as q, k and v."""
 
     parts: tuple[str, ...]
+    """Their names in diffusers. Most stacks have only one part."""
     is_swapped: bool = False
     """Whether its halves are in the other order: (shift, scale), where diffusers has (scale, shift)."""
 
     def reordered(self, rows: Tensor) -> Tensor:
-        """The rows in the original's order if they were in diffusers', and the reverse."""
+        """Convert rows from diffusers' order to the original's, or back."""
         return rows.roll(len(rows) // 2, dims=0) if self.is_swapped else rows
 
 
 class OriginalLayout:
+    """Maps the original model's tensors and layers to those of the denoiser in diffusers."""
+
     def __init__(self, components: Components) -> None:
         self._components = components
 
     @property
     def exists(self) -> bool:
+        """Whether the layout is known well enough to write a single file."""
         return self._class_name in _HINTS or self._class_name == "UNet2DConditionModel"
 
     @property
@@ -48,7 +51,7 @@ class OriginalLayout:
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
         """The shapes of the denoiser's tensors, by their names in diffusers."""
-        state = self._components.on_meta_device(self._components.denoiser).state_dict()
+        state = self._components.skeleton(self._components.denoiser).state_dict()
         return {name: tensor.shape for name, tensor in state.items()}
 
     @cached_property
@@ -56,56 +59,79 @@ class OriginalLayout:
         """Every tensor of the original, by its name without a prefix."""
         settings = self._components.denoiser_settings
         if self._class_name == "UNet2DConditionModel":
-            names: Any = {name: name for name in self.shapes}
-            renamed: Any = ldm.unet_layout(names, settings)
+            renamed = unet_layout({name: name for name in self.shapes}, settings)
             return {new.removeprefix(DENOISER_PREFIX): Stack((old,)) for new, old in renamed.items()}
-        hints = _HINTS.get(self._class_name)
-        traced = _trace(partial(LAYOUTS[self._class_name].convert, config=settings), hints(settings)) if hints else {}
-        traced = {new: stack for new, stack in traced.items() if stack.parts[0] in self.shapes}
-        moved = {part for stack in traced.values() for part in stack.parts}
-        return traced | {name: Stack((name,)) for name in self.shapes if name not in moved}
+        stacks: dict[str, Stack] = {}
+        if hints := _HINTS.get(self._class_name):
+            convert = partial(CONVERTERS[self._class_name].convert, config=settings)
+            traced = _trace(convert, hints(settings))
+            stacks = {name: stack for name, stack in traced.items() if stack.parts[0] in self.shapes}
+        converted = {part for stack in stacks.values() for part in stack.parts}
+        return stacks | {name: Stack((name,)) for name in self.shapes if name not in converted}
 
     @cached_property
     def layers(self) -> dict[str, Stack]:
         """The original's layers that have a `weight`, each as a stack of diffusers' layers."""
-        return {
-            name.removesuffix(".weight"): stack._replace(parts=tuple(p.removesuffix(".weight") for p in stack.parts))
-            for name, stack in self.tensors.items()
-            if name.endswith(".weight")
-        }
+        layers = {}
+        for name, stack in self.tensors.items():
+            if name.endswith(".weight"):
+                parts = tuple(part.removesuffix(".weight") for part in stack.parts)
+                layers[name.removesuffix(".weight")] = stack._replace(parts=parts)
+        return layers
 
     def shape_of(self, stack: Stack) -> tuple[int, ...]:
-        return sum(self.shapes[part][0] for part in stack.parts), *self.shapes[stack.parts[0]][1:]
+        rows = sum(self.shapes[part][0] for part in stack.parts)
+        return rows, *self.shapes[stack.parts[0]][1:]
 
     @property
     def _class_name(self) -> str:
         return str(self._components.files.index[self._components.denoiser][1])
 
 
+class RenamedLayout(OriginalLayout):
+    """The layout of a family without single files, of which only the names in ComfyUI are known."""
+
+    exists = False
+
+    def __init__(self, components: Components, original_name: Callable[[str], str]) -> None:
+        super().__init__(components)
+        self._original_name = original_name
+
+    @cached_property
+    def tensors(self) -> dict[str, Stack]:
+        return {self._original_name(name): Stack((name,)) for name in self.shapes}
+
+
 class _Probes(dict[str, Tensor]):
-    """A checkpoint that has any tensor which is asked for. All its rows are numbered consecutively."""
+    """A checkpoint that has any tensor which a converter asks for. Every row of every tensor holds its own number."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names: list[str] = []
         self.update({name: self[name] for name in names})
 
     def __missing__(self, name: str) -> Tensor:
+        first_row = len(self.names) * _PROBE_ROWS
         self.names.append(name)
-        return torch.arange(-_ROWS, 0, dtype=torch.int32, device="cpu") + len(self.names) * _ROWS
+        return torch.arange(first_row, first_row + _PROBE_ROWS, dtype=torch.int32, device="cpu")
 
     def pop(self, name: str, *_: Any) -> Tensor:
         return super().pop(name) if name in self else self[name]
 
 
 def _trace(convert: Callable[..., dict[str, Tensor]], hints: Iterable[str]) -> dict[str, Stack]:
-    probes, stacks = _Probes(hints), dict[str, Stack]()
-    for first, last, name in sorted((int(rows[0]), int(rows[-1]), name) for name, rows in convert(probes).items()):
-        original = probes.names[first // _ROWS]
-        stacks[original] = Stack((*stacks.get(original, Stack(())).parts, name), is_swapped=first > last)
+    """Run a converter on numbered rows, and read from the numbers which original tensor each result came from."""
+    probes = _Probes(hints)
+    results = [(int(rows[0]), int(rows[-1]), name) for name, rows in convert(probes).items()]
+    stacks: dict[str, Stack] = {}
+    for first_row, last_row, name in sorted(results):
+        original = probes.names[first_row // _PROBE_ROWS]
+        earlier_parts = stacks[original].parts if original in stacks else ()
+        stacks[original] = Stack((*earlier_parts, name), is_swapped=first_row > last_row)
     return stacks
 
 
 def _names(pattern: str, *choices: Iterable[object]) -> list[str]:
+    """The pattern with every combination of the choices: `_names("{}.{}", "a", (1, 2))` is `["a.1", "a.2"]`."""
     return [pattern.format(*values) for values in product(*choices)]
 
 
@@ -125,7 +151,9 @@ def _sd3_hints(settings: dict[str, Any]) -> list[str]:
 
 
 def _flux2_hints(settings: dict[str, Any]) -> list[str]:
-    double, single, norms = range(settings["num_layers"]), range(settings["num_single_layers"]), ("query", "key")
+    double = range(settings["num_layers"])
+    single = range(settings["num_single_layers"])
+    norms = ("query", "key")
     return [
         *_names("{}_in.weight", _STREAMS),
         *_names("{}_in.{}_layer.weight", ("time", "guidance"), ("in", "out")),
@@ -140,14 +168,15 @@ def _flux2_hints(settings: dict[str, Any]) -> list[str]:
 
 
 def _wan_hints(settings: dict[str, Any]) -> list[str]:
-    blocks, attentions = _names("blocks.{}", range(settings["num_layers"])), ("self_attn", "cross_attn")
+    blocks = _names("blocks.{}", range(settings["num_layers"]))
     layers = [
-        *_names("{}.{}.{}", blocks, attentions, ("q", "k", "v", "o", "norm_q", "norm_k")),
+        *_names("{}.{}.{}", blocks, ("self_attn", "cross_attn"), ("q", "k", "v", "o", "norm_q", "norm_k")),
         *_names("{}.{}", blocks, ("cross_attn.k_img", "cross_attn.v_img", "cross_attn.norm_k_img")),
         *_names("{}.{}", blocks, ("ffn.0", "ffn.2", "norm3")),
         *_names("{}_embedding.{}", ("time", "text"), (0, 2)),
         *_names("img_emb.proj.{}", (0, 1, 3, 4)),
-        *("time_projection.1", "head.head"),
+        "time_projection.1",
+        "head.head",
     ]
     return [*_names("{}.{}", layers, ("weight", "bias")), *_names("{}.modulation", [*blocks, "head"])]
 
@@ -161,8 +190,8 @@ def _z_image_hints(settings: dict[str, Any]) -> list[str]:
     ]
 
 
-# The names that each transformer's converter looks for in a checkpoint; those that it asks for need no hint.
-# A tensor that it does not give has the same name on both sides, as all have where there is no converter.
+# A converter finds some tensors by searching the checkpoint's names, so the probes must list those from the start.
+# Tensors that it asks for by name need no hint. None means that the class has the original's names throughout.
 _HINTS: dict[str, Callable[[dict[str, Any]], Iterable[str]] | None] = {
     "FluxTransformer2DModel": _flux1_hints,
     "Flux2Transformer2DModel": _flux2_hints,

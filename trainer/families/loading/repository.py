@@ -22,18 +22,25 @@ from trainer.base.errors import RunError, SteadyTuneError, UsageError
 from trainer.base.text import brief
 from trainer.families.loading.host_lock import host_lock
 from trainer.storage import LocalLocation, explaining, local_path
-from trainer.storage.base import is_hidden
-from trainer.storage.hub_timeouts import hub_timeouts
+from trainer.storage.location import is_hidden
+from trainer.storage.retries import hub_timeouts
 
+_MIB = 1 << 20
 _HUB_ID = r"\w[\w.-]*/[\w.-]+"
-_HUB_FILE = re.compile(rf"({_HUB_ID})/()(.+)")
-_HUB_LINK = re.compile(rf"https://huggingface\.co/({_HUB_ID})/(?:blob|resolve)/([^/]+)/(.+)")
+_HUB_FILE = re.compile(rf"(?P<repository>{_HUB_ID})/(?P<file>.+)")
+_HUB_LINK = re.compile(
+    rf"https://huggingface\.co/(?P<repository>{_HUB_ID})/(?:blob|resolve)/(?P<revision>[^/]+)/(?P<file>.+)"
+)
 
 
 class Repository:
     def __init__(self, path: str, key: str, revision: str | None = None, *, first: str) -> None:
-        """`key` is the config key, for messages. Asking the hub for the file `first` resolves the commit."""
-        self.path, self.key = path, key
+        """List the files of the folder or hub id `path`, which the config's `key` names.
+
+        From the hub, the files that match the pattern `first` are downloaded at once, which resolves the commit.
+        """
+        self.path = path
+        self.key = key
         self.folder = local_path(path)
         self.commit: str | None = None
         """The hub's commit, or None for a folder."""
@@ -56,6 +63,7 @@ class Repository:
         return all((self.folder / name).is_file() for name in names)
 
     def fetch(self, names: list[str]) -> list[Path]:
+        """The local paths of these files, which are downloaded if need be."""
         if self.commit and not self.is_downloaded(names):
             with self._explaining_hub_errors():
                 self._snapshot(names, self.commit)
@@ -63,8 +71,10 @@ class Repository:
 
     def _snapshot(self, names: list[str], revision: str | None) -> Path:
         with activity.phase(f"downloading {names[0].partition('/')[0]}"), host_lock(self.path, *names), hub_timeouts():
-            options: dict[str, Any] = {"revision": revision, "allow_patterns": names, "tqdm_class": _DownloadProgress}
-            return Path(huggingface_hub.snapshot_download(self.path, **options))
+            folder = huggingface_hub.snapshot_download(
+                self.path, revision=revision, allow_patterns=names, tqdm_class=_DownloadProgress
+            )
+        return Path(folder)
 
     @contextmanager
     def _explaining_hub_errors(self) -> Iterator[None]:
@@ -76,7 +86,7 @@ class Repository:
                 "then run `hf auth login` or set HF_TOKEN."
             ) from None
         except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
-            reason = " ".join(str(error.__cause__ or error).split("\n")[:1])
+            reason = str(error.__cause__ or error).partition("\n")[0]
             raise UsageError(
                 f"{self.key}: {self.path} is not a folder here, and the hub did not provide it ({reason}). "
                 "Check the name and the network; a private model needs `hf auth login` or HF_TOKEN."
@@ -96,13 +106,11 @@ def _names_in(folder: Path) -> list[str]:
     with explaining("list", folder):
         entries = [entry for entry in folder.iterdir() if not is_hidden(entry.name)]
         names = [entry.name for entry in entries if entry.is_file()]
-    for subfolder in (entry for entry in entries if entry.is_dir() and entry.name != "lost+found"):
+    subfolders = [entry for entry in entries if entry.is_dir() and entry.name != "lost+found"]
+    for subfolder in subfolders:
         with explaining("list", subfolder):
-            names += [
-                f"{subfolder.name}/{file.name}"
-                for file in subfolder.iterdir()
-                if file.is_file() and not is_hidden(file.name)
-            ]
+            files = [file for file in subfolder.iterdir() if file.is_file() and not is_hidden(file.name)]
+        names += [f"{subfolder.name}/{file.name}" for file in files]
     return sorted(names)
 
 
@@ -111,17 +119,17 @@ def is_single_file(path: str) -> bool:
 
 
 def fetch_file(path: str, key: str, revision: str | None = None) -> Path:
-    """A local file, or one on the hub as `owner/name/file` or as the link to it."""
+    """The local path of a file that is given as a path, as `owner/name/file` on the hub, or as the hub's link to it."""
     local = local_path(path)
     if LocalLocation(local).info():
         return local
     match = _HUB_LINK.fullmatch(path.removesuffix("?download=true")) or _HUB_FILE.fullmatch(path)
     if not match or LocalLocation(Path(local.parts[0])).is_folder():
         raise UsageError(f"{key}: there is no file {path}.")
-    name, linked_revision, file = match.groups()
-    repository = Repository(name, key, revision or linked_revision or None, first=file)
+    file = match["file"]
+    repository = Repository(match["repository"], key, revision or match.groupdict().get("revision"), first=file)
     if file not in repository.names:
-        raise UsageError(f"{key}: {name} has no file {file}.")
+        raise UsageError(f"{key}: {repository.path} has no file {file}.")
     return repository.fetch([file])[0]
 
 
@@ -138,8 +146,9 @@ class _DownloadProgress(tqdm):
         self.n += n or 0
         self._phase.advance(0)
         if self._counts_bytes and self.total:
-            self._phase.total, self._phase.note = int(self.total) >> 20 or None, "MiB"
-            self._phase.done = max(self._phase.done, int(self.n) >> 20)
+            self._phase.note = "MiB"
+            self._phase.total = int(self.total) // _MIB or None
+            self._phase.done = max(self._phase.done, int(self.n) // _MIB)
 
     def set_description(self, *args: Any, **kwargs: Any) -> None:
         pass

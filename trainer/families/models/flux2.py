@@ -1,147 +1,145 @@
 """FLUX.2: dev, which reads captions with Mistral, and klein, which reads them with Qwen3. Both can edit."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trainer.data.references import ReferenceView
-from trainer.families.base import ByToken, ImageRequest, Models, RouteLayout
+from trainer.data.buckets import ReferenceView
+from trainer.families.base import JOINT_ATTENTION, ByToken, DenoiserBatch, Family, RouteLayout, SampleRequest
 from trainer.families.distilled import FewSteps
-from trainer.families.flow import (
-    FlowFamily,
-    PatchedLatent,
-    image_positions,
-    joined,
-    positions,
-    with_references,
-)
-from trainer.families.inputs import Inputs, Rows, Tensors
-from trainer.families.inputs.references import Reference
-from trainer.families.inputs.text import Text, count_chat_tokens
+from trainer.families.inputs import Rows, Shapes, Tensors
+from trainer.families.inputs.latents import PatchedLatent, reference_resolution
+from trainer.families.inputs.text import count_chat_tokens
 from trainer.families.loading.single_file import Signature, SingleFileFormat
-from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
-from trainer.plugins import pack, unpack
+from trainer.families.tokens import grid_positions, image_positions, pack_all, unpack
 
-_SAMPLING_STEPS = 50  # the shift depends on them too, and this is the pipeline's default
-_REFERENCE_SPACING = 10  # between the images' positions
-_SHORTEST_SIDE, _LARGEST_ASPECT = 64, 8  # of a reference
+_SAMPLING_STEPS = 50  # the pipeline's default, on which its shift depends
+_REFERENCE_SPACING = 10  # between the positions of two images
+_SHORTEST_REFERENCE_SIDE = 64
+_LARGEST_REFERENCE_ASPECT = 8
 
 
 class Flux2Latent(PatchedLatent):
+    """The posterior's mode, normalised by the VAE's batch norm, which has statistics for each place in a patch."""
+
     tensor_names = ("mean",)
 
-    def _posterior(self, vae: Any, pixels: Tensor) -> Tensors:
-        # The posterior's mode, normalised for each of the four places in a patch.
+    def posterior(self, vae: Any, pixels: Tensor) -> Tensors:
         patches = nn.functional.pixel_unshuffle(vae.encode(pixels).latent_dist.mean.float(), 2)
-        centre, variance = (x.float().view(-1, 1, 1) for x in (vae.bn.running_mean, vae.bn.running_var))
+        centre = vae.bn.running_mean.float().view(-1, 1, 1)
+        variance = vae.bn.running_var.float().view(-1, 1, 1)
         normalised = (patches - centre) / (variance + vae.config.batch_norm_eps).sqrt()
         return {"mean": nn.functional.pixel_shuffle(normalised, 2)}
 
 
-class Flux2Reference(Reference):
-    counts = range(11)
+class Flux2(Family):
+    name = "flux2"
+    pipeline = "Flux2Pipeline"
+    latent_class = Flux2Latent
+    references = range(11)
+    takes_reference_resolution = True
+    takes_negative_prompt = False
+    lora_targets = (*JOINT_ATTENTION, "to_qkv_mlp_proj", "to_out", "linear_in", "linear_out")
+    # The original has this layer's halves swapped. diffusers swaps a model's, but not a LoRA's,
+    # so the ComfyUI file cannot be right both there and in diffusers.
+    never_targeted = ("norm_out.linear",)
+    comfy_prefix = "transformer."
+    comfy_naming = "original"  # ComfyUI knows only some of diffusers' names
+    single_file = SingleFileFormat((Signature({"txt_in.weight": 15360}, "black-forest-labs/FLUX.2-dev"),))
+    architecture = "flux-2-dev"
+    routing = RouteLayout(("transformer_blocks", "single_transformer_blocks"), (ByToken("image_rotary_emb", 0),))
 
-    def fit(self, height: int, width: int) -> ReferenceView:
-        """The pipeline only ever shrinks a reference, and crops it to whole tokens."""
-        scale, multiple = min(math.sqrt(self.resolution**2 / (height * width)), 1), self._latent.side_multiple
-        scaled = int(height * scale), int(width * scale)
-        rows, columns = (side - side % multiple for side in scaled)
-        if min(rows, columns) < _SHORTEST_SIDE or max(rows / columns, columns / rows) > _LARGEST_ASPECT:
-            raise ValueError(
-                f"it comes to {columns} x {rows}, and FLUX.2 takes sides from {_SHORTEST_SIDE} px "
-                f"and aspect ratios up to {_LARGEST_ASPECT}"
-            )
-        return ReferenceView.centred(rows, columns, scaled)
+    @cached_property
+    def version(self) -> int:  # type: ignore[override]
+        """Version 1 let the tokenizer choose the side to pad on, so its entries hold wherever that side is right."""
+        padded_wrongly = self._pads_left and self.components.load("tokenizer").padding_side != "left"
+        return 2 if padded_wrongly else 1
 
-
-class Flux2Text(Text):
-    @property
-    def version(self) -> int:
-        """Version 1 let the tokenizer choose the side to pad on."""
-        return 2 if self._pads_left and self._components.load("tokenizer").padding_side != "left" else 1
-
-    @property
-    def _pads_left(self) -> bool:
-        """Mistral's processor was published padding on the left, but transformers 5 loads it padding on the right."""
-        return self._components.files.index["tokenizer"][1] == "PixtralProcessor"
-
-    def _encode(self, pipeline: Any, captions: list[str]) -> Rows:
+    def encode_captions(self, pipeline: Any, captions: list[str]) -> Rows:
         if self._pads_left:
             pipeline.tokenizer.padding_side = "left"
         return {"sequence": pipeline.encode_prompt(captions, max_sequence_length=self.max_tokens)[0]}
 
-    def _count_tokens(self, pipeline: Any, caption: str) -> int:
+    def text_shapes(self) -> Shapes:
+        return {"sequence": (self.max_tokens, self.config["joint_attention_dim"])}
+
+    def count_tokens(self, pipeline: Any, caption: str) -> int:
         from diffusers.pipelines.flux2.pipeline_flux2 import format_input
 
         return len(pipeline.tokenizer.apply_chat_template(format_input([caption]), return_dict=True)["input_ids"][0])
 
+    def fit_reference(self, height: int, width: int) -> ReferenceView:
+        """The pipeline only ever shrinks a reference, and then crops it to whole tokens."""
+        scale = min(math.sqrt(reference_resolution(self) ** 2 / (height * width)), 1)
+        scaled_size = int(height * scale), int(width * scale)
+        rows, columns = (side - side % self.latent.side_multiple for side in scaled_size)
+        shorter, longer = sorted((rows, columns))
+        if shorter < _SHORTEST_REFERENCE_SIDE or longer / shorter > _LARGEST_REFERENCE_ASPECT:
+            raise ValueError(
+                f"it comes to {columns} x {rows}, and FLUX.2 takes sides from {_SHORTEST_REFERENCE_SIDE} px "
+                f"and aspect ratios up to {_LARGEST_REFERENCE_ASPECT}"
+            )
+        return ReferenceView.centred(rows, columns, scaled_size)
 
-class KleinText(Flux2Text):
-    def _count_tokens(self, pipeline: Any, caption: str) -> int:
-        return count_chat_tokens(pipeline.tokenizer, caption, thinking=False)
-
-
-class Flux2Lora(LoraLayout):
-    targets = (*JOINT_ATTENTION, "to_qkv_mlp_proj", "to_out", "linear_in", "linear_out")
-    # The original has this layer's halves swapped. diffusers swaps a model's, but not a LoRA's,
-    # so the ComfyUI file cannot be right both there and in diffusers.
-    never_targeted = ("norm_out.linear",)
-
-    comfy_naming = "original"
-
-
-class Flux2(FlowFamily):
-    name = "flux2"
-    comfy_naming = "original"
-    pipeline_classes = ("Flux2Pipeline",)
-    single_file = SingleFileFormat((Signature({"txt_in.weight": 15360}, "black-forest-labs/FLUX.2-dev"),))
-    architecture = "flux-2-dev"
-    routing = RouteLayout(("transformer_blocks", "single_transformer_blocks"), (ByToken("image_rotary_emb", 0),))
-    _latent_class, _text_class, _lora_class = Flux2Latent, Flux2Text, Flux2Lora
-    _reference_class = Flux2Reference
-
-    def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        images, text = with_references(noisy, inputs), inputs["text"]["sequence"]
-        tokens = models[self.denoiser](
-            hidden_states=joined([*map(pack, images)], dim=1),
-            timestep=timesteps,
-            guidance=self._guidance(timesteps),
+    def predict(self, transformer: Any, batch: DenoiserBatch) -> Tensor:
+        images = [batch.noisy, *batch.references]
+        text = batch.stacked_text("sequence")
+        text_ids = grid_positions((1, 1, 1, text.shape[1]), batch.noisy.device)
+        image_ids = image_positions(images, _REFERENCE_SPACING, extra_axes=[1])
+        tokens = transformer(
+            hidden_states=pack_all(images),
+            timestep=batch.sigmas,
+            guidance=self.guidance_input(batch.sigmas, self.config),
             encoder_hidden_states=text,
-            txt_ids=positions(1, 1, 1, text.shape[1], device=noisy.device).expand(len(noisy), -1, -1),
-            img_ids=image_positions(images, _REFERENCE_SPACING, 1).expand(len(noisy), -1, -1),
+            txt_ids=text_ids.expand(len(batch.noisy), -1, -1),
+            img_ids=image_ids.expand(len(batch.noisy), -1, -1),
             return_dict=False,
         )[0]
-        return unpack(tokens, like=noisy)
+        return unpack(tokens, like=batch.noisy)
 
-    def _mu(self, tokens: int) -> float:
+    def dynamic_shift(self, tokens: int) -> float:
         from diffusers.pipelines.flux2.pipeline_flux2 import compute_empirical_mu
 
         return float(compute_empirical_mu(tokens, _SAMPLING_STEPS))
 
+    def generate(self, pipeline: Any, request: SampleRequest) -> NDArray:
+        embeddings = request.embeddings(with_negative=self.takes_negative_prompt)
+        return pipeline(**embeddings, **request.image_argument(), **request.options).images
+
+    def few_steps(self) -> FewSteps:
+        return FewSteps(8, None if self.embeds_guidance else self.unguided)
+
     @property
-    def takes_negative_prompt(self) -> bool:
-        return False
+    def _pads_left(self) -> bool:
+        """Whether the tokenizer is Mistral's, which was published padding left, but transformers 5 pads right."""
+        return self.files.index["tokenizer"][1] == "PixtralProcessor"
 
 
 class Flux2Klein(Flux2):
     name = "flux2-klein"
-    pipeline_classes = ("Flux2KleinPipeline",)
-    # A file's shapes do not show whether it is distilled.
-    single_file = SingleFileFormat(tuple(Signature({"txt_in.weight": width}, None) for width in (7680, 12288)))
+    pipeline = "Flux2KleinPipeline"
+    # The 4B and the 9B model. A file's shapes do not show whether it is distilled.
+    single_file = SingleFileFormat(
+        (Signature({"txt_in.weight": 7680}, base=None), Signature({"txt_in.weight": 12288}, base=None))
+    )
     architecture = "flux-2-klein"
-    _text_class = KleinText
-    _few_steps = FewSteps(4, 1.0)
 
-    def generate(self, pipeline: Any, request: ImageRequest, **options: Any) -> NDArray:
-        pipeline.register_to_config(is_distilled=bool(self.distilled))
-        return super().generate(pipeline, request, **options)
-
-    @property
-    def takes_negative_prompt(self) -> bool:
+    @cached_property
+    def takes_negative_prompt(self) -> bool:  # type: ignore[override]
         return not self.distilled
 
-    @property
-    def _distillation_in_configs(self) -> str | None:
+    def count_tokens(self, pipeline: Any, caption: str) -> int:
+        return count_chat_tokens(pipeline.tokenizer, caption, thinking=False)
+
+    def generate(self, pipeline: Any, request: SampleRequest) -> NDArray:
+        pipeline.register_to_config(is_distilled=bool(self.distilled))
+        return super().generate(pipeline, request)
+
+    def few_steps(self) -> FewSteps:
+        return FewSteps(4, self.unguided)
+
+    def distillation_in_configs(self) -> str | None:
         return "its model_index.json says so" if self.files.index.get("is_distilled") else None

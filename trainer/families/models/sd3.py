@@ -1,17 +1,18 @@
 """Stable Diffusion 3 and 3.5 (Esser et al. 2024)."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from trainer.families.base import Models, RouteLayout
+from trainer.families.base import JOINT_ATTENTION, DenoiserBatch, Family, RouteLayout, SampleRequest
 from trainer.families.distilled import FewSteps
-from trainer.families.flow import FlowFamily
-from trainer.families.inputs import Inputs, Rows, Sizes
+from trainer.families.inputs import Rows, Shapes
+from trainer.families.inputs.latents import PatchedLatent
 from trainer.families.inputs.text import Text, execution_device
 from trainer.families.loading.single_file import Signature, SingleFileFormat
-from trainer.families.lora_layout import JOINT_ATTENTION, LoraLayout
 
 _CLIP_TOKENS = 77
 _FIRST_BLOCK = "joint_blocks.0.x_block"
@@ -23,10 +24,29 @@ _SIGNATURES = (
 
 
 class SD3Text(Text):
-    default_tokens = 256
-    main_suffix = "_3"
+    def load(self, dtype: torch.dtype, device: torch.device, tile: int | None = None) -> Any:
+        pipeline = super().load(dtype, device)
+        if pipeline.text_encoder_3 is None:  # zeros stand in for T5, and the denoiser's config has their width
+            pipeline.transformer = self._components.on_meta_device("transformer")
+        return pipeline
 
-    def _encode(self, pipeline: Any, captions: list[str]) -> Rows:
+
+class SD3(Family):
+    name = "sd3"
+    pipeline = "StableDiffusion3Pipeline"
+    latent_class = PatchedLatent
+    default_tokens = 256
+    main_text_suffix = "_3"
+    lora_targets = JOINT_ATTENTION
+    comfy_prefix = "transformer."
+    single_file = SingleFileFormat(_SIGNATURES)
+    routing = RouteLayout(("transformer_blocks",))
+
+    @cached_property
+    def text(self) -> Text:
+        return SD3Text(self)
+
+    def encode_captions(self, pipeline: Any, captions: list[str]) -> Rows:
         sequence, _, pooled, _ = pipeline.encode_prompt(
             captions,
             prompt_2=None,
@@ -37,44 +57,32 @@ class SD3Text(Text):
         )
         return {"sequence": sequence, "pooled": pooled}
 
-    def _count_tokens(self, pipeline: Any, caption: str) -> int:
-        return super()._count_tokens(pipeline, caption) if pipeline.tokenizer_3 else 0
+    def text_shapes(self) -> Shapes:
+        return {
+            "sequence": (_CLIP_TOKENS + self.max_tokens, self.config["joint_attention_dim"]),
+            "pooled": (self.config["pooled_projection_dim"],),
+        }
 
-    def load(self, dtype: torch.dtype, device: torch.device, tile: int | None = None) -> Any:
-        pipeline = super().load(dtype, device)
-        if pipeline.text_encoder_3 is None:  # zeros stand in for T5, and the denoiser's config has their width
-            pipeline.transformer = self._components.on_meta_device("transformer")
-        return pipeline
+    def count_tokens(self, pipeline: Any, caption: str) -> int:
+        return super().count_tokens(pipeline, caption) if pipeline.tokenizer_3 else 0
 
-    def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
-        settings = self._components.denoiser_settings
-        width, pooled = settings["joint_attention_dim"], settings["pooled_projection_dim"]
-        return {"sequence": (_CLIP_TOKENS + self.max_tokens, width), "pooled": (pooled,)}
-
-
-class SD3Lora(LoraLayout):
-    targets = JOINT_ATTENTION
-
-
-class SD3(FlowFamily):
-    name = "sd3"
-    pipeline_classes = ("StableDiffusion3Pipeline",)
-    single_file = SingleFileFormat(_SIGNATURES)
-    routing = RouteLayout(("transformer_blocks",))
-    _text_class, _lora_class = SD3Text, SD3Lora
-    _few_steps = FewSteps(4, 1.0)
-
-    def predict(self, models: Models, noisy: Tensor, timesteps: Tensor, inputs: Inputs) -> Tensor:
-        return models[self.denoiser](
-            hidden_states=noisy,
-            timestep=1000 * timesteps,
-            encoder_hidden_states=inputs["text"]["sequence"],
-            pooled_projections=inputs["text"]["pooled"],
+    def predict(self, transformer: Any, batch: DenoiserBatch) -> Tensor:
+        return transformer(
+            hidden_states=batch.noisy,
+            timestep=1000 * batch.sigmas,
+            encoder_hidden_states=batch.stacked_text("sequence"),
+            pooled_projections=batch.stacked_text("pooled"),
             return_dict=False,
         )[0]
 
-    @property
+    def generate(self, pipeline: Any, request: SampleRequest) -> NDArray:
+        return pipeline(**request.embeddings(with_negative=True), **request.options).images
+
+    def few_steps(self) -> FewSteps:
+        return FewSteps(4, self.unguided)
+
+    @cached_property
     def architecture(self) -> str:
-        if not self._settings["qk_norm"]:
+        if not self.config["qk_norm"]:
             return "stable-diffusion-v3-medium"
-        return f"stable-diffusion-v3.5-{'medium' if self._settings['dual_attention_layers'] else 'large'}"
+        return "stable-diffusion-v3.5-medium" if self.config["dual_attention_layers"] else "stable-diffusion-v3.5-large"
