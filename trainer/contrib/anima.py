@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trainer.plugins import Batch, Family, Request
 
-# The transformer would need torchvision, only to resize a mask of zeros.
+# The transformer would need torchvision, only to resize a mask of zeros. Where that is missing, this stands in for it.
 _RESIZING = SimpleNamespace(resize=lambda mask, size, interpolation: nn.functional.interpolate(mask, size))
 vars(transformer_cosmos).setdefault(
     "transforms", SimpleNamespace(functional=_RESIZING, InterpolationMode=SimpleNamespace(NEAREST=None))
@@ -42,20 +42,27 @@ _ORIGINAL_NAMES = {
 
 
 def _extend_rotary_table(transformer: Any) -> None:
-    """diffusers' positions end at a side of 2048 px. ComfyUI counts on past that, and so does this."""
+    """Let the transformer take any size, as in ComfyUI. diffusers' table of positions ends at a side of 2048 px."""
     transformer.rope.max_size = [_POSITIONS] * 3
 
 
 class Anima(Family):
-    name, pipeline = "anima", AnimaModularPipeline
+    name = "anima"
+    pipeline = AnimaModularPipeline
     lora_targets = (*Family.lora_targets, "ff.net.0.proj", "ff.net.2")
     comfy_prefix = "diffusion_model."
 
     def encode_text(self, pipeline: Any, caption: str) -> dict[str, Tensor]:
-        options = {"prepare_unconditional_embeds": False, "max_sequence_length": self.max_tokens}
-        own = AnimaTextEncoderStep.encode_prompt(pipeline, caption, **options)
-        names = ("qwen_prompt_embeds", "t5_input_ids", "t5_attention_mask", "qwen_attention_mask")
-        return {"sequence": pipeline.text_conditioner(*map(own.get, names))[0]}
+        encoded = AnimaTextEncoderStep.encode_prompt(
+            pipeline, caption, prepare_unconditional_embeds=False, max_sequence_length=self.max_tokens
+        )
+        conditioned = pipeline.text_conditioner(
+            encoded["qwen_prompt_embeds"],
+            encoded["t5_input_ids"],
+            encoded["t5_attention_mask"],
+            encoded["qwen_attention_mask"],
+        )
+        return {"sequence": conditioned[0]}
 
     def text_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"sequence": (512, self.config["text_embed_dim"])}  # the conditioner pads to that, and nothing masks it
@@ -73,17 +80,23 @@ class Anima(Family):
 
     def generate(self, pipeline: Any, request: Request) -> NDArray:
         _extend_rotary_table(pipeline.transformer)
-        steps, options = dict(AnimaCoreDenoiseStep().sub_blocks, decode=AnimaDecodeStep()), dict(request.options)
+        # The prompts are encoded already, so a pipeline is built from only the stock steps that follow.
+        steps = dict(AnimaCoreDenoiseStep().sub_blocks, decode=AnimaDecodeStep())
         del steps["text_conditioning"]
-        rest = SequentialPipelineBlocks.from_blocks_dict(steps).init_pipeline()
-        rest.update_components(**{name: getattr(pipeline, name) for name in ("transformer", "vae", "scheduler")})
+        sampler = SequentialPipelineBlocks.from_blocks_dict(steps).init_pipeline()
+        sampler.update_components(transformer=pipeline.transformer, vae=pipeline.vae, scheduler=pipeline.scheduler)
+        sampler.set_progress_bar_config(disable=True)
+        options = dict(request.options)
         if "guidance_scale" in options:
-            rest.update_components(guider=ClassifierFreeGuidance(options.pop("guidance_scale")))
-        rest.set_progress_bar_config(disable=True)
-        text, negative = request.text["sequence"], request.negative["sequence"]
-        return rest(prompt_embeds=text, negative_prompt_embeds=negative, output="images", **options)
+            sampler.update_components(guider=ClassifierFreeGuidance(options.pop("guidance_scale")))
+        return sampler(
+            prompt_embeds=request.text["sequence"],
+            negative_prompt_embeds=request.negative["sequence"],
+            output="images",
+            **options,
+        )
 
     def original_name(self, name: str) -> str:
-        for ours, theirs in _ORIGINAL_NAMES.items():
-            name = name.replace(ours, theirs)
+        for in_diffusers, original in _ORIGINAL_NAMES.items():
+            name = name.replace(in_diffusers, original)
         return name

@@ -12,7 +12,8 @@ from trainer.plugins import Batch, Family, Request, pack, unpack
 
 
 class Krea2(Family):
-    name, pipeline = "krea2", Krea2Pipeline
+    name = "krea2"
+    pipeline = Krea2Pipeline
     trims_text = True
     unguided = 0.0
     lora_targets = ("transformer_blocks.*.attn.to_*[qkve0]", "transformer_blocks.*.ff.*")
@@ -26,26 +27,34 @@ class Krea2(Family):
         return {"sequence": (self.max_tokens, self.config["num_text_layers"], self.config["text_hidden_dim"])}
 
     def predict(self, transformer: Any, batch: Batch) -> Tensor:
-        rows, noisy = batch.text["sequence"], batch.noisy
-        (text, mask), grid = _padded(rows), (side // 2 for side in noisy.shape[2:])
-        is_padded = len({len(row) for row in rows}) > 1  # without a mask, attention has faster kernels
+        captions = batch.text["sequence"]
+        text, mask = _pad(captions)
+        is_padded = len({len(caption) for caption in captions}) > 1  # without a mask, attention has faster kernels
+        height, width = batch.noisy.shape[2:]
+        positions = Krea2Pipeline.prepare_position_ids(text.shape[1], height // 2, width // 2, batch.noisy.device)
         (tokens,) = transformer(
-            hidden_states=pack(noisy),
+            hidden_states=pack(batch.noisy),
             encoder_hidden_states=text,
             timestep=batch.sigmas,
-            position_ids=Krea2Pipeline.prepare_position_ids(text.shape[1], *grid, noisy.device),
+            position_ids=positions,
             encoder_attention_mask=mask if is_padded else None,
             return_dict=False,
         )
-        return unpack(tokens, like=noisy)
+        return unpack(tokens, like=batch.noisy)
 
     def generate(self, pipeline: Any, request: Request) -> NDArray:
-        texts, masks = _padded([request.text["sequence"][0], request.negative["sequence"][0]])  # to share positions
-        own = {"prompt_embeds": texts[:1], "prompt_embeds_mask": masks[:1]}
-        negative = {"negative_prompt_embeds": texts[1:], "negative_prompt_embeds_mask": masks[1:]}
-        return pipeline(**own, **negative, **request.options).images
+        # The pipeline gives both prompts the same positions, so they must be equally long.
+        texts, masks = _pad([request.text["sequence"][0], request.negative["sequence"][0]])
+        return pipeline(
+            prompt_embeds=texts[:1],
+            prompt_embeds_mask=masks[:1],
+            negative_prompt_embeds=texts[1:],
+            negative_prompt_embeds_mask=masks[1:],
+            **request.options,
+        ).images
 
 
-def _padded(rows: list[Tensor]) -> tuple[Tensor, Tensor]:
-    masks = [row.new_ones(len(row), dtype=torch.bool) for row in rows]
-    return pad_sequence(rows, batch_first=True), pad_sequence(masks, batch_first=True)
+def _pad(captions: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Pad encoded captions to one length. Return them stacked, and a mask that is False for the padding."""
+    masks = [caption.new_ones(len(caption), dtype=torch.bool) for caption in captions]
+    return pad_sequence(captions, batch_first=True), pad_sequence(masks, batch_first=True)
