@@ -15,6 +15,8 @@ from trainer.training.trainer import Trainer
 
 
 class SnapshotCallback(Callback):
+    """All ranks hand their shards to rank 0, and wait while it writes and checks the files."""
+
     runs_on_every_rank = True
 
     def __init__(self, every: int, config: Config, output: Output) -> None:

@@ -19,6 +19,8 @@ from trainer.training.trainer import Trainer
 
 
 class ValidationCallback(Callback):
+    """Logs the mean loss, and hands it to the saver, which keeps a checkpoint of the best step."""
+
     runs_before_training = True
     runs_on_every_rank = True
 

@@ -1,7 +1,9 @@
 """Frozen linear layers that are quantised or offloaded to host memory, and restored only during one matmul.
 
 The matmul is one operator, whose backward pass restores the weight again. Autograd and the compiler would otherwise
-keep the restored weight in between, which is all the memory that was to be saved. torchao's own parameters do keep it.
+keep the restored weight in between, which is all the memory that was to be saved. torchao's own parameters do keep it,
+and bitsandbytes' NF4 layer is no faster or smaller than ours and cannot be offloaded. So the libraries only quantise:
+torchao to int8 and fp8 with a scale for each row, and bitsandbytes to NF4 with a scale for every 64 weights.
 """
 
 import math

@@ -2,6 +2,9 @@
 
 Each of those blocks takes its tokens out of the whole sequence and puts them back. That equals one route round them
 all, and leaves no state between blocks for gradient checkpointing or sharding to upset.
+
+Text and references are never routed. The route is drawn from the seed, the step and the micro-batch, so a resume is
+exact. The weights keep their meaning, so an export needs nothing special.
 """
 
 import inspect

@@ -43,6 +43,9 @@ class Model(Protocol):
         For example, `with model.adapter(None), torch.no_grad():` gives a reference prediction, and
         `with model.adapter(strength=-1):` the other end of a slider. The passes may share one backward pass, which
         comes after their blocks. It raises in a run that trains no adapter, since that has no frozen model.
+
+        Two things do not follow the block. The captions in `batch.inputs` have been encoded before it, which under
+        `lora.text_encoder` is with the trained adapter. And `train.token_routing` routes only passes with gradients.
         """
 
 

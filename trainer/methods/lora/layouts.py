@@ -205,7 +205,8 @@ def _with_diffusers_names(lora: Lora, family: Family) -> Tensors:
     """ComfyUI maps these names to its own, and patches each of its fused layers slice by slice."""
     adapters = dict(lora)
     for stack in family.original.layers.values():
-        # Where the original's halves are swapped, ComfyUI swaps what an adapter adds, but not a DoRA's scale.
+        # The originals of FLUX.1 and SD3 have the halves of a few layers swapped, such as `norm_out.linear`.
+        # ComfyUI swaps what an adapter adds there, but not a DoRA's scale.
         adapter = adapters.get(stack.parts[0])
         if isinstance(adapter, Dora):
             adapters[stack.parts[0]] = adapter._replace(magnitude=stack.reordered(adapter.magnitude))

@@ -79,7 +79,10 @@ class Dora(NamedTuple):
         return self.direction.added_to(weight) * self._row_stretch(weight)
 
     def comfy_scale(self, weight: Tensor) -> Tensor:
-        """ComfyUI's `dora_scale`. ComfyUI divides by the row norms before the LoRA is added, peft by those after."""
+        """ComfyUI's `dora_scale`. ComfyUI divides by the row norms before the LoRA is added, peft by those after.
+
+        A loader that reads this value but normalises as peft does is off by the ratio of the two norms.
+        """
         return self._row_stretch(weight) * row_norms(weight)
 
     def _row_stretch(self, weight: Tensor) -> Tensor:
