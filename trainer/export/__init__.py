@@ -14,7 +14,7 @@ from trainer.export.metadata import describe_export
 from trainer.export.pipeline import PIPELINE, check_pipeline, export_controlnet, export_pipeline
 from trainer.export.single_file import SINGLE_FILE, check_single_file, export_single_file
 from trainer.families import Family
-from trainer.families.loading.controlnet import CONTROLNET
+from trainer.families.models.controlnets import CONTROLNET
 from trainer.methods import Trained, create_method, method_of_weights
 from trainer.methods.lora.export import export_lora
 from trainer.methods.lora.files import COMFY_FILE, DIFFUSERS_FILE

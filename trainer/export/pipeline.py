@@ -13,8 +13,8 @@ from trainer.base.errors import UsageError
 from trainer.config.schema import Precision
 from trainer.families import Family
 from trainer.families.inputs import DTYPES, Tensors
-from trainer.families.loading.controlnet import CONTROLNET
 from trainer.families.loading.files import INDEX, MODULAR_INDEX
+from trainer.families.models.controlnets import CONTROLNET
 from trainer.methods.trained import NamedTensors, Trained, cast_for_export
 from trainer.storage import LocalLocation, Location
 from trainer.storage.safetensors_header import HEADER_START, read_header

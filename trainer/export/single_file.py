@@ -15,7 +15,7 @@ from trainer.base.errors import UsageError
 from trainer.config.schema import Precision
 from trainer.families import Family
 from trainer.families.inputs import DTYPES, Tensors
-from trainer.families.loading import ldm
+from trainer.families.loading import conversion
 from trainer.families.loading.single_file import DENOISER_PREFIX, ZERO_REFERENCE_TIMESTEP
 from trainer.methods.trained import Trained, cast_for_export
 from trainer.storage import LocalLocation
@@ -79,7 +79,7 @@ def _encoder_tensors(trained: Trained, family: Family, precision: Precision) -> 
         if family.single_file.layout:
             tensors |= family.single_file.layout(component, weights, family.components.denoiser_settings)
         else:
-            tensors |= ldm.vae_layout(weights)
+            tensors |= conversion.vae_layout(weights)
     return tensors
 
 

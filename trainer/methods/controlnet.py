@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer.base.errors import UsageError
 from trainer.config.schema import ControlNetConfig
-from trainer.families.loading.controlnet import CONTROLNET, ControlledComponents
+from trainer.families.models.controlnets import CONTROLNET, ControlledComponents
 from trainer.methods.base import Method, UsageExample, loader_name
 
 

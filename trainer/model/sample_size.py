@@ -2,8 +2,7 @@
 
 from trainer.base.errors import UsageError
 from trainer.config import Config
-from trainer.families import Family
-from trainer.families.clip_settings import check_length
+from trainer.families import Family, check_clip_length
 
 
 def sample_size(config: Config, family: Family, aspect: float = 1) -> tuple[int, int]:
@@ -33,5 +32,5 @@ def sample_frames(config: Config, family: Family) -> int:
             raise UsageError(f"sample.frames is for video models, and this model is {family.name}.")
         return 1
     frames = asked or max(config.data.frames or family.clips.lengths)
-    check_length("sample.frames", frames, family)
+    check_clip_length("sample.frames", frames, family)
     return frames

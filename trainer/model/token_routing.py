@@ -21,8 +21,8 @@ from trainer.base.errors import UsageError
 from trainer.config.schema import TrainConfig
 from trainer.families import Family
 from trainer.families.base import ByToken
-from trainer.families.flow import token_count, with_references
 from trainer.families.inputs import Inputs, Rows
+from trainer.families.tokens import token_count, with_references
 
 
 def draw_route(latent: Sequence[int], share: float, random: np.random.Generator) -> Rows:

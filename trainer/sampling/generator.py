@@ -21,10 +21,10 @@ from trainer.cache.plan.prompts import PromptReferences
 from trainer.cache.plan.samples import FieldValues
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
-from trainer.data.clips.mp4 import encode_mp4
+from trainer.data.videos import encode_mp4
 from trainer.families import Family
 from trainer.families.inputs import DTYPES, Rows, map_tensors
-from trainer.families.inputs.references import Condition
+from trainer.families.inputs.latents import Condition
 from trainer.methods import Trained, create_method
 from trainer.methods.lora.layouts import load_into_denoiser
 from trainer.methods.lora.maths import Dora

@@ -11,7 +11,7 @@ from trainer.checkpoint.format import CheckpointMarker
 from trainer.config import Config
 from trainer.config.prompts import sample_prompts
 from trainer.config.schema import PairConfig
-from trainer.data.clips.videos import import_av
+from trainer.data.videos import import_av
 from trainer.families import Family
 from trainer.model.sample_size import sample_frames
 
