@@ -10,11 +10,11 @@ import torch
 from trainer.base import activity
 from trainer.base.devices import release_memory
 from trainer.cache.reader import CacheReader
+from trainer.callback import Callback, Step
 from trainer.checkpoint.output import SAMPLES_LOG, Output
 from trainer.cluster.device import explaining_oom
 from trainer.families import Family
 from trainer.parallel.context import split_tokens
-from trainer.plugins import Callback, Step
 from trainer.report.history import SAMPLES_FIELDS, LoggedSample
 from trainer.sampling.generator import WAYS_TO_SAVE, ImageGenerator, NotFinite
 from trainer.sampling.jobs import SampleJob, plan_jobs

@@ -2,6 +2,7 @@
 
 from trainer.base import activity
 from trainer.base.text import as_file_name
+from trainer.callback import Callback, Step
 from trainer.checkpoint.output import Output
 from trainer.config import Config
 from trainer.export import draft_export
@@ -9,7 +10,6 @@ from trainer.export.metadata import title_of
 from trainer.export.selection import adapters_in
 from trainer.families import Family
 from trainer.methods.trained import Trained
-from trainer.plugins import Callback, Step
 from trainer.storage.placing import write_over
 from trainer.training.trainer import Trainer
 

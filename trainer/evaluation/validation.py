@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 
 from trainer.base import activity
+from trainer.callback import Callback, Step
 from trainer.checkpoint.output import VALIDATION_LOG, Output
 from trainer.checkpoint.retention import SCORE_FIELDS
 from trainer.config import Config
 from trainer.parallel.mesh import Mesh
-from trainer.plugins import Callback, Step
 from trainer.storage.json_files import read_lines
 from trainer.training.order import MicroBatch, Order, share_of
 from trainer.training.trainer import Trainer

@@ -39,7 +39,7 @@ def draw_route(latent: Sequence[int], share: float, random: np.random.Generator)
 def check_token_routing(train: TrainConfig, family: Family) -> None:
     """Refuse `train.token_routing` for a model that cannot be routed, or margins that leave no block to skip."""
     if train.token_routing:
-        TokenRouter(train, family, family.components.on_meta_device(family.denoiser))
+        TokenRouter(train, family, family.components.skeleton(family.denoiser))
 
 
 class TokenRouter:

@@ -138,6 +138,6 @@ def _check_pipefusion(config: Config, family: Family, ranks: int) -> None:
     scheduler = create_scheduler(config.sample, family)
     if type(scheduler).__name__ != "FlowMatchEulerDiscreteScheduler" or scheduler.config.stochastic_sampling:
         raise UsageError(f"{problem}, which updates each patch alone and so needs the deterministic Euler scheduler.")
-    blocks = len(family.repeated_blocks(family.components.on_meta_device(family.denoiser)))
+    blocks = len(family.repeated_blocks(family.components.skeleton(family.denoiser)))
     if ranks > blocks:
         raise UsageError(f"{problem}, but this model's {blocks} blocks are too few for {ranks} ranks.")

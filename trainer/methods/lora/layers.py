@@ -12,10 +12,10 @@ from torch import nn
 from trainer.families import Family
 
 
-@lru_cache(maxsize=1)  # building a large model takes seconds, even without its weights
+@lru_cache(maxsize=1)  # since `weight_shape` asks again for each layer
 def denoiser_layers(family: Family) -> dict[str, torch.Size]:
     """The denoiser's linear and convolutional layers, with the shapes of their weights."""
-    modules = family.components.on_meta_device(family.denoiser).named_modules()
+    modules = family.components.skeleton(family.denoiser).named_modules()
     return {name: layer.weight.shape for name, layer in modules if isinstance(layer, nn.Linear | nn.Conv2d)}
 
 
@@ -26,7 +26,7 @@ def text_layers(family: Family) -> dict[str, torch.Size]:
         return {}
     shapes = {}
     for component in family.components.text_encoders:
-        for name, layer in family.components.on_meta_device(component).named_modules():
+        for name, layer in family.components.skeleton(component).named_modules():
             if isinstance(layer, nn.Linear) and ".layers." in name:
                 shapes[f"{component}.{name}"] = layer.weight.shape
     return shapes
