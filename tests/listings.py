@@ -1,13 +1,14 @@
 """What a folder would be trained as, found without a model."""
 
+from types import SimpleNamespace
+
 from tests.projects import encoded, photo, write_files
-from trainer.cache.index import FileIndex
-from trainer.cache.layout import Cache
-from trainer.cache.plan import planning
-from trainer.cache.plan.scanning import Scanner
+from trainer.cache.planning import BucketSettings, list_sources, plan_data_set
 from trainer.config import Config
 
 PNG = encoded(photo(0, (16, 16)))
+# All that a plan asks of a family. This one takes captions, and any references.
+ANY_FAMILY = SimpleNamespace(text=True, reference=SimpleNamespace(counts=range(100), view_of=lambda *sizes: None))
 
 
 class Folder:
@@ -22,14 +23,12 @@ class Folder:
     def list(self, inner="", *, more=(), captions=None, **keys):
         data = {"sources": [{"path": str(self.path / inner), **keys}, *more]}
         self.config = Config(output_dir=str(self.output), model={"path": "unused"}, data=data, captions=captions or {})
-        self.listing = planning.list_sources(self.config)
+        self.listing = list_sources(self.config)
         return self.listing
 
     def captions(self, inner="", **keys):
         listing = self.list(inner, **keys)
-        index = FileIndex.of_images(Cache.of(self.config))
-        records = Scanner(self.config, 1).scan_changed(listing.files, index, None)
-        self.plan = planning.plan_images(self.config, planning.Shapes(16, 8, 4), listing, records)
+        self.plan = plan_data_set(self.config, ANY_FAMILY, buckets=BucketSettings(16, 8, 4), listing=listing)
         return {self._relative(image.source): image.caption for image in self.plan.images}
 
     @property

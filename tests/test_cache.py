@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tests.projects import assert_identical_runs, edit_weights, encoded, photo, rarely
 from tests.seams import Seams
 from trainer import UsageError
+from trainer.cache.crops import Crop
 from trainer.cache.keys import InputRecipe
-from trainer.cache.plan.pixels import Crop
 from trainer.data.buckets import View
 
 LATENT = InputRecipe(name="latent", family="sdxl", fields=["image"], fingerprint="vae", precisions=["fp32", "fp32"])
@@ -21,6 +21,12 @@ TEXT = InputRecipe(name="text", family="sdxl", fields=["caption"], fingerprint="
 
 def latent_key(digest, view, background):
     return LATENT.key(*Crop(None, "", digest, view, "pixels", background).content)
+
+
+@pytest.fixture
+def project(project):
+    """Two steps of six images read the whole data set."""
+    return project.set("train.steps=2", "train.global_batch_size=6")
 
 
 def nudge(tensors):
@@ -109,8 +115,8 @@ def test_a_moved_cache_trains_without_sources_vae_or_text_encoders(project):
     shutil.rmtree(project.photos)
     moved = f"cache.path={shutil.copytree(project.cache, project.folder / 'copy')}"
     shutil.rmtree(project.cache)
-    assert_identical_runs(whole, project.train(bare, moved, preprocess=False), 6)
-    assert_identical_runs(whole, project.train(bare, moved, "data=", into="no-data", preprocess=False), 6)
+    assert_identical_runs(whole, project.train(bare, moved, preprocess=False), 2)
+    assert_identical_runs(whole, project.train(bare, moved, "data=", into="no-data", preprocess=False), 2)
 
 
 def test_training_refuses_a_cache_that_is_incomplete_or_made_for_something_else(project):
@@ -141,14 +147,12 @@ def test_training_refuses_a_cache_that_is_incomplete_or_made_for_something_else(
 def test_configs_share_one_cache_with_or_without_names_of_their_own(project, caplog):
     project.preprocess()
     assert project.encodes("data.resolution=16", "output_dir=small") == (11, 0)
-    assert project.encodes("cache.name=part", f"data.sources.0.path={project.photos / 'more'}", "output_dir=part") == (
-        0,
-        0,
-    )
+    subfolder = f"data.sources.0.path={project.photos / 'more'}"
+    assert project.encodes("cache.name=part", subfolder, "output_dir=part") == (0, 0)
     assert project.manifest("cache.name=part").marker.samples == 4
     first = project.train(preprocess=False)
     assert "made for another config, so an earlier one is used" in caplog.text
-    assert_identical_runs(first, project.train(into="again"), 6)
+    assert_identical_runs(first, project.train(into="again"), 2)
 
 
 def test_a_latent_that_is_not_finite_is_never_stored(project):

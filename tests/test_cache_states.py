@@ -14,11 +14,10 @@ from tests.processes import ForkedJob, run_ranks
 from tests.projects import assert_identical_runs, assert_same_training, flip_byte, photo
 from tests.test_released import RELEASED
 from trainer import RunError, UsageError
-from trainer.cache.claims import claim_files
 from trainer.cache.index import FileIndex, Record
 from trainer.cache.layout import Cache
 from trainer.cache.maintenance import prune_cache
-from trainer.cache.manifest import DamagedManifest, newest_manifest
+from trainer.cache.manifest import DamagedManifest, newest_manifest, read_claim
 from trainer.storage import LocalLocation
 
 
@@ -31,6 +30,12 @@ def each_flip(file, every=1):
     file.write_bytes(intact)
 
 
+@pytest.fixture
+def project(project):
+    """What these tests prove does not depend on the length of a run."""
+    return project.set("train.steps=2", "train.global_batch_size=4")
+
+
 def unwritable(cache):
     return with_mode(0o555, cache, *cache.rglob("*"))
 
@@ -40,7 +45,7 @@ def test_a_whole_run_on_a_read_only_mount(project):
     project.preprocess("output_dir=elsewhere")
     with ForkedJob(["run", "--config", project.file], prepare=read_only(project.cache)) as job:
         assert "The cache is complete, and is used as it is" in job.finish().log
-    assert_identical_runs(project.output, project.train(into="writable"), 6)
+    assert_identical_runs(project.output, project.train(into="writable"), 2)
 
 
 def test_a_read_only_copy_of_a_cache_serves_copied_sources_until_they_change(project):
@@ -110,10 +115,10 @@ def test_any_flipped_bit_in_a_name_or_a_claim_is_damage(project):
     for _ in each_flip(project.cache / "names/default.json"):
         with pytest.raises(DamagedManifest, match=r"default\.json is damaged"):
             newest_manifest(cache, "default")
-    (claim,) = claim_files(cache)
-    for _ in each_flip(claim.file.path):
+    (claim,) = project.cache.glob("claims/*")
+    for _ in each_flip(claim):
         with pytest.raises(DamagedManifest, match=r"preprocess\.json is damaged"):
-            claim.read()
+            read_claim(LocalLocation(claim))
 
 
 def test_a_released_name_with_a_flipped_bit_in_its_id_prunes_nothing(tmp_path, monkeypatch):
@@ -164,4 +169,4 @@ def test_a_flipped_bit_in_the_mirrors_count_is_mended(project, seams, caplog):
 def test_two_ranks_make_a_whole_run_on_a_read_only_mount(project):
     project.preprocess("output_dir=elsewhere")
     assert "is used as it is" in run_ranks(project.file, ranks=2, prepare=read_only(project.cache)).log
-    assert_same_training(project.output, project.train(into="writable"), 6)
+    assert_same_training(project.output, project.train(into="writable"), 2)

@@ -14,8 +14,8 @@ import trainer
 from tests.processes import steadytune
 from tests.projects import encoded, metrics, photo, sets, write_files
 from trainer.cache.maintenance import describe_cache, prune_cache, verify_cache
-from trainer.commands.inspection.forecast import forecast
-from trainer.commands.inspection.preview import write_preview
+from trainer.commands.plan import forecast
+from trainer.commands.preview import write_preview
 
 
 def prune(project, forget=(), min_age_hours=24):
@@ -30,7 +30,8 @@ def test_init_writes_a_config_that_runs_and_keeps_text_as_text(project):
     config = trainer.load_config(project.folder / "steadytune.yaml")
     assert (config.data.sources[0].path, config.data.sources[0].caption) == (str(data), caption)
     assert (config.method, config.data.resolution) == ("lora", 32)
-    job = steadytune("run", "--config", "steadytune.yaml", *sets("train.steps=1"), "--json", cwd=project.folder)
+    briefly = sets("train.steps=1", "sample.steps=1", "sample.images=1")
+    job = steadytune("run", "--config", "steadytune.yaml", *briefly, "--json", cwd=project.folder)
     assert job.result["preprocess"]["samples"] == 11
     assert "exists already" in steadytune(*arguments, cwd=project.folder, status=2).log
 
@@ -38,6 +39,7 @@ def test_init_writes_a_config_that_runs_and_keeps_text_as_text(project):
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_plan_foretells_the_run_without_loading_weights(project, phases, method):
     settings = ("train.epochs=3", "data.sources.0.repeats=2", "train.precision=fp32", f"method={method}")
+    project.set("checkpoint.every=100")
     plan = forecast(project.config(*settings), ranks=1)
     assert not [name for name in phases if name.startswith("loading")]
     assert [(b.height, b.width, b.samples) for b in plan.buckets] == [(32, 32, 5), (24, 40, 5), (40, 24, 1)]
@@ -97,7 +99,7 @@ def test_prune_removes_only_what_nothing_relies_on(project):
     info = steadytune("cache", "info", "--config", project.file, "--json")
     assert (info.result["unused_bytes"], len(info.result["data_sets"])) == (0, 4)
     assert "named: 11 samples for sdxl at 40 px" in info.log
-    project.train("data.resolution=48", preprocess=False)
+    project.train("train.steps=2", "data.resolution=48", preprocess=False)
     assert not verify_cache(project.config("cache.name=named")).damaged
 
     assert prune(project, forget=["other"]).shards == 1
@@ -130,9 +132,9 @@ def test_prune_spares_a_preprocess_in_progress_and_refuses_to_guess(project):
     assert project.encodes() == (0, 0)
 
 
-@pytest.mark.parametrize("sources", [(), ("data.sources=[]",)])
-def test_plan_leaves_held_out_images_out_of_an_epoch_as_the_run_does(project, sources):
+def test_plan_leaves_held_out_images_out_of_an_epoch_as_the_run_does(project):
     settings = ("train.epochs=1", "train.batch_size=1", "train.global_batch_size=1", "validation.split=0.5")
-    steps = trainer.train(project.config(*settings, "validation.levels=1")).step
-    planned = forecast(project.config(*settings, *sources), 1)
-    assert (steps, planned.steps, planned.held_out, planned.samples_per_epoch) == (5, 5, 6, 5)
+    steps = trainer.train(project.config(*settings, "validation.levels=1", "checkpoint.every=100")).step
+    for config in (project.config(*settings), project.config(*settings, "data.sources=[]")):
+        planned = forecast(config, 1)
+        assert (steps, planned.steps, planned.held_out, planned.samples_per_epoch) == (5, 5, 6, 5)

@@ -4,12 +4,12 @@ import pytest
 
 import trainer
 from tests.projects import encoded, photo, write_files, write_tar
-from trainer.commands.inspection.survey import Survey
+from trainer.cache.data_checks import checked_plan
 from trainer.config.prompts import sample_prompts
 from trainer.config.schema import CaptionsConfig
 from trainer.data import images
+from trainer.data.captions import caption_variants
 from trainer.data.sources import check_sources_exist
-from trainer.data.variants import caption_variants
 from trainer.families import open_family
 from trainer.sampling.jobs import plan_jobs
 
@@ -18,7 +18,7 @@ PNG = [encoded(photo(number, (16, 16))) for number in range(60)]
 
 def plan_of(project, *settings):
     config = project.config(*settings)
-    return Survey(config, open_family(config)).plan
+    return checked_plan(config, open_family(config))
 
 
 def second_source(project, files, **keys):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.listings import PNG, Folder
-from trainer.cache.plan.summary import summarise
+from trainer.cache.summary import summarise
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def folder(tmp_path):
 
 
 def warnings_of(folder):
-    return "\n".join(summarise(folder.config, folder.listing, folder.plan, has_text=True).warnings)
+    return "\n".join(summarise(folder.plan).warnings)
 
 
 @pytest.mark.parametrize("caption", ["a sks dog", ""])

@@ -14,11 +14,11 @@ from tests.projects import encoded, photo, sets, write_files
 from tests.seams import Seams
 from trainer.base.digests import digest_list, digest_values
 from trainer.cache.index import FileIndex, Record
-from trainer.cache.keys import InputRecipe
+from trainer.cache.keys import InputRecipe, KeySet, as_keys
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import Recipe
-from trainer.cache.plan.key_set import KeySet, as_keys
-from trainer.cache.plan.sample_table import Sample, identify, tabulate
+from trainer.cache.manifest_writer import identify
+from trainer.cache.samples import Sample, tabulate
 from trainer.data.buckets import View
 from trainer.families.inputs.latents import VaeLatent
 from trainer.storage import LocalLocation
@@ -124,7 +124,7 @@ def test_samples_are_ordered_and_identified_by_their_content(drawn):
 
     with Seams() as seams:
         shrink_limits(seams)
-        dataset, order = identify(tabulate(drawn, recipe), recipe)
+        dataset, order = identify(tabulate(drawn, recipe.inputs), recipe)
     expected = sorted(drawn, key=lambda sample: (identity(sample), sample.captions, sample.source))
     assert [drawn[number] for number in order] == expected
     assert dataset == digest_values(list(map(identity, expected)))

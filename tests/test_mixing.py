@@ -23,7 +23,7 @@ from tests.projects import (
 )
 from trainer.cache.manifest import Recipe
 from trainer.cache.reader import CacheReader
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.data.mixing import mix
 from trainer.training.schedule import batch_order
 
@@ -76,7 +76,7 @@ def test_a_mix_that_cannot_be_is_refused(two, settings, words):
 
 
 def test_each_sources_loss_is_logged_and_a_mixed_run_resumes_exactly(two, seams):
-    two.set("data.sources.1.share=0.5", "train.log_every=2").preprocess()
+    two.set("data.sources.1.share=0.5", "train.log_every=2", "train.steps=4").preprocess()
     sources, seen = CacheReader(two.manifest()).source_numbers, []
 
     def record(compute, _, batch):
@@ -96,24 +96,25 @@ def test_each_sources_loss_is_logged_and_a_mixed_run_resumes_exactly(two, seams)
     )
     assert line["epoch"] == pytest.approx(4 * 8 / 22, rel=0.1) and 0.1 < line["peak_memory_gb"] < 24
     assert re.search(r"Loss by source.*legend.*/extra", (output / "report.html").read_text(), re.DOTALL)
-    assert_identical_runs(two.train(into=resumed_copy(output, 2).name), output, 6)
+    assert_identical_runs(two.train(into=resumed_copy(output, 2).name), output, 4)
 
 
 @pytest.mark.exhaustive
 def test_two_ranks_mix_and_log_as_one_process_does(two):
-    alone = two.set("data.sources.1.share=0.5", "report.html=false").train(into="alone")
+    alone = two.set("data.sources.1.share=0.5", "report.html=false", "train.steps=2").train(into="alone")
     run_ranks(two.file, *sets("data.sources=[]"), "--phase", "train", ranks=2)
-    assert_same_training(two.output, alone, 6)
+    assert_same_training(two.output, alone, 2)
     assert metrics(two.output)[-1]["loss_by_source"] == pytest.approx(metrics(alone)[-1]["loss_by_source"], rel=1e-3)
 
 
 def test_a_source_for_validation_changes_no_weight_and_is_all_that_is_validated(two, seams):
+    two.set("train.steps=3", "train.global_batch_size=4", "checkpoint.every=1")
     validated = []
     seams.on_batch(lambda _, batch: validated.extend(batch.micro_batch.samples), during="validating")
     output = two.train("data.sources.1.validation=true", "validation.levels=1")
     texts = two.manifest().table("texts").to_pylist()
     assert {texts[sample]["captions"][0] for sample in validated} == {"extra"} and len(validated) == 2 * 4
-    assert_identical_runs(output, two.train(f"data.sources=[{two.photos}]", into="without"), 6)
+    assert_identical_runs(output, two.train(f"data.sources=[{two.photos}]", into="without"), 3)
 
     shutil.copy(two.photos / "01.png", two.folder / "extra/copy.png")
     assert forecast(two.config("data.sources.1.validation=true", "validation.split=0.05"), 1).held_out >= 4

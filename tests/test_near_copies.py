@@ -10,16 +10,15 @@ from PIL import Image, ImageDraw, ImageOps
 
 from tests.processes import run_ranks
 from tests.projects import encoded, metrics, photo, resumed_copy, write_files
+from trainer.cache import crops
 from trainer.cache.manifest import THUMBNAIL_SCHEMA
-from trainer.cache.plan import pixels
 from trainer.cache.reader import CacheReader
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.config.schema import ValidationConfig
 from trainer.data.buckets import Buckets
-from trainer.data.holdout import hold_out
 from trainer.data.images import measure, render
-from trainer.data.near_copies import THUMBNAIL_BYTES, NearCopies, thumbnail_of
-from trainer.training.held_out import choose_held_out
+from trainer.data.validation_split import THUMBNAIL_BYTES, NearCopies, hold_out, thumbnail_of
+from trainer.training.data_set import choose_held_out
 
 SPLIT = "validation={split: 0.35, levels: 1}"
 
@@ -108,7 +107,7 @@ def test_plan_and_the_run_hold_out_the_same_whole_groups_wherever_the_files_lie(
 
 def test_each_image_is_decoded_once_and_again_only_if_a_split_lacks_its_thumbnail(resaved, monkeypatch, caplog):
     decoded = []
-    monkeypatch.setattr(pixels, "render", lambda *given: decoded.append(1) or render(*given))
+    monkeypatch.setattr(crops, "render", lambda *given: decoded.append(1) or render(*given))
     first = resaved.preprocess()
     held = held_out(resaved, SPLIT)
     assert (resaved.preprocess(SPLIT).manifest, len(decoded), len(held)) == (first.manifest, 24, 12)

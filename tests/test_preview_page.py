@@ -8,9 +8,9 @@ from PIL import Image
 
 from tests.projects import encoded, photo, write_files
 from trainer import UsageError
-from trainer.commands.inspection import preview_page
-from trainer.commands.inspection.forecast import forecast
-from trainer.commands.inspection.preview import write_preview
+from trainer.commands import preview
+from trainer.commands.plan import forecast
+from trainer.commands.preview import write_preview
 
 HOSTILE = "\"'><script>alert(1)</script> {{ 7 * 7 }} &amp;"
 
@@ -77,8 +77,8 @@ def test_users_text_stays_text(project):
 
 def test_the_page_states_its_limits(project, monkeypatch):
     assert '<p id="limits" class="faint"></p>' in page_of(project)
-    monkeypatch.setattr(preview_page, "_CARDS_SHOWN", 2)
-    monkeypatch.setattr(preview_page, "_MOST_COMPARED", 3)
+    monkeypatch.setattr(preview, "_CARDS_SHOWN", 2)
+    monkeypatch.setattr(preview, "_MOST_COMPARED", 3)
     page = page_of(project, limit=4)
     assert len(cards_of(page)) == 2
     assert all(words in page for words in ("only 4 evenly", "first 2 of 4 images", "among more than 3 images"))

@@ -16,8 +16,8 @@ from tests.listings import PNG
 from tests.projects import edit_weights, encoded, flip_byte, photo, write_files
 from tests.seams import Seams
 from trainer.base import activity
-from trainer.cache.build import receipts
-from trainer.cache.build.garbage import without_full_collections
+from trainer.cache import freshness
+from trainer.cache.builder import CacheBuilder, without_full_collections
 from trainer.config.schema.values import Section
 
 OTHER_PNG = encoded(photo(1, (16, 16)))
@@ -52,14 +52,14 @@ def test_a_run_that_plans_nothing_says_and_returns_all_the_same(small, phases, c
         phases.clear()
         return small.preprocess(), caplog.record_tuples
 
-    caplog.set_level(logging.ERROR)  # a quiet run's receipt has to serve a talkative one
+    caplog.set_level(logging.ERROR)  # a quiet run's stored summary has to serve a talkative one
     small.preprocess()
     caplog.set_level(logging.INFO)
     repeated = told()
     assert "writing the manifest" not in phases
     for words in ("Training data", "Skipped 2", "Taking repeats", "second caption", "No mask", "exact copy"):
         assert words in caplog.text
-    shutil.rmtree(small.cache / "index/receipts-1")
+    shutil.rmtree(small.cache / "index/summaries-1")
     assert told() == repeated
     assert "writing the manifest" in phases
 
@@ -94,8 +94,10 @@ def test_only_settings_that_a_build_reads_call_for_a_plan(small, plans, seams):
     for setting in ("data.sources.0.repeats=1", "sample.every=1", "data.max_skipped=0", "validation.split=0.1"):
         assert plans(setting), setting
         assert plans() == (setting in ("data.sources.0.repeats=1", "sample.every=1")), "if the claim has moved on"
-    seams.set(receipts, "_digest_code", lambda: "another release")
-    assert plans()
+    for name in ("__version__", "PLAN_VERSION"):
+        assert not plans()
+        seams.set(freshness, name, "another")
+        assert plans(), name
 
 
 @pytest.mark.parametrize("pattern", ["shards/*/*", "manifests/*/texts.parquet", "manifests/*/*.json", "names/*"])
@@ -113,9 +115,9 @@ def test_other_weights_in_the_same_place_are_noticed(small):
     assert small.encodes(own) == (1, 0)
 
 
-def test_a_damaged_receipt_is_reported_and_replaced(small, plans, caplog):
+def test_a_damaged_summary_is_reported_and_replaced(small, plans, caplog):
     small.preprocess()
-    flip_byte(file := min(small.cache.glob("index/receipts-1/*")), -60)
+    flip_byte(file := min(small.cache.glob("index/summaries-1/*")), -60)
     assert plans()
     assert f"{file} is damaged" in caplog.text
     assert not plans()
@@ -160,7 +162,7 @@ def test_the_collectors_thresholds_are_put_back():
 
 
 @pytest.mark.parametrize("name", ["sdxl", "qwen-edit-plus", "wan21-i2v"])
-def test_a_receipt_covers_every_setting_that_a_plan_reads(name, family_project, seams):
+def test_the_stored_summary_covers_every_setting_that_a_plan_reads(name, family_project, seams):
     """Or a change to that setting would leave the cache as it was."""
     project, read = family_project(name), set()
     config = project.config(
@@ -177,10 +179,12 @@ def test_a_receipt_covers_every_setting_that_a_plan_reads(name, family_project, 
             inner.set(Section, "__getattribute__", note)
             return original(builder)
 
-    seams.wrap_internal("planning and encoding", gather)
+    seams.wrap(CacheBuilder, "plan_and_encode", gather)
     trainer.preprocess(config)
     sections = {type(value): f"{key}." for key, value in config if isinstance(value, Section)} | {type(config): ""}
-    keys = {sections[kind] + key for kind, key in read if kind in sections} - {key[:-1] for key in sections.values()}
+    keys = {sections[section] + key for section, key in read if section in sections} - {
+        key[:-1] for key in sections.values()
+    }
     in_the_name = {
         "method",
         "validation.split",

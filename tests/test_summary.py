@@ -7,8 +7,9 @@ import pytest
 
 from tests.processes import run_ranks, steadytune
 from tests.projects import encoded, photo, write_files, write_tar
-from trainer.cache.plan import planning
-from trainer.commands.inspection.survey import Survey
+from trainer.cache import planning
+from trainer.cache.data_checks import checked_plan
+from trainer.cache.summary import summarise
 from trainer.data.sources import LeftOut
 from trainer.families import open_family
 
@@ -19,7 +20,7 @@ TWO = {"a.png": PNG[0], "b.png": PNG[1]}
 def summary_of(project, files, *settings):
     write_files(project.empty_photos(), files)
     config = project.config(*settings)
-    return Survey(config, open_family(config)).summarise()
+    return summarise(checked_plan(config, open_family(config)))
 
 
 def captioned(*captions):
@@ -84,9 +85,8 @@ def test_what_an_expert_would_notice_is_warned_of_once(project, files, setting, 
 
 def test_what_the_listing_leaves_out_is_told(project, monkeypatch):
     def list_source(config, index, find, real=planning.list_source):
-        (listing := real(config, index, find)).left_out.append(
-            LeftOut(index, "mask", ("a.png", "b.png"), "Set `mask`.")
-        )
+        listing = real(config, index, find)
+        listing.left_out.append(LeftOut(index, "mask", ("a.png", "b.png"), "Set `mask`."))
         return listing
 
     monkeypatch.setattr(planning, "list_source", list_source)

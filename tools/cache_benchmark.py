@@ -23,17 +23,17 @@ import trainer
 from tests.projects import encoded, photo
 from tests.s3 import Bucket, Relay, SeaweedServer
 from tools.benchmark.models import save_small_sdxl
-from trainer.cache.build.commit import DataSet
-from trainer.cache.build.encoding import Encoder, Job, Outcome
-from trainer.cache.build.inventory import Inventory
 from trainer.cache.compatibility import require_manifest
+from trainer.cache.encoding import EncodedShare, Encoder, EncodingJob
+from trainer.cache.held_out import take_thumbnail
+from trainer.cache.inventory import Inventory
 from trainer.cache.keys import InputRecipe
 from trainer.cache.layout import Cache
-from trainer.cache.manifest import Recipe, list_shards
-from trainer.cache.plan.sample_table import Sample, needed_keys, tabulate
-from trainer.cache.plan.thumbnails import take_thumbnail
+from trainer.cache.manifest import Recipe
+from trainer.cache.manifest_writer import EncodedDataSet
 from trainer.cache.reader import CacheReader
-from trainer.cache.shards import ShardWriter
+from trainer.cache.samples import Sample, needed_keys, tabulate
+from trainer.cache.shards import ShardWriter, list_shards
 from trainer.config.schema import TimestepsConfig
 from trainer.data.buckets import Buckets
 from trainer.demo.model import build_tiny_sdxl
@@ -79,7 +79,8 @@ def million(folder: Path, sizes: Iterable[int] = (1_000, 500_000)) -> None:
     """
     build_tiny_sdxl(words=["photo"]).save_pretrained(folder / "model")
     for samples in sizes:
-        config = _tiny_config(folder, photos := _write_marked_copies(folder / f"{samples}", samples))
+        photos = _write_marked_copies(folder / f"{samples}", samples)
+        config = _tiny_config(folder, photos)
         for state in ("at first", *["unchanged"] * ROUNDS, "one caption edited"):
             if state == "one caption edited":
                 next(photos.glob("*/*.txt")).write_text("an edited caption")
@@ -128,7 +129,8 @@ def feed(folder: Path) -> None:
         config = _config(folder, cache={"path": path}, storage_options=server.options(relay.port))
         began = time.perf_counter()
         images = sum(len(batch.timesteps) for batch in _batches(config, range(1, 201)))
-        seconds, trained_bytes = time.perf_counter() - began, images * 4 * (2 * 4 * 128 * 128 + 77 * 2048)
+        seconds = time.perf_counter() - began
+    trained_bytes = images * 4 * (2 * 4 * 128 * 128 + 77 * 2048)
     print(f"feed from S3: {images / seconds:.0f} images/s, {relay.downloaded / trained_bytes:.2f} x the bytes")
 
 
@@ -145,7 +147,8 @@ def _write_marked_copies(folder: Path, number: int) -> Path:
     """Copies of one JPEG that differ in the bytes after its end, each with its own caption, a thousand to a folder."""
     jpeg = encoded(photo(0, (40, 40)), "JPEG")
     for seed in range(number):
-        (inner := folder / f"{seed // 1000:05}").mkdir(parents=True, exist_ok=True)
+        inner = folder / f"{seed // 1000:05}"
+        inner.mkdir(parents=True, exist_ok=True)
         (inner / f"{seed:09}.jpg").write_bytes(jpeg + str(seed).encode())
         (inner / f"{seed:09}.txt").write_text(f"photo {seed}, of a wooden table by a window, in the light of morning")
     return folder
@@ -153,12 +156,14 @@ def _write_marked_copies(folder: Path, number: int) -> Path:
 
 def _preprocess_without_encoders(config: trainer.Config) -> str:
     """Preprocess with one number for each tensor and no image decoded, and describe the time and memory taken."""
-    random, planned = np.random.default_rng(0), list[float]()
+    random = np.random.default_rng(0)
+    planned: list[float] = []
 
-    def encode(_: Encoder, jobs: list[Job]) -> Outcome:
+    def encode(_: Encoder, jobs: list[EncodingJob]) -> EncodedShare:
         planned.append(_peak_megabytes())
-        names = ("mean", "std") if jobs[0].input == "latent" else ("pooled", "sequence")
-        tensors, outcome = dict.fromkeys(names, torch.zeros(1)), Outcome()
+        names = ("mean", "std") if jobs[0].input_name == "latent" else ("pooled", "sequence")
+        tensors = dict.fromkeys(names, torch.zeros(1))
+        outcome = EncodedShare()
         writer = ShardWriter(Cache.of(config), ENTRIES_IN_A_SHARD * 4 * len(names))
         for job in jobs:
             writer.add(job.key, tensors)
@@ -184,15 +189,23 @@ def _write_photos(folder: Path, number: int, side: int) -> Path:
 
 def _write_cache(config: trainer.Config, samples: int, latent: tuple[int, ...], text: tuple[int, ...]) -> None:
     """Random entries in the real format, a hundred samples to a shard, with SDXL's buckets in the manifest."""
-    cache, buckets, random = Cache.of(config), Buckets(1024, 64, 4), np.random.default_rng(0)
+    cache = Cache.of(config)
+    buckets = Buckets(1024, 64, 4)
+    random = np.random.default_rng(0)
     shared: dict[str, Any] = {"family": "sdxl", "fingerprint": "", "precisions": Precisions("fp32", "fp32")}
     latents = InputRecipe(name="latent", fields=("image",), **shared)
     texts = InputRecipe(name="text", fields=("caption",), **shared)
-    writer, rows = ShardWriter(cache, 100 * 4 * int(2 * np.prod(latent) + np.prod(text))), []
-    writer.add(dropped := texts.key(None), {"sequence": torch.zeros(text)})
+    sample_bytes = 4 * int(2 * np.prod(latent) + np.prod(text))
+    writer = ShardWriter(cache, 100 * sample_bytes)
+    rows = []
+    dropped = texts.key(None)
+    writer.add(dropped, {"sequence": torch.zeros(text)})
     for number in range(samples):
-        view, caption = buckets.fit(*random.integers(700, 3000, 2).tolist()), f"photo {number}"
-        latent_key, text_key = latents.key(caption, view), texts.key(caption)
+        height, width = random.integers(700, 3000, 2).tolist()
+        view = buckets.fit(height, width)
+        caption = f"photo {number}"
+        latent_key = latents.key(caption, view)
+        text_key = texts.key(caption)
         rows.append(Sample((view,), {"latent": (latent_key,), "text": (text_key, dropped)}, 1, 1.0, (caption,), ""))
         writer.add(latent_key, {"mean": torch.randn(latent), "std": torch.rand(latent)})
         writer.add(text_key, {"sequence": torch.randn(text)})
@@ -201,20 +214,20 @@ def _write_cache(config: trainer.Config, samples: int, latent: tuple[int, ...], 
     recipe = Recipe(
         family="sdxl", inputs=inputs, resolution=1024, bucket_step=64, max_aspect_ratio=4, background="", sources=[]
     )
-    table = tabulate(rows, recipe)
+    table = tabulate(rows, recipe.inputs)
     inventory = Inventory(config, needed_keys(table, recipe))
-    DataSet(recipe, table, inventory).commit(cache, config.cache.name)
+    EncodedDataSet(recipe, table, inventory).commit(cache, config.cache.name)
 
 
 def _batches(config: trainer.Config, steps: Iterable[int]) -> Iterator[LoadedBatch]:
     reader = CacheReader(require_manifest(config))
     order = BatchOrder(reader.buckets, reader.repeats, seed=0, batch_size=4, global_batch_size=32)
     objective = Denoising(Diffusion({"beta_schedule": "linear"}, "epsilon", TimestepsConfig()), config.loss)
-    plans = (plan for step in steps for plan in order.share(step, Mesh(replicate=8)))
+    micro_batches = (micro_batch for step in steps for micro_batch in order.share(step, Mesh(replicate=8)))
     text: Any = SimpleNamespace(name="text", collate=default_collate, keeps_fp32=False)
     mask: Any = SimpleNamespace(name="mask", collate=default_collate, default=lambda latent: {"mask": latent[:1]})
     loader = BatchLoader(reader, order, config, objective, mask, [text], torch.device("cpu"), torch.float32)
-    return loader.stream(plans)
+    return loader.stream(micro_batches)
 
 
 def _reach_first_batch(config: trainer.Config, step: int) -> tuple[float, float]:
@@ -229,7 +242,8 @@ def _peak_megabytes() -> float:
 
 
 def _timed(function: Callable[..., object], *args: object) -> Seconds:
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall = time.perf_counter()
+    cpu = time.process_time()
     function(*args)
     return Seconds(time.perf_counter() - wall, time.process_time() - cpu)
 

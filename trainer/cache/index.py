@@ -1,5 +1,6 @@
-"""Remembers what files hold, by their stamps, so that an unchanged file is never read again.
+"""Remembers what files hold, so that an unchanged file is never read again.
 
+A file counts as unchanged while its stamp is the same: its size and timestamps, or its ETag in an object store.
 The index is only a shortcut: without it the same keys come out, more slowly.
 """
 
@@ -18,19 +19,13 @@ import pyarrow.parquet as pq
 from trainer.base.concurrency import map_ahead
 from trainer.base.digests import digest_bytes, digest_values
 from trainer.cache.layout import Cache
-from trainer.cache.tables import (
-    BLOCK_ROWS,
-    blocks_of_rows,
-    open_parquet,
-    rows_of_blocks,
-    tables_to_bytes,
-)
+from trainer.cache.tables import BLOCK_ROWS, blocks_of_rows, open_parquet, rows_of_blocks, tables_to_bytes
 from trainer.families.loading.fingerprints import digest_whole_file
 from trainer.storage import DiskError, LocalLocation, StorageError
 
 log = logging.getLogger(__name__)
 
-_VERSION = 2
+INDEX_VERSION = 2
 """Raise it when the same file would give other records. Every file is then read once more, and nothing is encoded."""
 _MAX_SEGMENTS = 32
 _SCHEMA = pa.schema(
@@ -51,22 +46,25 @@ _SCHEMA = pa.schema(
 
 
 class Record(NamedTuple):
-    """One image or video of a file."""
+    """What reading a file has shown of one image or video in it."""
 
     member: str
+    """Its name within a tar shard or a table. Empty if it is the whole file."""
     digest: str = ""
+    """The hash of its bytes."""
     height: int = 0
     width: int = 0
     transparent: bool = False
     caption: str | None = None
     problem: str | None = None
+    """Why it cannot be used, if so."""
     seconds: float = 0
     """A video's length, or 0 for a still."""
     is_hdr: bool = False
 
 
-class Indexed(NamedTuple):
-    """What a file held while it had this stamp."""
+class IndexedFile(NamedTuple):
+    """The records that a file held while it had this stamp."""
 
     file: str
     stamp: str
@@ -74,27 +72,32 @@ class Indexed(NamedTuple):
 
 
 class FileIndex:
-    """A log of immutable segments, so that any number of jobs can add to it at once. It is streamed, and not held."""
+    """Files and their records, as a log of immutable Parquet segments. Any number of jobs can add to it at once.
 
-    def __init__(self, cache: Cache, kind: str) -> None:
-        self._cache, self._folder = cache, cache.index / f"{kind}-{_VERSION}"
-        self._unsaved: list[Indexed] = []
-        self._unusable: set[str] = set()
+    A segment is `index/<name>-<version>/<time>-<hash>.parquet`, and is verified by its hash. Only one version is read.
+    """
+
+    def __init__(self, cache: Cache, name: str) -> None:
+        self._cache = cache
+        self._folder = cache.index / f"{name}-{INDEX_VERSION}"
+        self._unsaved: list[IndexedFile] = []
+        self._unusable_segments: set[str] = set()
         self._is_writable = True
 
     @classmethod
     def of_images(cls, cache: Cache) -> "FileIndex":
         return cls(cache, "images")
 
-    def read(self) -> Iterator[Indexed]:
-        """All that is known, oldest first. A file may come again, and then the later item counts."""
+    def read(self) -> Iterator[IndexedFile]:
+        """Stream every indexed file, oldest first. If a file comes twice, the later item counts."""
         return chain(self._read_segments(self._list_segments()), self._unsaved)
 
     def remember(self, file: str, stamp: str, records: list[Record]) -> None:
         if records:
-            self._unsaved.append(Indexed(file, stamp, records))
+            self._unsaved.append(IndexedFile(file, stamp, records))
 
     def save(self) -> None:
+        """Store what was remembered since the last call. If the cache is read-only, that stays in memory."""
         if not (self._unsaved and self._is_writable):
             return
         try:
@@ -109,27 +112,28 @@ class FileIndex:
         return [file.path for file in self._folder.files()]
 
     def _write_segment(self) -> None:
+        """Write the unsaved files as a new segment. If there are many segments, it replaces them all."""
         segments = self._list_segments()
         merged = segments if len(segments) >= _MAX_SEGMENTS else []
         newest_first = chain(reversed(self._unsaved), self._read_segments(merged[::-1]))
-        rows = ((file, stamp, *record) for file, stamp, records in _once_each(newest_first) for record in records)
-        data = tables_to_bytes(blocks_of_rows(rows, _SCHEMA))
+        data = tables_to_bytes(blocks_of_rows(_newest_rows(newest_first), _SCHEMA))
         (self._folder / f"{time.time_ns():020}-{digest_bytes(data)}.parquet").write(data)
         for segment in merged:
             (self._folder / segment).remove()
         self._unsaved.clear()
 
-    def _read_segments(self, names: list[str]) -> Iterator[Indexed]:
-        usable = (name for name in names if name not in self._unusable)
-        for file in filter(None, map_ahead(self._open_segment, usable, threads=self._folder.parallel_reads)):
-            rows = rows_of_blocks(file.iter_batches(BLOCK_ROWS, use_threads=False))
-            for (name, stamp), own in groupby(rows, itemgetter(0, 1)):
-                yield Indexed(name, stamp, [Record(*row[2:]) for row in own])
+    def _read_segments(self, names: list[str]) -> Iterator[IndexedFile]:
+        usable = (name for name in names if name not in self._unusable_segments)
+        segments = map_ahead(self._open_segment, usable, threads=self._folder.parallel_reads)
+        for segment in filter(None, segments):
+            rows = rows_of_blocks(segment.iter_batches(BLOCK_ROWS, use_threads=False))
+            for (file, stamp), rows_of_file in groupby(rows, itemgetter(0, 1)):
+                yield IndexedFile(file, stamp, [Record(*row[2:]) for row in rows_of_file])
 
     def _open_segment(self, name: str) -> pq.ParquetFile | None:
         segment = self._folder / name
         try:
-            return _verified(name, segment.read())
+            return _open_verified(name, segment.read())
         except FileNotFoundError:  # another job has merged it
             pass
         except DiskError as error:
@@ -138,37 +142,42 @@ class FileIndex:
             log.warning("%s is damaged. The files that it described will be read again.", segment)
             with suppress(StorageError):  # the cache may be read-only
                 segment.remove()
-        self._unusable.add(name)
+        self._unusable_segments.add(name)
         return None
 
 
 class ModelIndex(FileIndex):
-    """The hashes of models' files."""
+    """The hashes of models' weight files, so that each is read whole only once."""
 
     def __init__(self, cache: Cache) -> None:
         super().__init__(cache, "models")
-        self._digests = {(file, stamp): record.digest for file, stamp, (record, *_) in self.read()}
+        self._digests = {(file, stamp): records[0].digest for file, stamp, records in self.read()}
 
     def digest_of(self, path: Path) -> str:
         location = LocalLocation(path.resolve())
         info = location.info()
-        file, stamp = digest_values(location.address), info.stamp if info else ""
+        file = digest_values(location.address)
+        stamp = info.stamp if info else ""
         if (file, stamp) not in self._digests:
-            self._digests[file, stamp] = digest = digest_whole_file(path)
+            digest = digest_whole_file(path)
+            self._digests[file, stamp] = digest
             self.remember(file, stamp, [Record("", digest)])
         return self._digests[file, stamp]
 
 
-def _once_each(items: Iterable[Indexed]) -> Iterator[Indexed]:
+def _newest_rows(newest_first: Iterable[IndexedFile]) -> Iterator[tuple]:
+    """The rows of a segment, with only the first version of a file that comes several times."""
     seen: set[str] = set()
-    for item in items:
-        if item.file not in seen:
-            seen.add(item.file)
-            yield item
+    for file, stamp, records in newest_first:
+        if file in seen:
+            continue
+        seen.add(file)
+        for record in records:
+            yield file, stamp, *record
 
 
-def _verified(name: str, data: bytes) -> pq.ParquetFile:
-    """A segment that will decode to its end, so that no file gets only some of its records."""
+def _open_verified(name: str, data: bytes) -> pq.ParquetFile:
+    """Verify a whole segment before any of it is used, so that no file gets only some of its records."""
     if not name.endswith(f"-{digest_bytes(data)}.parquet"):
         raise ValueError("it fails its checksum")
     return open_parquet(data)

@@ -1,21 +1,34 @@
-"""An entry's key is a hash of all that determines it, and of nothing else."""
+"""Cache keys. An entry holds one input's tensors, such as a latent, and its key is a hash of all that determines them.
 
+A key contains no path, host name or training option, so that a cache can be moved and shared.
+"""
+
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from trainer.base.digests import digest_values
+from trainer.base.digests import LENGTH, digest_values
 from trainer.cache.index import ModelIndex
+from trainer.cache.tables import BLOCK_ROWS
 from trainer.config.schema import CacheConfig
 from trainer.data.images import PIXELS_VERSION
 from trainer.families import Family
 from trainer.families.inputs import Field, Input, Precisions
 from trainer.families.loading.fingerprints import digest_config, fingerprint, known_fingerprints
 
+Keys = NDArray[np.bytes_]
+"""Keys in an array, at 32 bytes each. A Python set takes four times as much."""
+
+_KEY_DTYPE = f"S{LENGTH}"
+
 
 class InputRecipe(BaseModel):
-    """How one input's entries are made. It gives their keys without the model's files."""
+    """How one input's entries are made. A manifest stores it, so that computing a key needs no model files."""
 
     name: str
     family: str
@@ -25,59 +38,96 @@ class InputRecipe(BaseModel):
     version: int = 1
     settings: dict[str, Any] = {}
     configs: dict[str, str] = {}
-    """Hashes of the encoders' configs that set the grid, to compare where their weights are absent."""
+    """Hashes of the configs that set the latent's shape. They are compared on hosts that lack the encoders' weights."""
     precisions: Precisions
 
     @classmethod
-    def of(cls, kind: Input, family: Family, cache: CacheConfig, index: ModelIndex) -> Self:
+    def of(cls, model_input: Input, family: Family, cache: CacheConfig, index: ModelIndex) -> Self:
+        weights = fingerprint(family.files, model_input.encoders, index.digest_of)
+        configs = {}
+        if not reads_caption(model_input):
+            for name in filter(family.files.has_config, model_input.encoders):
+                configs[name] = digest_config(family.files.config(name))
         return cls(
-            name=kind.name,
+            name=model_input.name,
             family=family.name,
-            fields=kind.fields,
-            fingerprint=fingerprint_input(kind, kind.version, family, index),
-            version=kind.version,
-            settings=kind.settings,
-            configs={
-                name: digest_config(family.files.config(name))
-                for name in kind.encoders
-                if not reads_caption(kind) and family.files.has_config(name)
-            },
-            precisions=kind.precisions(cache),
+            fields=model_input.fields,
+            fingerprint=_input_fingerprint(weights, model_input.settings, model_input.version),
+            version=model_input.version,
+            settings=model_input.settings,
+            configs=configs,
+            precisions=model_input.precisions(cache),
         )
 
     def key(self, *content: object) -> str:
-        """An entry's key. `content` identifies the values of the input's fields, in their order."""
+        """The key of an entry. `content` identifies the values of the input's fields, in their order."""
         return digest_values(self.name, self._encoding, *content)
+
+    def has_same_encoders(self, model_input: Input, family: Family, index: ModelIndex) -> bool:
+        """Whether this recipe was made with the encoder weights of `family` and the settings of `model_input`."""
+        candidates = known_fingerprints(family.files, model_input.encoders, index.digest_of)
+        return any(
+            _input_fingerprint(weights, model_input.settings, self.version) == self.fingerprint
+            for weights in candidates
+        )
 
     @cached_property
     def _encoding(self) -> str:
-        return digest_values(self.family, self.fingerprint, *self.precisions, *[PIXELS_VERSION] * reads_pixels(self))
+        """A hash of what all the input's entries have in common."""
+        values: list[object] = [self.family, self.fingerprint, self.precisions.encoder, self.precisions.stored]
+        if reads_pixels(self):
+            values.append(PIXELS_VERSION)
+        return digest_values(*values)
 
 
-def reads_pixels(kind: Input | InputRecipe) -> bool:
-    """Whether the input has an entry for each of a sample's views."""
-    return kind.fields != ("caption",)
+def _input_fingerprint(weights: str, settings: dict[str, Any], version: int) -> str:
+    if not settings and version <= 1:
+        return weights
+    return digest_values(weights, settings, version)
 
 
-def reads_caption(kind: Input | InputRecipe) -> bool:
-    """Whether the input has an entry for each of a sample's captions, and a last one for the dropped caption."""
-    return "caption" in kind.fields
+def reads_pixels(model_input: Input | InputRecipe) -> bool:
+    """Whether an input is encoded from an image, a mask or a reference, and so has an entry for each crop and flip."""
+    return model_input.fields != ("caption",)
 
 
-def reads_each_reference(kind: Input | InputRecipe) -> bool:
-    """Whether the input has an entry for each of a sample's references, so that samples can share one."""
-    return kind.fields == ("reference",)
+def reads_caption(model_input: Input | InputRecipe) -> bool:
+    """Whether an input is encoded from a caption. It has an entry for each variant, and then one for no caption."""
+    return "caption" in model_input.fields
 
 
-def fingerprint_input(kind: Input, version: int, family: Family, index: ModelIndex) -> str:
-    return _with_settings(fingerprint(family.files, kind.encoders, index.digest_of), kind, version)
+def reads_each_reference(model_input: Input | InputRecipe) -> bool:
+    """Whether an input encodes each reference image alone, so that samples with the same reference share its entry."""
+    return model_input.fields == ("reference",)
 
 
-def has_input_fingerprint(kind: Input, made: InputRecipe, family: Family, index: ModelIndex) -> bool:
-    """Whether a cache's input was made by this model's encoders, with this config's settings."""
-    known = known_fingerprints(family.files, kind.encoders, index.digest_of)
-    return any(_with_settings(weights, kind, made.version) == made.fingerprint for weights in known)
+def as_keys(keys: Iterable[str]) -> Keys:
+    return np.fromiter(keys, _KEY_DTYPE)
 
 
-def _with_settings(weights: str, kind: Input, version: int) -> str:
-    return digest_values(weights, kind.settings, version) if kind.settings or version > 1 else weights
+def keys_of_column(column: pa.Array | pa.ChunkedArray) -> Keys:
+    keys = np.empty(len(column), _KEY_DTYPE)
+    for start in range(0, len(column), BLOCK_ROWS):
+        block = slice(start, start + BLOCK_ROWS)
+        keys[block] = column[block].to_numpy(zero_copy_only=False)
+    return keys
+
+
+class KeySet:
+    """Distinct keys, numbered in sorted order. The empty key, which stands for an absent mask, is never among them."""
+
+    def __init__(self, *arrays: Keys) -> None:
+        keys = np.concatenate([as_keys([""]), *arrays])
+        keys.sort()
+        # The empty key sorts first, so it goes together with the duplicates.
+        differs_from_previous = keys[1:] != keys[:-1]
+        self.keys: Keys = keys[1:][differs_from_previous]
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def numbers_of(self, keys: Keys) -> NDArray[np.intp]:
+        """Each key's number, or -1 for a key that is not in the set."""
+        start = self.keys.searchsorted(keys, "left")
+        end = self.keys.searchsorted(keys, "right")
+        return np.where(start < end, start, -1)

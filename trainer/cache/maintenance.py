@@ -1,23 +1,29 @@
-"""`cache info`, `cache verify` and `cache prune`."""
+"""`steadytune cache info`, `verify` and `prune`. `--json` prints the fields of their results."""
 
 import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 from trainer.base import activity
 from trainer.base.concurrency import map_ahead
 from trainer.base.errors import UsageError
 from trainer.base.text import count, name_some
-from trainer.cache.claims import claim_files, own_claim
 from trainer.cache.compatibility import require_manifest
 from trainer.cache.layout import Cache, id_in
-from trainer.cache.manifest import MARKER, Manifest, newest_manifest, open_manifest
-from trainer.cache.shards import DamagedShard, Entry, find_damage, mark_suspect, read_entries
+from trainer.cache.manifest import (
+    MARKER,
+    Manifest,
+    claim_files,
+    last_built_by,
+    newest_manifest,
+    open_manifest,
+    read_claim,
+)
+from trainer.cache.shards import DamagedShard, ShardEntry, find_damage, mark_suspect, read_entries
 from trainer.config import Config
-from trainer.storage import DiskError, LocalLocation, Location
+from trainer.storage import DiskError, FileInfo, LocalLocation, Location
 
 _SHARDS_IN_MEMORY = 4
 
@@ -46,7 +52,7 @@ class CacheInfo:
 
 
 @dataclass(frozen=True)
-class Damage:
+class DamagedFile:
     file: str
     problem: str
 
@@ -55,7 +61,7 @@ class Damage:
 class Verification:
     shards: int
     bytes: int
-    damaged: list[Damage]
+    damaged: list[DamagedFile]
 
 
 @dataclass(frozen=True)
@@ -64,10 +70,11 @@ class Pruning:
     shards: int
     bytes: int
     kept_recent_shards: int
+    """The number of shards that no manifest uses, but that are younger than `--min-age`."""
 
 
-class _Reference(NamedTuple):
-    """A name or a claim."""
+class _ManifestUser(NamedTuple):
+    """A data set's name or a run's claim, either of which keeps a manifest from being pruned."""
 
     file: Location
     modified: float
@@ -78,18 +85,20 @@ class _Reference(NamedTuple):
 
 def describe_cache(config: Config) -> CacheInfo:
     cache = _existing_cache(config)
-    references, data_sets, used = _references(cache), [], set()
-    for manifest in _manifests_of(references):
-        own = [r for r in references if r.manifest == manifest]
-        shards, recipe = manifest.shards(), manifest.marker.recipe
-        used |= {info.shard for info in shards}
+    users = _list_users(cache)
+    data_sets = []
+    used_shards = set()
+    for manifest in _manifests_of(users):
+        its_users = [user for user in users if user.manifest == manifest]
+        shards = manifest.shards()
+        used_shards |= {info.shard for info in shards}
         data_sets.append(
             DataSetInfo(
                 manifest.id,
-                names=sorted({r.name for r in own if r.name}),
-                runs=sorted({r.run for r in own if r.run}),
-                family=recipe.family,
-                resolution=recipe.resolution,
+                names=sorted({user.name for user in its_users if user.name}),
+                runs=sorted({user.run for user in its_users if user.run}),
+                family=manifest.marker.recipe.family,
+                resolution=manifest.marker.recipe.resolution,
                 samples=manifest.marker.samples,
                 skipped=len(manifest.skipped()),
                 shards=len(shards),
@@ -97,99 +106,106 @@ def describe_cache(config: Config) -> CacheInfo:
             )
         )
     sizes = {id_in(file.path): file.size for file in cache.shard_files()}
-    unused = sum(size for shard, size in sizes.items() if shard not in used)
-    return CacheInfo(str(cache), data_sets, len(sizes), sum(sizes.values()), unused)
+    unused_bytes = sum(size for shard, size in sizes.items() if shard not in used_shards)
+    return CacheInfo(str(cache), data_sets, len(sizes), sum(sizes.values()), unused_bytes)
 
 
 def verify_cache(config: Config) -> Verification:
-    """Read every byte that this config would train on, and mark what is damaged for the next preprocess."""
+    """Read every byte that this config would train on, and mark damaged shards for the next preprocessing to repair."""
     newest = require_manifest(config)
-    own = own_claim(config, "preprocess")
-    entries: dict[str, dict[str, Entry]] = {}
+    cache = newest.cache
+    manifests = [newest]
+    last_built = last_built_by(config)
+    if last_built and last_built != newest.id and (manifest := open_manifest(cache, last_built)):
+        manifests.append(manifest)
+
     sizes: dict[str, int] = {}
-    for manifest in filter(None, (newest, open_manifest(newest.cache, own) if own and own != newest.id else None)):
-        for table in manifest.marker.tables:
-            manifest.table(table)
+    entries_by_shard: dict[str, dict[str, ShardEntry]] = {}
+    for manifest in manifests:
+        manifest.verify_tables()
         sizes |= {info.shard: info.size for info in manifest.shards()}
         for key, entry in manifest.entries().items():
-            entries.setdefault(entry.shard, {})[key] = entry
+            entries_by_shard.setdefault(entry.shard, {})[key] = entry
+
+    def verify(shard: str) -> DamagedFile | None:
+        return _verify_shard(cache, shard, entries_by_shard[shard])
+
     damaged = []
-    with activity.phase("verifying shards", len(entries)) as phase:
-        check = partial(_check_shard, newest.cache)
-        for damage in map_ahead(check, sorted(entries.items()), threads=_SHARDS_IN_MEMORY):
-            damaged += [damage] if damage else []
+    with activity.phase("verifying shards", len(entries_by_shard)) as phase:
+        for damage in map_ahead(verify, sorted(entries_by_shard), threads=_SHARDS_IN_MEMORY):
+            if damage:
+                damaged.append(damage)
             phase.advance()
     return Verification(len(sizes), sum(sizes.values()), damaged)
 
 
+def _verify_shard(cache: Cache, shard: str, entries: dict[str, ShardEntry]) -> DamagedFile | None:
+    try:
+        read_entries(cache, shard)  # which verifies the header
+        damaged = find_damage(cache, shard, entries)
+        if not damaged:
+            return None
+        problem = f"{count(len(damaged), 'entry fails its', 'entries fail their')} checksum"
+    except FileNotFoundError:
+        return DamagedFile(str(cache.shard(shard)), "it is missing")
+    except DamagedShard:
+        problem = "its header is damaged"
+    except DiskError as error:
+        problem = f"it cannot be read: {error.reason}"
+    mark_suspect(cache, shard)
+    return DamagedFile(str(cache.shard(shard)), problem)
+
+
 def prune_cache(config: Config, *, forget: Collection[str], min_age_hours: float, dry_run: bool) -> Pruning:
-    """Remove what no name and no run relies on. `forget` gives up names and runs first."""
-    cache, cutoff = _existing_cache(config), time.time() - 3600 * min_age_hours
-    # Listed before the references are read, so that nothing committed in between is taken for unused.
-    shard_files, manifest_files = cache.shard_files(), cache.manifest_files()
-    references = _references(cache)
-    forgotten = _named(references, forget, config)
-    kept = _manifests_of([reference for reference in references if reference not in forgotten])
+    """Remove the manifests and shards that no name and no run uses. Those named in `forget` no longer count."""
+    cache = _existing_cache(config)
+    cutoff = time.time() - 3600 * min_age_hours
+    # Listed before the users are read, so that nothing committed in between is taken for unused.
+    shard_files = cache.shard_files()
+    manifest_files = cache.manifest_files()
+    users = _list_users(cache)
+
+    forgotten = _find_users(users, forget, config)
+    kept = _manifests_of([user for user in users if user not in forgotten])
+    last_commit = max((user.modified for user in users), default=0)
+    old_manifests = _settled_manifests(manifest_files, cutoff, last_commit) - {manifest.id for manifest in kept}
+
+    # A recent shard that no manifest has ever named may be the work of a preprocessing that has not finished.
     used = {info.shard for manifest in kept for info in manifest.shards()}
-
-    written = {file.path.partition("/")[0]: file.modified for file in sorted(manifest_files, key=lambda f: f.modified)}
-    committed = {file.path.partition("/")[0] for file in manifest_files if file.path.endswith(MARKER)}
-    last_commit = max((reference.modified for reference in references), default=0)
-    old_manifests = {
-        manifest_id
-        for manifest_id, modified in written.items()
-        if modified < cutoff or (manifest_id in committed and modified <= last_commit)  # else it is being committed
-    } - {manifest.id for manifest in kept}
     superseded = {shard for manifest_id in old_manifests for shard in _shards_of(cache, manifest_id)}
+    unused_shards = [file for file in shard_files if id_in(file.path) not in used]
+    old_shards = [file for file in unused_shards if id_in(file.path) in superseded or file.modified < cutoff]
 
-    # A recent shard that no manifest has ever named may be the work of a preprocess that has not finished.
-    unused = [file for file in shard_files if id_in(file.path) not in used]
-    old_shards = [file for file in unused if id_in(file.path) in superseded or file.modified < cutoff]
     if not dry_run:
-        shards = [cache.shards / file.path for file in old_shards]
-        suspects = {file.path for file in cache.suspects.files()} & {id_in(file.path) for file in old_shards}
-        _remove([reference.file for reference in forgotten])
+        suspects = cache.suspect_shards() & {id_in(file.path) for file in old_shards}
+        _remove([user.file for user in forgotten])
         _remove([cache.manifests / manifest_id for manifest_id in old_manifests])
-        _remove(shards + [cache.suspects / shard for shard in suspects])
+        _remove([cache.shards / file.path for file in old_shards] + [cache.suspects / shard for shard in suspects])
         if isinstance(cache.shards, LocalLocation):
-            for prefix in cache.shards.path.glob("*/"):
-                LocalLocation(prefix).remove_unfinished(before=cutoff)
-    freed = sum(file.size for file in old_shards)
-    return Pruning(len(old_manifests), len(old_shards), freed, len(unused) - len(old_shards))
+            for folder in cache.shards.path.glob("*/"):
+                LocalLocation(folder).remove_unfinished(before=cutoff)
+    return Pruning(
+        manifests=len(old_manifests),
+        shards=len(old_shards),
+        bytes=sum(file.size for file in old_shards),
+        kept_recent_shards=len(unused_shards) - len(old_shards),
+    )
 
 
-def _existing_cache(config: Config) -> Cache:
-    cache = Cache.of(config)
-    if not cache.root.exists():
-        raise UsageError(f"The cache {cache} is empty or absent. Run --phase preprocess first.")
-    return cache
-
-
-def _references(cache: Cache) -> list[_Reference]:
-    """All names and claims. Raises if one is damaged, since nothing could then be called unused."""
-    references = [
-        _Reference(cache.names / file.path, file.modified, newest_manifest(cache, name), name=name)
-        for file in cache.names.files()
-        for name in [file.path.removesuffix(".json")]
-    ]
-    for file in claim_files(cache):
-        claim = file.read()
-        references.append(_Reference(*file, open_manifest(cache, claim.manifest), run=claim.output_dir))
-    return references
-
-
-def _manifests_of(references: list[_Reference]) -> list[Manifest]:
-    return list({r.manifest.id: r.manifest for r in references if r.manifest}.values())
-
-
-def _named(references: list[_Reference], labels: Collection[str], config: Config) -> list[_Reference]:
-    named = []
-    for label in labels:
-        if not (matches := [r for r in references if label == r.name or config.locate(label).address == r.run]):
-            known = sorted({r.name or r.run or "" for r in references})
-            raise UsageError(f"--forget {label}: the cache has no such name or run, only {name_some(known, 12)}.")
-        named += matches
-    return named
+def _settled_manifests(files: list[FileInfo], cutoff: float, last_commit: float) -> set[str]:
+    """The ids of the manifests that no job can still be committing, which it does by pointing a name at one."""
+    last_written: dict[str, float] = {}
+    complete = set()
+    for file in sorted(files, key=lambda file: file.modified):
+        manifest_id, _, name = file.path.partition("/")
+        last_written[manifest_id] = file.modified
+        if name == MARKER:
+            complete.add(manifest_id)
+    return {
+        manifest_id
+        for manifest_id, modified in last_written.items()
+        if modified < cutoff or (manifest_id in complete and modified <= last_commit)
+    }
 
 
 def _shards_of(cache: Cache, manifest_id: str) -> list[str]:
@@ -205,18 +221,39 @@ def _remove(locations: list[Location]) -> None:
             phase.advance()
 
 
-def _check_shard(cache: Cache, item: tuple[str, dict[str, Entry]]) -> Damage | None:
-    shard, entries = item
-    try:
-        read_entries(cache, shard)
-        if not (damaged := find_damage(cache, shard, entries)):
-            return None
-        problem = f"{count(len(damaged), 'entry fails its', 'entries fail their')} checksum"
-    except FileNotFoundError:
-        return Damage(str(cache.shard(shard)), "it is missing")
-    except DamagedShard:
-        problem = "its header is damaged"
-    except DiskError as error:
-        problem = f"it cannot be read: {error.reason}"
-    mark_suspect(cache, shard)
-    return Damage(str(cache.shard(shard)), problem)
+def _existing_cache(config: Config) -> Cache:
+    cache = Cache.of(config)
+    if not cache.root.exists():
+        raise UsageError(f"The cache {cache} is empty or absent. Run --phase preprocess first.")
+    return cache
+
+
+def _list_users(cache: Cache) -> list[_ManifestUser]:
+    """All names and claims. Raises if one is damaged, since nothing could then be called unused."""
+    users = []
+    for file in cache.names.files():
+        name = file.path.removesuffix(".json")
+        manifest = newest_manifest(cache, name)
+        users.append(_ManifestUser(cache.names / file.path, file.modified, manifest, name=name))
+    for file in claim_files(cache):
+        claim = read_claim(cache.claims / file.path)
+        manifest = open_manifest(cache, claim.manifest)
+        users.append(_ManifestUser(cache.claims / file.path, file.modified, manifest, run=claim.output_dir))
+    return users
+
+
+def _find_users(users: list[_ManifestUser], labels: Collection[str], config: Config) -> list[_ManifestUser]:
+    """The users that `--forget` names, each by its `cache.name` or its `output_dir`."""
+    found = []
+    for label in labels:
+        matches = [user for user in users if user.name == label or user.run == config.locate(label).address]
+        if not matches:
+            known = sorted({user.name or user.run or "" for user in users})
+            raise UsageError(f"--forget {label}: the cache has no such name or run, only {name_some(known, 12)}.")
+        found += matches
+    return found
+
+
+def _manifests_of(users: list[_ManifestUser]) -> list[Manifest]:
+    by_id = {user.manifest.id: user.manifest for user in users if user.manifest}
+    return list(by_id.values())

@@ -1,1 +1,4 @@
-"""Preprocessing: from a plan to a complete cache."""
+# FORWARD trainer.cache
+# ruff: noqa
+# fmt: off
+from trainer.cache import *

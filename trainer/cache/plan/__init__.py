@@ -1,1 +1,4 @@
-"""From the sources to a plan of samples and their keys, with no encoder. `plan` and `preview` use it too."""
+# FORWARD trainer.cache
+# ruff: noqa
+# fmt: off
+from trainer.cache import *

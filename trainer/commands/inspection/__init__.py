@@ -1,1 +1,4 @@
-"""Commands that look at a model and its data without training."""
+# FORWARD trainer.commands
+# ruff: noqa
+# fmt: off
+from trainer.commands import *

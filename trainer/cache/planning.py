@@ -1,0 +1,347 @@
+"""The plan of a data set: which images the sources hold, and the buckets, caption, mask and references of each.
+
+`plan_data_set` lists the sources, scans the files that have changed, and fits the images into buckets. It decodes no
+pixel and loads no encoder. Preprocessing, `steadytune plan`, `steadytune preview` and the check that a cache is still
+fresh all begin with it, so they cannot disagree.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+from trainer.base import activity
+from trainer.base.errors import UsageError
+from trainer.base.results import Skipped
+from trainer.cache.crops import Crop, ScannedImage, reading_threads
+from trainer.cache.index import Record
+from trainer.cache.pairing import (
+    Mask,
+    MaskFinder,
+    ReferenceFinder,
+    check_reference_count,
+    list_masks,
+    list_references,
+    reference_paths,
+)
+from trainer.cache.scanning import Scanner
+from trainer.cluster.worker_pool import WorkerPool
+from trainer.config import Config
+from trainer.config.schema import SourceConfig
+from trainer.data.buckets import Buckets, Clip, View
+from trainer.data.captions import caption_variants, clean_caption
+from trainer.data.clips import NotAskedFor, cut_clips
+from trainer.data.sources import Container, FindFiles, Listing, Note, find_files, list_source
+from trainer.families import Family
+from trainer.families.inputs import Input
+
+log = logging.getLogger(__name__)
+
+SampleViews = tuple[View, ...]
+"""The crops and flips of one sample, which is an image at one resolution, or one clip of a video."""
+
+
+class SourceImage(NamedTuple):
+    """A usable image or video, fitted into its buckets."""
+
+    container: Container
+    record: Record
+    views: tuple[SampleViews, ...]
+    """The views of each of its samples. It has a sample for each resolution, and a video has one for each clip too."""
+    mask: Mask | None
+    caption: str | None
+    repeats: int
+    """How often an epoch uses each of its samples. 0 in a source for validation."""
+    references: tuple[ScannedImage, ...] = ()
+
+    @property
+    def source(self) -> str:
+        """The image's path, as messages and manifests give it."""
+        return self.container.name(self.record.member)
+
+    @property
+    def source_number(self) -> int:
+        """The place of its source in `data.sources`."""
+        return self.container.root.source
+
+    @property
+    def first_view(self) -> View:
+        return self.views[0][0]
+
+    @property
+    def has_own_caption(self) -> bool:
+        """False if it has no caption, or only that of its source or of its folder's name."""
+        return bool(self.container.caption or self.record.caption)
+
+    @property
+    def file_digests(self) -> list[str]:
+        """The hashes of the image, its mask and its references."""
+        digests = [self.record.digest]
+        if self.mask:
+            digests.append(self.mask.record.digest)
+        return digests + [reference.record.digest for reference in self.references]
+
+    def settings(self, config: Config) -> SourceConfig:
+        return config.data.sources[self.source_number]
+
+    def captions(self, config: Config) -> tuple[str, ...]:
+        """The variants of its caption as the text encoder gets them: with the trigger, shuffled tags and so on."""
+        is_regularisation = self.settings(config).regularisation
+        try:
+            return caption_variants(self.caption or "", config.captions, is_regularisation=is_regularisation)
+        except ValueError as error:
+            raise UsageError(f"The `captions` keys make the caption of {self.source} too long: {error}.") from None
+
+    def crops(self, view: View, config: Config) -> dict[str, Crop]:
+        """One view of the image under the key `image`, and of its mask, if it has one, under `mask`."""
+        crops = {"image": Crop.of(ScannedImage(self.container, self.record), view, config)}
+        if self.mask:
+            file, record, is_alpha = self.mask
+            crops["mask"] = Crop(file, record.member, record.digest, view, "alpha mask" if is_alpha else "grey mask")
+        return crops
+
+    def first_crop(self, config: Config) -> Crop:
+        return self.crops(self.first_view, config)["image"]
+
+    def reference_crops(self, model_input: Input | None, view: View, config: Config) -> list[Crop]:
+        """Its references, scaled and cropped as `model_input` takes them together with that view of the image."""
+        if model_input is None:
+            return []
+        crops = []
+        for reference in self.references:
+            reference_view = model_input.view_of(reference.record.height, reference.record.width, view)
+            crops.append(Crop.of(reference, reference_view, config))
+        return crops
+
+
+@dataclass
+class MergedListing(Listing):
+    """The files of all sources, with their masks and references."""
+
+    by_source: list[Listing] = field(default_factory=list)
+
+
+class BucketSettings(NamedTuple):
+    resolution: int
+    bucket_step: int
+    max_aspect_ratio: float
+
+
+@dataclass(frozen=True)
+class DataSetPlan:
+    config: Config
+    family: Family
+    listing: MergedListing
+    images: list[SourceImage]
+    """The usable images, in the order of the listing."""
+    skipped: list[Skipped]
+    held_out_copies: list[SourceImage]
+    """The images of training sources that are left out, because a source for validation has them too."""
+    found: Counter[int]
+    """For each source's number, how many of the images that the config asks for it holds, usable or not."""
+    notes: list[Note]
+    """The remarks and warnings that planning has shown."""
+    is_repeatable: bool
+    """Whether the same stamps and settings are sure to give this plan again. After an I/O error they are not."""
+
+    def without(self, problems: Mapping[int, str]) -> "DataSetPlan":
+        """The plan with some images skipped. `problems` has the reason for each, by its number in `images`."""
+        if not problems:
+            return self
+        images = [image for number, image in enumerate(self.images) if number not in problems]
+        return replace(self, images=images, skipped=self.skipped + self.as_skipped(problems))
+
+    def as_skipped(self, problems: Mapping[int, str]) -> list[Skipped]:
+        return [Skipped(self.images[number].source, problem) for number, problem in problems.items()]
+
+
+def plan_data_set(
+    config: Config,
+    family: Family,
+    *,
+    buckets: BucketSettings | None = None,
+    listing: MergedListing | None = None,
+    scanner: Scanner | None = None,
+    workers: WorkerPool | None = None,
+) -> DataSetPlan:
+    """Plan the config's data set. By default this process does it all, with the config's buckets.
+
+    With `workers`, the ranks share the reading. Their tasks must include the `scan` of this `scanner`.
+    """
+    buckets = buckets or choose_bucket_settings(config, family)
+    listing = listing or list_sources(config)
+    scanner = scanner or Scanner(config, reading_threads(config, ranks_on_host=1))
+
+    scan = scanner.scan_changed(listing.files, workers)
+    show_notes(scan.notes)
+    references = ReferenceFinder(config, listing, scan.records)
+    targets = {container: references.targets_in(container) for container in listing.containers}
+    masks = MaskFinder(config, listing.masks, scan.records, targets)
+    show_notes(masks.notes)
+
+    fitter = _ImageFitter(config, family, buckets, masks, references)
+    images = []
+    skipped = list(listing.skipped)
+    found = Counter({index: len(source.skipped) for index, source in enumerate(listing.by_source)})
+    for container in listing.containers:
+        found[container.root.source] += len(targets[container])
+        for record in targets[container]:
+            try:
+                images.append(fitter.fit(container, record))
+            except ValueError as problem:
+                skipped.append(Skipped(container.name(record.member), str(problem)))
+                if isinstance(problem, NotAskedFor):  # such as a still, where the config asks only for clips
+                    found[container.root.source] -= 1
+
+    images, held_out_copies = _separate_held_out_copies(images)
+    return DataSetPlan(
+        config=config,
+        family=family,
+        listing=listing,
+        images=images,
+        skipped=skipped,
+        held_out_copies=held_out_copies,
+        found=found,
+        notes=listing.notes + scan.notes + masks.notes,
+        is_repeatable=scan.is_repeatable and not listing.has_read_error,
+    )
+
+
+def choose_bucket_settings(config: Config, family: Family) -> BucketSettings:
+    """The config's resolution and bucket step, with the model's defaults filled in."""
+    data = config.data
+    multiple = family.latent.side_multiple
+    resolution = data.resolution or family.latent.native_resolution
+    step = data.bucket_step
+    if step > resolution and "bucket_step" not in data.model_fields_set:
+        step = multiple
+    smallest_resolution = min([resolution, *data.extra_resolutions])
+    if step % multiple or step > smallest_resolution:
+        raise UsageError(
+            f"data.bucket_step is {step}. It should be a multiple of {multiple} for this model, "
+            f"and at most data.resolution ({smallest_resolution})."
+        )
+    return BucketSettings(resolution, step, data.max_aspect_ratio)
+
+
+def show_notes(notes: Iterable[Note]) -> None:
+    for note in notes:
+        log.log(logging.WARNING if note.is_warning else logging.INFO, "%s", note.text)
+
+
+def list_sources(config: Config, find: FindFiles | None = None) -> MergedListing:
+    """List every source with its masks and references, and show what the listings have to remark."""
+    find = find or partial(find_files, config)
+    merged = MergedListing()
+    with activity.phase("listing the sources"):
+        for index, source in enumerate(config.data.sources):
+            listing = list_source(config, index, find)
+            show_notes(listing.notes)
+            masks = list_masks(config, index, listing.containers, find)
+            merged.has_read_error |= listing.has_read_error or masks.has_read_error
+            for path in reference_paths(source):
+                references = list_references(config, index, path, find)
+                listing.references[index, path] = references.containers
+                merged.has_read_error |= references.has_read_error
+
+            merged.containers += _without_masks_and_references(listing, masks.containers)
+            merged.masks += masks.containers
+            merged.references |= listing.references
+            merged.named_references |= listing.named_references
+            merged.skipped += listing.skipped
+            merged.left_out += listing.left_out
+            merged.other_files += listing.other_files
+            merged.notes += listing.notes
+            merged.by_source.append(listing)
+    return merged
+
+
+def _without_masks_and_references(listing: Listing, masks: list[Container]) -> list[Container]:
+    """A source's files, less those in a folder of masks or references that lies within the source.
+
+    A reference that was found in the source's own listing stays. A metadata file may name it as a target too.
+    """
+    source_roots = {container.root for container in listing.containers[:1]}
+    excluded = list(masks)
+    for files in listing.references.values():
+        excluded += [file for file in files if file.root not in source_roots]
+    if not excluded:
+        return listing.containers
+    addresses = {f"{file.root.address}/{file.path}".rstrip("/") for file in excluded}
+    return [file for file in listing.containers if f"{file.root.address}/{file.path}" not in addresses]
+
+
+class _ImageFitter:
+    """Gives each scanned image its views, mask, references, caption and repeats."""
+
+    def __init__(
+        self, config: Config, family: Family, buckets: BucketSettings, masks: MaskFinder, references: ReferenceFinder
+    ) -> None:
+        self._config = config
+        self._family = family
+        self._masks = masks
+        self._references = references
+        resolutions = dict.fromkeys([buckets.resolution, *config.data.extra_resolutions])
+        self._buckets = [Buckets(side, buckets.bucket_step, buckets.max_aspect_ratio) for side in resolutions]
+        self._views_by_size: dict[tuple[int, int, float], tuple[SampleViews, ...]] = {}
+        # An empty caption is one that the user has asked for, and None is a missing one.
+        self._source_captions = [
+            None if source.caption is None else clean_caption(source.caption) or "" for source in config.data.sources
+        ]
+
+    def fit(self, container: Container, record: Record) -> SourceImage:
+        """Raises ValueError, with the reason, for an image that cannot be used."""
+        if record.problem:
+            raise ValueError(record.problem)
+        mask = self._masks.mask_of(container, record)
+        references = self._references.references_of(container, record)
+        views = self._views(record)
+        if references:
+            self._check_references(references, views)
+
+        source = self._config.data.sources[container.root.source]
+        repeats = 0 if source.validation else source.repeats * container.repeats
+        caption = container.caption or record.caption or self._source_captions[container.root.source]
+        if caption is None:
+            caption = container.fallback_caption
+        return SourceImage(container, record, views, mask, caption, repeats, references)
+
+    def _views(self, record: Record) -> tuple[SampleViews, ...]:
+        """The views of each of an image's samples. Images of one size share the very same tuple, to save memory."""
+        size = (record.height, record.width, record.seconds)
+        if size not in self._views_by_size:
+            data = self._config.data
+            clips: Sequence[Clip | None] = cut_clips(record.seconds, data) if data.frames else [None]
+            samples = []
+            for buckets in self._buckets:
+                centred = buckets.fit(record.height, record.width)
+                samples += [centred._replace(clip=clip).variants(data.crops, flip=data.flip) for clip in clips]
+            self._views_by_size[size] = tuple(samples)
+        return self._views_by_size[size]
+
+    def _check_references(self, references: tuple[ScannedImage, ...], samples: tuple[SampleViews, ...]) -> None:
+        check_reference_count(len(references), self._family)
+        assert self._family.reference
+        for reference in references:
+            try:
+                for views in samples:
+                    self._family.reference.view_of(reference.record.height, reference.record.width, views[0])
+            except ValueError as error:
+                raise ValueError(f"its reference {reference.name} cannot be used: {error}") from None
+
+
+def _separate_held_out_copies(images: list[SourceImage]) -> tuple[list[SourceImage], list[SourceImage]]:
+    """Split the images into those to use, and the training images that are exact copies of one for validation."""
+    validated = {image.record.digest for image in images if not image.repeats}
+    if not validated:
+        return images, []
+    used = []
+    copies = []
+    for image in images:
+        if image.repeats and image.record.digest in validated:
+            copies.append(image)
+        else:
+            used.append(image)
+    return used, copies

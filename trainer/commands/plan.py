@@ -1,0 +1,161 @@
+"""`steadytune plan`: what a run would amount to. It reads the model's configs, and loads none of its weights."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.base.results import Skipped
+from trainer.cache.compatibility import find_compatible_manifest
+from trainer.cache.data_checks import checked_plan
+from trainer.cache.held_out import ThumbnailIndex, predict_split
+from trainer.cache.manifest import Manifest
+from trainer.cache.reader import CacheReader
+from trainer.cache.samples import PlannedSamples
+from trainer.cache.summary import Summary, summarise
+from trainer.config import Config, with_values
+from trainer.families import Family, check_model, open_family, settle_clips
+from trainer.families.inputs import Sizes, frames_of, reference_sizes, total_pixels
+from trainer.memory.advice import Advice, advise, memory_budget, ranks_needed
+from trainer.memory.estimate import Footprint, estimate_footprint
+from trainer.memory.tracing import encoding_bytes, trace_for_gpu
+from trainer.methods import create_method
+from trainer.parallel.mesh import Mesh
+from trainer.sampling.schedulers import announce_distillation
+from trainer.training.data_set import choose_held_out
+from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps
+
+_GPUS_IN_A_NODE = 8
+
+
+@dataclass(frozen=True)
+class BucketCount:
+    """One bucket's shape in pixels, and the number of samples in it."""
+
+    height: int
+    width: int
+    samples: int
+    references: list[tuple[int, ...]]
+    """Each reference's height and width."""
+    frames: int
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The result of `steadytune plan`. `--json` prints these fields."""
+
+    family: str
+    samples: int
+    samples_per_epoch: int
+    held_out: int
+    skipped: list[Skipped]
+    buckets: list[BucketCount]
+    global_batch_size: int
+    steps: int
+    epochs: float
+    latent_bytes: int
+    text_bytes: int
+    mesh: dict[str, int]
+    """The copies of the training state, the ranks that each is sharded over, and those that share a sample."""
+    memory: Footprint
+    vae_bytes: int
+    """The peak while preprocessing encodes one image."""
+    text_encoder_bytes: int
+    advice: Advice | None
+    """The suggested settings. None if no GPU was named, or if nothing fits it."""
+    ranks_needed: int | None
+    """If nothing fits, the `distributed.context_parallel` at which that many such GPUs would."""
+    summary: Summary | None
+    """The summary of the sources. None if the config has none, and the forecast is made from the cache."""
+    held_out_images: list[str]
+    """The names of the images for validation. Empty if only their number is known."""
+
+
+class _TrainingData(NamedTuple):
+    samples: PlannedSamples | CacheReader
+    held_out: list[int]
+    held_out_images: set[str]
+    skipped: list[Skipped]
+    summary: Summary | None
+
+
+def forecast(config: Config, ranks: int, card_bytes: float | None = None, nodes: int | None = None) -> Forecast:
+    """Predict the steps, cache size and memory of a run on `ranks` GPUs. With `card_bytes`, suggest settings too."""
+    nodes = min(nodes or math.ceil(ranks / _GPUS_IN_A_NODE), ranks)
+    ranks_by_node = [len(range(node, ranks, nodes)) for node in range(nodes)]
+    family = open_family(config)
+    mesh = Mesh.for_training(config.distributed, ranks_by_node)
+    config = settle_clips(config, family)
+    check_model(family, config, encodes=bool(config.data.sources))
+
+    if config.data.sources:
+        data = _data_in_sources(config, family)
+    else:
+        manifest = find_compatible_manifest(config, family)
+        config = with_values(config, manifest.marker.recipe.clip_settings, "the cache")
+        data = _data_in_cache(config, manifest)
+    global_batch_size = choose_global_batch_size(config.train, mesh)
+    order = batch_order(data.samples, data.held_out, config, global_batch_size)
+    steps = count_steps(config.train, order)
+    latent_bytes, text_bytes = data.samples.latent_and_text_bytes()
+
+    create_method(config, family).check_files(is_resuming=False)
+    announce_distillation(config, family, trains=True)
+    largest = max(data.samples.bucket_sizes, key=total_pixels)
+    trace = trace_for_gpu(config, family, largest)
+    budget = math.inf
+    advice = None
+    ranks_for_one_sample = None
+    if card_bytes:
+        budget = memory_budget(card_bytes)
+        advice = advise(config, ranks_by_node, global_batch_size, budget, trace)
+        if not advice:
+            ranks_for_one_sample = ranks_needed(config, global_batch_size, budget, trace)
+
+    return Forecast(
+        family=family.name,
+        samples=len(data.samples.repeats),
+        samples_per_epoch=order.samples_per_epoch,
+        held_out=len(data.held_out),
+        skipped=sorted(data.skipped),
+        buckets=_count_buckets(data.samples.buckets, data.samples.bucket_sizes),
+        global_batch_size=global_batch_size,
+        steps=steps,
+        epochs=order.epochs_in(steps),
+        latent_bytes=latent_bytes,
+        text_bytes=text_bytes,
+        mesh={"replicate": mesh.replicate, "shard": mesh.sharded_over(config.distributed), "context": mesh.context},
+        memory=estimate_footprint(trace, config, mesh, budget),
+        vae_bytes=encoding_bytes(config, family, largest),
+        text_encoder_bytes=family.text.weight_bytes(config.cache) if family.text and config.data.sources else 0,
+        advice=advice,
+        ranks_needed=ranks_for_one_sample,
+        summary=data.summary,
+        held_out_images=sorted(data.held_out_images),
+    )
+
+
+def _data_in_sources(config: Config, family: Family) -> _TrainingData:
+    split = predict_split(checked_plan(config, family), ThumbnailIndex(config))
+    plan = split.samples.plan
+    summary = summarise(plan)
+    summary.report()
+    return _TrainingData(split.samples, split.held_out, split.names, plan.skipped, summary)
+
+
+def _data_in_cache(config: Config, manifest: Manifest) -> _TrainingData:
+    reader = CacheReader(manifest)
+    held_out = choose_held_out(config, reader).samples
+    names = manifest.table("texts")["source"].take(held_out).to_pylist() if held_out else []
+    return _TrainingData(reader, held_out, set(names), manifest.skipped(), summary=None)
+
+
+def _count_buckets(bucket_of_sample: NDArray[np.int32], bucket_sizes: list[Sizes]) -> list[BucketCount]:
+    """The buckets with their numbers of samples, the fullest first."""
+    buckets = []
+    for sizes, samples in zip(bucket_sizes, np.bincount(bucket_of_sample).tolist(), strict=True):
+        height, width = sizes["image"]
+        buckets.append(BucketCount(height, width, samples, reference_sizes(sizes), frames_of(sizes)))
+    return sorted(buckets, key=lambda bucket: (bucket.samples, bucket.height, bucket.width), reverse=True)
