@@ -19,8 +19,8 @@ from trainer.base.devices import CPU
 from trainer.cache.compatibility import require_manifest
 from trainer.cache.reader import CacheReader
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.selection import trained_in
 from trainer.evaluation.validation import ValidationOrder
+from trainer.export.selection import trained_in
 from trainer.families import open_family
 from trainer.model.networks import Networks
 from trainer.objectives import create_objective
@@ -28,73 +28,94 @@ from trainer.parallel.mesh import Mesh
 from trainer.training.batches import BatchLoader
 
 SAMPLINGS = ("random", "importance")
-_POINTS, _TRIALS = 5, 48
+_CHECKPOINTS = 5
+_IMAGES = 6
+_LOSS_EVALUATIONS = {"training": 48, "held out": 24}  # images times noise levels
+
 Curve = dict[int, float]
+"""The loss at each step that has a checkpoint."""
 
 
 @torch.no_grad()
 def fixed_losses(config: trainer.Config, step: int) -> dict[str, float]:
-    family, reader = open_family(config), CacheReader(require_manifest(config))
-    denoiser, trained = (
-        family.components.load(family.denoiser),
-        trained_in(Output.of(config).checkpoints.open(step), family, config),
-    )
+    """The loss of a run's checkpoint at fixed timesteps and noise, on training images and on held-out ones."""
+    family = open_family(config)
+    reader = CacheReader(require_manifest(config))
+    denoiser = family.components.load(family.denoiser)
+    trained = trained_in(Output.of(config).checkpoints.open(step), family, config)
     denoiser.load_state_dict(dict(trained.full_state(family, family.denoiser)))
     networks = Networks(family, config, {}, lambda _: denoiser).eval()
     objective = create_objective(config, family)
     losses = {}
     for name, chosen in (("training", reader.repeats > 0), ("held out", reader.repeats == 0)):
-        if samples := chosen.nonzero()[0][: _TRIALS // 8].tolist():
-            levels = config.validation.model_copy(
-                update={"levels": _TRIALS // len(samples) // (1 + (name != "training"))}
-            )
-            order = ValidationOrder(
-                samples, reader.buckets, config.model_copy(update={"seed": 0, "validation": levels})
-            )
-            loader = BatchLoader(reader, order, config, objective, family.mask, family.conditions, CPU, torch.float32)
-            batches = loader.stream(order.share(Mesh()))
-            losses[name] = sum((objective.loss(networks, batch) * batch.weights).sum().item() for batch in batches)
+        samples = chosen.nonzero()[0][:_IMAGES].tolist()
+        if not samples:
+            continue
+        validation = config.validation.model_copy(update={"levels": _LOSS_EVALUATIONS[name] // len(samples)})
+        fixed_config = config.model_copy(update={"seed": 0, "validation": validation})
+        order = ValidationOrder(samples, reader.buckets, fixed_config)
+        loader = BatchLoader(reader, order, config, objective, family.mask, family.conditions, CPU, torch.float32)
+        batches = loader.stream(order.share(Mesh()))
+        losses[name] = sum((objective.loss(networks, batch) * batch.weights).sum().item() for batch in batches)
     return losses
 
 
 def curves_of(config: trainer.Config) -> dict[str, Curve]:
+    """Train, and return the curve of the training images and, if there are any, that of the held-out ones."""
     torch.set_num_threads(1)
     trainer.train(config)
-    points = {step: fixed_losses(config, step) for step in Output.of(config).checkpoints.steps()[1:]}
-    return {name: {step: own[name] for step, own in points.items()} for name in points[max(points)]}
+    curves: dict[str, Curve] = {}
+    for step in Output.of(config).checkpoints.steps()[1:]:
+        for name, loss in fixed_losses(config, step).items():
+            curves.setdefault(name, {})[step] = loss
+    return curves
 
 
 def step_reaching(loss: float, curve: Curve) -> float:
-    """Interpolated, and beyond the curve's ends extrapolated."""
-    spans = list(pairwise(curve.items()))
-    (start, above), (end, below) = next((span for span in spans if span[1][1] <= loss), spans[-1])
-    return start + (end - start) * (above - loss) / (above - below)
+    """The step at which the curve falls to this loss: interpolated, and beyond the curve's ends extrapolated."""
+    for (start, start_loss), (end, end_loss) in pairwise(curve.items()):
+        if end_loss <= loss or end == max(curve):
+            return start + (end - start) * (start_loss - loss) / (start_loss - end_loss)
+    raise ValueError("A curve needs two points.")
 
 
 def main(name: str, folder: Path, overrides: list[str], seeds: range) -> None:
     steps = trainer.load_config(name, overrides).train.steps or 0
-    shared = [
-        f"checkpoint={{every: {steps // _POINTS}, keep: {_POINTS}}}",
+    shared_overrides = [
+        f"checkpoint={{every: {steps // _CHECKPOINTS}, keep: {_CHECKPOINTS}}}",
         f"cache.path={folder}/cache",
         "sample.every=",
+        "export.every=",
+        "report.html=false",
+        "validation={levels: 1, every: 1000000}",
+        *overrides,
     ]
-    shared += ["export.every=", "report.html=false", "validation={levels: 1, every: 1000000}", *overrides]
-    runs = list(product(SAMPLINGS, seeds))
-    own = [[f"timesteps.sampling={kind}", f"seed={seed}", f"output_dir={folder}/{kind}-{seed}"] for kind, seed in runs]
-    configs = [trainer.load_config(name, shared + each) for each in own]
-    trainer.preprocess(configs[0])
+    configs = {}
+    for sampling, seed in product(SAMPLINGS, seeds):
+        run_overrides = [f"timesteps.sampling={sampling}", f"seed={seed}", f"output_dir={folder}/{sampling}-{seed}"]
+        configs[sampling, seed] = trainer.load_config(name, shared_overrides + run_overrides)
+    trainer.preprocess(configs["random", 0])
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        results = dict(zip(runs, pool.map(curves_of, configs), strict=True))
-    for (kind, seed), curves in results.items():
-        print(
-            kind, seed, json.dumps({part: {s: round(v, 5) for s, v in curve.items()} for part, curve in curves.items()})
-        )
-    for part in results[runs[0]]:
-        targets = [results["random", seed][part][steps] for seed in seeds]
-        ratios = [steps / step_reaching(targets[seed], results["importance", seed][part]) for seed in seeds]
-        last = {k: round(statistics.median(results[k, seed][part][steps] for seed in seeds), 5) for k in SAMPLINGS}
-        each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-        print(f"{part}: {statistics.median(ratios):.2f} times fewer steps ({each}); ends at {last}")
+        results = dict(zip(configs, pool.map(curves_of, configs.values()), strict=True))
+
+    for (sampling, seed), curves in results.items():
+        print(sampling, seed, json.dumps({images: _rounded(curve) for images, curve in curves.items()}))
+    for images in results["random", 0]:
+        ratios = []
+        for seed in seeds:
+            target = results["random", seed][images][steps]
+            ratios.append(steps / step_reaching(target, results["importance", seed][images]))
+        last_losses = {}
+        for sampling in SAMPLINGS:
+            last_losses[sampling] = round(
+                statistics.median(results[sampling, seed][images][steps] for seed in seeds), 5
+            )
+        all_ratios = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+        print(f"{images}: {statistics.median(ratios):.2f} times fewer steps ({all_ratios}); ends at {last_losses}")
+
+
+def _rounded(curve: Curve) -> Curve:
+    return {step: round(loss, 5) for step, loss in curve.items()}
 
 
 if __name__ == "__main__":

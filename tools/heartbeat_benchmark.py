@@ -19,41 +19,49 @@ from trainer.cluster.failure_detection import FailureDetector, Heartbeat, Heartb
 from trainer.cluster.rendezvous import Member
 from trainer.config.schema import DistributedConfig
 
-RANKS, SECONDS = 1024, 20
+RANKS = 1024
+SECONDS = 20
 _SPAWN = multiprocessing.get_context("spawn")
 
 
 def cost_to_a_rank() -> None:
     """Measure the CPU time of two real, idle ranks. It is an upper bound on what a step loses."""
-    port, shares = free_port(), _SPAWN.Queue()
+    port = free_port()
+    shares = _SPAWN.Queue()
     ranks = [_SPAWN.Process(target=_idle_rank, args=(rank, port, shares)) for rank in range(2)]
     for process in ranks:
         process.start()
-    print(f"two ranks, with their guardians and the store: {max(shares.get(timeout=120) for _ in ranks):.2%} of a core")
+    largest_share = max(shares.get(timeout=120) for _ in ranks)
+    print(f"two ranks, with their guardians and the store: {largest_share:.2%} of a core")
 
 
 def cost_to_the_store() -> None:
     """Each simulated rank has a connection of its own, and makes the requests of a real one at the real interval."""
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 8 * RANKS), hard_limit))
-    port, limits, reports = free_port(), DistributedConfig(), _SPAWN.Queue()
+    port = free_port()
+    limits = DistributedConfig()
+    reports = _SPAWN.Queue()
     server = _SPAWN.Process(target=_serve, args=(port,), daemon=True)
     others = _SPAWN.Process(target=_simulate_others, args=(port, reports), daemon=True)
     server.start()
     others.start()
     reports.get(timeout=300)
 
-    heartbeats, interval = HeartbeatStore(_client(port), 0, RANKS), beat_interval(RANKS, limits.heartbeat_timeout)
+    heartbeats = HeartbeatStore(_client(port), 0, RANKS)
+    interval = beat_interval(RANKS, limits.heartbeat_timeout)
     members = [Member(rank=r, local_rank=0, host="", address=None, device="", pid=0, started=0) for r in range(RANKS)]
     rounds: list[float] = []
     detector = FailureDetector(members, limits, heartbeats.latest)
-    began, served = time.monotonic(), sum(psutil.Process(server.pid).cpu_times()[:2])
+    server_process = psutil.Process(server.pid)
+    began = time.monotonic()
+    cpu_before = _cpu_seconds([server_process])
     while (now := time.monotonic() - began) < SECONDS:
         heartbeats.exchange(Heartbeat(number=len(rounds) + 1), now)
         assert not (detector.silence(now) or detector.stall())
         rounds.append(time.monotonic() - began - now)
         time.sleep(interval)
-    busy = (sum(psutil.Process(server.pid).cpu_times()[:2]) - served) / (time.monotonic() - began)
+    busy = (_cpu_seconds([server_process]) - cpu_before) / (time.monotonic() - began)
     median = statistics.median(rounds)
     print(f"{RANKS:,} ranks, a beat every {interval:g} s: the store takes {busy:.1%} of a core")
     print(f"  rank 0 reads and checks all in {median * 1e3:.1f} ms, {median / interval:.2%} of its time")
@@ -67,9 +75,13 @@ def _idle_rank(rank: int, port: int, shares: "Queue[float]") -> None:
     with join_job(config):
         time.sleep(1)
         processes = [psutil.Process(), *psutil.Process().children()]
-        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        before = _cpu_seconds(processes)
         time.sleep(SECONDS)
-        shares.put((sum(sum(process.cpu_times()[:2]) for process in processes) - before) / SECONDS)
+        shares.put((_cpu_seconds(processes) - before) / SECONDS)
+
+
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(process.cpu_times().user + process.cpu_times().system for process in processes)
 
 
 def _serve(port: int) -> None:
@@ -83,8 +95,9 @@ def _client(port: int) -> TCPStore:
 
 def _simulate_others(port: int, reports: "Queue[float]") -> None:
     stores = [HeartbeatStore(_client(port), rank, RANKS) for rank in range(1, RANKS)]
-    interval, seconds = beat_interval(RANKS, DistributedConfig().heartbeat_timeout), []
-    reports.put(0)
+    interval = beat_interval(RANKS, DistributedConfig().heartbeat_timeout)
+    seconds = []
+    reports.put(0)  # all are connected
     began = time.monotonic()
     for number in range(int((SECONDS + 2 * interval) / interval * len(stores))):
         time.sleep(max(began + number * interval / len(stores) - time.monotonic(), 0))

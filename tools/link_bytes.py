@@ -14,12 +14,14 @@ from tests.projects import Project, photo, saved, sets
 from trainer.config.combinations import STRATEGIES
 from trainer.demo.model import build_tiny_flux1
 
-_SHORT, _LONG = 2, 5
+_SHORT_RUN_STEPS = 2
+_LONG_RUN_STEPS = 5
 _DTYPES = ("fp32", "bf16")
 
 
 def main(folder: Path) -> None:
-    (photos := folder / "photos").mkdir(parents=True)
+    photos = folder / "photos"
+    photos.mkdir(parents=True)
     photo(0).save(photos / "a.png")
     build_tiny_flux1([], width=256).save_pretrained(folder / "model")
     project = Project(folder, folder / "model", photos).set("data.sources.0.caption=a", "model.max_tokens=8")
@@ -29,18 +31,23 @@ def main(folder: Path) -> None:
     with Nodes(folder) as nodes:
 
         def sent(per_node: int, strategy: str, dtype: str, steps: int) -> int:
-            before, own = (
-                nodes.bytes_sent(1),
+            before = nodes.bytes_sent(1)
+            settings = sets(
                 f"distributed={{strategy: {strategy}, gradient_dtype: {dtype}, probe: false}}",
+                f"train.steps={steps}",
+                f"output_dir={folder}/{per_node}-{strategy}-{dtype}-{steps}",
             )
-            settings = sets(own, f"train.steps={steps}", f"output_dir={folder}/{per_node}-{strategy}-{dtype}-{steps}")
             with nodes.started_ranks(project.file, *settings, per_node=per_node) as jobs:
                 for job in jobs:
                     job.finish()
             return int(nodes.bytes_sent(1) - before)
 
-        for kind in (*product([1], STRATEGIES, _DTYPES), *product([2], ["fsdp2"], _DTYPES)):
-            print(*kind, f"{(sent(*kind, _LONG) - sent(*kind, _SHORT)) / (_LONG - _SHORT) / weights:.1f}", flush=True)
+        cases = [*product([1], STRATEGIES, _DTYPES), *product([2], ["fsdp2"], _DTYPES)]
+        for per_node, strategy, dtype in cases:
+            in_long_run = sent(per_node, strategy, dtype, _LONG_RUN_STEPS)
+            in_short_run = sent(per_node, strategy, dtype, _SHORT_RUN_STEPS)
+            in_a_step = (in_long_run - in_short_run) / (_LONG_RUN_STEPS - _SHORT_RUN_STEPS)
+            print(per_node, strategy, dtype, f"{in_a_step / weights:.1f}", flush=True)
 
 
 if __name__ == "__main__":

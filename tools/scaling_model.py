@@ -1,4 +1,4 @@
-"""A model, and no measurement, of scaling over nodes of eight GPUs: `python -m tools.scaling_model`.
+"""Calculates how training would scale over nodes of eight GPUs: `python -m tools.scaling_model`.
 
 FLOPs and weights are counted on the real architectures. The bytes are those that `tools.link_bytes` measures.
 """
@@ -20,17 +20,18 @@ from tools.benchmark.workload import Lora
 GPUS_IN_A_NODE = 8
 BYTES_FOR_A_WEIGHT = {"fp32": 4.0, "bf16": 2.0}
 """What one of two nodes sends in a step, under `ddp` or under `fsdp2` with a copy in each node."""
-_LINKS, _GPUS = (10, 100, 400), (16, 256)
+_LINK_GIGABITS = (10, 100, 400)
+_GPU_COUNTS = (16, 256)
 _USABLE_SHARE = 0.8  # of a link's nominal rate
 
 
 @dataclass(frozen=True)
-class Job:
+class StepCost:
     name: str
     trained_weights: int
     forward_flops: float
+    """For one image, like `backward_flops`."""
     backward_flops: float
-    """Like `forward_flops`, for one image."""
     cache_bytes: int
     """What one image's entries take, in 16 bits."""
 
@@ -40,34 +41,35 @@ class Job:
         A ring over N nodes moves 2 (N - 1) / N times the bytes of two. They overlap only the backward pass. A cache in
         an object store arrives over the same link, at any time in the step.
         """
-        nodes, rate = gpus // GPUS_IN_A_NODE, _USABLE_SHARE * gigabits * 1e9 / 8
-        forward, backward = (images * flops / flops_per_second for flops in (self.forward_flops, self.backward_flops))
+        nodes = gpus // GPUS_IN_A_NODE
+        rate = _USABLE_SHARE * gigabits * 1e9 / 8  # bytes a second
+        forward = images * self.forward_flops / flops_per_second  # this and the rest are seconds
+        backward = images * self.backward_flops / flops_per_second
         reducing = self.trained_weights * BYTES_FOR_A_WEIGHT[dtype] * 2 * (nodes - 1) / nodes / rate
         reading = GPUS_IN_A_NODE * images * self.cache_bytes / rate
         return (forward + backward) / max(forward + max(backward, reducing), reducing + reading)
 
 
-def jobs() -> Iterator[Job]:
+def step_costs() -> Iterator[StepCost]:
     for method in ("LoRA", "full"):
         with torch.device("meta"):
-            sdxl, flux1 = (
-                diffusers.UNet2DConditionModel(**SDXL_UNET),
-                diffusers.FluxTransformer2DModel(guidance_embeds=True),
-            )
+            sdxl = diffusers.UNet2DConditionModel(**SDXL_UNET)
+            flux1 = diffusers.FluxTransformer2DModel(guidance_embeds=True)
         yield _count(f"SDXL {method}, 1024 px", sdxl, {"latent": (4, 128, 128), "text": (77, 2048)})
         yield _count(f"FLUX.1 {method}, 512 px", flux1, {"latent": (16, 64, 64), "text": (512, 4096)})
 
 
-def _count(name: str, denoiser: torch.nn.Module, shapes: plain_loop.Shapes) -> Job:
-    with torch.device("meta"):
-        denoiser = plain_loop.with_lora(denoiser, *Lora()) if "LoRA" in name else denoiser
+def _count(name: str, denoiser: torch.nn.Module, shapes: plain_loop.Shapes) -> StepCost:
+    if "LoRA" in name:
+        with torch.device("meta"):
+            denoiser = plain_loop.with_lora(denoiser, *Lora())
     with FlopCounterMode(display=False) as counter:
         loss = plain_loop.loss_of(denoiser, shapes, batch_size=1)()
         forward = counter.get_total_flops()
         loss.backward()
     trained = sum(parameter.numel() for parameter in denoiser.parameters() if parameter.requires_grad)
     values = 2 * prod(shapes["latent"]) + prod(shapes["text"])  # a latent has a mean and a deviation
-    return Job(name, trained, forward, counter.get_total_flops() - forward, 2 * values)
+    return StepCost(name, trained, forward, counter.get_total_flops() - forward, 2 * values)
 
 
 def main() -> None:
@@ -76,12 +78,16 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=4, help="for each GPU in a step, as one micro-batch")
     options = parser.parse_args()
     speed = options.tflops * 1e12
-    print("| Job | Trained weights | TFLOP an image | Gradients |", *(f"{link} Gbit/s |" for link in _LINKS))
-    print("|---" * (4 + len(_LINKS)) + "|")
-    for job, dtype in product(jobs(), BYTES_FOR_A_WEIGHT):
-        shares = ([job.efficiency(gpus, link, dtype, options.images, speed) for gpus in _GPUS] for link in _LINKS)
-        counts = f"{job.trained_weights / 1e6:,.0f} M | {(job.forward_flops + job.backward_flops) / 1e12:.1f}"
-        print(f"| {job.name} | {counts} | {dtype} |", *(f"{few:.0%}, {many:.0%} |" for few, many in shares))
+    heading = ["Job", "Trained weights", "TFLOP an image", "Gradients", *(f"{link} Gbit/s" for link in _LINK_GIGABITS)]
+    print(f"| {' | '.join(heading)} |")
+    print("|---" * len(heading) + "|")
+    for cost, dtype in product(step_costs(), BYTES_FOR_A_WEIGHT):
+        teraflops = (cost.forward_flops + cost.backward_flops) / 1e12
+        row = [cost.name, f"{cost.trained_weights / 1e6:,.0f} M", f"{teraflops:.1f}", dtype]
+        for link in _LINK_GIGABITS:
+            shares = [cost.efficiency(gpus, link, dtype, options.images, speed) for gpus in _GPU_COUNTS]
+            row.append(", ".join(f"{share:.0%}" for share in shares))
+        print(f"| {' | '.join(row)} |")
 
 
 if __name__ == "__main__":

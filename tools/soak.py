@@ -24,7 +24,10 @@ from tests.models import smallest_sdxl
 from tests.processes import pipe, run_ranks, started_ranks
 from tests.projects import CAPTIONS, SIZES, Project, flip_byte, photo, saved, saved_steps, sets, state_of
 
-HEARTBEAT, TIMEOUT, STALL, CHECKPOINT_EVERY = 6, 8, 12, 5
+HEARTBEAT_TIMEOUT = 6
+STEP_TIMEOUT = 8
+STALL_TIMEOUT = 12
+CHECKPOINT_EVERY = 5
 
 
 class Fault(NamedTuple):
@@ -61,7 +64,9 @@ FAULTS = (
 
 
 @dataclass
-class Outcome:
+class FaultCost:
+    """What one injected fault has cost the run."""
+
     fault: Fault
     strategy: str
     struck_at: float
@@ -72,39 +77,57 @@ class Outcome:
     """From the fault to the end of the next attempt's first step."""
 
 
-def soak(folder: Path, strategy: str, faults: int, rng: random.Random) -> list[Outcome]:
+def soak(folder: Path, strategy: str, faults: int, rng: random.Random) -> list[FaultCost]:
     project = _create_project(folder)
-    limits = {"heartbeat_timeout": HEARTBEAT, "timeout": TIMEOUT, "stall_timeout": STALL, "strategy": strategy}
-    project.set(*(f"distributed.{key}={value}" for key, value in limits.items()), "optimizer.schedule=constant")
-    project.set("train.steps=100000", "train.compile=false", "train.global_batch_size=4")
-    project.set(f"checkpoint.every={CHECKPOINT_EVERY}", "checkpoint.keep=3")
+    project.set(
+        f"distributed.strategy={strategy}",
+        f"distributed.heartbeat_timeout={HEARTBEAT_TIMEOUT}",
+        f"distributed.timeout={STEP_TIMEOUT}",
+        f"distributed.stall_timeout={STALL_TIMEOUT}",
+        "optimizer.schedule=constant",
+        "train.steps=100000",
+        "train.compile=false",
+        "train.global_batch_size=4",
+        f"checkpoint.every={CHECKPOINT_EVERY}",
+        "checkpoint.keep=3",
+    )
     run_ranks(project.file, *sets("train.steps=1"), ranks=2)
 
-    outcomes: list[Outcome] = []
-    rounds = [fault for _ in range(0, faults, len(FAULTS)) for fault in rng.sample(FAULTS, len(FAULTS))]
-    for number, fault in enumerate(rounds[:faults], 1):
-        outcomes.append(_inject(project, strategy, fault, rng, outcomes[-1] if outcomes else None))
-        print(f"{strategy} {number:3}  {fault.name}, at step {outcomes[-1].step}", flush=True)
+    costs: list[FaultCost] = []
+    schedule: list[Fault] = []
+    while len(schedule) < faults:  # every fault once, in a random order, before any comes again
+        schedule += rng.sample(FAULTS, len(FAULTS))
+    for number, fault in enumerate(schedule[:faults], 1):
+        costs.append(_inject(project, strategy, fault, rng, costs[-1] if costs else None))
+        print(f"{strategy} {number:3}  {fault.name}, at step {costs[-1].step}", flush=True)
 
-    last = max(outcome.step for outcome in outcomes) + 3
+    last = max(cost.step for cost in costs) + 3
     with started_ranks(project.file, *sets(f"train.steps={last}"), ranks=2) as ranks:
-        _await_first_step(project, ranks[0], outcomes[-1])
+        _await_first_step(project, ranks[0], costs[-1])
         for job in ranks:
             job.finish()
     run_ranks(project.file, *sets(f"train.steps={last}", f"output_dir={folder / 'unbroken'}"), ranks=2)
     for group in ("weights", "optimizer"):
-        ours, unbroken = saved(project.output, last, group), saved(folder / "unbroken", last, group)
-        torch.testing.assert_close(ours, unbroken, rtol=0, atol=0)
+        restarted = saved(project.output, last, group)
+        unbroken = saved(folder / "unbroken", last, group)
+        torch.testing.assert_close(restarted, unbroken, rtol=0, atol=0)
     print(f"{strategy}: after {faults} faults, step {last} equals the unbroken run's, bit for bit", flush=True)
-    return outcomes
+    return costs
 
 
-def _inject(project: Any, strategy: str, fault: Fault, rng: random.Random, previous: Outcome | None) -> Outcome:
-    rank, in_steps = rng.randrange(2), fault.plants.endswith("training")
-    when = max(saved_steps(project.output)) + rng.randint(2, CHECKPOINT_EVERY + 1) if in_steps else rng.randint(1, 2)
+def _inject(project: Any, strategy: str, fault: Fault, rng: random.Random, previous: FaultCost | None) -> FaultCost:
+    """Start the run, inject one fault, and check how the job ends. The start completes the `previous` fault's cost."""
+    rank = rng.randrange(2)
+    if fault.plants.endswith("training"):
+        when = max(saved_steps(project.output)) + rng.randint(2, CHECKPOINT_EVERY + 1)  # a step
+    else:
+        when = rng.randint(1, 2)  # the first or second save
     env = {"FAULT": f"{fault.plants}:{rank}:{when}" if fault.plants else ""}
     with ExitStack() as stack:
-        console, reader = stack.enter_context(pipe(full=fault.console == "stalled")) if fault.console else (None, None)
+        console = None
+        reader = None
+        if fault.console:
+            console, reader = stack.enter_context(pipe(full=fault.console == "stalled"))
         settings = sets(fault.setting) if fault.setting else []
         hears_hangup = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # also if the soak runs under nohup
         options = {"env": env, "console": console, "prepare": hears_hangup}
@@ -119,13 +142,14 @@ def _inject(project: Any, strategy: str, fault: Fault, rng: random.Random, previ
             os.kill(ranks[rank].process.pid, fault.sends)
             struck_at = time.time()
         for job in ranks:
-            job.finish(status=None, deadline=STALL + 45)
+            job.finish(status=None, deadline=STALL_TIMEOUT + 45)
         for job in ranks:
             job.assert_nothing_is_left()
 
     log = f"{fault.name}, on rank {rank}:\n" + "".join(job.log for job in ranks)
     if fault.is_clean_stop:
-        assert [job.status for job in ranks] == [128 + fault.sends if fault.sends else 0] * 2, log
+        expected_status = 128 + fault.sends if fault.sends else 0
+        assert all(job.status == expected_status for job in ranks), log
     else:
         assert (project.output / "incident.json").exists(), log
         culprits = json.loads((project.output / "incident.json").read_text())["culprits"]
@@ -135,10 +159,10 @@ def _inject(project: Any, strategy: str, fault: Fault, rng: random.Random, previ
     if fault.damages:
         file = rng.choice(sorted(project.output.glob(fault.damages.format(step=line["step"]))))
         flip_byte(file, rng.randrange(file.stat().st_size))
-    return Outcome(fault, strategy, struck_at or line["time"], line["step"])
+    return FaultCost(fault, strategy, struck_at or line["time"], line["step"])
 
 
-def _await_first_step(project: Any, job: Any, previous: Outcome | None) -> None:
+def _await_first_step(project: Any, job: Any, previous: FaultCost | None) -> None:
     began = time.time()
 
     def fresh(name: str) -> list[dict[str, Any]]:
@@ -167,16 +191,26 @@ def _create_project(folder: Path) -> Any:
     return Project(folder, folder / "model", folder / "photos")
 
 
-def _print_table(outcomes: list[Outcome]) -> None:
-    by_fault: dict[Fault, list[Outcome]] = defaultdict(list)
-    for outcome in outcomes:
-        by_fault[outcome.fault].append(outcome)
+def _print_table(costs: list[FaultCost]) -> None:
+    by_fault: dict[Fault, list[FaultCost]] = defaultdict(list)
+    for cost in costs:
+        by_fault[cost.fault].append(cost)
     print("| Fault | Count | Most steps lost: `ddp` | Sharded | Seconds to the next step: median | Longest |")
     print("|---" * 6 + "|")
-    for fault in filter(by_fault.get, FAULTS):
-        own, seconds = by_fault[fault], [outcome.seconds for outcome in by_fault[fault]]
-        lost = [max((o.steps_lost for o in own if (o.strategy == "ddp") == ddp), default="") for ddp in (True, False)]
-        cells = (fault.name, len(own), *lost, f"{statistics.median(seconds):.1f}", f"{max(seconds):.1f}")
+    for fault in FAULTS:
+        if fault not in by_fault:
+            continue
+        seconds = [cost.seconds for cost in by_fault[fault]]
+        lost_under_ddp = [cost.steps_lost for cost in by_fault[fault] if cost.strategy == "ddp"]
+        lost_when_sharded = [cost.steps_lost for cost in by_fault[fault] if cost.strategy != "ddp"]
+        cells = (
+            fault.name,
+            len(seconds),
+            max(lost_under_ddp, default=""),
+            max(lost_when_sharded, default=""),
+            f"{statistics.median(seconds):.1f}",
+            f"{max(seconds):.1f}",
+        )
         print("|", " | ".join(map(str, cells)), "|")
 
 
@@ -187,11 +221,12 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    rng, outcomes = random.Random(arguments.seed), []
+    rng = random.Random(arguments.seed)
+    costs = []
     for strategy in arguments.strategy:
         with tempfile.TemporaryDirectory() as scratch:
-            outcomes += soak(Path(scratch), strategy, arguments.faults, rng)
-    _print_table(outcomes)
+            costs += soak(Path(scratch), strategy, arguments.faults, rng)
+    _print_table(costs)
 
 
 if __name__ == "__main__":

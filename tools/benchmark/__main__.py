@@ -18,7 +18,9 @@ from trainer.base.devices import release_memory
 from trainer.families.models.ddpm import DDPMLora
 
 
-class _Model(NamedTuple):
+class _BenchmarkModel(NamedTuple):
+    """How to create a model, and the sizes at which it is measured by default."""
+
     save: Callable[[Path], Path]
     resolution: int
     batch_size: int
@@ -28,18 +30,18 @@ class _Model(NamedTuple):
 
 
 _MODELS = {
-    "small-sdxl": _Model(models.save_small_sdxl, 256, 4),
-    "small-flux1": _Model(models.save_small_flux1, 192, 4, 72),  # two image tokens to one of text, as at 512 px
-    "small-wan": _Model(models.save_small_wan, 64, 2, 64, frames=17),
-    "ddpm": _Model(models.save_ddpm, 32, 4, lora=Lora(4, DDPMLora.targets)),
-    "sdxl": _Model(models.save_sdxl, 1024, 1),
-    "flux1": _Model(models.save_flux1, 512, 1, 512),
+    "small-sdxl": _BenchmarkModel(models.save_small_sdxl, resolution=256, batch_size=4),
+    # It has two image tokens to one of text, as the real model has at 512 px.
+    "small-flux1": _BenchmarkModel(models.save_small_flux1, resolution=192, batch_size=4, text_tokens=72),
+    "small-wan": _BenchmarkModel(models.save_small_wan, resolution=64, batch_size=2, text_tokens=64, frames=17),
+    "ddpm": _BenchmarkModel(models.save_ddpm, resolution=32, batch_size=4, lora=Lora(4, DDPMLora.targets)),
+    "sdxl": _BenchmarkModel(models.save_sdxl, resolution=1024, batch_size=1),
+    "flux1": _BenchmarkModel(models.save_flux1, resolution=512, batch_size=1, text_tokens=512),
 }
 _GPU_MINUTES = 7  # which leaves a minute for the profiling that follows
 
 
-def main() -> None:
-    began, on_gpu = psutil.Process().create_time(), torch.cuda.is_available()
+def _parse_options(on_gpu: bool) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m tools.benchmark")
     parser.add_argument("part", choices=PARTS)
     parser.add_argument("--model", choices=_MODELS, default="sdxl" if on_gpu else "small-sdxl")
@@ -57,36 +59,46 @@ def main() -> None:
     parser.add_argument(
         "--only", default="", metavar="WORD", help="run only the first candidate and those with this in their name"
     )
-    options = parser.parse_args()
+    return parser.parse_args()
 
-    save_model, resolution, batch_size, text_tokens, frames, lora = _MODELS[options.model]
+
+def _create_workload(options: argparse.Namespace, folder: Path, on_gpu: bool) -> Workload:
+    """Write the model, unless `folder` has it from an earlier part, and the photos or clips."""
+    model = _MODELS[options.model]
+    if not (folder / "model").exists():
+        shutil.move(model.save(folder / "unfinished"), folder / "model")
+        release_memory()
+    if model.frames:
+        data = photos.write_clips(folder / "clips", options.images, model.frames)
+    else:
+        data = photos.write_photos(folder / "photos", options.photos, options.images)
+    is_full_size = options.model in ("sdxl", "flux1")
+    return Workload(
+        folder=folder,
+        model=folder / "model",
+        photos=data,
+        resolution=options.resolution or model.resolution,
+        batch_size=options.batch_size or model.batch_size,
+        precision=options.precision,
+        steps=options.steps,
+        deadline=psutil.Process().create_time() + 60 * options.minutes,
+        diffusers=options.diffusers.resolve() if options.diffusers else None,
+        overrides=options.set,
+        takes_turns=not on_gpu and not is_full_size,  # several full-size models would not fit in memory together
+        only=options.only,
+        text_tokens=model.text_tokens,
+        frames=model.frames,
+        lora=model.lora,
+    )
+
+
+def main() -> None:
+    on_gpu = torch.cuda.is_available()
+    options = _parse_options(on_gpu)
+    machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads of {platform.machine()}"
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(options.folder or scratch).resolve() / options.model
-        if not (folder / "model").exists():
-            shutil.move(save_model(folder / "unfinished"), folder / "model")
-            release_memory()
-        workload = Workload(
-            folder,
-            folder / "model",
-            photos.write_clips(folder / "clips", options.images, frames)
-            if frames
-            else photos.write_photos(folder / "photos", options.photos, options.images),
-            options.resolution or resolution,
-            options.batch_size or batch_size,
-            options.precision,
-            options.steps,
-            began + 60 * options.minutes,
-            options.diffusers and options.diffusers.resolve(),
-            options.set,
-            not on_gpu and options.model not in ("sdxl", "flux1"),  # those would not fit in memory together
-            options.only,
-            text_tokens,
-            frames,
-            lora,
-        )
-        machine = (
-            torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads of {platform.machine()}"
-        )
+        workload = _create_workload(options, folder, on_gpu)
         work = f"{options.model} at {workload.resolution} px, batches of {workload.batch_size}, {workload.precision}"
         print(f"{work}; {machine}, torch {torch.__version__}", flush=True)
         PARTS[options.part](workload, options.rounds)

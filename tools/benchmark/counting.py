@@ -11,12 +11,16 @@ _LAUNCHES = ("cudaLaunchKernel", "cuLaunchKernel", "cudaGraphLaunch")
 
 
 def count_events(events: Iterable[Any]) -> dict[str, float]:
+    waits = _WAITS if torch.cuda.is_available() else _READS
     counts = {"operators": 0.0, "synchronisations": 0.0, "launches": 0.0}
     for event in events:
         is_nested = any(caller.startswith("aten::") for caller in _callers(event))
-        counts["operators"] += event.name.startswith("aten::") and not is_nested
-        counts["synchronisations"] += event.name in (_WAITS if torch.cuda.is_available() else _READS)
-        counts["launches"] += event.name.startswith(_LAUNCHES)
+        if event.name.startswith("aten::") and not is_nested:
+            counts["operators"] += 1
+        if event.name in waits:
+            counts["synchronisations"] += 1
+        if event.name.startswith(_LAUNCHES):
+            counts["launches"] += 1
     return counts
 
 

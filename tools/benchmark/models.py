@@ -27,7 +27,6 @@ SDXL_UNET = _XL_BLOCKS | {
     "projection_class_embeddings_input_dim": 2816,
 }
 _VAE_WIDTHS = (128, 256, 512, 512)
-_CLIP_L, _CLIP_G = (768, 12), (1280, 32)  # width and depth
 
 
 def save_small_sdxl(folder: Path) -> Path:
@@ -73,8 +72,10 @@ def save_sdxl(folder: Path) -> Path:
     pipeline = build_tiny_sdxl(words=["photo"])
     with _fastest_device():
         pipeline.vae = _vae(_VAE_WIDTHS, sample_size=1024, scaling_factor=0.13025)
-        pipeline.text_encoder = transformers.CLIPTextModel(_clip(pipeline.tokenizer, *_CLIP_L))
-        pipeline.text_encoder_2 = transformers.CLIPTextModelWithProjection(_clip(pipeline.tokenizer, *_CLIP_G))
+        pipeline.text_encoder = transformers.CLIPTextModel(_clip(pipeline.tokenizer, width=768, depth=12))
+        pipeline.text_encoder_2 = transformers.CLIPTextModelWithProjection(
+            _clip(pipeline.tokenizer, width=1280, depth=32)
+        )
         pipeline.unet = diffusers.UNet2DConditionModel(**SDXL_UNET)
     pipeline.scheduler.register_to_config(prediction_type="epsilon")
     pipeline.to(dtype=torch.bfloat16).save_pretrained(folder)
@@ -86,7 +87,7 @@ def save_flux1(folder: Path) -> Path:
     pipeline = build_tiny_flux1(words=["photo"])
     with _fastest_device():
         pipeline.vae = _vae(_VAE_WIDTHS, latent_channels=16, sample_size=1024, shift_factor=0.1159)
-        pipeline.text_encoder = transformers.CLIPTextModel(_clip(pipeline.tokenizer, *_CLIP_L))
+        pipeline.text_encoder = transformers.CLIPTextModel(_clip(pipeline.tokenizer, width=768, depth=12))
         pipeline.text_encoder_2 = build_t5(["photo"], 4096)[1]
         pipeline.transformer = diffusers.FluxTransformer2DModel(guidance_embeds=True)
     pipeline.to(dtype=torch.bfloat16).save_pretrained(folder)

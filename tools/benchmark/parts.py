@@ -1,10 +1,9 @@
-"""The benchmark's parts."""
+"""The benchmark's parts. Each is a function that runs its candidates on the workload and prints a table."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -12,12 +11,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import trainer
 from tools.benchmark import photos, plain_loop
 from tools.benchmark.table import Results, print_table
-from tools.benchmark.workload import Candidate, Run, Unfinished, Workload
+from tools.benchmark.watcher import WARM_UP_STEPS
+from tools.benchmark.workload import Candidate, CandidateRun, Unfinished, Workload
 from trainer.commands.inspection.forecast import forecast
 from trainer.data.buckets import Buckets
 from trainer.families.inputs import DTYPES
 
-_COMPILED, _ROUTED = "train.compile=true", "train.token_routing=0.5"
+_COMPILED = "train.compile=true"
+_ROUTED = "train.token_routing=0.5"
 _PREPROCESS = ("--phase", "preprocess")
 _BUCKETS = 20
 _GPU_OPTIONS = (
@@ -37,14 +38,19 @@ _MEMORY_OPTIONS = (
 
 
 def train(workload: Workload, rounds: int) -> None:
-    compiled, baselines = workload.steadytune("SteadyTune, compiled", _COMPILED), workload.diffusers_scripts()
+    """Compare SteadyTune, compiled and not, with the plain loop and with diffusers' scripts."""
+    compiled = workload.steadytune("SteadyTune, compiled", _COMPILED)
+    scripts = workload.diffusers_scripts()
     workload.remove_caches("compiler")
     _fill_cache(workload)
-    cold = _alternate([compiled, *baselines[1:]], 1, workload.run)
-    full = [workload.steadytune("SteadyTune full", "method=full")] if baselines else []
-    ours = [workload.steadytune("SteadyTune"), compiled]
-    _compare(workload, [workload.plain_loop(), *ours, *baselines, *full], rounds)
-    for figures in cold.get(compiled.name, ()):
+    # One step fills the compiler's cache, and the cache of diffusers' full fine-tuning script.
+    cold_starts = _alternate([compiled, *scripts[1:]], 1, workload.run)
+
+    candidates = [workload.plain_loop(), workload.steadytune("SteadyTune"), compiled]
+    if scripts:
+        candidates += [*scripts, workload.steadytune("SteadyTune full", "method=full")]
+    _compare(workload, candidates, rounds)
+    for figures in cold_starts[compiled.name]:
         print(f"Compiling from an empty cache took {figures['compiling']:.0f} s.")
 
 
@@ -62,10 +68,11 @@ def levers(workload: Workload, rounds: int) -> None:
 
 
 def preprocess(workload: Workload, rounds: int) -> None:
+    """Compare filling the cache with the `map` call of diffusers' full fine-tuning script."""
     ours = workload.steadytune("SteadyTune", phase=_PREPROCESS)._replace(timed_call="trainer.run.fill_cache")
     baselines = [baseline._replace(timed_call="datasets.Dataset.map") for baseline in workload.diffusers_scripts()[1:]]
 
-    def run(candidate: Candidate) -> Run:
+    def run(candidate: Candidate) -> CandidateRun:
         workload.remove_caches("cache", "datasets")
         figures = yield from workload.run(candidate)
         return {"Images/s": len(list(workload.photos.glob("*.jpg"))) / figures["preprocessing"]}
@@ -77,22 +84,26 @@ def preprocess(workload: Workload, rounds: int) -> None:
 
 def buckets(workload: Workload, rounds: int) -> None:
     """Measure compilation over an epoch of many buckets, with an empty compiler cache and then a warm one."""
-    step = max(workload.resolution // 32, 8)
-    shapes = photos.write_shapes(
-        workload.folder / "shapes", Buckets(workload.resolution, step, 4), _BUCKETS, workload.batch_size
-    )
-    workload = replace(
-        workload, photos=shapes, overrides=(*workload.overrides, "data.max_aspect_ratio=4", f"data.bucket_step={step}")
-    )
+    bucket_step = max(workload.resolution // 32, 8)
+    all_buckets = Buckets(workload.resolution, bucket_step, 4)
+    images = photos.write_shapes(workload.folder / "shapes", all_buckets, _BUCKETS, workload.batch_size)
+    overrides = (*workload.overrides, "data.max_aspect_ratio=4", f"data.bucket_step={bucket_step}")
+    workload = replace(workload, photos=images, overrides=overrides, takes_turns=False)
     workload.remove_caches("compiler")
-    names = {"graphs": "Graphs before step 1", "late_graphs": "Graphs after it", "cache_misses": "Not in the cache"}
 
-    def run(candidate: Candidate) -> Run:
-        figures = yield from replace(workload, takes_turns=False).run(candidate, steps=_BUCKETS)
-        return {"Compiling, s": figures["compiling"]} | {label: figures[name] for name, label in names.items()}
+    def run(candidate: Candidate) -> CandidateRun:
+        figures = yield from workload.run(candidate, last_step=WARM_UP_STEPS + _BUCKETS)
+        return {
+            "Compiling, s": figures["compiling"],
+            "Graphs before step 1": figures["graphs"],
+            "Graphs after it": figures["late_graphs"],
+            "Not in the cache": figures["cache_misses"],
+        }
 
-    print_table(_alternate([workload.steadytune(name, _COMPILED) for name in ("First start", "Restart")], 1, run))
-    print(f"In {len(forecast(trainer.load_config(workload.config_file, workload.overrides), 1).buckets)} buckets.")
+    candidates = [workload.steadytune("First start", _COMPILED), workload.steadytune("Restart", _COMPILED)]
+    print_table(_alternate(candidates, 1, run))
+    config = trainer.load_config(workload.config_file, workload.overrides)
+    print(f"In {len(forecast(config, ranks=1).buckets)} buckets.")
 
 
 def memory(workload: Workload, rounds: int) -> None:
@@ -100,10 +111,11 @@ def memory(workload: Workload, rounds: int) -> None:
     _fill_cache(workload)
     savings = {" ".join(settings): settings for settings in _MEMORY_OPTIONS}
 
-    def run(candidate: Candidate) -> Run:
+    def run(candidate: Candidate) -> CandidateRun:
         config = trainer.load_config(workload.config_file, [*workload.overrides, *savings[candidate.name]])
         estimate = forecast(config, ranks=1).memory.peak_bytes
-        measured = (yield from workload.run(candidate, steps=-1, samples_memory=True))["tensor_bytes"]
+        figures = yield from workload.run(candidate, last_step=2, samples_memory=True)
+        measured = figures["tensor_bytes"]
         return {
             "Estimated, GB": estimate / 1e9,
             "Measured, GB": measured / 1e9,
@@ -118,12 +130,15 @@ def _fill_cache(workload: Workload) -> None:
 
 
 def _compare(workload: Workload, candidates: Sequence[Candidate], rounds: int) -> None:
-    peak_rate, counted = _peak_matmul_flops(workload), set()
+    """Print the candidates' training speeds, each against the first one's."""
+    peak_rate = _peak_matmul_flops(workload)
     flops = _lora_flops_per_image(workload)
+    last_step = WARM_UP_STEPS + workload.steps
+    profiled = set()  # the counts are the same in every round
 
-    def run(candidate: Candidate) -> Run:
-        figures = yield from workload.run(candidate, steps=workload.steps, counts=candidate.name not in counted)
-        counted.add(candidate.name)
+    def run(candidate: Candidate) -> CandidateRun:
+        figures = yield from workload.run(candidate, last_step=last_step, profiles=candidate.name not in profiled)
+        profiled.add(candidate.name)
         rate = workload.steps * workload.batch_size / figures["seconds"]
         has_those_flops = "full" not in candidate.name and _ROUTED not in candidate.command
         shown = {
@@ -147,11 +162,12 @@ def _compare(workload: Workload, candidates: Sequence[Candidate], rounds: int) -
     )
 
 
-def _alternate(candidates: Sequence[Candidate], rounds: int, run: Callable[[Candidate], Run]) -> Results:
+def _alternate(candidates: Sequence[Candidate], rounds: int, run: Callable[[Candidate], CandidateRun]) -> Results:
     """Run the candidates in turn, so that changes in the machine's speed affect all alike."""
     results: Results = {candidate.name: [] for candidate in candidates}
     for number in range(rounds):
-        waiting = deque((each.name, run(each)) for each in candidates if len(results[each.name]) == number)
+        healthy = [candidate for candidate in candidates if len(results[candidate.name]) == number]
+        waiting = deque((candidate.name, run(candidate)) for candidate in healthy)
         while waiting:
             name, running = waiting.popleft()
             try:
@@ -174,12 +190,13 @@ def _lora_flops_per_image(workload: Workload) -> int:
 
 
 def _peak_matmul_flops(workload: Workload) -> float:
-    device, side = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
-    factor = torch.randn(side, side, device=device, dtype=DTYPES[workload.precision])
-    multiply, fastest = partial(torch.mm, factor, factor), float("inf")
+    on_gpu = torch.cuda.is_available()
+    side = 8192 if on_gpu else 2048
+    factor = torch.randn(side, side, device="cuda" if on_gpu else "cpu", dtype=DTYPES[workload.precision])
+    fastest = float("inf")
     for _ in range(10):
         began = time.perf_counter()
-        multiply()[0, 0].item()
+        torch.mm(factor, factor)[0, 0].item()  # reading a value waits for the device
         fastest = min(fastest, time.perf_counter() - began)
     return 2 * side**3 / fastest
 

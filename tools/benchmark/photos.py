@@ -14,19 +14,20 @@ from trainer.data.buckets import Buckets
 from trainer.data.clips.mp4 import encode_mp4
 from trainer.data.images import measure, render
 
-_SIDE, _CLIP_SIDE = 1280, 256
+_PHOTO_SIDE = 1280
+_CLIP_SIDE = 256
 
 
 def write_photos(folder: Path, originals: Path | None, count: int) -> Path:
     """Write `count` JPEGs, cycling through `originals` or else synthetic, in the layout that every candidate reads."""
-    found = sorted(file for file in originals.rglob("*") if file.suffix in (".jpg", ".jpeg")) if originals else []
-    if originals and not found:
+    if not originals:
+        return _write(folder, [_synthetic(seed, _PHOTO_SIDE, _PHOTO_SIDE) for seed in range(count)])
+    files = sorted(file for file in originals.rglob("*") if file.suffix in (".jpg", ".jpeg"))
+    if not files:
         raise SystemExit(f"{originals} has no JPEG files.")
     # A number after the end of the JPEG data makes each copy a different file to any cache.
-    copies = (
-        found[n % len(found)].read_bytes() + b"%d" % n if found else _synthetic(n, _SIDE, _SIDE) for n in range(count)
-    )
-    return _write(folder, list(copies))
+    copies = [files[number % len(files)].read_bytes() + str(number).encode() for number in range(count)]
+    return _write(folder, copies)
 
 
 def write_clips(folder: Path, count: int, frames: int) -> Path:
@@ -36,25 +37,28 @@ def write_clips(folder: Path, count: int, frames: int) -> Path:
         with Image.open(io.BytesIO(_synthetic(seed, _CLIP_SIDE, _CLIP_SIDE + frames))) as photo:
             return encode_mp4([photo.crop((left, 0, left + _CLIP_SIDE, _CLIP_SIDE)) for left in range(frames)], fps=16)
 
-    return _write(folder, list(map(clip, range(count))), "mp4")
+    return _write(folder, [clip(seed) for seed in range(count)], "mp4")
 
 
-def write_shapes(folder: Path, buckets: Buckets, number: int, each: int) -> Path:
-    """Write `each` images for each of the `number` squarest buckets."""
-    views = [buckets.fit(round(1000 * 2 ** (power / 64)), 1000) for power in sorted(range(-128, 129), key=abs)]
-    shapes = list(dict.fromkeys((view.height, view.width) for view in views))[:number]
-    return _write(folder, [_synthetic(seed, *shape) for seed, shape in enumerate(shapes * each)])
+def write_shapes(folder: Path, buckets: Buckets, bucket_count: int, images_each: int) -> Path:
+    """Write some images for each of the `bucket_count` squarest buckets."""
+    aspect_ratios = [2 ** (power / 64) for power in sorted(range(-128, 129), key=abs)]  # from 1 out to 1/4 and 4
+    views = [buckets.fit(round(1000 * ratio), 1000) for ratio in aspect_ratios]
+    shapes = list(dict.fromkeys((view.height, view.width) for view in views))[:bucket_count]
+    return _write(folder, [_synthetic(seed, *shape) for seed, shape in enumerate(shapes * images_each)])
 
 
 def lowest_psnr(folder: Path, resolution: int) -> float:
     """The lowest PSNR in dB of the VAE's input, against the same crop of a full-size decode."""
 
-    def psnr(data: bytes) -> float:
-        view, whole = Buckets(resolution, 64, 1).fit(*measure(data)[:2]), io.BytesIO()
-        with Image.open(io.BytesIO(data)) as image:
-            image.save(whole, "PNG", compress_level=0, exif=image.getexif(), icc_profile=image.info.get("icc_profile"))
-        ours, full = (np.array(render(file, view, "white"), float) for file in (data, whole.getvalue()))
-        error = np.square(ours - full).mean()
+    def psnr(jpeg: bytes) -> float:
+        view = Buckets(resolution, 64, 1).fit(*measure(jpeg)[:2])
+        png = io.BytesIO()  # a PNG cannot be decoded at a reduced size
+        with Image.open(io.BytesIO(jpeg)) as image:
+            image.save(png, "PNG", compress_level=0, exif=image.getexif(), icc_profile=image.info.get("icc_profile"))
+        reduced = np.array(render(jpeg, view, "white"), float)
+        full = np.array(render(png.getvalue(), view, "white"), float)
+        error = np.square(reduced - full).mean()
         return 10 * math.log10(255**2 / error) if error else math.inf
 
     return min(psnr(file.read_bytes()) for file in folder.glob("*.jpg"))
@@ -62,10 +66,14 @@ def lowest_psnr(folder: Path, resolution: int) -> float:
 
 def _synthetic(seed: int, height: int, width: int) -> bytes:
     """A synthetic JPEG with detail at every scale, as a photo has."""
-    random, file = np.random.default_rng(seed), io.BytesIO()
-    layers = (Image.fromarray(random.integers(256, size=(n, n, 3), dtype=np.uint8)) for n in (4, 32, 256))
-    scaled = [np.array(layer.resize((width, height), Image.Resampling.BICUBIC)) for layer in layers]
-    Image.fromarray(np.average(scaled, axis=0, weights=(6, 3, 1)).astype(np.uint8)).save(file, "JPEG", quality=90)
+    random = np.random.default_rng(seed)
+    layers = []
+    for side in (4, 32, 256):
+        noise = Image.fromarray(random.integers(256, size=(side, side, 3), dtype=np.uint8))
+        layers.append(np.array(noise.resize((width, height), Image.Resampling.BICUBIC)))
+    pixels = np.average(layers, axis=0, weights=(6, 3, 1)).astype(np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", quality=90)
     return file.getvalue()
 
 

@@ -10,22 +10,39 @@ Results = dict[str, list[dict[str, float]]]
 def print_table(results: Results, ratios: Sequence[str] = ()) -> None:
     """Print the results. Each label in `ratios` also gets its ratio to the first candidate, taken within each round."""
     results = {name: rounds for name, rounds in results.items() if rounds}
+    names = list(results)
     labels = dict.fromkeys(label for rounds in results.values() for label in rounds[0])
-    rows = [["", *results], ["---"] * (len(results) + 1)]
+    rows = [["", *names], ["---"] * (len(names) + 1)]
     for label in labels:
-        columns = [[figures[label] for figures in rounds if label in figures] for rounds in results.values()]
+        columns = [_column(rounds, label) for rounds in results.values()]
         rows.append([label, *map(_summary, columns)])
-        if label in ratios and len(columns) > 1:
-            within = ([own / first for own, first in zip(column, columns[0], strict=False)] for column in columns[1:])
-            rows.append([f"Against {next(iter(results))}", "", *map(_summary, within)])
-    print("", *(f"| {' | '.join(row)} |" for row in rows), "", sep="\n")
+        first_column, *other_columns = columns
+        if label in ratios and other_columns:
+            cells = [_summary(_ratios(column, first_column)) for column in other_columns]
+            rows.append([f"Against {names[0]}", "", *cells])
+
+    print()
+    for row in rows:
+        print(f"| {' | '.join(row)} |")
+    print()
+
+
+def _column(rounds: list[dict[str, float]], label: str) -> list[float]:
+    return [figures[label] for figures in rounds if label in figures]
+
+
+def _ratios(values: list[float], baselines: list[float]) -> list[float]:
+    return [value / baseline for value, baseline in zip(values, baselines, strict=False)]
 
 
 def _summary(values: Sequence[float]) -> str:
+    """The median with the range, as in `2 (1 to 4)`."""
     if not values:
         return ""
-    low, middle, high = map(_number, (min(values), statistics.median(values), max(values)))
-    return middle if low == high else f"{middle} ({low} to {high})"
+    low = _number(min(values))
+    median = _number(statistics.median(values))
+    high = _number(max(values))
+    return median if low == high else f"{median} ({low} to {high})"
 
 
 def _number(value: float) -> str:

@@ -15,12 +15,11 @@ from typing import NamedTuple
 import yaml
 
 import trainer
-from tools.benchmark.watcher import WARM_UP_STEPS
 from trainer.families import Family, open_family
 
 ROOT = Path(__file__).parents[2]
 
-Run = Generator[None, None, dict[str, float]]
+CandidateRun = Generator[None, None, dict[str, float]]
 """A candidate's run. It yields whenever it pauses for another candidate, and returns its measurements."""
 
 
@@ -37,7 +36,7 @@ class Candidate(NamedTuple):
 
 
 class Unfinished(Exception):
-    pass
+    """A candidate has failed, or the benchmark's time is up."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,8 @@ class Workload:
             "lora": self.lora._asdict(),
             "train": {"steps": 1000, "batch_size": self.batch_size, "precision": self.precision, "compile": False},
         }
-        (file := self.folder / "steadytune.yaml").write_text(yaml.safe_dump(values))
+        file = self.folder / "steadytune.yaml"
+        file.write_text(yaml.safe_dump(values))
         return file
 
     @property
@@ -80,19 +80,28 @@ class Workload:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Those of one sample's latent and text."""
-        sizes, family = {"image": (self.resolution,) * 2, "frames": (self.frames or 1,)}, self.family
+        """The shapes of one sample's latent and text."""
+        family = self.family
+        sizes = {"image": (self.resolution, self.resolution), "frames": (self.frames or 1,)}
         text = family.text.shapes(sizes)["sequence"] if family.text else ()
         return {"latent": family.latent.shapes(sizes)["mean"], "text": text}
 
     def steadytune(self, name: str, *overrides: str, phase: Sequence[str] = ()) -> Candidate:
-        own = f"output_dir={json.dumps(str(self.folder / 'runs' / name / 'out'))}"
-        sets = [word for override in (*self.overrides, *overrides, own) for word in ("--set", override)]
-        return Candidate(name, [str(ROOT / "train.py"), "--config", str(self.config_file), *phase, *sets])
+        output = self.folder / "runs" / name / "out"
+        command = [str(ROOT / "train.py"), "--config", str(self.config_file), *phase]
+        for override in (*self.overrides, *overrides, f"output_dir={json.dumps(str(output))}"):
+            command += ["--set", override]
+        return Candidate(name, command)
 
     def plain_loop(self) -> Candidate:
-        work = {name: getattr(self, name) for name in ("shapes", "batch_size", "precision")}
-        work |= {"model": str(self.model), **self.lora._asdict()}
+        work = {
+            "model": str(self.model),
+            "shapes": self.shapes,
+            "batch_size": self.batch_size,
+            "precision": self.precision,
+            "rank": self.lora.rank,
+            "targets": self.lora.targets,
+        }
         return Candidate("Plain loop", [str(Path(__file__).with_name("plain_loop.py")), json.dumps(work)])
 
     def diffusers_scripts(self) -> list[Candidate]:
@@ -123,22 +132,35 @@ class Workload:
             shutil.rmtree(self.folder / name, ignore_errors=True)
 
     def run(
-        self, candidate: Candidate, *, steps: int | None = None, counts: bool = False, samples_memory: bool = False
-    ) -> Run:
-        """Run a candidate in its own process. Without `steps` to time, it ends after its first step."""
-        if (seconds := self.deadline - time.time()) < 1:
+        self, candidate: Candidate, *, last_step: int = 1, profiles: bool = False, samples_memory: bool = False
+    ) -> CandidateRun:
+        """Run a candidate in its own process, under a `Watcher`, until it has made `last_step`."""
+        seconds_left = self.deadline - time.time()
+        if seconds_left < 1:
             raise Unfinished("the time is up")
-        self.remove_caches(own := f"runs/{candidate.name}")
-        (folder := self.folder / own).mkdir(parents=True)
-        figures, log = folder / "figures.json", folder / "log"
-        watching = {"out": str(figures), "launched": time.time(), "timed_call": candidate.timed_call}
-        watching |= {"steps": steps or 1 - WARM_UP_STEPS, "counts": counts, "samples_memory": samples_memory}
-        watching |= {"seconds": int(seconds), "takes_turns": self.takes_turns}
-        places = {"TORCHINDUCTOR_CACHE_DIR": "compiler", "HF_DATASETS_CACHE": "datasets"}
-        env = os.environ | {name: str(self.folder / place) for name, place in places.items()}
+        folder = self.folder / "runs" / candidate.name
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        figures = folder / "figures.json"
+        log = folder / "log"
+
+        options = {
+            "out": str(figures),
+            "launched": time.time(),
+            "last_step": last_step,
+            "profiles": profiles,
+            "samples_memory": samples_memory,
+            "takes_turns": self.takes_turns,
+            "timed_call": candidate.timed_call,
+            "seconds": int(seconds_left),
+        }
+        command = [sys.executable, "-m", "tools.benchmark.watcher", json.dumps(options), *candidate.command]
+        env = dict(os.environ)
+        env["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder / "compiler")
+        env["HF_DATASETS_CACHE"] = str(self.folder / "datasets")
         if samples_memory:  # else malloc keeps a varying part of what is freed
             env["MALLOC_MMAP_THRESHOLD_"] = "65536"
-        command = [sys.executable, "-m", "tools.benchmark.watcher", json.dumps(watching), *candidate.command]
+
         with log.open("w") as output, subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=output) as job:
             try:
                 while _pauses(job):
