@@ -121,6 +121,7 @@ def folders(project):
 
 
 def test_a_host_fetches_only_what_it_lacks(project, folders):
+    project.set("train.steps=2")  # more than an epoch
     shutil.copytree(project.photos, folders[1] / "photos")
     project.preprocess(f"cache.path={folders[1] / 'cache'}", "cache.shard_mb=0.01")
     assert "Copying" not in in_folders(project, folders, "output_dir=own"), "it has built the same data set itself"
@@ -132,11 +133,11 @@ def test_a_host_fetches_only_what_it_lacks(project, folders):
 
     shutil.rmtree(folders[1] / "cache")
     assert "Copying 2 shards" in in_folders(project, folders, "output_dir=fetched")
-    assert_identical_runs(project.folder / "own", project.folder / "fetched", 6)
+    assert_identical_runs(project.folder / "own", project.folder / "fetched", 2)
 
     flip_byte(min(folders[1].glob("cache/shards/*/*"), key=lambda file: file.stat().st_size))
     assert "is damaged" in in_folders(project, folders, "output_dir=healed", "train.steps=20", "seed=3", status=1)
-    assert "Copying 1 shard " in in_folders(project, folders, "output_dir=again")
+    assert "Copying 1 shard " in in_folders(project, folders, "output_dir=again", "train.steps=1")
 
 
 def test_a_rank_with_other_files_at_the_same_path_reads_none_of_them(project, folders):
@@ -162,13 +163,14 @@ def test_what_cannot_work_is_refused_with_host_and_path(project, folders):
         assert f"The {component} at " in log
         assert "differs between rank 0 and rank 1 on " in log
 
-    project.train("train.steps=2", into="second/out")
+    project.train("train.steps=2", "train.global_batch_size=2", into="second/out")
     assert "has out/checkpoints/step-2, but rank 0 on " in in_folders(project, folders, status=2)
     assert not (project.output / "checkpoints").exists()
 
 
 @pytest.mark.exhaustive
 def test_output_in_a_bucket_is_uploaded_while_training_goes_on_and_survives_kills(project, bucket):
+    project.set("train.global_batch_size=4")
     remote = (bucket.access(), f"output_dir={bucket.url}/out", "checkpoint.keep=2")
     with started_ranks(project.file, *sets(*remote, "checkpoint.every=4"), ranks=2, fault="hold_uploads:1:0") as (
         job,

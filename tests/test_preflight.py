@@ -14,7 +14,7 @@ from trainer.cluster.preflight import RankFacts, check_facts
 from trainer.cluster.rendezvous import Member
 from trainer.diagnosis.machine import Machine
 
-PROBE = sets("distributed.probe=true", "distributed.probe_timeout=4")
+PROBE = sets("distributed.probe=true")
 
 # Stands in for a transport that is broken on rank 1's host. Python runs it at the start of each probe.
 SABOTAGE = """
@@ -39,7 +39,7 @@ def sabotaged(project, how):
 
 
 def test_the_check_phase_probes_the_links_and_lists_the_ranks(project):
-    job = run_ranks(project.file, "--phase", "check", "--json", "--local_rank=0", *PROBE[:2], ranks=3)
+    job = run_ranks(project.file, "--phase", "check", "--json", "--local_rank=0", *PROBE, ranks=3)
     assert [rank["rank"] for rank in job.result["ranks"]] == [0, 1, 2]
     assert job.result["links"]["gigabytes_per_second"] > 0
     assert job.result["links"]["turned_off"] == []
@@ -48,12 +48,13 @@ def test_the_check_phase_probes_the_links_and_lists_the_ranks(project):
 
 def test_a_probe_that_hangs_until_one_variable_is_set_makes_all_ranks_set_just_that(project):
     users = {"NCCL_NET": "IB", "NCCL_IB_DISABLE": "0", "NCCL_NVLS_ENABLE": "1", "NCCL_CUMEM_HOST_ENABLE": "1"}
+    settings = sets("distributed.probe_timeout=15", "train.steps=1", "train.global_batch_size=4")
     options = {
         "ranks": 2,
         "fault": "report_variables:0:1 report_variables:1:1",
         "env": sabotaged(project, "hang") | users,
     }
-    with started_ranks(project.file, *PROBE, *sets("train.steps=1"), **options) as ranks:
+    with started_ranks(project.file, *PROBE, *settings, **options) as ranks:
         for job in ranks:
             in_training = json.loads(job.finish().log.partition("variables ")[2].splitlines()[0])
             assert in_training == users | {"NCCL_SHM_DISABLE": "1", "NCCL_SOCKET_IFNAME": "=lo"}

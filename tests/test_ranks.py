@@ -11,7 +11,7 @@ def starting_weights(project, method):
     if method == "full":
         base = load_file(project.model / "unet/diffusion_pytorch_model.safetensors")
         return {f"unet.{name}": tensor for name, tensor in base.items()}
-    return saved(project.train("optimizer.lr=1e-30", "train.steps=1", into="untrained"), 1)
+    return saved(project.train("optimizer.lr=1e-30", "train.steps=1", "train.global_batch_size=2", into="untrained"), 1)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -36,9 +36,10 @@ def test_one_two_and_three_ranks_end_with_the_same_weights(project, method):
 
 
 def test_cold_and_warm_cache_give_identical_weights(project):
+    project.set("train.steps=2")  # more than an epoch
     run_ranks(project.file)
     assert project.encodes() == (0, 0)
-    assert_identical_runs(project.output, project.train(into="warm"), 6)
+    assert_identical_runs(project.output, project.train(into="warm"), 2)
 
 
 def test_a_mistake_that_rank_0_finds_ends_every_rank_with_status_2(project):

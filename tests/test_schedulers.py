@@ -9,12 +9,13 @@ import pytest
 import yaml
 
 from tests.processes import BIN, ROOT, ForkedJob, Job, free_port, steadytune
-from tests.projects import assert_same_training, rarely, sets
+from tests.projects import Project, assert_same_training, rarely, sets
 from trainer import UsageError
 from trainer.cluster.topology import Topology
 
 LOCAL = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
 BATCH_SCRIPT = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 8, "SLURM_NNODES": 2, "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
+SHORT = ("train.steps=4", "train.global_batch_size=4")
 PRINT_TOPOLOGY = (sys.executable, "-c", "from trainer.cluster.topology import *; print(Topology.from_environment())")
 
 
@@ -66,6 +67,20 @@ def finish_tasks(command, variables_of, status=0):
     with ExitStack() as stack:
         jobs = [stack.enter_context(ForkedJob(command(rank), as_text(variables_of(rank)))) for rank in range(2)]
         return [job.finish(status, deadline=120) for job in jobs]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, model, photos):
+    """A short run of one process, which has filled its cache."""
+    project = Project(tmp_path_factory.mktemp("alone"), model, photos).set(*SHORT)
+    project.train()
+    return project
+
+
+@pytest.fixture
+def like_alone(tmp_path, alone):
+    """The same run, yet to be started, into an output of its own."""
+    return Project(tmp_path, alone.model, alone.photos, cache=alone.cache).set(*SHORT)
 
 
 PLACES = {
@@ -194,7 +209,7 @@ def test_a_task_gets_its_gpu_and_the_libraries_are_told_the_same(monkeypatch, ta
         rarely(srun, "fsdp2"),
     ],
 )
-def test_two_tasks_train_as_one_job(project, scheduler, strategy):
+def test_two_tasks_train_as_one_job(like_alone, alone, scheduler, strategy):
     port = free_port()
 
     def variables_of(rank):
@@ -202,19 +217,18 @@ def test_two_tasks_train_as_one_job(project, scheduler, strategy):
             return scheduler(rank, port, "127.0.0.1")
         return scheduler(rank) | ({"MASTER_PORT": port} if scheduler is mpich else {})
 
-    alone = project.set("train.steps=4").train(into="alone")
-    command = ["run", "--config", project.file, "--json", *sets(f"distributed.strategy={strategy}")]
+    command = ["run", "--config", like_alone.file, "--json", *sets(f"distributed.strategy={strategy}")]
     first, second = finish_tasks(lambda _: command, variables_of)
     assert "2 ranks on" in first.log
     assert first.result["step"] == 4
     assert "step" not in second.log
-    assert_same_training(project.output, alone, 4)
+    assert_same_training(like_alone.output, alone.output, 4)
 
 
-def test_a_task_that_is_meant_to_be_separate_does_not_wait_for_the_others(project):
+def test_a_task_that_is_meant_to_be_separate_does_not_wait_for_the_others(like_alone):
     """Accelerate would, since it reads MPI's variables."""
     variables = open_mpi(1) | LOCAL | {"STEADYTUNE_SEPARATE_TASKS": 1}
-    with ForkedJob(["run", "--config", project.file, *sets("train.steps=1")], as_text(variables)) as job:
+    with ForkedJob(["run", "--config", like_alone.file, *sets("train.steps=1")], as_text(variables)) as job:
         assert "1 rank on 1 host" in job.finish(deadline=120).log
 
 
@@ -231,29 +245,29 @@ def test_shards_and_commands_of_one_process_stay_separate_under_srun(project):
 @pytest.mark.programs
 @pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="needs Open MPI (Debian's openmpi-bin)")
 @pytest.mark.parametrize("launcher", [(), rarely((BIN / "accelerate", "launch"))], ids=["python", "accelerate"])
-def test_the_real_mpirun_starts_one_job(project, launcher):
-    alone = project.set("train.steps=4").train(into="alone")
+def test_the_real_mpirun_starts_one_job(like_alone, alone, launcher):
     mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2]
     mpirun += ["--mca", "oob_tcp_if_include", "lo"]  # by default it listens on every interface but this one
-    with Job([*mpirun, *(launcher or [sys.executable]), ROOT / "train.py", "--config", project.file]) as job:
+    with Job([*mpirun, *(launcher or [sys.executable]), ROOT / "train.py", "--config", like_alone.file]) as job:
         assert job.finish().log.count("2 ranks on 1 host") == 1
-    assert_same_training(project.output, alone, 4)
+    assert_same_training(like_alone.output, alone.output, 4)
 
 
 @pytest.mark.exhaustive
-def test_the_command_of_the_kubernetes_job_forms_one_job(project):
+def test_the_command_of_the_kubernetes_job_forms_one_job(like_alone, alone):
     """Two processes on this host stand in for the pods."""
     *_, manifest = yaml.safe_load_all((ROOT / "configs/kubernetes/job.yaml").read_bytes())
     (container,) = manifest["spec"]["template"]["spec"]["containers"]
     local = {"NODES": "2:2", "RANKS_PER_NODE": 1, "RENDEZVOUS": f"127.0.0.1:{free_port()}", "POD_IP": "127.0.0.1"}
     assert set(local) <= {variable["name"] for variable in container["env"]}
     local = {variable["name"]: variable.get("value") for variable in container["env"]} | local
-    alone = project.set("train.steps=4").train(into="alone")
     with ExitStack() as stack:
         pods = []
         for index in range(2):
             variables = as_text(local | {"JOB_COMPLETION_INDEX": index, "PATH": f"{BIN}:{os.environ['PATH']}"})
-            pods.append(stack.enter_context(Job(container["command"] + container["args"], variables, project.folder)))
+            pods.append(
+                stack.enter_context(Job(container["command"] + container["args"], variables, like_alone.folder))
+            )
         log = "".join(pod.finish().log for pod in pods)
     assert log.count("2 ranks on") == 1 and "cannot take in a node" not in log
-    assert_same_training(project.output, alone, 4)
+    assert_same_training(like_alone.output, alone.output, 4)
