@@ -131,7 +131,8 @@ class FailureDetector:
         """The verdict on ranks that are alive but make no progress, if there are any. It needs all ranks' heartbeats.
 
         A rank that waits in a collective has entered one more than the rank that it waits for. So only the ranks with
-        the fewest collectives can be to blame.
+        the fewest collectives can be to blame. A GPU kernel that never ends leaves all ranks at the same collective,
+        and then all are named.
         """
         working = {rank: beat for rank, beat in self._beats().items() if not (beat.is_waiting or beat.lost_connection)}
         fewest_collectives = min((beat.collectives for beat in working.values()), default=0)

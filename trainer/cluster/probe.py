@@ -77,7 +77,7 @@ class LinkReport(NamedTuple):
 def probe_links(control: ControlPlane, limits: DistributedConfig) -> LinkReport | None:
     """Probe the links and export the NCCL settings that work. Every rank calls this, before any process group exists.
 
-    Returns None if nothing was probed.
+    Returns None if nothing was probed. GPUs in exclusive mode cannot be, since they refuse a second process.
     """
     choose_interface(control.me.address, [member.address for member in control.members])
     if control.size == 1 or not limits.probe:
@@ -106,8 +106,8 @@ def _find_working_switches(
 ) -> tuple[list[_Switch], list[_ChildResult]]:
     """Turn every transport off, and then each on again that still lets the probe pass.
 
-    Returns the switches that remain, and the probe's results with them. A variable that the user has set on any rank is
-    left alone.
+    Returns the switches that remain, and the probe's results with them. A variable that the user has set for any rank is
+    left alone, whether in the environment or in one of NCCL's own config files.
     """
     set_here = {switch.variable for switch in _SWITCHES} & set(nccl_environment())
     set_anywhere = set().union(*control.all_gather(set_here, set[str]))

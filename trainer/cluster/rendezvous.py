@@ -2,6 +2,8 @@
 
 The store is the launcher's, or else rank 0 opens one. A launcher's store keeps its keys when it restarts the ranks, so
 rank 0 draws a new attempt id at each start, and hands it to every rank that asks. All later keys lie under that id.
+
+A launcher first waits for all its own nodes. No rank exists during that wait, so nothing here can log or end it.
 """
 
 import itertools

@@ -196,7 +196,8 @@ def _last_checkpoint(config: Config) -> Checkpoint:
 def _speedup(check: Check, config: Config, device: torch.device) -> float:
     """How many times faster one FLUX.1 block trains with the check's setting than with the device's defaults.
 
-    The tiny models would show only the cost of launching kernels, so on a GPU the block has its real size.
+    The tiny models would show only the cost of launching kernels, so on a GPU the block has its real size. A small
+    model such as SD gains more from CUDA graphs than this block does.
     """
     key, value = check.timed_setting
     plain = type(config.train)(compile=False)
