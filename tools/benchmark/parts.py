@@ -13,7 +13,7 @@ from tools.benchmark import photos, plain_loop
 from tools.benchmark.table import Results, print_table
 from tools.benchmark.watcher import WARM_UP_STEPS
 from tools.benchmark.workload import Candidate, CandidateRun, Unfinished, Workload
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.data.buckets import Buckets
 from trainer.families.inputs import DTYPES
 

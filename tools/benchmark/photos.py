@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from trainer.data.buckets import Buckets
-from trainer.data.clips.mp4 import encode_mp4
 from trainer.data.images import measure, render
+from trainer.data.videos import encode_mp4
 
 _PHOTO_SIDE = 1280
 _CLIP_SIDE = 256
