@@ -231,8 +231,8 @@ def test_a_download_is_awaited_while_it_advances_and_a_suspended_one_is_named(tm
 
 def test_a_suspended_run_that_holds_the_mirror_stops_no_other(project, seams, caplog):
     seams.set_internal("mirror lock seconds", 0.05)
-    write_files(mirror := project.folder / "mirror", {"steadytune-mirror/.bytes": ""})
-    with (mirror / "steadytune-mirror/.bytes").open() as counter:
+    write_files(mirror := project.folder / "mirror", {"steadytune-mirror/.lock": ""})
+    with (mirror / "steadytune-mirror/.lock").open() as counter:
         fcntl.flock(counter, fcntl.LOCK_EX)
         project.train(f"cache.mirror={mirror}", "train.steps=1")
     assert caplog.text.count("perhaps a suspended one") == 1

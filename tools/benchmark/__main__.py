@@ -15,7 +15,7 @@ from tools.benchmark import models, photos
 from tools.benchmark.parts import PARTS
 from tools.benchmark.workload import Lora, Workload
 from trainer.base.devices import release_memory
-from trainer.families.models.ddpm import DDPMLora
+from trainer.families.models.ddpm import DDPM
 
 
 class _BenchmarkModel(NamedTuple):
@@ -34,7 +34,7 @@ _MODELS = {
     # It has two image tokens to one of text, as the real model has at 512 px.
     "small-flux1": _BenchmarkModel(models.save_small_flux1, resolution=192, batch_size=4, text_tokens=72),
     "small-wan": _BenchmarkModel(models.save_small_wan, resolution=64, batch_size=2, text_tokens=64, frames=17),
-    "ddpm": _BenchmarkModel(models.save_ddpm, resolution=32, batch_size=4, lora=Lora(4, DDPMLora.targets)),
+    "ddpm": _BenchmarkModel(models.save_ddpm, resolution=32, batch_size=4, lora=Lora(4, DDPM.lora_targets)),
     "sdxl": _BenchmarkModel(models.save_sdxl, resolution=1024, batch_size=1),
     "flux1": _BenchmarkModel(models.save_flux1, resolution=512, batch_size=1, text_tokens=512),
 }
