@@ -106,8 +106,8 @@ def _find_working_switches(
 ) -> tuple[list[_Switch], list[_ChildResult]]:
     """Turn every transport off, and then each on again that still lets the probe pass.
 
-    Returns the switches that remain, and the probe's results with them. A variable that the user has set for any rank is
-    left alone, whether in the environment or in one of NCCL's own config files.
+    Returns the switches that remain, and the probe's results with them. A variable that the user has set for any rank
+    is left alone, whether in the environment or in one of NCCL's own config files.
     """
     set_here = {switch.variable for switch in _SWITCHES} & set(nccl_environment())
     set_anywhere = set().union(*control.all_gather(set_here, set[str]))
