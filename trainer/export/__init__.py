@@ -1,6 +1,6 @@
 """Trained weights in the layouts that other programs load.
 
-An export is first written whole into a temporary folder, as a `Draft`. `exporting` then moves it into place.
+An export is first written whole into a temporary folder, as an `ExportDraft`. `exporting` then moves it into place.
 """
 
 from collections.abc import Collection, Iterator
@@ -21,7 +21,7 @@ from trainer.methods.lora.files import COMFY_FILE, DIFFUSERS_FILE
 from trainer.storage import LocalLocation, Location
 from trainer.storage.placing import drafts_for
 
-__all__ = ["EXPORT_NAMES", "Draft", "check_exportable", "draft_export"]
+__all__ = ["EXPORT_NAMES", "ExportDraft", "check_exportable", "draft_export"]
 
 EXPORT_NAMES = (DIFFUSERS_FILE, COMFY_FILE, PIPELINE, SINGLE_FILE, CONTROLNET)
 """The files and folders that an export can consist of."""
@@ -36,7 +36,7 @@ _WRITERS = {
 
 
 @dataclass(frozen=True)
-class Draft:
+class ExportDraft:
     """A complete export in a temporary folder."""
 
     folder: LocalLocation
@@ -52,7 +52,7 @@ def check_exportable(config: Config, family: Family) -> None:
 @contextmanager
 def draft_export(
     config: Config, family: Family, trained: Trained, destination: Location, formats: Collection[str] = ()
-) -> Iterator[Draft]:
+) -> Iterator[ExportDraft]:
     """Write `formats`, or else those that the config asks for. The caller's block moves them to `destination`."""
     method = method_of_weights(trained, config, family)
     formats = method.export_formats(formats, trained.strength)
@@ -66,7 +66,7 @@ def draft_export(
         for file_format in formats:
             metadata = describe_export(trained, method, file_format)
             names += _WRITERS[file_format](trained, family, config.export.dtype, metadata, folder)
-        yield Draft(folder, names)
+        yield ExportDraft(folder, names)
 
 
 def _check_formats(family: Family, formats: Collection[str]) -> None:

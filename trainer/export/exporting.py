@@ -12,7 +12,7 @@ from trainer.checkpoint.output import Output
 from trainer.checkpoint.retention import best_of, saved_scores
 from trainer.config import Config
 from trainer.config.schema import ExportConfig
-from trainer.export import EXPORT_NAMES, Draft, draft_export
+from trainer.export import EXPORT_NAMES, ExportDraft, draft_export
 from trainer.export.card import CARD, card_step, is_unedited, model_card
 from trainer.export.hub import push
 from trainer.export.metadata import exported_step
@@ -139,7 +139,7 @@ def _export_best(config: Config, family: Family, output: Output, step: int, samp
     return ExportedStep(step, places, _hub_files(contents, places, card_file))
 
 
-def _move_earlier_weights(output: Output, draft: Draft, step: int) -> None:
+def _move_earlier_weights(output: Output, draft: ExportDraft, step: int) -> None:
     """Move the weights in `export/` that are of another step, or in the draft's way, to the folder of their step."""
     for name in EXPORT_NAMES:
         earlier = output.export / name
@@ -165,7 +165,7 @@ def _move_earlier_cards(output: Output, card: bytes, step: int) -> None:
             set_aside(output.export / name, output.snapshot(earlier_step), CARD)
 
 
-def _contents(draft: Draft) -> dict[str, list[str]]:
+def _contents(draft: ExportDraft) -> dict[str, list[str]]:
     """The paths of the files in each of the draft's folders. For a name that is a file, the list is empty."""
     contents = {}
     for name in draft.names:
