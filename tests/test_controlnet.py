@@ -13,7 +13,7 @@ from tests.models import CONTROLLED, denoiser_calls, denoiser_of, stock
 from tests.projects import assert_identical_runs, photo, resumed_copy, saved, write_files
 from tests.test_sampling import TRAINED, same
 from trainer import UsageError
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.families import open_family
 from trainer.model.networks import Networks
 

@@ -21,7 +21,7 @@ from tests.projects import (
     resumed_copy,
     sets,
 )
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.families import open_family
 from trainer.methods.lora.layers import denoiser_layers
 

@@ -13,7 +13,7 @@ from tests.projects import assert_identical_runs, rarely, sets
 from tests.seams import Seams
 from trainer import RunError
 from trainer.base import activity
-from trainer.commands.inspection import forecast as forecasting
+from trainer.commands import plan as forecasting
 from trainer.memory.advice import ways_to_save
 
 ONE_STEP = ("train.steps=1", "train.precision=fp32", "report.html=false")

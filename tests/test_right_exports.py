@@ -19,7 +19,7 @@ from trainer.checkpoint.output import Output
 from trainer.checkpoint.retention import saved_scores, write_score
 from trainer.cli.commands import app
 from trainer.commands import compare as comparison
-from trainer.commands.inspection.starter import write_starter
+from trainer.commands.init import write_starter
 from trainer.config.loading import shipped_configs
 from trainer.export.exporting import export_checkpoint
 

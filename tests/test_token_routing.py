@@ -9,7 +9,7 @@ import torch
 from tests.processes import run_ranks
 from tests.projects import assert_identical_runs, assert_same_training, metrics, rarely, resumed_copy, sets
 from trainer import UsageError
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.families import open_family
 from trainer.model.token_routing import TokenRouter, draw_route
 

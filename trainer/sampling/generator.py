@@ -17,8 +17,8 @@ from trainer.base import activity
 from trainer.base.devices import CPU, release_memory
 from trainer.base.errors import RunError, UsageError
 from trainer.base.text import count
-from trainer.cache.plan.prompts import PromptReferences
-from trainer.cache.plan.samples import FieldValues
+from trainer.cache.prompts import PromptReferences
+from trainer.cache.samples import FieldValues
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config
 from trainer.data.videos import encode_mp4

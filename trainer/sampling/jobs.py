@@ -6,7 +6,7 @@ from os import PathLike
 from typing import NamedTuple
 
 from trainer.base.errors import UsageError
-from trainer.cache.plan.references import check_count
+from trainer.cache.pairing import check_count
 from trainer.checkpoint.format import CheckpointMarker
 from trainer.config import Config
 from trainer.config.prompts import sample_prompts
