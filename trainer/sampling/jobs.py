@@ -6,7 +6,7 @@ from os import PathLike
 from typing import NamedTuple
 
 from trainer.base.errors import UsageError
-from trainer.cache.pairing import check_count
+from trainer.cache.pairing import check_reference_count
 from trainer.checkpoint.format import CheckpointMarker
 from trainer.config import Config
 from trainer.config.prompts import sample_prompts
@@ -66,7 +66,7 @@ def plan_jobs(config: Config, family: Family) -> list[SampleJob]:
         pairs = [PairConfig.model_construct(prompt="", references=sample.references)]
     _check_prompts([pair.prompt for pair in pairs], sample.images)
     for pair in pairs:
-        _check_references(pair, config, family)
+        _check_references(pair, family)
 
     suffix = "png"
     if sample_frames(config, family) > 1:
@@ -103,12 +103,12 @@ def _check_prompts(prompts: list[str], images_each: int) -> None:
             raise UsageError(f"The prompt {prompt!a} is not UTF-8. Check the terminal's encoding, or use --prompts.")
 
 
-def _check_references(pair: PairConfig, config: Config, family: Family) -> None:
+def _check_references(pair: PairConfig, family: Family) -> None:
     references = len(pair.references)
     takes_first_frame = family.prompt_reference is not family.reference
     try:
         if not takes_first_frame:
-            check_count(references, config, family)
+            check_reference_count(references, family)
         elif references != 1:
             raise ValueError(f"{family.name} takes one image as the clip's first frame, and it has {references}")
     except ValueError as error:
