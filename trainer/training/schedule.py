@@ -17,8 +17,11 @@ from trainer.training.order import BatchOrder
 class SampleTable(Protocol):
     """A data set with a row for each sample, as `CacheReader` describes it."""
 
-    buckets: NDArray[np.int32]
-    repeats: NDArray[np.int32]
+    @property
+    def buckets(self) -> NDArray[np.int32]: ...
+
+    @property
+    def repeats(self) -> NDArray[np.int32]: ...
 
     @property
     def source_numbers(self) -> NDArray[np.int32] | None: ...
