@@ -31,10 +31,10 @@ from trainer.model.token_routing import check_token_routing
 from trainer.objectives import create_objective
 from trainer.parallel.mesh import Mesh
 from trainer.report.trackers import import_trackers
-from trainer.sampling.distilled import announce_distillation
 from trainer.sampling.generator import ImageGenerator
 from trainer.sampling.jobs import plan_jobs
 from trainer.sampling.regularisation import check_none_missing
+from trainer.sampling.schedulers import announce_distillation
 from trainer.storage import is_url
 from trainer.training.callbacks import create_plugin_callback
 from trainer.training.data_set import needs_preprocessing

@@ -22,7 +22,7 @@ from trainer.config import Config
 from trainer.evaluation import create_callbacks
 from trainer.exporting import export_run
 from trainer.families import Family
-from trainer.memory.remedies import ways_to_save
+from trainer.memory.advice import ways_to_save
 from trainer.model.kernels import chosen_kernels
 from trainer.parallel.engines import start_engine
 from trainer.report.page import Run

@@ -18,7 +18,7 @@ from trainer.families.base import Family
 from trainer.families.inputs import DTYPES
 from trainer.memory.estimate import state_bytes_per_weight
 from trainer.methods.lora.adapters import choose_adapters
-from trainer.model.meta_model import build_meta_model, count_weights
+from trainer.model.networks import build_meta_model, count_weights
 from trainer.status import WAITING_FOR_SPACE
 from trainer.storage import DiskError, LocalLocation, Location
 
