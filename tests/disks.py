@@ -35,8 +35,8 @@ def with_mode(mode, *paths):
         with permissions_enforced():
             yield
     finally:
-        for path, own in before.items():
-            path.chmod(own)
+        for path, original_mode in before.items():
+            path.chmod(original_mode)
 
 
 def fail_reads(file):

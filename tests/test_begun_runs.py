@@ -9,8 +9,7 @@ import yaml
 
 import trainer
 from tests.hub import Hub
-from tests.processes import BIN, Job, launch
-from tests.projects import assert_identical_runs, edit_weights, metrics, photo, saved_steps, sets
+from tests.projects import assert_identical_runs, edit_weights, metrics, photo, saved_steps
 from tools import config_reference
 from trainer import UsageError
 from trainer.cache.maintenance import prune_cache
@@ -49,6 +48,10 @@ def recorded(output, step):
     return json.loads((output / f"checkpoints/step-{step}/checkpoint.json").read_text())["provenance"]
 
 
+def nudge_weights(folder):
+    edit_weights(folder, lambda tensors: [tensor.mul_(1.01) for tensor in tensors.values()])
+
+
 def add_photo(project, number):
     photo(number).save(project.photos / f"new{number}.png")
     (project.photos / f"new{number}.txt").write_text(f"photo {number}")
@@ -80,7 +83,7 @@ def test_a_moved_folder_is_no_change_but_other_images_or_settings_are_refused(pr
     project.set(f"data.sources.0.path={project.photos}").train(ONE_STEP)
     assert recorded(project.output, 2)["dataset"] == began
     model, _ = project.own_model()
-    edit_weights(model / "vae", lambda tensors: [tensor.mul_(1.01) for tensor in tensors.values()])
+    nudge_weights(model / "vae")
     masks = shutil.copytree(project.photos, project.folder / "masks", ignore=shutil.ignore_patterns("*.txt"))
     for key, value in {"data.flip": "true", "model.vae": model / "vae", "data.sources.0.mask": masks}.items():
         with pytest.raises(UsageError, match=f"{key} was .* which gives other samples.*allow_data_change"):
@@ -138,9 +141,11 @@ def test_an_upgrade_of_a_shipped_config_changes_no_run_that_has_begun(project, r
 
 @pytest.mark.parametrize("way", ["--set", "extends", "edit", "another"])
 def test_the_user_can_ask_for_a_shipped_value(project, release, way):
-    file, faster = release(optimizer={"lr": 0.001}), {"optimizer": {"lr": 0.002}}
+    file = release(optimizer={"lr": 0.001})
+    faster = {"optimizer": {"lr": 0.002}}
     train("shipped.yaml", ONE_STEP)
-    name, overrides = "shipped.yaml", []
+    name = "shipped.yaml"
+    overrides = []
     if way == "--set":
         release(**faster)
         overrides = ["optimizer.lr=0.002"]
@@ -160,11 +165,11 @@ def test_a_key_that_the_user_no_longer_sets_returns_to_its_default(project):
 
 
 def test_another_scheduler_or_live_text_encoder_is_refused_and_one_that_is_cached_is_not(project):
-    model, own = project.own_model()
-    project.set(own)
+    model, use_that_model = project.own_model()
+    project.set(use_that_model)
     project.train(ONE_STEP)
     project.train(ONE_STEP, "cache.captions=false", into="live")
-    edit_weights(model / "text_encoder", lambda tensors: [tensor.mul_(1.01) for tensor in tensors.values()])
+    nudge_weights(model / "text_encoder")
     assert saved_steps(project.train(ONE_STEP)) == [1, 2]
     with pytest.raises(UsageError, match="is not the one that it began with"):
         project.train("cache.captions=false", into="live")
@@ -183,17 +188,19 @@ def test_no_new_run_begins_on_captions_that_a_release_encoded_wrongly(project, m
     assert trainer.train(project.config()).preprocess.captions_encoded == 0
 
 
-@pytest.mark.exhaustive
-def test_a_run_stays_on_its_commit_when_the_hubs_model_changes(project):
+def test_a_run_stays_on_its_commit_when_the_hubs_model_changes(project, monkeypatch):
     model, _ = project.own_model()
+    project.set("model.path=someone/model")
     with Hub({"someone/model": model}, project.folder / "hf") as hub:
-        command = (project.file, *sets("model.path=someone/model", ONE_STEP))
-        launch(*command, launcher="python", env=hub.environment)
-        edit_weights(model / "unet", lambda tensors: [tensor.mul_(1.01) for tensor in tensors.values()])
-        launch(*command, launcher="python", env=hub.environment)
-        with Job([BIN / "steadytune", "export", "--config", *command[:3]], hub.environment) as export:
-            export.finish()
-    assert recorded(project.output, 2)["denoiser"] == recorded(project.output, 1)["denoiser"]
+        hub.serve_this_process(monkeypatch)
+        project.train(ONE_STEP)
+        nudge_weights(model / "unet")
+        project.train(ONE_STEP)
+        assert trainer.export_checkpoint(project.config())
+        project.train(ONE_STEP, into="new")
+    began_with = recorded(project.output, 1)["denoiser"]
+    assert recorded(project.output, 2)["denoiser"] == began_with
+    assert recorded(project.folder / "new", 1)["denoiser"] != began_with, "a new run takes the new commit"
 
 
 def test_an_extension_names_its_real_rates_and_can_begin_a_new_schedule(project, caplog):

@@ -1,5 +1,6 @@
 """The best step is known from the checkpoints, whatever becomes of the logs."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -10,18 +11,25 @@ from tests.projects import flip_byte, metrics
 from tests.seams import Seams
 
 RUN = Path(__file__).with_name("released") / "format-1"
+SETTINGS = ["sample.every=null", "checkpoint.keep=1"]
+
+
+@pytest.fixture(scope="module")
+def finished_run(tmp_path_factory):
+    """A run of eight steps whose best is step 4."""
+    folder = shutil.copytree(RUN, tmp_path_factory.mktemp("best") / "run", ignore=shutil.ignore_patterns("out"))
+    with contextlib.chdir(folder), Seams() as uphill:
+        for step in range(5, 9):
+            uphill.on_update(step, lambda optimizer: optimizer.param_groups[0].update(lr=-0.05))
+        trainer.train(trainer.load_config("run.yaml", SETTINGS))
+    assert min(metrics(folder / "out", "validation.jsonl"), key=lambda line: line["loss"])["step"] == 4
+    return folder
 
 
 @pytest.fixture
-def config(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RUN, tmp_path / "run", ignore=shutil.ignore_patterns("out")))
-    config = trainer.load_config("run.yaml", ["sample.every=null", "checkpoint.keep=1"])
-    with Seams() as uphill:
-        for step in range(5, 9):
-            uphill.on_update(step, lambda optimizer: optimizer.param_groups[0].update(lr=-0.05))
-        trainer.train(config)
-    assert min(metrics(Path("out"), "validation.jsonl"), key=lambda line: line["loss"])["step"] == 4
-    return config
+def config(finished_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(finished_run, tmp_path / "run"))
+    return trainer.load_config("run.yaml", SETTINGS)
 
 
 def best_export(config):
@@ -31,7 +39,7 @@ def best_export(config):
 def test_the_best_checkpoint_is_found_and_kept_without_the_log(config):
     Path("out/validation.jsonl").unlink()
     assert best_export(config) == "step-4"
-    longer = ["sample.every=null", "checkpoint.keep=1", "train.steps=9", "optimizer.lr=1e-9"]
+    longer = [*SETTINGS, "train.steps=9", "optimizer.lr=1e-9"]
     trainer.train(trainer.load_config("run.yaml", longer))
     assert sorted(folder.name for folder in Path("out/checkpoints").iterdir()) == ["step-4", "step-8", "step-9"]
 

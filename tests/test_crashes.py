@@ -53,7 +53,8 @@ def test_independent_jobs_share_the_work_and_the_last_commits(project, tars, sea
     whole = project.identity(f"cache.path={project.folder / 'whole'}")
     for number in range(tars):
         write_tar(project.folder / f"tars/{number}.tar", tar_members(pairs(project.photos)[number::tars]))
-    config = project.config(*[f"data.sources.0.path={project.folder / 'tars'}"] * bool(tars))
+    source = project.folder / "tars" if tars else project.photos
+    config = project.config(f"data.sources.0.path={source}")
     results = [preprocess(config, shard=shard) for shard in ("3/3", "1/3")]
     assert [result.manifest for result in results] == [None, None]
     with pytest.raises(UsageError, match="preprocessing has not finished"):

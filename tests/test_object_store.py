@@ -188,7 +188,8 @@ class StuckFileSystem(MemoryFileSystem):
 
 
 def test_any_file_system_of_fsspec_can_hold_a_cache_and_gets_a_deadline(project):
-    assert_identical_runs(project.train(f"cache.path=memory://{project.folder.name}"), project.train(into="local"), 6)
+    project.set("train.steps=2")  # which is more than an epoch
+    assert_identical_runs(project.train(f"cache.path=memory://{project.folder.name}"), project.train(into="local"), 2)
     fsspec.register_implementation("stuck", StuckFileSystem, clobber=True)
     with pytest.raises(RunError, match="no answer"):
         locate("stuck://file", {}, timeout=0.1, patience=0.2).read()

@@ -17,7 +17,12 @@ from tests.projects import saved_steps, sets, state_of, write_files
 from trainer import RunError, UsageError
 from trainer.status import Status
 
-LONG = ("train.steps=100000", "train.compile=false", "train.global_batch_size=2", "optimizer.schedule=constant")
+LONG = ("train.steps=100000", "train.compile=false", "optimizer.schedule=constant")
+
+
+@pytest.fixture
+def project(project):
+    return project.set("train.global_batch_size=2")
 
 
 def contents(bucket):

@@ -18,8 +18,13 @@ from trainer.checkpoint.retention import best_of, saved_scores
 from trainer.storage import placing
 
 LORA, COMFY = "pytorch_lora_weights.safetensors", "lora.comfy.safetensors"
-QUICK = ("train.steps=2", "train.global_batch_size=2", "optimizer={lr: 0.02}", "checkpoint.every=1")
+QUICK = ("train.steps=2", "optimizer={lr: 0.02}", "checkpoint.every=1")
 SAMPLE = "sample={prompts: [a dog], steps: 2}"
+
+
+@pytest.fixture
+def project(project):
+    return project.set("train.global_batch_size=2")
 
 
 def header(file):
@@ -41,9 +46,9 @@ def test_a_finished_run_refuses_what_it_can_no_longer_follow(project):
 
 def test_another_runs_weights_are_exported_under_their_own_name_and_folder(project):
     first = project.train(*QUICK, "captions.trigger=sks", into="first")
-    own = (*QUICK, "export={every: 1, title: second}")
-    snapshot = (project.train(*own) / "export/step-2" / LORA).read_bytes()
-    file, _ = trainer.export_checkpoint(project.config(*own), checkpoint=first / "checkpoints/step-2")
+    second = (*QUICK, "export={every: 1, title: second}")
+    snapshot = (project.train(*second) / "export/step-2" / LORA).read_bytes()
+    file, _ = trainer.export_checkpoint(project.config(*second), checkpoint=first / "checkpoints/step-2")
     assert file == f"{project.output}/export/from-first-step-2/{LORA}"
     assert (header(file)["modelspec.title"], header(file)["modelspec.trigger_phrase"]) == ("first", "sks")
     assert (project.output / "export/step-2" / LORA).read_bytes() == snapshot
@@ -96,12 +101,11 @@ def test_no_step_is_the_best_if_the_untrained_model_was_better(project, caplog):
 
 @pytest.mark.parametrize("kind", ["lora", "dora", "loha", rarely("lokr"), "full"])
 def test_strength_scales_the_change_to_every_weight(project, kind):
-    own = (
-        ["method=full"]
-        if kind == "full"
-        else [f"lora={{kind: {kind}, rank: 2, alpha: {2 + 60 * (kind == 'loha')}, targets: [to_q, conv1]}}"]
+    alpha = 62 if kind == "loha" else 2
+    method = (
+        "method=full" if kind == "full" else f"lora={{kind: {kind}, rank: 2, alpha: {alpha}, targets: [to_q, conv1]}}"
     )
-    config = project.config(*QUICK, SAMPLE, *own)
+    config = project.config(*QUICK, SAMPLE, method)
     trainer.train(config)
     folders = [trainer.export_checkpoint(config, formats=["pipeline"], strength=n)[0] for n in (1, 0.4)]
     assert folders[1].endswith("export/step-2-strength-0.4/pipeline")
@@ -110,7 +114,7 @@ def test_strength_scales_the_change_to_every_weight(project, kind):
     torch.testing.assert_close(part, {name: base[name].lerp(whole[name], 0.4) for name in base})
 
     choices = ({"strength": 0.4}, {"checkpoint": folders[1]}, {"strength": 0}, {"checkpoint": "base"})
-    scaled, merged, none, plain = (pixels(trainer.sample(config, **own).images[0].file) for own in choices)
+    scaled, merged, none, plain = (pixels(trainer.sample(config, **choice).images[0].file) for choice in choices)
     assert max((scaled - merged).abs().max(), (none - plain).abs().max()) < 1.5 / 255 < (scaled - plain).abs().max()
 
 
@@ -123,7 +127,7 @@ def test_an_exported_strength_is_diffusers_own_and_a_wrong_one_is_refused(projec
     theirs.load_lora_weights(project.output / "export" / LORA)
     ours.fuse_lora()
     theirs.fuse_lora(lora_scale=-0.5)
-    weights = [{n: t for n, t in own.unet.state_dict().items() if "lora" not in n} for own in (ours, theirs)]
+    weights = [{n: t for n, t in pipe.unet.state_dict().items() if "lora" not in n} for pipe in (ours, theirs)]
     torch.testing.assert_close(*weights)
     for options, words in (
         ({"strength": float("nan")}, "from -10 to 10"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 from contextlib import suppress
 
@@ -65,21 +66,19 @@ def test_three_ranks_resume_bit_for_bit_after_a_kill_and_after_a_signal(project)
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_resumes_bit_for_bit(project, precision):
-    settings = (f"train.precision={precision}", "optimizer.schedule=constant")
-    project.train(*settings, "train.steps=3")
-    unbroken = project.train(*settings, into="unbroken")
-    assert_identical_runs(project.train(*settings), unbroken, 6)
+    unbroken = project.set(f"train.precision={precision}", "train.steps=4").train()
+    resumed = project.train(into=resumed_copy(unbroken, 2).name)
+    assert_identical_runs(resumed, unbroken, 4)
     scalers = [
-        json.loads((run / "checkpoints/step-6/checkpoint.json").read_text())["loss_scaler"]
-        for run in (project.output, unbroken)
+        json.loads((run / "checkpoints/step-4/checkpoint.json").read_text())["loss_scaler"]
+        for run in (resumed, unbroken)
     ]
     assert scalers[0] == scalers[1]
     assert (scalers[0] is not None) == (precision == "fp16")
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(project, caplog):
-    unbroken = project.train(into="unbroken")
-    project.train("checkpoint.keep=2")
+    unbroken = shutil.copytree(project.train("checkpoint.keep=2"), project.folder / "unbroken")
     assert saved_steps(project.output) == [4, 6]
     flip_byte(project.output / "checkpoints/step-6/optimizer-00000.safetensors")
     with (project.output / "metrics.jsonl").open("a") as file:
@@ -95,7 +94,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(project, caplog):
 
 
 def test_keep_counts_only_good_checkpoints(project):
-    project.train("train.steps=3", "checkpoint.every=1")
+    project.set("train.global_batch_size=2").train("train.steps=3", "checkpoint.every=1")
     for step in (2, 3):
         flip_byte(project.output / f"checkpoints/step-{step}/weights-00000.safetensors")
     project.train("train.steps=5", "checkpoint.every=5", "checkpoint.keep=2")
@@ -103,20 +102,21 @@ def test_keep_counts_only_good_checkpoints(project):
 
 
 def test_a_finished_run_only_exports_and_its_saved_config_repeats_it(project):
-    project.train()
-    lines, export = metrics(project.output), project.output / "export/lora.comfy.safetensors"
+    project.train("train.steps=2")
+    lines = metrics(project.output)
+    export = project.output / "export/lora.comfy.safetensors"
     exported = export.read_bytes()
     export.unlink()
-    assert trainer.train(trainer.load_config(project.output / "config.yaml")).resumed_from == 6
+    assert trainer.train(trainer.load_config(project.output / "config.yaml")).resumed_from == 2
     assert metrics(project.output) == lines
     assert export.read_bytes() == exported
 
 
 def test_the_global_batch_size_is_kept_from_the_checkpoint(project):
-    constant = "optimizer.schedule=constant"
-    project.train(constant, "train.steps=2")
-    project.train(constant, "train.global_batch_size=")
-    assert distance(saved(project.output, 6), saved(project.train(constant, into="unbroken"), 6)) == 0
+    project.set("optimizer.schedule=constant", "train.steps=3")
+    project.train("train.steps=1")
+    project.train("train.global_batch_size=")
+    assert distance(saved(project.output, 3), saved(project.train(into="unbroken"), 3)) == 0
 
 
 def test_changes_since_the_checkpoint_are_refused_or_said(project, caplog):
@@ -138,9 +138,10 @@ def test_changes_since_the_checkpoint_are_refused_or_said(project, caplog):
 
 
 def test_any_flipped_bit_in_the_marker_is_noticed_or_changes_nothing(project):
-    project.train("train.steps=4", "train.precision=fp16")
-    folder = LocalLocation(project.output / "checkpoints/step-4")
-    intact, data = Checkpoint.open(folder).marker, (folder / MARKER).read()
+    project.set("train.steps=2", "checkpoint.every=1", "train.precision=fp16").train()
+    folder = LocalLocation(project.output / "checkpoints/step-2")
+    intact = Checkpoint.open(folder).marker
+    data = (folder / MARKER).read()
     version = data.index(b'"format": 2') + len('"format": ')
     random = np.random.default_rng(0)
     for position in (version, data.index(b"checksum"), *random.integers(len(data), size=150)):
@@ -150,8 +151,8 @@ def test_any_flipped_bit_in_the_marker_is_noticed_or_changes_nothing(project):
             with suppress(DamagedCheckpoint):
                 assert Checkpoint.open(folder).marker == intact and b'"checksum"' in damaged
 
-    (folder / MARKER).write(data.replace(b'"step": 4', b'"step": 5'))
-    assert trainer.train(project.config("train.steps=4", "train.precision=fp16")).resumed_from == 2
+    (folder / MARKER).write(data.replace(b'"step": 2', b'"step": 3'))
+    assert trainer.train(project.config()).resumed_from == 1
 
 
 def test_a_later_releases_keys_are_ignored_and_its_format_or_values_are_refused(project):
@@ -177,14 +178,15 @@ def test_a_later_releases_keys_are_ignored_and_its_format_or_values_are_refused(
 @pytest.mark.parametrize(("every", "keep", "sound"), [(1, 2, 2), (2, 1, 2), (3, 1, None)])
 def test_after_a_divergence_a_lower_rate_resumes_from_before_it(project, caplog, every, keep, sound):
     """The update of step 3 ruins the weights, although its own loss and gradient are finite."""
-    settings = ("train.steps=9", "optimizer.schedule=constant", f"checkpoint={{every: {every}, keep: {keep}}}")
+    project.set("train.global_batch_size=2")
+    settings = ("train.steps=6", "optimizer.schedule=constant", f"checkpoint={{every: {every}, keep: {keep}}}")
     with Seams() as ruin:
         ruin.on_update(3, lambda optimizer: optimizer.param_groups[0].update(lr=1e30))
         with pytest.raises(RunError, match=r"has diverged.*not finite.*Lower optimizer\.lr"):
             project.train(*settings)
     assert trainer.train(project.config(*settings, "optimizer.lr=1e-4")).resumed_from == sound
     assert "whose weights have diverged" in caplog.text
-    assert saved_steps(project.output) == list(range(10 - keep, 10))
+    assert saved_steps(project.output) == list(range(7 - keep, 7))
 
 
 def test_a_denoiser_with_dropout_resumes_exactly_and_trains_alike_on_two_ranks(project):

@@ -20,7 +20,7 @@ def output(request, tmp_path):
     return Output(locate(path, {}, timeout=10, patience=10))
 
 
-def save(output, step, *, last=1000, into=None):
+def save(output, step, *, last=1000):
     """A checkpoint of a run that saves every 10 steps."""
     marker = STORED.marker.model_copy(deep=True, update={"step": step})
     marker.provenance.config["train"]["steps"] = last
@@ -56,13 +56,15 @@ def test_what_a_user_has_put_or_renamed_among_the_checkpoints_is_not_pruned(outp
     for step in (10, 20, 30):
         save(output, step)
     renamed = {f"step-5/{file.path}": (folder / "step-10" / file.path).read() for file in (folder / "step-10").files()}
-    own = renamed | dict.fromkeys(("step-10/notes", "step-20/.hidden", "step-7/a.png", "step-10-good/a"), b"mine")
-    for name, content in own.items():
+    users_files = renamed | dict.fromkeys(
+        ("step-10/notes", "step-20/.hidden", "step-7/a.png", "step-10-good/a"), b"mine"
+    )
+    for name, content in users_files.items():
         (folder / name).write(content)
 
     prune(output, 1, 30)
     assert not any((folder / f"step-{step}" / name).info() for step in (10, 20) for name in STORED.marker.files)
-    assert {name: (folder / name).read() for name in own} == own
+    assert {name: (folder / name).read() for name in users_files} == users_files
     assert output.checkpoints.newest_intact(before=31).marker.step == 30
 
     for step in (5, 7):

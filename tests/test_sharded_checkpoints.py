@@ -44,10 +44,10 @@ def test_no_rank_of_four_moves_more_than_one_and_a_half_shares(project, tmp_path
     fault = " ".join(f"report_checkpoint_bytes:{rank}:0" for rank in range(4))
     with started_ranks(project.file, *settings, ranks=4, fault=fault) as jobs:
         moved = [json.loads(re.findall("^moved (.*)", job.finish().log, re.MULTILINE)[-1]) for job in jobs]
-    for own in moved:
-        assert 0.5 < own["read"] / share < 1.5 and 0.5 < own["written"] / share < 1.5
-        assert 0 < own["received in saving"] / share < 1.5
-        assert 0 < own["received in loading"] / share < most_received
+    for counts in moved:
+        assert 0.5 < counts["read"] / share < 1.5 and 0.5 < counts["written"] / share < 1.5
+        assert 0 < counts["received in saving"] / share < 1.5
+        assert 0 < counts["received in loading"] / share < most_received
     assert_same_training(output, project.output, 3)
     files = [sorted(file.name for file in run.glob("checkpoints/step-3/*")) for run in (output, project.output)]
     assert files[0] == files[1]
@@ -84,6 +84,6 @@ def test_every_tensor_is_in_one_file_and_every_file_has_one_rank(seed):
 
     ranks = sorted(random.choice(64, size=random.integers(1, 20), replace=False).tolist())
     rounds = in_rounds("optimizer", list(files), ranks)
-    assert sorted(name for own in rounds for name in own.values()) == list(files)
-    turns = Counter(rank for own in rounds for rank in own)
+    assert sorted(name for files_by_rank in rounds for name in files_by_rank.values()) == list(files)
+    turns = Counter(rank for files_by_rank in rounds for rank in files_by_rank)
     assert set(turns) <= set(ranks) and max(turns.values()) - min(turns[rank] for rank in ranks) <= 1

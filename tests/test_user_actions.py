@@ -2,7 +2,6 @@
 
 import random
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -117,12 +116,16 @@ def test_no_sequence_of_actions_loses_a_file_or_a_result(project, seed):
     others = [user.change_a_key, user.export, user.sample, user.delete_checkpoints, user.move_the_folder, user.prune]
     actions = user.chance.sample(2 * [user.run, user.extend, *others], ACTIONS)
     story = []
+    refused = []
     user.run()
     for action in [*actions, user.prune]:
         story.append(action.__name__)
-        with suppress(UsageError):  # a refusal is allowed, if it loses nothing
+        try:
             action()
+        except UsageError:  # a refusal is allowed, if it loses nothing
+            refused.append(action.__name__)
         user.check(story)
+    assert len(refused) < ACTIONS / 2, "refusing everything would lose nothing, too"
     for folder in user.resumable:
         longer = user.config(f"output_dir={folder}", "train.steps=99", "train.max_minutes=1e-9")
         assert trainer.train(longer).resumed_from, story

@@ -1,4 +1,8 @@
-"""Files at a URL, through any of fsspec's file systems."""
+"""Files at a URL, through any of fsspec's file systems.
+
+A long transfer is cut into requests, each of which is retried alone and counts as progress: the blocks of a download,
+and on S3 the parts of an upload and the pages of a listing. Other stores retry an upload or a listing whole.
+"""
 
 import io
 import math
