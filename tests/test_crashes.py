@@ -14,7 +14,7 @@ from tests.processes import ForkedJob, run_ranks, steadytune
 from tests.projects import flip_byte, pairs, sets, tar_members, write_tar
 from tests.seams import internal
 from trainer import RunError, UsageError, preprocess
-from trainer.cache.build.parts import JobPart
+from trainer.cache.builder import ArrayJob
 from trainer.cache.maintenance import verify_cache
 
 SMALL_SHARDS = ("cache.shard_mb=0.001", "cache.batch_size=1")
@@ -82,7 +82,7 @@ def test_an_array_of_jobs_that_run_at_once(project):
 def test_the_jobs_parts_hold_every_image_once(images_by_file, jobs):
     files = [[(file, image) for image in range(images)] for file, images in enumerate(images_by_file)]
     taken = []
-    for part in (JobPart(number, jobs) for number in range(jobs)):
+    for part in (ArrayJob(number, jobs) for number in range(jobs)):
         taken += part.of_images([image for file in part.of_files(files) for image in file], len(files))
     assert sorted(taken) == [image for file in files for image in file]
 

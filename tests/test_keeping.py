@@ -13,7 +13,7 @@ from tests.projects import rarely, write_files
 from tests.seams import Seams
 from trainer.checkpoint.output import Output
 from trainer.commands import compare
-from trainer.commands.inspection.preview import write_preview
+from trainer.commands.preview import write_preview
 from trainer.export.hub import push
 from trainer.storage import LocalLocation, placing
 from trainer.storage.remote import RemoteLocation

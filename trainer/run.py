@@ -11,8 +11,7 @@ from trainer.base import activity
 from trainer.base.devices import release_memory
 from trainer.base.errors import Interrupted
 from trainer.base.results import PreprocessResult, TrainResult
-from trainer.cache.build.builder import fill_cache
-from trainer.cache.build.parts import JobPart
+from trainer.cache.builder import ArrayJob, fill_cache
 from trainer.cache.reader import CacheReader
 from trainer.cluster.control_plane import ControlPlane, join_job
 from trainer.cluster.device import explaining_oom
@@ -25,7 +24,7 @@ from trainer.families import Family
 from trainer.memory.advice import ways_to_save
 from trainer.model.kernels import chosen_kernels
 from trainer.parallel.engines import start_engine
-from trainer.report.page import Run
+from trainer.report.page import RunFacts
 from trainer.report.recorder import Recorder
 from trainer.training import data_set
 from trainer.training.callbacks import Callbacks
@@ -39,7 +38,7 @@ log = logging.getLogger(__name__)
 
 def preprocess(config: Config, shard: str | None) -> PreprocessResult:
     """Fill the cache, and nothing else. With a `shard` such as "2/8", do that part as one of eight separate jobs."""
-    part = JobPart.parse(shard) if shard is not None else None
+    part = ArrayJob.parse(shard) if shard is not None else None
     with separate_tasks() if part else nullcontext(), join_job(config) as control:
         checked_config, family = checks.check_preprocessing(config, control)
         return fill_cache(checked_config, family, control, part)
@@ -160,7 +159,7 @@ def _start_recording(run: _PreparedRun, reader: CacheReader, ranks: int) -> Reco
     plan = run.plan
     resume = run.resume
     opens_sources = run.preprocessed is not None
-    facts = Run(resume.output.root, run.family.name, resume.step, plan.steps, ranks, plan.held_out, opens_sources)
+    facts = RunFacts(resume.output.root, run.family.name, resume.step, plan.steps, ranks, plan.held_out, opens_sources)
     return Recorder(plan.config, facts, reader, resume.status)
 
 

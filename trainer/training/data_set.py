@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from trainer.base.digests import digest_values
 from trainer.base.errors import SteadyTuneError, UsageError
 from trainer.base.results import PreprocessResult
-from trainer.cache.build.builder import fill_cache
+from trainer.cache.builder import fill_cache
 from trainer.cache.compatibility import (
     check_compatible,
     check_text_encoders,
@@ -23,18 +23,17 @@ from trainer.cache.compatibility import (
     find_compatible_manifest,
     find_missing_shards,
 )
+from trainer.cache.freshness import FileChanges, compare_with_sources, describe_age
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import DamagedManifest, Manifest, open_manifest
-from trainer.cache.mirror import Mirror
-from trainer.cache.plan.freshness import FileChanges, compare_with_sources, describe_age
-from trainer.cache.reader import CacheReader
+from trainer.cache.reader import CacheReader, Mirror
 from trainer.cache.replicas import obtain_manifest
 from trainer.checkpoint.format import Format1Split, Provenance, ValidationSet, format1_validation_test
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config, plain_config, with_values
 from trainer.config.schema import PairConfig
-from trainer.data.holdout import hold_out
 from trainer.data.sources import check_sources_exist
+from trainer.data.validation_split import hold_out
 from trainer.families import Family
 from trainer.families.loading.fingerprints import require_same_weights
 from trainer.parallel.group import Group
