@@ -25,7 +25,7 @@ from trainer.export.hub import create_repository
 from trainer.families import Family, check_model, open_family, settle_clips, stored_networks
 from trainer.families.loading.fingerprints import require_same_weights
 from trainer.memory.fitting import check_encoding_fits, check_training_fits
-from trainer.methods.lora.files import check_lora_files
+from trainer.methods import create_method
 from trainer.model.kernels import check_kernels, check_sharded_quantisation
 from trainer.model.token_routing import check_token_routing
 from trainer.objectives import create_objective
@@ -152,7 +152,8 @@ def _check_features(config: Config, family: Family, control: ControlPlane) -> No
     check_kernels(config.train, family, control.device)
     check_sharded_quantisation(config)
     check_token_routing(config.train, family)
-    check_lora_files(config, family, is_resuming=_has_checkpoint(config))
+    method = create_method(config, family)
+    method.check_files(is_resuming=_has_checkpoint(config))
     announce_distillation(config, family, trains=True)
     check_exportable(config, family)
     if config.sample.every:
@@ -160,7 +161,7 @@ def _check_features(config: Config, family: Family, control: ControlPlane) -> No
         ImageGenerator(config, family, control.device).read_references(jobs)
     if config.validation.every and config.data.sources and not config.validates:
         log.warning("Nothing is validated, in spite of validation.every, since validation.split is 0.")
-    if config.export.every and config.method != "lora":
+    if config.export.every and not method.has_snapshots:
         log.warning("export.every writes nothing, since it is for a LoRA. checkpoint.keep holds on to more steps.")
 
     # These are made only to find out whether they can be.

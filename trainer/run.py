@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
-from trainer import checks
+from trainer import checks, demo
 from trainer.base import activity
 from trainer.base.devices import release_memory
 from trainer.base.errors import Interrupted
@@ -19,7 +19,7 @@ from trainer.cluster.signals import signals_deferred
 from trainer.cluster.topology import separate_tasks
 from trainer.config import Config
 from trainer.evaluation import create_callbacks
-from trainer.exporting import export_run
+from trainer.export.exporting import export_run, upload_best
 from trainer.families import Family
 from trainer.memory.advice import ways_to_save
 from trainer.model.kernels import chosen_kernels
@@ -166,10 +166,27 @@ def _start_recording(run: _PreparedRun, reader: CacheReader, ranks: int) -> Reco
 def _export(run: _PreparedRun, control: ControlPlane) -> TrainResult:
     """Export the last step on rank 0, and record that the run is done."""
     result = _result_at(run.plan.steps, run, control)
-    exports = control.on_rank0(lambda: export_run(run.plan, run.family, run.resume.output, control.device))
+    exports = control.on_rank0(lambda: _write_exports(run, control))
     with activity.phase("writing the report"):
         run.resume.status.end("done")
     return replace(result, exports=exports)
+
+
+def _write_exports(run: _PreparedRun, control: ControlPlane) -> list[str]:
+    plan = run.plan
+    config = plan.config
+    output = run.resume.output
+    trained_samples = plan.provenance.samples - len(plan.held_out)
+    exported = export_run(config, run.family, output, plan.steps, trained_samples)
+    paths = list(exported.paths)
+    if config.demo:
+        grid = demo.generate_samples(config, control.device)
+        log.info("Wrote %s", grid)
+        paths.append(grid)
+    if config.report.html:
+        log.info("The report is %s", output.root / "report.html")
+    upload_best(config.export, exported)  # last, since it is the likeliest to fail
+    return paths
 
 
 def _result_at(step: int, run: _PreparedRun, control: ControlPlane) -> TrainResult:

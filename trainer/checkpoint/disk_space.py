@@ -15,9 +15,8 @@ from trainer.cluster.control_plane import ControlPlane
 from trainer.cluster.signals import StopRequest
 from trainer.config import Config
 from trainer.families.base import Family
-from trainer.families.inputs import DTYPES
 from trainer.memory.estimate import state_bytes_per_weight
-from trainer.methods.lora.adapters import choose_adapters
+from trainer.methods import create_method
 from trainer.model.networks import build_meta_model, count_weights
 from trainer.status import WAITING_FOR_SPACE
 from trainer.storage import DiskError, LocalLocation, Location
@@ -36,15 +35,15 @@ def check_disk_space(config: Config, family: Family, output: Output, share: floa
     For an output in an object store, it checks the temporary folder, through which this host uploads its `share` of
     each checkpoint.
     """
-    # The layers of lora.init_from are not known yet, so the default targets stand in.
-    networks = build_meta_model(config, family, choose_adapters(config, family, initial={}))
+    method = create_method(config, family)
+    networks = build_meta_model(config, family, method.choose_adapters(reads_files=False))
     trained_weights = count_weights(networks, trained_only=True)
     checkpoint_bytes = trained_weights * (_FP32_BYTES + state_bytes_per_weight(config))
 
     if isinstance(output.root, LocalLocation):
         disk = output.root
         remedy = "Free some space, or choose another output_dir."
-        export_bytes = _export_bytes(config, family, count_weights(networks.denoiser), trained_weights)
+        export_bytes = method.export_bytes(trained_weights, count_weights(networks.denoiser))
         if config.validates:
             export_bytes *= 2  # the best step is exported beside the last
         already_used = sum(file.size for file in output.checkpoints.folder.files())
@@ -76,31 +75,6 @@ def _most_checkpoints(config: Config) -> int:
     if config.validates:
         checkpoints += 1  # the best
     return checkpoints
-
-
-def _export_bytes(config: Config, family: Family, denoiser_weights: int, trained_weights: int) -> int:
-    """The size of one step's export."""
-    bytes_per_weight = DTYPES[config.export.dtype].itemsize
-    trained_copies = {"lora": 2, "controlnet": 1}.get(config.method, 0)
-    total = trained_copies * trained_weights * bytes_per_weight
-
-    whole_models = 0
-    if config.method == "full" or config.export.merged:
-        whole_models += 1
-    if config.export.single_file:
-        whole_models += 1
-    if whole_models:
-        total += whole_models * (denoiser_weights * bytes_per_weight + _other_components_bytes(family))
-    return total
-
-
-def _other_components_bytes(family: Family) -> int:
-    """The size of the VAE and the text encoders, which an export of the whole model copies, if they are downloaded."""
-    total = 0
-    for name in family.files.components:
-        if name != family.denoiser and family.files.is_on_disk(name):
-            total += sum(file.stat().st_size for file in family.files.fetch(name))
-    return total
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from trainer.cache.compatibility import (
     find_missing_shards,
 )
 from trainer.cache.freshness import FileChanges, compare_with_sources, describe_age
+from trainer.cache.held_out import choose_split
 from trainer.cache.layout import Cache
 from trainer.cache.manifest import DamagedManifest, Manifest, open_manifest
 from trainer.cache.reader import CacheReader, Mirror
@@ -173,7 +174,7 @@ def _recorded_manifest(config: Config, recorded: Provenance) -> Manifest | None:
             return None
         manifest.verify_tables()
         shards = manifest.shards()
-        suspects = {file.path for file in cache.suspects.files()}
+        suspects = cache.suspect_shards()
         if suspects.isdisjoint(info.shard for info in shards) and not find_missing_shards(cache, shards):
             return manifest
     return None
@@ -235,28 +236,14 @@ def choose_held_out(config: Config, samples: CacheReader, recorded: Provenance |
 
 
 def _choose_split(config: Config, samples: CacheReader, held_before: list[int]) -> list[int]:
-    """The samples that `validation.split` holds out: the first images by their files' hashes, with their near-copies.
-
-    If some samples were held out before, they take the place of the first images.
-    """
+    """The samples that `validation.split` holds out. If some were `held_before`, those and their near-copies."""
     has_thumbnails = samples.manifest.has_thumbnails
-    origins = samples.origins(with_thumbnails=has_thumbnails)
-    if has_thumbnails:
-        order = pc.sort_indices(origins["digest"]).to_numpy()
-    else:
-        order = np.arange(len(origins))
+    if not has_thumbnails:
         log.warning(
             "The cache has no thumbnails, so the validation split may part near-copies. "
             "--phase preprocess with validation.split adds them."
         )
-    was_held = np.isin(order, held_before)
-    order = np.concatenate([order[was_held], order[~was_held]])
-
-    earlier = origins.take(pa.array(held_before, pa.int64()))
-    earlier_images = earlier["source"].filter(pc.invert(earlier["regularisation"]))
-    image_count = len(pc.unique(earlier_images))
-    positions = hold_out(origins.take(order), config.validation, image_count or None)
-    return sorted(order[positions].tolist())
+    return choose_split(samples.origins(with_thumbnails=has_thumbnails), config.validation, held_before)
 
 
 def _with_validation_sources(split: list[int], samples: CacheReader) -> HeldOutSamples:

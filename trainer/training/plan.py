@@ -13,8 +13,8 @@ from trainer.config import Config, plain_config, with_values
 from trainer.config.schema import ResolvedConfig
 from trainer.families import Family
 from trainer.families.loading.fingerprints import digest_config, has_fingerprint, sampled_fingerprint
-from trainer.methods.lora.adapters import choose_adapters
-from trainer.methods.lora.files import initial_lora, training_lora_digest
+from trainer.methods import create_method
+from trainer.methods.lora.files import training_lora_digest
 from trainer.model.compile import should_compile
 from trainer.parallel.mesh import Mesh
 from trainer.training.data_set import choose_held_out, choose_manifest
@@ -126,7 +126,7 @@ def _decide(
         family=family.name,
         denoiser=_denoiser_fingerprint(family, recorded),
         commit=family.files.commit,
-        adapters=recorded.adapters if recorded else choose_adapters(config, family, initial_lora(config, family)),
+        adapters=recorded.adapters if recorded else create_method(config, family).choose_adapters(),
         manifest=manifest.id,
         dataset=manifest.marker.dataset,
         samples=manifest.marker.samples,
@@ -158,7 +158,7 @@ def _values_from_the_family(config: Config, family: Family) -> dict[str, Any]:
     lora = config.lora
     targets = list(lora.targets or [])
     if not targets and not lora.init_from:  # a starting LoRA brings its own layers
-        targets = list(family.lora.targets)
+        targets = list(family.lora_targets)
 
     prediction_type = family.noise_process(config.timesteps).prediction_type
     values = {

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from trainer.base.errors import UsageError
 from trainer.checkpoint.format import Checkpoint, CheckpointMarker, Choices, Provenance
 from trainer.config import Config, flatten, plain_config, with_values
-from trainer.config.schema import ControlNetConfig, LoraConfig, PairConfig, ShippedValues
+from trainer.config.schema import PairConfig, ShippedValues
 from trainer.config.shipped import settings_of
+from trainer.methods import fixed_keys
 from trainer.training.optimizer import learning_rate
 
 if TYPE_CHECKING:
@@ -65,11 +66,7 @@ _CHANGES_OVERFLOW = re.compile(r"train\.(precision|quantise|attention|.*_product
 """The keys that can make the same weights overflow, or stop overflowing."""
 
 _FIXED_KEYS = ("method", "optimizer.name", "model.clip_skip")
-_FIXED_KEYS_BY_METHOD = {
-    "lora": [f"lora.{key}" for key in LoraConfig.model_fields if key not in ("ranks", "dropout")],
-    "controlnet": [f"controlnet.{key}" for key in ControlNetConfig.model_fields],
-}
-"""With `_FIXED_KEYS`, the keys whose change is always refused, since the stored tensors would no longer fit."""
+"""With the `fixed_keys` of the method, the keys whose change is refused, since the stored tensors would not fit."""
 
 
 def choices_in(config: Config, shipped: ShippedValues) -> Choices:
@@ -267,10 +264,10 @@ def _check_same_model_and_order(
 
 def _check_same_tensors(checkpoint: Checkpoint, config: Config, recorded: Config, changes: dict[str, str]) -> None:
     """Refuse a change after which the checkpoint's weights or optimizer state would not fit, or mean something else."""
-    for key in (*_FIXED_KEYS, *_FIXED_KEYS_BY_METHOD.get(config.method, [])):
+    for key in (*_FIXED_KEYS, *fixed_keys(config)):
         if key in changes:
             raise _refusal(checkpoint, changes[key])
-    if config.method == "lora" and recorded.lora.ranks != config.lora.ranks:
+    if checkpoint.marker.provenance.adapters and recorded.lora.ranks != config.lora.ranks:
         raise _refusal(checkpoint, f"lora.ranks was {recorded.lora.ranks}, and is now {config.lora.ranks}")
 
 
