@@ -31,7 +31,7 @@ def test_a_save_waits_on_a_full_disk_says_so_and_can_be_stopped(project):
     disk = project.folder / "disk"
     settings = sets(
         f"output_dir={disk}/out",
-        "train={steps: 100000, batch_size: 1, global_batch_size: 1}",
+        "train={steps: 100000, batch_size: 1, global_batch_size: 1, compile: false}",
         "checkpoint={every: 2, keep: 1000}",
         "distributed.heartbeat_timeout=10",
     )
