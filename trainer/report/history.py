@@ -62,6 +62,7 @@ class HardestSamples:
     """Finds the samples with the highest loss.
 
     The noise level affects a loss far more than the image does, so each loss is divided by the mean at its level.
+    Nothing of this is stored, so the ranking begins anew at each start.
     """
 
     def __init__(self, samples: int) -> None:

@@ -157,7 +157,7 @@ def _create(name: str, config: Config, root: Location, run_id: str, start: int) 
     from accelerate import tracking
 
     tracking.logger = logging.getLogger(tracking.__name__)  # its own logger needs an Accelerator; we may have none
-    folder = str(root.path) if isinstance(root, LocalLocation) else "."
+    folder = str(root.path) if isinstance(root, LocalLocation) else "."  # trackers cannot write to a URL
     project = config.report.project
     if name == "tensorboard":
         first_discarded_step = start + 1 if start else 0

@@ -51,7 +51,7 @@ def extensions_read(data: DataConfig) -> frozenset[str]:
 def cut_clips(seconds: float, data: DataConfig) -> list[Clip]:
     """The evenly spaced clips that a video of this length gives. A length of 0 stands for a still.
 
-    Raises ValueError if none of the lengths in `data.frames` suits it.
+    Raises NotAskedFor if `data.frames` lists no length for its type, and ValueError if the video is too short.
     """
     if not seconds:
         if 1 not in data.frames:

@@ -2,7 +2,8 @@
 
 Both formats compress their data, and both can store a value once for any number of rows. To stay within the
 `ExpansionLimit`, sizes are taken from the headers before anything is decompressed, and from the Arrow arrays before any
-Python object is made.
+Python object is made. A value that rows share counts once for each. The one gap is a Parquet list in the rare
+`DELTA_BYTE_ARRAY` encoding, which can be measured only once its row is in memory.
 """
 
 import io
