@@ -28,6 +28,11 @@ DEEP = "[" * 700 + '"a dog"' + "]" * 700
 
 
 @pytest.fixture
+def project(project):
+    return project.set("train.global_batch_size=2")
+
+
+@pytest.fixture
 def url():
     """On a port that the test holds and does not listen on, in case anything connects."""
     with socket.socket() as held:
@@ -187,9 +192,6 @@ def test_an_impossible_path_is_refused(project, key, path, message):
 
 PEAK = """
 import sys
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from trainer.data.buckets import Buckets
 from trainer.data.images import render

@@ -28,6 +28,11 @@ IN_A_FILE = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
 UNSHARED = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
+@pytest.fixture
+def project(project):
+    return project.set("train.global_batch_size=2")
+
+
 def watch_listeners(*jobs):
     """Every address on which the jobs or their children listen at some time, up to the first checkpoint."""
     seen = set()

@@ -134,7 +134,8 @@ def test_tensorboard_and_wandb_get_each_step_once_across_a_resume(project):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     settings = (*CALLBACKS, "train.steps=3", "report.trackers=[tensorboard, wandb]", "distributed.strategy=fsdp2")
-    home = {f"WANDB_{kind}_DIR": str(project.folder / "wandb") for kind in ("CACHE", "CONFIG", "DATA")}
+    project.set("train.global_batch_size=2")
+    home = {f"WANDB_{use}_DIR": str(project.folder / "wandb") for use in ("CACHE", "CONFIG", "DATA")}
     for _ in range(2):
         shutil.rmtree(project.output / "checkpoints/step-3", ignore_errors=True)
         steadytune("run", "--config", project.file, *sets(*settings, "storage_options.secret=hunter2"), env=home)
@@ -204,6 +205,7 @@ def test_the_flops_of_an_image_are_those_that_torch_counts(family_project, passe
 def test_the_export_has_a_card_that_works_and_goes_to_the_hub_only_when_asked(project, monkeypatch):
     settings = (
         "train.steps=1",
+        "train.global_batch_size=2",
         "export.every=1",
         "model.prediction_type=v_prediction",
         "model.zero_terminal_snr=true",
