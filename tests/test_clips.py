@@ -16,7 +16,7 @@ from PIL import Image
 from tests.processes import steadytune
 from tests.projects import encoded, photo, pixels, sets, write_files, write_tar
 from tests.videos import animation, drifting, video
-from trainer.commands.inspection.preview import write_preview
+from trainer.commands.preview import write_preview
 from trainer.data import clips
 
 

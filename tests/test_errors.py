@@ -20,7 +20,7 @@ from tests.seams import Seams
 from trainer import RunError, SteadyTuneError, UsageError
 from trainer.cache.maintenance import verify_cache
 from trainer.commands.importing import import_config
-from trainer.commands.inspection.status import status_of
+from trainer.commands.status import status_of
 from trainer.config import dump_config, plain_config
 from trainer.storage import LocalLocation, StorageError
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import trainer
 from tests.processes import steadytune
 from tests.projects import write_files
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.config import dump_config
 from trainer.config.loading import config_from, shipped_configs
 

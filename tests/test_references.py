@@ -19,7 +19,7 @@ from tests.listings import PNG, Folder
 from tests.processes import run_ranks, steadytune
 from tests.projects import Project, encoded, metrics, photo, pixels, sets, write_files, write_tar
 from trainer import UsageError
-from trainer.commands.inspection.preview import write_preview
+from trainer.commands.preview import write_preview
 from trainer.data.buckets import Buckets, ReferenceView
 from trainer.data.images import render
 

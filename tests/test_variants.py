@@ -17,8 +17,8 @@ from tests.processes import run_ranks
 from tests.projects import encoded, metrics, photo, sets, write_files, write_tar
 from tests.tables import dataset_of
 from trainer.cache.reader import CacheReader, VariantDraw
-from trainer.commands.inspection.forecast import forecast
-from trainer.commands.inspection.preview import write_preview
+from trainer.commands.plan import forecast
+from trainer.commands.preview import write_preview
 from trainer.config.schema import CaptionsConfig
 from trainer.data.captions import caption_variants
 from trainer.families import open_family
