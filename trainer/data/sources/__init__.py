@@ -34,7 +34,6 @@ from trainer.data.sources.non_training_images import find_non_training_images
 from trainer.data.sources.paths import FindFiles, choose_split, find_files, is_hub_id, split_pattern
 from trainer.data.sources.tars import TAR_SUFFIXES, name_members, read_tar
 from trainer.data.sources.zips import is_zip, with_zip_members
-from trainer.data.transcript import TranscribedLogger, mark_unrepeatable
 from trainer.storage import DiskError, FileInfo, Location, without_secrets
 
 __all__ = [
@@ -133,10 +132,6 @@ def list_source(config: Config, index: int, find: FindFiles, *, only_images: boo
         if videos:
             listing.left_out.append(found.left_out("video", videos, "This model trains on images only."))
     listing.left_out += _files_of_other_kinds(found, main_kind, by_kind)
-    for note in listing.notes:
-        TranscribedLogger(__name__).log(30 if note.is_warning else 20, "%s", note.text)
-    if listing.has_read_error:
-        mark_unrepeatable()
     return listing
 
 
