@@ -2,10 +2,13 @@
 
 import copy
 import json
+import re
 import tempfile
 from pathlib import Path
 
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 from trainer.base.errors import UsageError
 from trainer.commands.importing import import_config
@@ -32,7 +35,9 @@ ONE = {
 }
 
 
-class Outcome:
+class Imported:
+    """A file's import: its report, and the new config as it loads."""
+
     def __init__(self, file):
         self.out = Path(file).with_suffix(".yaml")
         self.result = import_config(Path(file), self.out)
@@ -83,32 +88,61 @@ def images(folder, number):
 
 def kohya(values, folder=Path()):
     (folder / "in.toml").write_text(values if isinstance(values, str) else lines(values), encoding="utf-8")
-    return Outcome(folder / "in.toml")
+    return Imported(folder / "in.toml")
 
 
 def tuner(values, backends=(LOCAL,), folder=Path()):
     (folder / "data.json").write_text(json.dumps(backends))
     (folder / "in.json").write_text(json.dumps(values))
-    return Outcome(folder / "in.json")
+    return Imported(folder / "in.json")
 
 
 def toolkit(changes, folder=Path()):
     (folder / "in.yml").write_text(yaml.safe_dump(job(changed(PROCESS, changes))))
-    return Outcome(folder / "in.yml")
+    return Imported(folder / "in.yml")
 
 
 def onetrainer(changes, folder=Path()):
     (folder / "in.json").write_text(json.dumps(changed(ONE, changes)))
-    return Outcome(folder / "in.json")
+    return Imported(folder / "in.json")
 
 
-def check_fates(convert, changes):
-    """Any input gives a message, or a config whose report lists each of the changed keys once."""
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            result = convert(changes, Path(folder)).result
-        except UsageError as error:
-            assert "not a valid config" not in str(error)
-            return
-    fates = [*result.carried, *(omission.key for omission in result.not_carried + result.needless)]
-    assert {name: fates.count(name) for name in changes} == dict.fromkeys(changes, 1)
+ODD_VALUES = [0, -1, 0.5, 10**30, "", "x", "1e999", True, False, None, [], ["a"], [1, 2], [1, "a"]]
+
+
+def key_mixes(plausible, odd_values=ODD_VALUES):
+    """Draws keys with values, of which at most one is odd. `plausible` maps names, separated by spaces, to values."""
+    pairs = [st.tuples(st.sampled_from(names.split()), st.sampled_from(values)) for names, values in plausible.items()]
+    any_name = st.sampled_from(" ".join(plausible).split())
+    odd_pair = st.tuples(any_name, st.sampled_from(odd_values) | st.text("a\n#:'\\", max_size=4))
+    return st.builds(
+        lambda usual, odd: dict(usual + odd), st.lists(st.one_of(pairs), max_size=12), st.lists(odd_pair, max_size=1)
+    )
+
+
+def check_fates(convert, mixes):
+    """Import drawn keys, by their names in the report. Each is listed there once, or the refusal names one of them.
+
+    Most mixes must be imported, so an importer cannot pass by refusing.
+    """
+    imported = []
+
+    @given(mixes)
+    def check(changes):
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                result = convert(changes, Path(folder)).result
+            except UsageError as error:
+                message = str(error).removeprefix(folder)
+                assert any(re.search(rf": {re.escape(name)}[ .]", message) for name in changes), message
+                imported.append(False)
+                return
+        imported.append(True)
+        fates = [*result.carried, *(omission.key for omission in result.not_carried + result.needless)]
+        names = list(changes)
+        if result.trainer == "kohya":
+            names += [f"network_args.{item.partition('=')[0]}" for item in changes.get("network_args") or ()]
+        assert {name: fates.count(name) for name in names} == dict.fromkeys(names, 1)
+
+    check()
+    assert imported.count(True) > imported.count(False)

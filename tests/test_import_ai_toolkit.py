@@ -1,11 +1,9 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.imports import Outcome, check_fates, images, toolkit
-from trainer.data.variants import caption_variants
+from tests.imports import Imported, check_fates, images, key_mixes, toolkit
+from trainer.data.captions import caption_variants
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +92,7 @@ config:
         width: 640
         prompts: ["[trigger] at sea --steps 9 --w 640", "a cat --steps 9 --m 2"]
 """)
-    outcome = Outcome("in.yml")
+    outcome = Imported("in.yml")
     outcome.has({"output_dir": "runs/007", "captions.trigger": "no", "captions.dropout": 0.05, "timesteps.shift": 1})
     outcome.has({"data.sources.0.path": "/mine/007", "data.sources.0.caption": "a photo of no"})
     outcome.has({"data.resolution": 1024, "data.extra_resolutions": [768, 512], "sample.every": 100})
@@ -118,14 +116,19 @@ def test_data_sets_are_merged():
     outcome.loses("datasets.0.resolution*")
 
 
-KEYS = """trigger_word network.type network.linear network.alpha network.conv network.network_kwargs.only_if_contains
-    model.arch model.qtype model.quantize train.steps train.lr train.optimizer train.batch_size train.lr_scheduler
-    train.gradient_accumulation_steps train.max_denoising_steps train.ema_config.use_ema train.optimizer_params.betas
-    save.save_every sample.prompts sample.neg datasets.0.resolution datasets.0.num_repeats datasets.0.is_reg
-    datasets.0.default_caption datasets.0.batch_size datasets.0.other"""
-VALUES = [0, 1, 2, -1, 512, 10**30, "", "x", "sdxl", "lokr", "prodigy", "linear", True, False, None, [], ["a"], [1, 2]]
+NUMBERS = """network.linear network.alpha network.conv train.steps train.lr train.batch_size save.save_every
+    train.gradient_accumulation_steps train.max_denoising_steps datasets.0.resolution datasets.0.num_repeats
+    datasets.0.batch_size datasets.0.other"""
+WORDS = "trigger_word network.type model.qtype train.optimizer train.lr_scheduler sample.neg datasets.0.default_caption"
+PLAUSIBLE = {
+    NUMBERS: [0, 1, 2, -1, 512],
+    WORDS: ["x", "lokr", "prodigy", "linear"],
+    "model.quantize train.ema_config.use_ema datasets.0.is_reg": [True, False],
+    "model.arch": ["sdxl", "flux2"],
+    "sample.prompts network.network_kwargs.only_if_contains": [[], ["a"]],
+    "train.optimizer_params.betas": [[0.8, 0.9], [1, 2]],
+}
 
 
-@given(st.dictionaries(st.sampled_from(KEYS.split()), st.sampled_from(VALUES), max_size=4))
-def test_any_input_gives_a_config_or_a_message_and_every_key_has_one_fate(changes):
-    check_fates(toolkit, changes)
+def test_every_key_has_one_fate_or_is_named_in_the_refusal():
+    check_fates(toolkit, key_mixes(PLAUSIBLE))

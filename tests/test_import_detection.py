@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.imports import KOHYA, LOCAL, ONE, PROCESS, TUNER, Outcome, job, kohya, lines, onetrainer, toolkit, tuner
+from tests.imports import KOHYA, LOCAL, ONE, PROCESS, TUNER, Imported, job, kohya, lines, onetrainer, toolkit, tuner
 from trainer.base.errors import UsageError
 
 
@@ -21,7 +21,7 @@ PRESET = {"base_model_name": "m", "model_type": "FLUX_DEV_1", "training_method":
 
 def import_text(text, suffix=".txt"):
     Path(f"in{suffix}").write_text(text)
-    return Outcome(f"in{suffix}")
+    return Imported(f"in{suffix}")
 
 
 @pytest.mark.parametrize(

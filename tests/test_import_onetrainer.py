@@ -2,10 +2,8 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.imports import check_fates, images, onetrainer
+from tests.imports import ODD_VALUES, check_fates, images, key_mixes, onetrainer
 from trainer.base.errors import UsageError
 from trainer.commands.importing import describe
 
@@ -136,16 +134,21 @@ def test_secrets_stay_out_and_only_the_file_names_every_needless_key():
     assert "option_29" not in "".join(describe(outcome.result))
 
 
-KEYS = """epochs batch_size gradient_accumulation_steps learning_rate learning_rate_warmup_steps learning_rate_scaler
-    ema ema_decay resolution lora_rank peft_type layer_filter timestep_distribution noising_weight max_noising_strength
-    backup_after backup_after_unit save_every save_every_unit clip_grad_norm huber_strength masked_training
-    gradient_checkpointing optimizer.optimizer optimizer.beta1 unet.weight_dtype text_encoder.train
-    text_encoder.learning_rate concepts.0.balancing concepts.0.balancing_strategy concepts.0.enabled
-    concepts.0.image_variations concepts.0.other"""
-WORDS = ["", "x", "LOKR", "PRODIGY", "EPOCH", "STEP", "SAMPLES", "BOTH", "LOGIT_NORMAL"]
-VALUES = [0, 1, 2, -1, 0.5, 512, 10**30, True, False, None, [], {}, *WORDS]
+NUMBERS = """epochs batch_size gradient_accumulation_steps learning_rate learning_rate_warmup_steps ema_decay lora_rank
+    noising_weight max_noising_strength backup_after save_every clip_grad_norm huber_strength optimizer.beta1
+    text_encoder.learning_rate concepts.0.balancing concepts.0.image_variations concepts.0.other"""
+WORDS = "learning_rate_scaler peft_type layer_filter timestep_distribution optimizer.optimizer unet.weight_dtype"
+PLAUSIBLE = {
+    NUMBERS: [0, 1, 2, -1, 512],
+    WORDS: ["x", "LOKR", "PRODIGY", "BOTH", "LOGIT_NORMAL"],
+    "masked_training gradient_checkpointing text_encoder.train": [True, False],
+    "concepts.0.enabled": [True, False],
+    "backup_after_unit save_every_unit": ["EPOCH", "STEP", "HOUR"],
+    "concepts.0.balancing_strategy": ["REPEATS", "SAMPLES"],
+    "resolution": [512, "512,768"],
+    "ema": ["OFF", "CPU"],
+}
 
 
-@given(st.dictionaries(st.sampled_from(KEYS.split()), st.sampled_from(VALUES), max_size=4))
-def test_any_input_gives_a_config_or_a_message_and_every_key_has_one_fate(changes):
-    check_fates(onetrainer, changes)
+def test_every_key_has_one_fate_or_is_named_in_the_refusal():
+    check_fates(onetrainer, key_mixes(PLAUSIBLE, [*ODD_VALUES, {}]))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.imports import LOCAL, TUNER, Outcome, kohya, toolkit, tuner
+from tests.imports import LOCAL, TUNER, Imported, kohya, toolkit, tuner
 from trainer.base.errors import UsageError
 
 
@@ -120,7 +120,7 @@ def test_how_kohyas_controlnet_begins(changes, expected, fill_in):
 def test_a_data_file_with_conditions_is_for_a_controlnet_and_says_so():
     Path("data.json").write_text(json.dumps(backends("edges", kind="controlnet")))
     subsets = [{"image_dir": "img", "conditioning_data_dir": "edges"}]
-    for outcome in (Outcome("data.json"), kohya({"datasets": [{"subsets": subsets}]})):
+    for outcome in (Imported("data.json"), kohya({"datasets": [{"subsets": subsets}]})):
         assert (outcome.config.method, references(outcome)) == ("controlnet", [["edges"]])
         assert "a full ControlNet is trained" in notes(outcome)
 

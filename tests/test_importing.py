@@ -1,19 +1,16 @@
 import json
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from tests.imports import KOHYA, LOCAL, TUNER, Outcome, images, kohya, lines, tuner
+from tests.imports import KOHYA, LOCAL, ODD_VALUES, TUNER, Imported, check_fates, images, key_mixes, kohya, lines, tuner
 from trainer.base.errors import UsageError
 from trainer.cli.commands import app
 from trainer.config import load_config
-from trainer.data.variants import caption_variants
+from trainer.data.captions import caption_variants
 
 FLUX = KOHYA | {"network_module": "networks.lora_flux"}
 DATASETS = """
@@ -263,7 +260,7 @@ def test_text_stays_text():
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_from_windows(encoding):
     Path("in.toml").write_text(lines(KOHYA | {"train_data_dir": "C:\\é"}), encoding=encoding, newline="\r\n")
-    outcome = Outcome("in.toml")
+    outcome = Imported("in.toml")
     outcome.has({"data.sources.0.path": "C:/é"})
     assert "Windows drive" in outcome.result.notes[-1]
 
@@ -286,7 +283,7 @@ def test_files_from_windows(encoding):
 def test_bad_input_is_named(text, message):
     Path("in.txt").write_text(text)
     with pytest.raises(UsageError, match=message):
-        Outcome("in.txt")
+        Imported("in.txt")
     assert not Path("in.yaml").exists()
 
 
@@ -304,36 +301,42 @@ NUMBERS = """seed learning_rate unet_lr text_encoder_lr network_dim network_alph
     gradient_accumulation_steps max_train_steps max_train_epochs lr_warmup_steps min_timestep save_every_n_steps repeats
     num_repeats keep_tokens caption_dropout_rate huber_c validation_split flow_schedule_shift batch_size other"""
 SWITCHES = "flip_aug enable_bucket is_reg zero_terminal_snr use_ema deepspeed crop disabled push_to_hub xformers"
-WORDS = """optimizer_type optimizer lr_scheduler loss_type network_module model_family model_type timestep_sampling
+WORDS = """optimizer_type optimizer lr_scheduler loss_type network_module model_type timestep_sampling
     caption_strategy dataset_type type resolution_type log_with caption_prefix validation_prompt output_dir"""
-ANYTHING = st.sampled_from([0, -1, 10**30, "", "x", "1e999", True, [], [1, "a"], {}]) | st.text("a\n#:'\\", max_size=4)
 PLAUSIBLE = {
-    NUMBERS: st.sampled_from([0, 1, 2, 512, -1, 10**9, "8"]),
-    SWITCHES: st.booleans(),
-    WORDS: st.sampled_from(["prodigy", "adafactor", "cosine", "huber", "flux", "full", "lycoris.kohya", "area", "aws"]),
-    "network_args optimizer_args": st.lists(st.sampled_from(["algo=lokr", "conv_dim=-1", "eps=0", "a=b"]), unique=True),
+    NUMBERS: [0, 1, 2, 512, "8"],
+    SWITCHES: [True, False],
+    WORDS: ["prodigy", "adafactor", "cosine", "huber", "flux", "full", "lycoris.kohya", "area", "aws"],
+    "network_args optimizer_args": [[], ["algo=lokr", "a=b"], ["conv_dim=-1"], ["eps=0"]],
 }
-PAIRS = [st.tuples(st.sampled_from(names.split()), values) for names, values in PLAUSIBLE.items()]
-ODD_PAIRS = st.tuples(st.sampled_from(" ".join(PLAUSIBLE).split()), ANYTHING)
-KEYS = st.builds(lambda a, b: dict(a + b), st.lists(st.one_of(PAIRS), max_size=12), st.lists(ODD_PAIRS, max_size=1))
 
 
-@given(st.booleans(), KEYS, KEYS)
-def test_any_input_gives_a_config_or_a_message_and_every_key_has_one_fate(is_kohya, top, inner):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        try:
-            if is_kohya:
-                top = {key: value for key, value in top.items() if value != {}}  # an empty section holds no key
-                outcome = kohya(KOHYA | top | {"datasets": [{"subsets": [inner]}]}, folder)
-            else:
-                outcome = tuner(TUNER | top, [inner], folder)
-        except UsageError as error:
-            assert "not a valid config" not in str(error)
-            return
-    result = outcome.result
-    fates = [*result.carried, *(omission.key for omission in result.not_carried + result.needless)]
-    names = [*top, *(("datasets.0.subsets.0." if is_kohya else "backends.0.") + name for name in inner)]
-    if "network_args" in top and is_kohya:
-        names += [f"network_args.{item.partition('=')[0]}" for item in top["network_args"] or ()]
-    assert [fates.count(name) for name in names] == [1] * len(names)
+def in_two_places(plausible, prefix, odd_values):
+    """Draws keys for the training file, and the same keys for a data set, where their names begin with `prefix`."""
+    both = dict(plausible)
+    for names, values in plausible.items():
+        both[" ".join(prefix + name for name in names.split())] = values
+    return key_mixes(both, [*odd_values, 10**9])
+
+
+def split(changes, prefix):
+    in_data_set = {name.removeprefix(prefix): value for name, value in changes.items() if name.startswith(prefix)}
+    return {name: value for name, value in changes.items() if not name.startswith(prefix)}, in_data_set
+
+
+def test_every_key_of_kohya_has_one_fate_or_is_named_in_the_refusal():
+    def convert(changes, folder):
+        args, subset = split(changes, "datasets.0.subsets.0.")
+        return kohya(KOHYA | args | {"datasets": [{"subsets": [subset]}]}, folder)
+
+    in_toml = [value for value in ODD_VALUES if value is not None]
+    check_fates(convert, in_two_places(PLAUSIBLE, "datasets.0.subsets.0.", in_toml))
+
+
+def test_every_key_of_simpletuner_has_one_fate_or_is_named_in_the_refusal():
+    def convert(changes, folder):
+        args, backend = split(changes, "backends.0.")
+        return tuner(TUNER | args, [backend], folder)
+
+    plausible = PLAUSIBLE | {"model_family": ["flux", "sdxl"]}
+    check_fates(convert, in_two_places(plausible, "backends.0.", [*ODD_VALUES, {}]))
