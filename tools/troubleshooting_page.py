@@ -12,6 +12,8 @@ _TEMPLATE = """\
 
 <!-- Written by `python -m tools.troubleshooting_page`. Edit the tables in trainer/diagnosis/ instead. -->
 
+To find out why a job failed or hangs, give its log to `doctor`, and test the machine and the cluster:
+
 ```sh
 steadytune doctor                  # this machine's versions, GPUs, free space and known hazards
 steadytune doctor --log job.log    # any trainer's log; - reads standard input
@@ -33,8 +35,8 @@ level that the log has, in the log's order. A second, unrelated failure of a low
 | hint | Fits almost any failure, or none | `ncclSystemError` |
 
 `doctor` knows a failure by its message, so it misses those that are not below. Expect an answer for about half of all
-failures: on the error lines of 13 public GitHub reports, it named a fitting failure for 6 (model-labelled), and a wrong
-one for none. That was scored before any wording was taken from its misses. Reading 16 MiB takes about 4 s of one core.
+failures: on the error lines of 13 public GitHub reports that it had not been written for, it named a fitting failure for
+6 (model-labelled), and a wrong one for none. Reading 16 MiB takes about 4 s of one core.
 
 {symptoms}
 
@@ -57,15 +59,15 @@ if the job never started training and failed as that bug does.
 
 
 def render() -> str:
-    return _TEMPLATE.format(
-        symptoms="\n\n".join(_section(topic, symptoms) for topic, symptoms in symptoms_by_topic().items()),
-        hazards="\n".join(f"| {h.problem} | {h.remedy} | {h.source} |" for h in all_hazards()),
-    )
+    sections = [_section(topic, symptoms) for topic, symptoms in symptoms_by_topic().items()]
+    hazards = [f"| {hazard.problem} | {hazard.remedy} | {hazard.source} |" for hazard in all_hazards()]
+    return _TEMPLATE.format(symptoms="\n\n".join(sections), hazards="\n".join(hazards))
 
 
 def _section(topic: str, symptoms: list[Symptom]) -> str:
-    rows = (f"| {s.shows} | {s.level} | {s.cause} | {s.remedy} |" for s in symptoms)
-    return "\n".join((f"## {topic}", "", "| The log shows | Level | Cause | Remedy |", "|---|---|---|---|", *rows))
+    lines = [f"## {topic}", "", "| The log shows | Level | Cause | Remedy |", "|---|---|---|---|"]
+    lines += [f"| {symptom.shows} | {symptom.level} | {symptom.cause} | {symptom.remedy} |" for symptom in symptoms]
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":
