@@ -38,7 +38,7 @@ app = typer.Typer(
 )
 
 
-class Phase(StrEnum):
+class RunPhase(StrEnum):
     ALL = "all"
     PREPROCESS = "preprocess"
     TRAIN = "train"
@@ -70,7 +70,7 @@ def run(
     context: typer.Context,
     config_file: ConfigOption,
     overrides: SetOption = None,
-    phase: Annotated[Phase, typer.Option(help="Run only this phase.")] = Phase.ALL,
+    phase: Annotated[RunPhase, typer.Option(help="Run only this phase.")] = RunPhase.ALL,
     shard: Annotated[
         str | None, typer.Option(metavar="I/N", help="With --phase preprocess: run as job I of N independent jobs.")
     ] = None,
@@ -83,21 +83,21 @@ def run(
         context.with_resource(separate_tasks())
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
-        if shard is not None and phase is not Phase.PREPROCESS:
+        if shard is not None and phase is not RunPhase.PREPROCESS:
             raise UsageError("--shard splits preprocessing, so it needs --phase preprocess.")
-        if phase in (Phase.ALL, Phase.PREPROCESS) and not config.demo and not is_distributed():
+        if phase in (RunPhase.ALL, RunPhase.PREPROCESS) and not config.demo and not is_distributed():
             from trainer.data.sources import check_sources_exist
 
             check_sources_exist(config)  # the run does so too, but only after seconds of imports
         import_libraries()
-        if phase is Phase.CHECK:
+        if phase is RunPhase.CHECK:
             from trainer.checks import check_only
 
             result = check_only(config)
-        elif phase is Phase.PREPROCESS:
+        elif phase is RunPhase.PREPROCESS:
             result = trainer.preprocess(config, shard=shard)
         else:
-            result = trainer.train(config, preprocess=phase is Phase.ALL)
+            result = trainer.train(config, preprocess=phase is RunPhase.ALL)
     if as_json:
         print_json(result)
 

@@ -1,21 +1,17 @@
 """The commands that examine a machine: `doctor` and `selftest`."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Annotated
 
 import typer
 
-from trainer.base.errors import UsageError
 from trainer.base.text import size
 from trainer.cli.invocation import JsonOption, LocalRankOption, command, print_json, say, this_rank
 from trainer.commands.doctor import LogReport, MachineReport, examine_log, examine_machine
-from trainer.commands.selftest.checks import CHECKS, Check, Outcome
+from trainer.commands.selftest.checks import Check, CheckOutcome, check_names, faster_settings
 from trainer.diagnosis.machine import Machine, describe_machine
 
 app = typer.Typer()
-
-_WORTHWHILE = 1.05
 
 
 @app.command()
@@ -94,9 +90,7 @@ def selftest(
 ) -> None:
     """Try this machine on tiny models, alone or under a launcher. It needs no download."""
     with command(as_json=as_json):
-        names = [check.name for check in CHECKS]
-        if unknown := [name for name in only or () if name not in names]:
-            raise UsageError(f"There is no check `{unknown[0]}`. There are: {', '.join(names)}.")
+        check_names(only or ())
         from trainer.commands.selftest.runner import run_checks
 
         outcomes = run_checks(only or (), timeout)
@@ -120,17 +114,7 @@ def selftest(
     raise typer.Exit(1 if failed else 0)
 
 
-def faster_settings(outcomes: Mapping[Check, Outcome]) -> list[str]:
-    """For each key, the fastest value that has passed, if it is faster than the default."""
-    best = {}
-    for check, outcome in sorted(outcomes.items(), key=lambda pair: pair[1].speedup or 0):
-        if (outcome.speedup or 0) >= _WORTHWHILE:
-            *_, (key, value) = check.settings.items()
-            best[key] = str(value).lower()
-    return [f"{key}={value}" for key, value in sorted(best.items())]
-
-
-def _describe_check(check: Check, outcome: Outcome) -> dict[str, str]:
+def _describe_check(check: Check, outcome: CheckOutcome) -> dict[str, str]:
     detail = " ".join(outcome.detail.split())
     if outcome.speedup:
         detail += f"; {outcome.speedup:.2f} times the default's speed"

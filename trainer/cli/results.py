@@ -92,7 +92,7 @@ def export(
         if is_distributed():
             raise UsageError("`export` runs in one process. Run it without a launcher.")
         import_libraries()
-        from trainer.exporting import export_checkpoint
+        from trainer.export.exporting import export_checkpoint
 
         exports = export_checkpoint(config, checkpoint, formats or (), out, strength, overrides or ())
     if as_json:

@@ -1,5 +1,1 @@
-# FORWARD trainer.cli.machine
-# ruff: noqa
-# fmt: off
-from trainer.cli.machine import *
-import sys, importlib; sys.modules[__name__] = importlib.import_module("trainer.cli.machine")
+from trainer.commands.selftest.checks import faster_settings  # noqa: F401 FORWARD

@@ -18,7 +18,7 @@ _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
 _BUILDS = {"13.0": range(75, 130), "12.6": range(50, 100)}
 
 
-class Card(NamedTuple):
+class NvidiaCard(NamedTuple):
     name: str
     capability: int
     """The compute capability, such as 86 for 8.6."""
@@ -62,7 +62,7 @@ def why_none_is_seen() -> str | None:
     return _explained(output) if output.strip() else None
 
 
-def _ask_nvidia_smi() -> tuple[list[Card], str]:
+def _ask_nvidia_smi() -> tuple[list[NvidiaCard], str]:
     """The cards that `nvidia-smi` lists, and all that it printed. Unlike torch, it works without CUDA."""
     program = shutil.which("nvidia-smi")
     if not program:
@@ -73,11 +73,11 @@ def _ask_nvidia_smi() -> tuple[list[Card], str]:
     except (OSError, subprocess.TimeoutExpired) as error:
         return [], f"nvidia-smi gave no answer: {type(error).__name__}"
     rows = re.findall(r"^(.+), (\d+)\.(\d), ([\d.]+)$", done.stdout, re.MULTILINE)
-    cards = [Card(name, int(major + minor), driver) for name, major, minor, driver in rows]
+    cards = [NvidiaCard(name, int(major + minor), driver) for name, major, minor, driver in rows]
     return cards, done.stdout + done.stderr
 
 
-def _mismatch(cards: list[Card]) -> str | None:
+def _mismatch(cards: list[NvidiaCard]) -> str | None:
     """The problem and its remedy, if this build of torch does not suit one of the cards or its driver."""
     cuda = torch.version.cuda
     for card in cards:
@@ -93,7 +93,7 @@ def _mismatch(cards: list[Card]) -> str | None:
     return None
 
 
-def _remedy(cards: list[Card]) -> str:
+def _remedy(cards: list[NvidiaCard]) -> str:
     capabilities = {card.capability for card in cards}
     builds = [cuda for cuda, covered in _BUILDS.items() if capabilities.issubset(covered)]
     if not builds:

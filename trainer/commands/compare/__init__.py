@@ -1,6 +1,8 @@
 """`steadytune compare`: a page with runs, their steps and strengths side by side, made on one rank or many.
 
-The page is a grid. Each row is one step of one run at one strength, and each column is one prompt and seed.
+The page is a grid. Each row is one step of one run at one strength, and each column is one prompt and seed. All rows
+are sampled by the `sample` keys and the seed of the first run's newest checkpoint, unless `--set` changes them. Relative
+paths in a run's config count from the working folder.
 """
 
 import io
@@ -18,18 +20,19 @@ from trainer.base import activity
 from trainer.base.devices import release_memory
 from trainer.base.errors import UsageError
 from trainer.base.text import as_file_name, count
-from trainer.checkpoint.format import MARKER, Marker
+from trainer.checkpoint.format import MARKER
+from trainer.checkpoint.format import CheckpointMarker as Marker
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.overrides import READ_BY_COMPARE, check_overrides
-from trainer.checkpoint.selection import Selection, check_base, check_strength
 from trainer.cluster.control_plane import ControlPlane, join_job
-from trainer.cluster.memory import explaining_oom
+from trainer.cluster.device import explaining_oom
 from trainer.commands.compare.grid import ComparedRun, GridRow, generate_grid, open_runs, rows_of, share_cells
 from trainer.commands.compare.page import Comparison
 from trainer.commands.compare.scores import DEFAULT_SCORE_MODEL, Embedder, TrainingImages, diversity_of, score
 from trainer.config import Config, with_values
 from trainer.config.loading import config_from
-from trainer.data.clips import videos
+from trainer.data import videos
+from trainer.export.overrides import READ_BY_COMPARE, check_overrides
+from trainer.export.selection import Selection, check_base, check_strength
 from trainer.families import Family, stored_networks
 from trainer.families.loading.fingerprints import require_same_weights
 from trainer.sampling.generator import WAYS_TO_SAVE

@@ -10,18 +10,17 @@ import numpy as np
 
 from trainer.base import activity
 from trainer.base.errors import UsageError
-from trainer.checkpoint.format import Marker
+from trainer.checkpoint.format import CheckpointMarker
 from trainer.checkpoint.output import Output
-from trainer.checkpoint.scores import best_of, saved_scores
-from trainer.checkpoint.selection import load_selection, select_checkpoint
-from trainer.checkpoint.snapshots import own_snapshot_steps
+from trainer.checkpoint.retention import best_of, saved_scores
 from trainer.cluster.control_plane import ControlPlane
 from trainer.config import Config, flatten, plain_config
 from trainer.config.loading import config_from
+from trainer.export.selection import load_selection, own_snapshot_steps, select_checkpoint
 from trainer.families import Family
-from trainer.model.trained import Trained
+from trainer.methods.trained import Trained
 from trainer.sampling.generator import ImageGenerator, NotFinite
-from trainer.sampling.jobs import Job
+from trainer.sampling.jobs import SampleJob
 from trainer.storage import without_secrets
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ _MODEL_KEYS = (
 class ComparedRun(NamedTuple):
     name: str
     path: str
-    marker: Marker
+    marker: CheckpointMarker
     """The marker of the run's newest checkpoint."""
     steps: list[int]
     """The steps to show."""
@@ -69,7 +68,7 @@ class GridRow(NamedTuple):
 
 BASE_ROW = GridRow(None)
 
-Cell = tuple[GridRow, Job]
+Cell = tuple[GridRow, SampleJob]
 
 
 def open_runs(config: Config, paths: Sequence[str], steps: Sequence[int]) -> list[ComparedRun]:
@@ -152,7 +151,9 @@ def rows_of(runs: Sequence[ComparedRun], strengths: Sequence[float]) -> list[Gri
     return rows
 
 
-def share_cells(rows: Sequence[GridRow], jobs: Sequence[Job], workers: Sequence[int], ranks: int) -> list[list[Cell]]:
+def share_cells(
+    rows: Sequence[GridRow], jobs: Sequence[SampleJob], workers: Sequence[int], ranks: int
+) -> list[list[Cell]]:
     """Divide the cells among the ranks in `workers`. Each gets neighbouring cells, so that it reads few snapshots."""
     cells = list(product(rows, jobs))
     shares: list[list[Cell]] = [[] for _ in range(ranks)]
@@ -182,7 +183,7 @@ def _generate(generator: ImageGenerator, family: Family, runs: Sequence[Config],
     """Each cell's picture, which is empty if it is not finite. The denoiser is loaded once."""
     if not cells:
         return
-    jobs_by_row: dict[GridRow, list[Job]] = {}
+    jobs_by_row: dict[GridRow, list[SampleJob]] = {}
     for row, job in cells:
         jobs_by_row.setdefault(row, []).append(job)
 

@@ -7,9 +7,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from trainer.checkpoint.output import METRICS_LOG, Output
-from trainer.checkpoint.overrides import READ_BY_EXPORT
-from trainer.checkpoint.scores import SCORE_FIELDS, VALIDATION_LOG, comparable
+from trainer.checkpoint.output import METRICS_LOG, VALIDATION_LOG, Output
+from trainer.checkpoint.retention import SCORE_FIELDS, comparable
 from trainer.commands.compare.grid import BASE_ROW, Cell, ComparedRun, GridRow
 from trainer.commands.compare.scores import (
     NEAR_COPY,
@@ -20,10 +19,11 @@ from trainer.commands.compare.scores import (
 )
 from trainer.config import Config, flatten, plain_config
 from trainer.config.writing import as_scalar
+from trainer.export.overrides import READ_BY_EXPORT
 from trainer.report import charts
 from trainer.report.history import METRICS_FIELDS
 from trainer.report.page import template, thumbnail
-from trainer.sampling.jobs import Job
+from trainer.sampling.jobs import SampleJob
 from trainer.storage import is_url, without_secrets
 from trainer.storage.json_files import Line, read_lines
 
@@ -36,7 +36,7 @@ class Comparison:
     configs: Sequence[Config]
     """The config of each run."""
     rows: Sequence[GridRow]
-    jobs: Sequence[Job]
+    jobs: Sequence[SampleJob]
     """The prompt and seed of each column."""
     files: dict[Cell, str] = field(default_factory=dict)
     """Each picture's path from the page. A picture that was not finite has none."""
