@@ -1,30 +1,68 @@
-"""`steadytune import`: convert another trainer's config to ours, and report what became of each of its keys."""
+"""`steadytune import`: convert another trainer's config to ours, and report what became of each of its keys.
+
+One engine serves all trainers. It opens the file as sections of keys (keys.py), applies the trainer's table of rules
+(rules.py) to build our config (draft.py), and writes that with its report (report.py).
+
+To add a trainer, write a module with an `Importer`, and add one line to `IMPORTERS`. An `Importer` is a table that says
+how to recognise the trainer's files, which rule converts or refuses each key, and why the other keys are not needed or
+not carried. Most rules are one row, such as `Copy("seed", int, "seed")`. Any function of the draft and a section is a
+rule too, and common_data.py and common_training.py hold the conversions that several trainers need. ai_toolkit.py is a
+good example to start from. A trainer whose data sets need much code of their own keeps that in a second module. If
+kohya.py refuses the new trainer's files as a lookalike, remove that row.
+"""
 
 from pathlib import Path
 
+from trainer.base.errors import UsageError
 from trainer.commands.importing import ai_toolkit, kohya, onetrainer, simpletuner
-from trainer.commands.importing.detection import detect_trainer
-from trainer.commands.importing.draft import Draft, Imported
-from trainer.commands.importing.files import read_document
-from trainer.commands.importing.writing import describe, render
+from trainer.commands.importing.draft import Draft
+from trainer.commands.importing.files import ForeignFile, read_foreign_file
+from trainer.commands.importing.report import ImportReport, describe, render, report_of
+from trainer.commands.importing.rules import Importer
 from trainer.config.writing import check_is_new
 from trainer.storage import LocalLocation
 
-__all__ = ["Imported", "describe", "import_config"]
+__all__ = ["ImportReport", "describe", "import_config"]
 
-_CONVERTERS = {
-    "kohya": kohya.convert,
-    "SimpleTuner": simpletuner.convert,
-    "ai-toolkit": ai_toolkit.convert,
-    "OneTrainer": onetrainer.convert,
-}
+# The first that recognises a file imports it. kohya is last, since the other trainers have borrowed many of its keys.
+IMPORTERS = (
+    ai_toolkit.IMPORTER,
+    onetrainer.IMPORTER,
+    simpletuner.IMPORTER,
+    kohya.IMPORTER,
+)
 
 
-def import_config(file: Path, out: Path) -> Imported:
+def import_config(file: Path, out: Path) -> ImportReport:
+    """Convert `file`, and write the new config to `out`, which must not exist yet."""
     check_is_new(out)
-    document, syntax = read_document(file)
-    draft = Draft(detect_trainer(file, document, syntax), file)
-    _CONVERTERS[draft.trainer](draft, document)
-    values, result = draft.finish(out)
-    LocalLocation(out).write(render(values, result))
-    return result
+    foreign = read_foreign_file(file)
+    importer = _importer_for(foreign)
+
+    draft = Draft(importer.trainer, foreign, importer.reasons)
+    if settings := importer.open_file(draft):
+        draft.apply(settings, importer.rules)
+    values = draft.finish(out)
+
+    report = report_of(draft, out)
+    LocalLocation(out).write(render(values, report))
+    return report
+
+
+def _importer_for(file: ForeignFile) -> Importer:
+    if _is_ours(file):
+        raise UsageError(f"{file.path} is a SteadyTune config already. Pass it to `steadytune run --config`.")
+    for importer in IMPORTERS:
+        if importer.recognises(file):
+            return importer
+    raise UsageError(
+        f"{file.path} is neither a config nor a data file of kohya, SimpleTuner, ai-toolkit or OneTrainer. "
+        "`steadytune init` writes a new config."
+    )
+
+
+def _is_ours(file: ForeignFile) -> bool:
+    if file.syntax == "TOML" or file.is_list:
+        return False
+    has_model = "output_dir" in file.names() and "path" in file.names("model")
+    return has_model or "sources" in file.names("data")

@@ -1,9 +1,11 @@
-"""Reading another trainer's config files, and finding the files that they name."""
+"""Reading another trainer's config files, and finding the files and images that they name."""
 
 import json
 import os
 import re
 import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,49 +14,71 @@ from trainer.base.text import MAX_NESTING, check_nesting
 from trainer.config.loading import read_config_text
 from trainer.config.parsing import parse_yaml
 
-Document = dict[str, Any] | list[Any]
 Syntax = Literal["JSON", "TOML", "YAML"]
 
 REPEATED = " (the earlier one)"
+"""Ends the name of a key that its file sets again further down, so that the report can list both."""
+
 _JSON_START = re.compile(r'\s*(\{|\[\s*(\{|\]|"[^"]*"\s*,|"[^"]*"\s*\]\s*$))')  # a TOML section also begins with [
 _YAML_START = re.compile(r"""(?:\s|#.*)*+(---|["']?[\w.-]+["']? *:\s)""")
 # tomllib takes memory by the square of the number of parts in a dotted key.
 _TOML_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 _DEEP_TOML_KEY = re.compile(rf"(?:^|[\[{{,])[ \t]*+(?:{_TOML_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_NESTING}}}", re.MULTILINE)
+
 _MAX_TAIL_PARTS = 4
+_IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif")
+_MASK_AND_CONDITION_ENDINGS = ("-masklabel.png", "-condlabel.png")
 
 
-def read_document(file: Path) -> tuple[Document, Syntax]:
+@dataclass(frozen=True)
+class ForeignFile:
+    """A parsed file of another trainer."""
+
+    path: Path
+    syntax: Syntax
+    content: Any
+    """A dict of keys, or a list."""
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.content, list)
+
+    def names(self, under: str | None = None) -> set[str]:
+        """The names of the keys at the top level, or `under` one of them. A list has those of all its sections."""
+        value = self.content if under is None else self.content.get(under)
+        names: set[str] = set()
+        for section in value if isinstance(value, list) else [value]:
+            if isinstance(section, dict):
+                names.update(section)
+        return names
+
+
+def any_match(pattern: str, names: Iterable[str]) -> bool:
+    return any(re.fullmatch(pattern, name) for name in names)
+
+
+def read_foreign_file(file: Path) -> ForeignFile:
     text = read_config_text(file)
     syntax = _syntax_of(text, file.suffix.lower())
     try:
-        document = _parse(text, syntax, file)
-        check_nesting(document)
+        content = _parse(text, syntax, file)
+        check_nesting(content)
     except ValueError as error:
         hint = " Write paths with / in place of \\." if re.search("escape|hex", str(error)) else ""
         raise UsageError(f"{file} is not valid {syntax}: {error}.{hint}") from None
     except RecursionError:
         raise UsageError(f"{file} is nested too deeply.") from None
-    if not isinstance(document, dict | list):
+    if not isinstance(content, dict | list):
         raise UsageError(f"{file} should hold keys and their values.")
-    return document, syntax
-
-
-def find_named(path: str, naming: Path) -> Path | None:
-    """Find `path` from the working folder, or else near the file that names it, since configs move between machines."""
-    parts = [part for part in path.split("/") if part]
-    tails = ["/".join(parts[-length:]) for length in range(_MAX_TAIL_PARTS, 0, -1)]
-    folder = naming.absolute().parent
-    near = [base / tail for tail in tails for base in (folder, folder.parent)]
-    # os.path, because Path raises for a name that is too long or a user who is unknown
-    candidates = [Path(os.path.expanduser(path)), *near]  # noqa: PTH111
-    return next(filter(os.path.isfile, candidates), None)
+    return ForeignFile(file, syntax, content)
 
 
 def _syntax_of(text: str, suffix: str) -> Syntax:
     if suffix == ".json" or _JSON_START.match(text):
         return "JSON"
-    return "YAML" if suffix in (".yaml", ".yml") or (suffix != ".toml" and _YAML_START.match(text)) else "TOML"
+    if suffix in (".yaml", ".yml") or (suffix != ".toml" and _YAML_START.match(text)):
+        return "YAML"
+    return "TOML"
 
 
 def _parse(text: str, syntax: Syntax, file: Path) -> Any:
@@ -74,3 +98,41 @@ def _keep_repeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             values[name + REPEATED] = values[name]
         values[name] = value
     return values
+
+
+def read_lines(file: Path) -> list[str]:
+    """The lines of a text file that are not blank, without the spaces around them."""
+    lines = [line.strip() for line in read_config_text(file).split("\n")]
+    return [line for line in lines if line]
+
+
+def find_named_file(path: str, config: Path) -> Path | None:
+    """Find a file that a config names, which may have been written on another machine.
+
+    The path is tried as it is, and then ever shorter ends of it in the config's folder and in that folder's parent. So
+    `D:/work/set.toml` is also found as `work/set.toml` or `set.toml` beside the config.
+    """
+    # os.path, because Path raises for a name that is too long or a user who is unknown
+    candidates = [Path(os.path.expanduser(path))]  # noqa: PTH111
+    parts = [part for part in path.split("/") if part]
+    folder = config.absolute().parent
+    for length in range(_MAX_TAIL_PARTS, 0, -1):
+        tail = "/".join(parts[-length:])
+        candidates += [folder / tail, folder.parent / tail]
+    return next(filter(os.path.isfile, candidates), None)
+
+
+def count_images(folder: str | os.PathLike[str], *, with_subfolders: bool = False) -> int:
+    """The number of training images in a folder, or 0 if the folder is not on this machine."""
+    total = 0
+    try:
+        for _, folders, files in os.walk(os.path.expanduser(folder)):  # noqa: PTH111 (Path raises for an unknown user)
+            folders[:] = [name for name in folders if with_subfolders and not name.startswith((".", "_controls"))]
+            total += sum(_is_training_image(name.lower()) for name in files)
+    except ValueError:  # not a path
+        return 0
+    return total
+
+
+def _is_training_image(name: str) -> bool:
+    return name.endswith(_IMAGE_ENDINGS) and not name.startswith(".") and not name.endswith(_MASK_AND_CONDITION_ENDINGS)

@@ -1,0 +1,579 @@
+"""ai-toolkit. The defaults in this table are those of its config classes, which its web interface overrides."""
+
+import glob
+from pathlib import Path
+from typing import Any
+
+from trainer.base.errors import UsageError
+from trainer.commands.importing.ai_toolkit_data import batches_per_step, put_data, put_samples
+from trainer.commands.importing.common_data import note_reference_size, put_controlnet
+from trainer.commands.importing.common_training import (
+    OTHER_ADAPTER,
+    OTHER_LOSS,
+    TIMESTEPS,
+    UNET_FAMILIES,
+    UNET_TRANSFORMERS,
+    check_fixed_optimizer_options,
+    in_optimizer_steps,
+    layers_containing,
+    precision,
+    put_batch,
+    put_convolutions,
+    put_lokr,
+    put_optimizer,
+    put_rank,
+    put_save_interval,
+    put_schedule,
+    put_upload,
+)
+from trainer.commands.importing.draft import ONE_REFERENCE, OPTIONAL_REFERENCES, SEVERAL_REFERENCES, Draft, Rule
+from trainer.commands.importing.files import ForeignFile
+from trainer.commands.importing.keys import (
+    ForeignKey,
+    KeyReasons,
+    KeySection,
+    given,
+)
+from trainer.commands.importing.rules import (
+    OFF,
+    Copy,
+    CopyIfOn,
+    CopyWithSwitch,
+    ExceptFamilies,
+    ForFamilies,
+    Ignore,
+    Importer,
+    InSection,
+    Refuse,
+    Switch,
+    Unsupported,
+    other_than,
+    refusal,
+    refuse_editing_models,
+    refuse_unsupported_models,
+)
+
+# By `model.arch`.
+_FAMILIES = {
+    "sd1": "sd",
+    "sd15": "sd",
+    "sd2": "sd",
+    "sdxl": "sdxl",
+    "ssd": "sdxl",
+    "vega": "sdxl",
+    "sd3": "sd3",
+    "flux": "flux",
+    "flux_kontext": "flux",
+    "flux2": "flux2",
+    "flux2_klein_4b": "flux2",
+    "flux2_klein_9b": "flux2",
+    "qwen_image": "qwen_image",
+    "qwen_image_edit": "qwen_image",
+    "qwen_image_edit_plus": "qwen_image",
+    "zimage": "z_image",
+}
+
+_LIKE_TARGET = "scales and crops a reference to its target's size"
+_TO_MEGAPIXEL = "scales uncropped references to a megapixel, or to the target's area with match_target_res"
+_UP_TO_MEGAPIXEL = "scales uncropped references to at most a megapixel, or to the target's area with match_target_res"
+# By `model.arch`, how many references an editing model takes, and how ai-toolkit sizes them.
+_EDITING_MODELS = {
+    "flux_kontext": (ONE_REFERENCE, _LIKE_TARGET),
+    "qwen_image_edit": (ONE_REFERENCE, _LIKE_TARGET),
+    "qwen_image_edit_plus": (SEVERAL_REFERENCES, _TO_MEGAPIXEL),
+    "flux2": (OPTIONAL_REFERENCES, _UP_TO_MEGAPIXEL),
+    "flux2_klein_4b": (OPTIONAL_REFERENCES, _UP_TO_MEGAPIXEL),
+    "flux2_klein_9b": (OPTIONAL_REFERENCES, _UP_TO_MEGAPIXEL),
+}
+
+_JOB_REFUSALS = (Refuse("job", Unsupported.OTHER, other_than(["extension", "train"])),)
+_PROCESS_REFUSALS = (
+    Refuse("type", Unsupported.SLIDER, "slider"),
+    Refuse("type", Unsupported.TEXTUAL_INVERSION, "textual_inversion"),
+    Refuse("type", Unsupported.VAE, "^vae$"),
+    Refuse("type", Unsupported.OTHER, other_than(["sd_trainer", "ui_trainer", "diffusion_trainer"])),
+    Refuse("embedding decorator", Unsupported.TEXTUAL_INVERSION),
+    Refuse("do_lorm", Unsupported.DISTILLATION),
+)
+
+
+def _rules() -> tuple[Rule, ...]:
+    """The table for the job's one process. It is a function only so that it can name those below it."""
+    return (
+        InSection(
+            "model",
+            Refuse("arch", Unsupported.VIDEO, "^(wan|ltx|minimax|ace_step)"),
+            Refuse("arch", Unsupported.FAMILY, other_than(_FAMILIES)),
+            Refuse("is_pixart* is_auraflow is_lumina2 refiner_name_or_path", Unsupported.FAMILY),
+            *refuse_unsupported_models("name_or_path"),
+            _put_model,
+            Copy("vae_path", Path, "model.vae"),
+            Copy("assistant_lora_path", Path, "model.training_adapter"),
+            ForFamilies(UNET_FAMILIES, Switch("is_v_pred", "model.prediction_type", "v_prediction")),
+        ),
+        _put_adapter,
+        InSection(
+            "train",
+            Refuse("adapter_assist_name_or_path", Unsupported.IMAGE_ADAPTER),
+            Refuse("train_turbo", Unsupported.DISTILLATION),
+            Refuse("loss_type", Unsupported.DISTILLATION, "mean_flow"),
+        ),
+        _put_output_dir,
+        Copy("training_seed", int, "seed"),
+        _put_data_and_steps,
+        InSection(
+            "train",
+            Copy("dtype", str, "train.precision", default="fp32", convert=precision),
+            Copy("gradient_checkpointing", bool, "train.gradient_checkpointing", default=True),
+            Copy("max_grad_norm", float, "train.max_grad_norm"),
+        ),
+        _put_network,
+        InSection(
+            "train",
+            _put_optimizer,
+            _put_schedule,
+            InSection(
+                "ema_config", CopyWithSwitch("use_ema", "ema_decay", float, "ema.decay", 0.999), _ignore_unused_ema
+            ),
+            _check_noise_scheduler,
+            ExceptFamilies(UNET_FAMILIES, _put_timestep_distribution),
+            ForFamilies(
+                UNET_FAMILIES,
+                CopyIfOn("min_snr_gamma", float, "loss.min_snr_gamma"),
+                Ignore("timestep_type linear_timesteps linear_timesteps2"),
+            ),
+            ExceptFamilies(["flux"], Ignore("bypass_guidance_embedding")),
+            CopyIfOn("noise_offset", float, "loss.noise_offset"),
+            _put_timestep_range,
+            _put_loss,
+        ),
+        InSection("save", Copy("dtype", str, "export.dtype", default="float16", convert=precision)),
+        _put_save_interval,
+        InSection(
+            "save",
+            Copy("max_step_saves_to_keep", int, "checkpoint.keep", default=5),
+            _put_upload,
+            Ignore("hf_repo_id hf_private"),
+        ),
+        InSection("logging", CopyIfOn("log_every", int, "train.log_every")),
+        _put_trackers,
+        put_samples,
+        InSection(
+            "model",
+            Ignore("qtype layer_offloading_transformer_percent"),
+            _put_quantisation,
+            CopyWithSwitch(
+                ("layer_offloading", "auto_memory"),
+                "layer_offloading_transformer_percent",
+                float,
+                "train.offload_blocks",
+                default=1.0,
+            ),
+            CopyIfOn("compile", bool, "train.compile"),
+        ),
+        _note_variables,
+    )
+
+
+_REASONS = KeyReasons(
+    needless={
+        "attention uses torch's fastest kernel": "xformers sdp attention_backend",
+        "latents and captions are always cached": "cache_* unload_text_encoder",
+        "the text encoders are not loaded during training here": """
+            quantize_te qtype_te text_encoder_bits layer_offloading_text_encoder_percent""",
+        "loading and devices are managed automatically here": """
+            device *_device dtype *_dtype low_vram num_workers prefetch_factor fast_image_size *compile*""",
+        "detected from the model": "arch is_v2 is_v3 is_xl is_flux is_ssd is_vega",
+        "both layouts are exported": "save_format old_lokr_format",
+        "logs go under output_dir": "sqlite_db_path performance_log_every use_ui_logger verbose run_name debug",
+        "ai-toolkit trains everything at `lr`": "unet_lr text_encoder_lr refiner_lr embedding_lr adapter_lr",
+        "only for video, or for a model with two denoisers": """
+            num_frames fps shrink_video_to_frames do_i2v do_audio audio_* switch_boundary_every train_refiner""",
+        "only a setting of another key, which is reported": """
+            *_preservation_multiplier *_preservation_class differential_guidance_scale guidance_loss_*""",
+        "not about training": "job type meta format force_first_sample",
+    },
+    lost={
+        "not offered here; `steadytune plan --gpu-memory` suggests other ways to save memory": """
+            split_model_* *paramiter_swapping* quantize_kwargs accuracy_recovery_adapter""",
+        "text encoders are trained only as a LoRA of SD or SDXL": "train_text_encoder",
+        "lora.dropout drops an adapter's input instead": "dropout rank_dropout module_dropout",
+        "see lora.targets; a full fine-tune trains every layer": "*_if_contains all_layers",
+        "samples take their seeds from `seed`": "seed walk_seed",
+        "samples use the model's own scheduler": "sampler",
+        "samples begin before the first step here": "skip_first_sample sample_start_step first_sample",
+        "the base model's prediction is not a target here; see regularisation sources": """
+            *_preservation inverted_mask_prior prior_reg do_*guidance* do_prior_divergence""",
+        "see the timesteps keys": "content_or_style*",
+        "the only weighting here is loss.min_snr_gamma, for SD and SDXL": "*snr_g*",
+        "images are not altered in this way here": "augment* flip_y random_scale scale",
+        "data.background fills the transparent pixels of images and references alike": "control_transparent_color",
+        "what a mask leaves out has no weight here": "mask_min_value",
+        "see the captions keys, which have nothing like it": "random_triggers* replacements *short*captions*",
+        "see the validation keys, which hold out a share of the images": "validation_config",
+        "merge that LoRA into the model first": "lora_path",
+    },
+    neutral={
+        **dict.fromkeys(("train_unet", "use_text_encoder_1", "use_text_encoder_2"), (True,)),
+        **dict.fromkeys(("network_weight", "network_multiplier", "scale", "cfg_scale", "reg_weight"), (1,)),
+        "num_controls_from_same_folder": (1,),
+        "content_or_style": ("balanced",),
+        "loss_target": ("noise",),
+        "sampler": ("flowmatch",),
+    },
+)
+
+# Older files choose the model with a switch, in place of `model.arch`.
+_OLDER_SWITCHES = {
+    "is_v2": "sd2",
+    "is_v3": "sd3",
+    "is_xl": "sdxl",
+    "is_flux": "flux",
+    "is_vega": "vega",
+    "is_ssd": "ssd",
+}
+_QUANTISED = {"qfloat8": "fp8", "float8": "fp8", "qint8": "int8", "int8": "int8", "uint8": "int8"}
+_ADAPTERS = {"lora": "lora", "locon": "lora", "lycoris": "lora", "dora": "dora", "lokr": "lokr"}
+# The names of a family's blocks, where they are not `transformer_blocks`.
+_BLOCKS = {"z_image": "layers.*", "sd": "attentions.*", "sdxl": "attentions.*"}
+# Our optimizer's name, and the weight decay that ai-toolkit defaults to.
+_OPTIMIZERS = {
+    "adamw": ("adamw", 0.01),
+    "adamw8bit": ("adamw8bit", 0.01),
+    "adam": ("adamw", 0.0),
+    "adam8bit": ("adamw8bit", 0.0),
+    "adafactor": ("adafactor", 0.0),
+    "prodigy": ("prodigy", 0.0),
+}
+_SCHEDULES = {
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+    "cosine": "cosine",
+    "cosine_with_restarts": "cosine",
+}
+# Our distribution and shift. Without a shift, the model's own applies.
+_TIMESTEP_TYPES = {
+    "sigmoid": ("logit_normal", 1.0),
+    "linear": ("uniform", 1.0),
+    "weighted": ("uniform", 1.0),
+    "shift": ("uniform", None),
+    "flux_shift": ("uniform", None),
+}
+_EPSILON = 1e-6
+_MIN_PRODIGY_LR = 0.1  # below which ai-toolkit uses 1
+_PSEUDO_HUBER_DELTA = 0.01
+_MAX_PLACEHOLDER_LENGTH = 255
+
+
+def _recognises(file: ForeignFile) -> bool:
+    return not file.is_list and "process" in file.names("config")
+
+
+def _open_file(draft: Draft) -> KeySection:
+    """Open the job's one process, with the run's name in place of `[name]`. Its keys are reported without a prefix."""
+    job = draft.open_section(draft.file.path, "", draft.file.content)
+    draft.apply(job, _JOB_REFUSALS)
+    config = job.section("config")
+    name = _placeholder_text(config, "name")
+    processes = config.take("process", list) or []
+    if len(processes) != 1:
+        raise UsageError(f"{config.file}: config.process should list one process. Import each from a file of its own.")
+
+    process = draft.open_section(config.file, "", _with_name(processes[0], name.value or "[name]"))
+    draft.apply(process, _PROCESS_REFUSALS)
+    _placeholder_text(process, "trigger_word")
+    for section in ("model", "train"):  # which the report lists first
+        process.section(section)
+    return process
+
+
+def _placeholder_text(section: KeySection, name: str) -> ForeignKey:
+    """A key whose text replaces a placeholder any number of times, and so must be short."""
+    key = section.get(name, str)
+    if len(key.value or "") > _MAX_PLACEHOLDER_LENGTH:
+        raise section.mistake(key, f"at most {_MAX_PLACEHOLDER_LENGTH} characters")
+    return key
+
+
+def _with_name(value: Any, name: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_name(item, name) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_name(item, name) for item in value]
+    return value.replace("[name]", name) if isinstance(value, str) else value
+
+
+def _architecture(model: KeySection) -> str:
+    """The model's `arch`, without any variant after a colon."""
+    default = next((arch for switch, arch in _OLDER_SWITCHES.items() if model.get(switch, bool).value), "sd1")
+    return str(model.get("arch", str, default).value).lower().partition(":")[0]
+
+
+def _put_model(draft: Draft, model: KeySection) -> None:
+    architecture = _architecture(model)
+    draft.family = _FAMILIES[architecture]
+    if architecture in _EDITING_MODELS:
+        draft.reference_counts, _ = _EDITING_MODELS[architecture]
+    else:
+        draft.apply(model, refuse_editing_models("name_or_path"))
+
+    path = model.get("name_or_path", Path, "")
+    other_parts = model.get("extras_name_or_path", Path)
+    draft.copy_if_on("model.path", path)
+    if other_parts.value in (None, path.value):
+        other_parts.ignore()
+    elif path.value.endswith(".safetensors"):
+        draft.copy("model.base", other_parts)
+    else:
+        other_parts.lose("model.path must hold the whole pipeline, or be a single file with this as model.base")
+
+
+def _put_adapter(draft: Draft, process: KeySection) -> None:
+    """Convert a ControlNet that is trained beside a frozen UNet, and refuse any other image adapter."""
+    train = process.section("train")
+    adapter_key = process.get("adapter")
+    if adapter_key.is_off:
+        draft.apply(train, [Refuse("train_unet", Unsupported.TEXT_ENCODER_ALONE, OFF)])
+        return
+
+    adapter = process.section("adapter")
+    adapter_type = adapter.get("type", str, "t2i")
+    trains_adapter = adapter.get("train", bool, False)
+    trains_denoiser = train.get("train_unet", bool, True)
+    is_trained_alone = trains_adapter.value and not trains_denoiser.value and not process.has("network")
+    if not (adapter_type.value == "control_net" and is_trained_alone and draft.family in UNET_FAMILIES):
+        raise refusal(process, adapter_key, Unsupported.IMAGE_ADAPTER)
+    put_controlnet(draft, adapter.get("name_or_path", Path), adapter_type, trains_adapter, trains_denoiser)
+
+    rate = train.get("lr")
+    adapter_rate = train.get("adapter_lr")
+    if adapter_rate.is_given and adapter_rate.value != rate.value:
+        adapter_rate.lose("a ControlNet is trained at optimizer.lr here, which follows `lr`")
+
+
+def _put_output_dir(draft: Draft, process: KeySection) -> None:
+    job = draft.opened_sections[0]
+    name = job.section("config").get("name", str)
+    draft.put_output_dir(process.get("training_folder", Path), name.value, name)
+
+
+def _put_data_and_steps(draft: Draft, process: KeySection) -> None:
+    batch_sizes = put_data(draft, process)
+    if editing_model := _EDITING_MODELS.get(_architecture(process.section("model"))):
+        _, their_way = editing_model
+        note_reference_size(draft, their_way)
+
+    train = process.section("train")
+    within_step = train.get("gradient_accumulation", int, 1)
+    across_steps = train.get("gradient_accumulation_steps", int, 1)
+    if across_steps.value < 0:
+        across_steps.lose("gradients are not accumulated over a whole epoch here; see train.global_batch_size")
+    if across_steps.value > 1:
+        within_step.ignore()
+        put_batch(draft, batch_sizes, across_steps)
+    else:
+        across_steps.ignore()
+        put_batch(draft, batch_sizes, within_step)
+
+    divisor = batches_per_step(train)
+    steps = train.get("steps", int, 1000)
+    draft.put("train.steps", in_optimizer_steps(steps, divisor), steps)
+    if divisor > 1:
+        draft.notes.append(
+            f"ai-toolkit counts each accumulated batch as a step, so its steps are divided by {divisor}."
+        )
+
+
+def _put_network(draft: Draft, process: KeySection) -> None:
+    if draft.method == "controlnet":
+        return
+    trains_text_encoder = process.section("train").get("train_text_encoder", bool)
+    if process.get("network").value is None:
+        draft.put("method", "full")
+        draft.notes.append("The file has no `network` section, so the whole denoiser is trained.")
+        return
+
+    network = process.section("network")
+    adapter_type = network.get("type", str, "lora")
+    if adapter_type.value.lower() not in _ADAPTERS:
+        adapter_type.lose(OTHER_ADAPTER)
+    draft.put("method", "lora")
+    draft.put("lora.kind", _ADAPTERS.get(adapter_type.value.lower(), "lora"), adapter_type)
+
+    rank = network.get(("rank", "linear"), int, 4)
+    alpha = network.get(("linear_alpha", "alpha"), float, 1.0)
+    if draft.family not in UNET_FAMILIES and alpha.value != rank.value:
+        alpha.value = rank.value
+        draft.notes.append("lora.alpha is the rank, since ai-toolkit ignores the file's alpha for this family.")
+    if draft.get("lora.kind") == "lokr":
+        put_lokr(draft, rank, alpha, network.get("lokr_factor", int, -1), network.get("lokr_full_rank", bool, True))
+    else:
+        put_rank(draft, rank, alpha)
+        network.ignore("lokr_factor lokr_full_rank")
+
+    draft.copy("lora.init_from", network.get("pretrained_lora_path", Path))
+    _put_targets(draft, network)
+    if draft.family in UNET_FAMILIES:
+        draft.copy_if_on("lora.text_encoder", trains_text_encoder)
+
+
+def _put_targets(draft: Draft, network: KeySection) -> None:
+    """ai-toolkit adapts every layer of the blocks, which is more than our defaults do."""
+    options = network.section("network_kwargs")
+    blocks = _BLOCKS.get(draft.family, "*transformer_blocks.*")
+    conv_rank = network.get("conv", int)
+    words = options.get("only_if_contains", list)
+    is_full_lokr = draft.get("lora.kind") == "lokr" and draft.get("lora.alpha") is None
+    network.ignore("conv conv_alpha transformer_only")
+    if words.value and draft.family != "flux2":  # whose layers have other names in ai-toolkit
+        if not all(isinstance(word, str) for word in words.value):
+            raise options.mistake(words, "a list of parts of layer names")
+        draft.put("lora.targets", [_target_for(word, blocks) for word in words.value], words)
+    elif draft.family not in UNET_FAMILIES:
+        only_blocks = network.get("transformer_only", bool, True)
+        draft.put("lora.targets", [blocks if only_blocks.value else "*"], only_blocks)
+    elif conv_rank.value or is_full_lokr:
+        put_convolutions(draft, conv_rank, network.get("conv_alpha", float, conv_rank.value))
+    else:
+        draft.put("lora.targets", UNET_TRANSFORMERS)
+
+
+def _target_for(word: str, blocks: str) -> str:
+    """Our target for an item of `only_if_contains`. An item that names no block is looked for inside the `blocks`."""
+    if word.startswith("transformer."):
+        return glob.escape(word.removeprefix("transformer.")) + "*"
+    if any(part in word for part in ("block", "layers", "attentions")):
+        return layers_containing(word)
+    return f"{blocks}{glob.escape(word)}*"
+
+
+def _put_optimizer(draft: Draft, train: KeySection) -> None:
+    name = train.get("optimizer", str, "adamw")
+    rate = train.get("lr", float, 1e-6)
+    arguments = train.section("optimizer_params")
+    ours, weight_decay = _OPTIMIZERS.get(name.value.lower(), (None, None))
+    if name.value.lower().startswith(("prodigy", "dadapt")) and rate.value < _MIN_PRODIGY_LR:
+        rate.value = 1.0
+    draft.put("optimizer.weight_decay", weight_decay)
+    if ours not in (None, "adafactor"):
+        draft.put("optimizer.eps", _EPSILON)
+    check_fixed_optimizer_options(ours, rate, arguments, relative_by_default=False)
+    put_optimizer(draft, name, ours, rate, arguments)
+
+
+def _put_schedule(draft: Draft, train: KeySection) -> None:
+    schedule = train.get("lr_scheduler", str, "constant")
+    options = train.section("lr_scheduler_params")
+    if schedule.value == "linear":  # torch's LinearLR, which rises from a third of the rate unless it is told otherwise
+        start = options.get("start_factor", float, 1 / 3)
+        end = options.get("end_factor", float, 1)
+        if start.value == 1 and end.value == 0:
+            draft.put("optimizer.schedule", "linear", schedule, start, end)
+        else:
+            schedule.lose("ai-toolkit's `linear` does not decay from the full rate to 0; constant stands in")
+        return
+    put_schedule(draft, schedule, _SCHEDULES)
+    if schedule.value == "constant_with_warmup":
+        warmup = options.get("num_warmup_steps", int, 1000)
+        draft.put("optimizer.warmup_steps", in_optimizer_steps(warmup, batches_per_step(train)), warmup)
+
+
+def _ignore_unused_ema(draft: Draft, ema: KeySection) -> None:
+    if not ema.get("use_ema", bool).value:
+        ema.ignore_all("the moving average is off")
+
+
+def _check_noise_scheduler(draft: Draft, train: KeySection) -> None:
+    scheduler = train.get("noise_scheduler", str, "")
+    scheduler.ignore("detected from the model")
+    if draft.family in UNET_FAMILIES and scheduler.value == "flowmatch":
+        raise refusal(train, scheduler, Unsupported.FLOW_UNET, "If the model is not SD or SDXL, set model.arch.")
+
+
+def _put_timestep_distribution(draft: Draft, train: KeySection) -> None:
+    key = train.get("timestep_type", str, "sigmoid")
+    timestep_type = key.value
+    for switch in (train.get("linear_timesteps", bool), train.get("linear_timesteps2", bool)):
+        if switch.value:  # an older way to ask for `weighted`, which overrules the type
+            key.ignore()
+            key = switch
+            timestep_type = "weighted"
+
+    distribution, shift = _TIMESTEP_TYPES.get(timestep_type, (None, None))
+    if not draft.put("timesteps.distribution", distribution, key):
+        key.lose("no such distribution here")
+    draft.put("timesteps.shift", shift, key)
+    if timestep_type == "weighted":
+        key.lose("timesteps are uniform, but the loss is not weighted by them here")
+
+
+def _put_timestep_range(draft: Draft, train: KeySection) -> None:
+    """ai-toolkit's range counts from the noise and ours from the image, so its steps 0 to 800 are our 0.2 to 1."""
+    first = train.get("min_denoising_steps", int, 0)
+    last = train.get("max_denoising_steps", int, TIMESTEPS)
+    if first.value <= 0 and last.value >= TIMESTEPS - 1:
+        train.ignore("min_denoising_steps max_denoising_steps")
+        return
+    lowest = max(TIMESTEPS - last.value, 0) / TIMESTEPS
+    highest = max(TIMESTEPS - first.value, 0) / TIMESTEPS
+    distribution = draft.get("timesteps.distribution")
+    is_even = distribution is None or (distribution == "uniform" and draft.get("timesteps.shift") == 1)
+    if draft.put("timesteps.range", [lowest, highest], first, last) and not is_even:
+        limit = first if first.value else last
+        limit.lose("the distribution is squeezed into timesteps.range here, not cut off")
+
+
+def _put_loss(draft: Draft, train: KeySection) -> None:
+    loss = train.get("loss_type", str, "mse")
+    if loss.value == "pseudo_huber":
+        draft.put("loss.kind", "huber", loss)
+        draft.put("loss.huber_delta", _PSEUDO_HUBER_DELTA, loss)
+    elif loss.value != "mse":
+        loss.lose(OTHER_LOSS)
+    elif loss.is_given:
+        draft.copy("loss.kind", loss)
+
+
+def _put_save_interval(draft: Draft, process: KeySection) -> None:
+    every = process.section("save").get("save_every", int, 1000)
+    put_save_interval(draft, in_optimizer_steps(every, batches_per_step(process.section("train"))), every)
+
+
+def _put_upload(draft: Draft, save: KeySection) -> None:
+    push = save.get("push_to_hub", bool)
+    if push.value:
+        private = save.get("hf_private", bool, False)
+        put_upload(draft, save.get("hf_repo_id", str), private.value, push, *given(private))
+
+
+def _put_trackers(draft: Draft, process: KeySection) -> None:
+    logging = process.section("logging")
+    switches = {"tensorboard": process.get("log_dir", str), "wandb": logging.get("use_wandb", bool)}
+    trackers = {tracker: key for tracker, key in switches.items() if key.value}
+    if trackers:
+        draft.put("report.trackers", list(trackers), *trackers.values())
+    if "wandb" in trackers:
+        draft.copy("report.project", logging.get("project_name", str, "ai-toolkit"))
+    logging.ignore("project_name")
+
+
+def _put_quantisation(draft: Draft, model: KeySection) -> None:
+    switch = model.get("quantize", bool)
+    if not switch.value:
+        return
+    qtype = model.get("qtype", str, "qfloat8")
+    if qtype.value in _QUANTISED:
+        draft.put("train.quantise", _QUANTISED[qtype.value], switch, qtype)
+        return
+    weight_type = qtype.value.partition("|")[0]  # which a recovery adapter's path may follow
+    stand_in = "int8" if weight_type.endswith("8") else "nf4"
+    if draft.put("train.quantise", stand_in, switch, qtype):
+        qtype.lose(f"{stand_in} stands in, without any recovery adapter")
+
+
+def _note_variables(draft: Draft, process: KeySection) -> None:
+    if "${" in str([draft.values, draft.sources]):
+        draft.notes.append("${NAME} is expanded only in paths here. Anywhere else, replace it with its value.")
+
+
+IMPORTER = Importer("ai-toolkit", _recognises, _open_file, _rules(), _REASONS)

@@ -1,0 +1,534 @@
+"""SimpleTuner. The defaults in this table are those of its registry of fields. Its `validation` is our `sample`."""
+
+import re
+from pathlib import Path
+
+from trainer.commands.importing.common_data import PROMPT_LACKS_REFERENCE, put_controlnet
+from trainer.commands.importing.common_training import (
+    ATTENTION,
+    CONTEXT_ATTENTION,
+    TextEncoderFile,
+    precision,
+    put_batch,
+    put_loss,
+    put_lycoris,
+    put_optimizer,
+    put_rank,
+    put_schedule,
+    put_trackers,
+    put_upload,
+)
+from trainer.commands.importing.draft import ONE_REFERENCE, OPTIONAL_REFERENCES, SEVERAL_REFERENCES, Draft, Rule
+from trainer.commands.importing.files import ForeignFile, any_match, read_foreign_file
+from trainer.commands.importing.keys import (
+    ForeignKey,
+    KeyReasons,
+    KeySection,
+    given,
+    lose,
+)
+from trainer.commands.importing.rules import (
+    Copy,
+    CopyIfOn,
+    ExceptFamilies,
+    ForFamilies,
+    Ignore,
+    Importer,
+    Refuse,
+    Unsupported,
+    other_than,
+    refusal,
+    refuse_editing_models,
+    refuse_unsupported_models,
+)
+from trainer.commands.importing.simpletuner_data import put_backends, put_data
+
+_TELLING_KEYS = r"(--)?(model_family|model_flavour|data_backend_config|lycoris_config)|--(model_type|lora_type)"
+
+# By family and flavour. The first is the default, and a flavour that is missing is one that we cannot train.
+_MODELS = {
+    "flux": {
+        "krea": "black-forest-labs/FLUX.1-Krea-dev",
+        "dev": "black-forest-labs/FLUX.1-dev",
+        "schnell": "black-forest-labs/FLUX.1-schnell",
+        "kontext": "black-forest-labs/FLUX.1-Kontext-dev",
+    },
+    "flux2": {
+        "klein-9b": "black-forest-labs/FLUX.2-klein-base-9B",
+        "klein-4b": "black-forest-labs/FLUX.2-klein-base-4B",
+        "dev": "black-forest-labs/FLUX.2-dev",
+    },
+    "qwen_image": {
+        "v2.0": "Qwen/Qwen-Image-2512",
+        "v1.0": "Qwen/Qwen-Image",
+        "edit-v1": "Qwen/Qwen-Image-Edit",
+        "edit-v2": "Qwen/Qwen-Image-Edit-2509",
+        "edit-v2+": "Qwen/Qwen-Image-Edit-2509",
+        "edit-v3": "Qwen/Qwen-Image-Edit-2511",
+    },
+    "z_image": {
+        "turbo-ostris-v2": "Tongyi-MAI/Z-Image-Turbo",
+        "turbo": "Tongyi-MAI/Z-Image-Turbo",
+        "base": "Tongyi-MAI/Z-Image",
+    },
+    "sd3": {"medium": "stabilityai/stable-diffusion-3.5-medium", "large": "stabilityai/stable-diffusion-3.5-large"},
+    "sdxl": {"base-1.0": "stabilityai/stable-diffusion-xl-base-1.0"},
+    "sd1x": {
+        "dreamshaper": "Lykon/dreamshaper-8",
+        "1.5": "stable-diffusion-v1-5/stable-diffusion-v1-5",
+        "1.4": "CompVis/stable-diffusion-v1-4",
+    },
+    "sd2x": {"pseudoflex-v2": "bghira/pseudo-flex-v2", "2.1": "stabilityai/stable-diffusion-2-1"},
+    "legacy": {},  # older releases' name for SD 1 and 2
+}
+# By family and flavour, how many references an editing model takes.
+_EDITING_MODELS = {
+    ("flux", "kontext"): ONE_REFERENCE,
+    ("qwen_image", "edit-v1"): ONE_REFERENCE,
+    ("qwen_image", "edit-v2"): SEVERAL_REFERENCES,
+    ("qwen_image", "edit-v2+"): SEVERAL_REFERENCES,
+    ("qwen_image", "edit-v3"): SEVERAL_REFERENCES,
+}
+# The default assistant LoRAs, as a repository and a file.
+_ASSISTANTS = {
+    ("flux", "schnell"): ("ostris/FLUX.1-schnell-training-adapter", None),
+    ("z_image", "turbo"): ("ostris/zimage_turbo_training_adapter", "zimage_turbo_training_adapter_v1.safetensors"),
+    ("z_image", "turbo-ostris-v2"): (
+        "ostris/zimage_turbo_training_adapter",
+        "zimage_turbo_training_adapter_v2.safetensors",
+    ),
+}
+_SD_FAMILIES = ("sdxl", "sd1x", "sd2x", "legacy")
+_FLOW_FAMILIES = ("flux", "flux2", "qwen_image", "z_image", "sd3")
+_MODEL_PATH_KEYS = "pretrained_model_name_or_path pretrained_transformer_model_name_or_path"
+
+
+def _rules() -> tuple[Rule, ...]:
+    """The table, in the order in which it is applied. It is a function only so that it can name those below it."""
+    families = [*_MODELS, *(family.replace("_", "-") for family in _MODELS)]
+    return (
+        Refuse("control", Unsupported.IMAGE_CHANNELS),
+        Refuse("model_family", Unsupported.VIDEO, "^wan|video"),
+        Refuse("model_family", Unsupported.FAMILY, other_than(families)),
+        Refuse("model_flavour", Unsupported.FAMILY, "refiner"),
+        Refuse("model_type", Unsupported.FAMILY, "deepfloyd"),
+        Refuse("pixart_sigma kolors smoldit", Unsupported.FAMILY),
+        Refuse("slider_lora_target", Unsupported.SLIDER),
+        Refuse("distillation_method", Unsupported.DISTILLATION),
+        *refuse_unsupported_models(_MODEL_PATH_KEYS),
+        # The model
+        _put_model,
+        _detect_editing,
+        _detect_controlnet,
+        _put_assistant_lora,
+        Ignore("disable_assistant_lora assistant_lora_path assistant_lora_weight_name"),
+        ForFamilies(["flux"], TextEncoderFile("pretrained_t5_model_name_or_path", "text_encoder_2")),
+        ForFamilies(["sd3"], TextEncoderFile("pretrained_t5_model_name_or_path", "text_encoder_3")),
+        _put_vae,
+        ForFamilies(["flux"], Copy("flux_guidance_value", float, "model.guidance")),
+        Copy("output_dir", Path, "output_dir"),
+        Copy("seed", int, "seed"),
+        Copy("revision", str, "model.revision"),
+        Copy("variant", str, "model.variant"),
+        Copy("tokenizer_max_length", int, "model.max_tokens"),
+        # The training
+        Copy("gradient_checkpointing", bool, "train.gradient_checkpointing"),
+        Copy("caption_dropout_probability", float, "captions.dropout", default=0.1),
+        Copy("aspect_bucket_alignment", int, "data.bucket_step"),
+        put_data,
+        _put_batch_and_length,
+        Copy("mixed_precision", str, "train.precision", convert=precision),
+        Copy("dynamo_backend", str, "train.compile", convert=lambda backend: None if backend == "no" else True),
+        _put_adapter,
+        _put_optimizer,
+        _put_schedule,
+        _put_gradient_clipping,
+        _put_ema,
+        # The loss and the noise
+        put_loss,
+        ForFamilies(_FLOW_FAMILIES, Ignore("snr_gamma prediction_type"), _put_flow_timesteps),
+        ExceptFamilies(
+            _FLOW_FAMILIES,
+            Copy("prediction_type", str, "model.prediction_type"),
+            CopyIfOn("rescale_betas_zero_snr", bool, "model.zero_terminal_snr"),
+            CopyIfOn("snr_gamma", float, "loss.min_snr_gamma"),
+            _put_offset_noise,
+        ),
+        Ignore("offset_noise noise_offset noise_offset_probability"),
+        # The outputs
+        CopyIfOn(("checkpoint_step_interval", "checkpointing_steps"), int, "checkpoint.every"),
+        Copy("checkpoints_total_limit", int, "checkpoint.keep", default=5),
+        _put_trackers_and_upload,
+        _put_samples,
+        # The memory
+        Copy("base_model_precision", str, "train.quantise", convert=_quantisation),
+    )
+
+
+_SAMPLE_OPTIONS = (
+    Copy("validation_negative_prompt", str, "sample.negative_prompt"),
+    Copy("validation_guidance", float, "sample.guidance"),
+    Copy("validation_num_inference_steps", int, "sample.steps"),
+    Copy("num_validation_images", int, "sample.images"),
+)
+
+_REASONS = KeyReasons(
+    needless={
+        "secrets are never copied; log in, or set them in the environment": """
+            aws_access_key_id aws_secret_access_key aws_session_token *_api_key *_token""",
+        "attention uses torch's fastest kernel": "attention_mechanism fuse_qkv_projections enable_xformers_*",
+        "the cache is managed automatically here": """
+            cache_dir* vae_cache_* text_cache_* *_embeds vae_batch_size vae_enable_* vae_dtype keep_vae_loaded
+            compress_disk_cache skip_file_discovery preserve_data_backend_cache hash_filenames metadata_*
+            text_encoder_batch_size write_batch_size read_batch_size image_processing_batch_size""",
+        "loading and devices are managed automatically here": """
+            offload_during_* quantize_via dataloader_prefetch* *workers *worker_count torch_num_threads
+            aws_max_pool_connections gradient_checkpointing_* dynamo_* ema_device base_model_default_dtype
+            bypass_mode""",
+        "no image is dropped to fill a batch": """
+            disable_bucket_pruning allow_dataset_oversubscription aspect_bucket_rounding strict_epoch_limit""",
+        "unusable images are skipped and listed, never deleted": "delete_*_images ignore_missing_files",
+        "logs go under output_dir": "logging_dir tracker_run_name debug_* print_*",
+        "both layouts are exported": "lora_format",
+        "not about training": "id i_know_what_i_am_doing _metadata",
+    },
+    lost={
+        "not offered here; `steadytune plan --gpu-memory` suggests other ways to save memory": """
+            *_precision quantiz* sdnq_* ramtorch* musubi_* *group_offload* optimizer_*offload*""",
+        "lora.dropout drops an adapter's input instead": "*dropout",
+        "images are scaled to their bucket whatever their size, and none is filtered out": """
+            minimum_* maximum_* target_downsample_size max_upscale_threshold""",
+        "every image is used `repeats` times in every epoch": """
+            probability max_num_samples start_* end_* data_backend_sampling ignore_epochs""",
+        "samples are generated by the stock pipeline, from sample.prompts and `seed`": "validation_* ema_validation",
+        "see the validation keys, which hold out a share of the images": "eval* num_eval_images",
+        "only the final export is uploaded": "push_checkpoints_to_hub push_to_hub_background publishing_config",
+        "see the controlnet keys, and a source's `references` and `mask`": "control* conditioning*",
+        "only for video or audio": "video audio* framerate",
+        "see the distributed keys, and the launcher": """
+            fsdp_* deepspeed_config accelerate_* context_parallel_* num_machines""",
+        "the schedules here are constant, linear and cosine, down to 0": "lr_*",
+        "see lora.targets; all layers share one factor": "apply_preset",
+    },
+    neutral={
+        **dict.fromkeys(("base_model_precision", *(f"text_encoder_{n}_precision" for n in "1234")), ("no_change",)),
+        **dict.fromkeys(("probability", "multiplier", "ema_update_interval", "context_parallel_size"), (1,)),
+        **dict.fromkeys(("validation_lycoris_strength", "lr_num_cycles", "num_machines"), (1,)),
+        "resume_from_checkpoint": ("latest",),
+        "flux_guidance_mode": ("constant",),
+        "lora_init_type": ("default",),
+        "peft_lora_mode": ("standard",),
+        "validation_disable_unconditional": (True,),
+        "disable_benchmark": (True,),
+    },
+)
+
+_FLUX_TARGETS = {
+    "all": [*ATTENTION, *CONTEXT_ATTENTION],
+    "context": CONTEXT_ATTENTION,
+    "context+ffs": [*CONTEXT_ATTENTION, "ff_context.net.0.proj", "ff_context.net.2"],
+    "all+ffs": [*ATTENTION, *CONTEXT_ATTENTION, "net.0.proj", "net.2", "proj_mlp", "proj_out"],
+}
+# Our optimizer's name, with the weight decay, epsilon and second beta that SimpleTuner defaults to.
+_OPTIMIZERS = {
+    "adamw_bf16": ("adamw", 0.01, 1e-6, 0.999),
+    "torch-adamw": ("adamw", 0.01, 1e-8, 0.999),
+    "torch-adam": ("adamw", 0.0, 1e-8, 0.999),
+    "optimi-adamw": ("adamw", 0.0, 1e-6, 0.99),
+    "bnb-adamw": ("adamw", 0.01, 1e-6, 0.999),
+    "bnb-adamw-paged": ("adamw", 0.01, 1e-6, 0.999),
+    "bnb-adamw8bit": ("adamw8bit", 0.01, 1e-6, 0.999),
+    "bnb-adamw8bit-paged": ("adamw8bit", 0.01, 1e-6, 0.999),
+    "ao-adamw8bit": ("adamw8bit", 0.01, 1e-6, 0.999),
+    "adamw_schedulefree": ("schedulefree", 0.01, 1e-8, 0.999),
+}
+_SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear"}
+_QUANTISED = {"int8": "int8", "fp8": "fp8", "nf4": "nf4", "int4": "nf4"}
+
+
+def _recognises(file: ForeignFile) -> bool:
+    names = file.names()
+    if not file.is_list:
+        return file.syntax != "YAML" and any_match(_TELLING_KEYS, names)
+    has_location = any_match(r"instance_data_dir|dataset_name|aws_\w+|csv_\w+", names)
+    return "dataset_type" in names or (has_location and any_match("id|type", names))
+
+
+def _open_file(draft: Draft) -> KeySection | None:
+    args = draft.open_section(draft.file.path, "", {})
+    if draft.file.is_list:
+        draft.reference_counts = OPTIONAL_REFERENCES
+        put_backends(draft, args, draft.file.path, draft.file.content)
+        draft.notes.append("A data backend file says nothing of the model or the training, so those have our defaults.")
+        return None
+    for name, value in draft.file.content.items():
+        args.add(name.removeprefix("--"), value)
+    return args
+
+
+def _flavour(draft: Draft, args: KeySection) -> ForeignKey:
+    default = next(iter(_MODELS.get(draft.family, {})), "")
+    return args.get("model_flavour", str, default)
+
+
+def _method(args: KeySection) -> ForeignKey:
+    # SimpleTuner's default is `full`, but a file with a rank and no type almost surely means a LoRA.
+    default = "lora" if args.has("lora_rank") or args.has("lora_type") else "full"
+    return args.get("model_type", str, default)
+
+
+def _put_model(draft: Draft, args: KeySection) -> None:
+    family = args.get("model_family", str, "")
+    path = args.get("pretrained_model_name_or_path", Path)
+    draft.family = family.value.lower().replace("-", "_")
+    flavour = _flavour(draft, args)
+    family.ignore("detected from the model")
+    if draft.copy("model.path", path):
+        flavour.ignore("the model's path overrules it")
+        return
+    hub_id = _MODELS.get(draft.family, {}).get(flavour.value)
+    if not draft.put("model.path", hub_id, family, flavour) and flavour.is_given:
+        flavour.lose("not a flavour that is known here; name its model in model.path")
+
+
+def _detect_editing(draft: Draft, args: KeySection) -> None:
+    model = (draft.family, _flavour(draft, args).value)
+    if draft.family == "flux2":
+        draft.reference_counts = OPTIONAL_REFERENCES
+    elif model in _EDITING_MODELS:
+        draft.reference_counts = _EDITING_MODELS[model]
+    else:
+        other_editing_flavours = Refuse("model_flavour", Unsupported.FAMILY, "kontext|edit|i2i")
+        draft.apply(args, [other_editing_flavours, *refuse_editing_models(_MODEL_PATH_KEYS)])
+
+
+def _detect_controlnet(draft: Draft, args: KeySection) -> None:
+    controlnet = args.get("controlnet", bool)
+    if not controlnet.value:
+        args.ignore("controlnet_*")
+        return
+    method = _method(args)
+    if method.value != "full":
+        raise refusal(args, controlnet, Unsupported.IMAGE_ADAPTER, "For a full ControlNet, set model_type to full.")
+    if draft.family not in ("flux", *_SD_FAMILIES) or draft.needs_references:
+        raise refusal(args, controlnet, Unsupported.CONTROLNET_FAMILY)
+    put_controlnet(draft, args.get("controlnet_model_name_or_path", Path), controlnet, method)
+
+
+def _put_assistant_lora(draft: Draft, args: KeySection) -> None:
+    """SimpleTuner trains a distilled flavour with an assistant LoRA, unless it is told not to."""
+    model = (draft.family, _flavour(draft, args).value)
+    if args.get("disable_assistant_lora", bool).value or model not in _ASSISTANTS:
+        return
+    default_repository, default_file = _ASSISTANTS[model]
+    path = args.get("assistant_lora_path", Path, default_repository)
+    file = args.get("assistant_lora_weight_name", str, default_file if path.value == default_repository else None)
+    location = path.value
+    if file.value and not location.endswith(".safetensors"):
+        location += f"/{file.value}"
+    draft.put("model.training_adapter", location, path, file)
+
+
+def _put_vae(draft: Draft, args: KeySection) -> None:
+    vae = args.get("pretrained_vae_model_name_or_path", Path, "")
+    if "sdxl" in vae.value and draft.family != "sdxl":
+        vae.ignore("SimpleTuner ignores SDXL's VAE for other families")
+    else:
+        draft.copy_if_on("model.vae", vae)
+
+
+def _quantisation(base_model_precision: str) -> str | None:
+    """Our name for a precision, whichever library follows it: `int8-quanto` is `int8`."""
+    return _QUANTISED.get(base_model_precision.partition("-")[0])
+
+
+def _put_batch_and_length(draft: Draft, args: KeySection) -> None:
+    accumulation = args.get("gradient_accumulation_steps", int, 1)
+    put_batch(draft, [args.get("train_batch_size", int, 4)], accumulation, args.get("num_processes", int))
+    if draft.copy_if_on("train.steps", args.get("max_train_steps", int)):
+        args.ignore("num_train_epochs")
+    else:
+        draft.copy_if_on("train.epochs", args.get("num_train_epochs", int, 1))
+
+
+def _put_adapter(draft: Draft, args: KeySection) -> None:
+    if draft.method != "controlnet":
+        draft.copy("method", _method(args))
+    if draft.method in ("full", "controlnet"):
+        args.ignore("lora_type lora_rank lora_alpha lora_dropout lycoris_config flux_lora_target")
+        return
+
+    lora_type = args.get("lora_type", str, "standard")
+    if lora_type.value.lower() == "lycoris":
+        file = draft.find_file(args.get("lycoris_config", Path, "config/lycoris_config.json"))
+        assert file
+        options = draft.open_section(file, "lycoris_config.", read_foreign_file(file).content)
+        put_lycoris(draft, options, options.get("linear_dim", int, 4), options.get("linear_alpha", float, 1))
+        draft.put("lora.kind", draft.get("lora.kind"), lora_type)  # which only records that `lora_type` was carried
+        args.ignore("lora_rank lora_alpha lora_dropout flux_lora_target")
+    else:
+        dora = args.get("use_dora", bool)
+        draft.put("lora.kind", "dora" if dora.value else "lora", lora_type, dora)
+        put_rank(draft, args.get("lora_rank", int, 16), args.get("lora_alpha", float))
+        draft.copy_if_on("lora.dropout", args.get("lora_dropout", float, 0.1))
+        _put_targets(draft, args)
+        args.ignore("lycoris_config")
+
+    draft.copy("lora.init_from", args.get("init_lora", Path))
+    trains_text_encoder = args.get("train_text_encoder", bool)
+    if draft.family in _SD_FAMILIES:
+        draft.copy_if_on("lora.text_encoder", trains_text_encoder)
+    elif trains_text_encoder.value:
+        trains_text_encoder.lose("text encoders are adapted only for SD and SDXL here")
+
+
+def _put_targets(draft: Draft, args: KeySection) -> None:
+    """SimpleTuner adapts attention alone, which is less than our defaults do."""
+    listed = args.get("peft_lora_target_modules")
+    if isinstance(listed.value, list) and draft.copy("lora.targets", listed):
+        args.ignore("flux_lora_target")
+    elif draft.family == "flux":
+        preset = args.get("flux_lora_target", str, "all")
+        if not draft.put("lora.targets", _FLUX_TARGETS.get(preset.value), preset):
+            preset.lose("no such preset here; see lora.targets")
+    elif draft.family in _MODELS:
+        draft.put("lora.targets", [*ATTENTION, "to_qkv_mlp_proj"] if draft.family == "flux2" else ATTENTION)
+        args.ignore("flux_lora_target")
+
+
+def _put_optimizer(draft: Draft, args: KeySection) -> None:
+    name = args.get("optimizer", str, "adamw_bf16")
+    options = args.get("optimizer_config", str, "")
+    ours = None
+    if name.value in _OPTIMIZERS:
+        ours, weight_decay, epsilon, default_beta2 = _OPTIMIZERS[name.value]
+        draft.put("optimizer.weight_decay", weight_decay)
+        draft.put("optimizer.eps", epsilon)
+        draft.put("optimizer.betas", [0.9, default_beta2])
+    rate = args.get("learning_rate", float, 4e-7)
+    # Split only at the commas before a name, as in `betas=(0.8, 0.9),eps=1e-7`.
+    items = re.split(r",(?=\s*[A-Za-z_]\w*\s*=)", options.value) if options.value else []
+    put_optimizer(draft, name, ours, rate, args.arguments(options, items))
+
+    beta1 = args.get("optimizer_beta1", float)
+    beta2 = args.get("optimizer_beta2", float)
+    if ours and beta1.is_given and beta2.is_given:
+        draft.put("optimizer.betas", [beta1.value, beta2.value], beta1, beta2)
+    if draft.get("lora.text_encoder"):
+        draft.copy("optimizer.text_encoder_lr", args.get("text_encoder_lr", float))
+
+
+def _put_schedule(draft: Draft, args: KeySection) -> None:
+    schedule = args.get("lr_scheduler", str, "constant_with_warmup")
+    warmup = args.get("lr_warmup_steps", int)
+    if schedule.value in ("cosine", "cosine_with_restarts", "sine"):
+        draft.put("optimizer.schedule", "cosine", schedule)
+        schedule.lose("SimpleTuner's rate oscillates with a period set by lr_warmup_steps; this one decays once")
+    elif schedule.value == "polynomial":
+        power = args.get("lr_power", float, 0.8)
+        draft.put("optimizer.schedule", "linear", schedule, power)
+        if power.value != 1:
+            power.lose("the rate decays linearly here")
+    else:
+        put_schedule(draft, schedule, _SCHEDULES)
+
+    if schedule.value == "constant" and draft.get("optimizer.name") != "schedulefree":
+        warmup.ignore("SimpleTuner's `constant` has no warm-up")
+    else:
+        draft.copy("optimizer.warmup_steps", warmup)
+
+
+def _put_gradient_clipping(draft: Draft, args: KeySection) -> None:
+    limit = args.get("max_grad_norm", float, 2.0)
+    method = args.get("grad_clip_method", str, "value")
+    draft.put("train.max_grad_norm", limit.value, limit, method)
+    if limit.value and method.value != "norm":
+        method.lose("the gradient's norm is clipped to max_grad_norm here, not each of its values")
+
+
+def _put_ema(draft: Draft, args: KeySection) -> None:
+    use_ema = args.get("use_ema", bool)
+    if not use_ema.value:
+        args.ignore("ema_decay ema_cpu_only ema_update_interval ema_validation")
+        return
+    decay = args.get("ema_decay", float, 0.995)
+    if draft.put("ema.decay", decay.value, use_ema, decay):
+        draft.copy_if_on("ema.on_cpu", args.get("ema_cpu_only", bool))
+
+
+def _put_flow_timesteps(draft: Draft, args: KeySection) -> None:
+    uniform = args.get("flow_use_uniform_schedule", bool)
+    if uniform.value:
+        draft.put("timesteps.distribution", "uniform", uniform)
+        args.ignore("flow_sigmoid_scale")
+    else:
+        draft.copy("timesteps.logit_std", args.get("flow_sigmoid_scale", float))
+
+    shift = args.get(("flow_schedule_shift", "flux_schedule_shift"), float, 3.0)
+    automatic = args.get(("flow_schedule_auto_shift", "flux_schedule_auto_shift"), bool)
+    if automatic.value:
+        automatic.ignore("the same as the default here")
+        shift.ignore("flow_schedule_auto_shift overrules it")
+    else:
+        draft.put("timesteps.shift", shift.value or 1.0, shift)
+
+
+def _put_offset_noise(draft: Draft, args: KeySection) -> None:
+    offset = args.get("noise_offset", float, 0.1)
+    probability = args.get("noise_offset_probability", float, 0.25)
+    switch = args.get("offset_noise", bool)
+    if switch.value and probability.value:
+        draft.put("loss.noise_offset", offset.value, switch, offset, probability)
+        if probability.value < 1:
+            probability.lose("every sample gets the offset here")
+
+
+def _put_trackers_and_upload(draft: Draft, args: KeySection) -> None:
+    put_trackers(draft, args.get("report_to", str), args.get("tracker_project_name", str))
+    repository = args.get("hub_model_id", str)
+    push = args.get("push_to_hub", bool)
+    if push.value:
+        private = args.get("model_card_private", bool, True)
+        put_upload(draft, repository, private.value, push, *given(private))
+    args.ignore("hub_model_id model_card_private")
+
+
+def _put_samples(draft: Draft, args: KeySection) -> None:
+    if not _put_prompts(draft, args):
+        for name, key in args.keys.items():
+            if name.startswith("validation_") and not name.startswith("validation_prompt"):
+                key.ignore()
+        return
+
+    draft.apply(args, _SAMPLE_OPTIONS)
+    every = args.get(("validation_step_interval", "validation_steps"), int, 100)
+    disabled = args.get("validation_disable", bool)
+    if disabled.value:
+        disabled.ignore("sample.every is left out")
+        every.ignore()
+    else:
+        draft.copy_if_on("sample.every", every)
+
+    size = args.get("validation_resolution")
+    if match := re.fullmatch(r"\s*(\d{1,5})(?:x(\d{1,5}))?\s*(,.*)?", str(size.value)):
+        width, height, further_sizes = match.groups()
+        draft.put("sample.width", int(width), size)
+        draft.put("sample.height", int(height or width), size)
+        if further_sizes:
+            size.lose("samples have one size here, the first")
+
+
+def _put_prompts(draft: Draft, args: KeySection) -> bool:
+    """Convert `validation_prompt` and the user's library of prompts, and return whether any was kept."""
+    prompts = given(args.get("validation_prompt", str))
+    if file := draft.find_file(args.get("user_prompt_library", Path), is_required=False):
+        library = draft.open_section(file, "user_prompt_library.", read_foreign_file(file).content)
+        prompts += [key for key in library.keys.values() if isinstance(key.value, str)]
+    if draft.needs_references:
+        draft.notes.append("SimpleTuner takes its samples' references from the data. Here, list them in sample.pairs.")
+        lose(prompts, PROMPT_LACKS_REFERENCE)
+        return False
+    return draft.put("sample.prompts", [key.value for key in prompts] or None, *prompts)
+
+
+IMPORTER = Importer("SimpleTuner", _recognises, _open_file, _rules(), _REASONS)
