@@ -28,7 +28,7 @@ from trainer.cluster.topology import separate_tasks
 from trainer.storage import locate
 
 if TYPE_CHECKING:
-    from trainer.commands.inspection.status import RunStatus
+    from trainer.commands.status import RunStatus
 
 _COMMANDS_WITH_RANKS = ("run", "sample", "compare", "selftest")
 _STATUS_PATIENCE_SECONDS = 15  # short, since someone is waiting for the answer
@@ -114,7 +114,7 @@ def status(
 ) -> None:
     """Show whether a run is running, stopped, failed, lost or done, and how far it is."""
     with command(as_json=as_json):
-        from trainer.commands.inspection.status import status_of
+        from trainer.commands.status import status_of
 
         if overrides and not config_file:
             raise UsageError("--set changes a config, so it needs --config.")

@@ -11,7 +11,7 @@ from trainer.cli.invocation import ConfigOption, JsonOption, SetOption, command,
 from trainer.config.loading import shipped_configs
 
 if TYPE_CHECKING:
-    from trainer.commands.inspection.forecast import Forecast
+    from trainer.commands.plan import Forecast
 
 app = typer.Typer()
 
@@ -29,7 +29,7 @@ def init(
 ) -> None:
     """Write a commented config for a model and its data."""
     with command(as_json=as_json):
-        from trainer.commands.inspection.starter import write_starter
+        from trainer.commands.init import write_starter
 
         write_starter(model, data, caption, out)
     say(f"Wrote {out}. `steadytune plan` shows its steps and memory, and `steadytune run` trains it.")
@@ -62,7 +62,7 @@ def plan(
         config = trainer.load_config(config_file, overrides or ())
         if config.data.sources:
             _check_sources_exist(config)
-        from trainer.commands.inspection.forecast import forecast
+        from trainer.commands.plan import forecast
 
         result = forecast(config, ranks, card_bytes, nodes)
     _say_forecast(result)
@@ -86,7 +86,7 @@ def preview(
     with command(as_json=as_json):
         config = trainer.load_config(config_file, overrides or ())
         _check_sources_exist(config)
-        from trainer.commands.inspection.preview import write_preview
+        from trainer.commands.preview import write_preview
 
         result = write_preview(config, out, limit)
     say(f"Wrote {count(result.samples, 'sample')} to {result.index}. Open {result.page} to look at them.")

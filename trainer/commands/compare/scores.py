@@ -15,7 +15,7 @@ from trainer.base import activity
 from trainer.base.concurrency import batched
 from trainer.base.errors import UsageError
 from trainer.base.text import count
-from trainer.cache.plan.pixels import Crop, first_frame, reading_threads, render_all
+from trainer.cache.crops import Crop, first_frame, reading_threads, render_all
 from trainer.commands.compare.grid import BASE_ROW, GridRow
 from trainer.commands.inspection.survey import Survey
 from trainer.config import Config
