@@ -1,8 +1,8 @@
 """`steadytune compare`: a page with runs, their steps and strengths side by side, made on one rank or many.
 
 The page is a grid. Each row is one step of one run at one strength, and each column is one prompt and seed. All rows
-are sampled by the `sample` keys and the seed of the first run's newest checkpoint, unless `--set` changes them. Relative
-paths in a run's config count from the working folder.
+are sampled by the `sample` keys and the seed of the first run's newest checkpoint, unless `--set` changes them.
+Relative paths in a run's config count from the working folder.
 """
 
 import io

@@ -16,8 +16,8 @@ from trainer.base.concurrency import batched
 from trainer.base.errors import UsageError
 from trainer.base.text import count
 from trainer.cache.crops import Crop, first_frame, reading_threads, render_all
+from trainer.cache.data_checks import checked_plan
 from trainer.commands.compare.grid import BASE_ROW, GridRow
-from trainer.commands.inspection.survey import Survey
 from trainer.config import Config
 from trainer.families import Family
 from trainer.families.inputs.latents import to_pixels
@@ -41,7 +41,10 @@ _MIN_OF_TRAINING_DIVERSITY = 0.5
 
 
 class TrainingImages:
-    """The images of all the runs together, so that the runs' scores are comparable. Class images are left out."""
+    """The images of all the runs together, so that the runs' scores are comparable. Class images are left out.
+
+    So are validation sources. Of a larger data set, the scores use 1,000 images.
+    """
 
     def __init__(self, runs: Sequence[Config], family: Family) -> None:
         self.names: list[str] = []
@@ -77,7 +80,7 @@ class TrainingImages:
 def _subject_crops(config: Config, family: Family) -> dict[str, tuple[Config, Crop]]:
     """The first crop of each image of the run's subject, by the hash of the image's bytes."""
     try:
-        images = Survey(config, family).plan.images
+        images = checked_plan(config, family).images
     except UsageError as error:
         raise UsageError(
             f"--scores needs the training images of {config.locate(config.output_dir)}. If they have moved, "
