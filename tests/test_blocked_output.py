@@ -8,6 +8,7 @@ import signal
 import sys
 import termios
 import threading
+import weakref
 from contextlib import ExitStack
 from functools import partial
 
@@ -16,7 +17,10 @@ import pytest
 import trainer
 from tests.processes import ForkedJob, Job, pipe, started_ranks
 from tests.projects import assert_identical_runs, metrics, saved_steps, sets, state_of
+from trainer.base.concurrency import Background
+from trainer.report.best_effort import BestEffortWriter
 
+DEADLINE = 60
 ENDLESS = sets("train.steps=100000", "train.compile=false", "checkpoint.every=100000")
 CALLBACKS = ("validation={split: 0.01, levels: 1, every: 2}", "sample={prompts: [a dog], steps: 1, every: 2}")
 
@@ -181,3 +185,30 @@ def test_a_damaged_key_in_any_log_costs_only_its_line(project, caplog):
     validations = metrics(project.output, "validation.jsonl")
     assert [(line["step"], "tes#" in line) for line in validations] == [(0, True), (2, False), (4, False)]
     assert caplog.text.count("Passing over 1 unreadable line") == 3 and "cannot be written" not in caplog.text
+
+
+def test_the_background_keeps_one_thread_and_neither_it_nor_an_argument_for_longer_than_needed():
+    background = Background()
+    argument, freed = threading.Event(), threading.Event()
+    weakref.finalize(argument, freed.set)
+    thread = background.submit(threading.current_thread).result(DEADLINE)
+    assert background.submit(lambda _: threading.current_thread(), argument).result(DEADLINE) is thread
+    del argument
+    assert freed.wait(DEADLINE)
+    del background
+    thread.join(DEADLINE)
+    assert not thread.is_alive()
+
+
+def test_a_repeated_write_goes_on_after_a_failure(caplog):
+    attempts = threading.Semaphore(0)
+
+    def fail():
+        attempts.release()
+        raise OSError("planted")
+
+    writer = BestEffortWriter("status.json")
+    writer.repeat(fail, 0.001)
+    assert all(attempts.acquire(timeout=DEADLINE) for _ in range(3))
+    BestEffortWriter.close_all([writer], DEADLINE)
+    assert caplog.text.count("status.json cannot be written") == 1
