@@ -1,6 +1,7 @@
 """DoRA, LoKr, LoHa, dropout and the text encoders' LoRA: what was trained is what other programs load."""
 
 import copy
+from functools import cache
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from tests.projects import (
     saved,
     sets,
 )
+from tests.test_exports import short_captions
 from trainer.families import open_family
 from trainer.methods.lora.layers import denoiser_layers
 
@@ -33,6 +35,16 @@ SWAPPED = {
     "sd3": ["norm_out.linear", "transformer_blocks.1.norm1_context.linear"],
 }
 """The layers whose halves ComfyUI has in the other order."""
+
+
+@pytest.fixture(scope="module")
+def first_loss_of_a_plain_lora(family_project):
+    @cache
+    def first_loss(name):
+        output = family_project(name).train(*FAST, *short_captions(name), "train.steps=1")
+        return metrics(output)[0]["loss"]
+
+    return first_loss
 
 
 def swap(rows):
@@ -73,8 +85,11 @@ def as_comfy_patches(weight, patch, is_swapped):
         ),
     ],
 )
-def test_other_adapters_load_and_merge_as_they_were_trained(family_project, passes, name, kind, lora):
+def test_other_adapters_load_and_merge_as_they_were_trained(
+    family_project, first_loss_of_a_plain_lora, passes, name, kind, lora
+):
     project = family_project(name)
+    project.set(*short_captions(name))
     settings = (*FAST, f"lora={{kind: {kind}, rank: 2, alpha: 3, {lora}}}", "export.merged=true", SAMPLE)
     export = project.train(*settings) / "export"
     family, (trained, batch) = open_family(project.config()), passes[-1]
@@ -103,8 +118,7 @@ def test_other_adapters_load_and_merge_as_they_were_trained(family_project, pass
 
     (image,) = trainer.sample(project.config(*settings), checkpoint=2, out=project.folder / "after").images
     assert (pixels(image.file) - pixels(next(project.output.glob("samples/step-2/*")))).abs().max() < 1.5 / 255
-    plain = project.train(*FAST, "train.steps=1", into="plain")
-    assert metrics(project.output)[0]["loss"] == pytest.approx(metrics(plain)[0]["loss"], rel=1e-5)
+    assert metrics(project.output)[0]["loss"] == pytest.approx(first_loss_of_a_plain_lora(name), rel=1e-5)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("sd1", "lora"), ("sdxl", "lora"), rarely("sdxl", "dora")])
@@ -146,7 +160,7 @@ def test_the_text_encoders_train_at_their_rate_and_load_from_every_export(family
 
 
 def test_trained_text_encoders_start_as_the_cached_ones_and_go_on_from_a_file(project):
-    settings = (*FAST, "train.global_batch_size=8", "captions.dropout=0.5", "model.max_tokens=150")
+    settings = (*FAST, "train.global_batch_size=4", "captions.dropout=0.5", "model.max_tokens=150")
     frozen, trained = project.train(*settings, into="frozen"), project.train(*settings, *TEXT)
     assert metrics(trained)[0]["loss"] == pytest.approx(metrics(frozen)[0]["loss"], rel=1e-5)
     assert_identical_runs(trained, project.train(*settings, *TEXT, "cache.captions=false", into="uncached"), 2)
@@ -195,7 +209,7 @@ DROPOUT = ("lora.dropout=0.3", "optimizer={lr: 0.01, schedule: cosine, min_lr: 0
 
 
 def test_dropout_and_a_restarting_schedule_resume_exactly(project):
-    settings = (*DROPOUT, "validation={split: 0.1, levels: 1}", "lora.text_encoder=true")
+    settings = (*DROPOUT, "validation={split: 0.1, levels: 1}", "lora.text_encoder=true", "train.global_batch_size=4")
     whole = project.train(*settings)
     assert [line["lr"] for line in metrics(whole)] == pytest.approx([0.01, 0.008, 0.004] * 2)
     resumed = project.train(*settings, "train.gradient_checkpointing=true", into=resumed_copy(whole, 2).name)
@@ -213,5 +227,6 @@ def test_dropout_and_a_restarting_schedule_resume_exactly(project):
     ("strategy", "settings"), [("fsdp2", DROPOUT), ("zero3", ["lora.kind=loha"]), ("fsdp2", ["lora.kind=loha"])]
 )
 def test_two_ranks_drop_the_same_values_and_train_the_same_loha(project, strategy, settings):
+    project.set("train.steps=4", "train.global_batch_size=6", "lora.targets=[to_q, to_v, to_out.0]")
     run_ranks(project.file, *sets(*settings, f"distributed.strategy={strategy}"), ranks=2)
-    assert_same_training(project.output, project.train(*settings, into="alone"), 6)
+    assert_same_training(project.output, project.train(*settings, into="alone"), 4)

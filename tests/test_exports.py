@@ -11,8 +11,8 @@ from tests.models import BUILDERS, denoiser_calls, denoiser_of, stock
 from tests.processes import steadytune
 from tests.projects import saved
 from trainer.families import open_family
-from trainer.families.loading import ldm
-from trainer.methods.lora import export
+from trainer.families.loading import conversion
+from trainer.methods.lora import export as lora_export
 from trainer.methods.lora.files import parse_lora
 from trainer.methods.lora.layers import denoiser_layers
 from trainer.methods.lora.layouts import comfy_layout
@@ -25,7 +25,13 @@ MIXED = (
     "train.global_batch_size=2",
     "lora.ranks={to_q: 3, to_out.0: 5}",
 )
+ONE_STEP = ("train.steps=1", "train.global_batch_size=2")
 ONE_OF_EACH = [name for name in BUILDERS if name not in ("flux1-schnell", "flux2-klein", "sd2")]
+
+
+def short_captions(name):
+    """Settings that make a run cheaper. The transformers would otherwise pad each caption to hundreds of tokens."""
+    return () if name in ("sd1", "sd2", "sdxl") else ("model.max_tokens=16", "cache.name=short")
 
 
 def header(file):
@@ -35,7 +41,7 @@ def header(file):
 
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "flux2-klein"])
 def test_both_lora_files_and_the_merged_model_give_the_trained_output(family_project, name):
-    project = family_project(name)
+    project = family_project(name).set(*short_captions(name))
     with denoiser_calls() as calls:
         export = project.train(*MIXED, "export.merged=true") / "export"
     call = calls[-1]
@@ -54,7 +60,7 @@ def test_both_lora_files_and_the_merged_model_give_the_trained_output(family_pro
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_lora_of_every_layer_is_a_start_in_either_layout(family_project, name):
-    project = family_project(name)
+    project = family_project(name).set(*short_captions(name))
     with denoiser_calls() as calls:
         export = project.train(*MIXED, "lora.targets=['*']") / "export"
     for file in FILES:
@@ -66,7 +72,7 @@ def test_a_lora_of_every_layer_is_a_start_in_either_layout(family_project, name)
 
 def test_the_comfy_files_have_the_names_that_it_looks_for(family_project):
     def comfy(name, *settings):
-        return load_file(family_project(name).train("train.steps=1", *settings) / "export" / FILES[1])
+        return load_file(family_project(name).train(*ONE_STEP, *settings) / "export" / FILES[1])
 
     assert comfy("sdxl")["lora_unet_mid_block_attentions_0_transformer_blocks_0_attn1_to_q.alpha"] == 8
     fused = comfy("flux2-klein", "lora.targets=[to_q, to_v, to_qkv_mlp_proj]")
@@ -82,15 +88,15 @@ def test_the_comfy_files_have_the_names_that_it_looks_for(family_project):
 
 
 def test_an_export_that_reads_back_wrongly_fails_the_run(family_project, monkeypatch):
-    project = family_project("flux1-schnell")
+    project = family_project("flux1-schnell").set(*ONE_STEP)
     for damage, words in (
         (lambda tensors: {name: 2 * tensor for name, tensor in tensors.items()}, "reads back with other weights"),
         (lambda tensors: {name: t for name, t in tensors.items() if "to_k" not in name}, r"other weights for \S+to_k"),
         (lambda tensors: {f"unet{name}": tensor for name, tensor in tensors.items()}, "does not read back"),
     ):
-        monkeypatch.setattr(export, "comfy_layout", lambda *given, damage=damage: damage(comfy_layout(*given)))
+        monkeypatch.setattr(lora_export, "comfy_layout", lambda *given, damage=damage: damage(comfy_layout(*given)))
         with pytest.raises(trainer.RunError, match=words):
-            project.train("train.steps=1")
+            project.train()
 
 
 def test_other_trainers_loras_keep_their_alpha_and_their_fused_attention(family_project, tmp_path):
@@ -133,7 +139,7 @@ def test_a_kohya_lora_with_the_originals_names_and_unequal_alphas(family_project
     for number, layer in enumerate(
         name for name in denoiser_layers(family) if "mid_block" in name or "up_blocks.0.res" in name
     ):
-        (name,) = ldm.unet_layout({layer: None}, family.files.config("unet"))
+        (name,) = conversion.unet_layout({layer: None}, family.files.config("unet"))
         key, (rows, *columns) = "lora_unet_" + name.split(".", 2)[2].replace(".", "_"), denoiser_layers(family)[layer]
         rank, alpha = 2 + number % 3, 1.0 + number % 2
         down, up = torch.randn(rank, *columns), torch.randn(rows, rank, *[1] * (len(columns) - 1))
@@ -145,9 +151,9 @@ def test_a_kohya_lora_with_the_originals_names_and_unequal_alphas(family_project
 
 
 def test_a_start_that_does_not_fit_is_refused_by_name(family_project, caplog):
-    project = family_project("sd1")
+    project = family_project("sd1").set("train.global_batch_size=2")
     own = load_file(project.train("train.steps=1", into="own") / "export" / FILES[1])
-    other = family_project("sdxl").train("train.steps=1") / "export"
+    other = family_project("sdxl").train(*ONE_STEP) / "export"
     save_file(own | {"lora_unet_conv_in.dora_scale": torch.ones(1)}, project.folder / "dora.safetensors")
     (project.folder / "short.safetensors").write_bytes((other / FILES[0]).read_bytes()[:-100])
     for file, words in (
@@ -195,7 +201,7 @@ def test_a_single_file_loads_as_the_pipeline_does(family_project, name, method):
 def test_exports_say_what_they_are(family_project):
     project = family_project("flux1-dev")
     about = "export={title: 'Théière \"bleue\"', trigger_words: [sks, teapot], merged: true}"
-    export = project.train("train.steps=1", about) / "export"
+    export = project.train(*ONE_STEP, about) / "export"
     expected = {
         "format": "pt",
         "base_model": "model",
@@ -213,7 +219,7 @@ def test_exports_say_what_they_are(family_project):
 
 
 def test_any_checkpoint_or_lora_can_be_exported_later(family_project, seams):
-    project = family_project("sd1")
+    project = family_project("sd1").set("train.global_batch_size=2")
     earlier = project.train("train.steps=2", "optimizer.schedule=constant", "export.merged=true", into="earlier/out")
     project.train("train.steps=4", "optimizer.schedule=constant")
     job = steadytune("export", "--config", project.file, "--checkpoint", 2, "--json")

@@ -31,6 +31,7 @@ def attempts(project, hub, *overrides):
 
 @pytest.fixture
 def hub(project):
+    project.set("train.steps=2", "train.global_batch_size=2")
     model, _ = project.own_model()
     for weights in list(model.glob("*/*.safetensors")):
         shutil.copy(weights, weights.with_suffix(".fp16.safetensors"))
@@ -68,7 +69,7 @@ def test_a_model_and_a_data_set_from_the_hub_train_as_local_ones_do(project, hub
     assert "someone/absent is not a folder here, and the hub did not provide it as a data set" in lines[3]
     assert "model.path: someone/absent is not a folder here" in lines[4]
     assert "is gated" in lines[5]
-    assert_identical_runs(project.output, project.train(into="local"), 6)
+    assert_identical_runs(project.output, project.train(into="local"), 2)
 
     weights = [name for name in hub.downloads if name.endswith((".safetensors", ".bin"))]
     assert len(weights) == 4

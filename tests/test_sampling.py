@@ -14,6 +14,7 @@ from tests.faults import AND
 from tests.models import BUILDERS, PLUGGED, stock
 from tests.processes import run_ranks, started_ranks, steadytune
 from tests.projects import edit_weights, sets
+from tests.test_exports import short_captions
 from trainer.families import open_family
 
 TRAINED = ("optimizer.lr=0.05", "optimizer.warmup_steps=0", "train.steps=2", "train.global_batch_size=2")
@@ -38,7 +39,8 @@ def test_an_image_is_the_stock_pipelines_with_the_export(family_project, name):
     """With its default guidance, so that this pins the unconditional embedding too."""
     project = family_project(name)
     pipeline = stock(project.model)
-    pipeline.load_lora_weights(project.train(*TRAINED) / "export", weight_name="pytorch_lora_weights.safetensors")
+    export = project.train(*TRAINED, *short_captions(name)) / "export"
+    pipeline.load_lora_weights(export, weight_name="pytorch_lora_weights.safetensors")
     settings = {"height": 24, "width": 32, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(7)}
     negative = {"negative_prompt": " "} if name == "qwen-image" else {}
     expected = pipeline(prompt="a photo of a dog", **settings, **negative).images[0]
@@ -71,7 +73,8 @@ def test_two_ranks_generate_what_one_does_by_prompts_or_by_ulysses(family_projec
         ("qwen-image", "ulysses"),
     ):
         project = family_project(name)
-        project.train(*TRAINED, f"method={'full' if parallel == 'prompts' else 'lora'}", "optimizer.lr=0.02")
+        method = "full" if parallel == "prompts" else "lora"
+        project.train(*TRAINED, *short_captions(name), f"method={method}", "optimizer.lr=0.02")
         settings = (*SMALL, "sample.prompts=[a dog, a cat, a photo]", f"sample.parallel={parallel}")
         alone[project.folder / "two"] = trainer.sample(project.config(*settings)).images
         for rank, command in commands.items():

@@ -49,7 +49,7 @@ Relay = Callable[[Callable[[], bytes]], bytes]
 def initial_lora(config: Config, family: Family, *, warns: bool = False) -> dict[str, Adapter]:
     """The adapters in `lora.init_from`, or none. With `warns`, the tensors that are left out are reported."""
     path = config.lora.init_from
-    if not path or config.method != "lora":
+    if not path:
         return {}
     return read_lora(config, family, path, "lora.init_from", with_text=config.lora.text_encoder, warns=warns)
 
@@ -314,9 +314,3 @@ def _scale_in_settings(settings: Mapping[str, Any], component: str, layer: str, 
         raise refusal from None
     divisor = math.sqrt(rank) if settings.get(f"{component}.use_rslora") else rank
     return float(alpha / divisor)
-
-
-def check_lora_files(config: Config, family: Family, *, is_resuming: bool = False) -> None:
-    from trainer.methods import create_method
-
-    create_method(config, family).check_files(is_resuming=is_resuming)
