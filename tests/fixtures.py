@@ -84,39 +84,42 @@ def footage(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def family_project(tmp_path_factory, photos, references, footage):
-    """Gives a project of its own for one of tests/models.py, with a cache that all for that model share."""
+    """Makes a new project for a model of tests/models.py, by its name. All projects for one model share a cache."""
 
     @cache
     def shared(name):
         return save_model(name, tmp_path_factory.mktemp(name) / "model")
 
-    def project(name):
-        own = Project(tmp_path_factory.mktemp(name), shared(name), photos, cache=shared(name).with_name("cache"))
+    def project_for(name):
+        model = shared(name)
+        project = Project(tmp_path_factory.mktemp(name), model, photos, cache=model.with_name("cache"))
         if paired := PAIRED.get(name):
-            folders = references[: paired.references]
-            files = [str(folder / "05.png") for folder in folders]
-            own.set(f"data.sources.0.references={[*map(str, folders)]}", f"sample.references={files}", *paired.settings)
+            folders = [str(folder) for folder in references[: paired.references]]
+            files = [f"{folder}/05.png" for folder in folders]
+            project.set(f"data.sources.0.references={folders}", f"sample.references={files}", *paired.settings)
         if wan := VIDEO.get(name):
-            own.photos, first = footage, f"sample.references={footage}/00.png"
-            clips = (f"data.sources.0.path={footage}", f"data.frames={[1, 5, 9][wan.has_first_frame :]}", "data.fps=8")
-            sides = ("data.resolution=40", "data.bucket_step=16", "sample.height=32", "sample.width=32")
-            own.set(*clips, *sides, *wan.settings, *[first] * wan.has_first_frame)
-        return own
+            project.photos = footage
+            frames = [5, 9] if wan.has_first_frame else [1, 5, 9]
+            clips = [f"data.sources.0.path={footage}", f"data.frames={frames}", "data.fps=8"]
+            sides = ["data.resolution=40", "data.bucket_step=16", "sample.height=32", "sample.width=32"]
+            first_frame = [f"sample.references={footage}/00.png"] if wan.has_first_frame else []
+            project.set(*clips, *sides, *wan.settings, *first_frame)
+        return project
 
-    return project
+    return project_for
 
 
 @pytest.fixture(scope="session")
 def quick_project(family_project):
     """Like `family_project`, with captions of 48 tokens where the family would pad them to hundreds."""
 
-    def project(name):
+    def project_for(name):
         # These have a fixed length, except Qwen, whose template would fill the 48 and make all captions alike.
         if name.startswith(("sd1", "sd2", "sdxl", "wan21-i2v", "qwen")):
             return family_project(name)
         return family_project(name).set("model.max_tokens=48", "cache.name=short")
 
-    return project
+    return project_for
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Real processes, each with a deadline, and none left behind."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -69,10 +70,12 @@ class Job:
 
     def wait_until(self, condition, deadline=DEADLINE):
         end = time.monotonic() + deadline
+        polls = itertools.count()
         while not condition():
             assert self.status is None or condition(), f"the job ended first:\n{self.log}"
             assert time.monotonic() < end, f"still waiting after {deadline} s:\n{self.log}"
-            self._notice_children()
+            if next(polls) % 4 == 0:  # it reads the whole table of processes
+                self._notice_children()
             time.sleep(0.1)
 
     def finish(self, status=0, deadline=DEADLINE):
@@ -196,6 +199,16 @@ def run_ranks(config, *arguments, status=0, **options):
         for job in jobs:
             job.finish(status)
         return jobs[0]
+
+
+def train_in_turn(runs, ranks=2):
+    """Trains each of `runs`, which are pairs of a config file and its overrides, in the same processes."""
+    words = []
+    for config, overrides in runs:
+        words += [faults.AND, "run", "--config", config]
+        for override in overrides:
+            words += ["--set", override]
+    return run_ranks(*words[3:], ranks=ranks)  # which begins with `run --config` itself
 
 
 def steadytune(*arguments, status=0, cwd=None, env=None):

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import trainer
-from tests.faults import AND
-from tests.processes import run_ranks
+from tests.processes import run_ranks, train_in_turn
 from tests.projects import (
     assert_identical_runs,
     assert_same_sample,
@@ -53,13 +52,15 @@ def test_the_average_is_evaluated_and_training_does_not_notice(project, average)
     "runs", [["fsdp2 full"], rarely(["zero3 full"]), rarely(["ddp full", "zero2 lora", "zero3 lora", "fsdp2 lora"])]
 )
 def test_every_strategy_evaluates_the_same_average(project, runs):
-    commands, runs = [], [run.split() for run in runs]
-    for strategy, method in runs:
-        own = (f"distributed.strategy={strategy}", f"method={method}", f"output_dir={project.folder / strategy}")
-        commands += [AND, "run", "--config", project.file, *sets(*AVERAGED, *own)]
-    run_ranks(project.file, "--phase", "check", *commands, ranks=2)
-    by_method = {method: project.train(*AVERAGED, f"method={method}", into=method) for method in {m for _, m in runs}}
-    for strategy, method in runs:
+    methods = dict(run.split() for run in runs)
+    jobs = []
+    for strategy, method in methods.items():
+        sharding = (f"distributed.strategy={strategy}", f"output_dir={project.folder / strategy}")
+        jobs.append((project.file, (*AVERAGED, f"method={method}", *sharding)))
+    train_in_turn(jobs)
+
+    by_method = {method: project.train(*AVERAGED, f"method={method}", into=method) for method in set(methods.values())}
+    for strategy, method in methods.items():
         alone = by_method[method]
         shared = project.folder / strategy
         assert_same_training(shared, alone, 4)

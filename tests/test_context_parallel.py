@@ -6,8 +6,7 @@ import re
 import pytest
 
 import trainer
-from tests.faults import AND
-from tests.processes import run_ranks, started_ranks
+from tests.processes import run_ranks, started_ranks, train_in_turn
 from tests.projects import assert_same_sample, assert_same_training, metrics, rarely, resumed_copy, sets
 from trainer.cluster.launcher import LauncherChoices
 from trainer.config.schema import DistributedConfig
@@ -28,14 +27,6 @@ def odd(name):
     return (*SHORT, *EVALUATED, *sizes, *text, *sample, "cache.name=odd")
 
 
-def train_all(runs, ranks):
-    """In one job. Each run is a project, the name of its output and its settings."""
-    commands = []
-    for project, name, settings in runs:
-        commands += [AND, "run", "--config", project.file, *sets(*settings, f"output_dir={project.folder / name}")]
-    run_ranks(runs[0][0].file, "--phase", "check", *commands, ranks=ranks)
-
-
 def assert_same_results(shared, alone):
     assert_same_training(shared, alone, 2)
     ours, theirs = (metrics(run, "validation.jsonl")[-1]["loss"] for run in (shared, alone))
@@ -54,16 +45,17 @@ def assert_same_results(shared, alone):
     ids=["2", "2 others", "2 editors", "2 x 2"],
 )
 def test_shared_samples_end_with_one_processs_weights_norms_and_samples(family_project, ranks, cases):
-    runs, alone = [], []
+    projects = []
+    jobs = []
     for name, method, strategy, checkpointing in map(str.split, cases):
-        project = family_project(name)
-        settings = (*odd(name), f"method={method}", f"train.global_batch_size={2 * ranks}")  # two passes a step
-        alone.append(project.train(*settings))
-        own = (SHARED, f"distributed.strategy={strategy}", f"train.gradient_checkpointing={checkpointing}")
-        runs.append((project, "shared", (*settings, *own, "checkpoint.every=2")))
-    train_all(runs, ranks)
-    for (project, *_), output in zip(runs, alone, strict=True):
-        assert_same_results(project.folder / "shared", output)
+        project = family_project(name).set(*odd(name), f"method={method}", f"train.global_batch_size={2 * ranks}")
+        project.train(into="alone")
+        sharing = (SHARED, f"distributed.strategy={strategy}", f"train.gradient_checkpointing={checkpointing}")
+        projects.append(project)
+        jobs.append((project.file, (*sharing, "checkpoint.every=2")))
+    train_in_turn(jobs, ranks)
+    for project in projects:
+        assert_same_results(project.output, project.folder / "alone")
 
 
 @pytest.mark.exhaustive
@@ -71,7 +63,7 @@ def test_a_checkpoint_moves_between_degrees(quick_project):
     project, settings = quick_project("wan21"), (*SHORT, "train.steps=3")
     alone = project.train(*settings)
     moved = resumed_copy(alone, 1)
-    train_all([(project, moved.name, (*settings, SHARED, "distributed.strategy=fsdp2"))], ranks=2)
+    run_ranks(project.file, *sets(*settings, SHARED, "distributed.strategy=fsdp2", f"output_dir={moved}"), ranks=2)
     assert_same_training(moved, alone, 3)
     assert_same_training(project.train(*settings, into=resumed_copy(moved, 2).name), alone, 3)
 

@@ -11,10 +11,9 @@ import torch
 from PIL import Image
 
 import trainer
-from tests.faults import AND
 from tests.models import stock
-from tests.processes import run_ranks
-from tests.projects import Project, assert_same_training, metrics, photo, pixels, sets
+from tests.processes import train_in_turn
+from tests.projects import Project, assert_same_training, metrics, photo, pixels
 from trainer.base import activity
 from trainer.commands.inspection.forecast import forecast
 
@@ -171,17 +170,19 @@ def test_two_ranks_end_with_one_processs_weights_and_samples_under_every_strateg
         json.dumps({"zero_optimization": {"stage3_param_persistence_threshold": 0}})
     )
     alone = {method: project.train(*settings, f"method={method}", into=method) for method in ("lora", "full")}
-    runs, commands = dict(zip(("ddp", "zero1", "zero2", "zero3", "fsdp2"), methods, strict=True)), []
+    runs = dict(zip(("ddp", "zero1", "zero2", "zero3", "fsdp2"), methods, strict=True))
+    jobs = []
     for number, (strategy, method) in enumerate(runs.items()):
-        own = (
+        overrides = (
             f"method={method}",
             f"train.gradient_checkpointing={number // 2 % 2}",
-            f"output_dir={project.folder}/{strategy}",
+            f"distributed.strategy={strategy}",
+            f"distributed.deepspeed_config={deepspeed_config}",
+            f"output_dir={project.folder / strategy}",
             "checkpoint.every=2",
         )
-        where = (f"distributed.strategy={strategy}", f"distributed.deepspeed_config={deepspeed_config}")
-        commands += [AND, "run", "--config", project.file, *sets(*settings, *own, *where)]
-    run_ranks(project.file, "--phase", "check", *commands, ranks=2)
+        jobs.append((project.file, (*settings, *overrides)))
+    train_in_turn(jobs)
     for strategy, method in runs.items():
         assert_same_training(project.folder / strategy, alone[method], 2)
         ours, theirs = (

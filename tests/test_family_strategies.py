@@ -6,9 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.faults import AND
-from tests.processes import run_ranks
-from tests.projects import assert_same_training, metrics, pixels, rarely, sets
+from tests.processes import train_in_turn
+from tests.projects import assert_same_training, metrics, pixels, rarely
 from trainer.base import activity
 
 # Each family meets each way of sharding and each method, and zero3 and fsdp2 meet both methods.
@@ -43,17 +42,18 @@ def test_two_ranks_end_with_one_processs_weights_and_keys(quick_project, name):
     )
     alone = {method: project.train(*SHORT, f"method={method}", into=method) for method in ("lora", "full")}
     runs = {project.folder / "-".join(run): run for run in RUNS[FAMILIES.index(name) % 2]}
-    commands = []
+    jobs = []
     for number, (output, (method, strategy)) in enumerate(runs.items()):
-        settings = (*SHORT, f"method={method}", f"train.gradient_checkpointing={number % 2}")
-        where = (
-            f"output_dir={output}",
+        overrides = (
+            f"method={method}",
+            f"train.gradient_checkpointing={number % 2}",
             f"distributed.strategy={strategy}",
             f"distributed.deepspeed_config={deepspeed_config}",
+            f"output_dir={output}",
             "checkpoint.every=2",
         )
-        commands += [AND, "run", "--config", project.file, *sets(*settings, *where)]
-    run_ranks(project.file, "--phase", "check", *commands, ranks=2)
+        jobs.append((project.file, (*SHORT, *overrides)))
+    train_in_turn(jobs)
     for output, (method, _) in runs.items():
         assert_same_training(output, alone[method], 2)
         assert lora_keys(output) == lora_keys(alone[method])
@@ -70,12 +70,13 @@ def test_two_ranks_end_with_one_processs_weights_and_keys(quick_project, name):
 def test_two_ranks_train_and_sample_a_controlnet_as_one_process_does(quick_project, name, strategies):
     project = quick_project(name)
     samples = ("sample.prompts=[a]", "sample.every=2", "sample.steps=1")
-    settings, commands = (*SHORT, *samples, "train.gradient_checkpointing=0.5"), []
+    settings = (*SHORT, *samples, "train.gradient_checkpointing=0.5")
     alone = project.train(*settings)
+    jobs = []
     for strategy in strategies:
-        where = (f"output_dir={project.folder / strategy}", f"distributed.strategy={strategy}", "checkpoint.every=2")
-        commands += [AND, "run", "--config", project.file, *sets(*settings, *where)]
-    run_ranks(project.file, "--phase", "check", *commands, ranks=2)
+        sharding = (f"distributed.strategy={strategy}", f"output_dir={project.folder / strategy}")
+        jobs.append((project.file, (*settings, *sharding, "checkpoint.every=2")))
+    train_in_turn(jobs)
     for output in (project.folder / strategy for strategy in strategies):
         assert_same_training(output, alone, 2)
         ours, theirs = (pixels(next(run.glob("samples/step-2/*"))) for run in (output, alone))

@@ -12,8 +12,7 @@ import torch
 from diffusers import UNet2DConditionModel
 from safetensors.torch import load_file
 
-from tests.faults import AND
-from tests.processes import run_ranks, started_ranks
+from tests.processes import run_ranks, started_ranks, train_in_turn
 from tests.projects import Project, assert_identical_runs, assert_same_training, distance, metrics, rarely, saved, sets
 from trainer.base import activity
 
@@ -180,19 +179,14 @@ def test_zero3_has_worked_out_its_schedule_before_the_first_step(project):
 
 @pytest.mark.exhaustive
 def test_gradients_that_are_summed_in_bf16_are_rounded_and_no_more(project, tmp_path):
-    settings, strategies = (
-        ("train.steps=2", "checkpoint.every=1", "optimizer.eps=1e-4"),
-        ("ddp", "zero2", "zero3", "fsdp2"),
-    )
-    alone, commands = project.train(*settings, into=tmp_path / "alone"), []
+    settings = ("train.steps=2", "checkpoint.every=1", "optimizer.eps=1e-4")
+    strategies = ("ddp", "zero2", "zero3", "fsdp2")
+    alone = project.train(*settings, into=tmp_path / "alone")
+    jobs = []
     for strategy in strategies:
-        own = (
-            f"distributed.strategy={strategy}",
-            "distributed.gradient_dtype=bf16",
-            f"output_dir={tmp_path / strategy}",
-        )
-        commands += [AND, "run", "--config", project.file, *sets(*settings, *own)]
-    run_ranks(project.file, "--phase", "check", *commands, ranks=2)
+        sharding = (f"distributed.strategy={strategy}", f"output_dir={tmp_path / strategy}")
+        jobs.append((project.file, (*settings, *sharding, "distributed.gradient_dtype=bf16", "checkpoint.every=2")))
+    train_in_turn(jobs)
     change = distance(saved(alone, 2), saved(alone, 1))
     for strategy in strategies:
         assert 2e-4 < distance(saved(tmp_path / strategy, 2), saved(alone, 2)) / change < 2e-2, strategy

@@ -8,9 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.faults import AND
-from tests.processes import run_ranks
-from tests.projects import assert_identical_runs, assert_same_training, metrics, rarely, resumed_copy, sets
+from tests.processes import train_in_turn
+from tests.projects import assert_identical_runs, assert_same_training, metrics, rarely, resumed_copy
 from trainer.cache.reader import CacheReader
 from trainer.families import open_family
 from trainer.model.networks import Networks
@@ -122,11 +121,12 @@ def test_a_resume_takes_the_checkpoints_density_and_validation_ignores_it(projec
     ],
 )
 def test_any_ranks_and_strategy_learn_one_processs_density_and_weights(family_project, name, runs):
-    project, commands = family_project(name).set(*IMPORTANCE, "model.max_tokens=8", "cache.name=eight"), []
+    project = family_project(name).set(*IMPORTANCE, "model.max_tokens=8", "cache.name=eight")
+    jobs = []
     for number, (setting, method) in enumerate(map(str.split, runs)):
-        own = (f"distributed.{setting}", f"method={method}", f"output_dir={project.folder / str(number)}")
-        commands += [AND, "run", "--config", project.file, *sets(*own)]
-    run_ranks(project.file, "--phase", "check", *commands, ranks=2)
+        overrides = (f"distributed.{setting}", f"method={method}", f"output_dir={project.folder / str(number)}")
+        jobs.append((project.file, (*overrides, "checkpoint.every=3")))
+    train_in_turn(jobs)
     methods = [run.split()[1] for run in runs]
     by_method = {method: project.train(f"method={method}", into=method) for method in set(methods)}
     for number, method in enumerate(methods):
