@@ -46,8 +46,8 @@ INTERNALS = {
     "listing page keys": "trainer.storage.s3:_PAGE_KEYS",
     "hub answer seconds": "trainer.storage.retries:_ANSWER_SECONDS",
     "host lock seconds": "trainer.families.loading.host_lock:_PATIENCE_SECONDS",
-    "mirror lock seconds": "trainer.cache.mirror:_LOCK_SECONDS",
-    "compared files": "trainer.cache.plan.freshness:_MAX_FILES",
+    "mirror lock seconds": "trainer.cache.reader:_LOCK_SECONDS",
+    "compared files": "trainer.cache.freshness:_MAX_FILES",
     "arrival seconds": "trainer.cluster.control_plane:_MIN_ARRIVAL_SECONDS",
     "arrival reminder seconds": "trainer.cluster.rendezvous:_REMINDER_SECONDS",
 }

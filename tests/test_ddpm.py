@@ -15,7 +15,7 @@ from tests.models import stock
 from tests.processes import train_in_turn
 from tests.projects import Project, assert_same_training, metrics, photo, pixels
 from trainer.base import activity
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 
 SHORT = ("data.resolution=null", "data.max_aspect_ratio=1", "train.steps=2", "optimizer={lr: 0.01, eps: 1.0e-4}")
 SAMPLES = "sample={every: 2, images: 2, steps: 3}"

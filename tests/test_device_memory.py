@@ -14,7 +14,7 @@ from tests.models import WORDS
 from tests.processes import run_ranks
 from tests.projects import Project, rarely, sets
 from trainer.base.devices import CPU
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.demo.model import build_tiny_flux1
 from trainer.families.inputs.text import execution_device
 

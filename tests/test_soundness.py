@@ -16,7 +16,7 @@ from tests.seams import Seams
 from trainer import RunError
 from trainer.base import activity
 from trainer.checkpoint.output import Output
-from trainer.commands.inspection.status import status_of
+from trainer.commands.status import status_of
 from trainer.storage import LocalLocation
 
 EXPORT = "export/lora.comfy.safetensors"
