@@ -12,8 +12,6 @@ from tests.processes import train_in_turn
 from tests.projects import assert_identical_runs, assert_same_training, metrics, rarely, resumed_copy
 from trainer.cache.reader import CacheReader
 from trainer.families import open_family
-from trainer.model.networks import Networks
-from trainer.objectives import create_objective
 from trainer.training.batches import MAX_IMPORTANCE_WEIGHT, BatchLoader, TimestepDensity
 from trainer.training.order import BatchOrder, MicroBatch
 
@@ -55,16 +53,21 @@ def test_weights_are_bounded_and_leave_every_expectation_as_it_is(norms):
         assert np.mean(weights * quantiles**power) == pytest.approx(1 / (power + 1), abs=0.01)
 
 
-def test_the_expected_gradient_is_the_plain_one(project, passes):
+def test_the_expected_gradient_is_the_plain_one(project, seams):
     """For one image and one noise, the expectation is a sum over the timesteps. These draws meet each of the 1,000."""
-    project.set("data.resolution=16").train("train.steps=1")
-    family, config, (denoiser, _) = open_family(project.config()), project.config(), passes[0]
-    reader, weights = CacheReader(project.manifest()), [own for own in denoiser.parameters() if own.requires_grad]
+    seen = []
 
-    objective = create_objective(config, family)
-    networks = Networks(family, config, {}, lambda _: denoiser)
-    for weight in weights:
-        weight.requires_grad_()
+    def remember(loss, objective, networks, batch):
+        seen.append((objective, networks))
+        return loss(objective, networks, batch)
+
+    seams.wrap_internal("loss", remember)
+    project.set("data.resolution=16").train("train.steps=1")
+    objective, networks = seen[-1]
+    config = project.config()
+    family = open_family(config)
+    reader = CacheReader(project.manifest())
+    weights = [parameter for parameter in networks.parameters() if parameter.requires_grad]
 
     class Evenly:
         batch_size, variant_draws = 2000, staticmethod(lambda _: [])
