@@ -218,5 +218,5 @@ def test_a_rewind_moves_checkpoints_that_lie_on_another_disk(project):
 
 
 def test_a_trial_of_a_few_steps_does_not_fix_a_new_runs_length(project):
-    project.train("train.steps=1")
+    project.set("train.global_batch_size=8").train("train.steps=1")  # an epoch is then under three steps
     assert saved_steps(project.train("train.epochs=1", "train.min_steps=3"))[-1] == 3
