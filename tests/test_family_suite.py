@@ -3,13 +3,18 @@
 import json
 
 import diffusers
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 from sentencepiece import SentencePieceTrainer
 
+import trainer
 from tests.models import save_model
 from tests.processes import run_ranks
 from tests.projects import metrics, pixels, sets
 from trainer.families import open_family
+from trainer.plugins import unpack
 from trainer.testing import FamilySuite
 
 
@@ -34,21 +39,67 @@ class TestKrea2(Suite):
         return pipeline(prompt, **options, **{} if guided else {"guidance_scale": 0}).images
 
 
+UNPADDED_NEGATIVE = "berries, " * 20 + "a vase"
+
+
+def make_mask_boolean(transformer, args, kwargs):
+    if "joint_attention_kwargs" in kwargs:  # the pipeline's calls, and not the family's
+        return args, kwargs | {"attention_mask": kwargs["attention_mask"].bool()}
+    return None
+
+
 class TestChroma(Suite):
+    """The stock pipeline's mask is a float, which hides no padding. The family hides it, as ComfyUI does.
+
+    So the suite's reference is the pipeline with a boolean mask. The two tests here use the unchanged pipeline, which
+    must agree where there is no padding, and must not where there is.
+    """
+
     model = "chroma"
+    unpadded_and_padded = pytest.mark.parametrize(
+        ("caption", "is_padded"), [("a dog, " * 20 + "a dog", False), ("a dog", True)], ids=["unpadded", "padded"]
+    )
 
     def load_stock(self, folder):
-        """With the boolean mask that the pipeline means to pass."""
         pipeline = super().load_stock(folder)
-        pipeline.transformer.register_forward_pre_hook(
-            lambda _, args, kwargs: (
-                (args, kwargs | {"attention_mask": kwargs["attention_mask"].bool()})
-                if "joint_attention_kwargs" in kwargs
-                else None
-            ),
-            with_kwargs=True,
-        )
+        pipeline.transformer.register_forward_pre_hook(make_mask_boolean, with_kwargs=True)
         return pipeline
+
+    def unchanged_stock_image(self, pipeline, caption):
+        size = {"height": 48, "width": 80, "num_inference_steps": 2, "max_sequence_length": 16}
+        noise = torch.Generator().manual_seed(0)
+        return pipeline(caption, negative_prompt=UNPADDED_NEGATIVE, generator=noise, output_type="np", **size).images[0]
+
+    @unpadded_and_padded
+    def test_predict_equals_the_unchanged_pipeline_only_without_padding(self, folder, caption, is_padded):
+        family = open_family(trainer.load_config(folder / "run.yaml", ["model.max_tokens=16"]))
+        pipeline = diffusers.ChromaPipeline.from_pretrained(folder / "model")
+        calls = []
+        with pipeline.transformer.register_forward_hook(
+            lambda _, args, kwargs, output: calls.append((kwargs, output[0])), with_kwargs=True
+        ):
+            self.unchanged_stock_image(pipeline, caption)
+        arguments, tokens = calls[0]
+        assert arguments["attention_mask"].is_floating_point(), "diffusers has mended its mask, so drop the patch"
+        assert (arguments["attention_mask"] == 0).any() == is_padded
+
+        like = torch.empty(1, *family.latent.shapes({"image": (48, 80)})["mean"])
+        with torch.no_grad():
+            inputs = {"text": family.text.encode(pipeline, [caption])}
+            noisy = unpack(arguments["hidden_states"], like)
+            velocity = family.denoise({"transformer": pipeline.transformer}, noisy, arguments["timestep"], inputs)
+        error = (velocity - unpack(tokens, like)).norm() / velocity.norm()
+        assert error > 1e-2 if is_padded else error < 1e-5
+
+    @unpadded_and_padded
+    def test_a_sample_equals_the_unchanged_pipelines_only_without_padding(self, folder, tmp_path, caption, is_padded):
+        settings = ["model.max_tokens=16", f"sample.negative_prompt={UNPADDED_NEGATIVE}"]
+        config = trainer.load_config(folder / "run.yaml", settings)
+        (sample,) = trainer.sample(config, [caption], out=str(tmp_path)).images
+        pipeline = diffusers.ChromaPipeline.from_pretrained(folder / "lora/export/pipeline")
+        expected = self.unchanged_stock_image(pipeline, caption)
+        error = np.abs(np.array(Image.open(sample.file)) / 255 - expected).max()
+        assert (error > 1.5 / 255) == is_padded, error
 
 
 @pytest.mark.exhaustive
