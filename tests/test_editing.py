@@ -177,9 +177,9 @@ def test_exports_and_samples_are_the_stock_pipelines(family_project, small_stock
 @every_editor
 def test_a_resume_is_exact_with_references_of_mixed_shapes(family_project, name):
     project = family_project(name)
-    settings = ("train.steps=3", "train.global_batch_size=4", "checkpoint.every=1", "captions.dropout=0.3")
+    settings = ("train.steps=3", "train.global_batch_size=4", "checkpoint.every=2", "captions.dropout=0.3")
     whole = project.train(*settings)
-    assert_identical_runs(project.train(*settings, into=resumed_copy(whole, 1).name, preprocess=False), whole, 3)
+    assert_identical_runs(project.train(*settings, into=resumed_copy(whole, 2).name, preprocess=False), whole, 3)
     reader, planned = CacheReader(project.manifest()), forecast(project.config(*settings), 1)
     assert len({sizes["reference_1"] for sizes in reader.bucket_sizes}) == 3
     assert sorted(bucket.samples for bucket in planned.buckets) == sorted(np.bincount(reader.buckets))
@@ -260,6 +260,7 @@ def test_a_host_without_the_text_encoder_samples_the_cached_pairs(family_project
     project = family_project("qwen-edit-plus")
     pairs = [{"prompt": "a", "references": [str(references[0] / name)]} for name in ("00.png", "05.png")]
     settings = (f"sample={{every: 1, steps: 1, pairs: {json.dumps(pairs)}}}", "train.steps=1", "cache.name=prompts")
+    project.set("train.global_batch_size=2")
     project.preprocess(*settings)
     model, override = project.own_model()
     (model / "text_encoder/model.safetensors").unlink()
@@ -291,7 +292,7 @@ def test_an_editing_models_single_file_is_not_taken_for_its_base(tmp_path, file,
 def test_an_exported_single_file_says_that_it_edits(family_project):
     project, plain = family_project("qwen-edit-2511"), family_project("qwen-image")
     (file,) = trainer.export_checkpoint(project.config(), checkpoint="base", formats=["single-file"])
-    project.train(f"model.path={file}", f"model.base={project.model}", "train.steps=1")
+    project.train(f"model.path={file}", f"model.base={project.model}", "train.steps=1", "train.global_batch_size=2")
 
     tensors = load_file(file) | {name: torch.zeros(width) for name, width in QWEN.items()}
     assert "__index_timestep_zero__" in tensors

@@ -177,7 +177,7 @@ def test_mode_sampling_equals_that_of_diffusers(scale):
 
 def test_guidance_reaches_a_distilled_model_and_is_refused_for_others(family_project):
     with denoiser_calls() as calls:
-        family_project("flux1-dev").train("train.steps=1", "model.guidance=3.5")
+        family_project("flux1-dev").train("train.steps=1", "train.global_batch_size=2", "model.guidance=3.5")
     assert {value for call in calls for value in call.inputs["guidance"].tolist()} == {3.5}
     for name, setting in (
         ("flux1-schnell", "model.guidance=1"),
@@ -201,11 +201,11 @@ def test_plan_knows_the_size_of_the_cache(family_project, name):
 
 @pytest.mark.parametrize("name", ["flux1-dev", "qwen-image"])
 def test_captions_encoded_in_each_step_train_as_cached_ones(family_project, name):
-    project, own_cache = family_project(name), "cache.path={}/live"
-    live = ("cache.captions=false", own_cache.format(project.folder), "train.steps=4")
+    project = family_project(name).set("train.steps=4", "train.global_batch_size=4")
+    live = ("cache.captions=false", f"cache.path={project.folder}/live")
     assert project.encodes(*live) == (11, 0)
     assert len(project.manifest(*live).entries()) == 12
-    assert_same_training(project.train(*live, into="live", preprocess=False), project.train("train.steps=4"), 4)
+    assert_same_training(project.train(*live, into="live", preprocess=False), project.train(), 4)
     assert project.encodes(*live[1:]) == (0, len(CAPTIONS))
 
 
@@ -226,7 +226,8 @@ def test_training_needs_only_the_denoiser_and_its_scheduler(family_project, name
     model, override = project.own_model()
     for component in ("vae", "text_encoder", "tokenizer"):
         shutil.rmtree(model / component)
-    output = project.train(override, "train.steps=1", "train.gradient_checkpointing=auto", preprocess=False)
+    project.set("train.steps=1", "train.global_batch_size=2", "train.gradient_checkpointing=auto")
+    output = project.train(override, preprocess=False)
     assert len(list(output.glob("export/*.safetensors"))) == 2
 
 

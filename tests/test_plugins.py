@@ -25,7 +25,13 @@ from trainer.config import dump_config
 from trainer.contrib.chroma import Chroma
 from trainer.plugins import Family
 
-SHORT = ("train.steps=2", "checkpoint.every=1", "optimizer={lr: 0.01, eps: 1e-4}", "lora.targets=[to_q, to_v]")
+SHORT = (
+    "train.steps=2",
+    "train.global_batch_size=4",
+    "checkpoint.every=1",
+    "optimizer={lr: 0.01, eps: 1e-4}",
+    "lora.targets=[to_q, to_v]",
+)
 SAMPLED = (*SHORT, "sample.every=2", "sample.steps=2", "sample.prompts=[a dog]", "model.max_tokens=8", "cache.path=")
 
 

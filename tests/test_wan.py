@@ -126,11 +126,11 @@ def test_an_expert_gets_the_models_timesteps_within_its_range_and_no_others(fami
         ("wan22-i2v-low", 5, 0, 0.9),
     ):
         whole = timesteps_of(plain, f"timesteps.shift={makers_shift}")
-        is_own = (lowest <= whole) & (whole < highest)
+        is_in_range = (lowest <= whole) & (whole < highest)
         project = family_project(name)
         assert open_family(project.config()).components.load_scheduler().config.flow_shift == makers_shift
         own = timesteps_of(project)
-        torch.testing.assert_close(own.quantile(quartiles), whole[is_own].quantile(quartiles), rtol=0, atol=1e-3)
+        torch.testing.assert_close(own.quantile(quartiles), whole[is_in_range].quantile(quartiles), rtol=0, atol=1e-3)
         assert lowest <= own.min() and own.max() < highest
 
 
@@ -183,7 +183,7 @@ def test_plan_counts_the_host_memory_of_offloaded_layers_and_of_a_quantised_othe
 
 
 def test_the_5b_models_given_frame_is_clean_and_is_not_scored(family_project, passes):
-    family_project("wan5b-i2v").train("train.steps=1")
+    family_project("wan5b-i2v").train("train.steps=1", "train.global_batch_size=4")
     for _, batch in passes:
         mask = batch.mask
         assert not mask[:, :, 0].any() and mask[:, :, 1:].all() and mask.mean().item() == pytest.approx(1)
@@ -252,12 +252,12 @@ def test_every_export_gives_the_trained_output_in_stock_diffusers(family_project
 )
 def test_a_resume_is_exact_with_samples_and_validation(family_project, name, method):
     project = family_project(name)
-    settings = ("train.steps=4", "train.global_batch_size=4", f"method={method}", "validation={split: 0.1, levels: 1}")
-    settings += ("captions.dropout=0.3", "sample.every=4", "sample.steps=2", "sample.prompts=[a]")
-    whole = project.train(*settings)
-    resumed = project.train(*settings, into=resumed_copy(whole, 2).name, preprocess=False)
-    assert_identical_runs(whole, resumed, 4)
-    assert pixels(next(whole.glob("samples/step-4/*.mp4"))).shape == (9, 32, 32, 3)
+    project.set(f"method={method}", "train.steps=3", "train.global_batch_size=2", "captions.dropout=0.3")
+    project.set("validation={split: 0.1, levels: 1}", "sample.every=3", "sample.steps=2", "sample.prompts=[a]")
+    whole = project.train()
+    resumed = project.train(into=resumed_copy(whole, 2).name, preprocess=False)
+    assert_identical_runs(whole, resumed, 3)
+    assert pixels(next(whole.glob("samples/step-3/*.mp4"))).shape == (9, 32, 32, 3)
 
 
 @every_variant
@@ -278,7 +278,7 @@ def test_training_needs_only_one_expert_and_takes_the_clips_from_the_cache(famil
     for component in ("vae", "text_encoder", "tokenizer", "transformer"):
         shutil.rmtree(model / component)
     bare = (override, "data={resolution: 40, sources: [], frames: [], fps: null}", "train.gradient_checkpointing=auto")
-    output = project.train(*bare, "train.steps=2", preprocess=False)
+    output = project.train(*bare, "train.steps=1", "train.global_batch_size=2", preprocess=False)
     assert "| Clips | 1, 5, 9 frames, at 8 a second |" in (output / "export/README.md").read_text()
     with pytest.raises(trainer.UsageError, match=r"data\.fps.*8.*data\.fps.*16"):
         project.train("data.fps=16", into="other", preprocess=False)
