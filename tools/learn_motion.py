@@ -32,17 +32,19 @@ def _moves(frames: Sequence[Image.Image], direction: str) -> bool:
     first, last = (np.argwhere(np.asarray(frames[at]).min(axis=2) < 150) for at in (0, -1))
     if not (len(first) and len(last)):
         return False
-    (down, right), (x, y) = (last.mean(0) - first.mean(0)) / SIZE, DIRECTIONS[direction]
-    along, across = right * x + down * y, abs(right * y - down * x)
+    down, right = (last.mean(0) - first.mean(0)) / SIZE
+    x, y = DIRECTIONS[direction]
+    along = right * x + down * y
+    across = abs(right * y - down * x)
     return bool(along > DISTANCE / 2 and across < along / 2)
 
 
 def main(folder: Path) -> bool:
     paths = [f"output_dir={folder}/run", f"model.path={folder}/wan", f"data.sources.0.path={folder}/moving"]
-    trainer.train(config := trainer.load_config("demo-video", paths))
-    trained, untrained = (
-        share_moving_as_told(folder / model, config.model.max_tokens) for model in ("run/export/pipeline", "wan")
-    )
+    config = trainer.load_config("demo-video", paths)
+    trainer.train(config)
+    trained = share_moving_as_told(folder / "run/export/pipeline", config.model.max_tokens)
+    untrained = share_moving_as_told(folder / "wan", config.model.max_tokens)
     print(f"{trained:.0%} move as prompted after training, and {untrained:.0%} before")
     return trained >= 0.9 and untrained < 0.5
 

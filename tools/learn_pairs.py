@@ -20,14 +20,16 @@ import trainer
 from trainer.demo.model import build_tiny_sdxl, fit_vae
 from trainer.demo.shapes import COLOURS, SHAPES, SIZE, Edit, Place, apply_edits, draw_shape, prompt
 
-CASES, TRAINING_PAIRS = 100, 1000
+CASES = 100
+TRAINING_PAIRS = 1000
 LEAST_OVERLAP = 0.75
 """The intersection over union that a generated shape must have with the wanted one."""
 
 
 def kontext(folder: Path, *, shuffled: bool) -> float:
     """The share of edits that have the colour that was asked for, and the reference's outline."""
-    data, output = folder / "edits", folder / f"kontext-{'shuffled' if shuffled else 'true'}"
+    data = folder / "edits"
+    output = folder / f"kontext-{'shuffled' if shuffled else 'true'}"
     settings = [f"output_dir={output}", f"model.path={folder}/kontext", f"cache.path={folder}/cache"]
     trainer.preprocess(trainer.load_config("demo-edit", [*settings, f"data.sources.0.path={data}"]))
     source = _shuffled(data, "*.before.png") if shuffled else data
@@ -42,23 +44,23 @@ def kontext(folder: Path, *, shuffled: bool) -> float:
 
 def controlnet(folder: Path, *, shuffled: bool) -> float:
     """The share of images that have the prompt's colour, in the condition's silhouette."""
-    data, model = folder / "placed", folder / "sdxl"
+    data = folder / "placed"
+    model = folder / "sdxl"
     if not data.exists():
         _write_placed_shapes(data)
     if not model.exists():
         torch.manual_seed(0)
-        fit_vae((untrained := build_tiny_sdxl([*COLOURS, *SHAPES])).vae, Place.anywhere)
+        untrained = build_tiny_sdxl([*COLOURS, *SHAPES])
+        fit_vae(untrained.vae, Place.anywhere)
         untrained.save_pretrained(model)
     shared = ["demo=false", f"cache.path={folder}/cache", "train.compile=false", "train.log_every=200"]
     base = [f"output_dir={folder}/base", f"model.path={model}", f"data.sources.0.path={data}"]
-    (base_model,) = trainer.train(
-        trainer.load_config("demo", [*shared, *base])
-    ).exports  # which leaves out the conditions
+    (base_model,) = trainer.train(trainer.load_config("demo", [*shared, *base])).exports  # without the conditions
 
     output = folder / f"controlnet-{'shuffled' if shuffled else 'true'}"
     source = f"data.sources.0={{path: {_shuffled(data, '*.control.png') if shuffled else data}, references: control}}"
-    own = [f"output_dir={output}", f"model.path={base_model}", source, "method=controlnet", "optimizer.lr=1e-3"]
-    (export,) = trainer.train(trainer.load_config("demo", [*shared, *own])).exports
+    control = [f"output_dir={output}", f"model.path={base_model}", source, "method=controlnet", "optimizer.lr=1e-3"]
+    (export,) = trainer.train(trainer.load_config("demo", [*shared, *control])).exports
 
     conditions, prompts, wanted = zip(*_placed_shapes(random.Random(3), CASES), strict=True)
     network = diffusers.ControlNetModel.from_pretrained(export)
@@ -72,12 +74,13 @@ def controlnet(folder: Path, *, shuffled: bool) -> float:
 
 def _placed_shapes(rng: random.Random, number: int) -> list[tuple[Image.Image, str, Image.Image]]:
     """Each shape's silhouette, its caption and its image."""
-    kinds = [(rng.choice(list(COLOURS)), rng.choice(SHAPES)) for _ in range(number)]
-    images = [draw_shape(*kind, Place.anywhere(rng)) for kind in kinds]
-    return [
-        (Image.fromarray(_covered(image)).convert("RGB"), prompt(*kind), image)
-        for kind, image in zip(kinds, images, strict=True)
-    ]
+    subjects = [(rng.choice(list(COLOURS)), rng.choice(SHAPES)) for _ in range(number)]
+    shapes = []
+    for colour, shape in subjects:
+        image = draw_shape(colour, shape, Place.anywhere(rng))
+        silhouette = Image.fromarray(_covered(image)).convert("RGB")
+        shapes.append((silhouette, prompt(colour, shape), image))
+    return shapes
 
 
 def _write_placed_shapes(folder: Path) -> None:
@@ -90,7 +93,8 @@ def _write_placed_shapes(folder: Path) -> None:
 
 def _shuffled(data: Path, pattern: str) -> Path:
     """A copy of the data in which each image has another's reference."""
-    copy, names = data.with_name(f"{data.name}-shuffled"), sorted(file.name for file in data.glob(pattern))
+    copy = data.with_name(f"{data.name}-shuffled")
+    names = sorted(file.name for file in data.glob(pattern))
     shutil.copytree(data, copy, dirs_exist_ok=True)
     for name, other in zip(names, [*names[1:], names[0]], strict=True):
         shutil.copy(data / other, copy / name)
@@ -107,7 +111,8 @@ def _share_right(images: Sequence[Image.Image], wanted: Sequence[Image.Image]) -
         return min(COLOURS, key=lambda name: np.linalg.norm(mean - COLOURS[name]).item())
 
     def is_right(image: Image.Image, target: Image.Image) -> bool:
-        ours, theirs = _covered(image), _covered(target)
+        ours = _covered(image)
+        theirs = _covered(target)
         return (ours & theirs).sum() >= LEAST_OVERLAP * (ours | theirs).sum() and colour(image) == colour(target)
 
     return sum(map(is_right, images, wanted)) / len(wanted)

@@ -5,6 +5,7 @@
 Each PIPELINE is a diffusers folder, which needs no weights. Only widths and some depths are changed.
 """
 
+import copy
 import json
 import shutil
 import sys
@@ -65,6 +66,7 @@ _CAPTIONS = ["a photo of a dog", "une théière bleue, 猫 🐈", "a very long c
 
 
 def narrowed(config: dict[str, Any]) -> dict[str, Any]:
+    """A component's config, and those nested in it, with the small widths of `_NARROW`."""
     config = {key: narrowed(value) if key.endswith("_config") and value else value for key, value in config.items()}
     if config.get("_class_name") != "UNet2DConditionModel":
         changes = _NARROW.get(config.get("model_type") or config.get("_class_name", ""), {})
@@ -81,15 +83,15 @@ def build_model(pipeline: Path, folder: Path) -> None:
     for name, entry in json.loads((folder / "model_index.json").read_text()).items():
         is_component = isinstance(entry, list) and entry[0] in ("diffusers", "transformers")  # others are settings
         if is_component and name.startswith(("unet", "transformer", "vae", "text_encoder", "image_encoder")):
-            own = folder / name if (folder / name).exists() else folder  # diffusers' first layout is flat
-            file = own / "config.json"
+            subfolder = folder / name if (folder / name).exists() else folder  # diffusers' first layout is flat
+            file = subfolder / "config.json"
             config = narrowed(json.loads(file.read_text()))
             if entry[0] == "diffusers":
                 model = getattr(diffusers, entry[1]).from_config(config)
             else:
-                kind = getattr(transformers, entry[1])
-                model = kind(kind.config_class.from_dict(json.loads(json.dumps(config))))
-            model.save_pretrained(own)
+                model_class = getattr(transformers, entry[1])
+                model = model_class(model_class.config_class.from_dict(copy.deepcopy(config)))
+            model.save_pretrained(subfolder)
             file.write_text(json.dumps(config))  # as published, without what saving adds
 
 
@@ -133,10 +135,12 @@ def run(pipeline: Path, folder: Path) -> str:
         "sample": {"steps": 2},
         "export": {"merged": True},
     }
-    (file := folder / "run.yaml").write_text(json.dumps(values))
+    file = folder / "run.yaml"
+    file.write_text(json.dumps(values))
     config = fitted_to_family(trainer.load_config(file), folder)
     prompts = _CAPTIONS[:1] if (pipeline / "tokenizer").exists() else None
-    result, sampled = trainer.train(config), trainer.sample(config, prompts)
+    result = trainer.train(config)
+    sampled = trainer.sample(config, prompts)
     exports = ", ".join(Path(path).name for path in result.exports)
     return f"{result.step} steps, {len(sampled.images)} sample, {exports}"
 
