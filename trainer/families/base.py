@@ -236,10 +236,6 @@ class Family(ABC):
 
     components: Components
 
-    @cached_property
-    def lora(self) -> Any:
-        return type("Targets", (), {"targets": self.lora_targets})
-
     @classmethod
     def open(cls, files: ModelFiles, config: Config) -> Self:
         """The family of the model in `files`. Settings that it cannot use are refused."""
@@ -410,6 +406,7 @@ class Family(ABC):
         return prediction
 
     def noise_process(self, timesteps: TimestepsConfig) -> NoiseProcess:
+        """How latents are noised. The shift depends on the target's size alone, and not on its references."""
         return Flow(self._shift_at, timesteps)
 
     @cached_property

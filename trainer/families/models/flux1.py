@@ -62,7 +62,7 @@ class Flux1(Family):
         text = batch.stacked_text("sequence")
         return {
             "hidden_states": pack_all(images),
-            "timestep": batch.sigmas,
+            "timestep": batch.sigmas,  # the model casts it to the run's precision, as it does at inference
             "guidance": self.guidance_input(batch.sigmas, self.config),
             "pooled_projections": batch.stacked_text("pooled"),
             "encoder_hidden_states": text,

@@ -114,7 +114,7 @@ class Flux2(Family):
 
     @property
     def _pads_left(self) -> bool:
-        """Whether the tokenizer is Mistral's, which was published padding left, but transformers 5 pads right."""
+        """Whether it has Mistral's tokenizer, which must pad on the left as in ComfyUI. transformers 5 pads right."""
         return self.files.index["tokenizer"][1] == "PixtralProcessor"
 
 
