@@ -18,7 +18,7 @@ from tests.test_sampling import TRAINED, same
 from trainer import UsageError
 from trainer.base.devices import CPU
 from trainer.cache.reader import CacheReader
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.families import detect_base, open_family
 from trainer.families.loading.single_file import SingleFile
 

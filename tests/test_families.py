@@ -15,8 +15,8 @@ from tests.models import BUILDERS, EDITORS, VIDEO, denoiser_calls, denoiser_of, 
 from tests.projects import CAPTIONS, assert_same_training, photo, write_files
 from tests.seams import noised
 from trainer.cache.reader import CacheReader
-from trainer.commands.inspection.forecast import forecast
-from trainer.commands.inspection.preview import write_preview
+from trainer.commands.plan import forecast
+from trainer.commands.preview import write_preview
 from trainer.config.schema import TimestepsConfig
 from trainer.families import FAMILIES, open_family
 from trainer.families.models.ddpm import DDPM

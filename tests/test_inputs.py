@@ -8,7 +8,7 @@ from PIL import Image
 from tests.projects import CAPTIONS, pairs, photo
 from trainer import families
 from trainer.cache.reader import CacheReader
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.families.inputs import Input
 from trainer.families.models.sd import SDXL
 

@@ -18,7 +18,7 @@ from tests.model_files import (
 )
 from tests.projects import edit_weights
 from trainer import UsageError
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.families import check_model, detect_base
 from trainer.families.loading import conversion
 from trainer.families.loading.single_file import SingleFile

@@ -18,7 +18,7 @@ from tests.models import VIDEO, denoiser_calls, stock
 from tests.projects import assert_identical_runs, pixels, rarely, resumed_copy, saved
 from tests.seams import noised
 from trainer.cache.reader import CacheReader
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.config.schema import TimestepsConfig
 from trainer.data import clips
 from trainer.data.buckets import Clip

@@ -22,7 +22,7 @@ from torch import Tensor
 import trainer
 from trainer.cache.compatibility import require_manifest
 from trainer.cache.reader import CacheReader
-from trainer.commands.inspection.forecast import forecast
+from trainer.commands.plan import forecast
 from trainer.config.schema import TimestepsConfig
 from trainer.families import open_family
 from trainer.families.inputs import Inputs, map_tensors
