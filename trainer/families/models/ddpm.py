@@ -127,7 +127,3 @@ class _SizedUNet(nn.Module):
     def forward(self, image: Tensor, timestep: Tensor) -> Any:
         prediction = self._unet(image.to(self._unet.dtype), timestep, return_dict=False)[0]
         return SimpleNamespace(sample=prediction.float())
-
-
-class DDPMLora:
-    targets = DDPM.lora_targets
