@@ -187,7 +187,10 @@ class CacheBuilder:
         return self._result(build.images, build.data_set.skipped, manifest.id)
 
     def build_share(self, job: ArrayJob) -> PreprocessResult:
-        """Encode one job's share of the images. The last job to finish goes on to `build`, and finds all encoded."""
+        """Encode one job's share of the images. The last job to finish goes on to `build`, and finds all encoded.
+
+        Every job hashes all the masks and references that are files of their own, since its images may need any of them.
+        """
         config = self._config
         # These markers only decide which job commits. That job checks every sample itself.
         markers = self._cache.finished_jobs / digest_values(config.cache.name, self._recipe.model_dump(), job.total)

@@ -179,7 +179,7 @@ def _images_in(containers: Iterable[Container], records: Records) -> list[Scanne
 # Masks
 
 
-class Mask(NamedTuple):
+class ScannedMask(NamedTuple):
     container: Container
     record: Record
     is_alpha: bool
@@ -206,13 +206,13 @@ class MaskFinder:
             text = f"No mask for {count(len(unmasked), 'image')}, trained whole: {name_some(sorted(unmasked), 3)}."
             self.notes.append(Note(text, is_warning=True))
 
-    def mask_of(self, container: Container, image: Record) -> Mask | None:
+    def mask_of(self, container: Container, image: Record) -> ScannedMask | None:
         """An image's mask, or None if it needs none. Raises ValueError if its mask is missing or unusable."""
         setting = self._sources[container.root.source].mask
         if setting is None:
             return None
         if setting == ALPHA:
-            return Mask(container, image, is_alpha=True) if image.transparent else None
+            return ScannedMask(container, image, is_alpha=True) if image.transparent else None
 
         files = self._matcher.find(container, image.member)
         if not files:
@@ -227,7 +227,7 @@ class MaskFinder:
             raise ValueError(f"its mask {file.name()} has another shape, {mask.width} x {mask.height}")
         if 0 < mask.seconds < image.seconds - _LENGTH_TOLERANCE_SECONDS:
             raise ValueError(f"its mask {file.name()} is shorter, {mask.seconds:.1f} s")
-        return Mask(file, mask, is_alpha=False)
+        return ScannedMask(file, mask, is_alpha=False)
 
     def _is_optional(self, container: Container) -> bool:
         """Whether the masks lie beside the images, where OneTrainer keeps them only for the images that need one."""
@@ -379,7 +379,3 @@ def check_reference_count(references: int, family: Family) -> None:
 
 def _model_name(family: Family) -> str:
     return "a ControlNet" if family.has_controlnet else f"this {family.name} model"
-
-
-def check_count(references: int, config: Config, family: Family) -> None:
-    check_reference_count(references, family)

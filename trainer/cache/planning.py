@@ -18,9 +18,9 @@ from trainer.base.results import Skipped
 from trainer.cache.crops import Crop, ScannedImage, reading_threads
 from trainer.cache.index import Record
 from trainer.cache.pairing import (
-    Mask,
     MaskFinder,
     ReferenceFinder,
+    ScannedMask,
     check_reference_count,
     list_masks,
     list_references,
@@ -50,7 +50,7 @@ class SourceImage(NamedTuple):
     record: Record
     views: tuple[SampleViews, ...]
     """The views of each of its samples. It has a sample for each resolution, and a video has one for each clip too."""
-    mask: Mask | None
+    mask: ScannedMask | None
     caption: str | None
     repeats: int
     """How often an epoch uses each of its samples. 0 in a source for validation."""
