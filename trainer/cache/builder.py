@@ -187,9 +187,9 @@ class CacheBuilder:
         return self._result(build.images, build.data_set.skipped, manifest.id)
 
     def build_share(self, job: ArrayJob) -> PreprocessResult:
-        """Encode one job's share of the images. The last job to finish goes on to `build`, and finds all encoded.
+        """Encode one job's share of the images. The last job to finish goes on to `build`.
 
-        Every job hashes all the masks and references that are files of their own, since its images may need any of them.
+        Every job hashes all masks and references that are files of their own, since its images may need any.
         """
         config = self._config
         # These markers only decide which job commits. That job checks every sample itself.
