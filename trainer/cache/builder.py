@@ -79,13 +79,13 @@ class ArrayJob:
                 return cls(number % total, total)
         raise UsageError(f"--shard takes I/N, with I from 0 to N-1 or from 1 to N, such as 3/8. It is {text}.")
 
-    def share_of_files(self, files: Sequence[Container]) -> list[Container]:
+    def of_files(self, files: Sequence[Container]) -> list[Container]:
         """This job's files. With fewer files than jobs, several jobs get the same one."""
         if not files:
             return []
         return list(files[self.number % len(files) :: self.total])
 
-    def share_of_images(self, images: Sequence[SourceImage], all_files: int) -> list[SourceImage]:
+    def of_images(self, images: Sequence[SourceImage], all_files: int) -> list[SourceImage]:
         """This job's part of the images in its files. With 2 tar shards and 6 jobs, that is a third of one shard."""
         all_files = max(all_files, 1)
         jobs_with_these_files = range(self.number % all_files, self.total, all_files)
@@ -269,8 +269,8 @@ class CacheBuilder:
     def _encode_share(self, job: ArrayJob) -> tuple[int, list[Skipped]]:
         """Plan and encode one job's share. Returns the number of its usable images, and those that were skipped."""
         listing = list_sources(self._config)
-        plan = self._plan(replace(listing, containers=job.share_of_files(listing.containers), skipped=[]))
-        plan = replace(plan, images=job.share_of_images(plan.images, all_files=len(listing.containers)))
+        plan = self._plan(replace(listing, containers=job.of_files(listing.containers), skipped=[]))
+        plan = replace(plan, images=job.of_images(plan.images, all_files=len(listing.containers)))
         samples, _, _ = self._encode(plan, self._prompts(examples=[]))
         return len(samples.plan.images), samples.plan.skipped
 
