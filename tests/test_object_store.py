@@ -1,10 +1,12 @@
 """Sources and cache on a real S3 server."""
 
+import gc
 import json
 import logging
 import shutil
 import threading
 import time
+import weakref
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -20,7 +22,7 @@ from trainer import RunError, UsageError
 from trainer.cache.maintenance import prune_cache, verify_cache
 from trainer.config import dump_config
 from trainer.storage import locate, without_secrets
-from trainer.storage.retries import options_for
+from trainer.storage.retries import Deadlines, StoreClient, options_for
 
 
 @pytest.mark.exhaustive
@@ -217,3 +219,25 @@ def test_options_go_only_where_they_belong():
 )
 def test_secrets_are_taken_out_of_text(text, safe):
     assert without_secrets(text, {"client_kwargs": {"password": "hunter2"}}) == safe
+
+
+@pytest.mark.parametrize("failures", [0, 1])
+def test_an_upload_is_freed_without_the_garbage_collector(failures):
+    """A large build turns the collector's full passes off, so a cycle would keep every uploaded shard in memory."""
+    client = StoreClient("memory://bucket", {}, Deadlines(timeout=5, patience=5))
+    errors = [ConnectionResetError] * failures
+
+    class Upload:
+        def __call__(self, seconds):
+            if errors:
+                raise errors.pop()
+
+    upload = Upload()
+    is_alive = weakref.ref(upload)
+    gc.disable()
+    try:
+        client.retry("write", upload)
+        del upload
+        assert not errors and is_alive() is None
+    finally:
+        gc.enable()

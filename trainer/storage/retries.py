@@ -89,8 +89,7 @@ class StoreClient:
         timeout = self.deadlines.timeout
         deadline = math.inf
 
-        @tenacity.retry(retry=tenacity.retry_if_exception_type(_TransientError), wait=_BACKOFF)
-        def attempt_until_answered() -> Any:
+        def attempt_once() -> Any:
             nonlocal timeout, deadline
             began = time.monotonic()
             seconds_left = max(deadline - began, 1)
@@ -111,7 +110,9 @@ class StoreClient:
             self._note_answer()
             return result
 
-        return attempt_until_answered()
+        # tenacity's decorator would make a reference cycle, which keeps an upload's bytes in memory after it.
+        retrying = tenacity.Retrying(retry=tenacity.retry_if_exception_type(_TransientError), wait=_BACKOFF)
+        return retrying(attempt_once)
 
     def _note_answer(self) -> None:
         self._outage_began = None
