@@ -99,6 +99,7 @@ class Group:
 
         buffer = bytearray(data) if control.is_rank0 else bytearray(size)
         tensor = torch.frombuffer(buffer, dtype=torch.uint8).to(control.device)
+        del buffer  # on a GPU it is a copy that the host no longer needs
         dist.broadcast(tensor, 0)
         if not control.is_rank0:
             data = tensor.cpu().numpy().tobytes()

@@ -118,8 +118,12 @@ class Resume:
         From here on, `output` refuses every write unless this job owns the folder.
         """
         self.output = replace(self.output.with_writers(self._control), root=self.ownership.root)
-        if self._control.on_rank0(self.ownership.is_vacant, bool):
-            self._control.on_rank0(self._claim)
+
+        def claim() -> None:  # in one go, so that another start has the least time to come between
+            if self.ownership.is_vacant():
+                self._claim()
+
+        self._control.on_rank0(claim)
 
     def choose_checkpoint(self, family: Family) -> None:
         """Choose the checkpoint that `checkpoint.start_from` names, or else the newest that is intact."""
