@@ -22,7 +22,7 @@ class Step:
     weights: Mapping[str, Tensor]
     """Copies of the trained weights by name, whole and on the CPU. Empty unless the callback `needs_weights`."""
     trainer: Any = None
-    """The running `Trainer`, which the built-in callbacks use. Unlike the fields above, it is not stable."""
+    """The running `Trainer`, for a callback that `runs_on_every_rank`. Unlike the fields above, it is not stable."""
 
 
 class Callback(ABC):

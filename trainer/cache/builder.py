@@ -402,6 +402,3 @@ def _some_of_each_source(containers: list[Container]) -> list[Container]:
         files = list(group)
         chosen += [files[0], files[len(files) // 2], files[-1]]
     return chosen
-
-
-JobPart = ArrayJob  # noqa: RUF100 FORWARD

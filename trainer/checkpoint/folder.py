@@ -248,6 +248,3 @@ def _holds_users_files(folder: LocalLocation) -> bool:
 def _is_doubted(files: _FileSizes) -> bool:
     """Whether the checkpoint is marked as diverged by an earlier release, which may have been wrong."""
     return files.get(DIVERGED) == 0
-
-
-pass_over = warn_of_damage  # noqa: RUF100 FORWARD

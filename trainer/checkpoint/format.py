@@ -325,6 +325,3 @@ def fill_in_format1_shift(provenance: Provenance, scheduler_config: dict[str, An
     timesteps = provenance.config["timesteps"]
     if provenance.config["model"].get("expert") and not timesteps["shift"]:
         timesteps["shift"] = scheduler_config.get("flow_shift")
-
-
-Marker = CheckpointMarker  # noqa: RUF100 FORWARD

@@ -124,6 +124,3 @@ class Retention:
                 if marker.step == step:  # otherwise a user has renamed it
                     self._reasons[step] = _SaveReason.of(marker)
         return {step: self._reasons[step] for step in steps if step in self._reasons}
-
-
-from trainer.checkpoint.output import VALIDATION_LOG  # noqa FORWARD

@@ -126,6 +126,3 @@ def _group_by_value(members: Sequence[Member], values: Sequence[Hashable]) -> di
     for member, value in zip(members, values, strict=True):
         groups.setdefault(value, []).append(member)
     return groups
-
-
-Facts = RankFacts  # noqa: RUF100 FORWARD

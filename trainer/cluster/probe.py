@@ -211,6 +211,3 @@ def _probe_error(control: ControlPlane, results: list[_ChildResult], tried: Sequ
     if known_failures := recognise(results[ranks[0]].output):
         remedy = known_failures[0].remedy
     return ClusterError(cause, remedy, ranks)
-
-
-Links = LinkReport  # noqa: RUF100 FORWARD

@@ -321,7 +321,3 @@ class RingLinks:
                         f"Data from rank {control.members[sender]} arrived damaged. Check the network and GPUs."
                     )
             control.barrier()
-
-
-Links = RingLinks  # noqa: RUF100 FORWARD
-Schedule = PatchSchedule  # noqa: RUF100 FORWARD

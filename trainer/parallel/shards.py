@@ -172,7 +172,3 @@ def _unpack(data: Tensor, layouts: Iterable[TensorLayout]) -> Iterator[Tensor]:
         tensor.view(torch.uint8).copy_(data[start:end])
         yield tensor.view(layout.shape)
         start = end
-
-
-Layout = TensorLayout  # noqa: RUF100 FORWARD
-Shard = TensorShard  # noqa: RUF100 FORWARD

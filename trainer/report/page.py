@@ -237,6 +237,3 @@ def template(path: str) -> jinja2.Template:
         "duration": lambda seconds: f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds))),
     }
     return environment.get_template(path)
-
-
-Run = RunFacts  # noqa: RUF100 - FORWARD

@@ -114,6 +114,3 @@ def _check_references(pair: PairConfig, family: Family) -> None:
     except ValueError as error:
         keys = "--reference, sample.references or sample.pairs"
         raise UsageError(f"The prompt `{pair.prompt}` cannot be sampled: {error}. See {keys}.") from None
-
-
-Job = SampleJob  # noqa: RUF100 FORWARD

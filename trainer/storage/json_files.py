@@ -127,6 +127,3 @@ def _parse(text: bytes, fields: Fields) -> Line | None:
     except MALFORMED:
         return None
     return line if has_fields else None
-
-
-Lines = JsonLinesLog  # noqa: RUF100 FORWARD

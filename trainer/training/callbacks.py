@@ -85,7 +85,13 @@ class Callbacks:
 
     def _step(self, callback: Callback, step: int, trainer: "Trainer") -> Step:
         weights = trainer.state.on_rank0("weights") if callback.needs_weights else {}
-        return Step(number=step, steps=self.plan.steps, config=self.plan.config, weights=weights, trainer=trainer)
+        return Step(
+            number=step,
+            steps=self.plan.steps,
+            config=self.plan.config,
+            weights=weights,
+            trainer=trainer if callback.runs_on_every_rank else None,  # so that a plug-in can copy or pickle its step
+        )
 
     def _has_run(self, name: str, callback: Callback, step: int) -> bool:
         if callback.runs_on_every_rank:

@@ -1,5 +1,7 @@
 """Another team's package. Its families equal Kontext and Wan, so the tests know what they must give."""
 
+import copy
+
 import diffusers
 import torch
 
@@ -84,6 +86,7 @@ class Norm(Callback):
         self.every, self._fails_at = every, fails_at
 
     def on_step(self, step):
+        step = copy.deepcopy(step)  # as one that hands it to another process would
         if step.number == self._fails_at:
             raise OSError("the dashboard is down")
         return {"norm": torch.cat([weight.flatten() for weight in step.weights.values()]).norm()}

@@ -198,7 +198,3 @@ def _write_page(comparison: Comparison, out: Location) -> dict[str, Any]:
         log.info("%s", result["reason"])
     log.info("Wrote %s", out / _PAGE_FILE)
     return result
-
-
-Request = CompareRequest  # noqa: RUF100 FORWARD
-compare = compare_runs  # noqa: RUF100 FORWARD

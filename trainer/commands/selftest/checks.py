@@ -108,6 +108,3 @@ def faster_settings(outcomes: Mapping[Check, CheckOutcome]) -> list[str]:
             key, value = check.timed_setting
             fastest[key] = str(value).lower()
     return [f"{key}={value}" for key, value in sorted(fastest.items())]
-
-
-Outcome = CheckOutcome  # noqa: RUF100 FORWARD

@@ -225,7 +225,3 @@ def find_column(columns: Iterable[str], chosen: str | None, usual: Iterable[str]
 
 def _loose(column: str) -> str:
     return "".join(filter(str.isalnum, column.casefold()))
-
-
-Found = SourceFiles  # noqa: RUF100 - FORWARD
-Root = SourceRoot  # noqa: RUF100 - FORWARD

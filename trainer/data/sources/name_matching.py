@@ -115,8 +115,3 @@ def _loose(path: str) -> str:
     path = unicodedata.normalize("NFC", path).replace("\xa0", " ")
     folder, _, name = path.rpartition("/")
     return f"{folder}/{name.casefold()}"
-
-
-bare_entries = reference_words  # noqa: RUF100 - FORWARD
-owner_of = target_stem  # noqa: RUF100 - FORWARD
-owner_names = pair_stems  # noqa: RUF100 - FORWARD

@@ -178,8 +178,3 @@ def _with_twins(names: dict[str, str], matching: Collection[str], *, is_paired: 
         if 2 * sum(map(has_twin, paths)) >= len(paths):
             suspects += paths
     return suspects
-
-
-find_leftovers = find_non_training_images  # noqa: RUF100 - FORWARD
-masked_by = image_of_mask  # noqa: RUF100 - FORWARD
-controlled_by = image_of_control  # noqa: RUF100 - FORWARD

@@ -1,4 +1,0 @@
-# FORWARD trainer.cache
-# ruff: noqa
-# fmt: off
-from trainer.cache import *

@@ -1,1 +1,0 @@
-from trainer.commands.selftest.checks import faster_settings  # noqa: F401 FORWARD

@@ -1,4 +1,0 @@
-# FORWARD trainer.cluster
-# ruff: noqa
-# fmt: off
-from trainer.cluster import *

@@ -1,4 +1,0 @@
-# FORWARD trainer.commands
-# ruff: noqa
-# fmt: off
-from trainer.commands import *

@@ -1,1 +1,0 @@
-from trainer.export.exporting import export_checkpoint  # noqa FORWARD

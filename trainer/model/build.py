@@ -1,2 +1,0 @@
-from trainer.memory.fitting import choose_checkpointing  # noqa FORWARD
-from trainer.model.networks import load_networks, place_model  # noqa FORWARD
