@@ -104,6 +104,12 @@ class ChromaWithItsOwnNames(Chroma):
     def __init__(self, config, max_tokens):
         super().__init__(config, max_tokens)
         self.text = self.inputs = self.files = "mine"
+        self.name = self.fps = self.references = "mine"  # which count only on the class
+        self._targets = Chroma.lora_targets
+
+    @property
+    def lora_targets(self):
+        return self._targets
 
     def predict(self, transformer, batch):
         assert (self.denoiser, self.blocks, self.text, self.inputs, self.files) == ("mine", 57, "mine", "mine", "mine")

@@ -56,18 +56,27 @@ FAMILIES: tuple[type[Family], ...] = (
 )
 
 _REQUIRED_OF_PLUGINS = ("encode_text", "generate", "name", "pipeline", "predict", "text_shapes")
-_OPTIONAL_FOR_PLUGINS = (
+# The documented names of a plug-in, by where they are read. Those of an instance may be properties.
+_READ_FROM_PLUGIN_CLASS = (
     "classes",
     "clip_lengths",
-    "comfy_prefix",
     "default_tokens",
     "fps",
+    "name",
+    "pipeline",
+    "references",
+    "unguided",
+)
+_READ_FROM_PLUGIN_INSTANCE = (
+    "comfy_prefix",
+    "encode_text",
+    "generate",
     "lora_targets",
     "original_name",
+    "predict",
     "reference_size",
-    "references",
+    "text_shapes",
     "trims_text",
-    "unguided",
     "version",
 )
 
@@ -158,15 +167,16 @@ def _with_only_documented_names(plugin_class: type[Family]) -> type[Family]:
     a later release adds to `Family` breaks no plug-in.
     """
 
-    def documented(plugin: object) -> dict[str, Any]:
-        return {name: getattr(plugin, name) for name in _REQUIRED_OF_PLUGINS + _OPTIONAL_FOR_PLUGINS}
-
     def __init__(self: Family, config: Mapping[str, Any], max_tokens: int) -> None:
         plugin = plugin_class(config, max_tokens)
         Family.__init__(self, config, plugin.max_tokens)
-        vars(self).update(documented(plugin))
+        for name in _READ_FROM_PLUGIN_INSTANCE:
+            setattr(self, name, getattr(plugin, name))
+        if max(plugin_class.references) > 0:  # an editing model may narrow the counts for its own config
+            self.references = plugin.references  # type: ignore[misc]
 
-    return type(plugin_class.__name__, (Family,), documented(plugin_class) | {"__init__": __init__})
+    members = {name: getattr(plugin_class, name) for name in {*_READ_FROM_PLUGIN_CLASS, *_REQUIRED_OF_PLUGINS}}
+    return type(plugin_class.__name__, (Family,), members | {"__init__": __init__})
 
 
 # ---- Folders and single files. ----

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class Denoising(Objective):
             noisy[name], targets[name] = self.process.add_noise(clean, batch.noise[name], batch.timesteps)
         predictions = model.predict(noisy, batch.timesteps, batch.inputs)
         errors = [self._error(predictions[name], targets[name], batch.masks[name], batch.timesteps) for name in noisy]
-        return torch.stack(errors).sum(0)
+        return reduce(Tensor.add, errors)
 
     def loss_weights(self, timesteps: Tensor) -> Tensor:
         if self._min_snr_gamma:

@@ -27,7 +27,7 @@ QUANTILES = 1 << 23  # so few that a quantile times the number of timesteps neve
 _STEPS_LOADED_AHEAD = 16
 
 
-class _Stream(IntEnum):
+class _RandomStream(IntEnum):
     """Independent streams of random numbers, so that a draw more in one of them changes no other."""
 
     SAMPLES = 0
@@ -170,7 +170,7 @@ class BatchOrder(Order):
         return [MicroBatch(0, samples, first_slot=0, step_samples=1, is_filler=True) for samples in batches]
 
     def randomness(self, step: int, slot: int) -> tuple[float, np.random.Generator]:
-        random = np.random.Generator(self._bits(_Stream.NOISE, step, slot))
+        random = np.random.Generator(self._bits(_RandomStream.NOISE, step, slot))
         drawn = int(random.integers(QUANTILES))
         if self._is_stratified:
             # Each slot draws from its own band of the quantiles. The bands are shuffled, so that the empty slots of a
@@ -183,24 +183,24 @@ class BatchOrder(Order):
     def variant_draws(self, micro_batch: MicroBatch) -> list[VariantDraw]:
         draws = []
         for slot in micro_batch.slots:
-            random = np.random.Generator(self._bits(_Stream.VARIANTS, micro_batch.step, slot))
+            random = np.random.Generator(self._bits(_RandomStream.VARIANTS, micro_batch.step, slot))
             draws.append(VariantDraw(*random.random(3)))
         return draws
 
     def dropout_seed(self, micro_batch: MicroBatch) -> int:
-        return int(self._bits(_Stream.DROPOUT, micro_batch.step, micro_batch.first_slot).random_raw())
+        return int(self._bits(_RandomStream.DROPOUT, micro_batch.step, micro_batch.first_slot).random_raw())
 
     def _shuffle_epoch(self, epoch: int) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
         """The samples, shuffled within each bucket, and the order in which the micro-batches are taken."""
-        bits = self._bits(_Stream.SAMPLES, epoch)
+        bits = self._bits(_RandomStream.SAMPLES, epoch)
         buckets = [self._samples[start:end][_permutation(bits, end - start)] for start, end in self._bucket_spans]
-        micro_batches = _permutation(self._bits(_Stream.MICRO_BATCHES, epoch), self.micro_batches_per_epoch)
+        micro_batches = _permutation(self._bits(_RandomStream.MICRO_BATCHES, epoch), self.micro_batches_per_epoch)
         return np.concatenate(buckets), micro_batches
 
     def _shuffle_strata(self, step: int) -> NDArray[np.intp]:
-        return _permutation(self._bits(_Stream.STRATA, step), self.micro_batches_per_step * self.batch_size)
+        return _permutation(self._bits(_RandomStream.STRATA, step), self.micro_batches_per_step * self.batch_size)
 
-    def _bits(self, stream: _Stream, *position: int) -> np.random.PCG64:
+    def _bits(self, stream: _RandomStream, *position: int) -> np.random.PCG64:
         return np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=(stream, *position)))
 
 

@@ -76,14 +76,15 @@ class SwitchedLayer:
 
     switch = AdapterSwitch()  # until `attach` gives the layer its model's
 
-    def forward(self: Any, inputs: Tensor) -> Tensor:
+    def forward(self: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Any further arguments are for the frozen layer, as in peft."""
         if self.switch.choice.is_default:
-            return super().forward(inputs)  # type: ignore[misc]
-        return self.forward_as_chosen(inputs)
+            return super().forward(inputs, *args, **kwargs)  # type: ignore[misc]
+        return self.forward_as_chosen(inputs, *args, **kwargs)
 
-    def forward_as_chosen(self: Any, inputs: Tensor) -> Tensor:
+    def forward_as_chosen(self: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         choice = self.switch.choice
-        frozen = self.base_layer(inputs)
+        frozen = self.base_layer(inputs, *args, **kwargs)
         # peft's LoRA returns the frozen layer's dtype, and its LoKr and LoHa that of their inputs.
         dtype = frozen.dtype if isinstance(self, LoraLayer) else inputs.dtype
         if choice.name is None:
