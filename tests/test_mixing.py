@@ -25,7 +25,7 @@ from trainer.cache.manifest import Recipe
 from trainer.cache.reader import CacheReader
 from trainer.commands.plan import forecast
 from trainer.data.mixing import mix
-from trainer.training.schedule import batch_order
+from trainer.training.run_length import batch_order
 
 
 @pytest.fixture

@@ -122,7 +122,7 @@ def reusable_manifest(config: Config, manifest_id: str) -> Manifest | None:
 
 
 def stamp_sources(config: Config, find: FindFiles) -> str:
-    """A hash of the names and stamps of all files that a build looks at, and of the versions of what reads them."""
+    """A hash of each source file's name and version (`FileInfo.stamp`), and of the versions of the reading code."""
     values: list[object] = [__version__, PLAN_VERSION, INDEX_VERSION, decoder_signature()]
     for index, source in enumerate(config.data.sources):
         values += _stamp_source(config, index, source, find)

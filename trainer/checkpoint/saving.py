@@ -150,7 +150,7 @@ class Saver:
         if step > 0 and step == self.latest:
             self._write_on_rank0(lambda: write_score(self._checkpoints, score, scores))
 
-    def settle(self, health: Health) -> None:
+    def mark_and_prune(self, health: Health) -> None:
         """Once the latest checkpoint is committed, mark it if its weights are sound, and prune the older ones."""
         self._unrecorded_health = health
         if self._pending is None:
@@ -208,9 +208,9 @@ class Saver:
         health = self._unrecorded_health
         self._unrecorded_health = None
         if health:
-            self._write_on_rank0(lambda: self._mark_and_prune(health))
+            self._write_on_rank0(lambda: self._apply_health(health))
 
-    def _mark_and_prune(self, health: Health) -> None:
+    def _apply_health(self, health: Health) -> None:
         if self.committed > 0 and health.sound_step == self.committed:
             self._checkpoints.mark(self.committed, SOUND)
         if self._retention:

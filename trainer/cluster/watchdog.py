@@ -92,7 +92,10 @@ class Watchdog:
         self._deadline_thread.start()
 
     def report_failure(self, verdict: Verdict, *, lost_connection: bool) -> Verdict:
-        """Post this rank's failure, and wait for the last actions. Returns the job's verdict, which may be another."""
+        """Tell the other ranks of this failure, and wait for the `on_failure` actions, such as the rescue's save.
+
+        Returns the verdict of the whole job, which may blame another rank.
+        """
         if lost_connection:  # most likely the other end has died, which takes a moment to show
             self._lost_connection = True
             silence_limit = min(LOST_CONNECTION_TIMEOUT_SECONDS, self._limits.heartbeat_timeout)

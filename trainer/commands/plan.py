@@ -25,7 +25,7 @@ from trainer.methods import create_method
 from trainer.parallel.mesh import Mesh
 from trainer.sampling.schedulers import announce_distillation
 from trainer.training.data_set import choose_held_out
-from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps
+from trainer.training.run_length import batch_order, choose_global_batch_size, count_steps
 
 _GPUS_IN_A_NODE = 8
 

@@ -74,7 +74,7 @@ def cut_clips(seconds: float, data: DataConfig) -> list[Clip]:
 
 
 def measure(file: IO[bytes]) -> ImageFacts:
-    """The size and length of a video, an animation or a still. Raises BadImage for a file that is cut short."""
+    """The height, width and duration in seconds (0 for a still) of a video or image. Raises BadImage if cut short."""
     data = _read_if_image(file)
     if data is None:
         return videos.measure(file)

@@ -88,7 +88,7 @@ def build_tiny_kontext(words: Sequence[str], *, width: int = 64) -> Any:
 
 
 def build_vae(class_name: str = "AutoencoderKL", **settings: Any) -> Any:
-    """A VAE with random weights, whose latent cells are 4 x 4 pixels."""
+    """A tiny VAE with random weights that downscales by 4. `settings` are further arguments for its constructor."""
     return getattr(diffusers, class_name)(
         block_out_channels=(16, 16, 16),
         down_block_types=("DownEncoderBlock2D",) * 3,

@@ -43,7 +43,7 @@ class Denoising(Objective):
 
 
 def error_function(config: LossConfig) -> ErrorFunction:
-    """The squared error, the pseudo-Huber error or a plug-in's, averaged under the mask."""
+    """The squared, pseudo-Huber or plug-in's error, multiplied by the mask and then averaged over all positions."""
     plugin = _load_plugin(config)
     is_huber = config.kind == "huber"
     delta = config.huber_delta

@@ -33,7 +33,10 @@ class LoadedBatch(Batch):
 
     micro_batch: MicroBatch
     weights: Tensor
-    """(B,), fp32: each sample's share of the step's loss, which is 0 for padding."""
+    """(B,), fp32: each sample's share of the step's loss, which is 0 for padding.
+
+    It is the source's weight x the importance weight x the objective's weight / the number of samples in the step.
+    """
     captions: Sequence[str] = ()
     """The captions as text, if they are encoded during training."""
     dropped_captions: Sequence[bool] = ()

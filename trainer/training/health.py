@@ -2,6 +2,7 @@
 
 A step's own loss depends more on its timesteps than on the weights, and no step follows the last one. So the test is a
 forward pass on the same few samples with the same noise, whose loss changes only when the weights do.
+After the last step, the averaged weights are tested too, before anything is exported or pruned.
 """
 
 import logging
@@ -135,7 +136,7 @@ class HealthCheck:
         health = self._progress.health
         if health.sound_step < health.passed_step < applied_step:
             self._progress.health = health.model_copy(update={"sound_step": health.passed_step})
-            self._saver.settle(self._progress.health)
+            self._saver.mark_and_prune(self._progress.health)
 
     def _blame_weights(self, step: int, steps_in_a_row: int) -> NoReturn:
         """Stop a run whose last steps have all been faulty, whichever files they held."""
@@ -205,7 +206,7 @@ class HealthCheck:
             health.sound_step = step
         self._progress.health = health
         if has_checkpoint and (is_ruined or step == self._plan.steps):  # for the others, `confirm` does it
-            self._saver.settle(health)
+            self._saver.mark_and_prune(health)
 
     def _tell_blow_up(self, step: int, loss: float, health: Health) -> None:
         if not self._control.is_rank0:

@@ -20,7 +20,7 @@ from trainer.parallel.mesh import Mesh
 from trainer.training.data_set import choose_held_out, choose_manifest
 from trainer.training.order import ORDER_VERSION
 from trainer.training.resume_rules import KeptSettings
-from trainer.training.schedule import batch_order, choose_global_batch_size, count_steps
+from trainer.training.run_length import batch_order, choose_global_batch_size, count_steps
 
 log = logging.getLogger(__name__)
 

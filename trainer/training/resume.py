@@ -2,14 +2,16 @@
 
 A start goes through these stages, in the order of this file:
 
-1. `read_kept_settings` reads the newest marker, since the checks of the config need the run's own settings.
+1. `checks.check_run` calls `read_kept_settings`, since its checks of the config need the run's own settings.
 2. `Resume.locking_output` and `claim_if_vacant` take the output folder, where that disturbs no other run.
 3. `Resume.choose_checkpoint` picks the checkpoint, and `check_allowed` refuses it if the plan cannot follow from it.
 4. `Resume.take_over`, once the model has loaded, takes the folder from any other run, and rewinds or branches.
 5. `Resume.restore` loads the checkpoint, and falls back to an earlier one if it finds damage.
+   `HealthCheck.check_start` then tests its weights, and may still refuse them.
 
 Stages 4 and 5 may end up at another checkpoint than stage 3. So only `Resume` knows the checkpoint, and the `RunPlan`
-holds for any of them. What a run keeps from its checkpoint, and what it may not change, is in `resume_rules.py`.
+holds for any of them. The settings that a run keeps, and those that it may not change, are in `resume_rules.py`.
+Its data is kept by `data_set.py`, and its global batch size by `run_length.py`.
 """
 
 import logging
@@ -126,7 +128,10 @@ class Resume:
         self._control.on_rank0(claim)
 
     def choose_checkpoint(self, family: Family) -> None:
-        """Choose the checkpoint that `checkpoint.start_from` names, or else the newest that is intact."""
+        """Choose the checkpoint that `checkpoint.start_from` names, or else the newest whose marker is intact.
+
+        If steps are left to train, its tensors are verified only by `restore`.
+        """
 
         def choose() -> tuple[CheckpointMarker | None, bool]:
             newest = self._newest_intact(self._config)

@@ -82,7 +82,10 @@ def choices_in(config: Config, shipped: ShippedValues) -> Choices:
 
 
 class KeptSettings:
-    """Tells the settings that a run keeps from its checkpoint from those that the user asks to change."""
+    """Merges a checkpoint's settings with this start's config.
+
+    The settings of training and data keep their recorded values, unless the user asks for others.
+    """
 
     def __init__(self, choices: Choices, recorded: Provenance | None) -> None:
         """`choices` are this start's. `recorded` is from the checkpoint, and is None for a new run."""

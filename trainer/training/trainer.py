@@ -38,7 +38,7 @@ from trainer.training.optimizer import EMA, create_optimizer, learning_rate, sha
 from trainer.training.plan import RunPlan
 from trainer.training.requests import Requests
 from trainer.training.rescue import Rescue, UpdateTracker
-from trainer.training.schedule import batch_order
+from trainer.training.run_length import batch_order
 from trainer.training.speed import FlopCounter, StepProfiler, StragglerDetector
 from trainer.training.state import TrainingState
 
@@ -167,7 +167,10 @@ class Trainer:
         return None
 
     def train_step(self, step: int, batches: Iterator[LoadedBatch]) -> None:
-        """Sum the gradients of this rank's micro-batches, and update the weights. It never waits for the device."""
+        """Sum the gradients of this rank's micro-batches, and update the weights.
+
+        With the default optimizer, under DDP or FSDP2, it never waits for the device.
+        """
         results = []
         while True:
             with self.stragglers.on_host(), activity.timed("waiting for data"):
@@ -236,7 +239,7 @@ class Trainer:
 
         if decision.stops:  # there may be no time to test the weights, so the next start does it
             self.saver.save(step)
-            self.saver.settle(self.state.progress.health)
+            self.saver.mark_and_prune(self.state.progress.health)
             self.saver.finish()
             return EarlyStop(decision.signal_number, step)
 

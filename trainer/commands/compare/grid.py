@@ -72,7 +72,10 @@ Cell = tuple[GridRow, SampleJob]
 
 
 def open_runs(config: Config, paths: Sequence[str], steps: Sequence[int]) -> list[ComparedRun]:
-    """Find the runs and the steps to show. Without `steps`, some are chosen. `config` serves only to reach storage."""
+    """Each run with the checkpoints and snapshots to show: those in `steps`, or else an automatic choice.
+
+    Runs of different base models are refused. `config` serves only to reach the storage.
+    """
     paths_by_address = {config.locate(path).address: path for path in paths}
     if len(paths_by_address) > MAX_RUNS:
         raise UsageError(f"Compare at most {MAX_RUNS} runs at a time, not {len(paths_by_address)}.")

@@ -106,7 +106,10 @@ def name_members(file: IO[bytes], stored_bytes: int, most: int) -> list[str]:
 
 
 def _members(file: IO[bytes], stored_bytes: int) -> Iterator[_Member]:
-    """The files and links that are not hidden, in the order of the stream."""
+    """Yield the tar's files and links in order, except hidden ones. A repeated name becomes `#2/<name>`, and so on.
+
+    `stored_bytes` is the archive's size, which limits how far it may expand.
+    """
     limit = ExpansionLimit.of_file(stored_bytes)
     stream = _Stream(file, limit)
     seen = Counter[str]()

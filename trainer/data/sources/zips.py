@@ -25,7 +25,10 @@ def is_zip(path: str) -> bool:
 
 
 def with_zip_members(found: SourceFiles) -> SourceFiles:
-    """The source's files, with each zip replaced by its members. They take the zip's stamp."""
+    """The source's files, with each zip replaced by its members. A zip that cannot be opened goes into `unreadable`.
+
+    A member has its own size, but the zip's version (`FileInfo.stamp`).
+    """
     files = []
     archives: dict[str, FileInfo] = {}
     unreadable = list(found.unreadable)

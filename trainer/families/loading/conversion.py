@@ -269,7 +269,7 @@ def vae_layout(weights: StateDict) -> StateDict:
 
 
 def clip_layout(weights: StateDict, prefix: str) -> StateDict:
-    """A CLIP text encoder's weights under the names that transformers gave them before version 5."""
+    """A CLIP text encoder's weights, each renamed to `<prefix>text_model.<name>`, as before transformers 5."""
     return _renamed(weights, {r"^text_model\.": ""}, f"{prefix}text_model.")
 
 
