@@ -10,9 +10,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.base.errors import UsageError
+from trainer import UsageError, load_config
 from trainer.commands.importing import import_config
-from trainer.config import flatten, load_config
+from trainer.config import flatten
 
 KOHYA = {"pretrained_model_name_or_path": "m.safetensors", "train_data_dir": "img", "network_module": "networks.lora"}
 TUNER = {"model_family": "flux", "model_flavour": "dev", "model_type": "lora", "data_backend_config": "data.json"}

@@ -3,8 +3,8 @@
 from types import SimpleNamespace
 
 from tests.projects import encoded, photo, write_files
+from trainer import Config
 from trainer.cache.planning import BucketSettings, list_sources, plan_data_set
-from trainer.config import Config
 
 PNG = encoded(photo(0, (16, 16)))
 # All that a plan asks of a family. This one takes captions, and any references.

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.imports import KOHYA, LOCAL, ONE, PROCESS, TUNER, Imported, job, kohya, lines, onetrainer, toolkit, tuner
-from trainer.base.errors import UsageError
+from trainer import UsageError
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.imports import ODD_VALUES, check_fates, images, key_mixes, onetrainer
-from trainer.base.errors import UsageError
+from trainer import UsageError
 from trainer.commands.importing import describe
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.imports import LOCAL, TUNER, Imported, kohya, toolkit, tuner
-from trainer.base.errors import UsageError
+from trainer import UsageError
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.imports import KOHYA, LOCAL, ODD_VALUES, TUNER, Imported, check_fates, images, key_mixes, kohya, lines, tuner
-from trainer.base.errors import UsageError
+from trainer import UsageError, load_config
 from trainer.cli.commands import app
-from trainer.config import load_config
 from trainer.data.captions import caption_variants
 
 FLUX = KOHYA | {"network_module": "networks.lora_flux"}

@@ -61,7 +61,7 @@ def prune(
     min_age: Annotated[
         float, typer.Option(min=0, metavar="HOURS", help="Keep shards younger than this that are in no manifest yet.")
     ] = 24,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be removed.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count what would be removed.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Remove the shards and manifests that no data set and no run uses."""
