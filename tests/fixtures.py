@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -20,9 +21,15 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    cases_seen = Counter()
     for item in items:
         if "browser_page" in item.fixturenames:
             item.add_marker(pytest.mark.programs)
+        quick_cases = item.get_closest_marker("quick_cases")
+        if quick_cases and not any(map(item.get_closest_marker, ("exhaustive", "programs", "long"))):
+            cases_seen[item.function] += 1
+            if cases_seen[item.function] > quick_cases.args[0]:
+                item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_collection_finish():

@@ -130,6 +130,7 @@ def test_the_text_encoders_follow_the_switch(project):
     assert_passes_equal_merged_weights(family, networks, "text_encoder", encode)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["lora", rarely("lokr")])
 def test_compiled_blocks_follow_the_switch_and_are_not_compiled_again_for_a_new_strength(project, kind):
     family, networks = networks_with_two_adapters(project, TARGETS, f"lora.kind={kind}")
@@ -228,6 +229,7 @@ def merged_run(tmp_path_factory, model, photos):
     return project
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("strategy", "settings"),
     [

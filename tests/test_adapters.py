@@ -67,6 +67,7 @@ def as_comfy_patches(weight, patch, is_swapped):
     return (weight + (up.flatten(1) @ down.flatten(1)).view_as(weight)) * patch["dora_scale"] / lengths
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("name", "kind", "lora"),
     [
@@ -121,6 +122,7 @@ def test_other_adapters_load_and_merge_as_they_were_trained(
     assert metrics(project.output)[0]["loss"] == pytest.approx(first_loss_of_a_plain_lora(name), rel=1e-5)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("name", "kind"), [("sd1", "lora"), ("sdxl", "lora"), rarely("sdxl", "dora")])
 def test_the_text_encoders_train_at_their_rate_and_load_from_every_export(family_project, passes, name, kind):
     project = family_project(name)

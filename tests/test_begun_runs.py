@@ -139,6 +139,7 @@ def test_an_upgrade_of_a_shipped_config_changes_no_run_that_has_begun(project, r
     assert_identical_runs(project.output, unbroken, 3)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("way", ["--set", "extends", "edit", "another"])
 def test_the_user_can_ask_for_a_shipped_value(project, release, way):
     file = release(optimizer={"lr": 0.001})

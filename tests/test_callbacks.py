@@ -96,6 +96,7 @@ def test_the_best_checkpoint_is_kept_through_a_resume_and_can_be_exported(family
     assert saved_steps(project.output) == [4, 6, 7, 8]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "more"),
     [

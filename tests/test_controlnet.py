@@ -104,6 +104,7 @@ def test_both_networks_inputs_equal_the_pipelines(family_project, name, monkeypa
     assert all(residual.any() for residual in residuals)
 
 
+@pytest.mark.quick_cases(1)
 @every_model
 def test_the_export_the_card_and_the_samples_are_the_stock_pipelines(family_project, name, monkeypatch):
     project = family_project(name)
@@ -133,6 +134,7 @@ def test_the_export_the_card_and_the_samples_are_the_stock_pipelines(family_proj
     assert [same(Image.open(file), expected) for file in files] == [True, True, True, False]
 
 
+@pytest.mark.quick_cases(1)
 @every_model
 def test_a_resume_is_exact_and_plan_counts_both_networks(family_project, name):
     project = family_project(name)

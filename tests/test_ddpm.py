@@ -83,6 +83,7 @@ def test_the_loss_is_stock_diffusers_on_the_images_own_pixels(make, passes, pred
     assert forecast(project.config(*SHORT), 1).latent_bytes == images.nbytes
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("pipeline", "layout", "setting"),
     [
@@ -191,6 +192,7 @@ def test_two_ranks_end_with_one_processs_weights_and_samples_under_every_strateg
         torch.testing.assert_close(ours, theirs, atol=2 / 255, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_its_blocks_compile_whole_and_before_the_first_step(make, monkeypatch, seams):
     project, graphs, compile_block = make(), [], torch.compile
 

@@ -70,6 +70,7 @@ def as_argument(images):
     return images if len(images) > 1 else images[0]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", EDITORS)
 def test_the_denoisers_inputs_equal_the_pipelines_and_only_the_target_is_scored(
     family_project, small_stock, name, seams
@@ -146,6 +147,7 @@ def test_qwens_text_encoder_gives_a_references_tokens_grid_positions(family_proj
     assert text.version == 2, "so that caches of the wrong positions are encoded again"
 
 
+@pytest.mark.quick_cases(1)
 @every_editor
 def test_exports_and_samples_are_the_stock_pipelines(family_project, small_stock, name):
     project = family_project(name)
@@ -174,6 +176,7 @@ def test_exports_and_samples_are_the_stock_pipelines(family_project, small_stock
     assert "pipeline_tag: image-to-image" in (export / "README.md").read_text()
 
 
+@pytest.mark.quick_cases(1)
 @every_editor
 def test_a_resume_is_exact_with_references_of_mixed_shapes(family_project, name):
     project = family_project(name)

@@ -39,6 +39,7 @@ def header(file):
         return opened.metadata()
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "flux2-klein"])
 def test_both_lora_files_and_the_merged_model_give_the_trained_output(family_project, name):
     project = family_project(name).set(*short_captions(name))
@@ -58,6 +59,7 @@ def test_both_lora_files_and_the_merged_model_give_the_trained_output(family_pro
     torch.testing.assert_close(call.replay(denoiser_of(stock(export / "pipeline"))), trained, rtol=0, atol=2e-5)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_lora_of_every_layer_is_a_start_in_either_layout(family_project, name):
     project = family_project(name).set(*short_captions(name))

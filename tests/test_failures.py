@@ -224,6 +224,7 @@ def test_a_single_process_that_is_stuck_ends_too(project):
     assert culprits(project.output) == [(0, "training")]
 
 
+@pytest.mark.exhaustive
 def test_a_persistent_straggler_is_named_once(project):
     settings = sets("train.steps=42", "train.global_batch_size=4", "checkpoint.every=100")
     log = run_ranks(project.file, *settings, ranks=2, fault="straggle:1:150").log

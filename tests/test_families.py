@@ -42,6 +42,7 @@ def test_every_family_has_a_model_here(family_project):
     ) - {DDPM}
 
 
+@pytest.mark.quick_cases(3)
 @every_model
 def test_the_denoisers_inputs_equal_the_pipelines(family_project, name):
     project, pipeline = family_project(name), stock(family_project(name).model)
@@ -188,6 +189,7 @@ def test_guidance_reaches_a_distilled_model_and_is_refused_for_others(family_pro
             family_project(name).preprocess(setting)
 
 
+@pytest.mark.quick_cases(3)
 @every_model
 def test_plan_knows_the_size_of_the_cache(family_project, name):
     project = family_project(name)
@@ -199,6 +201,7 @@ def test_plan_knows_the_size_of_the_cache(family_project, name):
     assert (len(lengths) > 1) == (name in ("z-image", "qwen-image"))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["flux1-dev", "qwen-image"])
 def test_captions_encoded_in_each_step_train_as_cached_ones(family_project, name):
     project = family_project(name).set("train.steps=4", "train.global_batch_size=4")

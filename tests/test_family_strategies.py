@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.processes import train_in_turn
-from tests.projects import assert_same_training, metrics, pixels, rarely
+from tests.projects import assert_same_training, metrics, pixels
 from trainer.base import activity
 
 # Each family meets each way of sharding and each method, and zero3 and fsdp2 meet both methods.
@@ -34,7 +34,8 @@ def lora_keys(output):
 
 
 # SDXL has tests/test_strategies.py, and klein the denoiser of FLUX.2-dev.
-@pytest.mark.parametrize("name", [name if name == "qwen-image" else rarely(name) for name in FAMILIES])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", FAMILIES)
 def test_two_ranks_end_with_one_processs_weights_and_keys(quick_project, name):
     project = quick_project(name)
     (deepspeed_config := project.folder / "tiny.json").write_text(
@@ -59,11 +60,12 @@ def test_two_ranks_end_with_one_processs_weights_and_keys(quick_project, name):
         assert lora_keys(output) == lora_keys(alone[method])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "strategies"),
     [
-        rarely("sd1-controlnet", ("ddp", "zero3", "zero1")),
-        rarely("sdxl-controlnet", ("fsdp2", "zero2")),
+        ("sd1-controlnet", ("ddp", "zero3", "zero1")),
+        ("sdxl-controlnet", ("fsdp2", "zero2")),
         ("flux1-dev-controlnet", ("ddp", "zero3", "fsdp2")),
     ],
 )
@@ -83,9 +85,8 @@ def test_two_ranks_train_and_sample_a_controlnet_as_one_process_does(quick_proje
         assert (ours - theirs).abs().max() < 1.5 / 255
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "z-image" else rarely(name) for name in (*FAMILIES, "flux1-dev-controlnet")]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [*FAMILIES, "flux1-dev-controlnet"])
 def test_blocks_compile_whole_and_before_the_first_step(quick_project, name, monkeypatch, seams):
     """Traced for real, but run without generating code, which tests/test_compile.py does."""
     project = quick_project(name)

@@ -72,6 +72,7 @@ def test_schedules(schedule, rates):
     assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(rates, abs=1e-6)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_mixed_precision_keeps_trained_weights_in_fp32(project, passes, method, precision, dtype):

@@ -21,6 +21,7 @@ from trainer.families.loading.single_file import SingleFile
 SHORT = ("train.steps=1", "train.global_batch_size=2")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["sd2", "sdxl"])
 def test_a_single_file_trains_as_its_folder_does_and_is_unpacked_once(family_project, name):
     project = family_project(name)

@@ -140,6 +140,7 @@ def test_a_host_fetches_only_what_it_lacks(project, folders):
     assert "Copying 1 shard " in in_folders(project, folders, "output_dir=again", "train.steps=1")
 
 
+@pytest.mark.exhaustive
 def test_a_rank_with_other_files_at_the_same_path_reads_none_of_them(project, folders):
     expected = project.identity(f"cache.path={project.folder / 'reference'}")
     for caption in shutil.copytree(project.photos, folders[1] / "photos").rglob("*.txt"):

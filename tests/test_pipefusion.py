@@ -126,14 +126,15 @@ def test_ulysses_sends_what_the_docs_say(trained):
     assert sum(map(int, re.findall(r"^exchanged (\d+)", log, re.MULTILINE))) == STEPS * (in_attention + joined)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("fault", "culprits", "words"),
     [
         ("sleep_in_stage:1:3", [1], "made no progress for 5 s .* running its PipeFusion stage"),
-        rarely("freeze_in_stage:1:3", [1], "went silent"),
-        rarely("sleep_in_stage:0:3", [0], "made no progress"),
-        rarely("drop_sends:1:1", [1, 2], "What rank 1 .* sent to rank 2 .* has not arrived in 5 s"),
-        rarely("drop_sends:1:4", [1, 2], "suspect the link between them"),
+        ("freeze_in_stage:1:3", [1], "went silent"),
+        ("sleep_in_stage:0:3", [0], "made no progress"),
+        ("drop_sends:1:1", [1, 2], "What rank 1 .* sent to rank 2 .* has not arrived in 5 s"),
+        ("drop_sends:1:4", [1, 2], "suspect the link between them"),
     ],
 )
 def test_a_stage_or_a_link_that_stops_is_named_and_every_rank_ends(trained, tmp_path, fault, culprits, words):

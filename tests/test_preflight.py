@@ -46,6 +46,7 @@ def test_the_check_phase_probes_the_links_and_lists_the_ranks(project):
     assert not project.cache.exists()
 
 
+@pytest.mark.exhaustive
 def test_a_probe_that_hangs_until_one_variable_is_set_makes_all_ranks_set_just_that(project):
     users = {"NCCL_NET": "IB", "NCCL_IB_DISABLE": "0", "NCCL_NVLS_ENABLE": "1", "NCCL_CUMEM_HOST_ENABLE": "1"}
     settings = sets("distributed.probe_timeout=15", "train.steps=1", "train.global_batch_size=4")

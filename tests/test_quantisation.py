@@ -56,6 +56,7 @@ def held_bytes(denoiser):
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "kind"),
     [("flux1-dev", "int8"), ("sdxl", "nf4"), ("sdxl", "fp8"), rarely("flux1-dev", "nf4"), rarely("sdxl", "int8")],

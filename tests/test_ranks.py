@@ -14,6 +14,7 @@ def starting_weights(project, method):
     return saved(project.train("optimizer.lr=1e-30", "train.steps=1", "train.global_batch_size=2", into="untrained"), 1)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_one_two_and_three_ranks_end_with_the_same_weights(project, method):
     # Four micro-batches a step and seven an epoch: they neither divide by three ranks nor end with an epoch.

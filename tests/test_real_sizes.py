@@ -154,6 +154,7 @@ def test_advice_gives_up_no_more_than_the_card_demands(family_project):
     assert advice(1, 8) == ["ddp", "nf4", 1]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("name", "method"),
     [("flux2-klein", "full"), *((rarely if name in SLOW else pytest.param)(name, "lora") for name in REAL | PLUGGED)],

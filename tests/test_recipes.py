@@ -18,7 +18,6 @@ from tests.projects import (
     edit_weights,
     metrics,
     pixels,
-    rarely,
     resumed_copy,
     saved,
     sets,
@@ -99,6 +98,7 @@ def test_zero_terminal_snr_ends_in_pure_noise_in_training_and_in_the_export(fami
         project.train(settings[0], into="epsilon")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("name", "cached"), [("sdxl", True), ("z-image", False)])
 def test_dropout_gives_the_unconditional_embedding_at_its_rate(family_project, passes, name, cached):
     project = family_project(name)
@@ -154,6 +154,7 @@ def library_optimizer(name, parameters):
     return kind(parameters, lr=1e-3, weight_decay=0.01)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["adamw8bit", "adafactor", "prodigy", "schedulefree"])
 def test_an_optimizer_steps_as_in_its_library_and_resumes_bit_for_bit(family_project, passes, name):
     project, lr = family_project("sd1"), 1 if name == "prodigy" else 1e-3
@@ -189,9 +190,10 @@ def test_an_optimizer_steps_as_in_its_library_and_resumes_bit_for_bit(family_pro
         project.train("method=full")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("strategy", "kind"),
-    [rarely("ddp", "dora"), ("zero2", "lokr"), rarely("zero3", "lokr"), rarely("fsdp2", "lora")],
+    [("ddp", "dora"), ("zero2", "lokr"), ("zero3", "lokr"), ("fsdp2", "lora")],
 )
 def test_with_all_recipes_two_ranks_match_one_and_resume_bit_for_bit(project, strategy, kind):
     for file in project.photos.glob("*.png"):

@@ -213,6 +213,7 @@ def own_pairs(family_project, name, count=4):
     return project.set(f"data.sources.0.references={project.folder}/before", *settings)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "captions", "seen"), [("kontext", 2, 0), ("qwen-edit-plus", 4, 1), ("sd1-controlnet", 2, 0)]
 )

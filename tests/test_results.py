@@ -61,6 +61,7 @@ def test_the_card_and_a_warning_give_the_rank_that_a_starting_lora_keeps(project
     assert "keep their rank 8, though lora.rank is 32" in caplog.text
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["lora", "dora", rarely("lokr"), rarely("loha")])
 def test_a_pruned_step_is_found_as_its_snapshot_and_no_picture_is_overwritten(project, kind):
     text = f"lora.text_encoder={kind != 'lokr'}"
@@ -99,6 +100,7 @@ def test_no_step_is_the_best_if_the_untrained_model_was_better(project, caplog):
         trainer.export_checkpoint(project.config(*settings), checkpoint="best")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["lora", "dora", "loha", rarely("lokr"), "full"])
 def test_strength_scales_the_change_to_every_weight(project, kind):
     alpha = 62 if kind == "loha" else 2

@@ -175,6 +175,7 @@ def test_a_later_releases_keys_are_ignored_and_its_format_or_values_are_refused(
             trainer.export_checkpoint(project.config())
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("every", "keep", "sound"), [(1, 2, 2), (2, 1, 2), (3, 1, None)])
 def test_after_a_divergence_a_lower_rate_resumes_from_before_it(project, caplog, every, keep, sound):
     """The update of step 3 ruins the weights, although its own loss and gradient are finite."""

@@ -34,12 +34,15 @@ def same(first, second):
     return np.abs(np.asarray(first, int) - np.asarray(second, int)).max() <= 1
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", BUILDERS)
 def test_an_image_is_the_stock_pipelines_with_the_export(family_project, name):
     """With its default guidance, so that this pins the unconditional embedding too."""
     project = family_project(name)
     pipeline = stock(project.model)
-    export = project.train(*TRAINED, *short_captions(name)) / "export"
+    # With short captions, FLUX.2's LoRA would learn too little to change the picture.
+    captions = () if name.startswith("flux2") else short_captions(name)
+    export = project.train(*TRAINED, *captions) / "export"
     pipeline.load_lora_weights(export, weight_name="pytorch_lora_weights.safetensors")
     settings = {"height": 24, "width": 32, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(7)}
     negative = {"negative_prompt": " "} if name == "qwen-image" else {}
@@ -48,6 +51,7 @@ def test_an_image_is_the_stock_pipelines_with_the_export(family_project, name):
     assert not same(generate(project, checkpoint="base"), expected)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_a_checkpoint_and_each_of_its_exports_generate_the_same(family_project, method):
     project = family_project("sd1")
@@ -63,6 +67,7 @@ def test_a_checkpoint_and_each_of_its_exports_generate_the_same(family_project, 
         assert not same(generate(project, setting), newest), setting
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_generate_what_one_does_by_prompts_or_by_ulysses(family_project):
     """Only the first rank sees the checkpoint. Qwen's captions need not divide by two."""
     alone, commands = {}, {0: [], 1: []}
@@ -89,6 +94,7 @@ def test_two_ranks_generate_what_one_does_by_prompts_or_by_ulysses(family_projec
         assert not same(pixels(images[0].file), pixels(images[1].file))
 
 
+@pytest.mark.exhaustive
 def test_a_rank_that_sticks_in_a_shared_image_is_named(family_project):
     project = family_project("flux1-schnell")
     settings = sets(

@@ -198,6 +198,7 @@ def test_a_task_gets_its_gpu_and_the_libraries_are_told_the_same(monkeypatch, ta
     assert dict(os.environ) == before
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("scheduler", "strategy"),
     [

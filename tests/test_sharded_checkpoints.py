@@ -28,13 +28,14 @@ def stopped_at(step, project, folder):
     return shutil.copytree(project.output, folder / "out", ignore=shutil.ignore_patterns(f"step-[{step + 1}-9]"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("distributed", "most_received"),
     [
         ("{strategy: fsdp2}", 1),
-        rarely("{strategy: fsdp2, shard_size: 2}", 2),  # each rank holds a half
-        rarely("{strategy: zero2}", 3.5),  # ZeRO takes an empty step, to create its state
-        rarely("{strategy: zero3}", 3.5),
+        ("{strategy: fsdp2, shard_size: 2}", 2),  # each rank holds a half
+        ("{strategy: zero2}", 3.5),  # ZeRO takes an empty step, to create its state
+        ("{strategy: zero3}", 3.5),
     ],
 )
 def test_no_rank_of_four_moves_more_than_one_and_a_half_shares(project, tmp_path, distributed, most_received):

@@ -129,6 +129,7 @@ def test_two_ranks_train_and_resume_over_a_group_that_refuses_host_tensors(proje
     assert_same_training(project.output, project.train(*settings, *later, into="cpu"), 3)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("settings", "sign", "tolerance"),
     [

@@ -138,6 +138,7 @@ def test_the_last_weights_and_their_average_are_tested_under_every_strategy(proj
     assert marked(project.output, "finished") == [2] and marked(project.output, "diverged") == [3]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("change", ["seed=0", "train.batch_size=1"])
 def test_a_finite_blow_up_is_told_and_keeps_a_checkpoint_from_before_it_across_a_stop(project, seams, caplog, change):
     project.set("method=full", "train.steps=6", "checkpoint={every: 1, keep: 1}")

@@ -77,6 +77,7 @@ def test_kernels_are_chosen_for_the_run_alone(project, seams):
     assert seen == [(True, True, True)] * 5 + [(False, False, True)] * 5
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("name", "method"), [("sdxl", "lora"), ("flux1-dev", "full")])
 def test_fp8_matmuls_are_close_and_resume_exactly(quick_project, name, method):
     project, settings = quick_project(name), (*SHORT, f"method={method}", "train.precision=bf16")

@@ -49,6 +49,7 @@ def held(job):
     return json.loads(re.search(r"^held (.*)$", job.log, re.MULTILINE)[1])
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("strategy", SHARDED)
 def test_two_ranks_end_with_one_processs_weights(project, alone, tmp_path, strategy, method):
@@ -94,6 +95,7 @@ def test_a_checkpoint_of_zero3_resumes_under_other_strategies_and_ranks(project,
         assert_same_training(output, alone(*settings), 3)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("strategy", "precision", "method"),
     [
@@ -118,6 +120,7 @@ def test_mixed_precision_keeps_fp32_weights_and_resumes_bit_for_bit(
     assert_identical_runs(unbroken, resumed, 3)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("strategy", ["zero2", rarely("zero3"), "fsdp2"])
 def test_a_loss_that_is_not_finite_on_one_rank_changes_nothing_on_any(project, tmp_path, strategy):
     job = run(project, tmp_path, strategy, *SHORT, fault="poison_step:1:2")
@@ -146,6 +149,7 @@ def large_model(project):
     return override, 4 * unet.num_parameters()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("strategy", ["ddp", "zero3", "fsdp2"])
 def test_a_sharded_model_is_never_whole_in_a_ranks_memory(project, large_model, tmp_path, strategy):
     override, fp32_bytes = large_model

@@ -20,6 +20,7 @@ FAMILIES = ["flux1-dev", "flux2-klein", "sd3", "z-image", "qwen-image", "wan21"]
 EDITORS = ["kontext", "klein-edit", "qwen-edit-2511", "wan5b-i2v", "wan21-i2v"]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", [*FAMILIES, *map(rarely, EDITORS)])
 def test_routing_equals_the_stock_blocks_with_the_skipped_tokens_hidden_and_left_unchanged(family_project, seams, name):
     """The reference cuts no rotary table: it masks whole-length attention, and undoes those tokens' updates."""

@@ -109,6 +109,7 @@ class User:
         assert not [file for content, file in self.results.items() if content not in present], f"lost after {story}"
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("seed", [0, 1, *map(rarely, range(2, 6))])
 def test_no_sequence_of_actions_loses_a_file_or_a_result(project, seed):
     project.set("train.global_batch_size=2", "checkpoint={every: 1, keep: 1}", "export.every=2", "report.html=false")

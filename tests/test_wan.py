@@ -57,6 +57,7 @@ def arguments(name, frames):
     return size | ({"image": frames[0]} if VIDEO[name].has_first_frame else {})
 
 
+@pytest.mark.quick_cases(2)
 @every_variant
 def test_the_denoisers_inputs_equal_the_pipelines(family_project, name, passes):
     project = family_project(name).set("cache.text_encoder_dtype=fp32")
@@ -260,6 +261,7 @@ def test_a_resume_is_exact_with_samples_and_validation(family_project, name, met
     assert pixels(next(whole.glob("samples/step-3/*.mp4"))).shape == (9, 32, 32, 3)
 
 
+@pytest.mark.quick_cases(2)
 @every_variant
 def test_plan_knows_the_buckets_and_the_size_of_the_cache(family_project, name):
     project = family_project(name)
