@@ -53,6 +53,11 @@ def terminate_at_step(strike, step):
     seams.on_update(step, lambda _: (strike(), send(signal.SIGTERM)))
 
 
+def terminate_on_leaving(strike, _):
+    """As a launcher does that is slow to notice another rank's death."""
+    seams.wrap_internal("leaving the job", lambda stop, watchdog: (strike(), send(signal.SIGTERM), stop(watchdog)))
+
+
 def once_kill_at_step(strike, step):
     if not Path("killed").exists():
         kill_at_step(lambda: (strike(), Path("killed").touch()), step)

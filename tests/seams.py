@@ -29,6 +29,7 @@ INTERNALS = {
     "remote write": "trainer.storage.remote:RemoteLocation.write",
     "ownership check": "trainer.checkpoint.ownership:Ownership._check",
     "update tracker": "trainer.training.rescue:UpdateTracker",
+    "leaving the job": "trainer.cluster.watchdog:Watchdog.stop",
     "loop clock": "trainer.training.requests:time",
     "save": "trainer.checkpoint.saving:Saver.save",
     "saver clock": "trainer.checkpoint.saving:time",

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from tests.processes import BIN, ROOT, Job, free_port, launch, run_ranks
+from tests.processes import BIN, ROOT, Job, free_port, launch, run_ranks, started_ranks
 from tests.projects import assert_identical_runs, distance, metrics, rarely, saved, sets
 from trainer import UsageError
 from trainer.cluster.device import claim_device
@@ -288,6 +288,12 @@ def test_under_a_launcher_the_others_say_that_rank_0_died(project):
     )
     assert "[rank 1] Error: Rank 0 on" in job.log
     assert "died" in job.log
+
+
+def test_a_launchers_late_signal_does_not_hide_which_rank_died(project):
+    faults = "kill_in_encoding:0:2 terminate_on_leaving:1:1"
+    with started_ranks(project.file, *sets("cache.encode_on=rank0"), ranks=2, fault=faults) as (_, survivor):
+        assert "[rank 1] Error: Rank 0 on" in survivor.finish(1).log
 
 
 def test_the_slurm_script_saves_and_requeues_at_the_time_limit(tmp_path):

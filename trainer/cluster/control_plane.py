@@ -8,7 +8,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -212,7 +212,9 @@ class ControlPlane:
             error.add_note(job_verdict.message)
             raise
         finally:
-            self._leave()
+            # After a failure the launcher's SIGTERM may come now, and must not replace the error that names the cause.
+            with signals_deferred() if self._verdicts else nullcontext():
+                self._leave()
 
     def _agree_on_failure(self, error: BaseException) -> tuple[Verdict, Verdict]:
         """This rank's verdict on its error, and the job's. The first call also waits for the `on_failure` actions."""
