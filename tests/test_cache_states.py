@@ -167,6 +167,6 @@ def test_a_flipped_bit_in_the_mirrors_count_is_mended(project, seams, caplog):
 
 @pytest.mark.exhaustive
 def test_two_ranks_make_a_whole_run_on_a_read_only_mount(project):
-    project.preprocess("output_dir=elsewhere")
+    project.set("checkpoint.every=1").preprocess("output_dir=elsewhere")
     assert "is used as it is" in run_ranks(project.file, ranks=2, prepare=read_only(project.cache)).log
     assert_same_training(project.output, project.train(into="writable"), 2)

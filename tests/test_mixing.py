@@ -101,7 +101,9 @@ def test_each_sources_loss_is_logged_and_a_mixed_run_resumes_exactly(two, seams)
 
 @pytest.mark.exhaustive
 def test_two_ranks_mix_and_log_as_one_process_does(two):
-    alone = two.set("data.sources.1.share=0.5", "report.html=false", "train.steps=2").train(into="alone")
+    alone = two.set("data.sources.1.share=0.5", "report.html=false", "train.steps=2", "checkpoint.every=1").train(
+        into="alone"
+    )
     run_ranks(two.file, *sets("data.sources=[]"), "--phase", "train", ranks=2)
     assert_same_training(two.output, alone, 2)
     assert metrics(two.output)[-1]["loss_by_source"] == pytest.approx(metrics(alone)[-1]["loss_by_source"], rel=1e-3)
